@@ -1,0 +1,11 @@
+# What may use the libraries' internals. Everything else sees //client and //client/mpi.
+package_group(
+    name = "programs",
+    packages = [
+        "//bench/...",
+        "//cli/...",
+        "//examples/...",
+        "//python/...",
+        "//tests/...",
+    ],
+)

@@ -1,0 +1,40 @@
+workspace(name = "tiepoint")
+
+load("//tools/bazel:pkg_config.bzl", "pkg_config")
+
+# See tools/bazel/stand_ins/README.md.
+local_repository(
+    name = "rules_cc",
+    path = "tools/bazel/stand_ins/rules_cc",
+)
+
+local_repository(
+    name = "rules_python",
+    path = "tools/bazel/stand_ins/rules_python",
+)
+
+pkg_config(
+    name = "system",
+    extra_linkopts = {"grpc": ["-lgrpc++_reflection"]},
+    libraries = {
+        "absl": [
+            "absl_cord",
+            "absl_check",
+            "absl_flat_hash_map",
+            "absl_log",
+            "absl_log_initialize",
+            "absl_random_random",
+            "absl_statusor",
+            "absl_synchronization",
+        ],
+        "absl_flags": ["absl_flags_parse"],
+        "grpc": ["grpc++"],
+        "gtest": [
+            "absl_status_matchers",
+            "gmock_main",
+        ],
+        "isal": ["libisal"],
+        "mpi": ["ompi-c"],
+        "protobuf": ["protobuf"],
+    },
+)

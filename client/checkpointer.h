@@ -1,0 +1,112 @@
+#ifndef TIEPOINT_CLIENT_CHECKPOINTER_H_
+#define TIEPOINT_CLIENT_CHECKPOINTER_H_
+
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/checkpoint.h"
+#include "client/info.h"
+#include "client/options.h"
+#include "client/run_client.h"
+#include "shard/errors.h"
+#include "shard/state.h"
+
+namespace tiepoint {
+
+// A save that runs in the background. Copies are cheap, and threads may share one. It may outlive
+// its Checkpointer.
+class PendingSave {
+ public:
+  // Whether the save has ended, after waiting at most `limit` for that.
+  bool Done(absl::Duration limit = absl::ZeroDuration()) const;
+
+  // Waits for the outcome. That collects it: the Checkpointer will not report a failure again.
+  absl::StatusOr<Info> Wait() const;
+
+  // Gives the save up on all ranks, unless it is being committed already. Does not wait.
+  void Cancel() const;
+
+ private:
+  friend class Checkpointer;
+  struct Outcome;
+  PendingSave();
+
+  std::shared_ptr<Outcome> outcome_;
+};
+
+// One rank's handle on a job: one launch of all ranks on one run.
+//
+// Calls marked "collective" are made by every rank, in the same order, and give all ranks the same
+// verdict. They use no collective of the training job, and first wait for a pending save. Use one
+// Checkpointer from one thread at a time; a process may hold several, as different ranks too.
+// shard/errors.h lists the error codes.
+class Checkpointer {
+ public:
+  // `target` is grpc://HOST:PORT/RUN for a daemon, or a folder, which rank 0 then serves from its
+  // own process. Apart from JobOptions::broadcast, this does not wait for the other ranks.
+  static absl::StatusOr<std::unique_ptr<Checkpointer>> Join(std::string_view target,
+                                                            const JobOptions& options = {});
+
+  Checkpointer(const Checkpointer&) = delete;
+  Checkpointer& operator=(const Checkpointer&) = delete;
+  // Closes, and logs a failure. In a forked child it does nothing.
+  ~Checkpointer();
+
+  // Collective. Returns once the checkpoint is durable. On any failure but
+  // ErrorKind::kOutcomeUnknown, this save was not committed.
+  //
+  // If an earlier asynchronous save failed and nobody collected that, this save is still tried,
+  // and then the earlier failure is returned, with a message that gives both outcomes.
+  absl::StatusOr<Info> Save(std::string_view name, const State& state,
+                            const SaveOptions& options = {});
+
+  // Collective. Copies the state into reused buffers and returns; the caller may then change it.
+  // An uncollected earlier failure is returned once this save has started; Wait() reaches this one.
+  absl::StatusOr<PendingSave> SaveAsync(std::string_view name, const State& state,
+                                        const SaveOptions& options = {});
+
+  // Waits for the pending save, and returns the first failure that nobody has collected.
+  absl::Status Wait(const WaitOptions& wait = {});
+
+  // Collective. The last checkpoint committed, or nothing in a new run.
+  absl::StatusOr<std::optional<Info>> Latest(const WaitOptions& wait = {});
+
+  // Collective. Opens the same checkpoint on every rank, to be looked at before it is loaded.
+  absl::StatusOr<Checkpoint> Open(std::string_view name, const WaitOptions& wait = {});
+
+  // Collective. Fills `destination` in place, in its own sharding. A tensor without pieces counts
+  // as wanted and is checked. A load that any rank must refuse, for names, shapes, dtypes, ties or
+  // per-rank keys, changes nothing on any rank. After kDataLoss the destination is partly filled.
+  absl::StatusOr<Loaded> Load(const Checkpoint& checkpoint, const State& destination,
+                              const LoadOptions& options = {});
+  // Open, then Load.
+  absl::StatusOr<Loaded> Load(std::string_view name, const State& destination,
+                              const LoadOptions& options = {});
+
+  // Takes the place of this rank's next collective call, when it cannot prepare for it. The other
+  // ranks' call fails at once with `cause`, which must be a failure.
+  void Abandon(const absl::Status& cause);
+
+  // For any one rank: list, verify, delete, pin. Valid until Close.
+  const RunClient& run() const;
+  absl::StatusOr<std::vector<Info>> List() const { return run().List(); }
+
+  // Waits as Wait() does and leaves the job. With a folder target, rank 0 goes on serving until
+  // the others have left or the timeout passes. Later calls give kFailedPrecondition.
+  absl::Status Close(const WaitOptions& wait = {});
+
+ private:
+  class Impl;
+  explicit Checkpointer(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_CLIENT_CHECKPOINTER_H_

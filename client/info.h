@@ -1,0 +1,67 @@
+#ifndef TIEPOINT_CLIENT_INFO_H_
+#define TIEPOINT_CLIENT_INFO_H_
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "shard/dtype.h"
+#include "shard/piece.h"
+
+namespace tiepoint {
+
+struct TieGroup {
+  std::string part;
+  std::vector<std::string> names;  // the kept name first
+};
+
+// The summary of a checkpoint.
+struct Info {
+  std::string name;
+  std::string path;  // its absolute folder, on the host that holds the store
+  std::string id;    // unique to the save that made it
+  int64_t sequence = 0;
+  absl::Time time;
+  std::optional<int64_t> step;
+  std::map<std::string, double> metrics;
+  int world_size = 0;
+  int64_t size = 0;                // bytes in all files but the manifest
+  std::vector<std::string> parts;  // the further models
+  std::vector<TieGroup> ties;
+  bool pinned = false;
+  // Set, in a listing, if the manifest cannot be read. Only name, path and pinned hold then.
+  std::string damage;
+};
+
+struct FileInfo {
+  std::string path;  // within the checkpoint
+  int64_t size = 0;
+  uint64_t checksum = 0;  // CRC-64/NVME
+};
+
+// One name in a checkpoint. An alias in a tie has an entry like any other name.
+struct TensorInfo {
+  std::string part;
+  std::string name;
+  DType dtype = DType::kF32;
+  Shape shape;
+  std::string kept_name;  // of its tie; its own name if it is in none
+  std::string file;       // that holds the bytes
+  int64_t offset = 0;     // of the bytes in that file
+  int64_t size = 0;
+  uint64_t checksum = 0;  // CRC-64/NVME of the bytes
+};
+
+struct TensorName {
+  std::string part;
+  std::string name;
+
+  friend bool operator==(const TensorName&, const TensorName&) = default;
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_CLIENT_INFO_H_

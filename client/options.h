@@ -1,0 +1,81 @@
+#ifndef TIEPOINT_CLIENT_OPTIONS_H_
+#define TIEPOINT_CLIENT_OPTIONS_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+namespace tiepoint {
+
+enum class Transport {
+  kAuto,  // shared memory on the writer's host; reads go straight to storage where it is visible
+  kGrpc,  // every byte crosses gRPC, both ways
+};
+
+// How to reach a target.
+struct ConnectOptions {
+  // The longest time without progress, unless a call says otherwise.
+  absl::Duration timeout = absl::Seconds(600);
+  Transport transport = Transport::kAuto;
+  // The access token. If empty, the environment variable TIEPOINT_TOKEN is used.
+  std::string token;
+};
+
+// Who a rank is, and how it finds the others.
+struct JobOptions {
+  int rank = 0;
+  int world_size = 1;
+  // The same on all ranks of one launch, and different for the next. If empty, it is made up and
+  // sent by `broadcast`; without that, the ranks that join a run at the same time form the job.
+  std::string job_id;
+  // Called once, on every rank, during Join: returns rank 0's argument on all of them.
+  std::function<absl::StatusOr<std::string>(const std::string&)> broadcast;
+  // For a folder target without `broadcast`: the HOST:PORT where rank 0 is to listen. Unless that
+  // is a loopback address, all ranks need the same token.
+  std::string coordinator;
+  // For a folder target with `broadcast`: all ranks share a host, so rank 0 listens on loopback
+  // alone. Otherwise it listens on every interface, behind a random token.
+  bool single_host = false;
+  // The name or address by which other hosts reach rank 0. Its host name if empty.
+  std::string advertised_host;
+  // After each commit, delete all but this many of the newest checkpoints and the pinned ones.
+  // 0 leaves it to the daemon's --keep-last, and otherwise keeps all.
+  int keep_last = 0;
+  ConnectOptions connect;
+};
+
+// For any call that waits.
+struct WaitOptions {
+  // Replaces ConnectOptions::timeout.
+  std::optional<absl::Duration> timeout;
+  // Polled on the calling thread about every 50 ms. Returning true ends the call with kCancelled,
+  // and a collective call on the other ranks with kAborted.
+  std::function<bool()> interrupted;
+};
+
+// All ranks must agree on `overwrite` and `max_file_size`, and on `step` where they give one.
+struct SaveOptions {
+  std::optional<int64_t> step;
+  // Joined over the ranks. The lowest rank that gives a metric decides its value.
+  std::map<std::string, double> metrics;
+  // Replace a checkpoint of the same name, atomically, unless it is pinned.
+  bool overwrite = false;
+  // Tensor bytes in one file. A larger tensor gets a file to itself.
+  int64_t max_file_size = 5'000'000'000;
+  WaitOptions wait;
+};
+
+struct LoadOptions {
+  // Refuse a load that has missing or unexpected names.
+  bool strict = true;
+  WaitOptions wait;
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_CLIENT_OPTIONS_H_

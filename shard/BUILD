@@ -1,0 +1,6 @@
+cc_library(
+    name = "shard",
+    hdrs = glob(["*.h"]),
+    visibility = ["//visibility:public"],
+    deps = ["@system//:absl"],
+)

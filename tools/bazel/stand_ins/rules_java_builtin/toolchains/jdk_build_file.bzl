@@ -1,0 +1,3 @@
+"""No JDK is described."""
+
+JDK_BUILD_TEMPLATE = ""

@@ -1,0 +1,4 @@
+"""Rules that do nothing."""
+
+def local_java_repository(**_kwargs):
+    pass

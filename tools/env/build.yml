@@ -1,0 +1,16 @@
+# The compiler, Bazel and the C++ libraries.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - bazel=7.7.1
+  - cli11=2.7
+  - cxx-compiler=2.0
+  - gmock=1.17
+  - gtest=1.17
+  - isa-l=2.32
+  - libgrpc=1.78.1
+  - nanobind=2.12
+  - nlohmann_json=3.12
+  - openmpi=5.0
+  - patchelf=0.19
+  - pkg-config=0.29
+  - zlib=1.3

@@ -1,0 +1,6 @@
+# shellcheck shell=bash
+# The C++ and MPI tests. Arguments go to `bazel test`.
+mpi_settings=()
+for name in "${!OMPI_@}" "${!PRTE_@}"; do mpi_settings+=("--test_env=$name"); done
+(($# > 0)) || set -- //...
+bazel test "${mpi_settings[@]}" "$@"

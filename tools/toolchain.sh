@@ -1,0 +1,74 @@
+# shellcheck shell=bash
+# Functions that the commands of ./dev share. ROOT is the checkout.
+
+CACHE=${TIEPOINT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/tiepoint}
+
+die() {
+  echo "dev: $*" >&2
+  exit 1
+}
+
+# Prints the folder of the environment tools/env/NAME.yml, which it creates on first use.
+# The folder is named for its files' hash, so clones share it and a changed pin gets a new one.
+environment() {
+  local name=$1 spec=$ROOT/tools/env/$1 prefix installer
+  prefix=$CACHE/env/$name-$(cat "$spec".* | sha256sum | cut -c1-12)
+  if [[ ! -e $prefix/.ready ]]; then
+    installer=$(type -P micromamba || type -P mamba || type -P conda) ||
+      die "install micromamba, mamba or conda, and put it on the PATH"
+    mkdir -p "$CACHE/env"
+    (
+      flock 9
+      [[ -e $prefix/.ready ]] && exit
+      echo "dev: creating the $name environment in $prefix"
+      rm -rf "$prefix"
+      "$installer" env create --yes --quiet --prefix "$prefix" --file "$spec.yml" || exit
+      if [[ -f $spec.txt ]]; then
+        "$prefix/bin/python" -m pip install --quiet --root-user-action=ignore -r "$spec.txt" || exit
+      fi
+      touch "$prefix/.ready"
+    ) >&2 9>"$prefix.lock" || die "could not create the $name environment"
+  fi
+  echo "$prefix"
+}
+
+# Each use_* function puts one environment first on the PATH.
+use_build() {
+  BUILD_ENV=$(environment build) || exit
+  export BUILD_ENV PATH=$BUILD_ENV/bin:$PATH
+  # One host, perhaps with fewer cores than ranks, perhaps as root in a container.
+  export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+  export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_MCA_mpi_yield_when_idle=1
+  export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe PRTE_MCA_hwloc_default_binding_policy=none
+}
+
+use_python() {
+  PYTHON_ENV=$(environment python) || exit
+  export PYTHON_ENV PATH=$PYTHON_ENV/bin:$PATH
+}
+
+use_lint() {
+  LINT_ENV=$(environment lint) || exit
+  export LINT_ENV PATH=$LINT_ENV/bin:$PATH
+}
+
+# Bazel in the checkout, after use_build. The PATH is fixed so that every caller hits one cache.
+bazel() {
+  local command=$1 path=$BUILD_ENV/bin:/usr/bin:/bin options=()
+  shift
+  case $command in
+    build | test | run | aquery | cquery | info)
+      options=(--disk_cache="$CACHE/disk" --action_env=PATH="$path" --host_action_env=PATH="$path")
+      ;;
+  esac
+  (
+    cd "$ROOT" &&
+      PATH=$path CC=$BUILD_ENV/bin/gcc JAVA_HOME=$BUILD_ENV/lib/jvm PKG_CONFIG_PATH=$BUILD_ENV/lib/pkgconfig \
+        command bazel "$command" "${options[@]}" "$@"
+  )
+}
+
+# Builds targets, and says nothing unless that fails or is slow.
+build() {
+  bazel build --ui_event_filters=-info --show_result=0 --show_progress_rate_limit=5 "$@" >&2
+}
