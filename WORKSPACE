@@ -29,10 +29,7 @@ pkg_config(
         ],
         "absl_flags": ["absl_flags_parse"],
         "grpc": ["grpc++"],
-        "gtest": [
-            "absl_status_matchers",
-            "gmock_main",
-        ],
+        "gtest": ["gmock_main"],
         "isal": ["libisal"],
         "mpi": ["ompi-c"],
         "protobuf": ["protobuf"],
