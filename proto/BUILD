@@ -1,0 +1,39 @@
+load("//tools/bazel:rules.bzl", "proto_cc_library")
+
+package(default_visibility = ["//:__subpackages__"])
+
+proto_cc_library(name = "value")
+
+proto_cc_library(name = "layout")
+
+proto_cc_library(name = "manifest")
+
+proto_cc_library(
+    name = "common",
+    deps = [":manifest"],
+)
+
+proto_cc_library(
+    name = "coordinator",
+    grpc = True,
+    deps = [":common"],
+)
+
+proto_cc_library(
+    name = "writer",
+    grpc = True,
+)
+
+proto_cc_library(
+    name = "reader",
+    grpc = True,
+)
+
+proto_cc_library(
+    name = "admin",
+    grpc = True,
+    deps = [
+        ":common",
+        ":manifest",
+    ],
+)

@@ -1,0 +1,23 @@
+#ifndef TIEPOINT_SHARD_LIMITS_H_
+#define TIEPOINT_SHARD_LIMITS_H_
+
+#include <cstdint>
+
+namespace tiepoint {
+
+// Limits on input. docs/guarantees.md repeats them for users.
+inline constexpr int kMaxWorldSize = 1 << 20;
+inline constexpr int kMaxAxes = 32;
+// Coverage costs 2^n for a box that ends inside the tensor on n axes.
+inline constexpr int kMaxCutAxes = 10;
+// Leaves room to count in bits, and to add offsets, without overflow.
+inline constexpr int64_t kMaxElements = int64_t{1} << 50;
+inline constexpr int kMaxTensorNameBytes = 4096;
+inline constexpr int kMaxValueDepth = 64;
+inline constexpr int kMaxMetrics = 1024;
+// One rank's layout and plain values together.
+inline constexpr int64_t kMaxDeclarationBytes = int64_t{1} << 30;
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_SHARD_LIMITS_H_

@@ -1,0 +1,18 @@
+#ifndef TIEPOINT_SHARD_PARTS_H_
+#define TIEPOINT_SHARD_PARTS_H_
+
+#include <string_view>
+
+#include "shard/state.h"
+
+namespace tiepoint {
+
+// Attached files travel as U8 vectors in this part, named by their paths. So they are windowed,
+// checksummed and compared across ranks just as tensors are.
+inline constexpr std::string_view kFilesPart = ".files";
+
+inline bool IsModelPart(std::string_view part) { return part != kStatePart && part != kFilesPart; }
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_SHARD_PARTS_H_

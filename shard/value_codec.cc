@@ -1,0 +1,123 @@
+#include "shard/value_codec.h"
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <utility>
+#include <variant>
+
+#include "absl/strings/str_cat.h"
+#include "shard/limits.h"
+#include "shard/status_macros.h"
+#include "shard/text.h"
+
+namespace tiepoint {
+namespace {
+
+static_assert(static_cast<int>(Value::Kind::kPerRank) == v1::Value::KIND_PER_RANK);
+
+void FindPerRankValues(const Value& value, Value::Path& path,
+                       std::map<Value::Path, const Value*>& found) {
+  if (value.kind() == Value::Kind::kPerRank) {
+    found[path] = &value;
+    return;
+  }
+  const auto descend = [&](Value::Key key, const Value& child) {
+    if (child.items().empty() && child.entries().empty()) return;
+    path.push_back(std::move(key));
+    FindPerRankValues(child, path, found);
+    path.pop_back();
+  };
+  for (int64_t i = 0; i < std::ssize(value.items()); ++i) descend(i, value.items()[i]);
+  for (const auto& [key, child] : value.entries()) descend(key, child);
+}
+
+}  // namespace
+
+absl::Status ValueCodec::Encode(const Value& value, v1::Value& out) {
+  Value::Path path;
+  return Encode(value, path, out);
+}
+
+absl::Status ValueCodec::Encode(const Value& value, Value::Path& path, v1::Value& out) {
+  if (path.size() > kMaxValueDepth) {
+    path.resize(3);
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the value at ", FormatPath(path), " nests deeper than the limit of ", kMaxValueDepth));
+  }
+  out.set_kind(static_cast<v1::Value::Kind>(value.kind_));
+  out.set_number(value.number_);
+  if (!value.text_.empty()) out.set_text(value.text_);
+  if (!value.tag_.empty()) out.set_tag(value.tag_);
+  for (const Value& item : value.items_) {
+    path.emplace_back(out.items_size());
+    TP_RETURN_IF_ERROR(Encode(item, path, *out.add_items()));
+    path.pop_back();
+  }
+  for (const auto& [key, item] : value.entries_) {
+    *out.add_keys() = EncodeKey(key);
+    path.push_back(key);
+    TP_RETURN_IF_ERROR(Encode(item, path, *out.add_items()));
+    path.pop_back();
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Value> ValueCodec::Decode(const v1::Value& message) {
+  if (!v1::Value::Kind_IsValid(message.kind())) {
+    return absl::DataLossError(absl::StrCat("a value has the unknown kind ", message.kind()));
+  }
+  Value value(static_cast<Value::Kind>(message.kind()));
+  value.number_ = message.number();
+  value.text_ = message.text();
+  value.tag_ = message.tag();
+  if (value.kind_ == Value::Kind::kList) {
+    for (const v1::Value& item : message.items()) {
+      TP_ASSIGN_OR_RETURN(value.items_.emplace_back(), Decode(item));
+    }
+    return value;
+  }
+  const bool stored_apart = value.kind_ == Value::Kind::kPerRank && message.items().empty();
+  if (message.keys_size() != (stored_apart ? message.extents_size() : message.items_size())) {
+    return absl::DataLossError("a value has not as many keys as items");
+  }
+  for (int i = 0; i < message.keys_size(); ++i) {
+    Value& item = value.entries_.emplace_back(DecodeKey(message.keys(i)), Value()).second;
+    if (stored_apart) continue;
+    TP_ASSIGN_OR_RETURN(item, Decode(message.items(i)));
+  }
+  return value;
+}
+
+v1::Key ValueCodec::EncodeKey(const Value::Key& key) {
+  v1::Key message;
+  if (const auto* text = std::get_if<std::string>(&key)) {
+    message.set_text(*text);
+  } else {
+    message.set_number(std::get<int64_t>(key));
+  }
+  return message;
+}
+
+Value::Key ValueCodec::DecodeKey(const v1::Key& key) {
+  if (key.has_text()) return key.text();
+  return key.number();
+}
+
+Value ValueCodec::Replace(Value root, std::map<Value::Path, Value> replacements) {
+  for (auto& [path, replacement] : replacements) {
+    Value* node = &root;
+    for (const Value::Key& key : path) node = const_cast<Value*>(node->Find(key));
+    *node = std::move(replacement);
+  }
+  return root;
+}
+
+std::map<Value::Path, const Value*> FindPerRankValues(const Value& root) {
+  std::map<Value::Path, const Value*> found;
+  Value::Path path;
+  FindPerRankValues(root, path, found);
+  return found;
+}
+
+}  // namespace tiepoint
