@@ -24,6 +24,7 @@ cc_library(
     ),
     hdrs = glob(["*.h"]),
     deps = [
+        "//proto:common",
         "//proto:layout",
         "//proto:value",
         "@system//:absl",

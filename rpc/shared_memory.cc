@@ -1,0 +1,177 @@
+#include "rpc/shared_memory.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+
+#include <array>
+#include <cerrno>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "shard/status_macros.h"
+#include "store/names.h"
+
+namespace tiepoint {
+namespace {
+
+// MADV_COLLAPSE, from Linux 6.1. It gives shared memory huge pages where a hint would be ignored.
+constexpr int kCollapse = 25;
+
+// Every door's name starts with this. So a secret is sent only where the door itself holds the
+// name, and never to whoever has taken that name on another host.
+std::string HostPrefix() {
+  struct stat network{};
+  stat("/proc/self/ns/net", &network);
+  return absl::StrCat("tiepoint-", BootId(), "-", network.st_ino, "-");
+}
+
+struct SocketAddress {
+  SocketAddress() = default;
+  explicit SocketAddress(std::string_view abstract_name) {
+    const size_t copied = abstract_name.copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
+    size = offsetof(sockaddr_un, sun_path) + 1 + copied;
+  }
+  sockaddr* get() { return reinterpret_cast<sockaddr*>(&address); }
+
+  sockaddr_un address{.sun_family = AF_UNIX};
+  socklen_t size = sizeof(address);
+};
+
+// A datagram of one byte, with room for one descriptor.
+struct Envelope {
+  Envelope() = default;
+  Envelope(const Envelope&) = delete;
+  Envelope& operator=(const Envelope&) = delete;
+
+  char byte = 0;
+  iovec data{&byte, 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{.msg_iov = &data,
+                .msg_iovlen = 1,
+                .msg_control = control.data(),
+                .msg_controllen = control.size()};
+};
+
+absl::Status Failed(std::string_view what) {
+  return absl::ErrnoToStatus(errno, absl::StrCat("cannot ", what, " shared memory"));
+}
+
+// Spares each process a fault for each page during its first save. Old kernels refuse it.
+void Prefault(std::span<std::byte> bytes) { madvise(bytes.data(), bytes.size(), MADV_POPULATE_WRITE); }
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<MemoryDoor>> MemoryDoor::Open() {
+  std::string name = HostPrefix() + RandomId();
+  SocketAddress address(name);
+  Descriptor fd(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (!fd.valid() || bind(fd.get(), address.get(), address.size) != 0) return Failed("offer");
+  return std::unique_ptr<MemoryDoor>(new MemoryDoor(std::move(name), std::move(fd)));
+}
+
+MemoryDoor::MemoryDoor(std::string name, Descriptor socket)
+    : name_(std::move(name)), socket_(std::move(socket)), thread_([this] { AnswerKnocks(); }) {}
+
+MemoryDoor::~MemoryDoor() {
+  {
+    const absl::MutexLock lock(mutex_);
+    closing_ = true;
+  }
+  shutdown(socket_.get(), SHUT_RDWR);
+  thread_.join();
+}
+
+void MemoryDoor::AnswerKnocks() {
+  for (;;) {
+    std::array<char, 64> secret{};
+    SocketAddress sender;
+    const ssize_t length =
+        recvfrom(socket_.get(), secret.data(), secret.size(), 0, sender.get(), &sender.size);
+    const absl::MutexLock lock(mutex_);
+    if (closing_) return;
+    if (length <= 0) continue;
+    Envelope reply;
+    reply.header.msg_name = sender.get();
+    reply.header.msg_namelen = sender.size;
+    const auto found = fd_by_secret_.find(std::string_view(secret.data(), length));
+    if (found == fd_by_secret_.end()) {
+      reply.header.msg_controllen = 0;
+    } else {
+      cmsghdr* rights = CMSG_FIRSTHDR(&reply.header);
+      rights->cmsg_len = CMSG_LEN(sizeof(int));
+      rights->cmsg_level = SOL_SOCKET;
+      rights->cmsg_type = SCM_RIGHTS;
+      std::memcpy(CMSG_DATA(rights), &found->second, sizeof(int));
+    }
+    // A rank that gets no answer sends its bytes over gRPC.
+    sendmsg(socket_.get(), &reply.header, MSG_DONTWAIT | MSG_NOSIGNAL);
+  }
+}
+
+absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Create(MemoryDoor& door, int64_t size) {
+  Descriptor fd(memfd_create("tiepoint-windows", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  // Allocated now, so that a lack of memory is an error here and not a signal in a rank.
+  if (!fd.valid() || TEMP_FAILURE_RETRY(fallocate(fd.get(), 0, 0, size)) != 0 ||
+      fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    return Failed("make");
+  }
+  TP_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Create(size, fd.get()));
+  madvise(mapping.bytes().data(), size, kCollapse);
+  Prefault(mapping.bytes());
+  return std::unique_ptr<SharedMemory>(new SharedMemory(door, std::move(fd), std::move(mapping)));
+}
+
+SharedMemory::SharedMemory(MemoryDoor& door, Descriptor fd, Mapping mapping)
+    : door_(door), fd_(std::move(fd)), mapping_(std::move(mapping)), secret_(RandomId()) {
+  const absl::MutexLock lock(door_.mutex_);
+  door_.fd_by_secret_[secret_] = fd_.get();
+}
+
+SharedMemory::~SharedMemory() {
+  fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, std::ssize(bytes()));
+  const absl::MutexLock lock(door_.mutex_);
+  door_.fd_by_secret_.erase(secret_);
+}
+
+absl::StatusOr<Mapping> MapSharedMemory(std::string_view socket_name, std::string_view secret) {
+  if (!socket_name.starts_with(HostPrefix())) {
+    return absl::NotFoundError("the shared memory is on another host");
+  }
+  const Descriptor fd(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  const timeval patience{.tv_sec = 2};
+  SocketAddress any;  // Binding just the family makes the kernel choose a name for the reply.
+  SocketAddress door(socket_name);
+  Envelope reply;
+  if (!fd.valid() || setsockopt(fd.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience)) != 0 ||
+      setsockopt(fd.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience)) != 0 ||
+      bind(fd.get(), any.get(), sizeof(sa_family_t)) != 0 ||
+      connect(fd.get(), door.get(), door.size) != 0 ||
+      send(fd.get(), secret.data(), secret.size(), MSG_NOSIGNAL) < 0 ||
+      recvmsg(fd.get(), &reply.header, MSG_CMSG_CLOEXEC) < 0) {
+    return Failed("ask for");
+  }
+  const cmsghdr* rights = CMSG_FIRSTHDR(&reply.header);
+  if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) {
+    return absl::PermissionDeniedError("the shared memory is not on offer");
+  }
+  int received = -1;
+  std::memcpy(&received, CMSG_DATA(rights), sizeof(received));
+  const Descriptor memory(received);
+  struct stat status{};
+  if (fstat(memory.get(), &status) != 0) return Failed("examine");
+  TP_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Create(status.st_size, memory.get()));
+  Prefault(mapping.bytes());
+  return mapping;
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,72 @@
+#ifndef TIEPOINT_RPC_SHARED_MEMORY_H_
+#define TIEPOINT_RPC_SHARED_MEMORY_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <thread>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "store/posix.h"
+
+namespace tiepoint {
+
+// Shared memory has no name in any file system, so none can be left behind or opened by a stranger.
+// A process on the same host gets its descriptor from a MemoryDoor, in return for a secret that it
+// was told over gRPC.
+
+// An abstract Unix socket, with a thread that answers on it. Threads may share it.
+class MemoryDoor {
+ public:
+  static absl::StatusOr<std::unique_ptr<MemoryDoor>> Open();
+  ~MemoryDoor();
+
+  const std::string& socket_name() const { return name_; }
+
+ private:
+  friend class SharedMemory;
+  MemoryDoor(std::string name, Descriptor socket);
+  void AnswerKnocks();
+
+  const std::string name_;
+  const Descriptor socket_;
+  absl::Mutex mutex_;
+  absl::flat_hash_map<std::string, int> fd_by_secret_ ABSL_GUARDED_BY(mutex_);
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread thread_;
+};
+
+// Memory that is on offer at a door for as long as it exists. Its size is sealed, so that no
+// process that maps it can make another fault.
+class SharedMemory {
+ public:
+  // The door must outlive it.
+  static absl::StatusOr<std::unique_ptr<SharedMemory>> Create(MemoryDoor& door, int64_t size);
+  // Frees the pages, even where other processes still map them.
+  ~SharedMemory();
+
+  std::span<std::byte> bytes() const { return mapping_.bytes(); }
+  const std::string& socket_name() const { return door_.socket_name(); }
+  const std::string& secret() const { return secret_; }
+
+ private:
+  SharedMemory(MemoryDoor& door, Descriptor fd, Mapping mapping);
+
+  MemoryDoor& door_;
+  const Descriptor fd_;
+  const Mapping mapping_;
+  const std::string secret_;
+};
+
+// The other side. It fails at once if the door is on another host or in another network namespace.
+absl::StatusOr<Mapping> MapSharedMemory(std::string_view socket_name, std::string_view secret);
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_RPC_SHARED_MEMORY_H_

@@ -1,0 +1,32 @@
+#include "rpc/status.h"
+
+#include <string>
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+#include "shard/status_proto.h"
+#include "shard/text.h"
+
+namespace tiepoint {
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  if (status.ok()) return grpc::Status::OK;
+  // Both travel as headers, of which a stock client takes 8 KiB.
+  v1::Status details = ToProto(status);
+  details.set_message(status.message().substr(0, 3000));
+  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message().substr(0, 1000)),
+          details.SerializeAsString()};
+}
+
+absl::Status FromGrpc(const grpc::Status& status, std::string_view peer) {
+  if (status.ok()) return absl::OkStatus();
+  if (v1::Status details; details.ParseFromString(status.error_details()) && details.code() != 0) {
+    return FromProto(details);
+  }
+  const bool timed_out = status.error_code() == grpc::DEADLINE_EXCEEDED;
+  return {timed_out ? absl::StatusCode::kDeadlineExceeded : absl::StatusCode::kUnavailable,
+          absl::StrCat(timed_out ? "no answer from " : "cannot reach ", peer, ": ",
+                       Printable(status.error_message()))};
+}
+
+}  // namespace tiepoint

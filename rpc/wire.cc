@@ -1,0 +1,53 @@
+#include "rpc/wire.h"
+
+#include <arpa/inet.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdlib>
+#include <string>
+#include <string_view>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "shard/text.h"
+
+namespace tiepoint {
+
+absl::StatusOr<std::string> ChooseToken(std::string given) {
+  if (const char* set = std::getenv("TIEPOINT_TOKEN"); given.empty() && set != nullptr) given = set;
+  if (given.size() > 1024 || !std::ranges::all_of(given, absl::ascii_isgraph)) {
+    return absl::InvalidArgumentError(
+        "the token must be at most 1024 printable ASCII characters, without spaces");
+  }
+  return given;
+}
+
+absl::StatusOr<Address> Address::Parse(std::string_view text) {
+  const size_t colon = text.rfind(':');
+  Address address{std::string(text.substr(0, colon))};
+  const bool bracketed = address.host.starts_with('[') && address.host.ends_with(']');
+  const auto fits = [&](char c) {
+    return absl::ascii_isalnum(c) || absl::StrContains(bracketed ? "[]:.%" : ".-_", c);
+  };
+  if (colon == std::string_view::npos || address.host.empty() ||
+      !std::ranges::all_of(address.host, fits) ||
+      !absl::SimpleAtoi(text.substr(colon + 1), &address.port) || address.port < 0 ||
+      address.port > 65535) {
+    return absl::InvalidArgumentError(absl::StrCat(Quote(text), " is not of the form HOST:PORT"));
+  }
+  return address;
+}
+
+std::string Address::ToString() const { return absl::StrCat(host, ":", port); }
+
+bool Address::IsLoopback() const {
+  in_addr v4{};
+  if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
+  return host == "localhost" || host == "[::1]";
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,39 @@
+#ifndef TIEPOINT_RPC_WIRE_H_
+#define TIEPOINT_RPC_WIRE_H_
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace tiepoint {
+
+// What both ends of a connection agree on.
+
+// A window's payload and its digests, or a manifest, fit with room to spare.
+inline constexpr int kMaxMessageBytes = 64 << 20;
+inline constexpr int64_t kMaxReadBytes = 4 << 20;
+
+// The header "authorization: Bearer TOKEN".
+inline constexpr std::string_view kTokenHeader = "authorization";
+inline constexpr std::string_view kTokenPrefix = "Bearer ";
+
+// `given`, or if that is empty, TIEPOINT_TOKEN; empty if there is neither. kInvalidArgument if it
+// could not be sent in a header.
+absl::StatusOr<std::string> ChooseToken(std::string given);
+
+// HOST:PORT, with an IPv6 host in brackets.
+struct Address {
+  static absl::StatusOr<Address> Parse(std::string_view text);
+
+  std::string ToString() const;
+  bool IsLoopback() const;
+
+  std::string host;
+  int port = 0;
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_RPC_WIRE_H_

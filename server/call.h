@@ -1,0 +1,109 @@
+#ifndef TIEPOINT_SERVER_CALL_H_
+#define TIEPOINT_SERVER_CALL_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "rpc/outbox.h"
+#include "server/transfer.h"
+#include "tiepoint/v1/admin.pb.h"
+#include "tiepoint/v1/coordinator.pb.h"
+
+namespace tiepoint {
+
+using SessionOutbox = Outbox<v1::AttendResponse>;
+
+// What one rank brings to a call.
+struct Arrival {
+  std::shared_ptr<SessionOutbox> outbox;
+  uint64_t tag = 0;  // the rank's own number for the call
+  v1::Arrive request;
+  std::shared_ptr<const std::string> layout;
+  std::string values;
+};
+
+// What a rank is doing, as in "save 'step-1'". Empty for a failure, which fits any call.
+std::string PurposeOf(const v1::Arrive& request);
+
+// One collective call of a job: who has arrived, the deadline, and the one verdict that every rank
+// gets, whenever it arrives. Threads may share it.
+class Call {
+ public:
+  using Phase = v1::SaveProgress::Phase;
+
+  explicit Call(int world_size) : world_size_(world_size) {}
+
+  // From the ranks.
+  void Arrive(int rank, Arrival arrival);
+  void Report(int rank, std::vector<uint64_t> digests);
+  void NoteProgress();
+
+  // Gives the verdict, unless there is one or the commit has begun.
+  void Fail(const absl::Status& cause);
+  // The same, for a rank that has left in good order. It does nothing if the rank had arrived.
+  void FailWithout(int rank);
+
+  // Enforces the deadline, and tells waiting ranks that it is being watched. True if it has passed.
+  bool Tick(absl::Duration elapsed);
+
+  bool complete() const;  // all have arrived
+  bool decided() const;
+  // Whether a latecomer is making this call, or has skipped it and is making the next.
+  bool Fits(const v1::Arrive& request) const;
+  // Of a save that is under way.
+  std::optional<v1::SaveProgress> Progress() const;
+
+  // For the thread that carries the call out, once it is complete.
+
+  // By rank. Empty if the call has failed meanwhile.
+  std::vector<Arrival> TakeArrivals();
+  // Fails if the call has. From PHASE_COMMITTING on, nothing but the deadline can decide it.
+  absl::Status Enter(Phase phase);
+  // Has the transfer cancelled if the call fails, and counts its writes as progress.
+  void Watch(std::shared_ptr<Transfer> transfer, int64_t total_bytes);
+  void Assign(int rank, v1::Assignment assignment);
+  absl::StatusOr<std::vector<std::vector<uint64_t>>> AwaitReports();
+  void Finish(v1::Verdict verdict);
+
+ private:
+  struct Waiter {
+    std::shared_ptr<SessionOutbox> outbox;
+    uint64_t tag = 0;
+  };
+
+  void FailLocked(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Decide(v1::Verdict verdict) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::vector<int> AwaitedRanks() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status TimeoutError() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const int world_size_;
+  const absl::Time start_ = absl::Now();
+  mutable absl::Mutex mutex_;
+  std::map<int, Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, Arrival> arrivals_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, std::vector<uint64_t>> reports_ ABSL_GUARDED_BY(mutex_);
+  std::string purpose_ ABSL_GUARDED_BY(mutex_);
+  std::optional<std::string> save_name_ ABSL_GUARDED_BY(mutex_);
+  Phase phase_ ABSL_GUARDED_BY(mutex_) = v1::SaveProgress::PHASE_DECLARING;
+  std::shared_ptr<Transfer> transfer_ ABSL_GUARDED_BY(mutex_);
+  int64_t bytes_done_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t bytes_total_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Duration timeout_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
+  absl::Duration stalled_ ABSL_GUARDED_BY(mutex_);
+  absl::Duration silent_ ABSL_GUARDED_BY(mutex_);
+  std::optional<v1::Verdict> verdict_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_SERVER_CALL_H_

@@ -1,0 +1,112 @@
+#include "server/coordinator.h"
+
+#include <algorithm>
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "shard/limits.h"
+#include "shard/status_macros.h"
+#include "store/names.h"
+
+namespace tiepoint {
+namespace {
+
+// Deadlines count ticks. So neither a step of the clock nor a pause of this process expires one.
+constexpr absl::Duration kTick = absl::Milliseconds(50);
+
+absl::Status Stopping() { return absl::UnavailableError("the coordinator is shutting down"); }
+
+}  // namespace
+
+absl::StatusOr<Catalogue> OpenRun(const ServerOptions& options, const std::string& run) {
+  if (options.root_is_run) return Catalogue(options.storage, "");
+  TP_RETURN_IF_ERROR(CheckName("run", run));
+  return Catalogue(options.storage, run);
+}
+
+Coordinator::Coordinator(const ServerOptions& options, Writer& writer)
+    : options_(options), writer_(writer), clock_([this] { KeepTime(); }) {}
+
+void Coordinator::Stop() {
+  {
+    const absl::MutexLock lock(mutex_);
+    if (std::exchange(stopping_, true)) return;
+  }
+  clock_.join();
+  const absl::MutexLock lock(mutex_);
+  for (const auto& [key, job] : jobs_) job->Stop(Stopping());
+  for (const auto& [key, job] : jobs_) job->AwaitEnd();
+}
+
+void Coordinator::KeepTime() {
+  const absl::MutexLock lock(mutex_);
+  while (!mutex_.AwaitWithTimeout(absl::Condition(&stopping_), kTick)) {
+    for (const auto& [key, job] : jobs_) job->Tick(kTick);
+    std::erase_if(jobs_, [](const auto& entry) { return entry.second->ended(); });
+  }
+}
+
+absl::StatusOr<std::shared_ptr<Job>> Coordinator::Join(const v1::Join& join,
+                                                       const std::shared_ptr<SessionOutbox>& outbox) {
+  if (join.world_size() < 1 || join.world_size() > kMaxWorldSize) {
+    return absl::InvalidArgumentError(absl::StrCat("the world size is ", join.world_size(),
+                                                   " and must be from 1 to ", kMaxWorldSize));
+  }
+  if (join.rank() < 0 || join.rank() >= join.world_size()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("there is no rank ", join.rank(), " in a world of ", join.world_size()));
+  }
+  TP_ASSIGN_OR_RETURN(Catalogue run, OpenRun(options_, join.run()));
+
+  const std::pair key(join.run(), join.job_id());
+  const absl::MutexLock lock(mutex_);
+  if (stopping_) return Stopping();
+  std::shared_ptr<Job> job;
+  std::optional<absl::Status> admitted;
+  if (const auto [first, end] = jobs_.equal_range(key); first != end) {
+    job = std::prev(end)->second;
+    admitted = job->Admit(join, outbox);
+  }
+  while (!admitted) {
+    job = std::make_shared<Job>(join, std::make_unique<CallRunner>(options_, writer_, run));
+    jobs_.emplace(key, job);
+    admitted = job->Admit(join, outbox);
+  }
+  TP_RETURN_IF_ERROR(*admitted);
+  return job;
+}
+
+bool Coordinator::Deserted() const {
+  const absl::MutexLock lock(mutex_);
+  return std::ranges::all_of(jobs_, [](const auto& entry) { return entry.second->deserted(); });
+}
+
+std::vector<v1::SaveProgress> Coordinator::Saves() const {
+  const absl::MutexLock lock(mutex_);
+  std::vector<v1::SaveProgress> saves;
+  for (const auto& [key, job] : jobs_) std::ranges::move(job->Saves(), std::back_inserter(saves));
+  return saves;
+}
+
+Coordinator::Stream::~Stream() {
+  if (job_ != nullptr) job_->Disconnect(rank_);
+}
+
+absl::Status Coordinator::Stream::Receive(v1::AttendRequest request) {
+  if (job_ != nullptr) return job_->Receive(rank_, std::move(request));
+  if (!request.has_join()) return absl::InvalidArgumentError("the first message must be a Join");
+  rank_ = request.join().rank();
+  TP_ASSIGN_OR_RETURN(job_, coordinator_.Join(request.join(), outbox_));
+  v1::AttendResponse response;
+  response.mutable_joined();
+  outbox_->Send(std::move(response));
+  return absl::OkStatus();
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,37 @@
+#ifndef TIEPOINT_SERVER_SERVER_H_
+#define TIEPOINT_SERVER_SERVER_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "server/options.h"
+
+namespace tiepoint {
+
+// The coordinator, writer, reader and admin services on one port: the daemon, and equally what
+// rank 0 runs for a folder target.
+class Server {
+ public:
+  static absl::StatusOr<std::unique_ptr<Server>> Start(ServerOptions options);
+
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  // Fails the saves under way, lets commits that have begun finish, and stops.
+  ~Server();
+
+  // With the port that it got.
+  const Address& address() const;
+
+  // Whether no rank is connected or expected.
+  bool Deserted() const;
+
+ private:
+  struct Parts;
+  explicit Server(std::unique_ptr<Parts> parts);
+
+  const std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_SERVER_SERVER_H_

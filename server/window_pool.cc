@@ -1,0 +1,50 @@
+#include "server/window_pool.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "shard/status_macros.h"
+
+namespace tiepoint {
+
+WindowPool::~WindowPool() {
+  memory_.reset();
+  budget_.free_windows_ += windows_;
+}
+
+PoolBudget::PoolBudget(const ServerOptions& options, std::unique_ptr<MemoryDoor> door)
+    : window_size_(options.window_size),
+      windows_per_save_(options.windows_per_save),
+      door_(std::move(door)),
+      free_windows_(options.memory / CostOfWindow(options)) {}
+
+absl::StatusOr<std::unique_ptr<WindowPool>> PoolBudget::TryTake(Owner owner, int64_t wanted) {
+  wanted = std::min<int64_t>(wanted, windows_per_save_);
+  const absl::MutexLock lock(mutex_);
+  if (auto own = kept_.extract(owner); !own.empty()) {
+    const int windows = own.mapped()->windows();
+    const bool could_grow = (free_windows_ + windows) / 2 > windows;
+    if (windows >= wanted || !could_grow) return std::move(own.mapped());
+  }
+  while (free_windows_ < 2 * wanted && !kept_.empty()) kept_.erase(kept_.begin());
+  if (free_windows_ == 0) return nullptr;
+  const int windows = static_cast<int>(std::clamp<int64_t>(free_windows_ / 2, 1, wanted));
+  free_windows_ -= windows;
+  std::unique_ptr<WindowPool> pool(new WindowPool(*this, windows));
+  TP_ASSIGN_OR_RETURN(pool->memory_, SharedMemory::Create(*door_, windows * window_size_));
+  return pool;
+}
+
+void PoolBudget::Keep(Owner owner, std::unique_ptr<WindowPool> pool) {
+  const absl::MutexLock lock(mutex_);
+  kept_[owner] = std::move(pool);
+}
+
+void PoolBudget::Forget(Owner owner) {
+  const absl::MutexLock lock(mutex_);
+  kept_.erase(owner);
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,78 @@
+#include "store/names.h"
+
+#include <sys/random.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+#include "absl/log/check.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "shard/text.h"
+
+namespace tiepoint {
+namespace {
+
+// What is wrong with a path component, or nothing.
+std::string_view FaultOf(std::string_view name) {
+  if (name.empty()) return "is empty";
+  if (name.size() > 255) return "is longer than 255 bytes";
+  if (name.find('/') != std::string_view::npos) return "contains '/'";
+  if (name.front() == '.') return "starts with a dot";
+  if (!IsUtf8(name)) return "is not UTF-8";
+  if (std::ranges::any_of(name, absl::ascii_iscntrl)) return "contains a control character";
+  return {};
+}
+
+}  // namespace
+
+absl::Status CheckName(std::string_view what, std::string_view name) {
+  const std::string_view fault = name == kLatest ? "is reserved" : FaultOf(name);
+  if (fault.empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("the ", what, " name ", Quote(name), " ", fault));
+}
+
+absl::Status CheckFilePath(std::string_view path) {
+  constexpr size_t kLongest = 1024;
+  if (path.size() > kLongest) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the file path ", Quote(path), " is longer than ", kLongest, " bytes"));
+  }
+  for (const std::string_view component : absl::StrSplit(path, '/')) {
+    if (const std::string_view fault = FaultOf(component); !fault.empty()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the file path ", Quote(path), " has a component that ", fault));
+    }
+  }
+  return absl::OkStatus();
+}
+
+std::string TensorFileName(std::string_view stem, int number, int count) {
+  if (count == 1) return absl::StrCat(stem, ".safetensors");
+  return absl::StrFormat("%s-%05d-of-%05d.safetensors", stem, number, count);
+}
+
+std::string IndexFileName(std::string_view stem) {
+  return absl::StrCat(stem, ".safetensors.index.json");
+}
+
+bool LooksLikeTensorFile(std::string_view stem, std::string_view name) {
+  return name == TensorFileName(stem, 1, 1) || name == IndexFileName(stem) ||
+         (name.starts_with(absl::StrCat(stem, "-")) && name.ends_with(".safetensors"));
+}
+
+std::string RandomId() {
+  std::string bytes(16, '\0');
+  // A request this small is never cut short.
+  CHECK_EQ(TEMP_FAILURE_RETRY(getrandom(bytes.data(), bytes.size(), 0)), std::ssize(bytes));
+  return absl::BytesToHexString(bytes);
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,49 @@
+#ifndef TIEPOINT_STORE_NAMES_H_
+#define TIEPOINT_STORE_NAMES_H_
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+
+namespace tiepoint {
+
+// Every name in the store is built or checked here.
+
+inline constexpr std::string_view kLatest = "latest";
+
+// Within a checkpoint.
+inline constexpr std::string_view kManifestFile = "tiepoint.json";
+inline constexpr std::string_view kTableFile = "state/table.pb";
+inline constexpr std::string_view kBlocksFile = "state/blocks.bin";
+inline constexpr std::string_view kValuesFile = "state/values.pb";
+inline constexpr std::string_view kPerRankFile = "state/per_rank.bin";
+
+// Within a run.
+inline constexpr std::string_view kPrivateFolder = ".tiepoint";
+inline constexpr std::string_view kStagingFolder = ".tiepoint/staging";    // by attempt id
+inline constexpr std::string_view kLeaseFolder = ".tiepoint/leases";       // by attempt id
+inline constexpr std::string_view kTrashFolder = ".tiepoint/trash";        // by a random id
+inline constexpr std::string_view kReplacedFolder = ".tiepoint/replaced";  // by checkpoint name
+inline constexpr std::string_view kPinFolder = ".tiepoint/pins";           // by checkpoint name
+inline constexpr std::string_view kClaimFolder = ".tiepoint/claims";       // by sequence number
+
+// Checks the name of a run, checkpoint or part, or a file stem; `what` says which in the error.
+// It must be one visible path component of printable UTF-8, and not "latest".
+absl::Status CheckName(std::string_view what, std::string_view name);
+
+// Checks a file's path within a checkpoint: such components, joined by '/'.
+absl::Status CheckFilePath(std::string_view path);
+
+// File `number`, from 1, of a part's `count`.
+std::string TensorFileName(std::string_view stem, int number, int count);
+std::string IndexFileName(std::string_view stem);
+// Whether a loader could take `name` for one of the two above.
+bool LooksLikeTensorFile(std::string_view stem, std::string_view name);
+
+// 128 bits from the kernel's random source, as hex digits. Fit to be a secret.
+std::string RandomId();
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_STORE_NAMES_H_

@@ -1,0 +1,35 @@
+#include "store/storage.h"
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+#include "shard/status_macros.h"
+
+namespace tiepoint {
+
+absl::Status WriteFile(Storage& storage, std::string_view path, std::string_view contents) {
+  TP_ASSIGN_OR_RETURN(const auto file, storage.Create(path, std::ssize(contents)));
+  TP_RETURN_IF_ERROR(file->WriteAt(0, std::as_bytes(std::span(contents))));
+  return file->Finish();
+}
+
+absl::StatusOr<std::string> ReadAll(const ReadableFile& file, int64_t max_size) {
+  if (file.size() > max_size) {
+    return absl::DataLossError(
+        absl::StrCat("it has ", file.size(), " bytes, more than the limit of ", max_size));
+  }
+  std::string contents(file.size(), '\0');
+  TP_RETURN_IF_ERROR(file.ReadAt(0, std::as_writable_bytes(std::span(contents))));
+  return contents;
+}
+
+std::string JoinPath(std::string_view directory, std::string_view name) {
+  const bool needs_slash = !directory.empty() && !name.empty() && !directory.ends_with('/');
+  return absl::StrCat(directory, needs_slash ? "/" : "", name);
+}
+
+}  // namespace tiepoint

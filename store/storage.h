@@ -1,0 +1,99 @@
+#ifndef TIEPOINT_STORE_STORAGE_H_
+#define TIEPOINT_STORE_STORAGE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+namespace tiepoint {
+
+// Reads and writes whose offset and buffer are multiples of this can go past the page cache.
+inline constexpr int64_t kDirectAlignment = 4096;
+
+// Whether reads should go through the host's cache: worth it only if the bytes are read again.
+enum class Caching { kCached, kDirect };
+
+// Threads may share a file.
+class ReadableFile {
+ public:
+  virtual ~ReadableFile() = default;
+  virtual int64_t size() const = 0;
+  // Fills all of `out`. kDataLoss if the file ends first.
+  virtual absl::Status ReadAt(int64_t offset, std::span<std::byte> out) const = 0;
+};
+
+// A new file of a known size, written once in windows. Threads may write windows at once, in any
+// order, which is also how an object store takes the parts of an upload.
+class WritableFile {
+ public:
+  virtual ~WritableFile() = default;
+  virtual absl::Status WriteAt(int64_t offset, std::span<const std::byte> bytes) = 0;
+  // Makes the contents durable, though not yet the name, and closes the file.
+  virtual absl::Status Finish() = 0;
+};
+
+// A sign of life that others can see. It is renewed for as long as the object exists.
+class Lease {
+ public:
+  virtual ~Lease() = default;
+};
+
+// Every storage call goes through this interface. Paths are relative to its root, joined by '/',
+// and validated by the caller. Threads may share it.
+//
+// Failures have ErrorKind::kStorage, with kNotFound for an absent path and kAlreadyExists for a
+// taken one.
+class Storage {
+ public:
+  virtual ~Storage() = default;
+
+  // The path as a user or another process would give it.
+  virtual std::string Locate(std::string_view path) const = 0;
+
+  virtual absl::StatusOr<bool> Exists(std::string_view path) = 0;
+  // The names in a directory, sorted; none if it is absent.
+  virtual absl::StatusOr<std::vector<std::string>> List(std::string_view directory) = 0;
+  virtual absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view path,
+                                                             Caching caching) = 0;
+
+  // Exclusive: of several callers with one path, one succeeds.
+  virtual absl::StatusOr<std::unique_ptr<WritableFile>> Create(std::string_view path,
+                                                               int64_t size) = 0;
+  // Makes the directory and any missing parents, durably. It may exist already.
+  virtual absl::Status MakeDirectories(std::string_view directory) = 0;
+  // Makes one directory in a parent that exists, not durably.
+  virtual absl::Status MakeDirectory(std::string_view directory) = 0;
+  // Makes the names in a directory durable.
+  virtual absl::Status SyncDirectory(std::string_view directory) = 0;
+
+  // Atomically moves a directory, never onto one that has contents.
+  virtual absl::Status Rename(std::string_view from, std::string_view to) = 0;
+  // Atomically swaps two directories. kUnimplemented where that is not offered.
+  virtual absl::Status Exchange(std::string_view a, std::string_view b) = 0;
+  // Removes a file or a whole directory, following no symbolic link. It may be absent.
+  virtual absl::Status Remove(std::string_view path) = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<Lease>> TakeLease(std::string_view path) = 0;
+  // False if the lease is absent or has expired, or if its holder is known to be dead.
+  virtual absl::StatusOr<bool> IsLeased(std::string_view path) = 0;
+};
+
+// Creates, writes and finishes a file.
+absl::Status WriteFile(Storage& storage, std::string_view path, std::string_view contents);
+
+// kDataLoss if the file is longer than `max_size`.
+absl::StatusOr<std::string> ReadAll(const ReadableFile& file, int64_t max_size);
+
+// "a/b", leaving out an empty side.
+std::string JoinPath(std::string_view directory, std::string_view name);
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_STORE_STORAGE_H_
