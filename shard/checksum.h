@@ -38,6 +38,8 @@ class SparseDigest {
   // The digest of the range that ends at `end`. Where it begins makes no difference.
   uint64_t Finish(int64_t end) const;
 
+  void Reset() { state_ = 0; }
+
  private:
   void Skip(int64_t gap);
 

@@ -35,6 +35,10 @@ class Runs {
   int64_t bytes() const { return bytes_; }
   int64_t run_bytes() const { return run_; }
   bool contiguous() const { return axes_.empty(); }
+  // Whether a stride of 0 puts several positions at one address.
+  bool Repeats() const {
+    return std::ranges::any_of(axes_, [](const Axis& axis) { return axis.stride == 0; });
+  }
 
   int64_t AddressOf(int64_t packed) const;
 

@@ -32,6 +32,11 @@ inline constexpr std::string_view kClaimFolder = ".tiepoint/claims";       // by
 // It must be one visible path component of printable UTF-8, and not "latest".
 absl::Status CheckName(std::string_view what, std::string_view name);
 
+// Checks the name of a checkpoint that is being looked for.
+inline absl::Status CheckNameOrLatest(std::string_view name) {
+  return name == kLatest ? absl::OkStatus() : CheckName("checkpoint", name);
+}
+
 // Checks a file's path within a checkpoint: such components, joined by '/'.
 absl::Status CheckFilePath(std::string_view path);
 

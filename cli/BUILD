@@ -1,0 +1,15 @@
+cc_binary(
+    name = "tiepoint",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    copts = ["-O1"],
+    visibility = ["//visibility:public"],
+    deps = [
+        "//client",
+        "//proto:admin",
+        "//shard",
+        "//store",
+    ],
+)

@@ -1,0 +1,109 @@
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "cli/report.h"
+#include "shard/checksum.h"
+
+namespace tiepoint {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+std::string Rfc3339(absl::Time time) {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", time, absl::UTCTimeZone());
+}
+
+Json Summary(const Info& info) {
+  Json json = {{"name", info.name}, {"path", info.path}, {"pinned", info.pinned}};
+  if (!info.damage.empty()) {
+    json["damage"] = info.damage;
+    return json;
+  }
+  json["id"] = info.id;
+  json["sequence"] = info.sequence;
+  json["time"] = Rfc3339(info.time);
+  json["step"] = info.step ? Json(*info.step) : Json();
+  json["metrics"] = info.metrics;
+  json["size"] = info.size;
+  json["world_size"] = info.world_size;
+  json["parts"] = info.parts;
+  json["ties"] = Json::array();
+  for (const TieGroup& tie : info.ties) json["ties"].push_back({{"part", tie.part}, {"names", tie.names}});
+  return json;
+}
+
+class JsonReport : public Report {
+ public:
+  explicit JsonReport(std::ostream& out) : out_(out) {}
+
+  void List(const std::vector<Listing>& listings) override {
+    Json json = Json::array();
+    for (const auto& [run, info] : listings) {
+      json.push_back(Summary(info));
+      if (run) json.back()["run"] = *run;
+    }
+    Print(json);
+  }
+
+  void Show(const Checkpoint& checkpoint) override {
+    Json tensors = Json::array();
+    for (const TensorInfo& tensor : checkpoint.tensors()) {
+      tensors.push_back({{"part", tensor.part},
+                         {"name", tensor.name},
+                         {"dtype", DTypeName(tensor.dtype)},
+                         {"shape", tensor.shape},
+                         {"kept_name", tensor.kept_name},
+                         {"file", tensor.file},
+                         {"offset", tensor.offset},
+                         {"size", tensor.size},
+                         {"checksum", FormatChecksum(tensor.checksum)}});
+    }
+    Json files = Json::array();
+    for (const FileInfo& file : checkpoint.files()) {
+      files.push_back({{"path", file.path}, {"size", file.size}, {"checksum", FormatChecksum(file.checksum)}});
+    }
+    Json json = Summary(checkpoint.info());
+    json["tensors"] = std::move(tensors);
+    json["files"] = std::move(files);
+    Print(json);
+  }
+
+  void Saves(const std::vector<v1::SaveProgress>& saves) override {
+    Json json = Json::array();
+    for (const v1::SaveProgress& save : saves) {
+      json.push_back({{"run", save.run()},
+                      {"name", save.name()},
+                      {"world_size", save.world_size()},
+                      {"phase", PhaseName(save.phase())},
+                      {"start_time", Rfc3339(absl::FromUnixSeconds(save.start_time().seconds()))},
+                      {"bytes_done", save.bytes_done()},
+                      {"bytes_total", save.bytes_total()},
+                      {"missing_ranks", std::vector(save.missing_ranks().begin(), save.missing_ranks().end())}});
+    }
+    Print(json);
+  }
+
+  void Done(const std::string& deed, const std::string& checkpoint) override { Print({{deed, checkpoint}}); }
+
+  void Failed(const absl::Status& status) override {
+    Print({{"error", status.message()}, {"code", absl::StatusCodeToString(status.code())}});
+  }
+
+ private:
+  // A folder's path need not be UTF-8.
+  void Print(const Json& json) {
+    out_ << json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) << '\n';
+  }
+
+  std::ostream& out_;
+};
+
+}  // namespace
+
+std::unique_ptr<Report> MakeJsonReport(std::ostream& out) { return std::make_unique<JsonReport>(out); }
+
+}  // namespace tiepoint

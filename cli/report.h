@@ -1,0 +1,44 @@
+#ifndef TIEPOINT_CLI_REPORT_H_
+#define TIEPOINT_CLI_REPORT_H_
+
+#include <memory>
+#include <optional>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "client/checkpoint.h"
+#include "client/info.h"
+#include "tiepoint/v1/admin.pb.h"
+
+namespace tiepoint {
+
+// A line of a listing. The run is set when a listing spans a daemon's runs.
+struct Listing {
+  std::optional<std::string> run;
+  Info info;
+};
+
+// What the commands print: tables for people, or JSON for scripts.
+class Report {
+ public:
+  virtual ~Report() = default;
+  virtual void List(const std::vector<Listing>& listings) = 0;
+  virtual void Show(const Checkpoint& checkpoint) = 0;
+  virtual void Saves(const std::vector<v1::SaveProgress>& saves) = 0;
+  // `deed` is "verified", "deleted", "pinned" or "unpinned".
+  virtual void Done(const std::string& deed, const std::string& checkpoint) = 0;
+  // Besides the message on stderr.
+  virtual void Failed(const absl::Status& status) = 0;
+};
+
+std::unique_ptr<Report> MakeTextReport(std::ostream& out);
+std::unique_ptr<Report> MakeJsonReport(std::ostream& out);
+
+// As in "waiting for memory".
+std::string PhaseName(v1::SaveProgress::Phase phase);
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_CLI_REPORT_H_

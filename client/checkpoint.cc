@@ -1,0 +1,44 @@
+#include "client/checkpoint.h"
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "client/checkpoint_reader.h"
+#include "client/match.h"
+#include "client/patience.h"
+#include "shard/status_macros.h"
+
+namespace tiepoint {
+
+const Info& Checkpoint::info() const { return reader_->info(); }
+
+const std::vector<FileInfo>& Checkpoint::files() const { return reader_->files(); }
+
+const std::vector<TensorInfo>& Checkpoint::tensors() const { return reader_->tensors(); }
+
+const TensorInfo* Checkpoint::Find(std::string_view part, std::string_view name) const {
+  const int position = reader_->stored().Find(part, name);
+  return position < 0 ? nullptr : &tensors()[position];
+}
+
+const Value& Checkpoint::values() const { return reader_->stored().values(); }
+
+absl::StatusOr<Value> Checkpoint::ReadPerRank(const Value::Path& path, const Value::Key& key) const {
+  return reader_->stored().ReadPerRank(path, key);
+}
+
+absl::StatusOr<std::string> Checkpoint::ReadFile(std::string_view path) const {
+  return reader_->stored().ReadFile(path);
+}
+
+absl::Status Checkpoint::Read(const State& destination, const WaitOptions& wait) const {
+  TP_ASSIGN_OR_RETURN(const Match match, Match::Of(reader_->stored(), destination));
+  TP_RETURN_IF_ERROR(match.RefuseMissing(reader_->stored()));
+  Patience patience(wait, absl::InfiniteDuration());
+  return reader_->Fill(match, /*in_company=*/false,
+                       [&](int64_t, int64_t) { return patience.CheckInterrupt(); });
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,46 @@
+#ifndef TIEPOINT_CLIENT_COLLECTIVE_H_
+#define TIEPOINT_CLIENT_COLLECTIVE_H_
+
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "client/checkpoint.h"
+#include "client/checkpoint_reader.h"
+#include "client/info.h"
+#include "client/options.h"
+#include "client/run_backend.h"
+#include "client/session.h"
+#include "shard/declaration.h"
+#include "shard/state.h"
+
+namespace tiepoint {
+
+// Each collective operation, as the calls of a session that it consists of. What fails on one rank
+// is put to the coordinator, so that all ranks stop at the same call with the same verdict.
+
+// A save, checked and ready to be run on any thread.
+struct PreparedSave {
+  static absl::StatusOr<PreparedSave> Of(std::string_view name, const State& state,
+                                         const SaveOptions& options, int keep_last);
+
+  absl::StatusOr<Info> Run(Session& session, const WaitOptions& wait) const;
+
+  v1::Save request;
+  Declaration declaration;
+};
+
+absl::StatusOr<std::optional<Info>> FindLatestTogether(Session& session, const WaitOptions& wait);
+
+absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(Session& session,
+                                                                     RunBackend& run,
+                                                                     std::string_view name,
+                                                                     const WaitOptions& wait);
+
+absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size, const CheckpointReader& reader,
+                                    const State& destination, const LoadOptions& options);
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_CLIENT_COLLECTIVE_H_

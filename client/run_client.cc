@@ -1,0 +1,79 @@
+#include "client/run_client.h"
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "client/connection.h"
+#include "client/patience.h"
+#include "client/run_backend.h"
+#include "client/target.h"
+#include "shard/errors.h"
+#include "shard/status_macros.h"
+#include "store/names.h"
+
+namespace tiepoint {
+
+absl::StatusOr<RunClient> RunClient::Connect(std::string_view target, const ConnectOptions& options) {
+  TP_ASSIGN_OR_RETURN(Target parsed, Target::ParseRun(target));
+  if (!parsed.daemon) {
+    TP_ASSIGN_OR_RETURN(auto backend, MakeFolderBackend(parsed.run));
+    return RunClient(std::move(backend));
+  }
+  TP_ASSIGN_OR_RETURN(const Connection connection, Connection::To(*parsed.daemon, kDaemonRole, options));
+  return RunClient(MakeServerBackend(connection, std::move(parsed.run)));
+}
+
+absl::StatusOr<std::vector<Info>> RunClient::List() const {
+  TP_ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> summaries, backend_->List());
+  std::vector<Info> infos;
+  infos.reserve(summaries.size());
+  for (const v1::Checkpoint& summary : summaries) infos.push_back(ToInfo(summary));
+  return infos;
+}
+
+absl::StatusOr<std::optional<Info>> RunClient::Latest() const {
+  const absl::StatusOr<v1::Checkpoint> latest = backend_->Get(kLatest);
+  if (latest.ok()) return ToInfo(*latest);
+  if (absl::IsNotFound(latest.status()) && KindOf(latest.status()) == ErrorKind::kNone) {
+    return std::nullopt;
+  }
+  return latest.status();
+}
+
+absl::StatusOr<Checkpoint> RunClient::Open(std::string_view name) const {
+  TP_RETURN_IF_ERROR(CheckNameOrLatest(name));
+  TP_ASSIGN_OR_RETURN(const v1::Checkpoint summary, backend_->Get(name));
+  TP_ASSIGN_OR_RETURN(auto reader, backend_->Open(summary));
+  return Checkpoint(std::move(reader));
+}
+
+absl::Status RunClient::Verify(std::string_view name, const WaitOptions& wait,
+                               const std::function<void(int64_t, int64_t)>& progress) const {
+  TP_RETURN_IF_ERROR(CheckNameOrLatest(name));
+  Patience patience(wait, absl::InfiniteDuration());
+  return backend_->Verify(name, wait, [&](int64_t done, int64_t total) {
+    if (progress) progress(done, total);
+    return patience.CheckInterrupt();
+  });
+}
+
+absl::Status RunClient::Delete(std::string_view name) const {
+  TP_RETURN_IF_ERROR(CheckNameOrLatest(name));
+  return backend_->Delete(name);
+}
+
+absl::Status RunClient::Pin(std::string_view name) const {
+  TP_RETURN_IF_ERROR(CheckNameOrLatest(name));
+  return backend_->SetPinned(name, true);
+}
+
+absl::Status RunClient::Unpin(std::string_view name) const {
+  TP_RETURN_IF_ERROR(CheckNameOrLatest(name));
+  return backend_->SetPinned(name, false);
+}
+
+}  // namespace tiepoint
