@@ -20,3 +20,12 @@ cc_library(
         "@system//:grpc",
     ],
 )
+
+gtest(
+    name = "rpc_test",
+    srcs = glob(["*_test.cc"]),
+    deps = [
+        ":rpc",
+        "//tests/support",
+    ],
+)

@@ -5,6 +5,7 @@
 #include <grpcpp/support/client_callback.h>
 
 #include <deque>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -39,84 +40,98 @@ class Doorbell {
 
 // A client's two-way stream, of which no call blocks. Threads may share it.
 template <typename Out, typename In>
-class ClientStream final : public grpc::ClientBidiReactor<Out, In> {
+class ClientStream {
  public:
   // `open(context, reactor)` makes the stub's call. The doorbell, which must outlive the stream,
   // rings for each message and for the end.
   template <typename Open>
   ClientStream(std::string peer, Doorbell& doorbell, Open open)
-      : peer_(std::move(peer)), doorbell_(doorbell) {
-    open(&context_, this);
+      : call_(std::make_shared<Call>(std::move(peer), doorbell)) {
+    call_->self = call_;
+    open(&call_->context, call_.get());
     // Writes start outside gRPC's callbacks, so the call is held open until reading has ended.
-    this->AddHold();
-    this->StartRead(&incoming_);
-    this->StartCall();
+    call_->AddHold();
+    call_->StartRead(&call_->incoming);
+    call_->StartCall();
   }
+  ClientStream(const ClientStream&) = delete;
+  ClientStream& operator=(const ClientStream&) = delete;
 
-  // Cancels the stream if it is still open.
-  ~ClientStream() override {
-    context_.TryCancel();
-    const absl::MutexLock lock(mutex_, absl::Condition(&done_));
+  // Cancels the stream if it is still open. gRPC does not end a call while the socket has yet to
+  // take a write, which a frozen peer prevents for good, so such a call is left to end by itself.
+  ~ClientStream() {
+    call_->context.TryCancel();
+    const absl::MutexLock lock(call_->mutex);
+    call_->doorbell = nullptr;
+    call_->writable = false;
+    call_->mutex.AwaitWithTimeout(absl::Condition(&call_->done), absl::Seconds(1));
   }
 
   void Send(Out message) {
-    const absl::MutexLock lock(mutex_);
-    if (!writable_) return;
-    outgoing_.push_back(std::move(message));
-    if (outgoing_.size() == 1) this->StartWrite(&outgoing_.front());
+    const absl::MutexLock lock(call_->mutex);
+    if (!call_->writable) return;
+    call_->outgoing.push_back(std::move(message));
+    if (call_->outgoing.size() == 1) call_->StartWrite(&call_->outgoing.front());
   }
 
   std::optional<In> Receive() {
-    const absl::MutexLock lock(mutex_);
-    if (received_.empty()) return std::nullopt;
-    In message = std::move(received_.front());
-    received_.pop_front();
+    const absl::MutexLock lock(call_->mutex);
+    if (call_->received.empty()) return std::nullopt;
+    In message = std::move(call_->received.front());
+    call_->received.pop_front();
     return message;
   }
 
   // How it ended, once it has and every message has been received.
   std::optional<absl::Status> End() const {
-    const absl::MutexLock lock(mutex_);
-    if (!done_ || !received_.empty()) return std::nullopt;
-    return status_;
+    const absl::MutexLock lock(call_->mutex);
+    if (!call_->done || !call_->received.empty()) return std::nullopt;
+    return call_->status;
   }
 
  private:
-  void OnReadDone(bool ok) override {
-    {
-      const absl::MutexLock lock(mutex_);
-      if (ok) received_.push_back(std::move(incoming_));
-      writable_ = ok;
+  struct Call final : grpc::ClientBidiReactor<Out, In> {
+    Call(std::string peer, Doorbell& doorbell) : peer(std::move(peer)), doorbell(&doorbell) {}
+
+    void OnReadDone(bool ok) override {
+      {
+        const absl::MutexLock lock(mutex);
+        if (ok) received.push_back(std::move(incoming));
+        writable = writable && ok;
+        if (doorbell != nullptr) doorbell->Ring();
+      }
+      ok ? this->StartRead(&incoming) : this->RemoveHold();
     }
-    if (!ok) return this->RemoveHold();
-    doorbell_.Ring();
-    this->StartRead(&incoming_);
-  }
 
-  void OnWriteDone(bool ok) override {
-    const absl::MutexLock lock(mutex_);
-    outgoing_.pop_front();
-    if (!ok || !writable_) outgoing_.clear();
-    if (!outgoing_.empty()) this->StartWrite(&outgoing_.front());
-  }
+    void OnWriteDone(bool ok) override {
+      const absl::MutexLock lock(mutex);
+      outgoing.pop_front();
+      if (!ok || !writable) outgoing.clear();
+      if (!outgoing.empty()) this->StartWrite(&outgoing.front());
+    }
 
-  void OnDone(const grpc::Status& status) override {
-    const absl::MutexLock lock(mutex_);
-    status_ = FromGrpc(status, peer_);
-    done_ = true;
-    doorbell_.Ring();
-  }
+    void OnDone(const grpc::Status& outcome) override {
+      const std::shared_ptr<Call> last = std::move(self);
+      const absl::MutexLock lock(mutex);
+      status = FromGrpc(outcome, peer);
+      done = true;
+      if (doorbell != nullptr) doorbell->Ring();
+    }
 
-  const std::string peer_;
-  Doorbell& doorbell_;
-  grpc::ClientContext context_;
-  In incoming_;
-  mutable absl::Mutex mutex_;
-  std::deque<Out> outgoing_ ABSL_GUARDED_BY(mutex_);  // the front is being written
-  std::deque<In> received_ ABSL_GUARDED_BY(mutex_);
-  bool writable_ ABSL_GUARDED_BY(mutex_) = true;
-  bool done_ ABSL_GUARDED_BY(mutex_) = false;
-  absl::Status status_ ABSL_GUARDED_BY(mutex_);
+    const std::string peer;
+    std::shared_ptr<Call> self;  // gRPC's reference
+    grpc::ClientContext context;
+    In incoming;
+    absl::Mutex mutex;
+    Doorbell* doorbell ABSL_GUARDED_BY(mutex);
+    std::deque<Out> outgoing ABSL_GUARDED_BY(mutex);  // the front is being written
+    std::deque<In> received ABSL_GUARDED_BY(mutex);
+    bool writable ABSL_GUARDED_BY(mutex) = true;
+    bool done ABSL_GUARDED_BY(mutex) = false;
+    absl::Status status ABSL_GUARDED_BY(mutex);
+  };
+
+  const std::shared_ptr<Call> call_;
 };
 
 }  // namespace tiepoint

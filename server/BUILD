@@ -1,5 +1,3 @@
-load("//tools/bazel:rules.bzl", "gtest")
-
 package(default_visibility = ["//:programs"])
 
 cc_library(

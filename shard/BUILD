@@ -32,3 +32,12 @@ cc_library(
         "@system//:protobuf",
     ],
 )
+
+gtest(
+    name = "shard_test",
+    srcs = glob(["*_test.cc"]),
+    deps = [
+        ":shard",
+        "//tests/support",
+    ],
+)

@@ -23,3 +23,12 @@ cc_library(
         "@system//:protobuf",
     ],
 )
+
+gtest(
+    name = "store_test",
+    srcs = glob(["*_test.cc"]),
+    deps = [
+        ":store",
+        "//tests/support",
+    ],
+)

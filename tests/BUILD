@@ -1,0 +1,49 @@
+load("//tools/bazel:rules.bzl", "gtest")
+
+# Ranks are threads here, and the server is in the same process.
+gtest(
+    name = "service_test",
+    size = "medium",
+    srcs = [
+        "geometry_test.cc",
+        "jobs_test.cc",
+        "state_test.cc",
+        "storage_faults_test.cc",
+        "ties_test.cc",
+    ],
+    deps = ["//tests/support:service"],
+)
+
+cc_binary(
+    name = "rank",
+    testonly = True,
+    srcs = ["rank.cc"],
+    deps = [
+        "//client",
+        "@system//:absl_flags",
+    ],
+)
+
+gtest(
+    name = "process_test",
+    size = "medium",
+    srcs = [
+        "crash_test.cc",
+        "mpi_test.cc",
+        "programs_test.cc",
+        "rpc_test.cc",
+    ],
+    data = [
+        ":rank",
+        "//cli:tiepoint",
+        "//examples:demo",
+        "//examples:minimal",
+        "//server:tiepointd",
+    ],
+    # mpirun needs the real /tmp and /dev/shm.
+    tags = ["no-sandbox"],
+    deps = [
+        "//client",
+        "//tests/support",
+    ],
+)

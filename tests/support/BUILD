@@ -1,0 +1,45 @@
+package(
+    default_testonly = True,
+    default_visibility = ["//:__subpackages__"],
+)
+
+cc_library(
+    name = "support",
+    srcs = [
+        "naive.cc",
+        "process.cc",
+        "testing.cc",
+    ],
+    hdrs = [
+        "naive.h",
+        "process.h",
+        "testing.h",
+    ],
+    copts = ["-O1"],
+    deps = [
+        "//shard",
+        "@system//:gtest",
+    ],
+)
+
+cc_library(
+    name = "service",
+    srcs = [
+        "faulty_storage.cc",
+        "service_fixture.cc",
+    ],
+    hdrs = [
+        "faulty_storage.h",
+        "service_fixture.h",
+    ],
+    copts = [
+        "-O0",
+        "-U_FORTIFY_SOURCE",
+    ],
+    deps = [
+        ":support",
+        "//client",
+        "//server",
+        "//store",
+    ],
+)

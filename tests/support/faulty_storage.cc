@@ -1,0 +1,103 @@
+#include "tests/support/faulty_storage.h"
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shard/status_macros.h"
+
+namespace tiepoint::testing {
+namespace {
+
+class HookedFile : public WritableFile {
+ public:
+  HookedFile(std::unique_ptr<WritableFile> file, std::string_view path, StorageHook hook)
+      : file_(std::move(file)), path_(path), hook_(std::move(hook)) {}
+
+  absl::Status WriteAt(int64_t offset, std::span<const std::byte> bytes) override {
+    TP_RETURN_IF_ERROR(hook_("write", path_));
+    return file_->WriteAt(offset, bytes);
+  }
+
+  absl::Status Finish() override {
+    TP_RETURN_IF_ERROR(hook_("finish", path_));
+    return file_->Finish();
+  }
+
+ private:
+  std::unique_ptr<WritableFile> file_;
+  std::string path_;
+  StorageHook hook_;
+};
+
+class HookedStorage : public Storage {
+ public:
+  HookedStorage(std::shared_ptr<Storage> real, StorageHook hook)
+      : real_(std::move(real)), hook_(std::move(hook)) {}
+
+  std::string Locate(std::string_view path) const override { return real_->Locate(path); }
+  absl::StatusOr<bool> Exists(std::string_view path) override { return real_->Exists(path); }
+  absl::StatusOr<bool> IsLeased(std::string_view path) override { return real_->IsLeased(path); }
+
+  absl::StatusOr<std::vector<std::string>> List(std::string_view directory) override {
+    return real_->List(directory);
+  }
+
+  absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view path, Caching caching) override {
+    return real_->Open(path, caching);
+  }
+
+  absl::StatusOr<std::unique_ptr<WritableFile>> Create(std::string_view path, int64_t size) override {
+    TP_RETURN_IF_ERROR(hook_("create", path));
+    TP_ASSIGN_OR_RETURN(auto file, real_->Create(path, size));
+    return std::make_unique<HookedFile>(std::move(file), path, hook_);
+  }
+
+  absl::Status MakeDirectories(std::string_view directory) override {
+    TP_RETURN_IF_ERROR(hook_("mkdirs", directory));
+    return real_->MakeDirectories(directory);
+  }
+
+  absl::Status MakeDirectory(std::string_view directory) override {
+    TP_RETURN_IF_ERROR(hook_("mkdir", directory));
+    return real_->MakeDirectory(directory);
+  }
+
+  absl::Status SyncDirectory(std::string_view directory) override {
+    TP_RETURN_IF_ERROR(hook_("sync", directory));
+    return real_->SyncDirectory(directory);
+  }
+
+  absl::Status Rename(std::string_view from, std::string_view to) override {
+    TP_RETURN_IF_ERROR(hook_("rename", to));
+    return real_->Rename(from, to);
+  }
+
+  absl::Status Exchange(std::string_view a, std::string_view b) override {
+    TP_RETURN_IF_ERROR(hook_("exchange", b));
+    return real_->Exchange(a, b);
+  }
+
+  absl::Status Remove(std::string_view path) override {
+    TP_RETURN_IF_ERROR(hook_("remove", path));
+    return real_->Remove(path);
+  }
+
+  absl::StatusOr<std::unique_ptr<Lease>> TakeLease(std::string_view path) override {
+    TP_RETURN_IF_ERROR(hook_("lease", path));
+    return real_->TakeLease(path);
+  }
+
+ private:
+  std::shared_ptr<Storage> real_;
+  StorageHook hook_;
+};
+
+}  // namespace
+
+std::shared_ptr<Storage> WithHook(std::shared_ptr<Storage> storage, StorageHook hook) {
+  return std::make_shared<HookedStorage>(std::move(storage), std::move(hook));
+}
+
+}  // namespace tiepoint::testing

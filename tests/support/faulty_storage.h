@@ -1,0 +1,22 @@
+#ifndef TIEPOINT_TESTS_SUPPORT_FAULTY_STORAGE_H_
+#define TIEPOINT_TESTS_SUPPORT_FAULTY_STORAGE_H_
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "store/storage.h"
+
+namespace tiepoint::testing {
+
+// Is told each call that changes storage, such as "write" or "rename", and its path, before it is
+// made. A failure takes the call's place. It may be called from several threads.
+using StorageHook = std::function<absl::Status(std::string_view call, std::string_view path)>;
+
+std::shared_ptr<Storage> WithHook(std::shared_ptr<Storage> storage, StorageHook hook);
+
+}  // namespace tiepoint::testing
+
+#endif  // TIEPOINT_TESTS_SUPPORT_FAULTY_STORAGE_H_
