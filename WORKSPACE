@@ -38,3 +38,22 @@ pkg_config(
         "protobuf": ["protobuf"],
     },
 )
+
+load("//tools/packaging:python_headers.bzl", "python_headers")
+
+# The stable ABI serves Python 3.12 and later. nanobind needs a build for each version before.
+python_headers(
+    name = "python_abi3",
+    defines = ["Py_LIMITED_API=0x030C0000"],
+    prefix_variable = "BUILD_ENV",
+)
+
+python_headers(
+    name = "python_310",
+    prefix_variable = "PYTHON310_ENV",
+)
+
+python_headers(
+    name = "python_311",
+    prefix_variable = "PYTHON311_ENV",
+)

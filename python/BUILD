@@ -1,0 +1,30 @@
+# The extension module for each Python ABI. tools/packaging gives them their libraries.
+[
+    cc_binary(
+        name = "native_%s.so" % abi,
+        srcs = glob([
+            "binding/*.cc",
+            "binding/*.h",
+        ]),
+        copts = [
+            "-O1",
+            "-fno-strict-aliasing",
+            "-fvisibility=hidden",
+        ],
+        linkopts = ["-Wl,--version-script=$(location binding/exports.lds)"],
+        linkshared = True,
+        # Only ./dev package installs the older Pythons.
+        tags = [] if abi == "abi3" else ["manual"],
+        deps = [
+            "binding/exports.lds",
+            "//client",
+            "//shard",
+            "@python_%s//:nanobind" % abi,
+        ],
+    )
+    for abi in [
+        "abi3",
+        "310",
+        "311",
+    ]
+]

@@ -1,0 +1,66 @@
+#ifndef TIEPOINT_PYTHON_BINDING_CALLS_H_
+#define TIEPOINT_PYTHON_BINDING_CALLS_H_
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/options.h"
+
+namespace tiepoint::python {
+
+namespace nb = nanobind;
+
+// Raises the tiepoint.Error for a failure. Needs the GIL.
+[[noreturn]] void Raise(const absl::Status& status);
+
+// The reverse: a failure with the code and kind that `label` stands for.
+absl::Status StatusFromLabel(std::string_view label, std::string_view message);
+
+inline void Unwrap(const absl::Status& status) {
+  if (!status.ok()) Raise(status);
+}
+
+template <typename T>
+T Unwrap(absl::StatusOr<T> result) {
+  if (!result.ok()) Raise(result.status());
+  return *std::move(result);
+}
+
+// Runs `call` without the GIL. Returns its value, or raises its failure.
+template <typename Call>
+auto Run(const Call& call) {
+  return Unwrap([&] {
+    const nb::gil_scoped_release released;
+    return call();
+  }());
+}
+
+// Like Run, for a call that takes WaitOptions. Python's signal handlers run while it waits, and
+// if one raises, as Ctrl-C's does, the call ends with that exception.
+template <typename Call>
+auto RunInterruptibly(std::optional<double> timeout_seconds, const Call& call) {
+  std::optional<nb::python_error> interruption;
+  WaitOptions wait;
+  if (timeout_seconds) wait.timeout = absl::Seconds(*timeout_seconds);
+  wait.interrupted = [&interruption] {
+    const nb::gil_scoped_acquire held;
+    if (!interruption && PyErr_CheckSignals() != 0) interruption.emplace();
+    return interruption.has_value();
+  };
+  auto result = [&] {
+    const nb::gil_scoped_release released;
+    return call(wait);
+  }();
+  if (interruption) throw std::move(*interruption);
+  return Unwrap(std::move(result));
+}
+
+}  // namespace tiepoint::python
+
+#endif  // TIEPOINT_PYTHON_BINDING_CALLS_H_

@@ -1,0 +1,244 @@
+// tiepoint._native: the C++ client, call for call. tiepoint/_native.pyi gives its types.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/checkpoint.h"
+#include "client/checkpointer.h"
+#include "client/info.h"
+#include "client/options.h"
+#include "client/run_client.h"
+#include "python/binding/calls.h"
+#include "python/binding/state.h"
+#include "python/binding/values.h"
+#include "shard/dtype.h"
+#include "shard/state.h"
+#include "shard/value.h"
+
+namespace tiepoint::python {
+namespace {
+
+using Timeout = std::optional<double>;
+
+void BindOptions(nb::module_& module) {
+  nb::class_<ConnectOptions>(module, "ConnectOptions")
+      .def("__init__", [](ConnectOptions* self, double timeout, bool grpc_only, std::string token) {
+        new (self) ConnectOptions{.timeout = absl::Seconds(timeout),
+                                  .transport = grpc_only ? Transport::kGrpc : Transport::kAuto,
+                                  .token = std::move(token)};
+      });
+
+  nb::class_<JobOptions>(module, "JobOptions")
+      .def(nb::init<>())
+      .def_rw("rank", &JobOptions::rank)
+      .def_rw("world_size", &JobOptions::world_size)
+      .def_rw("job_id", &JobOptions::job_id)
+      .def_rw("coordinator", &JobOptions::coordinator)
+      .def_rw("single_host", &JobOptions::single_host)
+      .def_rw("advertised_host", &JobOptions::advertised_host)
+      .def_rw("keep_last", &JobOptions::keep_last)
+      .def_rw("connect", &JobOptions::connect);
+
+  nb::class_<SaveOptions>(module, "SaveOptions")
+      .def(nb::init<>())
+      .def_rw("step", &SaveOptions::step)
+      .def_rw("metrics", &SaveOptions::metrics)
+      .def_rw("overwrite", &SaveOptions::overwrite)
+      .def_rw("max_file_size", &SaveOptions::max_file_size);
+}
+
+nb::list NamePairs(const std::vector<TensorName>& names) {
+  nb::list pairs;
+  for (const TensorName& name : names) pairs.append(nb::make_tuple(name.part, name.name));
+  return pairs;
+}
+
+void BindResults(nb::module_& module) {
+  nb::class_<TieGroup>(module, "TieGroup")
+      .def_ro("part", &TieGroup::part)
+      .def_ro("names", &TieGroup::names);
+
+  nb::class_<Info>(module, "Info")
+      .def_ro("name", &Info::name)
+      .def_prop_ro("path", [](const Info& i) { return nb::bytes(i.path.data(), i.path.size()); })
+      .def_ro("id", &Info::id)
+      .def_ro("sequence", &Info::sequence)
+      .def_prop_ro("time",
+                   [](const Info& i) { return absl::ToDoubleSeconds(i.time - absl::UnixEpoch()); })
+      .def_ro("step", &Info::step)
+      .def_ro("metrics", &Info::metrics)
+      .def_ro("world_size", &Info::world_size)
+      .def_ro("size", &Info::size)
+      .def_ro("parts", &Info::parts)
+      .def_ro("ties", &Info::ties)
+      .def_ro("pinned", &Info::pinned)
+      .def_prop_ro("damage",
+                   [](const Info& i) { return nb::bytes(i.damage.data(), i.damage.size()); });
+
+  nb::class_<Loaded>(module, "Loaded")
+      .def_prop_ro("unexpected", [](const Loaded& self) { return NamePairs(self.unexpected); })
+      .def_ro("unused_state", &Loaded::unused_state)
+      .def_ro("resized", &Loaded::resized);
+}
+
+nb::list TensorRows(const Checkpoint& checkpoint) {
+  nb::list rows;
+  for (const TensorInfo& tensor : checkpoint.tensors()) {
+    nb::list shape;
+    for (const int64_t length : tensor.shape) shape.append(length);
+    rows.append(nb::make_tuple(tensor.part, tensor.name, std::string(DTypeName(tensor.dtype)),
+                               nb::tuple(shape), tensor.kept_name, tensor.checksum));
+  }
+  return rows;
+}
+
+void BindCheckpoint(nb::module_& module) {
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def("info", [](const Checkpoint& self) { return self.info(); })
+      .def("tensors", &TensorRows)
+      .def("values", [](const Checkpoint& self) { return TreeFromValue(self.values()); })
+      .def("read_per_rank",
+           [](const Checkpoint& self, const Value::Path& path, const Value::Key& key) {
+             return TreeFromValue(Run([&] { return self.ReadPerRank(path, key); }));
+           })
+      .def("read_file",
+           [](const Checkpoint& self, const std::string& path) {
+             const std::string contents = Run([&] { return self.ReadFile(path); });
+             return nb::bytes(contents.data(), contents.size());
+           })
+      .def("load", [](const Checkpoint& self, const State& state, bool strict, Timeout timeout) {
+        return RunInterruptibly(timeout, [&](const WaitOptions& wait) {
+          return self.Load(state, {.strict = strict, .wait = wait});
+        });
+      });
+}
+
+void BindRunClient(nb::module_& module) {
+  nb::class_<RunClient>(module, "RunClient")
+      .def_static("connect",
+                  [](const nb::bytes& target, const ConnectOptions& options) {
+                    const std::string text(target.c_str(), target.size());
+                    return Run([&] { return RunClient::Connect(text, options); });
+                  })
+      .def("list", [](const RunClient& self) { return Run([&] { return self.List(); }); })
+      .def("latest", [](const RunClient& self) { return Run([&] { return self.Latest(); }); })
+      .def("open", [](const RunClient& self,
+                      const std::string& name) { return Run([&] { return self.Open(name); }); })
+      .def("verify",
+           [](const RunClient& self, const std::string& name, Timeout timeout) {
+             RunInterruptibly(timeout,
+                              [&](const WaitOptions& wait) { return self.Verify(name, wait); });
+           })
+      .def("delete", [](const RunClient& self,
+                        const std::string& name) { Run([&] { return self.Delete(name); }); })
+      .def("pin", [](const RunClient& self,
+                     const std::string& name) { Run([&] { return self.Pin(name); }); })
+      .def("unpin", [](const RunClient& self, const std::string& name) {
+        Run([&] { return self.Unpin(name); });
+      });
+}
+
+// `broadcast` is None or a function from bytes to bytes. What it raises ends the call.
+std::unique_ptr<Checkpointer> Join(const nb::bytes& target, JobOptions options,
+                                   const std::optional<nb::callable>& broadcast) {
+  std::optional<nb::python_error> failure;
+  if (broadcast) {
+    options.broadcast = [&](const std::string& message) -> absl::StatusOr<std::string> {
+      const nb::gil_scoped_acquire held;
+      try {
+        const auto answer =
+            nb::cast<nb::bytes>((*broadcast)(nb::bytes(message.data(), message.size())));
+        return std::string(answer.c_str(), answer.size());
+      } catch (nb::python_error& error) {
+        failure.emplace(std::move(error));
+        return absl::AbortedError("the rendezvous failed");
+      }
+    };
+  }
+  const std::string text(target.c_str(), target.size());
+  auto joined = [&] {
+    const nb::gil_scoped_release released;
+    return Checkpointer::Join(text, options);
+  }();
+  if (failure) throw std::move(*failure);
+  return Unwrap(std::move(joined));
+}
+
+// Binds Save or SaveAsync.
+template <auto Method>
+auto CallSave(Checkpointer& self, const std::string& name, const State& state, SaveOptions options,
+              Timeout timeout) {
+  return RunInterruptibly(timeout, [&](const WaitOptions& wait) {
+    options.wait = wait;
+    return (self.*Method)(name, state, options);
+  });
+}
+
+void BindCheckpointer(nb::module_& module) {
+  nb::class_<PendingSave>(module, "PendingSave")
+      .def("wait", [](const PendingSave& self) { return Run([&] { return self.Wait(); }); })
+      .def("cancel", &PendingSave::Cancel, nb::call_guard<nb::gil_scoped_release>());
+
+  nb::class_<Checkpointer>(module, "Checkpointer")
+      .def_static("join", &Join)
+      .def("save", &CallSave<&Checkpointer::Save>)
+      .def("save_async", &CallSave<&Checkpointer::SaveAsync>)
+      .def("latest",
+           [](Checkpointer& self, Timeout timeout) {
+             return RunInterruptibly(timeout,
+                                     [&](const WaitOptions& wait) { return self.Latest(wait); });
+           })
+      .def("open",
+           [](Checkpointer& self, const std::string& name, Timeout timeout) {
+             return RunInterruptibly(
+                 timeout, [&](const WaitOptions& wait) { return self.Open(name, wait); });
+           })
+      .def("load",
+           [](Checkpointer& self, const Checkpoint& checkpoint, const State& state, bool strict,
+              Timeout timeout) {
+             return RunInterruptibly(timeout, [&](const WaitOptions& wait) {
+               return self.Load(checkpoint, state, {.strict = strict, .wait = wait});
+             });
+           })
+      .def(
+          "abandon",
+          [](Checkpointer& self, const std::string& label, const std::string& message) {
+            self.Abandon(StatusFromLabel(label, message));
+          },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def("run", [](const Checkpointer& self) { return self.run(); })
+      .def("close", [](Checkpointer& self, Timeout timeout) {
+        RunInterruptibly(timeout, [&](const WaitOptions& wait) { return self.Close(wait); });
+      });
+}
+
+}  // namespace
+}  // namespace tiepoint::python
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): nanobind's signature.
+NB_MODULE(_native, module) {
+  // Objects that a program still holds at exit are not a fault of the binding.
+  nanobind::set_leak_warnings(false);
+  tiepoint::python::BindOptions(module);
+  tiepoint::python::BindResults(module);
+  tiepoint::python::BindState(module);
+  tiepoint::python::BindCheckpoint(module);
+  tiepoint::python::BindRunClient(module);
+  tiepoint::python::BindCheckpointer(module);
+}

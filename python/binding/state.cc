@@ -1,0 +1,140 @@
+#include "python/binding/state.h"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "python/binding/calls.h"
+#include "python/binding/values.h"
+#include "shard/dtype.h"
+#include "shard/piece.h"
+#include "shard/state.h"
+
+namespace tiepoint::python {
+namespace {
+
+// Memory behind a Python object with read(offset, buffer) and write(offset, buffer). Each returns
+// None, or the label and message of a failure.
+class PythonMemory final : public IndirectMemory {
+ public:
+  explicit PythonMemory(nb::handle object) : object_(object) {}
+
+  absl::Status Read(int64_t byte_offset, std::span<std::byte> out) override {
+    return Call("read", byte_offset, out);
+  }
+  absl::Status Write(int64_t byte_offset, std::span<const std::byte> in) override {
+    return Call("write", byte_offset, in);
+  }
+
+ private:
+  absl::Status Call(const char* method, int64_t byte_offset, std::span<const std::byte> bytes) {
+    // Writable in both directions, because PyTorch has no read-only tensors.
+    constexpr int kWritable = 0x200;  // PyBUF_WRITE
+    char* data = const_cast<char*>(reinterpret_cast<const char*>(bytes.data()));
+    const nb::gil_scoped_acquire held;
+    try {
+      const nb::object buffer =
+          nb::steal(PyMemoryView_FromMemory(data, static_cast<Py_ssize_t>(bytes.size()), kWritable));
+      if (!buffer.is_valid()) throw nb::python_error();
+      const nb::object failure = object_.attr(method)(byte_offset, buffer);
+      if (failure.is_none()) return absl::OkStatus();
+      return StatusFromLabel(nb::cast<std::string>(failure[0]), nb::cast<std::string>(failure[1]));
+    } catch (const std::exception& error) {
+      return absl::InternalError(error.what());
+    }
+  }
+
+  nb::handle object_;
+};
+
+Shape ShapeFrom(nb::handle numbers) {
+  Shape shape;
+  for (const nb::handle number : nb::cast<nb::tuple>(numbers)) {
+    shape.push_back(nb::cast<int64_t>(number));
+  }
+  return shape;
+}
+
+Memory MemoryAt(uintptr_t address) {
+  return {reinterpret_cast<void*>(address)};  // NOLINT(performance-no-int-to-ptr)
+}
+
+// From (offset, size, memory, strides, flat, padded), where memory is an address or a Memory.
+Piece PieceFrom(const nb::tuple& fields) {
+  Piece piece;
+  piece.box = {.offset = ShapeFrom(fields[0]), .size = ShapeFrom(fields[1])};
+  const nb::object memory = fields[2];
+  piece.memory = nb::isinstance<nb::int_>(memory) ? MemoryAt(nb::cast<uintptr_t>(memory))
+                                                  : nb::cast<Memory>(memory);
+  piece.strides = ShapeFrom(fields[3]);
+  if (const nb::object flat = fields[4]; !flat.is_none()) {
+    piece.flat = {.begin = nb::cast<int64_t>(flat[0]), .end = nb::cast<int64_t>(flat[1])};
+  }
+  piece.padded = nb::cast<bool>(fields[5]);
+  return piece;
+}
+
+StateDict& PartOf(State& state, const std::string& part) {
+  if (part == kModelPart) return state.model;
+  if (part == kStatePart) return state.tensors;
+  return state.parts[part];
+}
+
+void AddTensor(State& state, const std::string& part, std::string name, std::string_view dtype,
+               const nb::tuple& shape, const nb::list& pieces, bool may_differ, bool store_copy) {
+  Tensor tensor{.dtype = Unwrap(ParseDType(dtype)),
+                .shape = ShapeFrom(shape),
+                .may_differ = may_differ,
+                .store_copy = store_copy};
+  for (const nb::handle piece : pieces) {
+    tensor.pieces.push_back(PieceFrom(nb::cast<nb::tuple>(piece)));
+  }
+  PartOf(state, part).Add(std::move(name), std::move(tensor));
+}
+
+}  // namespace
+
+void BindState(nb::module_& module) {
+  nb::class_<Memory>(module, "Memory")
+      .def_static("indirect",
+                  [](nb::handle object) { return Memory(std::make_shared<PythonMemory>(object)); })
+      .def_static("snapshot", [](uintptr_t address) {
+        Memory memory = MemoryAt(address);
+        // Tells SaveAsync that these bytes are a private copy already.
+        memory.owner = std::make_shared<const bool>();
+        return memory;
+      });
+
+  nb::class_<State>(module, "State")
+      .def(nb::init<>())
+      .def("add_tensor", &AddTensor)
+      .def("add_part", [](State& state, const std::string& part, std::string file_stem) {
+        PartOf(state, part).file_stem = std::move(file_stem);
+      })
+      .def("add_tie",
+           [](State& state, const std::string& part, std::vector<std::string> names, int claim) {
+             PartOf(state, part)
+                 .ties.push_back(
+                     {.names = std::move(names), .claim = static_cast<Tie::Claim>(claim)});
+           })
+      .def("add_file",
+           [](State& state, const std::string& path, const nb::bytes& contents) {
+             state.files[path].assign(contents.c_str(), contents.size());
+           })
+      .def("set_values",
+           [](State& state, const nb::dict& tree) { state.values = ValueFromTree(tree); });
+}
+
+}  // namespace tiepoint::python

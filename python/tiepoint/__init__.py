@@ -1,0 +1,59 @@
+"""Saves a sharded model from any number of ranks as one checkpoint, and loads it on any other.
+
+Start with Checkpointer. `tiepoint.open` reads a run from one process.
+"""
+
+from tiepoint._checkpointer import Checkpointer
+from tiepoint._errors import (
+    AbortedError,
+    AccessError,
+    CheckpointWarning,
+    CorruptionError,
+    Error,
+    ExistsError,
+    LayoutError,
+    LimitError,
+    MismatchError,
+    NotFoundError,
+    OutcomeUnknownError,
+    StorageError,
+    TimeoutError,
+    UnavailableError,
+    UsageError,
+)
+from tiepoint._per_rank import PerRank
+from tiepoint._reader import Reader, open
+from tiepoint._results import Info, Loaded
+from tiepoint._shard import Shard
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AbortedError",
+    "AccessError",
+    "CheckpointWarning",
+    "Checkpointer",
+    "CorruptionError",
+    "Error",
+    "ExistsError",
+    "Info",
+    "LayoutError",
+    "LimitError",
+    "Loaded",
+    "MismatchError",
+    "NotFoundError",
+    "OutcomeUnknownError",
+    "PerRank",
+    "Reader",
+    "Shard",
+    "StorageError",
+    "TimeoutError",
+    "UnavailableError",
+    "UsageError",
+    "open",
+]
+
+# Tracebacks and help() show the public names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+del _name

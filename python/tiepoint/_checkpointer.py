@@ -1,0 +1,393 @@
+"""Checkpointer: one rank's handle on a run."""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures
+import contextlib
+import math
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from types import TracebackType
+from typing import Any, Literal, TypeVar
+
+from tiepoint import _arguments, _job, _load, _native, _save
+from tiepoint._errors import Error, TimeoutError, UsageError, as_status, warn
+from tiepoint._future import SaveFuture
+from tiepoint._results import Info, Loaded, info_from
+from tiepoint._run import Run, checkpoint_name
+from tiepoint._source import Source
+from tiepoint._state import Buffers, Purpose, StateBuilder
+
+_Self = TypeVar("_Self", bound="Checkpointer")
+
+# How long rank 0 goes on serving when it leaves by an exception. The others may never leave.
+_FAREWELL_SECONDS = 2.0
+
+
+class Checkpointer(Run):
+    """Saves and loads the checkpoints of one run.
+
+    Every rank calls the constructor, `save`, `save_async`, `latest`, `load` and `close`, in the
+    same order and from one thread at a time. The other methods are for any one rank.
+
+    Args:
+        target: A folder, which rank 0 then serves, or grpc://HOST:PORT/RUN for a daemon.
+        rank: By default from torch.distributed, else from the launcher's environment.
+        world_size: Likewise. Without either source the process is alone.
+        job_id: The same on all ranks of a launch and different for the next. Rarely needed.
+        coordinator: For a folder, the HOST:PORT where rank 0 is to listen, if the ranks have no
+            other way to meet.
+        keep_last: After each save, delete all but this many checkpoints and the pinned ones.
+        timeout: Seconds without progress after which a call fails. Calls can override it.
+        transport: "grpc" turns shared memory and direct reads off.
+        token: The access token. By default the environment variable TIEPOINT_TOKEN.
+    """
+
+    def __init__(
+        self,
+        target: _arguments.Target,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        job_id: str | None = None,
+        coordinator: str | None = None,
+        keep_last: int | None = None,
+        timeout: float = 600,
+        transport: _arguments.Transport = "auto",
+        token: str | None = None,
+    ) -> None:
+        options = _native.JobOptions()
+        options.connect = _arguments.connect_options(timeout, transport, token)
+        options.job_id = _arguments.text(job_id or "", "job_id")
+        options.coordinator = _arguments.text(coordinator or "", "coordinator")
+        if keep_last is not None:
+            options.keep_last = _arguments.integer(keep_last, "keep_last", 1, 2**31 - 1)
+        launch = _job.identify(rank, world_size)
+        self._rank, self._world_size = launch.rank, launch.world_size
+        self._target = _arguments.target(target)
+        self._native: _native.Checkpointer | None = _job.join(
+            self._target, launch, options, float(timeout)
+        )
+        self._run = self._native.run()
+        self._process = os.getpid()
+        self._busy = threading.Lock()
+        self._buffers = Buffers()
+        # The pending save, after those whose failures nobody has collected.
+        self._saves: list[SaveFuture] = []
+        atexit.register(self._close_at_exit)
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        return self._world_size
+
+    def save(
+        self,
+        name: str,
+        model: Any = None,
+        *,
+        optimizer: Any = None,
+        parts: Mapping[str, Any] | None = None,
+        extra: Mapping[Any, Any] | None = None,
+        step: int | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        ties: _save.Ties | Mapping[str, _save.Ties] | None = None,
+        rename: _arguments.Rename = None,
+        files: Mapping[str, bytes | str | os.PathLike[str]] | None = None,
+        aliases: Literal["auto", "copy"] = "auto",
+        may_differ: _arguments.Patterns = (),
+        overwrite: bool = False,
+        max_file_size: int | None = None,
+        timeout: float | None = None,
+    ) -> Info:
+        """Commits one checkpoint from the pieces of all ranks, and returns once it is durable.
+
+        Args:
+            name: The checkpoint's folder in the run.
+            model: A module, a list of pipeline stages, or a state_dict, which may be empty.
+            optimizer: One optimizer of the model, or a list.
+            parts: Further models by name, each alone or as (model, optimizer).
+            extra: Plain values, tensors, PerRank values and objects with a state_dict().
+            step: Recorded in the Info.
+            metrics: Numbers by name, recorded in the Info.
+            ties: [[kept, alias, ...], ...] in stored names, for ties that span ranks. A dict
+                gives such lists by part, with "" for the model.
+            rename: From the models' names to stored names: a dict or a function.
+            files: Files to attach, by path: bytes, text, or the Path of a file to copy.
+            aliases: "copy" writes a tied tensor under every one of its names.
+            may_differ: Patterns of names whose replicas are not compared.
+            overwrite: Replace a checkpoint of the same name.
+            max_file_size: Tensor bytes in one file, 5 GB by default.
+            timeout: Replaces the Checkpointer's.
+        """
+        request = _save.Request(
+            model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
+            may_differ, overwrite, max_file_size,
+        )  # fmt: skip
+        with self._collective() as native, self._then_earlier_failure(name, "was committed"):
+            state, options, limit = self._prepare_save(name, request, Purpose.SAVE, timeout)
+            return info_from(native.save(name, state.native, options, limit))
+
+    def save_async(
+        self,
+        name: str,
+        model: Any = None,
+        *,
+        optimizer: Any = None,
+        parts: Mapping[str, Any] | None = None,
+        extra: Mapping[Any, Any] | None = None,
+        step: int | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        ties: _save.Ties | Mapping[str, _save.Ties] | None = None,
+        rename: _arguments.Rename = None,
+        files: Mapping[str, bytes | str | os.PathLike[str]] | None = None,
+        aliases: Literal["auto", "copy"] = "auto",
+        may_differ: _arguments.Patterns = (),
+        overwrite: bool = False,
+        max_file_size: int | None = None,
+        timeout: float | None = None,
+    ) -> concurrent.futures.Future[Info]:
+        """As `save`, but returns as soon as everything may be changed again.
+
+        It first waits for the save before it. A failure that nobody takes from the Future is
+        raised by `wait`, by `close`, or by the next save after that one has been tried.
+        """
+        request = _save.Request(
+            model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
+            may_differ, overwrite, max_file_size,
+        )  # fmt: skip
+        with self._collective() as native, self._then_earlier_failure(name, "has been started"):
+            state, options, limit = self._prepare_save(name, request, Purpose.SAVE_ASYNC, timeout)
+            pending = native.save_async(name, state.native, options, limit)
+            self._saves.append(SaveFuture(name, pending, in_use=self._buffers))
+            return self._saves[-1]
+
+    def wait(self, *, timeout: float | None = None) -> None:
+        """Waits for the pending save, and raises a failure that nobody has collected.
+
+        After `timeout` seconds, or Ctrl-C, the save goes on.
+        """
+        self._check_process()
+        limit = _arguments.seconds(timeout)
+        for save in list(self._saves):
+            if not save.join(None if limit == math.inf else limit):
+                raise TimeoutError(f"the save of {save.name!r} is still running after {limit:g} s")
+        if failure := self._take_failure(self._saves):
+            raise failure
+
+    def latest(self, *, timeout: float | None = None) -> Info | None:
+        """The last checkpoint committed, the same on all ranks, or None in a new run."""
+        with self._collective() as native:
+            with self._preparing():
+                limit = _arguments.seconds(timeout)
+            info = native.latest(limit)
+            return info and info_from(info)
+
+    def load(
+        self,
+        name: str | Info = "latest",
+        model: Any = None,
+        *,
+        optimizer: Any = None,
+        parts: Mapping[str, Any] | None = None,
+        extra: Mapping[Any, Any] | None = None,
+        strict: bool = True,
+        cast: bool = False,
+        rename: _arguments.Rename = None,
+        retie: bool = False,
+        device_map: Any = None,
+        offload_folder: _arguments.Target | None = None,
+        timeout: float | None = None,
+    ) -> Loaded:
+        """Fills what is given, in place and in its own sharding.
+
+        With nothing given, it returns the model as whole CPU tensors, and all of `extra`. A load
+        that is refused for names, shapes, dtypes or ties changes nothing on any rank.
+
+        Args:
+            name: The checkpoint.
+            model: As for `save`. A rank that wants nothing gives an empty dict.
+            optimizer: It gets the saved state and options, and keeps its own grouping.
+            parts: As for `save`. None in place of a model returns it as whole tensors.
+            extra: As for `save`. None in place of a value returns the saved one.
+            strict: Refuse missing and unexpected names in the given models and optimizers.
+            cast: Convert to the destination's dtypes.
+            rename: From stored names to the models' names: a dict or a function.
+            retie: Make tensors one again that are tied in the checkpoint and separate here.
+            device_map: Where accelerate is to place the model's modules.
+            offload_folder: For the weights that `device_map` puts on "disk".
+            timeout: Replaces the Checkpointer's.
+        """
+        with self._collective() as native:
+            with self._preparing():
+                limit = _arguments.seconds(timeout)
+                name = checkpoint_name(name)
+                takes_all = all(given is None for given in (model, optimizer, parts, extra))
+                models = _arguments.models(model, optimizer, parts)
+            request = _load.Request(
+                models={"": (None, [])} if takes_all else models,
+                extra=extra,
+                takes_all_extra=takes_all,
+                strict=bool(strict),
+                cast=bool(cast),
+                rename=rename,
+                retie=bool(retie),
+                device_map=device_map,
+                offload_folder=offload_folder,
+            )
+            checkpoint = native.open(name, limit)
+            with self._preparing():
+                source = Source(checkpoint, self._run)
+            return _load.run(
+                source,
+                request,
+                self._rank,
+                self._buffers,
+                lambda state, is_strict: native.load(checkpoint, state, is_strict, limit),
+                self._preparing,
+            )
+
+    def delete(self, name: str | Info) -> None:
+        """Deletes a checkpoint, unless it is pinned."""
+        self._client().delete(checkpoint_name(name))
+
+    def pin(self, name: str | Info) -> None:
+        """Protects a checkpoint from pruning, deletion and overwriting."""
+        self._client().pin(checkpoint_name(name))
+
+    def unpin(self, name: str | Info) -> None:
+        self._client().unpin(checkpoint_name(name))
+
+    def close(self, *, timeout: float | None = None) -> None:
+        """Finishes the pending save, leaves the job, and raises a failure that nobody collected.
+
+        With a folder target, rank 0 serves the others until they have closed or the timeout has
+        passed. Ctrl-C gives the pending save up. Closing twice does nothing.
+        """
+        if self._native is None or os.getpid() != self._process:
+            return
+        limit = _arguments.seconds(timeout)
+        with self._exclusive() as native:
+            try:
+                self._join_saves()
+            except BaseException:
+                self._saves[-1].abort()
+                self._join_saves()
+                self._leave(native, _FAREWELL_SECONDS)
+                raise
+            try:
+                self._leave(native, limit)
+            finally:
+                if failure := self._take_failure(self._saves):
+                    raise failure
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+            return
+        try:
+            self.close(timeout=_FAREWELL_SECONDS)
+        except Error as failure:
+            # The exception that is on its way out is the cause, and must not be replaced.
+            warn(f"while leaving after {type(error).__name__}: {failure}")
+
+    def __repr__(self) -> str:
+        return f"<Checkpointer for {self._target!r}, rank {self._rank} of {self._world_size}>"
+
+    def _close_at_exit(self) -> None:
+        has_crashed = hasattr(sys, "last_value")
+        self.close(timeout=_FAREWELL_SECONDS if has_crashed else None)
+
+    def _leave(self, native: _native.Checkpointer, timeout: float | None) -> None:
+        self._native, self._buffers = None, Buffers()
+        atexit.unregister(self._close_at_exit)
+        native.close(timeout)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise UsageError("a Checkpointer cannot be used in a forked process")
+
+    def _open(self) -> _native.Checkpointer:
+        self._check_process()
+        if self._native is None:
+            raise UsageError("the Checkpointer is closed")
+        return self._native
+
+    def _client(self) -> _native.RunClient:
+        self._open()
+        return self._run
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[_native.Checkpointer]:
+        self._check_process()
+        if not self._busy.acquire(blocking=False):
+            raise UsageError(
+                "the Checkpointer is in the middle of another call; use it from one thread, and "
+                "let a signal handler set a flag instead of saving"
+            )
+        try:
+            yield self._open()
+        finally:
+            self._busy.release()
+
+    @contextlib.contextmanager
+    def _collective(self) -> Iterator[_native.Checkpointer]:
+        with self._exclusive() as native:
+            self._join_saves()
+            yield native
+
+    def _join_saves(self) -> None:
+        for save in self._saves:
+            save.join()
+        self._saves = [save for save in self._saves if save.uncollected_failure()]
+
+    @contextlib.contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """Around what leads up to a collective call. The other ranks learn of a failure at once."""
+        try:
+            yield
+        except BaseException as error:
+            self._open().abandon(*as_status(error, f"rank {self._rank} failed"))
+            raise
+
+    def _prepare_save(
+        self, name: str, request: _save.Request, purpose: Purpose, timeout: float | None
+    ) -> tuple[StateBuilder, _native.SaveOptions, float | None]:
+        with self._preparing():
+            _arguments.text(name, "a checkpoint's name")
+            limit, options = _arguments.seconds(timeout), _save.native_options(request)
+            state = StateBuilder(purpose, self._buffers)
+            _save.gather(state, request, self._rank, self._world_size)
+            state.finish_snapshots()
+            return state, options, limit
+
+    @contextlib.contextmanager
+    def _then_earlier_failure(self, name: str, success: str) -> Iterator[None]:
+        """Around a save. One failure must not cost the next checkpoint, so it is raised after."""
+        earlier = list(self._saves)
+        try:
+            yield
+        except Error as error:
+            if failure := self._take_failure(earlier, f"; the save of {name!r} failed too: {error}"):
+                raise failure from error
+            raise
+        if failure := self._take_failure(earlier, f"; the save of {name!r} {success}"):
+            raise failure
+
+    def _take_failure(self, saves: list[SaveFuture], sequel: str = "") -> BaseException | None:
+        """Collects the first failure among `saves` that nobody has."""
+        for save in saves:
+            if save.done() and save.uncollected_failure() and (error := save.exception()):
+                return type(error)(f"the asynchronous save of {save.name!r} failed: {error}{sequel}")
+        return None

@@ -1,0 +1,106 @@
+"""Who this process is in its job, as torch.distributed or the launcher's environment tells."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tiepoint._errors import UsageError
+
+# Slurm numbers its batch, extern and interactive steps from here. They have no tasks of their own.
+_FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """Attributes:
+
+    job_id: The launcher's name for this launch, if it has one that the next will not reuse.
+    single_host: Whether all ranks are known to share a host.
+    host: The address at which the others reach rank 0, if the launcher gives one.
+    store: Opens a key-value store that all ranks share, if there is one.
+    """
+
+    rank: int = 0
+    world_size: int = 1
+    job_id: str = ""
+    single_host: bool = False
+    host: str = ""
+    store: Callable[[], Any] | None = None
+
+
+def detect(environment: Mapping[str, str] = os.environ) -> Launch:
+    launch = _torchrun(environment) or _mpirun(environment) or _slurm(environment) or Launch()
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        world_size = distributed.get_world_size()
+        if world_size != launch.world_size:
+            launch = Launch()
+        launch = dataclasses.replace(
+            launch,
+            rank=distributed.get_rank(),
+            world_size=world_size,
+            store=distributed.distributed_c10d._get_default_store,
+        )
+    # By PyTorch's convention this is rank 0's host, under any launcher.
+    master = environment.get("MASTER_ADDR", "")
+    if master in ("localhost", "::1") or master.startswith("127."):
+        counts_hosts = "LOCAL_WORLD_SIZE" in environment or launch.job_id
+        return launch if counts_hosts else dataclasses.replace(launch, single_host=True)
+    return dataclasses.replace(launch, host=master)
+
+
+def _number(environment: Mapping[str, str], name: str) -> int:
+    text = environment.get(name, "")
+    if not text.isdecimal():
+        raise UsageError(f"the environment variable {name} must be a number, not {text!r}")
+    return int(text)
+
+
+def _ranks(environment: Mapping[str, str], rank: str, size: str, local_size: str) -> Launch | None:
+    if not environment.get(rank) or not environment.get(size):
+        return None
+    world_size = _number(environment, size)
+    single_host = environment.get(local_size) == str(world_size)
+    return Launch(_number(environment, rank), world_size, single_host=single_host)
+
+
+def _torchrun(environment: Mapping[str, str]) -> Launch | None:
+    launch = _ranks(environment, "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    if launch is None or environment.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return launch
+
+    def agent_store() -> Any:
+        from torch.distributed import TCPStore
+
+        return TCPStore(environment["MASTER_ADDR"], _number(environment, "MASTER_PORT"))
+
+    return dataclasses.replace(launch, store=agent_store)
+
+
+def _mpirun(environment: Mapping[str, str]) -> Launch | None:
+    launch = _ranks(
+        environment, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"
+    ) or _ranks(environment, "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
+    if launch is None:
+        return None
+    # srun sets the PMI variables too, and says more.
+    if "OMPI_COMM_WORLD_RANK" not in environment and "MPI_LOCALNRANKS" not in environment:
+        launch = _slurm(environment) or launch
+    job_id = launch.job_id or environment.get("PMIX_NAMESPACE") or environment.get("PMI_KVSNAME")
+    return dataclasses.replace(launch, job_id=job_id or "")
+
+
+def _slurm(environment: Mapping[str, str]) -> Launch | None:
+    step = environment.get("SLURM_STEP_ID", "")
+    if not step.isdecimal() or int(step) >= _FIRST_SPECIAL_SLURM_STEP:
+        return None
+    size = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in environment else "SLURM_NTASKS"
+    launch = _ranks(environment, "SLURM_PROCID", size, "SLURM_STEP_TASKS_PER_NODE")
+    if launch is None:
+        return None
+    job, restarts = environment.get("SLURM_JOB_ID"), environment.get("SLURM_RESTART_COUNT", "0")
+    return dataclasses.replace(launch, job_id=f"slurm-{job}.{step}-{restarts}")

@@ -1,0 +1,140 @@
+"""A model as saves and loads see it: named tensors, whatever holds them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+from tiepoint import _arguments, _layout
+from tiepoint._errors import UsageError
+
+EXTRA_STATE = "_extra_state"
+
+
+def is_extra_state(name: str) -> bool:
+    """Whether a state_dict's entry is what a module's get_extra_state() returned."""
+    return name == EXTRA_STATE or name.endswith("." + EXTRA_STATE)
+
+
+class Model:
+    """A bare state_dict. Modules are a subclass.
+
+    Attributes:
+        tensors: By name, in the model's order.
+        values: Its modules' extra state that is no tensor, by name.
+        buffers: The names whose replicas may differ.
+        class_ties: The source of each name that a transformers class ties to another.
+        base_model_prefix: That of a transformers model, or "".
+        file_stem: What its tensor files are named for, or "" for the default.
+    """
+
+    def __init__(self, state_dict: Mapping[str, Any]) -> None:
+        self._state_dict = state_dict
+        self.tensors: dict[str, Any] = {}
+        self.values: dict[str, Any] = {}
+        self.buffers: set[str] = set()
+        self.class_ties: dict[str, str] = {}
+        self.base_model_prefix = ""
+        self.file_stem = ""
+        self._keys: dict[str, str] = {}
+        for key, value in state_dict.items():
+            name = without_wrappers(_arguments.text(key, "a name in a state_dict"))
+            self.add(name, value)
+            self._keys[name] = key
+
+    def add(self, name: str, value: Any) -> None:
+        is_value = name.endswith(EXTRA_STATE) and is_extra_state(name)
+        entries = self.values if is_value and not _layout.is_tensor(value) else self.tensors
+        if entries.setdefault(name, value) is not value:
+            raise UsageError(
+                f"two different entries are named {name!r}; give each pipeline stage the names "
+                "that it has in the whole model, or give the models as parts="
+            )
+
+    def identity(self, value: Any) -> Hashable:
+        """Equal for the entries that are one tensor."""
+        return _layout.view_identity(value)
+
+    def groups(self) -> list[list[str]]:
+        """The names of each distinct tensor."""
+        names: dict[Hashable, list[str]] = {}
+        for name, value in self.tensors.items():
+            names.setdefault(self.identity(value), []).append(name)
+        return list(names.values())
+
+    def is_pretrained(self) -> bool:
+        """Whether from_pretrained is to open the saved folder."""
+        return False
+
+    def attached_files(self, *, untied: bool) -> dict[str, bytes]:
+        """What from_pretrained needs beside the weights."""
+        return {}
+
+    def check_retie(self, names: list[str]) -> None:
+        """Raises if retie(names) cannot work."""
+        if not isinstance(self._state_dict, MutableMapping):
+            raise UsageError("retie=True needs a module or a dict that can be changed")
+
+    def retie(self, names: list[str]) -> None:
+        """Makes all `names` the first one's tensor."""
+        for name in names[1:]:
+            self.replace(name, self.tensors[names[0]])
+
+    def replace(self, name: str, value: Any) -> None:
+        (self.tensors if name in self.tensors else self.values)[name] = value
+        if isinstance(self._state_dict, MutableMapping) and name in self._keys:
+            self._state_dict[self._keys[name]] = value
+
+    def check_loadable(self) -> None:
+        """Raises if filling the tensors would not change what the model computes."""
+
+    def finish_load(self) -> None:
+        """Called once the tensors are filled and the values replaced."""
+
+    def meta_buffers(self) -> list[str]:
+        return []
+
+
+def without_wrappers(name: str) -> str:
+    """Drops what torch.compile, activation checkpointing and FSDP add to a name."""
+    if "_mod" not in name:
+        return name
+    *modules, last = name.split(".")
+    wrappers = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+    return ".".join([*(word for word in modules if word not in wrappers), last])
+
+
+def describe(model: Any) -> Model:
+    """The Model for a state_dict, a module, or a list of pipeline stages."""
+    if isinstance(model, Mapping):
+        return Model(model)
+    given = list(model) if isinstance(model, (list, tuple)) else [model]
+    if not given:
+        return Model({})
+    if torch := sys.modules.get("torch"):
+        module_type = torch.nn.Module
+        # A PipelineStage holds its module as `submod`.
+        stages = [s if isinstance(s, module_type) else getattr(s, "submod", s) for s in given]
+        given = [stage for stage in stages if not isinstance(stage, module_type)]
+        if not given:
+            from tiepoint._adapters.torch_modules import Modules
+
+            return Modules(stages)
+    raise UsageError(
+        "a model must be a module, a list of pipeline stages or a state_dict, not a "
+        + type(given[0]).__name__
+    )
+
+
+def joined(groups: Iterable[Iterable[str]]) -> list[list[str]]:
+    """Joins the groups that share a name. Names keep the order in which they first appear."""
+    group_of: dict[str, set[str]] = {}
+    for group in groups:
+        names = list(group)
+        members = set(names).union(*(group_of.get(name, ()) for name in names))
+        group_of.update(dict.fromkeys([*names, *members], members))
+    result: dict[int, list[str]] = {}
+    for name, members in group_of.items():
+        result.setdefault(id(members), []).append(name)
+    return list(result.values())

@@ -1,0 +1,151 @@
+"""Reader: one process's read-only view of a run."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tiepoint import _arguments, _dtypes, _load, _native
+from tiepoint._errors import NotFoundError, TimeoutError, UsageError
+from tiepoint._results import Info, Loaded, info_from
+from tiepoint._run import Run, checkpoint_name
+from tiepoint._source import Source
+from tiepoint._state import Buffers
+
+_LONGEST_PAUSE_SECONDS = 2.0
+
+
+class Reader(Run):
+    """What `tiepoint.open` returns. It joins no job, starts no server and needs no closing."""
+
+    def __init__(
+        self,
+        target: _arguments.Target,
+        *,
+        timeout: float = 600,
+        transport: _arguments.Transport = "auto",
+        token: str | None = None,
+    ) -> None:
+        options = _arguments.connect_options(timeout, transport, token)
+        self._target = _arguments.target(target)
+        self._timeout = float(timeout)
+        self._run = _native.RunClient.connect(os.fsencode(self._target), options)
+
+    def _client(self) -> _native.RunClient:
+        return self._run
+
+    def latest(self) -> Info | None:
+        """The last checkpoint committed, or None in a new run."""
+        info = self._run.latest()
+        return info and info_from(info)
+
+    def wait(self, after: Info | None = None, *, timeout: float | None = None) -> Info:
+        """The next checkpoint after `after`, or the latest without it, as soon as there is one.
+
+        Raises a TimeoutError after `timeout` seconds, which may be math.inf.
+        """
+        if after is not None and not isinstance(after, Info):
+            raise UsageError(f"after must be an Info or None, not {after!r}")
+        limit = _arguments.seconds(timeout) or self._timeout
+        deadline, pause = time.monotonic() + limit, 0.01
+        while True:
+            latest = self.latest()
+            if latest is not None and after is None:
+                return latest
+            if latest is not None and after is not None and latest.sequence > after.sequence:
+                return next((i for i in self.list() if i.sequence > after.sequence), latest)
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"no new checkpoint appeared in {self._target} for {limit:g} s")
+            time.sleep(min(pause, left))
+            pause = min(pause * 1.2, _LONGEST_PAUSE_SECONDS)
+
+    def load(
+        self,
+        name: str | Info = "latest",
+        model: Any = None,
+        *,
+        part: str | None = None,
+        only: _arguments.Patterns | None = None,
+        dtype: Any = None,
+        optimizer: Any = None,
+        extra: Mapping[Any, Any] | None = None,
+        strict: bool = True,
+        cast: bool = False,
+        rename: _arguments.Rename = None,
+        retie: bool = False,
+        device_map: Any = None,
+        offload_folder: _arguments.Target | None = None,
+        timeout: float | None = None,
+    ) -> Loaded:
+        """As Checkpointer.load, in this process alone.
+
+        Args:
+            part: The further model to read in place of the main one.
+            only: Patterns of the names to read. No other name is missing or unexpected.
+            dtype: Without a model, the dtype in which to return floating-point tensors of 16 bits
+                or more.
+        """
+        limit = _arguments.seconds(timeout)
+        if dtype is not None and model is not None:
+            raise UsageError("a model has its own dtypes; convert it, and pass cast=True")
+        main_part = _arguments.text(part or "", "part")
+        models = _arguments.models(model, optimizer, None)
+        wants_model = extra is None or any(given is not None for given in (part, only, dtype))
+        request = _load.Request(
+            models={main_part: models.get("", (None, []))} if models or wants_model else {},
+            main_part=main_part,
+            extra=extra,
+            takes_all_extra=all(given is None for given in (model, part, only, extra)),
+            strict=bool(strict),
+            cast=bool(cast),
+            rename=rename,
+            retie=bool(retie),
+            device_map=device_map,
+            offload_folder=offload_folder,
+            only=None if only is None else _arguments.matcher(only, "only"),
+            dtype=None if dtype is None else _float_dtype_name(dtype),
+        )
+        checkpoint = self._run.open(checkpoint_name(name))
+        source = Source(checkpoint, self._run)
+        if main_part and main_part not in source.info.parts:
+            raise NotFoundError(
+                f"the checkpoint {source.info.name!r} has no part {part!r}; its parts are "
+                f"{source.info.parts}"
+            )
+        return _load.run(
+            source,
+            request,
+            0,
+            Buffers(),
+            lambda state, is_strict: checkpoint.load(state, is_strict, limit),
+        )
+
+    def __repr__(self) -> str:
+        return f"<Reader for {self._target!r}>"
+
+
+def _float_dtype_name(dtype: Any) -> str:
+    is_numpy_type = isinstance(dtype, type) and issubclass(dtype, np.floating)
+    name = dtype.__name__ if is_numpy_type else str(dtype).removeprefix("torch.")
+    name = _dtypes.FROM_STORED_NAME.get(name.upper(), name)
+    if not _dtypes.is_plain_float(name):
+        raise UsageError(f"dtype must be float16, bfloat16, float32 or float64, not {dtype!r}")
+    return name
+
+
+def open(
+    target: _arguments.Target,
+    *,
+    timeout: float = 600,
+    transport: _arguments.Transport = "auto",
+    token: str | None = None,
+) -> Reader:
+    """Opens a run for one process, such as an evaluation job. The run need not exist yet.
+
+    The arguments are those of Checkpointer.
+    """
+    return Reader(target, timeout=timeout, transport=transport, token=token)

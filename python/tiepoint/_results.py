@@ -1,0 +1,92 @@
+"""What saves and loads return."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import os
+from typing import Any
+
+from tiepoint import _native
+
+
+@dataclasses.dataclass(frozen=True)
+class Info:
+    """The summary of a checkpoint.
+
+    Attributes:
+        name: Its name in the run.
+        path: Its folder, on the host that holds the store.
+        id: Unique to the save that made it.
+        sequence: Higher for each commit in the run.
+        time: When it was saved.
+        step: As given to the save.
+        metrics: As given to the save.
+        world_size: The number of ranks that saved it.
+        size: In bytes.
+        parts: The names of the further models.
+        ties: Lists of names for one tensor, the kept name first. A part's read "PART/NAME".
+        pinned: Whether it is protected from pruning and deletion.
+        damage: In a listing, why the manifest is unreadable. Only name, path and pinned hold then.
+    """
+
+    name: str
+    path: str
+    id: str
+    sequence: int
+    time: datetime.datetime
+    step: int | None
+    metrics: dict[str, float]
+    world_size: int
+    size: int
+    parts: list[str]
+    ties: list[list[str]]
+    pinned: bool
+    damage: str | None
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """What a load found.
+
+    Attributes:
+        info: The checkpoint that was read.
+        model: The model's state_dict.
+        parts: The state_dict of each further model that was loaded.
+        extra: The restored `extra`.
+        missing: What this rank asked for and did not get.
+        unexpected: What the checkpoint holds for the given models and optimizers and no rank wants.
+    """
+
+    info: Info
+    model: dict[str, Any] = dataclasses.field(repr=False)
+    parts: dict[str, dict[str, Any]] = dataclasses.field(repr=False)
+    extra: dict[Any, Any] = dataclasses.field(repr=False)
+    missing: list[str]
+    unexpected: list[str]
+
+
+def qualified(part: str, name: str) -> str:
+    """How results and messages name a tensor of any model."""
+    return f"{part}/{name}" if part else name
+
+
+def info_from(native: _native.Info) -> Info:
+    return Info(
+        name=native.name,
+        path=os.fsdecode(native.path),
+        id=native.id,
+        sequence=native.sequence,
+        time=datetime.datetime.fromtimestamp(native.time, datetime.timezone.utc),
+        step=native.step,
+        metrics=native.metrics,
+        world_size=native.world_size,
+        size=native.size,
+        parts=native.parts,
+        ties=[[qualified(tie.part, name) for name in tie.names] for tie in native.ties],
+        pinned=native.pinned,
+        damage=native.damage.decode(errors="backslashreplace") or None,
+    )

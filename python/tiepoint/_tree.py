@@ -1,0 +1,99 @@
+"""The plain tree in which values cross to C++, and how Python's types are written in it.
+
+A node is None, a bool, an int of 64 bits, a float, a str, bytes, a list, a dict, or one of
+
+    ("tensor", name)                   a tensor in the state part
+    ("tagged", tag, node)              a Python type that is stored as `node`
+    ("per_rank", key, node, keep)      going to C++
+    ("per_rank", keys)                 coming from C++
+
+The tags and the two reserved keys are part of the stored format.
+"""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+Node = Any
+Key = int | str
+Path = tuple[Key, ...]
+
+OPTIMIZER_KEY = "tiepoint.optimizer"
+MODULE_STATE_KEY = "tiepoint.module_state"
+RESERVED_KEYS = (OPTIMIZER_KEY, MODULE_STATE_KEY)
+
+DICT_TAGS: dict[type, str] = {
+    dict: "",
+    collections.OrderedDict: "OrderedDict",
+    collections.Counter: "Counter",
+}
+LIST_TAGS: dict[type, str] = {list: "", tuple: "tuple", set: "set", frozenset: "frozenset"}
+BIG_INT = "int"  # hexadecimal text
+TORCH_SIZE = "torch.Size"
+TORCH_DTYPE = "torch.dtype"
+NUMPY_DTYPE = "numpy.dtype"
+NUMPY_TYPE = "numpy.type"  # a class such as numpy.float32
+NUMPY_SCALAR = "numpy.scalar"  # [dtype, bytes]
+NUMPY_ARRAY = "numpy.ndarray"  # around a tensor or an inline tensor
+INLINE_TENSOR = "inline tensor"  # [dtype, shape, bytes]
+LIKE_PARAMETER = "like parameter"  # around a tensor of optimizer state
+
+
+def tagged(tag: str, node: Node) -> Node:
+    return ("tagged", tag, node) if tag else node
+
+
+def untagged(node: Node) -> tuple[str, Node]:
+    return (node[1], node[2]) if is_marked(node, "tagged") else ("", node)
+
+
+def is_marked(node: Node, mark: str) -> bool:
+    return type(node) is tuple and node[0] == mark
+
+
+def is_plain(node: Node) -> bool:
+    """Whether `node` holds no tensor and no per-rank value, so that it needs no further read."""
+    node = untagged(node)[1]
+    if isinstance(node, dict):
+        return all(map(is_plain, node.values()))
+    if isinstance(node, list):
+        return all(map(is_plain, node))
+    return not isinstance(node, tuple)
+
+
+def tensor_names(node: Node) -> list[str]:
+    node = untagged(node)[1]
+    if isinstance(node, (dict, list)):
+        children = node.values() if isinstance(node, dict) else node
+        return [name for child in children for name in tensor_names(child)]
+    return [node[1]] if is_marked(node, "tensor") else []
+
+
+def is_stateful(value: object) -> bool:
+    return not isinstance(value, type) and all(
+        callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict")
+    )
+
+
+def label_of(path: Path) -> str:
+    """How messages name a place in the tree."""
+    root, keys = "extra", path
+    if path and path[0] in RESERVED_KEYS:
+        root = "optimizer" if path[0] == OPTIMIZER_KEY else "model"
+        keys = path[1:] if path[1] else path[2:]
+    return root + "".join(f"[{key!r}]" for key in keys)
+
+
+def name_of(path: Path) -> str:
+    """The name of a tensor at `path`: the same on every rank, and different for every path."""
+    words = [_escaped(key) if isinstance(key, str) else f"#{key}" for key in path]
+    if path[0] in RESERVED_KEYS:
+        return "/".join([words[0].removeprefix("tiepoint."), words[1] or "#model", *words[2:]])
+    return "/".join(["extra", *words])
+
+
+def _escaped(key: str) -> str:
+    if key.isprintable() and "%" not in key and "/" not in key and "#" not in key:
+        return key
+    return "".join(c if c.isprintable() and c not in "%/#" else f"%{ord(c):x};" for c in key)
