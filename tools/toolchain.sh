@@ -72,3 +72,13 @@ bazel() {
 build() {
   bazel build --ui_event_filters=-info --show_result=0 --show_progress_rate_limit=5 "$@" >&2
 }
+
+# Builds everything and puts it beside the package's sources, linked as it is in the wheel. After
+# this, tiepointd, tiepoint, mpirun, torchrun and a Python that imports tiepoint are on the PATH.
+use_package() {
+  use_build
+  build //python:native_abi3.so //server:tiepointd //cli:tiepoint || exit
+  flock "$ROOT/tools/packaging" "$BUILD_ENV/bin/python" -E "$ROOT/tools/packaging/package.py" develop || exit
+  use_python
+  export PATH=$ROOT/python/tiepoint/_bin:$PATH PYTHONPATH=$ROOT/python${PYTHONPATH:+:$PYTHONPATH}
+}

@@ -114,7 +114,7 @@ def models(model: Any, optimizer: Any, parts: Any) -> dict[str, tuple[Any, list[
     result = {}
     for part, (one_model, optimizers) in given.items():
         if not isinstance(optimizers, (list, tuple)):
-            optimizers = [] if optimizers is None else [optimizers]  # noqa: PLW2901
+            optimizers = [] if optimizers is None else [optimizers]
         if one_model is None and optimizers:
             raise UsageError("an optimizer takes its parameters' names from its model; give both")
         result[part] = one_model, list(optimizers)

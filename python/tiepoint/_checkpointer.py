@@ -187,7 +187,7 @@ class Checkpointer(Run):
             with self._preparing():
                 limit = _arguments.seconds(timeout)
             info = native.latest(limit)
-            return info and info_from(info)
+            return None if info is None else info_from(info)
 
     def load(
         self,
@@ -241,15 +241,12 @@ class Checkpointer(Run):
                 device_map=device_map,
                 offload_folder=offload_folder,
             )
-            checkpoint = native.open(name, limit)
-            with self._preparing():
-                source = Source(checkpoint, self._run)
             return _load.run(
-                source,
+                Source(native.open(name, limit), self._run),
                 request,
                 self._rank,
                 self._buffers,
-                lambda state, is_strict: native.load(checkpoint, state, is_strict, limit),
+                lambda *arguments: native.load(*arguments, limit),
                 self._preparing,
             )
 
@@ -379,7 +376,9 @@ class Checkpointer(Run):
         try:
             yield
         except Error as error:
-            if failure := self._take_failure(earlier, f"; the save of {name!r} failed too: {error}"):
+            if failure := self._take_failure(
+                earlier, f"; the save of {name!r} failed too: {error}"
+            ):
                 raise failure from error
             raise
         if failure := self._take_failure(earlier, f"; the save of {name!r} {success}"):
@@ -389,5 +388,7 @@ class Checkpointer(Run):
         """Collects the first failure among `saves` that nobody has."""
         for save in saves:
             if save.done() and save.uncollected_failure() and (error := save.exception()):
-                return type(error)(f"the asynchronous save of {save.name!r} failed: {error}{sequel}")
+                return type(error)(
+                    f"the asynchronous save of {save.name!r} failed: {error}{sequel}"
+                )
         return None

@@ -74,7 +74,7 @@ def _torchrun(environment: Mapping[str, str]) -> Launch | None:
         return launch
 
     def agent_store() -> Any:
-        from torch.distributed import TCPStore
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         return TCPStore(environment["MASTER_ADDR"], _number(environment, "MASTER_PORT"))
 

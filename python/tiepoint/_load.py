@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tiepoint import _arguments, _dtypes, _native, _tree
-from tiepoint._errors import LayoutError, UsageError, listing
+from tiepoint._errors import LayoutError, NotFoundError, UsageError, listing
 from tiepoint._load_model import Context, ModelLoad, plan_whole
 from tiepoint._model import describe
 from tiepoint._restore import Finish, Restorer
@@ -49,19 +49,21 @@ def run(
     request: Request,
     rank: int,
     buffers: Buffers,
-    load: Callable[[_native.State, bool], _native.Loaded],
+    load: Callable[[_native.Checkpoint, _native.State, bool], _native.Loaded],
     preparing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
 ) -> Loaded:
     """`load` is the native call, and `preparing` guards the steps that lead up to one."""
     with contextlib.ExitStack() as cleanup:
+        cleanup.callback(source.close)
         with preparing():
             plan = _Plan(source, request, rank, buffers, cleanup)
         if _tree.OPTIMIZER_KEY in source.values:
-            found = load(plan.optimizer_claims, False)
+            found = load(source.checkpoint, plan.optimizer_claims, False)
             with preparing():
                 plan.judge_unused_state(set(found.unused_state))
         # With only=, the names that are left out are not unexpected.
-        return plan.finish(load(plan.state.native, request.strict and request.only is None))
+        strict = request.strict and request.only is None
+        return plan.finish(load(source.checkpoint, plan.state.native, strict))
 
 
 class _Plan:
@@ -93,6 +95,12 @@ class _Plan:
         if request.device_map is not None and main_model is None:
             raise UsageError("device_map needs the model that it is to place")
         for part, (model, optimizers) in request.models.items():
+            # Otherwise the part's names are missing, which strict= decides on.
+            if part and part not in source.info.parts and (model is None or request.main_part):
+                raise NotFoundError(
+                    f"the checkpoint {source.info.name!r} has no part {part!r}; its parts are "
+                    f"{source.info.parts}"
+                )
             if model is None:
                 self._finishes[part] = plan_whole(self._context, part, request.dtype)
             else:

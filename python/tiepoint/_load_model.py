@@ -34,11 +34,6 @@ class Context:
 def plan_whole(context: Context, part: str, dtype: str | None) -> Finish:
     """Plans to read a model into new, whole tensors. Tied names get one object."""
     source = context.source
-    if part and part not in source.info.parts:
-        raise NotFoundError(
-            f"the checkpoint {source.info.name!r} has no part {part!r}; its parts are "
-            f"{source.info.parts}"
-        )
     stored = source.tensors[part]
     values = source.reserved(_tree.MODULE_STATE_KEY, part)
     names = _arguments.renamed([*stored, *values], context.rename)
@@ -93,6 +88,8 @@ class ModelLoad:
         self._replaced: dict[str, Finish] = {}
         if dispatch is None:
             model.check_loadable()
+        if context.only is not None and not any(map(context.only, [*model.tensors, *model.values])):
+            raise NotFoundError(f"only= matches none of the names {listing(list(model.tensors))}")
         context.state.native.add_part(part, "")
 
         groups = model.groups()
@@ -154,7 +151,9 @@ class ModelLoad:
         """`names` are one tensor in the model, or will be after the load."""
         wanted, part = self._context.wanted, self.part
         stored_names = {
-            name: stored for name in names if (stored := self._stored_name.get(name)) in self._stored
+            name: stored
+            for name in names
+            if (stored := self._stored_name.get(name)) in self._stored
         }
         if not stored_names:
             self._plan_missing(names)

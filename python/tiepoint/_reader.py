@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tiepoint import _arguments, _dtypes, _load, _native
-from tiepoint._errors import NotFoundError, TimeoutError, UsageError
+from tiepoint._errors import TimeoutError, UsageError
 from tiepoint._results import Info, Loaded, info_from
 from tiepoint._run import Run, checkpoint_name
 from tiepoint._source import Source
@@ -41,7 +41,7 @@ class Reader(Run):
     def latest(self) -> Info | None:
         """The last checkpoint committed, or None in a new run."""
         info = self._run.latest()
-        return info and info_from(info)
+        return None if info is None else info_from(info)
 
     def wait(self, after: Info | None = None, *, timeout: float | None = None) -> Info:
         """The next checkpoint after `after`, or the latest without it, as soon as there is one.
@@ -109,19 +109,12 @@ class Reader(Run):
             only=None if only is None else _arguments.matcher(only, "only"),
             dtype=None if dtype is None else _float_dtype_name(dtype),
         )
-        checkpoint = self._run.open(checkpoint_name(name))
-        source = Source(checkpoint, self._run)
-        if main_part and main_part not in source.info.parts:
-            raise NotFoundError(
-                f"the checkpoint {source.info.name!r} has no part {part!r}; its parts are "
-                f"{source.info.parts}"
-            )
         return _load.run(
-            source,
+            Source(self._run.open(checkpoint_name(name)), self._run),
             request,
             0,
             Buffers(),
-            lambda state, is_strict: checkpoint.load(state, is_strict, limit),
+            lambda checkpoint, state, is_strict: checkpoint.load(state, is_strict, limit),
         )
 
     def __repr__(self) -> str:

@@ -97,7 +97,7 @@ def _ask(question: Path, timeout: float) -> bytes:
         answer.unlink(missing_ok=True)
     raise TimeoutError(
         f"rank 0 did not answer in {question.parent} within {timeout:g} s; every rank must "
-        "construct the Checkpointer and see that folder, or be given coordinator=HOST:PORT"
+        "construct the Checkpointer and see that folder, or be given coordinator="
     )
 
 
@@ -123,7 +123,7 @@ def _answer(folder: Path, job: str, message: bytes, world_size: int, timeout: fl
             answer.unlink(missing_ok=True)
     raise TimeoutError(
         f"ranks {listing(sorted(waiting))} did not appear in {folder} within {timeout:g} s; every "
-        "rank must construct the Checkpointer and see that folder, or be given coordinator=HOST:PORT"
+        "rank must construct the Checkpointer and see that folder, or be given coordinator="
     )
 
 

@@ -83,7 +83,7 @@ class Restorer:
         return self.plan(node, current, path, Scope(in_object=True))
 
     def _dropped(self, given: Any, saved: str, path: Path, scope: Scope) -> Any:
-        """Lets the saved value replace a given one of another kind, unless that was to be filled."""
+        """Lets the saved value replace a given one of another kind, unless that is to be filled."""
         if not scope.in_object and _is_filled_in_place(given):
             raise LayoutError(
                 f"{label_of(path)} is a {type(given).__name__} here but {saved} in the checkpoint; "
@@ -136,10 +136,10 @@ class Restorer:
 
         def finish() -> Any:
             result = kind(item() for item in finishes)
-            if type(given) is not kind or scope.in_object or kind not in (list, set):
+            if scope.in_object or not isinstance(given, (list, set)) or type(given) is not kind:
                 return result
             given.clear()
-            (given.extend if kind is list else given.update)(result)
+            (given.extend if isinstance(given, list) else given.update)(result)
             return given
 
         return finish
@@ -217,7 +217,11 @@ def _delivered(value: Any, given: Any, scope: Scope) -> Any:
     """A tensor that was read into new memory: in the given one where that fits, else by itself."""
     if isinstance(value, np.ndarray):
         fits = isinstance(given, np.ndarray) and given.flags.writeable
-        if fits and not scope.in_object and (given.dtype, given.shape) == (value.dtype, value.shape):
+        if (
+            fits
+            and not scope.in_object
+            and (given.dtype, given.shape) == (value.dtype, value.shape)
+        ):
             given[...] = value
             return given
         return value

@@ -61,9 +61,7 @@ def _metric(name: str, value: Any) -> float:
         raise UsageError(f"the metric {name!r} must be one number, not {value!r}") from None
 
 
-def gather(
-    state: StateBuilder, request: Request, rank: int, world_size: int
-) -> None:
+def gather(state: StateBuilder, request: Request, rank: int, world_size: int) -> None:
     may_differ = _arguments.matcher(request.may_differ, "may_differ")
     copy_aliases = _arguments.choice(request.aliases, "aliases", "auto", "copy") == "copy"
     declared = _declared_ties(request.ties)

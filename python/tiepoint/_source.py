@@ -26,11 +26,18 @@ class Source:
     def __init__(self, checkpoint: _native.Checkpoint, run: _native.RunClient) -> None:
         self.checkpoint = checkpoint
         self.info = info_from(checkpoint.info())
-        self.values: dict[_tree.Key, _tree.Node] = _tree.untagged(checkpoint.values())[1] or {}
-        # An open checkpoint holds off pruning, so whatever outlives the load opens it again.
+        # For whatever outlives the load.
         self.reopen: Callable[[], Source] = functools.partial(
             _reopen, run, self.info.name, self.info.id
         )
+
+    def close(self) -> None:
+        """An open checkpoint holds off pruning, which must not last as long as a traceback."""
+        del self.checkpoint
+
+    @functools.cached_property
+    def values(self) -> dict[_tree.Key, _tree.Node]:
+        return _tree.untagged(self.checkpoint.values())[1] or {}
 
     @functools.cached_property
     def tensors(self) -> dict[str, dict[str, Stored]]:

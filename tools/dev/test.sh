@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Each suite is a script in tools/suites.
-default_suites=(cpp)
+default_suites=(cpp python)
 
 use_build
 if (($# == 0)); then

@@ -174,7 +174,7 @@ class Modules(Model):
             elif not self.is_adapter and any(
                 id(value) not in registered for value in stage.state_dict.values()
             ):
-                # Extra state, and what a hook put in the state_dict, reach the module only this way.
+                # Extra state, and what a hook has made, reach the module only this way.
                 state_dict = copy.copy(stage.state_dict)
                 state_dict.update({key: self._entry(stage, key) for key in state_dict})
                 stage.module.load_state_dict(state_dict, strict=False)

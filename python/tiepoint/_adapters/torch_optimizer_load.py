@@ -1,4 +1,4 @@
-"""Loads what torch_optimizers.py saves. The checkpoint says what state there is, not the optimizer."""
+"""Loads what torch_optimizers.py saves. The checkpoint alone says what state there is."""
 
 from __future__ import annotations
 
@@ -188,7 +188,7 @@ def _is_inline(node: Node) -> bool:
 
 
 def _state_like(parameter: Any, current: Any, dtype: str, has_padding: bool) -> torch.Tensor:
-    """Memory for state in the parameter's sharding: what the optimizer has already, if that fits."""
+    """Memory for state in the parameter's sharding: what the optimizer has, if that fits."""
     if (
         isinstance(current, torch.Tensor)
         and torch_tensors.dtype_name(current.dtype) == dtype

@@ -12,13 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tiepoint import _encode, _layout, _restore, _tree
+from tiepoint import _encode, _tree
 from tiepoint._adapters import fsdp1, torch_tensors
-from tiepoint._errors import LayoutError, MismatchError, UsageError
+from tiepoint._errors import LayoutError, UsageError
 from tiepoint._model import Model
-from tiepoint._source import Source, Wanted
-from tiepoint._state import STATE_PART
-from tiepoint._tree import OPTIMIZER_KEY, Node, Path, label_of
+from tiepoint._tree import OPTIMIZER_KEY, Node, Path
 
 NOT_OPTIONS = ("params", "param_names")
 _STANDARD_KEYS = ("state", "param_groups")
@@ -111,7 +109,10 @@ def describe(given: list[Any], model: Model) -> list[Optimizer]:
 
 
 def encode(
-    given: list[Any], model: Model, part: str, name_of: Callable[[list[str]], str],
+    given: list[Any],
+    model: Model,
+    part: str,
+    name_of: Callable[[list[str]], str],
     encoder: _encode.Encoder,
 ) -> dict[str, Node]:
     """The entries of a model's optimizers. `name_of` picks the stored name for a tensor's names."""

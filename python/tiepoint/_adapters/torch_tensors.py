@@ -80,7 +80,9 @@ def layout_of(tensor: Any, label: str) -> Layout:
 def _dense(tensor: Any, label: str) -> torch.Tensor:
     """`tensor`, if its memory holds its value."""
     if type(tensor) not in _PLAIN_TYPES:
-        if _is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        if _is_instance(
+            tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
+        ):
             return _dense(tensor.wait(), label)
         if torch.nn.parameter.is_lazy(tensor):
             raise LayoutError(f"{label} is not initialised yet; run the model once first")
@@ -108,7 +110,7 @@ def _dense(tensor: Any, label: str) -> torch.Tensor:
 
 
 def locate(tensor: torch.Tensor, label: str, for_writing: bool) -> tuple[int, Shape] | None:
-    """The address and the strides, none if packed; or None if C++ cannot use the memory as it is."""
+    """The address and the strides, none if packed; or None if C++ cannot use the memory."""
     if tensor.is_meta:
         raise LayoutError(
             f"{label} is on the meta device, so it has no memory; materialise it or leave it out"
@@ -141,7 +143,7 @@ def view_of(tensor: Any) -> Hashable:
     if type(local) not in _PLAIN_TYPES or local.layout is not torch.strided or local.is_nested:
         return id(tensor)
     # A lazy device has no storage to compare.
-    if torch._is_functional_tensor(local):  # type: ignore[attr-defined]
+    if torch._is_functional_tensor(local):
         return id(tensor)
     # Meta and empty tensors have no address.
     place = local.data_ptr() if local.numel() and not local.is_meta else 0

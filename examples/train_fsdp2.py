@@ -1,0 +1,70 @@
+"""Trains a small language model with FSDP2 on the CPU, and resumes it on any number of ranks.
+
+    ./dev run torchrun --nproc-per-node 4 examples/train_fsdp2.py out/fsdp2 --kill-after 12
+    ./dev run torchrun --nproc-per-node 3 examples/train_fsdp2.py out/fsdp2
+
+The first job is killed after step 12. The second goes on from the last checkpoint committed.
+"""
+
+import argparse
+import os
+import signal
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import tiepoint
+
+parser = argparse.ArgumentParser()
+parser.add_argument("target", help="a folder, or grpc://HOST:PORT/RUN")
+parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--kill-after", type=int, help="die without warning after this step")
+arguments = parser.parse_args()
+
+dist.init_process_group("gloo")
+rank, world_size = dist.get_rank(), dist.get_world_size()
+torch.manual_seed(0)
+sizes = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 70, "num_attention_heads": 2}
+config = LlamaConfig(**sizes, num_hidden_layers=2, tie_word_embeddings=True)
+model = AutoModelForCausalLM.from_config(config)
+mesh = init_device_mesh("cpu", (world_size,))
+for module in (*model.model.layers, model):
+    fully_shard(module, mesh=mesh)
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.steps)
+
+
+def train(step: int) -> float:
+    """One step of learning to count. The ranks share 12 sequences that depend on the step alone."""
+    starts = torch.randint(101, (12, 1), generator=torch.Generator().manual_seed(step))
+    batch = (starts[rank::world_size] + torch.arange(16)) % 101
+    loss = model(batch, labels=batch).loss
+    loss.backward()
+    optimizer.step()
+    scheduler.step()
+    optimizer.zero_grad()
+    total = loss.detach()
+    dist.all_reduce(total)
+    return total.item() / world_size
+
+
+with tiepoint.Checkpointer(arguments.target, keep_last=2) as ckpt:
+    state = {"model": model, "optimizer": optimizer, "extra": {"scheduler": scheduler}}
+    done = ckpt.load("latest", **state).info.step if ckpt.latest() else 0
+    for step in range(done + 1, arguments.steps + 1):
+        loss = train(step)
+        if rank == 0:
+            print(f"step {step} on {world_size} ranks: loss {loss:.4f}", flush=True)
+        if step % 5 == 0:
+            ckpt.save_async(f"step-{step}", **state, step=step, metrics={"loss": loss})
+        if step == arguments.kill_after:
+            os.kill(os.getpid(), signal.SIGKILL)
+    latest = ckpt.latest()
+
+if rank == 0 and latest:
+    AutoModelForCausalLM.from_pretrained(latest.path)
+    print(f"from_pretrained opens {latest.path}")
+dist.destroy_process_group()

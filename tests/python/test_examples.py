@@ -1,0 +1,92 @@
+"""The examples, and the Python in the manual, run as they are written."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiepoint
+from models import tiny, tokens
+from ranks import torchrun
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_fsdp2_example_is_killed_and_resumes_on_another_number_of_ranks(folder):
+    def losses(result):
+        lines = re.findall(r"step (\d+) on \d ranks: loss (.+)", result.stdout)
+        return {int(step): float(loss) for step, loss in lines}
+
+    script = ROOT / "examples" / "train_fsdp2.py"
+    killed = torchrun(3, script, folder, "--kill-after=12", check=False)
+    assert killed.returncode != 0 and "SIGKILL" in killed.stderr, killed.stderr
+    committed = tiepoint.open(folder).latest().step
+    resumed = torchrun(2, script, folder)
+    before, after = losses(killed), losses(resumed)
+    assert list(after) == list(range(committed + 1, 21))
+    # Sums over other numbers of ranks round differently.
+    for step in range(committed + 1, 13):
+        assert after[step] == pytest.approx(before[step], abs=1e-3)
+    assert after[20] < before[1] / 2
+    assert f"from_pretrained opens {folder / 'step-20'}" in resumed.stdout
+
+
+class Loader:
+    """Stands for a data loader that can resume, such as torchdata's."""
+
+    position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def readers_own_objects():
+    """What a page may take for granted."""
+    model, loader = tiny("llama"), Loader()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)
+
+    def train_one_step():
+        loader.position += 1
+        if loader.position <= 2:
+            model(tokens(0), labels=tokens(0)).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        scheduler.step()
+
+    return {
+        "model": model,
+        "optimizer": optimizer,
+        "scheduler": scheduler,
+        "loader": loader,
+        "train_one_step": train_one_step,
+    }
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+PAGES = [page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")] if blocks(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_python_on_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = readers_own_objects()
+    for index, block in enumerate(blocks(page)):
+        exec(compile(block, f"{page.name}, example {index + 1}", "exec"), names)
+    assert list(tmp_path.rglob("tiepoint.json")), "the examples saved nothing"
+
+
+def test_the_manual_names_everything_that_is_public():
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/python*.md"))
+    classes = (tiepoint.Checkpointer, tiepoint.Reader, tiepoint.Shard)
+    methods = [name for cls in classes for name in dir(cls) if callable(getattr(cls, name))]
+    fields = [*tiepoint.Info.__annotations__, *tiepoint.Loaded.__annotations__]
+    for name in [*tiepoint.__all__, *methods, *fields]:
+        assert name.startswith("_") or re.search(rf"[`.]{name}\b", manual), name

@@ -1,0 +1,141 @@
+"""Turns Bazel's outputs into the wheel, the tarball, or a checkout that Python can import.
+
+./dev runs it on the build environment's Python, after building.
+"""
+
+import argparse
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import elf
+import wheel_file
+from bundle import Bundle
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILT = ROOT / "bazel-bin"
+SOURCES = ROOT / "python" / "tiepoint"
+ENVIRONMENT = Path(sys.prefix)
+MACHINE = platform.machine()
+(VERSION,) = re.findall(r'__version__ = "(.+)"', (SOURCES / "__init__.py").read_text())
+
+PROGRAMS = [BUILT / "server" / "tiepointd", BUILT / "cli" / "tiepoint"]
+HEADER_ONLY_PACKAGES = ["cli11", "nlohmann_json"]
+# Python picks the module whose ending it knows.
+EXTENSION_ENDINGS = {
+    "abi3": "abi3",
+    "310": f"cpython-310-{MACHINE}-linux-gnu",
+    "311": f"cpython-311-{MACHINE}-linux-gnu",
+}
+
+PKG_CONFIG = """\
+prefix=${{pcfiledir}}/../..
+libdir=${{prefix}}/lib
+
+Name: tiepoint
+Description: Sharded checkpoints for model training. Compile with -std=c++20.
+Version: {version}
+Cflags: -I${{prefix}}/include/tiepoint -isystem ${{prefix}}/include
+Libs: -L${{libdir}} -Wl,-rpath,${{libdir}} -pthread -ltiepoint -Wl,--push-state,--as-needed \
+{libraries} -Wl,--pop-state
+"""
+
+
+def add_binaries(package: Path, abis: list[str]) -> Bundle:
+    bundle = Bundle(ENVIRONMENT, package / "_libs", private=True)
+    for abi in abis:
+        module = package / f"_native.{EXTENSION_ENDINGS[abi]}.so"
+        bundle.add(BUILT / "python" / f"native_{abi}.so", module)
+    for program in PROGRAMS:
+        bundle.add(program, package / "_bin" / program.name)
+    return bundle
+
+
+def write_wheel(contents: Path, folder: Path) -> Path:
+    package = contents / "tiepoint"
+    built = shutil.ignore_patterns("_bin", "_libs", "*.so", "*.partial", "__pycache__")
+    shutil.copytree(SOURCES, package, ignore=built)
+    bundle = add_binaries(package, list(EXTENSION_ENDINGS))
+    licenses = contents / f"tiepoint-{VERSION}.dist-info" / "licenses"
+    bundle.write_licenses(licenses, [*HEADER_ONLY_PACKAGES, "nanobind"])
+    shutil.copy(ROOT / "LICENSE", licenses)
+    glibc = elf.oldest_glibc_minor([*package.glob("*.so"), *package.glob("_[bl]i*/*")])
+    tag = f"cp310-abi3-manylinux_2_{glibc}_{MACHINE}"
+    return wheel_file.write(ROOT, contents, VERSION, tag, folder)
+
+
+def public_headers(header: str, found: set[str]) -> set[str]:
+    """`header` and those of ours that it includes."""
+    found.add(header)
+    for name in re.findall(r'#include "(.+)"', (ROOT / header).read_text()):
+        if name not in found and (ROOT / name).exists():
+            public_headers(name, found)
+    return found
+
+
+def add_abseil(bundle: Bundle, prefix: Path) -> list[str]:
+    """The public headers use Abseil, so callers need the release that we were built with."""
+    shutil.copytree(ENVIRONMENT / "include" / "absl", prefix / "include" / "absl")
+    flags = subprocess.run(
+        ["pkg-config", "--libs-only-l", "absl_statusor", "absl_time", "absl_check", "absl_log"],
+        check=True,
+        stdout=subprocess.PIPE,
+        text=True,
+        env={"PATH": str(ENVIRONMENT / "bin"), "PKG_CONFIG_PATH": f"{ENVIRONMENT}/lib/pkgconfig"},
+    ).stdout.split()
+    libraries = [flag for flag in dict.fromkeys(flags) if flag.startswith("-labsl")]
+    # The system's libstdc++ may be too old to link with ours.
+    for flag in [*libraries, "-lstdc++"]:
+        link_name = f"lib{flag.removeprefix('-l')}.so"
+        soname = elf.patchelf(ENVIRONMENT / "lib" / link_name, "--print-soname").strip()
+        bundle.add_library(soname)
+        (prefix / "lib" / link_name).symlink_to(soname)
+    return libraries
+
+
+def write_tarball(contents: Path, folder: Path) -> Path:
+    prefix = contents / f"tiepoint-{VERSION}-linux-{MACHINE}"
+    bundle = Bundle(ENVIRONMENT, prefix / "lib", private=False)
+    for program in PROGRAMS:
+        bundle.add(program, prefix / "bin" / program.name)
+    bundle.add(BUILT / "tools" / "packaging" / "libtiepoint.so", prefix / "lib" / "libtiepoint.so")
+    for header in public_headers("client/checkpointer.h", set()):
+        destination = prefix / "include" / "tiepoint" / header
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / header, destination)
+    libraries = " ".join(add_abseil(bundle, prefix))
+    (prefix / "lib" / "pkgconfig").mkdir()
+    (prefix / "lib" / "pkgconfig" / "tiepoint.pc").write_text(
+        PKG_CONFIG.format(version=VERSION, libraries=libraries)
+    )
+    bundle.write_licenses(prefix / "share" / "licenses", HEADER_ONLY_PACKAGES)
+    shutil.copy(ROOT / "LICENSE", prefix)
+    tarball = folder / f"{prefix.name}.tar.gz"
+    with tarfile.open(tarball, "w:gz", compresslevel=6) as archive:
+        archive.add(
+            prefix, prefix.name, filter=lambda e: e.replace(uid=0, gid=0, uname="", gname="")
+        )
+    return tarball
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["develop", "wheel", "tarball"])
+    parser.add_argument("folder", type=Path, nargs="?", default=ROOT / "dist")
+    arguments = parser.parse_args()
+    if arguments.what == "develop":
+        add_binaries(SOURCES, ["abi3"])
+        return
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    write = write_wheel if arguments.what == "wheel" else write_tarball
+    with tempfile.TemporaryDirectory() as contents:
+        print(write(Path(contents), arguments.folder))
+
+
+if __name__ == "__main__":
+    main()
