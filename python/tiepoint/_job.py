@@ -41,17 +41,15 @@ def join(
     options.advertised_host = launch.host
     is_daemon = target.startswith(("grpc://", "grpcs://"))
     broadcast = None
-    if world_size == 1 or (options.job_id and (is_daemon or options.coordinator)):
+    if world_size == 1 or (options.job_id and is_daemon):
         pass
     elif launch.store is not None:
         broadcast = _rendezvous.through_store(launch.store, rank, world_size, timeout)
     elif not is_daemon and not options.coordinator and "://" not in target:
         job_id = options.job_id or launch.job_id
         broadcast = _rendezvous.through_folder(target, job_id, rank, world_size, timeout)
-    elif launch.job_id:
+    elif launch.job_id and not options.job_id:
         key = target if is_daemon else options.coordinator, rank
         _jobs_begun[key] += 1
         options.job_id = f"{launch.job_id}-{_jobs_begun[key]}"
-    if options.coordinator:
-        broadcast = None
     return _native.Checkpointer.join(os.fsencode(target), options, broadcast)

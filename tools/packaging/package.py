@@ -69,12 +69,12 @@ def write_wheel(contents: Path, folder: Path) -> Path:
     return wheel_file.write(ROOT, contents, VERSION, tag, folder)
 
 
-def public_headers(header: str, found: set[str]) -> set[str]:
-    """`header` and those of ours that it includes."""
-    found.add(header)
-    for name in re.findall(r'#include "(.+)"', (ROOT / header).read_text()):
+def with_includes(source: str, found: set[str]) -> set[str]:
+    """`source` and the headers of ours that it includes."""
+    found.add(source)
+    for name in re.findall(r'#include "(.+)"', (ROOT / source).read_text()):
         if name not in found and (ROOT / name).exists():
-            public_headers(name, found)
+            with_includes(name, found)
     return found
 
 
@@ -104,7 +104,8 @@ def write_tarball(contents: Path, folder: Path) -> Path:
     for program in PROGRAMS:
         bundle.add(program, prefix / "bin" / program.name)
     bundle.add(BUILT / "tools" / "packaging" / "libtiepoint.so", prefix / "lib" / "libtiepoint.so")
-    for header in public_headers("client/checkpointer.h", set()):
+    # MPI libraries differ in their ABI, so callers compile that file with their own.
+    for header in with_includes("client/mpi/mpi.cc", set()):
         destination = prefix / "include" / "tiepoint" / header
         destination.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / header, destination)
