@@ -71,7 +71,7 @@ class Checkpointer(Run):
         self._native: _native.Checkpointer | None = _job.join(
             self._target, launch, options, float(timeout)
         )
-        self._run = self._native.run()
+        self._connect_options = options.connect
         self._process = os.getpid()
         self._busy = threading.Lock()
         self._buffers = Buffers()
@@ -242,7 +242,7 @@ class Checkpointer(Run):
                 offload_folder=offload_folder,
             )
             return _load.run(
-                Source(native.open(name, limit), self._run),
+                Source(native.open(name, limit), self._open_alone),
                 request,
                 self._rank,
                 self._buffers,
@@ -322,8 +322,14 @@ class Checkpointer(Run):
         return self._native
 
     def _client(self) -> _native.RunClient:
-        self._open()
-        return self._run
+        return self._open().run()
+
+    def _open_alone(self, name: str) -> _native.Checkpoint:
+        """Works after closing too, when rank 0 may have stopped serving."""
+        if self._native is not None:
+            return self._client().open(name)
+        target = os.fsencode(self._target)
+        return _native.RunClient.connect(target, self._connect_options).open(name)
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[_native.Checkpointer]:

@@ -88,5 +88,6 @@ def as_status(error: BaseException, context: str) -> tuple[str, str]:
 
 def listing(names: Sequence[object], limit: int = 8) -> str:
     """The first few of `names`, for a message."""
-    shown = ", ".join(map(repr, names[:limit]))
+    # A place such as optimizer['bias'] has its quotes already.
+    shown = ", ".join(str(n) if str(n).endswith("]") else repr(n) for n in names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

@@ -86,6 +86,7 @@ class ModelLoad:
             self._recorded.setdefault(info.kept_name, []).append(name)
         self._materialised: dict[Hashable, Any] = {}
         self._replaced: dict[str, Finish] = {}
+        self._left_on_meta: list[str] = []
         if dispatch is None:
             model.check_loadable()
         if context.only is not None and not any(map(context.only, [*model.tensors, *model.values])):
@@ -201,6 +202,8 @@ class ModelLoad:
     def _plan_missing(self, names: list[str]) -> None:
         for name in names:
             self.missing.append(qualified(self.part, name))
+            if _layout.is_meta(self.model.tensors[name]):
+                self._left_on_meta.append(self.missing[-1])
             if name in self._stored:
                 # It was renamed away, and asking for it would get it.
                 self.unclaimed.append(self.missing[-1])
@@ -244,13 +247,7 @@ class ModelLoad:
     def report(self) -> None:
         """Warns of what the load has left undone. Called last, since a warning can be an error."""
         on_meta = [qualified(self.part, name) for name in self.model.meta_buffers()]
-        missing = set(self.missing)
-        on_meta += [
-            qualified(self.part, name)
-            for name, value in self.model.tensors.items()
-            if missing and qualified(self.part, name) in missing and _layout.is_meta(value)
-        ]
-        if on_meta := list(dict.fromkeys(on_meta)):
+        if on_meta := list(dict.fromkeys(on_meta + self._left_on_meta)):
             self.missing = list(dict.fromkeys(self.missing + on_meta))
             warn(
                 f"the checkpoint does not hold {listing(on_meta)}, which stay on the meta device; "

@@ -110,7 +110,7 @@ class Reader(Run):
             dtype=None if dtype is None else _float_dtype_name(dtype),
         )
         return _load.run(
-            Source(self._run.open(checkpoint_name(name)), self._run),
+            Source(self._run.open(checkpoint_name(name)), self._run.open),
             request,
             0,
             Buffers(),

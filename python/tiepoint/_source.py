@@ -14,6 +14,8 @@ from tiepoint._results import info_from
 from tiepoint._shard import Shape
 from tiepoint._state import StateBuilder
 
+Opener = Callable[[str], _native.Checkpoint]
+
 
 class Stored(NamedTuple):
     dtype: str
@@ -23,12 +25,12 @@ class Stored(NamedTuple):
 
 
 class Source:
-    def __init__(self, checkpoint: _native.Checkpoint, run: _native.RunClient) -> None:
+    def __init__(self, checkpoint: _native.Checkpoint, open_by_name: Opener) -> None:
         self.checkpoint = checkpoint
         self.info = info_from(checkpoint.info())
         # For whatever outlives the load.
         self.reopen: Callable[[], Source] = functools.partial(
-            _reopen, run, self.info.name, self.info.id
+            _reopen, open_by_name, self.info.name, self.info.id
         )
 
     def close(self) -> None:
@@ -55,8 +57,8 @@ class Source:
         return entries
 
 
-def _reopen(run: _native.RunClient, name: str, checkpoint_id: str) -> Source:
-    source = Source(run.open(name), run)
+def _reopen(open_by_name: Opener, name: str, checkpoint_id: str) -> Source:
+    source = Source(open_by_name(name), open_by_name)
     if source.info.id != checkpoint_id:
         raise NotFoundError(f"the checkpoint {name!r} has been replaced since it was loaded")
     return source
