@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "client/checkpoint_reader.h"
+#include "client/load_ballot.h"
 #include "client/match.h"
 #include "client/patience.h"
 #include "shard/status_macros.h"
@@ -39,6 +40,21 @@ absl::Status Checkpoint::Read(const State& destination, const WaitOptions& wait)
   Patience patience(wait, absl::InfiniteDuration());
   return reader_->Fill(match, /*in_company=*/false,
                        [&](int64_t, int64_t) { return patience.CheckInterrupt(); });
+}
+
+absl::StatusOr<Loaded> Checkpoint::Load(const State& destination,
+                                        const LoadOptions& options) const {
+  const StoredCheckpoint& stored = reader_->stored();
+  TP_ASSIGN_OR_RETURN(const Match match, Match::Of(stored, destination));
+  if (options.strict) TP_RETURN_IF_ERROR(match.RefuseMissing(stored));
+  Loaded loaded{.info = info(), .missing = match.missing, .split_ties = match.split_ties};
+  const LoadBallot ballot(stored, destination.values);
+  TP_RETURN_IF_ERROR(ballot.Count(ballot.Cast(match, options.strict), loaded));
+  TP_ASSIGN_OR_RETURN(loaded.values, ballot.ReadValues(loaded.resized));
+  Patience patience(options.wait, absl::InfiniteDuration());
+  TP_RETURN_IF_ERROR(reader_->Fill(match, /*in_company=*/false,
+                                   [&](int64_t, int64_t) { return patience.CheckInterrupt(); }));
+  return loaded;
 }
 
 }  // namespace tiepoint

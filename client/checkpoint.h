@@ -65,6 +65,9 @@ class Checkpoint {
   // is absent, or has another shape or dtype, gives a layout error before anything is changed.
   absl::Status Read(const State& destination, const WaitOptions& wait = {}) const;
 
+  // Checkpointer::Load for a process that is alone, without a job or a server.
+  absl::StatusOr<Loaded> Load(const State& destination, const LoadOptions& options = {}) const;
+
  private:
   friend class Checkpointer;
   std::shared_ptr<const CheckpointReader> reader_;
