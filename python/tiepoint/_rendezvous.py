@@ -76,6 +76,8 @@ def through_folder(run: str, job_id: str, rank: int, world_size: int, timeout: f
             if rank != 0:
                 return _ask(folder / f"{job}-{rank}-{uuid.uuid4().hex}.ask", timeout)
             _answer(folder, job, message, world_size, timeout)
+        except TimeoutError:  # It is an OSError too.
+            raise
         except OSError as error:
             raise StorageError(
                 f"the ranks cannot meet in the run's folder: {error}; pass coordinator=HOST:PORT"

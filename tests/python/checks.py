@@ -18,7 +18,7 @@ def bits(tensor):
 def assert_same(actual, expected, where="value"):
     if isinstance(expected, torch.Tensor):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), where
-        assert bits(actual) == bits(expected), f"{where}: {actual} is not {expected}"
+        assert bits(actual) == bits(expected), f"{where} differs"
         return
     assert type(actual) is type(expected), where
     if isinstance(expected, (np.ndarray, np.generic)):

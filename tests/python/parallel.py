@@ -72,14 +72,37 @@ def _plain(name):
     return name.removeprefix("module.").replace("_orig_mod.", "")
 
 
+def _joined_pieces(model, optimizer, whole_weights):
+    """On the CPU, FSDP's own gather returns one buffer for both of Adam's moments."""
+    own = {
+        name.replace("_fsdp_wrapped_module.", ""): optimizer.state.get(parameter)
+        for name, parameter in model.named_parameters()
+        if parameter.numel()
+    }
+    ranks = [own]
+    if model.sharding_strategy is not ShardingStrategy.NO_SHARD:
+        ranks = [None] * dist.get_world_size()
+        dist.all_gather_object(ranks, own)
+    states = {}
+    for name, weight in whole_weights.items():
+        if pieces := [rank[name] for rank in ranks if rank.get(name)]:
+            (step,) = {piece["step"].item() for piece in pieces}
+            states[name] = {"step": torch.tensor(step)} | {
+                key: torch.cat([piece[key] for piece in pieces]).view(weight.shape)
+                for key in ("exp_avg", "exp_avg_sq")
+            }
+    return states
+
+
 def gathered(model, optimizer):
     """Whole weights, optimizer state by name, and the learning rate. Tiepoint has no part in it."""
-    if isinstance(model, FullyShardedDataParallel):
-        state_dict = model.state_dict()
+    state_dict = model.state_dict()
+    if isinstance(model, FullyShardedDataParallel) and model._use_orig_params:
+        states = _joined_pieces(model, optimizer, state_dict)
+    elif isinstance(model, FullyShardedDataParallel):
         states = FullyShardedDataParallel.full_optim_state_dict(model, optimizer, rank0_only=False)
         states = states["state"]
     else:
-        state_dict = model.state_dict()
         names = [name for name, _ in model.named_parameters()]
         if isinstance(optimizer, ZeroRedundancyOptimizer):
             for rank in range(dist.get_world_size()):

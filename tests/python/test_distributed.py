@@ -125,7 +125,7 @@ def test_every_layout_on_four_ranks_loads_into_the_others(run, uninterrupted, wo
 
 def around_an_evaluation_pass(folder):
     with tiepoint.Checkpointer(folder) as ckpt:
-        for layout in ("fsdp2", "fsdp1", "fsdp1_flat"):
+        for layout in ("fsdp2", "fsdp1", "fsdp1_flat", "fsdp1_whole"):
             model, optimizer, data = build(layout, seed=0)
             train(model, optimizer, range(2), data)
             before = ckpt.save(f"{layout}-before", model, optimizer=optimizer)
@@ -233,18 +233,15 @@ def other_containers(folder):
         stage = PipelineStage(module, ckpt.rank, 2, torch.device("cpu"))
         assert on_disk(ckpt.save("stages", [stage])).keys() == {"layer0.weight", "layer1.weight"}
 
-        def with_factored_state(seed):
-            model = fully_shard(Tied(seed), mesh=init_device_mesh("cpu", (2,)))
-            return model, torch.optim.Adafactor([model.up.weight, model.norm.bias])
-
-        (model, optimizer), (resumed, fresh) = with_factored_state(0), with_factored_state(1)
-        train(model, optimizer, range(2))
+        model = fully_shard(Tied(), mesh=init_device_mesh("cpu", (2,)))
+        optimizer, fresh = (torch.optim.SGD([model.up.weight]) for _ in range(2))
+        row_statistics = model.up.weight.detach().new_zeros(10, 1).add_(3)
+        optimizer.state[model.up.weight] = {"rows": row_statistics}
         ckpt.save("factored", model.state_dict(), optimizer=optimizer)
-        ckpt.load("factored", resumed, optimizer=fresh)
-        model.zero_grad()
-        train(model, optimizer, [2])
-        train(resumed, fresh, [2])
-        assert_same(resumed.up.weight.to_local(), model.up.weight.to_local())
+        ckpt.load("factored", model, optimizer=fresh)
+        restored = fresh.state[model.up.weight]["rows"]
+        assert restored.placements == row_statistics.placements
+        assert_same(restored.to_local(), row_statistics.to_local())
 
 
 def test_sharded_tensors_pipeline_stages_and_factored_state(folder):

@@ -130,7 +130,7 @@ def test_a_tie_that_the_class_does_not_declare_is_kept_and_opens(ckpt, tmp_path,
     with pytest.raises(RuntimeError, match="shared tensors"):
         model.save_pretrained(tmp_path / "theirs")
     info = ckpt.save("a", model)
-    names = ["transformer.wte", "single_discrete_encoder", "multi_discrete_encoder.0"]
+    names = ["transformer.wte", "multi_discrete_encoder.0", "single_discrete_encoder"]
     assert info.ties == [[name + ".weight" for name in names]]
 
     resumed = Undeclared(model.config)

@@ -176,4 +176,16 @@ def _resolved(device_map: Any, module: torch.nn.Module) -> dict[str, Any]:
                 torch.empty(0, device=place)
     except (ValueError, TypeError, RuntimeError, AssertionError) as error:
         raise UsageError(f"the device_map {device_map!r} does not fit: {error}") from error
+    return _without_nesting(places, module)
+
+
+def _without_nesting(places: dict[str, Any], root: torch.nn.Module) -> dict[str, Any]:
+    """accelerate would move all that is in a module, even what has a place of its own."""
+    places = dict(places)
+    for name, module in root.named_modules(remove_duplicate=False):
+        prefix = name + "." if name else ""
+        if name in places and any(other != name and other.startswith(prefix) for other in places):
+            place = places.pop(name)
+            for member in (*module._modules, *module._parameters, *module._buffers):
+                places.setdefault(prefix + member, place)
     return places

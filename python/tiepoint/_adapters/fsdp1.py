@@ -49,33 +49,27 @@ class FlatParameters:
 
     def __init__(self, submodules: list[tuple[str, nn.Module]], units: list[Any]) -> None:
         self._submodules = submodules
+        self._handles = [unit._handle for unit in units if unit._handle is not None]
         self._shards: dict[int, dict[str, Shard]] = {}
         self._buffer_dtypes: dict[str, torch.dtype] = {}
         self.slots: dict[int, list[Slot]] = {}
         self.recast_buffers: dict[str, torch.Tensor] = {}
         for unit in units:
             self._buffer_dtypes |= getattr(unit, "_buffer_name_to_orig_dtype", {})
-            if unit._handle is not None:
-                self._add_unit(unit)
+        for handle in self._handles:
+            self._add_unit(handle)
 
-    def _add_unit(self, unit: Any) -> None:
-        handle = unit._handle
+    def _add_unit(self, handle: Any) -> None:
         flat = handle.flat_param
         if handle._training_state.name == "SUMMON_FULL_PARAMS":
             raise LayoutError("leave summon_full_params() before saving or loading an FSDP model")
-        if hasattr(flat, "_local_shard"):
-            # A forward pass without a backward one leaves the root gathered, and the next forward
-            # pass would use that copy. This frees it, and contacts no rank.
-            gathered = handle.uses_sharded_strategy and not handle.is_sharded(flat)
-            if gathered or flat.data_ptr() != flat._local_shard.data_ptr():
-                handle.reshard(gathered)
-                handle.post_reshard()
         if not all(flat._contiguities) or any(e is not None for e in flat._param_extensions):
             raise LayoutError(
                 f"the FSDP unit of {flat._fqns[0]!r} has tensor-parallel or channels-last "
                 "parameters, which are supported under fully_shard only"
             )
-        local = flat.detach()
+        # From the first forward pass on, `flat` itself is at times the gathered parameter.
+        local = getattr(flat, "_local_shard", flat).detach()
         slots = self.slots[id(flat)] = []
         for index, (name, module, _) in enumerate(flat._param_infos):
             info = flat._shard_param_infos[index]
@@ -113,11 +107,25 @@ class FlatParameters:
         return entries
 
     def finish_load(self, entry: Callable[[str], Any]) -> None:
+        for handle in self._handles:
+            _drop_gathered_copy(handle)
         for name, buffer in self.recast_buffers.items():
             buffer.copy_(entry(name))
         for prefix, module in self._submodules:
             if _has_extra_state(module):
                 module.set_extra_state(entry(prefix + EXTRA_STATE))
+
+
+def _drop_gathered_copy(handle: Any) -> None:
+    """A forward pass without a backward one leaves a copy, which the next pass would use."""
+    flat = handle.flat_param
+    if not handle.uses_sharded_strategy or not hasattr(flat, "_local_shard"):
+        return
+    handle.reshard(False)
+    handle._prefetched = False
+    for name in ("_full_param_padded", "_full_prec_full_param_padded"):
+        if (gathered := getattr(flat, name, None)) is not None:
+            gathered.untyped_storage().resize_(0)
 
 
 def _has_extra_state(module: nn.Module) -> bool:

@@ -139,7 +139,7 @@ class OptimizerLoad:
         ):
             return current
         if stored.shape and torch_tensors.is_dtensor(parameter):
-            # As Adafactor makes its row and column statistics.
+            # As optimizers make their row and column statistics.
             return parameter.detach().new_zeros(stored.shape, dtype=dtype)
         return None
 
