@@ -19,7 +19,7 @@ from tiepoint._future import SaveFuture
 from tiepoint._results import Info, Loaded, info_from
 from tiepoint._run import Run, checkpoint_name
 from tiepoint._source import Source
-from tiepoint._state import Buffers, Purpose, StateBuilder
+from tiepoint._state import Buffers, Purpose, StateBuilder, without_garbage_collection
 
 _Self = TypeVar("_Self", bound="Checkpointer")
 
@@ -367,7 +367,7 @@ class Checkpointer(Run):
     def _prepare_save(
         self, name: str, request: _save.Request, purpose: Purpose, timeout: float | None
     ) -> tuple[StateBuilder, _native.SaveOptions, float | None]:
-        with self._preparing():
+        with self._preparing(), without_garbage_collection():
             _arguments.text(name, "a checkpoint's name")
             limit, options = _arguments.seconds(timeout), _save.native_options(request)
             state = StateBuilder(purpose, self._buffers)

@@ -20,7 +20,7 @@ from tiepoint._model import describe
 from tiepoint._restore import Finish, Restorer
 from tiepoint._results import Loaded, qualified
 from tiepoint._source import Source, Wanted
-from tiepoint._state import STATE_PART, Buffers, Purpose, StateBuilder
+from tiepoint._state import STATE_PART, Buffers, Purpose, StateBuilder, without_garbage_collection
 
 if TYPE_CHECKING:
     from tiepoint._adapters.torch_optimizer_load import OptimizerLoad
@@ -55,7 +55,7 @@ def run(
     """`load` is the native call, and `preparing` guards the steps that lead up to one."""
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(source.close)
-        with preparing():
+        with preparing(), without_garbage_collection():
             plan = _Plan(source, request, rank, buffers, cleanup)
         if _tree.OPTIMIZER_KEY in source.values:
             found = load(source.checkpoint, plan.optimizer_claims, False)
@@ -63,7 +63,9 @@ def run(
                 plan.judge_unused_state(set(found.unused_state))
         # With only=, the names that are left out are not unexpected.
         strict = request.strict and request.only is None
-        return plan.finish(load(source.checkpoint, plan.state.native, strict))
+        found = load(source.checkpoint, plan.state.native, strict)
+        with without_garbage_collection():
+            return plan.finish(found)
 
 
 class _Plan:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import gc
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,6 +35,19 @@ class Claim(enum.IntEnum):
     NONE = 0
     PREFERRED = 1
     DECLARED = 2
+
+
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Describing many tensors makes many objects and no cycles. The collector's passes over the
+    whole heap would take longer than the describing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Buffers:
@@ -78,7 +94,6 @@ class StateBuilder:
         converted = dtype != layout.dtype
         if converted and _dtypes.PACKED_PAIRS in (dtype, layout.dtype):
             raise LayoutError(f"{label} cannot be converted from {dtype} to {layout.dtype}")
-        self._alive.append(layout)
         pieces = [self._piece(piece, dtype, converted, label) for piece in layout.pieces]
         if dtype == _dtypes.PACKED_PAIRS:
             if not shape:
@@ -102,6 +117,7 @@ class StateBuilder:
         local, offset, size, start, padded = piece
         memory: int | _native.Memory
         strides: Shape = ()
+        self._alive.append(local)
         if isinstance(local, IndirectMemory):
             memory = self._indirect(local)
         else:
