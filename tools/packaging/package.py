@@ -4,6 +4,7 @@
 """
 
 import argparse
+import os
 import platform
 import re
 import shutil
@@ -86,7 +87,7 @@ def add_abseil(bundle: Bundle, prefix: Path) -> list[str]:
         check=True,
         stdout=subprocess.PIPE,
         text=True,
-        env={"PATH": str(ENVIRONMENT / "bin"), "PKG_CONFIG_PATH": f"{ENVIRONMENT}/lib/pkgconfig"},
+        env=os.environ | {"PKG_CONFIG_PATH": f"{ENVIRONMENT}/lib/pkgconfig"},
     ).stdout.split()
     libraries = [flag for flag in dict.fromkeys(flags) if flag.startswith("-labsl")]
     # The system's libstdc++ may be too old to link with ours.
