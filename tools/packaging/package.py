@@ -99,6 +99,10 @@ def add_abseil(bundle: Bundle, prefix: Path) -> list[str]:
     return libraries
 
 
+def without_owner(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+    return entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
+
+
 def write_tarball(contents: Path, folder: Path) -> Path:
     prefix = contents / f"tiepoint-{VERSION}-linux-{MACHINE}"
     bundle = Bundle(ENVIRONMENT, prefix / "lib", private=False)
@@ -119,9 +123,7 @@ def write_tarball(contents: Path, folder: Path) -> Path:
     shutil.copy(ROOT / "LICENSE", prefix)
     tarball = folder / f"{prefix.name}.tar.gz"
     with tarfile.open(tarball, "w:gz", compresslevel=6) as archive:
-        archive.add(
-            prefix, prefix.name, filter=lambda e: e.replace(uid=0, gid=0, uname="", gname="")
-        )
+        archive.add(prefix, prefix.name, filter=without_owner)
     return tarball
 
 
