@@ -199,6 +199,10 @@ void BindCheckpointer(nb::module_& module) {
       .def_static("join", &Join)
       .def("save", &CallSave<&Checkpointer::Save>)
       .def("save_async", &CallSave<&Checkpointer::SaveAsync>)
+      .def("wait",
+           [](Checkpointer& self) {
+             RunInterruptibly({}, [&](const WaitOptions& wait) { return self.Wait(wait); });
+           })
       .def("latest",
            [](Checkpointer& self, Timeout timeout) {
              return RunInterruptibly(timeout,

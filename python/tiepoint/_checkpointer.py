@@ -180,6 +180,9 @@ class Checkpointer(Run):
                 raise TimeoutError(f"the save of {save.name!r} is still running after {limit:g} s")
         if failure := self._take_failure(self._saves):
             raise failure
+        if self._native is not None:
+            with self._exclusive() as native:
+                native.wait()
 
     def latest(self, *, timeout: float | None = None) -> Info | None:
         """The last checkpoint committed, the same on all ranks, or None in a new run."""
@@ -307,9 +310,10 @@ class Checkpointer(Run):
         self.close(timeout=_FAREWELL_SECONDS if has_crashed else None)
 
     def _leave(self, native: _native.Checkpointer, timeout: float | None) -> None:
-        self._native, self._buffers = None, Buffers()
+        self._native = None
         atexit.unregister(self._close_at_exit)
         native.close(timeout)
+        self._buffers = Buffers()
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
@@ -347,7 +351,10 @@ class Checkpointer(Run):
     @contextlib.contextmanager
     def _collective(self) -> Iterator[_native.Checkpointer]:
         with self._exclusive() as native:
-            self._join_saves()
+            with self._preparing():
+                self._join_saves()
+                # An interrupt can come between the start of a save and the making of its Future.
+                native.wait()
             yield native
 
     def _join_saves(self) -> None:

@@ -84,7 +84,8 @@ class ModelLoad:
         self._recorded: dict[str, list[str]] = {}
         for name, info in self._stored.items():
             self._recorded.setdefault(info.kept_name, []).append(name)
-        self._materialised: dict[Hashable, Any] = {}
+        # Meta tensors, each with the memory that it is to get.
+        self._materialised: list[tuple[Any, Any]] = []
         self._replaced: dict[str, Finish] = {}
         self._left_on_meta: list[str] = []
         if dispatch is None:
@@ -94,8 +95,12 @@ class ModelLoad:
         context.state.native.add_part(part, "")
 
         groups = model.groups()
+        self._to_retie = self._meta_twins(groups)
+        if self._to_retie:
+            groups = joined([*self._to_retie, *groups])
         self._split = self._split_ties(groups)
-        self._to_retie = self._split if retie else []
+        if retie:
+            self._to_retie, self._split = joined([*self._split, *self._to_retie]), []
         for names in self._to_retie:
             model.check_retie(names)
         if self._to_retie:
@@ -126,13 +131,23 @@ class ModelLoad:
         own = [self._stored_name[n] for n in names if self._stored_name.get(n) in self._stored]
         return own + [tied for name in own for tied in self._recorded[self._stored[name].kept_name]]
 
+    def _meta_twins(self, groups: list[list[str]]) -> list[list[str]]:
+        """Ties that init_empty_weights() broke by wrapping a tensor anew for each name."""
+        twins: dict[Hashable, list[list[str]]] = {}
+        for names in groups:
+            if _layout.is_meta(value := self.model.tensors[names[0]]):
+                twins.setdefault(_layout.view_identity(value), []).append(names)
+        return [[n for names in same for n in names] for same in twins.values() if len(same) > 1]
+
     def _split_ties(self, groups: list[list[str]]) -> list[list[str]]:
         """What the checkpoint or the model's class calls tied, and the model holds apart."""
         tensors = self.model.tensors
         ties = [
             [source, target]
             for target, source in self.model.class_ties.items()
-            if source in tensors and target in tensors
+            if source in tensors
+            and target in tensors
+            and target not in self.model.untied_on_purpose
         ]
         by_kept_name: dict[str, list[str]] = {}
         for name, stored_name in self._stored_name.items():
@@ -141,11 +156,12 @@ class ModelLoad:
                 names = by_kept_name.setdefault(kept_name, [])
                 names.insert(0 if stored_name == kept_name else len(names), name)
         ties += [names for names in by_kept_name.values() if len(names) > 1]
+        own_ties = [group for group in groups if len(group) > 1]
+        first_names = {name: group[0] for group in own_ties for name in group}
         return [
             names
-            for names in joined([*ties, *(group for group in groups if len(group) > 1)])
-            if len({self.model.identity(tensors[name]) for name in names}) > 1
-            and self.stored_names(names)
+            for names in joined([*ties, *own_ties])
+            if len({first_names.get(name, name) for name in names}) > 1 and self.stored_names(names)
         ]
 
     def _plan_tensor(self, names: list[str]) -> None:
@@ -171,12 +187,12 @@ class ModelLoad:
             elif is_filled:
                 layout = _layout.layout_of(self.model.tensors[name], label)._replace(pieces=[])
             else:
-                layout = _layout.layout_of(self._destination(names[0], name, stored_name), label)
+                layout = _layout.layout_of(self._destination(names, name, stored_name), label)
                 is_filled = True
             wanted.add(part, stored_name, layout, label)
 
-    def _destination(self, kept: str, name: str, stored_name: str) -> Any:
-        value = self.model.tensors[kept]
+    def _destination(self, names: list[str], name: str, stored_name: str) -> Any:
+        value = self.model.tensors[names[0]]
         info = self._stored[stored_name]
         if is_extra_state(name) and _layout.is_torch_tensor(value) and value.shape != info.shape:
             # Extra state is often bytes of a length that changes.
@@ -185,12 +201,12 @@ class ModelLoad:
             return tensor
         if not _layout.is_meta(value):
             return value
-        # Parameters that were made on the meta device can be distinct and still share memory.
-        view = _layout.view_identity(value)
-        if view not in self._materialised:
-            device = self._dispatch.device_of(name) if self._dispatch else self._sharded_device
-            self._materialised[view] = _layout.torch_tensors().allocate_like(value, device=device)
-        return self._materialised[view]
+        device = self._dispatch.device_of(name) if self._dispatch else self._sharded_device
+        tensor = _layout.torch_tensors().allocate_like(value, device=device)
+        # In a bare state_dict, the names of one tensor may hold different objects.
+        placeholders = {id(t): t for t in map(self.model.tensors.get, names)}.values()
+        self._materialised += [(t, tensor) for t in placeholders if _layout.is_meta(t)]
+        return tensor
 
     @functools.cached_property
     def _sharded_device(self) -> Any:
@@ -226,12 +242,8 @@ class ModelLoad:
     def finish(self) -> dict[str, Any]:
         """Returns the model's state_dict."""
         model = self.model
-        if self._materialised:
-            placeholders = {id(t): t for t in model.tensors.values() if _layout.is_meta(t)}
-            views = [(t, _layout.view_identity(t)) for t in placeholders.values()]
-            for placeholder, view in views:
-                if view in self._materialised:
-                    _layout.torch_tensors().install(placeholder, self._materialised[view])
+        for placeholder, tensor in self._materialised:
+            _layout.torch_tensors().install(placeholder, tensor)
         for name, finish in self._replaced.items():
             model.replace(name, finish())
         for names in self._to_retie:
@@ -253,7 +265,7 @@ class ModelLoad:
                 f"the checkpoint does not hold {listing(on_meta)}, which stay on the meta device; "
                 "give them values before running the model"
             )
-        if self._split and not self._to_retie:
+        if self._split:
             names = [qualified(self.part, name) for name in self._split[0]]
             more = f", and {len(self._split) - 1} more groups," if len(self._split) > 1 else ""
             warn(

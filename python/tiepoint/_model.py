@@ -25,6 +25,7 @@ class Model:
         values: Its modules' extra state that is no tensor, by name.
         buffers: The names whose replicas may differ.
         class_ties: The source of each name that a transformers class ties to another.
+        untied_on_purpose: Those of them that from_pretrained found with values of their own.
         base_model_prefix: That of a transformers model, or "".
         file_stem: What its tensor files are named for, or "" for the default.
     """
@@ -35,12 +36,15 @@ class Model:
         self.values: dict[str, Any] = {}
         self.buffers: set[str] = set()
         self.class_ties: dict[str, str] = {}
+        self.untied_on_purpose: set[str] = set()
         self.base_model_prefix = ""
         self.file_stem = ""
         self._keys: dict[str, str] = {}
         for key, value in state_dict.items():
             name = without_wrappers(_arguments.text(key, "a name in a state_dict"))
-            self.add(name, value)
+            # A rank without a piece of the tensor may give an empty list of Shards.
+            if type(value) is not list or value or is_extra_state(name):
+                self.add(name, value)
             self._keys[name] = key
 
     def add(self, name: str, value: Any) -> None:

@@ -168,8 +168,8 @@ class _ModelSave:
         for group in self._groups:
             claim = Claim.PREFERRED if self._sources.intersection(group) else Claim.NONE
             state.native.add_tie(part, [self._stored[n] for n in self._source_first(group)], claim)
-        if apart:
-            self._warn_apart(apart, untied)
+        if unintended := [pair for pair in apart if pair[0] not in model.untied_on_purpose]:
+            self._warn_apart(unintended, untied)
         # A stage that holds neither side of a pair cannot know what the config should say.
         if not is_alone and any(
             target not in model.tensors and source not in model.tensors

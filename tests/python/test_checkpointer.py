@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -198,6 +199,15 @@ def test_ctrl_c_leaves_a_pending_save_running_in_wait_and_gives_it_up_in_close(s
             call()
         assert future.done() is has_ended
     assert isinstance(future.exception(), tiepoint.AbortedError)
+
+
+def test_a_save_whose_future_an_interrupt_cost_is_still_waited_for(ckpt, monkeypatch):
+    ckpt.save("taken", STATE)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("tiepoint._checkpointer.SaveFuture", mock.Mock(side_effect=KeyboardInterrupt))
+        ckpt.save_async("taken", STATE)
+    with pytest.raises(tiepoint.ExistsError, match="'taken'"):
+        ckpt.wait()
 
 
 def test_a_signal_handler_cannot_start_a_call_inside_another(served):

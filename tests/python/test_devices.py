@@ -58,7 +58,9 @@ def streams(monkeypatch):
             if not non_blocking:
                 current_stream().synchronize()
 
-    module = types.SimpleNamespace(current_stream=current_stream, stream=stream, pinned=pinned)
+    module = types.SimpleNamespace(
+        current_stream=current_stream, stream=stream, pinned=pinned, device=contextlib.nullcontext
+    )
     monkeypatch.setattr(torch, "lazy", module, raising=False)
     monkeypatch.setattr(torch_devices, "_host_buffer", host_buffer)
     monkeypatch.setattr(torch_devices, "_transfer", transfer)

@@ -338,7 +338,7 @@ def test_any_grid_loads_into_any_other(tmp_path_factory, data):
             values = whole[tuple(slice(*span) for span in box)]
             local = torch.empty_permuted(values.shape, order, dtype=whole.dtype).copy_(values)
             shards += [Shard(local, shape, [begin for begin, _ in box])] * (holder == rank)
-        return {"w": shards} if shards else {}
+        return {"w": shards}
 
     first, second = data.draw(grids(shape)), data.draw(grids(shape))
     folder = tmp_path_factory.mktemp("grid")

@@ -109,6 +109,14 @@ def test_a_meta_model_gets_its_values_and_keeps_its_ties_and_its_optimizer(ckpt)
     assert_same(weights(model), weights(saved))
 
 
+def test_a_meta_state_dict_gets_its_values(ckpt):
+    ckpt.save("a", Tied())
+    with torch.device("meta"):
+        state = Tied().state_dict()
+    ckpt.load("a", state)
+    assert_same(dict(state), weights(Tied()))
+
+
 def test_a_refused_load_leaves_a_meta_model_on_meta(ckpt):
     ckpt.save("a", nn.Linear(2, 3))
     model = nn.Linear(2, 4, device="meta")

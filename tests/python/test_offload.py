@@ -22,9 +22,7 @@ DEVICE_MAP = {
 
 def empty(family, **options):
     with accelerate.init_empty_weights():
-        model = tiny(family, **options)
-    model.tie_weights()
-    return model
+        return tiny(family, **options)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +90,15 @@ def test_what_stays_on_meta_is_reported_and_can_be_set_afterwards(ckpt, folder, 
     assert "model.rotary_emb.inv_freq" in loaded.missing
     model.model.rotary_emb = original.model.rotary_emb
     assert_same(logits(model), logits(original))
+
+
+def test_a_tie_that_init_empty_weights_broke_is_mended(ckpt):
+    ckpt.save("base", tiny("gpt2", 0, "GPT2Model"))
+    model = empty("gpt2")
+    model.lm_head.weight = torch.nn.Parameter(model.transformer.wte.weight)
+    assert ckpt.load("base", model).missing == []
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert_same(weights(model.transformer), weights(tiny("gpt2", 0, "GPT2Model")))
 
 
 def test_an_automatic_device_map(ckpt):

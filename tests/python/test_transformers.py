@@ -177,6 +177,15 @@ def test_a_pair_that_only_the_config_ties_keeps_both_values(ckpt, family):
         assert_same(weights(destination), before)
 
 
+def test_a_pair_that_from_pretrained_left_apart_is_no_cause_for_a_warning(ckpt, tmp_path):
+    split(tiny("t5")).save_pretrained(tmp_path / "flan")
+    model = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path / "flan")
+    info = ckpt.save("a", model)
+    ckpt.load("a", model, retie=True)
+    for result in (model, from_pretrained(type(model), info.path)):
+        assert_same(weights(result), weights(split(tiny("t5"))))
+
+
 def test_a_sharded_pair_that_only_the_config_ties_keeps_both_values(from_fsdp2):
     opened = from_pretrained(transformers.LlamaForCausalLM, from_fsdp2["split"].path)
     assert_same(weights(opened), weights(split(tiny("llama"))))

@@ -10,6 +10,6 @@ package() { "$BUILD_ENV/bin/python" -E "$ROOT/tools/packaging/package.py" "$@"; 
 build //python:native_{abi3,310,311}.so //server:tiepointd //cli:tiepoint
 package wheel "${2:-$ROOT/dist}"
 if (($# == 0)); then
-  build //tools/packaging:tiepoint
+  build //tools/packaging:libtiepoint.so
   package tarball "$ROOT/dist"
 fi

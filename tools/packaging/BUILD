@@ -1,9 +1,11 @@
-# libtiepoint.so, for the tarball.
-cc_shared_library(
-    name = "tiepoint",
-    user_link_flags = ["-Wl,-soname,libtiepoint.so"],
-    deps = [
-        "//client",
-        "//shard",
+# For the tarball. cc_shared_library would drop the system libraries, which have no sources.
+cc_binary(
+    name = "libtiepoint.so",
+    features = ["legacy_whole_archive"],
+    linkopts = [
+        "-Wl,-soname,libtiepoint.so",
+        "-Wl,--no-undefined",
     ],
+    linkshared = True,
+    deps = ["//client"],
 )

@@ -177,6 +177,12 @@ class _IndirectTensor(IndirectMemory):
 
     @contextlib.contextmanager
     def _pinned_like(self, host: torch.Tensor) -> Iterator[torch.Tensor]:
-        device_module = getattr(torch, self._tensor.device.type)
-        with self._buffers.bounce_buffer() as buffer, device_module.stream(self._stream):
+        device = self._tensor.device
+        module = getattr(torch, device.type)
+        # A library thread starts on device 0, where it must not create a context.
+        with (
+            module.device(device),
+            module.stream(self._stream),
+            self._buffers.bounce_buffer() as buffer,
+        ):
             yield buffer[: host.nbytes].view(host.dtype).view(host.shape)

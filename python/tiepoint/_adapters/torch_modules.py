@@ -75,8 +75,13 @@ class Modules(Model):
                     self.buffers.add(name)
             if stage.flat:
                 self.flat_slots |= stage.flat.slots
-            for prefix, module in transformers_models.among(stage.submodules):
-                self.class_ties |= transformers_models.class_ties(module, stage.plain_name(prefix))
+            # Inner models first, since the outer one knows what became of their ties.
+            for prefix, module in reversed(transformers_models.among(stage.submodules)):
+                name = stage.plain_name(prefix)
+                self.class_ties |= transformers_models.class_ties(module, name)
+                self.untied_on_purpose |= transformers_models.given_up(
+                    module, name, self.class_ties
+                )
         roots = [stage.unwrapped() for stage in self._stages]
         same_class = len({type(root).__name__ for root in roots}) == 1
         self.root = roots[0] if same_class else None

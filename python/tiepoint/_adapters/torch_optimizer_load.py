@@ -162,7 +162,13 @@ class OptimizerLoad:
         """Optimizer.load_state_dict would cast state to its parameter's dtype, so only an optimizer
         that has changed it gets that call."""
         local = self._optimizer.local
-        local.load_state_dict(torch.optim.Optimizer.state_dict(local) | shared)
+        numbers = {id(p): number for number, p in enumerate(self._optimizer.local_parameters)}
+        state = {numbers.get(id(key), key): value for key, value in local.state.items()}
+        groups = [
+            group | {"params": [numbers[id(parameter)] for parameter in group["params"]]}
+            for group in local.param_groups
+        ]
+        local.load_state_dict({"state": state, "param_groups": groups} | shared)
 
     def drop(self, dropped: list[torch.Tensor], kept: torch.Tensor) -> None:
         """Follows the model, in which the `dropped` parameters have become `kept`."""

@@ -144,6 +144,11 @@ def encode(
 def _state_of(optimizer: Optimizer) -> tuple[dict[int, Any], dict[str, Any]]:
     """The state of each parameter, by id, and whatever else the optimizer keeps."""
     state_dict = optimizer.local.state_dict()
+    if not all(key in state_dict for key in _STANDARD_KEYS):
+        raise UsageError(
+            f"the state_dict() of {type(optimizer.local).__name__} is not laid out as PyTorch's; "
+            "give that optimizer in extra="
+        )
     indices = [index for group in state_dict["param_groups"] for index in group["params"]]
     ids = dict(zip(indices, map(id, optimizer.local_parameters), strict=True))
     shared = {key: value for key, value in state_dict.items() if key not in _STANDARD_KEYS}

@@ -48,6 +48,16 @@ def class_ties(model: Any, prefix: str) -> dict[str, str]:
     return {prefix + target: prefix + source for target, source in ties.items()}
 
 
+def given_up(model: Any, prefix: str, ties: dict[str, str]) -> set[str]:
+    """The names that the model has stopped tying, as it does for Flan-T5's head."""
+    in_effect = getattr(model, "all_tied_weights_keys", None)
+    if in_effect is None:
+        return set()
+    return {
+        name for name in ties if name.startswith(prefix) and name[len(prefix) :] not in in_effect
+    }
+
+
 def attached_files(model: Any, weights: dict[str, Any], *, untied: bool) -> dict[str, bytes]:
     """The configs as save_pretrained would write them. The model is left as it is."""
     config = copy.deepcopy(model.config)
