@@ -28,4 +28,6 @@ cc_library(
         "@system//:absl",
         "@system//:grpc",
     ],
+    # libtiepoint.so keeps what nothing in it calls.
+    alwayslink = True,
 )

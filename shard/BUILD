@@ -31,6 +31,8 @@ cc_library(
         "@system//:isal",
         "@system//:protobuf",
     ],
+    # libtiepoint.so keeps what nothing in it calls.
+    alwayslink = True,
 )
 
 gtest(

@@ -188,6 +188,19 @@ TEST_F(LoadTest, ACopiedFolderStandsAloneWithoutAServer) {
   EXPECT_THAT(NamesIn(elsewhere.path()), ElementsAre("renamed"));
 }
 
+TEST_F(LoadTest, ALoneReaderJudgesNamesAsAJobDoes) {
+  const Whole w = Make("w", {4});
+  ASSERT_OK(SaveWhole("a", {w, Make("other", {2})}));
+  const Checkpoint checkpoint = Must(Client().Open("a"));
+  Holding rank(Holding::kDestination);
+  rank.Add(w);
+  EXPECT_THAT(checkpoint.Load(rank.state), Fails(ErrorKind::kLayout, "other"));
+  EXPECT_TRUE(rank.IsUntouched());
+  EXPECT_THAT(Must(checkpoint.Load(rank.state, {.strict = false})).unexpected,
+              ElementsAre(TensorName{"", "other"}));
+  EXPECT_TRUE(rank.IsLoaded());
+}
+
 TEST_F(LoadTest, AnOpenCheckpointThatIsReplacedGivesNotFoundAndNoMixedBytes) {
   for (const Transport transport : {Transport::kAuto, Transport::kGrpc}) {
     job_options_.connect.transport = transport;

@@ -1,7 +1,6 @@
 # For the tarball. cc_shared_library would drop the system libraries, which have no sources.
 cc_binary(
     name = "libtiepoint.so",
-    features = ["legacy_whole_archive"],
     linkopts = [
         "-Wl,-soname,libtiepoint.so",
         "-Wl,--no-undefined",
