@@ -16,6 +16,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error::tiepoint.CheckpointWarning")
+
+
 class Daemon(NamedTuple):
     address: str
     root: Path
