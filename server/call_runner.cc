@@ -15,6 +15,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "shard/errors.h"
 #include "shard/limits.h"
@@ -93,6 +94,7 @@ void CallRunner::Run(Call& call) {
   const std::vector<Arrival> arrivals = call.TakeArrivals();
   if (arrivals.empty()) return;
   const absl::Time start = absl::Now();
+  planning_ = absl::ZeroDuration();
   v1::Verdict verdict;
   const absl::Status status = Decide(call, arrivals, verdict);
   *verdict.mutable_status() = ToProto(status);
@@ -105,8 +107,8 @@ void CallRunner::Run(Call& call) {
 
   LOG_IF(INFO, options_.log_saves)
       << (status.ok() ? "saved " : "did not save ") << Quote(run_.Path(request.save().name()))
-      << " from " << arrivals.size() << " ranks in "
-      << absl::Trunc(absl::Now() - start, absl::Milliseconds(1)) << ": "
+      << absl::StrFormat(" from %d ranks in %.3f s (planned in %.6f s): ", arrivals.size(),
+                         absl::ToDoubleSeconds(absl::Now() - start), absl::ToDoubleSeconds(planning_))
       << (status.ok() ? FormatBytes(bytes) : std::string(status.message()));
   if (const absl::Status emptied = run_.EmptyTrash(); !emptied.ok() && status.ok()) {
     LOG(WARNING) << "could not empty the trash: " << emptied.message();
@@ -138,7 +140,9 @@ absl::StatusOr<v1::Checkpoint> CallRunner::Save(Call& call, const std::vector<Ar
   const int world_size = static_cast<int>(arrivals.size());
   TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_PLANNING));
   TP_ASSIGN_OR_RETURN(const v1::Save save, JoinSaveOptions(arrivals));
+  const absl::Time start = absl::Now();
   TP_RETURN_IF_ERROR(Plan(arrivals, save.max_file_size()));
+  planning_ = absl::Now() - start;
   TP_ASSIGN_OR_RETURN(v1::Value values, MergeRankValues(arrivals));
   const auto& [merge, files] = *plan_;
 

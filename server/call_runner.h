@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "server/call.h"
 #include "server/options.h"
 #include "server/window.h"
@@ -47,6 +48,7 @@ class CallRunner {
   std::shared_ptr<const SavePlan> plan_;
   std::vector<std::shared_ptr<const std::string>> planned_layouts_;
   int64_t planned_file_size_ = 0;
+  absl::Duration planning_;  // of the call under way, for the log
 };
 
 }  // namespace tiepoint

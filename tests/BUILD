@@ -5,12 +5,14 @@ gtest(
     name = "service_test",
     size = "medium",
     srcs = [
+        "format_test.cc",
         "geometry_test.cc",
         "jobs_test.cc",
         "state_test.cc",
         "storage_faults_test.cc",
         "ties_test.cc",
     ],
+    data = glob(["formats/**"]),
     deps = ["//tests/support:service"],
 )
 

@@ -10,7 +10,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 
 
 def assert_same(actual, expected):

@@ -1,0 +1,1 @@
+"""The benchmarks. `./dev bench` runs them, and docs/performance.md describes them."""

@@ -1,0 +1,67 @@
+"""Runs the benchmarks, each beside its peer and its physical limit."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from bench import machine, native, report, shapes
+from bench.results import Row
+from bench.settings import Settings
+
+_NATIVE = {"mpi": native.save_mpi, "plan": native.plan}
+# Functions of bench/rows.py.
+_TORCH = ("save", "columns", "stall", "load", "small", "adam", "training", "large", "soak")
+
+
+def _run_ranks(group: str, settings: Settings) -> list[Row]:
+    """In new processes with a new daemon, so that first runs and peaks of memory are its own."""
+    with machine.daemon(settings.folder / "daemon") as daemon:
+        exchange = settings.folder / "exchange.pickle"
+        exchange.write_bytes(pickle.dumps((group, settings, daemon)))
+        launcher = ["torchrun", "--standalone", "--local-addr=127.0.0.1"]
+        subprocess.run(
+            [*launcher, f"--nproc-per-node={shapes.RANKS}", "-m", "bench.rows", exchange],
+            env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+            stdout=sys.stderr,
+            check=True,
+        )
+        rows: list[Row] = pickle.loads(exchange.read_bytes())
+        return rows
+
+
+def main() -> None:
+    groups = [*_TORCH, *_NATIVE]
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print the rows as JSON")
+    parser.add_argument("--size", type=float, default=1, help="1 is 2.47 GB (default: 1)")
+    parser.add_argument("--runs", type=int, default=5, help="after a warm-up (default: 5)")
+    parser.add_argument("--only", nargs="+", choices=groups, default=groups, help="groups of rows")
+    parser.add_argument("--no-peers", action="store_true", help="time only us and the limits")
+    parser.add_argument("--folder", type=Path, help="where to write (default: out/)")
+    parser.add_argument("--chart", type=Path, help="draw a chart into this .svg or .png file")
+    options = parser.parse_args()
+    if options.size <= 0 or options.runs < 1:
+        parser.error("--size and --runs must be positive")
+
+    parent = (options.folder or machine.PROGRAMS.parent / "out").resolve()
+    parent.mkdir(parents=True, exist_ok=True)
+    rows: list[Row] = []
+    for group in options.only:
+        print(f"measuring {group}", file=sys.stderr)
+        with tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as folder:
+            settings = Settings(Path(folder), options.size, options.runs, not options.no_peers)
+            rows += _NATIVE[group](settings) if group in _NATIVE else _run_ranks(group, settings)
+        os.sync()
+    print(report.as_json(rows) if options.json else report.table(rows))
+    if options.chart:
+        report.draw(rows, options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""The programs that the benchmarks run, and what /proc says of a process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+PROGRAMS = Path(__file__).resolve().parents[1] / "bazel-bin"
+
+
+def output(*command: object) -> str:
+    words = [str(word) for word in command]
+    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@dataclasses.dataclass
+class Daemon:
+    url: str
+    pid: int
+    log: Path
+
+
+@contextlib.contextmanager
+def daemon(root: Path) -> Iterator[Daemon]:
+    root.mkdir(exist_ok=True)
+    log = root / "daemon.log"
+    command = [PROGRAMS / "server/tiepointd", f"--root={root}", "--listen=127.0.0.1:0"]
+    with (
+        log.open("w") as stderr,
+        subprocess.Popen(map(str, command), stdout=subprocess.PIPE, stderr=stderr, text=True) as process,
+    ):
+        try:
+            assert process.stdout is not None
+            yield Daemon("grpc://" + process.stdout.readline().split()[-1], process.pid, log)
+        finally:
+            process.terminate()
+
+
+def status(pid: int, field: str) -> int:
+    """A number from /proc/PID/status. Sizes are in KiB."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field + ":"))
+
+
+def peak_mib(pid: int) -> int:
+    return status(pid, "VmHWM") // 1024
+
+
+def reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def usage(pid: int) -> dict[str, int]:
+    return {
+        "private MiB": status(pid, "RssAnon") // 1024,
+        "shared MiB": status(pid, "RssShmem") // 1024,
+        "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
+        "threads": status(pid, "Threads"),
+    }
+
+
+def each_file(folder: Path) -> Iterator[int]:
+    """Opens the folder and all in it, one at a time."""
+    for path in [folder, *folder.rglob("*")]:
+        descriptor = os.open(path, os.O_RDONLY)
+        yield descriptor
+        os.close(descriptor)

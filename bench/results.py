@@ -1,0 +1,67 @@
+"""What the benchmarks measure, and the targets that they are held against."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+from typing import Any
+
+# Seconds for each run, the first of which is the warm-up.
+Times = list[float]
+
+
+def median(times: Times) -> float:
+    return statistics.median(times[1:] or times)
+
+
+def fastest(*candidates: Times) -> Times:
+    return min(candidates, key=median)
+
+
+@dataclasses.dataclass
+class Row:
+    name: str
+    ours: Times
+    peer: Times = dataclasses.field(default_factory=list)
+    limit: Times = dataclasses.field(default_factory=list)
+    other_peers: dict[str, Times] = dataclasses.field(default_factory=dict)
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def speedup(self) -> float | None:
+        return median(self.peer) / median(self.ours) if self.peer else None
+
+    def over_limit(self) -> float | None:
+        return median(self.ours) / median(self.limit) if self.limit else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    speedup: float | None = None
+    over_limit: float | None = None
+
+    def met(self, row: Row) -> bool | None:
+        """None if the run lacks what it takes to tell."""
+        speedup, over_limit = row.speedup(), row.over_limit()
+        if self.over_limit and over_limit and over_limit > self.over_limit:
+            return False
+        if self.speedup is None:
+            return True
+        if speedup is None:
+            return None
+        # A fast peer can put the target past the limit. Then being close to the limit meets it.
+        if over_limit and speedup * over_limit < self.speedup:
+            return over_limit <= 1.2 or speedup >= self.speedup
+        return speedup >= self.speedup
+
+
+TARGETS = {
+    "save_mpi": Target(over_limit=1.5),
+    "save_unified": Target(10, 1.3),
+    "save_unified_columns": Target(15),
+    "save_vs_sharded": Target(2),
+    "save_grpc": Target(5, 1.25),
+    "async_stall": Target(2.5),
+    "load": Target(3),
+    "load_reshard": Target(2),
+    "plan": Target(10),
+}

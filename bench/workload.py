@@ -1,0 +1,89 @@
+"""The workloads as DTensors, and the checks of what became of them."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from bench.shapes import EMBEDDING, HEAD, Shapes
+
+State = dict[str, Any]
+ROWS, COLUMNS = 0, -1
+
+
+def _local_shape(shape: tuple[int, ...], axis: int, mesh: DeviceMesh) -> list[int]:
+    local = list(shape)
+    local[axis] //= mesh.size()
+    return local
+
+
+def _random(count: int) -> torch.Tensor:
+    """Random bits, but for one of the exponent, so that all values are finite."""
+    words = torch.empty(math.ceil(count / 4), dtype=torch.int64).random_()
+    return words.view(torch.int16)[:count].bitwise_and_(~0x4000).view(torch.bfloat16)
+
+
+def _distributed(local: torch.Tensor, axis: int, mesh: DeviceMesh) -> DTensor:
+    return DTensor.from_local(local, mesh, [Shard(axis % local.dim())], run_check=False)
+
+
+def sharded(shapes: Shapes, axis: int, mesh: DeviceMesh) -> State:
+    state = {}
+    for name, shape in shapes.items():
+        local = _local_shape(shape, axis, mesh)
+        state[name] = _distributed(_random(math.prod(local)).view(local), axis, mesh)
+    return state
+
+
+def overlapping(shapes: Shapes, mesh: DeviceMesh) -> State:
+    """Row shards of a model that is larger than memory, as different views of one buffer."""
+    local_shapes = {name: _local_shape(shape, ROWS, mesh) for name, shape in shapes.items()}
+    span = max(map(math.prod, local_shapes.values()))
+    buffer = _random(span + 32 * len(shapes))
+    state, start = {}, 0
+    for number, (name, local) in enumerate(local_shapes.items()):
+        count = math.prod(local)
+        if start + count > span:
+            start = 0
+        # Shifted by the number, so that no two are the same view, which would tie them.
+        view = buffer[start + 32 * number :][:count].view(local)
+        state[name] = _distributed(view, ROWS, mesh)
+        start += count
+    return state
+
+
+def with_head(state: State) -> State:
+    """The peers get the state without it, as they would write a tied tensor twice."""
+    return state | {HEAD: state[EMBEDDING]} if EMBEDDING in state else state
+
+
+def with_adam(state: State) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+    module = torch.nn.ParameterList(state.values())
+    optimizer = torch.optim.Adam(module.parameters())
+    for parameter in module.parameters():
+        parameter.grad = parameter.detach().clone()
+    optimizer.step()
+    optimizer.zero_grad()
+    return module, optimizer
+
+
+def check_file(folder: Path, state: State) -> None:
+    """The safetensors library must find this rank's shards in the folder's files."""
+    unseen = set(state)
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
+            for name in unseen.intersection(file.keys()):
+                tensor = state[name]
+                mesh, axis = tensor.device_mesh, tensor.placements[0].dim
+                stored = file.get_tensor(name).chunk(mesh.size(), axis)[mesh.get_rank()]
+                if not torch.equal(stored.view(torch.int16), tensor.to_local().view(torch.int16)):
+                    raise AssertionError(f"{name} differs from {path}")
+                unseen.remove(name)
+    if unseen:
+        raise AssertionError(f"{folder} lacks {sorted(unseen)[:3]}")

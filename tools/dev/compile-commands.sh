@@ -1,0 +1,10 @@
+# shellcheck shell=bash
+use_build
+# The generated headers must exist.
+build //proto:all
+quiet=(--ui_event_filters=-info --noshow_progress)
+execution_root=$(bazel info "${quiet[@]}" execution_root)
+bazel aquery "${quiet[@]}" --output=jsonproto --noinclude_artifacts \
+  'mnemonic(CppCompile, deps(//... - attr(tags, manual, //...)))' |
+  "$BUILD_ENV/bin/python" -E "$ROOT/tools/compile_commands.py" "$execution_root" "$ROOT" "$BUILD_ENV" \
+    >"$ROOT/compile_commands.json"

@@ -1,0 +1,27 @@
+# shellcheck shell=bash
+[[ $# == 0 || $* == --fix ]] || die "usage: ./dev lint [--fix]"
+FIX=$#
+use_python
+use_lint
+cd "$ROOT" || exit
+tracked() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
+
+if ((FIX)); then
+  tracked '*.cc' '*.h' | xargs -0 clang-format -i
+  tracked '*BUILD' '*WORKSPACE' '*.bzl' | xargs -0 buildifier
+  buf format --write proto
+fi
+tracked '*.cc' '*.h' | xargs -0 clang-format --dry-run --Werror
+# The native C++ rules are used on purpose: see tools/bazel/stand_ins/README.md.
+tracked '*BUILD' '*WORKSPACE' '*.bzl' |
+  xargs -0 buildifier --mode=check --lint=warn \
+    --warnings=-native-cc-binary,-native-cc-library,-native-cc-test,-native-cc-toolchain,-native-cc-toolchain-suite
+buf format --diff --exit-code proto
+buf lint proto
+tracked dev .ci/run '*.sh' | xargs -0 shellcheck --external-sources
+# shellcheck source=tools/lint/python.sh
+source tools/lint/python.sh
+
+./dev compile-commands
+tracked '*.cc' | xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p .
+echo "lint: clean"
