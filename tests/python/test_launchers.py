@@ -62,6 +62,16 @@ def test_torchrun_without_a_process_group(target):
     assert_both_jobs_committed(target, 2)
 
 
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_rank_fails_the_other_and_the_restart_commits(folder, tmp_path, victim):
+    torchrun(2, "--max-restarts=1", JOBS / "dying_job.py", folder, victim, tmp_path)
+    (report,) = tmp_path.glob("*Error")
+    # With rank 0, the coordinator is gone.
+    lost_coordinator = ("UnavailableError", "OutcomeUnknownError")
+    assert report.name in (("AbortedError",) if victim else lost_coordinator)
+    assert tiepoint.open(folder).load("step-20").model["w"].tolist() == [1, 1, 1, 1]
+
+
 def test_accelerate_launch_with_a_plain_module_around_roberta(folder):
     environment = os.environ | {"PYTHONPATH": f"{JOBS.parent}:{os.environ['PYTHONPATH']}"}
     # --multi_gpu only selects the launcher that starts several processes; the job asks for the CPU.
