@@ -53,8 +53,8 @@ std::string_view LabelOf(const absl::Status& status) {
 }  // namespace
 
 void Raise(const absl::Status& status) {
-  const nb::object type = nb::getattr(nb::module_::import_("tiepoint._errors"),
-                                      nb::cast(LabelOf(status)));
+  const nb::object type =
+      nb::getattr(nb::module_::import_("tiepoint._errors"), nb::cast(LabelOf(status)));
   // A message may quote a damaged file, or a path in any encoding.
   const nb::bytes message(status.message().data(), status.message().size());
   PyErr_SetObject(type.ptr(), message.attr("decode")("utf-8", "backslashreplace").ptr());

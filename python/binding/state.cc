@@ -45,8 +45,8 @@ class PythonMemory final : public IndirectMemory {
     char* data = const_cast<char*>(reinterpret_cast<const char*>(bytes.data()));
     const nb::gil_scoped_acquire held;
     try {
-      const nb::object buffer =
-          nb::steal(PyMemoryView_FromMemory(data, static_cast<Py_ssize_t>(bytes.size()), kWritable));
+      const nb::object buffer = nb::steal(
+          PyMemoryView_FromMemory(data, static_cast<Py_ssize_t>(bytes.size()), kWritable));
       if (!buffer.is_valid()) throw nb::python_error();
       const nb::object failure = object_.attr(method)(byte_offset, buffer);
       if (failure.is_none()) return absl::OkStatus();
@@ -120,9 +120,10 @@ void BindState(nb::module_& module) {
   nb::class_<State>(module, "State")
       .def(nb::init<>())
       .def("add_tensor", &AddTensor)
-      .def("add_part", [](State& state, const std::string& part, std::string file_stem) {
-        PartOf(state, part).file_stem = std::move(file_stem);
-      })
+      .def("add_part",
+           [](State& state, const std::string& part, std::string file_stem) {
+             PartOf(state, part).file_stem = std::move(file_stem);
+           })
       .def("add_tie",
            [](State& state, const std::string& part, std::vector<std::string> names, int claim) {
              PartOf(state, part)

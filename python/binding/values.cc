@@ -23,9 +23,8 @@ Value ValueFromMarked(const nb::tuple& node) {
   const auto mark = nb::cast<std::string>(node[0]);
   if (mark == "tensor") return Value::TensorRef(nb::cast<std::string>(node[1]));
   if (mark == "tagged") return ValueFromTree(node[2]).WithTag(nb::cast<std::string>(node[1]));
-  return Value::PerRank(
-      nb::cast<Value::Key>(node[1]), ValueFromTree(node[2]),
-      nb::cast<bool>(node[3]) ? Value::OnResize::kKeep : Value::OnResize::kError);
+  return Value::PerRank(nb::cast<Value::Key>(node[1]), ValueFromTree(node[2]),
+                        nb::cast<bool>(node[3]) ? Value::OnResize::kKeep : Value::OnResize::kError);
 }
 
 nb::object UntaggedTree(const Value& value) {
@@ -53,7 +52,8 @@ nb::object UntaggedTree(const Value& value) {
     }
     case Value::Kind::kDict: {
       const nb::dict entries;
-      for (const auto& [key, entry] : value.entries()) entries[nb::cast(key)] = TreeFromValue(entry);
+      for (const auto& [key, entry] : value.entries())
+        entries[nb::cast(key)] = TreeFromValue(entry);
       return entries;
     }
     case Value::Kind::kPerRank: {

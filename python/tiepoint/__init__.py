@@ -53,7 +53,7 @@ __all__ = [
     "open",
 ]
 
-# Tracebacks and help() show the public names.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
-del _name
+# Tracebacks show the public names.
+for _class in (Error, CheckpointWarning, *Error.__subclasses__()):
+    _class.__module__ = __name__
+del _class

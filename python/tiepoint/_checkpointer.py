@@ -249,7 +249,7 @@ class Checkpointer(Run):
                 request,
                 self._rank,
                 self._buffers,
-                lambda *arguments: native.load(*arguments, limit),
+                lambda opened, state, is_strict: native.load(opened, state, is_strict, limit),
                 self._preparing,
             )
 

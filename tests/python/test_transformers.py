@@ -8,13 +8,18 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import tiepoint
 from checks import assert_same, on_disk, weights
-from models import FAMILIES, from_pretrained, logits, tiny
+from models import FAMILIES, from_pretrained, logits, tiny, train
 from ranks import in_processes, on_threads
 
 
@@ -35,8 +40,8 @@ def shard(model):
     return model
 
 
-def with_lora(model):
-    torch.manual_seed(3)
+def with_lora(model, seed=3):
+    torch.manual_seed(seed)
     config = peft.LoraConfig(
         r=2, target_modules=["q_proj", "v_proj"], modules_to_save=["norm"], init_lora_weights=False
     )
@@ -75,6 +80,56 @@ def test_from_pretrained_opens_what_four_fsdp2_ranks_saved(from_fsdp2, family):
     assert sorted(tie[0] for tie in info.ties) == KEPT_NAMES[family]
     assert not {alias for tie in info.ties for alias in tie[1:]} & on_disk(info).keys()
     assert config_of(info)["architectures"] == [type(original).__name__]
+
+
+def checkpointed_in_mixed_precision(seed):
+    model, policy = tiny("llama", seed), MixedPrecisionPolicy(torch.bfloat16)
+    apply_activation_checkpointing(model, check_fn=lambda m: isinstance(m, LlamaDecoderLayer))
+    mesh = init_device_mesh("cpu", (4,))
+    for layer in model.model.layers:
+        fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=2)
+    return fully_shard(model, mesh=mesh, mp_policy=policy)
+
+
+def with_a_tensor_parallel_tie(seed):
+    model = tiny("llama", seed, vocab_size=40)
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    plan = {
+        "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
+        "lm_head": ColwiseParallel(output_layouts=Replicate()),
+    }
+    parallelize_module(model, mesh["tensor"], plan).tie_weights()
+    return fully_shard(model, mesh=mesh["data"])
+
+
+def adapter_under_fsdp1(seed):
+    return FullyShardedDataParallel(
+        with_lora(tiny("llama"), seed), device_id=torch.device("cpu"), use_orig_params=True
+    )
+
+
+def resume_wrapped_models(folder):
+    with tiepoint.Checkpointer(folder) as ckpt:
+        for make in (
+            checkpointed_in_mixed_precision,
+            with_a_tensor_parallel_tie,
+            adapter_under_fsdp1,
+        ):
+            model, resumed = make(0), make(1)
+            optimizer, fresh = (torch.optim.AdamW(m.parameters()) for m in (model, resumed))
+            train(model, optimizer, range(2), ckpt.rank // 2)
+            ckpt.save(make.__name__, model, optimizer=optimizer)
+            ckpt.load(make.__name__, resumed, optimizer=fresh)
+            train(model, optimizer, [2], ckpt.rank // 2)
+            train(resumed, fresh, [2], ckpt.rank // 2)
+            assert_same(logits(resumed), logits(model), make.__name__)
+
+
+def test_models_under_several_wrappers_resume_and_open(folder):
+    in_processes(4, resume_wrapped_models, folder)
+    for make in (checkpointed_in_mixed_precision, with_a_tensor_parallel_tie):
+        from_pretrained(transformers.AutoModelForCausalLM, folder / make.__name__)
+    assert (folder / "adapter_under_fsdp1" / "adapter_model.safetensors").exists()
 
 
 def test_the_configs_are_those_that_save_pretrained_writes(ckpt, tmp_path):
