@@ -32,6 +32,7 @@ pkg_config(
         "gtest": ["gmock_main"],
         "isal": ["libisal"],
         "mpi": ["ompi-c"],
+        "prometheus": ["prometheus-cpp-pull"],
         "protobuf": ["protobuf"],
     },
 )

@@ -55,8 +55,9 @@ absl::StatusOr<absl::Duration> TimeMemcpy(int64_t bytes, int threads) {
 }
 
 class Sink final : public v1::WriterService::Service {
-  grpc::Status Transfer(grpc::ServerContext* /*context*/,
-                        grpc::ServerReaderWriter<v1::TransferResponse, v1::TransferRequest>* stream) override {
+  grpc::Status Transfer(
+      grpc::ServerContext* /*context*/,
+      grpc::ServerReaderWriter<v1::TransferResponse, v1::TransferRequest>* stream) override {
     for (v1::TransferRequest request; stream->Read(&request);) {
     }
     return grpc::Status::OK;
@@ -82,7 +83,8 @@ absl::Status SendAll(const Connection& connection, std::string_view bytes) {
   const auto stream = v1::WriterService::Stub(connection.channel()).Transfer(&context);
   v1::TransferRequest request;
   for (size_t at = 0; at < bytes.size(); at += kChunk) {
-    request.mutable_answer()->set_payload(absl::MakeCordFromExternal(bytes.substr(at, kChunk), [] {}));
+    request.mutable_answer()->set_payload(
+        absl::MakeCordFromExternal(bytes.substr(at, kChunk), [] {}));
     stream->Write(request);
   }
   stream->WritesDone();
@@ -96,14 +98,17 @@ absl::StatusOr<absl::Duration> TimeGrpc(int64_t bytes, int streams) {
   if (fork() == 0) RunSink(ends[1]);
   close(ends[1]);
   Address address{"127.0.0.1"};
-  if (read(ends[0], &address.port, sizeof(address.port)) <= 0) return absl::InternalError("no sink");
+  if (read(ends[0], &address.port, sizeof(address.port)) <= 0)
+    return absl::InternalError("no sink");
   TP_ASSIGN_OR_RETURN(const Connection first, Connection::To(address, "the sink", {}));
   std::vector<Connection> connections(streams);
   for (Connection& connection : connections) connection = first.Separate();
   TP_ASSIGN_OR_RETURN(const Mapping memory, Touched(bytes));
   const std::string_view all(reinterpret_cast<const char*>(memory.bytes().data()), bytes);
   const auto send = [&](int64_t share) {
-    return ParallelFor(streams, streams, [&](size_t i, int) { return SendAll(connections[i], all.substr(i * share, share)); });
+    return ParallelFor(streams, streams, [&](size_t i, int) {
+      return SendAll(connections[i], all.substr(i * share, share));
+    });
   };
   // Until the connections' flow control has opened up.
   TP_RETURN_IF_ERROR(send(bytes / streams / 8));
@@ -127,7 +132,8 @@ absl::StatusOr<absl::Duration> Measure(std::string_view what) {
 
 int main(int argc, char** argv) {
   const std::vector<char*> words = absl::ParseCommandLine(argc, argv);
-  const absl::StatusOr<absl::Duration> time = tiepoint::bench::Measure(words.size() == 2 ? words[1] : "");
+  const absl::StatusOr<absl::Duration> time =
+      tiepoint::bench::Measure(words.size() == 2 ? words[1] : "");
   if (!time.ok()) {
     std::cerr << time.status() << '\n';
     return 1;

@@ -31,7 +31,9 @@ def daemon(root: Path) -> Iterator[Daemon]:
     command = [PROGRAMS / "server/tiepointd", f"--root={root}", "--listen=127.0.0.1:0"]
     with (
         log.open("w") as stderr,
-        subprocess.Popen(map(str, command), stdout=subprocess.PIPE, stderr=stderr, text=True) as process,
+        subprocess.Popen(
+            map(str, command), stdout=subprocess.PIPE, stderr=stderr, text=True
+        ) as process,
     ):
         try:
             assert process.stdout is not None

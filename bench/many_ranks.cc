@@ -33,14 +33,16 @@ constexpr int64_t kColumns = 4;
 void RunRank(int rank, std::barrier<>& all) {
   const int ranks = absl::GetFlag(FLAGS_ranks);
   const int tensors = absl::GetFlag(FLAGS_tensors);
-  const auto checkpointer = Checkpointer::Join(absl::GetFlag(FLAGS_target), {.rank = rank, .world_size = ranks, .keep_last = 1});
+  const auto checkpointer = Checkpointer::Join(absl::GetFlag(FLAGS_target),
+                                               {.rank = rank, .world_size = ranks, .keep_last = 1});
   QCHECK_OK(checkpointer);
   const std::vector<int32_t> memory(tensors * kColumns, rank);
   for (int layout = 0; layout < absl::GetFlag(FLAGS_layouts); ++layout) {
     State state;
     for (int i = 0; i < tensors; ++i) {
       state.model.Add(absl::StrCat("model", layout, ".layers.", i, ".mlp.weight"),
-                      Tensor::Shard(DType::kI32, {ranks, kColumns}, {{rank, 0}, {1, kColumns}}, &memory[i * kColumns]));
+                      Tensor::Shard(DType::kI32, {ranks, kColumns}, {{rank, 0}, {1, kColumns}},
+                                    &memory[i * kColumns]));
     }
     for (const char* name : {"new", "repeated"}) {
       all.arrive_and_wait();
@@ -54,7 +56,8 @@ void RunRank(int rank, std::barrier<>& all) {
   QCHECK_OK(checkpoint);
   std::vector<int32_t> whole(ranks * kColumns);
   State last;
-  last.model.Add(checkpoint->tensors().back().name, Tensor::Whole(DType::kI32, {ranks, kColumns}, whole.data()));
+  last.model.Add(checkpoint->tensors().back().name,
+                 Tensor::Whole(DType::kI32, {ranks, kColumns}, whole.data()));
   QCHECK_OK(checkpoint->Read(last));
   for (int64_t i = 0; i < std::ssize(whole); ++i) QCHECK_EQ(whole[i], i / kColumns);
 }

@@ -43,7 +43,8 @@ State Rows(int rank, int ranks, bool fill, Buffers& buffers) {
     const int64_t count = (rows * (rank + 1) / ranks) - first;
     std::vector<uint64_t>& buffer = buffers.emplace_back(((count * columns) + 3) / 4);
     if (fill) std::ranges::generate(buffer, std::ref(random));
-    state.model.Add(name, Tensor::Shard(DType::kBF16, {rows, columns}, {{first, 0}, {count, columns}}, buffer.data()));
+    state.model.Add(name, Tensor::Shard(DType::kBF16, {rows, columns},
+                                        {{first, 0}, {count, columns}}, buffer.data()));
   }
   return state;
 }
@@ -64,7 +65,8 @@ absl::Status PrintLimits(int64_t bytes) {
 absl::Status Run(int rank, int ranks) {
   Buffers buffers;
   const State state = Rows(rank, ranks, /*fill=*/true, buffers);
-  TP_ASSIGN_OR_RETURN(const auto checkpointer, mpi::Join(MPI_COMM_WORLD, absl::GetFlag(FLAGS_target)));
+  TP_ASSIGN_OR_RETURN(const auto checkpointer,
+                      mpi::Join(MPI_COMM_WORLD, absl::GetFlag(FLAGS_target)));
   for (int left = absl::GetFlag(FLAGS_runs); left > 0; --left) {
     // As a barrier. MPI's own would spin on the cores that are being measured.
     TP_RETURN_IF_ERROR(checkpointer->Latest().status());
@@ -73,7 +75,8 @@ absl::Status Run(int rank, int ranks) {
     if (rank == 0) std::cout << absl::ToDoubleSeconds(absl::Now() - start);
     if (left == 1) {
       Buffers loaded;
-      TP_RETURN_IF_ERROR(checkpointer->Load("timed", Rows(rank, ranks, /*fill=*/false, loaded)).status());
+      TP_RETURN_IF_ERROR(
+          checkpointer->Load("timed", Rows(rank, ranks, /*fill=*/false, loaded)).status());
       if (loaded != buffers) return absl::DataLossError("the bytes came back changed");
     }
     if (rank != 0) continue;

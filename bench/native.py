@@ -80,7 +80,10 @@ def _time_dcp_planner(ranks: int) -> float:
         chunk = metadata.ChunkStorageMetadata(torch.Size([rank, 0]), row)
         data = planner.TensorWriteData(chunk, properties, whole)
         shard = planner.WriteItemType.SHARD
-        items = [planner.WriteItem(metadata.MetadataIndex(name, chunk.offsets), shard, tensor_data=data) for name in names]
+        items = [
+            planner.WriteItem(metadata.MetadataIndex(name, chunk.offsets), shard, tensor_data=data)
+            for name in names
+        ]
         plans.append(SavePlan(items, planner_data={}))
     start = time.monotonic()
     DefaultSavePlanner().create_global_plan(plans)

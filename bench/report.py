@@ -45,7 +45,9 @@ def table(rows: list[Row]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     lines = [
-        "| " + " | ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)) + " |"
+        "| "
+        + " | ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True))
+        + " |"
         for line in cells
     ]
     return "\n".join([*lines, "", *notes])
@@ -54,7 +56,9 @@ def table(rows: list[Row]) -> str:
 def as_json(rows: list[Row]) -> str:
     def summary(row: Row) -> dict[str, object]:
         runs = dataclasses.asdict(row)
-        medians = {key: median(runs[key]) if runs[key] else None for key in ("ours", "peer", "limit")}
+        medians = {
+            key: median(runs[key]) if runs[key] else None for key in ("ours", "peer", "limit")
+        }
         return {"name": runs.pop("name"), **medians, "details": runs.pop("details"), "runs": runs}
 
     return json.dumps([summary(row) for row in rows], indent=1)
@@ -69,7 +73,11 @@ def draw(rows: list[Row], path: Path) -> None:
     rows = [row for row in rows if row.name in TARGETS and row.peer and row.limit]
     figure = Figure(figsize=(8, 0.75 * len(rows) + 1), layout="constrained")
     axes = figure.subplots()
-    series = [("peer", "PyTorch DCP", "#c9772b"), ("ours", "Tiepoint", "#1f5fa8"), ("limit", "Limit", "#9a9a9a")]
+    series = [
+        ("peer", "PyTorch DCP", "#c9772b"),
+        ("ours", "Tiepoint", "#1f5fa8"),
+        ("limit", "Limit", "#9a9a9a"),
+    ]
     for place, (key, label, colour) in enumerate(series):
         positions = [index + 0.28 * (place - 1) for index in range(len(rows))]
         seconds = [median(getattr(row, key)) for row in rows]

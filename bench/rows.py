@@ -29,7 +29,9 @@ _STREAMS = (1, 4)
 
 
 class Groups:
-    def __init__(self, settings: Settings, daemon: machine.Daemon, exits: contextlib.ExitStack) -> None:
+    def __init__(
+        self, settings: Settings, daemon: machine.Daemon, exits: contextlib.ExitStack
+    ) -> None:
         self._settings, self._daemon, self._exits = settings, daemon, exits
         self._mesh = init_device_mesh("cpu", (shapes.RANKS,))
         self._shapes = shapes.llama(settings.size)
@@ -59,7 +61,13 @@ class Groups:
         return [
             Row("save_unified", times["ours"], times["unified"], disk, details=self._memory()),
             Row("save_embedded", times["embedded"], times["unified"], disk),
-            Row("save_vs_sharded", times["ours"], times["sharded"], disk, _only(times, "torch-checkpointing")),
+            Row(
+                "save_vs_sharded",
+                times["ours"],
+                times["sharded"],
+                disk,
+                _only(times, "torch-checkpointing"),
+            ),
             Row("save_grpc", times["grpc"], times["unified"], _best(times, "grpc ")),
         ]
 
@@ -75,7 +83,10 @@ class Groups:
         small = shapes.small_tensors(self._settings.size)
         state = workload.sharded(small, ROWS, self._mesh)
         times = self._in_turn(
-            {"ours": self._saving(self._join(), state), **self._limits("write", shapes.total_bytes(small))},
+            {
+                "ours": self._saving(self._join(), state),
+                **self._limits("write", shapes.total_bytes(small)),
+            },
             lambda: {"peer": peers.dcp_sharded(self._theirs, lambda: state)},
         )
         return [Row("save_small_tensors", times["ours"], times["peer"], _best(times, "write"))]
@@ -106,8 +117,17 @@ class Groups:
             },
             dict,
         )
-        growth = {"time for each byte, against size 1": f"{median(times['ten']) / median(times['one']) / 10:.2f}x"}
-        return [Row("save_ten_times", times["ten"], limit=times["write"], details=growth | self._memory())]
+        growth = {
+            "time for each byte, against size 1": f"{median(times['ten']) / median(times['one']) / 10:.2f}x"
+        }
+        return [
+            Row(
+                "save_ten_times",
+                times["ten"],
+                limit=times["write"],
+                details=growth | self._memory(),
+            )
+        ]
 
     def load(self) -> list[Row]:
         checkpointer = self._join()
@@ -131,16 +151,24 @@ class Groups:
             )
 
         times = self._in_turn(
-            {"rows": ours(state), "columns": ours(columns), **self._limits("read", source.stat().st_size, source)},
+            {
+                "rows": ours(state),
+                "columns": ours(columns),
+                **self._limits("read", source.stat().st_size, source),
+            },
             lambda: {
                 "dcp rows": peers.dcp_load(self._theirs, state),
                 "dcp columns": peers.dcp_load(self._theirs, columns),
-                "torch-checkpointing": peers.torch_checkpointing_load(self._settings.folder / "other", state),
+                "torch-checkpointing": peers.torch_checkpointing_load(
+                    self._settings.folder / "other", state
+                ),
             },
         )
         disk = [seconds * self._bytes / source.stat().st_size for seconds in _best(times, "read")]
         return [
-            Row("load", times["rows"], times["dcp rows"], disk, _only(times, "torch-checkpointing")),
+            Row(
+                "load", times["rows"], times["dcp rows"], disk, _only(times, "torch-checkpointing")
+            ),
             Row("load_reshard", times["columns"], times["dcp columns"], disk),
         ]
 
@@ -158,7 +186,11 @@ class Groups:
         )
         details = self._memory() | {"a rank's own pieces, MiB": self._bytes // shapes.RANKS >> 20}
         others = _only(times, "DCP's cached stager")
-        return [Row("async_stall", times["ours"], times["peer"], _best(times, "memcpy"), others, details)]
+        return [
+            Row(
+                "async_stall", times["ours"], times["peer"], _best(times, "memcpy"), others, details
+            )
+        ]
 
     def training(self) -> list[Row]:
         """What one asynchronous save adds to a loop that keeps every core busy."""
@@ -166,7 +198,9 @@ class Groups:
         layer = torch.nn.Linear(1024, 1024)
         batch = torch.randn(1024, 1024)
 
-        def loop(start: Callable[[], object], wait: Callable[[], object], clear: Callable[[], object]) -> Contender:
+        def loop(
+            start: Callable[[], object], wait: Callable[[], object], clear: Callable[[], object]
+        ) -> Contender:
             def work() -> None:
                 start()
                 for _ in range(max(round(40 * self._settings.size), 1)):
@@ -180,7 +214,9 @@ class Groups:
             saver = peers.DcpAsync(self._theirs, state, cached=False)
             return {"peer": loop(saver.start, saver.wait, saver.clear)}
 
-        times = self._in_turn({"alone": loop(int, int, int), "ours": loop(*self._saving_async(state))}, theirs)
+        times = self._in_turn(
+            {"alone": loop(int, int, int), "ours": loop(*self._saving_async(state))}, theirs
+        )
         alone = median(times["alone"])
         ours, peer = ([seconds - alone for seconds in times[name]] for name in ("ours", "peer"))
         return [Row("async_slowdown", ours, peer, details={"the loop alone, s": round(alone, 2)})]
@@ -200,15 +236,25 @@ class Groups:
                 checkpointer.latest()
                 details[f"a rank after {number}"] = machine.usage(os.getpid())
                 details[f"the daemon after {number}"] = machine.usage(self._daemon.pid)
-        return [Row("soak", times[::2], details=dict(sorted(details.items(), key=lambda item: item[0][0])))]
+        return [
+            Row(
+                "soak",
+                times[::2],
+                details=dict(sorted(details.items(), key=lambda item: item[0][0])),
+            )
+        ]
 
     def _join(self, target: Path | None = None, **options: Any) -> tiepoint.Checkpointer:
-        return self._exits.enter_context(tiepoint.Checkpointer(target or f"{self._daemon.url}/run", **options))
+        return self._exits.enter_context(
+            tiepoint.Checkpointer(target or f"{self._daemon.url}/run", **options)
+        )
 
     def _in_turn(
         self, ours: dict[str, Contender], theirs: Callable[[], dict[str, Contender]]
     ) -> dict[str, Times]:
-        return timing.in_turn(ours | (theirs() if self._settings.peers else {}), self._settings.runs)
+        return timing.in_turn(
+            ours | (theirs() if self._settings.peers else {}), self._settings.runs
+        )
 
     def _limits(self, kind: str, size: int, path: Path | None = None) -> dict[str, Contender]:
         path = path or self._settings.folder / "limit"
@@ -226,7 +272,9 @@ class Groups:
 
     def _memory(self) -> dict[str, Any]:
         return {
-            "most that a first save added to a rank, MiB": max(timing.gather(max(self._added.values()))),
+            "most that a first save added to a rank, MiB": max(
+                timing.gather(max(self._added.values()))
+            ),
             "daemon's peak, MiB": machine.peak_mib(self._daemon.pid),
         }
 
@@ -239,7 +287,9 @@ class Groups:
 
         return work
 
-    def _saving(self, checkpointer: tiepoint.Checkpointer, state: State, model: Any = None, **options: Any) -> Contender:
+    def _saving(
+        self, checkpointer: tiepoint.Checkpointer, state: State, model: Any = None, **options: Any
+    ) -> Contender:
         model = workload.with_head(state) if model is None else model
         save = self._watching_memory(lambda: checkpointer.save("timed", model, **options))
         return timing.timed(save, after=self._check_and_remove(state))
@@ -253,7 +303,11 @@ class Groups:
             checkpointer.wait()
             remove()
 
-        return self._watching_memory(lambda: checkpointer.save_async("timed", model)), checkpointer.wait, clear
+        return (
+            self._watching_memory(lambda: checkpointer.save_async("timed", model)),
+            checkpointer.wait,
+            clear,
+        )
 
 
 def _once(check: Callable[[], None], folder: Path) -> Callable[[], None]:

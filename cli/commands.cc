@@ -52,7 +52,8 @@ absl::StatusOr<Named> Locate(const Invocation& call) {
   return Named{std::move(run), text.substr(slash + 1)};
 }
 
-absl::Status Change(const Invocation& call, absl::Status (RunClient::*method)(std::string_view) const,
+absl::Status Change(const Invocation& call,
+                    absl::Status (RunClient::*method)(std::string_view) const,
                     const std::string& deed) {
   TP_ASSIGN_OR_RETURN(Named checkpoint, Locate(call));
   // Resolved here, so that the output says which one it was.
@@ -90,11 +91,13 @@ void DrawProgress(int64_t done, int64_t total) {
 absl::Status ListCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Target target, Target::Parse(call.argument));
   std::vector<Listing> listings;
-  const auto add = [&](const std::string& text, const std::optional<std::string>& run) -> absl::Status {
+  const auto add = [&](const std::string& text,
+                       const std::optional<std::string>& run) -> absl::Status {
     TP_ASSIGN_OR_RETURN(const RunClient client, RunClient::Connect(text, call.connect));
     TP_ASSIGN_OR_RETURN(std::vector<Info> infos, client.List());
     for (Info& info : infos) {
-      if (!info.damage.empty()) std::cerr << "tiepoint: " << Quote(info.path) << ": " << info.damage << '\n';
+      if (!info.damage.empty())
+        std::cerr << "tiepoint: " << Quote(info.path) << ": " << info.damage << '\n';
       listings.push_back({run, std::move(info)});
     }
     return absl::OkStatus();
@@ -122,17 +125,22 @@ absl::Status ShowCommand(const Invocation& call) {
 absl::Status VerifyCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Named named, Locate(call));
   const bool on_terminal = isatty(STDERR_FILENO) == 1;
-  const absl::Status status = named.run.Verify(named.name, {}, on_terminal ? DrawProgress : nullptr);
+  const absl::Status status =
+      named.run.Verify(named.name, {}, on_terminal ? DrawProgress : nullptr);
   if (on_terminal) std::cerr << "\r\033[K";
   if (status.ok()) call.report.Done("verified", named.name);
   return status;
 }
 
-absl::Status RemoveCommand(const Invocation& call) { return Change(call, &RunClient::Delete, "deleted"); }
+absl::Status RemoveCommand(const Invocation& call) {
+  return Change(call, &RunClient::Delete, "deleted");
+}
 
 absl::Status PinCommand(const Invocation& call) { return Change(call, &RunClient::Pin, "pinned"); }
 
-absl::Status UnpinCommand(const Invocation& call) { return Change(call, &RunClient::Unpin, "unpinned"); }
+absl::Status UnpinCommand(const Invocation& call) {
+  return Change(call, &RunClient::Unpin, "unpinned");
+}
 
 absl::Status StatusCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Target target, Target::Parse(call.argument));
@@ -140,7 +148,8 @@ absl::Status StatusCommand(const Invocation& call) {
     return absl::InvalidArgumentError("status needs a daemon's address, as grpc://HOST:PORT");
   }
   TP_ASSIGN_OR_RETURN(auto saves, ListDaemonSaves(*target.daemon, call.connect));
-  if (!target.run.empty()) std::erase_if(saves, [&](const auto& save) { return save.run() != target.run; });
+  if (!target.run.empty())
+    std::erase_if(saves, [&](const auto& save) { return save.run() != target.run; });
   call.report.Saves(saves);
   return absl::OkStatus();
 }

@@ -32,7 +32,8 @@ Json Summary(const Info& info) {
   json["world_size"] = info.world_size;
   json["parts"] = info.parts;
   json["ties"] = Json::array();
-  for (const TieGroup& tie : info.ties) json["ties"].push_back({{"part", tie.part}, {"names", tie.names}});
+  for (const TieGroup& tie : info.ties)
+    json["ties"].push_back({{"part", tie.part}, {"names", tie.names}});
   return json;
 }
 
@@ -64,7 +65,8 @@ class JsonReport : public Report {
     }
     Json files = Json::array();
     for (const FileInfo& file : checkpoint.files()) {
-      files.push_back({{"path", file.path}, {"size", file.size}, {"checksum", FormatChecksum(file.checksum)}});
+      files.push_back(
+          {{"path", file.path}, {"size", file.size}, {"checksum", FormatChecksum(file.checksum)}});
     }
     Json json = Summary(checkpoint.info());
     json["tensors"] = std::move(tensors);
@@ -82,12 +84,15 @@ class JsonReport : public Report {
                       {"start_time", Rfc3339(absl::FromUnixSeconds(save.start_time().seconds()))},
                       {"bytes_done", save.bytes_done()},
                       {"bytes_total", save.bytes_total()},
-                      {"missing_ranks", std::vector(save.missing_ranks().begin(), save.missing_ranks().end())}});
+                      {"missing_ranks",
+                       std::vector(save.missing_ranks().begin(), save.missing_ranks().end())}});
     }
     Print(json);
   }
 
-  void Done(const std::string& deed, const std::string& checkpoint) override { Print({{deed, checkpoint}}); }
+  void Done(const std::string& deed, const std::string& checkpoint) override {
+    Print({{deed, checkpoint}});
+  }
 
   void Failed(const absl::Status& status) override {
     Print({{"error", status.message()}, {"code", absl::StatusCodeToString(status.code())}});
@@ -104,6 +109,8 @@ class JsonReport : public Report {
 
 }  // namespace
 
-std::unique_ptr<Report> MakeJsonReport(std::ostream& out) { return std::make_unique<JsonReport>(out); }
+std::unique_ptr<Report> MakeJsonReport(std::ostream& out) {
+  return std::make_unique<JsonReport>(out);
+}
 
 }  // namespace tiepoint

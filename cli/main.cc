@@ -24,13 +24,16 @@ struct Command {
 };
 
 constexpr auto kCommands = std::to_array<Command>({
-    {"ls", "TARGET", "List a run's checkpoints, or those of all a daemon's runs", tiepoint::ListCommand},
+    {"ls", "TARGET", "List a run's checkpoints, or those of all a daemon's runs",
+     tiepoint::ListCommand},
     {"show", "CHECKPOINT", "Show tensors, tie groups and files", tiepoint::ShowCommand},
     {"verify", "CHECKPOINT", "Read every byte, and name what is damaged", tiepoint::VerifyCommand},
     {"rm", "CHECKPOINT", "Delete a checkpoint", tiepoint::RemoveCommand},
-    {"pin", "CHECKPOINT", "Keep it from being pruned, deleted or overwritten", tiepoint::PinCommand},
+    {"pin", "CHECKPOINT", "Keep it from being pruned, deleted or overwritten",
+     tiepoint::PinCommand},
     {"unpin", "CHECKPOINT", "Undo pin", tiepoint::UnpinCommand},
-    {"status", "DAEMON", "Show the saves under way, and the ranks that they wait for", tiepoint::StatusCommand},
+    {"status", "DAEMON", "Show the saves under way, and the ranks that they wait for",
+     tiepoint::StatusCommand},
 });
 
 }  // namespace
@@ -53,7 +56,10 @@ int main(int argc, char** argv) {
       ->check(CLI::Range(0.001, 1e9).description(""))
       ->capture_default_str();
   for (const Command& command : kCommands) {
-    app.add_subcommand(command.name, command.summary)->add_option(command.argument, argument)->required()->type_name("");
+    app.add_subcommand(command.name, command.summary)
+        ->add_option(command.argument, argument)
+        ->required()
+        ->type_name("");
   }
   try {
     app.parse(argc, argv);
@@ -61,7 +67,8 @@ int main(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : kWrongUsage;
   }
 
-  const auto report = json ? tiepoint::MakeJsonReport(std::cout) : tiepoint::MakeTextReport(std::cout);
+  const auto report =
+      json ? tiepoint::MakeJsonReport(std::cout) : tiepoint::MakeTextReport(std::cout);
   absl::Status status;
   for (const Command& command : kCommands) {
     if (!app.got_subcommand(command.name)) continue;

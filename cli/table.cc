@@ -26,7 +26,8 @@ void PrintTable(const std::vector<std::vector<std::string>>& rows, std::ostream&
   }
   for (const auto& row : rows) {
     std::string line;
-    for (size_t i = 0; i < row.size(); ++i) line.append(row[i]).append(widths[i] + 2 - Width(row[i]), ' ');
+    for (size_t i = 0; i < row.size(); ++i)
+      line.append(row[i]).append(widths[i] + 2 - Width(row[i]), ' ');
     out << absl::StripTrailingAsciiWhitespace(line) << '\n';
   }
 }

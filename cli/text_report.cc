@@ -65,8 +65,8 @@ class TextReport : public Report {
 
     Rows tensors = {{"PART", "TENSOR", "DTYPE", "SHAPE", "SIZE", "FILE"}};
     for (const TensorInfo& tensor : checkpoint.tensors()) {
-      tensors.push_back({PartOf(tensor.part), Printable(tensor.name), std::string(DTypeName(tensor.dtype)),
-                         FormatShape(tensor.shape),
+      tensors.push_back({PartOf(tensor.part), Printable(tensor.name),
+                         std::string(DTypeName(tensor.dtype)), FormatShape(tensor.shape),
                          tensor.kept_name == tensor.name ? FormatBytes(tensor.size) : "tied",
                          Printable(tensor.file)});
     }
@@ -80,7 +80,8 @@ class TextReport : public Report {
     Section(ties);
 
     Rows files = {{"FILE", "SIZE"}};
-    for (const FileInfo& file : checkpoint.files()) files.push_back({Printable(file.path), FormatBytes(file.size)});
+    for (const FileInfo& file : checkpoint.files())
+      files.push_back({Printable(file.path), FormatBytes(file.size)});
     Section(files);
   }
 
@@ -93,9 +94,12 @@ class TextReport : public Report {
     for (const v1::SaveProgress& save : saves) {
       const std::vector<int> missing(save.missing_ranks().begin(), save.missing_ranks().end());
       const absl::Duration age = absl::Now() - absl::FromUnixSeconds(save.start_time().seconds());
-      rows.push_back({Printable(absl::StrCat(save.run(), "/", save.name())), absl::StrCat(save.world_size()),
-                      PhaseName(save.phase()), absl::FormatDuration(absl::Trunc(age, absl::Seconds(1))),
-                      save.bytes_total() == 0 ? "-" : absl::StrCat(FormatBytes(save.bytes_done()), " of ", FormatBytes(save.bytes_total())),
+      rows.push_back({Printable(absl::StrCat(save.run(), "/", save.name())),
+                      absl::StrCat(save.world_size()), PhaseName(save.phase()),
+                      absl::FormatDuration(absl::Trunc(age, absl::Seconds(1))),
+                      save.bytes_total() == 0 ? "-"
+                                              : absl::StrCat(FormatBytes(save.bytes_done()), " of ",
+                                                             FormatBytes(save.bytes_total())),
                       missing.empty() ? "-" : FormatRanks(missing)});
     }
     PrintTable(rows, out_);
@@ -119,7 +123,9 @@ class TextReport : public Report {
 
 }  // namespace
 
-std::unique_ptr<Report> MakeTextReport(std::ostream& out) { return std::make_unique<TextReport>(out); }
+std::unique_ptr<Report> MakeTextReport(std::ostream& out) {
+  return std::make_unique<TextReport>(out);
+}
 
 std::string PhaseName(v1::SaveProgress::Phase phase) {
   return absl::AsciiStrToLower(

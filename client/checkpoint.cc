@@ -26,7 +26,8 @@ const TensorInfo* Checkpoint::Find(std::string_view part, std::string_view name)
 
 const Value& Checkpoint::values() const { return reader_->stored().values(); }
 
-absl::StatusOr<Value> Checkpoint::ReadPerRank(const Value::Path& path, const Value::Key& key) const {
+absl::StatusOr<Value> Checkpoint::ReadPerRank(const Value::Path& path,
+                                              const Value::Key& key) const {
   return reader_->stored().ReadPerRank(path, key);
 }
 

@@ -1,13 +1,13 @@
 #include "client/checkpoint_reader.h"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <span>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -22,24 +22,22 @@
 namespace tiepoint {
 namespace {
 
-constexpr int kWorkers = 4;
-constexpr int64_t kReadSize = 2 << 20;
+constexpr CheckpointReader::Pace kOwnPace{Caching::kDirect, 4, 2 << 20};
 // Files are opened before they are read, so that pruning cannot take them away in mid-load. This
 // many at a time stay well within the usual limit on descriptors.
 constexpr size_t kOpenAtOnce = 128;
 
-// Whether other ranks are likely to read the same blocks: they are if this one takes a whole
-// tensor, or only some of each row.
-Caching CachingOf(const PlannedRead& read, bool in_company) {
-  int64_t shared = 0;
-  for (const Want* want : read.wants) {
-    const Runs& runs = want->fragment->in_tensor;
-    if (runs.contiguous() && runs.bytes() < want->fragment->tensor_bytes) continue;
-    const ByteRange extent = runs.Extent();
-    shared += std::min(want->tensor_offset + extent.end, read.range.end) -
-              std::max(want->tensor_offset + extent.begin, read.range.begin);
-  }
-  return in_company && 2 * shared > read.range.size() ? Caching::kCached : Caching::kDirect;
+// Whether other ranks are likely to read the same blocks.
+bool IsShared(const Fragment& fragment, int64_t block_size) {
+  const Runs& runs = fragment.in_tensor;
+  return !runs.contiguous() || runs.bytes() == fragment.tensor_bytes || runs.bytes() < block_size;
+}
+
+// Copying out of the page cache is bound by the cores, which the other ranks need too, and is
+// quickest in steps that stay in a core's own cache.
+CheckpointReader::Pace SharedPace() {
+  const int cores = static_cast<int>(std::thread::hardware_concurrency());
+  return {Caching::kCached, std::clamp(cores / 2, 1, 4), 512 << 10};
 }
 
 }  // namespace
@@ -52,7 +50,8 @@ Info ToInfo(const v1::Checkpoint& summary) {
   const v1::Manifest& manifest = summary.manifest();
   info.id = manifest.id();
   info.sequence = manifest.sequence();
-  info.time = absl::FromUnixSeconds(manifest.time().seconds()) + absl::Nanoseconds(manifest.time().nanos());
+  info.time =
+      absl::FromUnixSeconds(manifest.time().seconds()) + absl::Nanoseconds(manifest.time().nanos());
   if (manifest.has_step()) info.step = manifest.step();
   info.metrics.insert(manifest.metrics().begin(), manifest.metrics().end());
   info.world_size = manifest.world_size();
@@ -65,66 +64,79 @@ Info ToInfo(const v1::Checkpoint& summary) {
 }
 
 absl::StatusOr<std::shared_ptr<const CheckpointReader>> CheckpointReader::Open(
-    const v1::Checkpoint& summary, FileOpener opener) {
-  TP_ASSIGN_OR_RETURN(StoredCheckpoint stored,
-                      StoredCheckpoint::Open(std::move(opener), summary.path(), summary.manifest().id()));
-  return std::make_shared<const CheckpointReader>(ToInfo(summary), std::move(stored));
+    const v1::Checkpoint& summary, FileOpener opener, bool nearby) {
+  TP_ASSIGN_OR_RETURN(
+      StoredCheckpoint stored,
+      StoredCheckpoint::Open(std::move(opener), summary.path(), summary.manifest().id()));
+  return std::make_shared<const CheckpointReader>(ToInfo(summary), std::move(stored), nearby);
 }
 
-CheckpointReader::CheckpointReader(Info info, StoredCheckpoint stored)
-    : info_(std::move(info)), stored_(std::move(stored)) {
+CheckpointReader::CheckpointReader(Info info, StoredCheckpoint stored, bool nearby)
+    : info_(std::move(info)), stored_(std::move(stored)), nearby_(nearby) {
   for (const v1::StoredFile& file : stored_.manifest().files()) {
     files_.push_back({file.path(), file.size(), ChecksumOf(file)});
   }
   tensors_.reserve(stored_.table().size());
   for (const TableEntry& entry : stored_.table()) {
     tensors_.push_back({entry.part, entry.name, entry.dtype, entry.shape,
-                        stored_.table()[entry.kept].name, files_[entry.file].path, entry.bytes.begin,
-                        entry.bytes.size(), entry.checksum});
+                        stored_.table()[entry.kept].name, files_[entry.file].path,
+                        entry.bytes.begin, entry.bytes.size(), entry.checksum});
   }
 }
 
 absl::Status CheckpointReader::Fill(const Match& match, bool in_company,
                                     const ProgressFn& progress) const {
-  const int64_t block_size = stored_.manifest().block_size();
-  const int64_t read_size = std::max<int64_t>(kReadSize / block_size, 1) * block_size;
-  std::vector<PlannedRead> reads = PlanReads(match.wants, block_size, read_size);
+  std::vector<Want> own;
+  std::vector<Want> shared;
   int64_t total = 0;
-  for (PlannedRead& read : reads) {
-    read.range.end = std::min(read.range.end, files_[read.file].size);
-    total += read.range.size();
+  for (const Want& want : match.wants) {
+    const bool cache =
+        in_company && nearby_ && IsShared(*want.fragment, stored_.manifest().block_size());
+    (cache ? shared : own).push_back(want);
+    total += want.fragment->in_tensor.bytes();
   }
-  TP_ASSIGN_OR_RETURN(const Mapping buffers, Mapping::Create(kWorkers * read_size));
-  std::array<SliceCopier, kWorkers> copiers;
   std::atomic<int64_t> done = 0;
+  const auto poll = [&] { return progress(done, total); };
+  TP_RETURN_IF_ERROR(Read(own, kOwnPace, done, poll));
+  TP_RETURN_IF_ERROR(Read(shared, SharedPace(), done, poll));
+  for (const View* padding : match.padding) TP_RETURN_IF_ERROR(padding->Zero());
+  return absl::OkStatus();
+}
 
-  for (size_t first = 0; first < reads.size();) {
-    std::map<std::pair<int, Caching>, std::unique_ptr<ReadableFile>> open;
-    std::vector<const ReadableFile*> sources;
-    for (size_t i = first; i < reads.size() && open.size() < kOpenAtOnce; ++i) {
-      const Caching caching = CachingOf(reads[i], in_company);
-      std::unique_ptr<ReadableFile>& source = open[{reads[i].file, caching}];
+absl::Status CheckpointReader::Read(std::span<const Want> wants, Pace pace,
+                                    std::atomic<int64_t>& done,
+                                    const std::function<absl::Status()>& poll) const {
+  if (wants.empty()) return absl::OkStatus();
+  const int64_t block_size = stored_.manifest().block_size();
+  const int64_t read_size = std::max<int64_t>(pace.read_size / block_size, 1) * block_size;
+  std::vector<PlannedRead> reads = PlanReads(wants, block_size, read_size);
+  for (PlannedRead& read : reads) read.range.end = std::min(read.range.end, files_[read.file].size);
+  TP_ASSIGN_OR_RETURN(const Mapping buffers, Mapping::Create(pace.workers * read_size));
+  std::vector<SliceCopier> copiers(pace.workers);
+
+  for (size_t first = 0, end = 0; first < reads.size(); first = end) {
+    std::map<int, std::unique_ptr<ReadableFile>> open;
+    for (; end < reads.size() && open.size() < kOpenAtOnce; ++end) {
+      std::unique_ptr<ReadableFile>& source = open[reads[end].file];
       if (source == nullptr) {
-        TP_ASSIGN_OR_RETURN(source, stored_.OpenFile(reads[i].file, caching));
+        TP_ASSIGN_OR_RETURN(source, stored_.OpenFile(reads[end].file, pace.caching));
       }
-      sources.push_back(source.get());
     }
     const auto read_one = [&](size_t index, int worker) -> absl::Status {
       const PlannedRead& read = reads[first + index];
       const auto buffer = buffers.bytes().subspan(worker * read_size, read.range.size());
-      TP_RETURN_IF_ERROR(stored_.ReadBlocks(read.file, *sources[index], read.range.begin, buffer));
+      TP_RETURN_IF_ERROR(
+          stored_.ReadBlocks(read.file, *open.at(read.file), read.range.begin, buffer));
       for (const Want* want : read.wants) {
         const ByteRange in_tensor{read.range.begin - want->tensor_offset,
                                   read.range.end - want->tensor_offset};
         TP_RETURN_IF_ERROR(copiers[worker].Import(*want->fragment, in_tensor, buffer.data()));
+        done += want->fragment->in_tensor.Packed(in_tensor).size();
       }
-      done += read.range.size();
       return absl::OkStatus();
     };
-    TP_RETURN_IF_ERROR(ParallelFor(sources.size(), kWorkers, read_one, [&] { return progress(done, total); }));
-    first += sources.size();
+    TP_RETURN_IF_ERROR(ParallelFor(end - first, pace.workers, read_one, poll));
   }
-  for (const View* padding : match.padding) TP_RETURN_IF_ERROR(padding->Zero());
   return absl::OkStatus();
 }
 

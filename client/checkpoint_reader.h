@@ -1,8 +1,10 @@
 #ifndef TIEPOINT_CLIENT_CHECKPOINT_READER_H_
 #define TIEPOINT_CLIENT_CHECKPOINT_READER_H_
 
+#include <atomic>
 #include <functional>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -20,10 +22,18 @@ Info ToInfo(const v1::Checkpoint& summary);
 // What stands behind a Checkpoint. Threads may share it.
 class CheckpointReader {
  public:
-  // kNotFound if `opener` does not lead to the very checkpoint of `summary`.
+  struct Pace {
+    Caching caching;
+    int workers;
+    int64_t read_size;
+  };
+
+  // kNotFound if `opener` does not lead to the very checkpoint of `summary`. `nearby` says that
+  // it leads to a file system of this host.
   static absl::StatusOr<std::shared_ptr<const CheckpointReader>> Open(const v1::Checkpoint& summary,
-                                                                      FileOpener opener);
-  CheckpointReader(Info info, StoredCheckpoint stored);
+                                                                      FileOpener opener,
+                                                                      bool nearby);
+  CheckpointReader(Info info, StoredCheckpoint stored, bool nearby);
 
   // Reads what `match` wants into its memory, and zeroes the padding. `in_company` says that other
   // ranks are loading too, and perhaps the same blocks.
@@ -36,8 +46,12 @@ class CheckpointReader {
   const std::vector<TensorInfo>& tensors() const { return tensors_; }
 
  private:
+  absl::Status Read(std::span<const Want> wants, Pace pace, std::atomic<int64_t>& done,
+                    const std::function<absl::Status()>& poll) const;
+
   Info info_;
   StoredCheckpoint stored_;
+  bool nearby_;
   std::vector<FileInfo> files_;
   std::vector<TensorInfo> tensors_;
 };

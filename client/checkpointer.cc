@@ -56,7 +56,8 @@ class Checkpointer::Impl {
                                         const SaveOptions& options) {
     TP_RETURN_IF_ERROR(BeginCall(options.wait));
     absl::StatusOr<PreparedSave> save = PreparedSave::Of(name, state, options, keep_last_);
-    const absl::Status prepared = save.ok() ? snapshot_.Take(save->declaration.fragments) : save.status();
+    const absl::Status prepared =
+        save.ok() ? snapshot_.Take(save->declaration.fragments) : save.status();
     const absl::Status earlier = ReportEarlierFailure(name, prepared, "has been started");
     if (!prepared.ok()) {
       Abandon(prepared);
@@ -68,7 +69,8 @@ class Checkpointer::Impl {
       const absl::MutexLock lock(mutex_);
       saving_ = true;
     }
-    saver_ = std::thread(&Impl::SaveInBackground, this, *std::move(save), options.wait.timeout, pending);
+    saver_ =
+        std::thread(&Impl::SaveInBackground, this, *std::move(save), options.wait.timeout, pending);
     TP_RETURN_IF_ERROR(earlier);
     return pending;
   }
@@ -117,7 +119,8 @@ class Checkpointer::Impl {
     session_.reset();
     snapshot_ = {};
     for (Patience patience(wait, timeout_);
-         server_ != nullptr && interrupted.ok() && !server_->Deserted() && patience.Idle() < patience.timeout();
+         server_ != nullptr && interrupted.ok() && !server_->Deserted() &&
+         patience.Idle() < patience.timeout();
          interrupted = patience.CheckInterrupt()) {
       absl::SleepFor(absl::Milliseconds(2));
     }
@@ -135,7 +138,8 @@ class Checkpointer::Impl {
   // Takes the session for a collective call. If that fails, the call fails on the other ranks too.
   absl::Status BeginCall(const WaitOptions& wait) {
     TP_RETURN_IF_ERROR(CheckProcess());
-    if (session_ == nullptr) return absl::FailedPreconditionError("the Checkpointer has been closed");
+    if (session_ == nullptr)
+      return absl::FailedPreconditionError("the Checkpointer has been closed");
     absl::Status status = CheckTimeout(wait.timeout.value_or(timeout_));
     if (status.ok()) status = AwaitSaver(wait);
     if (!status.ok()) Abandon(status);
@@ -208,8 +212,8 @@ class Checkpointer::Impl {
 absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Join(std::string_view target,
                                                                  const JobOptions& options) {
   TP_ASSIGN_OR_RETURN(Rendezvous meeting, Rendezvous::Meet(target, options));
-  TP_ASSIGN_OR_RETURN(auto session,
-                      Session::Join(meeting.connection, meeting.join, meeting.server_may_be_starting));
+  TP_ASSIGN_OR_RETURN(auto session, Session::Join(meeting.connection, meeting.join,
+                                                  meeting.server_may_be_starting));
   return std::unique_ptr<Checkpointer>(
       new Checkpointer(std::make_unique<Impl>(std::move(meeting), std::move(session), options)));
 }

@@ -57,7 +57,8 @@ absl::StatusOr<PreparedSave> PreparedSave::Of(std::string_view name, const State
   for (const auto& [metric, value] : options.metrics) {
     if (!IsUtf8(metric) || metric.size() > kMaxTensorNameBytes) {
       return absl::InvalidArgumentError(absl::StrCat("the metric name ", Quote(metric),
-                                                     " is not UTF-8 of at most ", kMaxTensorNameBytes, " bytes"));
+                                                     " is not UTF-8 of at most ",
+                                                     kMaxTensorNameBytes, " bytes"));
     }
     (*save.request.mutable_metrics())[metric] = value;
   }
@@ -96,8 +97,9 @@ absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(Session& se
   return reader;
 }
 
-absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size, const CheckpointReader& reader,
-                                    const State& destination, const LoadOptions& options) {
+absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size,
+                                    const CheckpointReader& reader, const State& destination,
+                                    const LoadOptions& options) {
   const StoredCheckpoint& stored = reader.stored();
   const LoadBallot ballot(stored, destination.values);
   absl::StatusOr<Match> match = Match::Of(stored, destination);
@@ -114,12 +116,14 @@ absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size, const Chec
   own = [&]() -> absl::Status {
     TP_ASSIGN_OR_RETURN(loaded.values, ballot.ReadValues(loaded.resized));
     Patience patience(options.wait, absl::InfiniteDuration());
-    return reader.Fill(*match, world_size > 1, [&, seen = int64_t{0}](int64_t done, int64_t) mutable {
-      if (std::exchange(seen, done) != done) session.NoteProgress();
-      return patience.CheckInterrupt();
-    });
+    return reader.Fill(*match, world_size > 1,
+                       [&, seen = int64_t{0}](int64_t done, int64_t) mutable {
+                         if (std::exchange(seen, done) != done) session.NoteProgress();
+                         return patience.CheckInterrupt();
+                       });
   }();
-  TP_RETURN_IF_ERROR(Agree(session, own, Topic("finish loading", reader.info()), "", options.wait).status());
+  TP_RETURN_IF_ERROR(
+      Agree(session, own, Topic("finish loading", reader.info()), "", options.wait).status());
   return loaded;
 }
 

@@ -38,8 +38,9 @@ absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(Session& se
                                                                      std::string_view name,
                                                                      const WaitOptions& wait);
 
-absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size, const CheckpointReader& reader,
-                                    const State& destination, const LoadOptions& options);
+absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size,
+                                    const CheckpointReader& reader, const State& destination,
+                                    const LoadOptions& options);
 
 }  // namespace tiepoint
 

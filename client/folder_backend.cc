@@ -28,7 +28,8 @@ class FolderBackend : public RunBackend {
     return std::move(found.summary);
   }
 
-  absl::StatusOr<std::shared_ptr<const CheckpointReader>> Open(const v1::Checkpoint& summary) override {
+  absl::StatusOr<std::shared_ptr<const CheckpointReader>> Open(
+      const v1::Checkpoint& summary) override {
     return OpenInFolder(summary);
   }
 
@@ -56,9 +57,10 @@ absl::StatusOr<std::shared_ptr<RunBackend>> MakeFolderBackend(std::string_view f
   return std::make_shared<FolderBackend>(std::move(storage));
 }
 
-absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenInFolder(const v1::Checkpoint& summary) {
+absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenInFolder(
+    const v1::Checkpoint& summary) {
   TP_ASSIGN_OR_RETURN(auto storage, OpenFolderStorage(summary.path()));
-  return CheckpointReader::Open(summary, OpenerFor(std::move(storage), ""));
+  return CheckpointReader::Open(summary, OpenerFor(std::move(storage), ""), /*nearby=*/true);
 }
 
 }  // namespace tiepoint

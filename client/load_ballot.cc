@@ -55,7 +55,8 @@ std::string LoadBallot::Cast(const Match& match, bool strict) const {
                                        &Value::Entries::value_type::first);
     set(first + kAsked, true);
     set(first + kMustNotResize, given->on_resize() == Value::OnResize::kError);
-    set(own == saved.end() ? first + kNewKey : first + kFirstSavedKey + (own - saved.begin()), true);
+    set(own == saved.end() ? first + kNewKey : first + kFirstSavedKey + (own - saved.begin()),
+        true);
   }
   return flags;
 }
@@ -85,9 +86,10 @@ absl::Status LoadBallot::Count(std::string_view flags, Loaded& loaded) const {
     for (size_t key = 0; key < keys; ++key) same_keys &= is_set(first + kFirstSavedKey + key);
     if (same_keys || !is_set(first + kAsked)) continue;
     if (is_set(first + kMustNotResize)) {
-      return LayoutError(absl::StrCat(
-          "the PerRank value at ", FormatPath(path), " was saved under ", keys,
-          " keys, and the ranks now give other ones; to go on with the given values, set on_resize to keep"));
+      return LayoutError(absl::StrCat("the PerRank value at ", FormatPath(path),
+                                      " was saved under ", keys,
+                                      " keys, and the ranks now give other ones; to go on with the "
+                                      "given values, set on_resize to keep"));
     }
     if (given_.contains(path)) loaded.resized.push_back(path);
   }

@@ -59,7 +59,8 @@ class PartMatcher {
     for (int i = 0; i < std::ssize(dict_.tensors); ++i) {
       names_.emplace_back(dict_.tensors[i].first);
       if (!dict_.ties.empty()) numbers[names_.back()] = i;
-      if (reduced_.entries[i].first_view != i) ties.push_back({{reduced_.entries[i].first_view, i}});
+      if (reduced_.entries[i].first_view != i)
+        ties.push_back({{reduced_.entries[i].first_view, i}});
     }
     for (const Tie& tie : dict_.ties) {
       NumberedTie& numbered = ties.emplace_back();
@@ -82,8 +83,8 @@ class PartMatcher {
       const TableEntry& a = stored_.table()[source];
       const TableEntry& b = stored_.table()[entry];
       if (a.checksum != b.checksum || a.dtype != b.dtype || a.shape != b.shape) {
-        return MismatchError(absl::StrCat("the destination ties ", DescribeTensor(part_, a.name), " to ",
-                                          Quote(b.name), ", and ", stored_.label(),
+        return MismatchError(absl::StrCat("the destination ties ", DescribeTensor(part_, a.name),
+                                          " to ", Quote(b.name), ", and ", stored_.label(),
                                           " holds different values for them; untie them first"));
       }
     }
@@ -93,10 +94,10 @@ class PartMatcher {
   absl::Status AddWants(int number, const TableEntry& entry) {
     const auto& [name, tensor] = dict_.tensors[number];
     if (tensor.dtype != entry.dtype || tensor.shape != entry.shape) {
-      return LayoutError(absl::StrCat(DescribeTensor(part_, name), " is ", DTypeName(entry.dtype), " ",
-                                      FormatShape(entry.shape), " in ", stored_.label(), " and ",
-                                      DTypeName(tensor.dtype), " ", FormatShape(tensor.shape),
-                                      " in the destination"));
+      return LayoutError(absl::StrCat(DescribeTensor(part_, name), " is ", DTypeName(entry.dtype),
+                                      " ", FormatShape(entry.shape), " in ", stored_.label(),
+                                      " and ", DTypeName(tensor.dtype), " ",
+                                      FormatShape(tensor.shape), " in the destination"));
     }
     match_.wanted[entry.kept] = true;
     const ReducedDict::Entry& reduced = reduced_.entries[number];
@@ -114,9 +115,10 @@ class PartMatcher {
 
   absl::Status CheckWritable(std::string_view name, const View& view) const {
     if (view.memory.writable && !view.runs.Repeats()) return absl::OkStatus();
-    return LayoutError(absl::StrCat(
-        DescribeTensor(part_, name), " cannot be loaded into: ",
-        view.memory.writable ? "its elements share memory, as after a broadcast" : "it is read-only"));
+    return LayoutError(absl::StrCat(DescribeTensor(part_, name), " cannot be loaded into: ",
+                                    view.memory.writable
+                                        ? "its elements share memory, as after a broadcast"
+                                        : "it is read-only"));
   }
 
   const StoredCheckpoint& stored_;

@@ -21,7 +21,8 @@ absl::Duration Patience::Idle() {
 
 absl::Status Patience::CheckInterrupt() {
   const Clock::time_point now = Clock::now();
-  if (!interrupted_ && wait_.interrupted && absl::FromChrono(now - last_poll_) > kPollInterval / 2) {
+  if (!interrupted_ && wait_.interrupted &&
+      absl::FromChrono(now - last_poll_) > kPollInterval / 2) {
     last_poll_ = now;
     interrupted_ = wait_.interrupted();
   }

@@ -37,7 +37,8 @@ std::string AdvertisedHost(const JobOptions& options) {
     return name.data();
   }
   const std::string& host = options.advertised_host;
-  return absl::StrContains(host, ':') && !host.starts_with('[') ? absl::StrCat("[", host, "]") : host;
+  return absl::StrContains(host, ':') && !host.starts_with('[') ? absl::StrCat("[", host, "]")
+                                                                : host;
 }
 
 // Starts rank 0's server, and says in the invitation how to reach it.
@@ -53,9 +54,9 @@ absl::Status StartServer(const std::string& folder, const JobOptions& options, R
       TP_ASSIGN_OR_RETURN(server.token, ChooseToken(options.connect.token));
     }
     if (!server.listen.IsLoopback() && server.token.empty()) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "rank 0 would listen on ", options.coordinator,
-          " for anyone; give all ranks the same TIEPOINT_TOKEN"));
+      return absl::InvalidArgumentError(
+          absl::StrCat("rank 0 would listen on ", options.coordinator,
+                       " for anyone; give all ranks the same TIEPOINT_TOKEN"));
     }
   } else if (options.world_size > 1 && !options.single_host) {
     // gRPC takes this for every address, of either family.
@@ -69,8 +70,8 @@ absl::Status StartServer(const std::string& folder, const JobOptions& options, R
 }
 
 // All that comes before the broadcast.
-absl::StatusOr<Target> Prepare(std::string_view text, const JobOptions& options, Rendezvous& meeting,
-                               v1::Invitation& invitation) {
+absl::StatusOr<Target> Prepare(std::string_view text, const JobOptions& options,
+                               Rendezvous& meeting, v1::Invitation& invitation) {
   TP_RETURN_IF_ERROR(CheckOptions(options));
   TP_ASSIGN_OR_RETURN(Target target, Target::ParseRun(text));
   if (target.daemon) return target;
@@ -92,7 +93,8 @@ absl::StatusOr<Rendezvous> Rendezvous::Meet(std::string_view text, const JobOpti
   if (options.broadcast) {
     invitation.set_job_id(RandomId());
     *invitation.mutable_failure() = ToProto(target.status());
-    TP_ASSIGN_OR_RETURN(const std::string received, options.broadcast(invitation.SerializeAsString()));
+    TP_ASSIGN_OR_RETURN(const std::string received,
+                        options.broadcast(invitation.SerializeAsString()));
     if (!invitation.ParseFromString(received) || invitation.job_id().empty()) {
       return absl::InvalidArgumentError("the broadcast did not deliver rank 0's message");
     }
@@ -108,7 +110,8 @@ absl::StatusOr<Rendezvous> Rendezvous::Meet(std::string_view text, const JobOpti
   join.set_id_is_unique(!target->daemon || options.broadcast);
   if (target->daemon) {
     join.set_run(target->run);
-    TP_ASSIGN_OR_RETURN(meeting.connection, Connection::To(*target->daemon, kDaemonRole, options.connect));
+    TP_ASSIGN_OR_RETURN(meeting.connection,
+                        Connection::To(*target->daemon, kDaemonRole, options.connect));
     return meeting;
   }
 

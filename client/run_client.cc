@@ -17,13 +17,15 @@
 
 namespace tiepoint {
 
-absl::StatusOr<RunClient> RunClient::Connect(std::string_view target, const ConnectOptions& options) {
+absl::StatusOr<RunClient> RunClient::Connect(std::string_view target,
+                                             const ConnectOptions& options) {
   TP_ASSIGN_OR_RETURN(Target parsed, Target::ParseRun(target));
   if (!parsed.daemon) {
     TP_ASSIGN_OR_RETURN(auto backend, MakeFolderBackend(parsed.run));
     return RunClient(std::move(backend));
   }
-  TP_ASSIGN_OR_RETURN(const Connection connection, Connection::To(*parsed.daemon, kDaemonRole, options));
+  TP_ASSIGN_OR_RETURN(const Connection connection,
+                      Connection::To(*parsed.daemon, kDaemonRole, options));
   return RunClient(MakeServerBackend(connection, std::move(parsed.run)));
 }
 

@@ -22,10 +22,13 @@ constexpr int64_t kWitnessStep = 4 << 20;
 // Below this, copying is cheaper than having gRPC keep track of one more slice.
 constexpr int64_t kSmallestLent = 16 << 10;
 
-absl::Status BadAsk() { return absl::InternalError("the server asked for bytes that were not declared"); }
+absl::Status BadAsk() {
+  return absl::InternalError("the server asked for bytes that were not declared");
+}
 
 // Adds a slice to `digest` and to `payload`.
-absl::Status Pack(const Fragment& fragment, ByteRange range, SparseDigest& digest, absl::Cord& payload) {
+absl::Status Pack(const Fragment& fragment, ByteRange range, SparseDigest& digest,
+                  absl::Cord& payload) {
   const ByteRange packed = fragment.in_tensor.Packed(range);
   if (const std::span<std::byte> bytes = fragment.view.Direct(packed); !bytes.empty()) {
     DigestPacked(fragment.in_tensor, packed.begin, bytes, digest);
@@ -118,7 +121,8 @@ absl::Status Sender::Answer(const v1::Ask& ask, v1::Answer& answer) {
 }
 
 absl::Status Sender::Witness() {
-  TP_ASSIGN_OR_RETURN(const Fragment* fragment, FragmentAt(assignment_.witness(report_.digests_size())));
+  TP_ASSIGN_OR_RETURN(const Fragment* fragment,
+                      FragmentAt(assignment_.witness(report_.digests_size())));
   const Runs& runs = fragment->in_tensor;
   const int64_t end = std::min(digested_ + kWitnessStep, runs.bytes());
   const ByteRange range{runs.AddressOf(digested_), runs.AddressOf(end - 1) + 1};

@@ -33,7 +33,8 @@ using Reader = v1::ReaderService::Stub;
 
 template <typename Stub, typename Request, typename Response>
 absl::StatusOr<Response> Ask(const Connection& connection, Stub& stub,
-                             grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+                             grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                          Response*),
                              const Request& request) {
   grpc::ClientContext context;
   connection.Prepare(context);
@@ -90,7 +91,8 @@ class ServerBackend : public RunBackend {
     v1::ListCheckpointsRequest request;
     request.set_run(run_);
     do {
-      TP_ASSIGN_OR_RETURN(const auto page, Ask(connection_, admin_, &Admin::ListCheckpoints, request));
+      TP_ASSIGN_OR_RETURN(const auto page,
+                          Ask(connection_, admin_, &Admin::ListCheckpoints, request));
       summaries.insert(summaries.end(), page.checkpoints().begin(), page.checkpoints().end());
       request.set_page_token(page.next_page_token());
     } while (!request.page_token().empty());
@@ -100,11 +102,13 @@ class ServerBackend : public RunBackend {
   absl::StatusOr<v1::Checkpoint> Get(std::string_view name) override {
     auto request = About<v1::DescribeCheckpointRequest>(name);
     request.set_page_size(-1);
-    TP_ASSIGN_OR_RETURN(const auto response, Ask(connection_, admin_, &Admin::DescribeCheckpoint, request));
+    TP_ASSIGN_OR_RETURN(const auto response,
+                        Ask(connection_, admin_, &Admin::DescribeCheckpoint, request));
     return response.checkpoint();
   }
 
-  absl::StatusOr<std::shared_ptr<const CheckpointReader>> Open(const v1::Checkpoint& summary) override {
+  absl::StatusOr<std::shared_ptr<const CheckpointReader>> Open(
+      const v1::Checkpoint& summary) override {
     if (connection_.options().transport == Transport::kAuto) {
       // The id in the manifest tells the server's folder from another at the same path.
       if (auto direct = OpenInFolder(summary); direct.ok()) return direct;
@@ -118,7 +122,8 @@ class ServerBackend : public RunBackend {
           auto file = std::make_unique<RemoteFile>(connection, std::move(request));
           TP_RETURN_IF_ERROR(file->Open());
           return file;
-        });
+        },
+        /*nearby=*/false);
   }
 
   absl::Status Verify(std::string_view name, const WaitOptions& wait,
@@ -131,7 +136,8 @@ class ServerBackend : public RunBackend {
     absl::Notification ended;
     // On a thread of its own, so that this one can give up.
     std::thread listener([&] {
-      const auto stream = admin_.VerifyCheckpoint(&context, About<v1::VerifyCheckpointRequest>(name));
+      const auto stream =
+          admin_.VerifyCheckpoint(&context, About<v1::VerifyCheckpointRequest>(name));
       for (v1::VerifyCheckpointResponse response; stream->Read(&response);) {
         const absl::MutexLock lock(mutex);
         latest = response;
@@ -160,7 +166,9 @@ class ServerBackend : public RunBackend {
   }
 
   absl::Status Delete(std::string_view name) override {
-    return Ask(connection_, admin_, &Admin::DeleteCheckpoint, About<v1::DeleteCheckpointRequest>(name)).status();
+    return Ask(connection_, admin_, &Admin::DeleteCheckpoint,
+               About<v1::DeleteCheckpointRequest>(name))
+        .status();
   }
 
   absl::Status SetPinned(std::string_view name, bool pinned) override {
@@ -207,7 +215,8 @@ absl::StatusOr<std::vector<v1::SaveProgress>> ListDaemonSaves(const Address& dae
                                                               const ConnectOptions& options) {
   TP_ASSIGN_OR_RETURN(const Connection connection, Connection::To(daemon, kDaemonRole, options));
   Admin admin(connection.channel());
-  TP_ASSIGN_OR_RETURN(const auto response, Ask(connection, admin, &Admin::ListSaves, v1::ListSavesRequest()));
+  TP_ASSIGN_OR_RETURN(const auto response,
+                      Ask(connection, admin, &Admin::ListSaves, v1::ListSavesRequest()));
   return std::vector(response.saves().begin(), response.saves().end());
 }
 

@@ -39,12 +39,15 @@ absl::Status Silence(const Connection& connection, absl::Duration waited) {
 class Session::Exchange {
  public:
   Exchange(Session& session, std::span<const Fragment> fragments, const WaitOptions& wait)
-      : session_(session), fragments_(fragments), patience_(wait, session.connection_.options().timeout) {}
+      : session_(session),
+        fragments_(fragments),
+        patience_(wait, session.connection_.options().timeout) {}
 
   absl::StatusOr<v1::Verdict> Run(v1::Arrive arrive) {
     ++session_.call_;
     if (arrive.has_save()) name_ = arrive.save().name();
-    arrive.set_timeout_ms(absl::ToInt64Milliseconds(absl::Ceil(patience_.timeout(), absl::Milliseconds(1))));
+    arrive.set_timeout_ms(
+        absl::ToInt64Milliseconds(absl::Ceil(patience_.timeout(), absl::Milliseconds(1))));
     v1::AttendRequest request;
     *request.mutable_arrive() = std::move(arrive);
     session_.Send(std::move(request));
@@ -116,9 +119,9 @@ class Session::Exchange {
   // Nothing is committed without this rank's report, so until then a failure is certain.
   absl::Status WithoutVerdict(const absl::Status& cause) const {
     if (!reported_) return cause;
-    return OutcomeUnknownError(absl::StrCat("checkpoint ", Quote(name_),
-                                            " may or may not have been committed; list the run to see: ",
-                                            cause.message()));
+    return OutcomeUnknownError(absl::StrCat(
+        "checkpoint ", Quote(name_),
+        " may or may not have been committed; list the run to see: ", cause.message()));
   }
 
   Session& session_;

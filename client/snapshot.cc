@@ -41,9 +41,11 @@ absl::Status Snapshot::Take(std::span<Fragment> fragments) {
 
   TP_RETURN_IF_ERROR(ParallelFor((size + kShare - 1) / kShare, kWorkers, [&](size_t index, int) {
     const int64_t begin = static_cast<int64_t>(index) * kShare;
-    auto copy = std::ranges::upper_bound(copies, begin, {}, [](const Copy& c) { return c.place.end; });
+    auto copy =
+        std::ranges::upper_bound(copies, begin, {}, [](const Copy& c) { return c.place.end; });
     for (; copy != copies.end() && copy->place.begin < begin + kShare; ++copy) {
-      const ByteRange part{std::max(copy->place.begin, begin), std::min(copy->place.end, begin + kShare)};
+      const ByteRange part{std::max(copy->place.begin, begin),
+                           std::min(copy->place.end, begin + kShare)};
       TP_RETURN_IF_ERROR(copy->fragment->view.Gather(part.begin - copy->place.begin,
                                                      buffer.subspan(part.begin, part.size())));
     }

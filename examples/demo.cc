@@ -25,7 +25,8 @@
 #include "shard/status_macros.h"
 #include "shard/text.h"
 
-ABSL_FLAG(std::string, model, "", "A folder of safetensors weights to use instead of the small model");
+ABSL_FLAG(std::string, model, "",
+          "A folder of safetensors weights to use instead of the small model");
 ABSL_FLAG(bool, grpc, false, "Send every byte over gRPC");
 
 namespace tiepoint::demo {
@@ -64,17 +65,20 @@ Piece Cut(const Weight& weight, size_t turn, Place place) {
 }
 
 const Weight& Largest(const Model& model) {
-  return *std::ranges::max_element(model.weights, {}, [](const Weight& w) { return Volume(w.shape); });
+  return *std::ranges::max_element(model.weights, {},
+                                   [](const Weight& w) { return Volume(w.shape); });
 }
 
-absl::Status Save(Checkpointer& checkpointer, const std::string& name, const Model& model, Place place) {
+absl::Status Save(Checkpointer& checkpointer, const std::string& name, const Model& model,
+                  Place place) {
   // The last of several ranks holds nothing.
   const Place holder{place.rank, std::max(place.world_size - 1, 1)};
   const Weight& tied = Largest(model);
   State state;
   for (size_t i = 0; i < model.weights.size() && holder.rank < holder.world_size; ++i) {
     const Weight& weight = model.weights[i];
-    if (&weight != &tied) state.model.Add(weight.name, {weight.dtype, weight.shape, {Cut(weight, i, holder)}});
+    if (&weight != &tied)
+      state.model.Add(weight.name, {weight.dtype, weight.shape, {Cut(weight, i, holder)}});
   }
   // As the first and the last stage of a pipeline do, two ranks each hold all of the tied matrix.
   if (holder.rank == 0) {
@@ -82,12 +86,14 @@ absl::Status Save(Checkpointer& checkpointer, const std::string& name, const Mod
     state.model.ties.push_back({{tied.name, kAlias}});
     state.files = model.files;
   }
-  if (holder.rank == holder.world_size - 1) state.model.Add(kAlias, Tensor::Whole(tied.dtype, tied.shape, tied.data));
+  if (holder.rank == holder.world_size - 1)
+    state.model.Add(kAlias, Tensor::Whole(tied.dtype, tied.shape, tied.data));
 
-  TP_ASSIGN_OR_RETURN(const Info info, checkpointer.Save(name, state, {.step = 1, .overwrite = true}));
+  TP_ASSIGN_OR_RETURN(const Info info,
+                      checkpointer.Save(name, state, {.step = 1, .overwrite = true}));
   if (place.rank == 0) {
-    std::cout << "saved " << model.weights.size() << " tensors, " << FormatBytes(info.size) << ", from "
-              << place.world_size << " ranks\n";
+    std::cout << "saved " << model.weights.size() << " tensors, " << FormatBytes(info.size)
+              << ", from " << place.world_size << " ranks\n";
   }
   return absl::OkStatus();
 }
@@ -135,7 +141,8 @@ absl::Status Load(Checkpointer& checkpointer, const std::string& name, Model mod
 
 absl::Status Run(const std::vector<std::string>& words, Place place) {
   if (words.size() != 4 || (words[1] != "save" && words[1] != "load")) {
-    return absl::InvalidArgumentError("usage: demo save|load TARGET NAME [--model FOLDER] [--grpc]");
+    return absl::InvalidArgumentError(
+        "usage: demo save|load TARGET NAME [--model FOLDER] [--grpc]");
   }
   const std::string folder = absl::GetFlag(FLAGS_model);
   TP_ASSIGN_OR_RETURN(Model model, folder.empty() ? Model::Small() : Model::FromFolder(folder));

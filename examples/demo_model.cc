@@ -31,8 +31,9 @@ absl::Status MapWeights(const std::string& path, const ReadableFile& file, Model
   if (bytes == MAP_FAILED) return StorageError(errno, "map", path);
   model.memory.emplace_back(bytes, [size = file.size()](void* start) { munmap(start, size); });
   for (const SafetensorsEntry& entry : header->entries) {
-    model.weights.push_back({entry.name, entry.dtype, entry.shape,
-                             static_cast<const std::byte*>(bytes) + header->data_offset + entry.bytes.begin});
+    model.weights.push_back(
+        {entry.name, entry.dtype, entry.shape,
+         static_cast<const std::byte*>(bytes) + header->data_offset + entry.bytes.begin});
   }
   return absl::OkStatus();
 }
@@ -49,9 +50,11 @@ Model Model::Small() {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): all processes must agree.
   const auto add = [&](std::string name, DType dtype, Shape shape) {
     // Floats of a modest size, whose halves are finite as BF16 too.
-    const auto words = std::make_shared<std::vector<uint32_t>>((Volume(shape) * BitWidth(dtype) / 32) + 1);
+    const auto words =
+        std::make_shared<std::vector<uint32_t>>((Volume(shape) * BitWidth(dtype) / 32) + 1);
     for (uint32_t& word : *words) word = (random() & 0x807f807f) | 0x3c003c00;
-    model.weights.push_back({std::move(name), dtype, std::move(shape), reinterpret_cast<const std::byte*>(words->data())});
+    model.weights.push_back({std::move(name), dtype, std::move(shape),
+                             reinterpret_cast<const std::byte*>(words->data())});
     model.memory.push_back(words);
   };
   add("embed.weight", DType::kBF16, {8191, 320});
@@ -81,7 +84,8 @@ absl::StatusOr<Model> Model::FromFolder(const std::string& folder) {
     }
   }
   if (model.weights.empty()) {
-    return absl::NotFoundError(absl::StrCat("there is no model.safetensors, whole or in shards, in ", Quote(folder)));
+    return absl::NotFoundError(
+        absl::StrCat("there is no model.safetensors, whole or in shards, in ", Quote(folder)));
   }
   return model;
 }

@@ -67,7 +67,9 @@ absl::Status Failed(std::string_view what) {
 }
 
 // Spares each process a fault for each page during its first save. Old kernels refuse it.
-void Prefault(std::span<std::byte> bytes) { madvise(bytes.data(), bytes.size(), MADV_POPULATE_WRITE); }
+void Prefault(std::span<std::byte> bytes) {
+  madvise(bytes.data(), bytes.size(), MADV_POPULATE_WRITE);
+}
 
 }  // namespace
 
@@ -152,7 +154,8 @@ absl::StatusOr<Mapping> MapSharedMemory(std::string_view socket_name, std::strin
   SocketAddress any;  // Binding just the family makes the kernel choose a name for the reply.
   SocketAddress door(socket_name);
   Envelope reply;
-  if (!fd.valid() || setsockopt(fd.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience)) != 0 ||
+  if (!fd.valid() ||
+      setsockopt(fd.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience)) != 0 ||
       setsockopt(fd.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience)) != 0 ||
       bind(fd.get(), any.get(), sizeof(sa_family_t)) != 0 ||
       connect(fd.get(), door.get(), door.size) != 0 ||

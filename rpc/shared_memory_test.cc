@@ -16,10 +16,12 @@ TEST(SharedMemoryTest, OpensOnlyToItsSecretAndOnlyWhileItExists) {
   mapping.bytes().back() = std::byte{7};
   EXPECT_EQ(memory->bytes()[8191], std::byte{7});
 
-  EXPECT_THAT(MapSharedMemory(door->socket_name(), "guess"), Fails(absl::StatusCode::kPermissionDenied));
+  EXPECT_THAT(MapSharedMemory(door->socket_name(), "guess"),
+              Fails(absl::StatusCode::kPermissionDenied));
   EXPECT_THAT(MapSharedMemory("tiepoint-elsewhere", secret), Fails(absl::StatusCode::kNotFound));
   memory.reset();
-  EXPECT_THAT(MapSharedMemory(door->socket_name(), secret), Fails(absl::StatusCode::kPermissionDenied));
+  EXPECT_THAT(MapSharedMemory(door->socket_name(), secret),
+              Fails(absl::StatusCode::kPermissionDenied));
   // A latecomer finds the pages freed, and takes no fault.
   EXPECT_EQ(mapping.bytes().back(), std::byte{0});
 }

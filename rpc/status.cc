@@ -14,8 +14,8 @@ grpc::Status ToGrpc(const absl::Status& status) {
   // Both travel as headers, of which a stock client takes 8 KiB.
   v1::Status details = ToProto(status);
   details.set_message(status.message().substr(0, 3000));
-  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message().substr(0, 1000)),
-          details.SerializeAsString()};
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(status.message().substr(0, 1000)), details.SerializeAsString()};
 }
 
 absl::Status FromGrpc(const grpc::Status& status, std::string_view peer) {

@@ -18,7 +18,8 @@ absl::Status CheckToken(const ServerOptions& options, const grpc::ServerContextB
   const std::string expected = absl::StrCat(kTokenPrefix, options.token);
   size_t difference = expected.size() ^ header->second.size();
   for (size_t i = 0; i < header->second.size(); ++i) {
-    difference |= static_cast<unsigned char>(header->second.data()[i] ^ expected[i % expected.size()]);
+    difference |=
+        static_cast<unsigned char>(header->second.data()[i] ^ expected[i % expected.size()]);
   }
   return difference == 0 ? absl::OkStatus() : absl::UnauthenticatedError("the token is wrong");
 }

@@ -25,7 +25,8 @@ namespace {
 // the order of their keys. Since a token is a key, deleting or adding items between two pages
 // neither skips nor repeats another. `add` returns the size of what it added.
 template <typename Items, typename Request, typename Response, typename KeyOf, typename Add>
-void FillPage(const Items& items, const Request& request, Response& response, KeyOf key_of, Add add) {
+void FillPage(const Items& items, const Request& request, Response& response, KeyOf key_of,
+              Add add) {
   constexpr int kMostItems = 1000;
   // Well within the 4 MiB that a stock client takes.
   constexpr size_t kMostBytes = 1 << 20;
@@ -62,7 +63,8 @@ class AdminService final : public v1::AdminService::Service {
       TP_ASSIGN_OR_RETURN(const Catalogue run, OpenRun(options_, request->run()));
       TP_ASSIGN_OR_RETURN(const auto checkpoints, run.List());
       const auto key_of = [](const Listed& listed) {
-        return absl::StrFormat("%020d/%s", listed.summary.manifest().sequence(), listed.summary.name());
+        return absl::StrFormat("%020d/%s", listed.summary.manifest().sequence(),
+                               listed.summary.name());
       };
       FillPage(checkpoints, *request, *response, key_of, [&](const Listed& listed) {
         return (*response->add_checkpoints() = listed.summary).ByteSizeLong();
@@ -111,7 +113,8 @@ class AdminService final : public v1::AdminService::Service {
         v1::VerifyCheckpointResponse progress;
         progress.set_bytes_done(done);
         progress.set_bytes_total(total);
-        return writer->Write(progress) ? absl::OkStatus() : absl::CancelledError("the caller has gone");
+        return writer->Write(progress) ? absl::OkStatus()
+                                       : absl::CancelledError("the caller has gone");
       });
     });
   }

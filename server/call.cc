@@ -142,8 +142,8 @@ std::vector<int> Call::AwaitedRanks() const {
 absl::Status Call::TimeoutError() const {
   const std::string waited = absl::StrCat("waited ", absl::FormatDuration(timeout_), " for ");
   if (phase_ == v1::SaveProgress::PHASE_COMMITTING) {
-    return OutcomeUnknownError(absl::StrCat(waited, "the storage to finish the commit of ", purpose_,
-                                            "; list the run to see whether it did"));
+    return OutcomeUnknownError(absl::StrCat(waited, "the storage to finish the commit of ",
+                                            purpose_, "; list the run to see whether it did"));
   }
   const std::vector<int> ranks = AwaitedRanks();
   if (ranks.empty()) {
@@ -153,8 +153,9 @@ absl::Status Call::TimeoutError() const {
         " in order to ", purpose_));
   }
   const bool declaring = phase_ == v1::SaveProgress::PHASE_DECLARING;
-  return absl::DeadlineExceededError(absl::StrCat(
-      waited, declaring ? "" : "data from ", FormatRanks(ranks), " of ", world_size_, " to ", purpose_));
+  return absl::DeadlineExceededError(absl::StrCat(waited, declaring ? "" : "data from ",
+                                                  FormatRanks(ranks), " of ", world_size_, " to ",
+                                                  purpose_));
 }
 
 bool Call::complete() const {

@@ -47,7 +47,8 @@ absl::Status CheckAgreement(const std::vector<Arrival>& arrivals, std::string_vi
   for (const auto& [choice, ranks] : ranks_by_choice) {
     choices.push_back(absl::StrCat(choice, " on ", FormatRanks(ranks)));
   }
-  return MismatchError(absl::StrCat("the ranks disagree on ", subject, ": ", FormatList(choices, "; ")));
+  return MismatchError(
+      absl::StrCat("the ranks disagree on ", subject, ": ", FormatList(choices, "; ")));
 }
 
 absl::StatusOr<v1::Save> JoinSaveOptions(const std::vector<Arrival>& arrivals) {
@@ -108,7 +109,8 @@ void CallRunner::Run(Call& call) {
   LOG_IF(INFO, options_.log_saves)
       << (status.ok() ? "saved " : "did not save ") << Quote(run_.Path(request.save().name()))
       << absl::StrFormat(" from %d ranks in %.3f s (planned in %.6f s): ", arrivals.size(),
-                         absl::ToDoubleSeconds(absl::Now() - start), absl::ToDoubleSeconds(planning_))
+                         absl::ToDoubleSeconds(absl::Now() - start),
+                         absl::ToDoubleSeconds(planning_))
       << (status.ok() ? FormatBytes(bytes) : std::string(status.message()));
   if (const absl::Status emptied = run_.EmptyTrash(); !emptied.ok() && status.ok()) {
     LOG(WARNING) << "could not empty the trash: " << emptied.message();

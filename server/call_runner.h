@@ -39,7 +39,8 @@ class CallRunner {
   absl::StatusOr<v1::Checkpoint> Save(Call& call, const std::vector<Arrival>& arrivals);
   absl::Status Plan(const std::vector<Arrival>& arrivals, int64_t max_file_size);
   absl::StatusOr<v1::Value> MergeRankValues(const std::vector<Arrival>& arrivals) const;
-  absl::StatusOr<std::vector<WrittenFile>> Stream(Call& call, const Attempt& attempt, int world_size);
+  absl::StatusOr<std::vector<WrittenFile>> Stream(Call& call, const Attempt& attempt,
+                                                  int world_size);
 
   const ServerOptions& options_;
   Writer& writer_;

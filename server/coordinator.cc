@@ -52,8 +52,8 @@ void Coordinator::KeepTime() {
   }
 }
 
-absl::StatusOr<std::shared_ptr<Job>> Coordinator::Join(const v1::Join& join,
-                                                       const std::shared_ptr<SessionOutbox>& outbox) {
+absl::StatusOr<std::shared_ptr<Job>> Coordinator::Join(
+    const v1::Join& join, const std::shared_ptr<SessionOutbox>& outbox) {
   if (join.world_size() < 1 || join.world_size() > kMaxWorldSize) {
     return absl::InvalidArgumentError(absl::StrCat("the world size is ", join.world_size(),
                                                    " and must be from 1 to ", kMaxWorldSize));

@@ -42,7 +42,8 @@ Job::Job(const v1::Join& first, std::unique_ptr<CallRunner> runner)
 
 Job::~Job() { thread_.join(); }
 
-std::optional<absl::Status> Job::Admit(const v1::Join& join, std::shared_ptr<SessionOutbox> outbox) {
+std::optional<absl::Status> Job::Admit(const v1::Join& join,
+                                       std::shared_ptr<SessionOutbox> outbox) {
   const absl::MutexLock lock(mutex_);
   const auto earlier = members_.find(join.rank());
   const bool is_twin = earlier != members_.end() && earlier->second.outbox != nullptr;
@@ -54,7 +55,8 @@ std::optional<absl::Status> Job::Admit(const v1::Join& join, std::shared_ptr<Ses
   sealed_ = ++joins_ >= expected_joins_;
   if (is_twin) {
     Break(absl::InvalidArgumentError(
-        absl::StrCat("rank ", join.rank(), " was given twice in one job; give each process its own "
+        absl::StrCat("rank ", join.rank(),
+                     " was given twice in one job; give each process its own "
                      "rank, and each launch its own job id")));
   } else if (join.world_size() != world_size_) {
     Break(absl::InvalidArgumentError(absl::StrCat(
@@ -79,7 +81,8 @@ absl::Status Job::Receive(int rank, v1::AttendRequest request) {
     case v1::AttendRequest::kUpload:
       member.upload.mutable_layout()->append(request.upload().layout());
       member.upload.mutable_values()->append(request.upload().values());
-      if (std::ssize(member.upload.layout()) + std::ssize(member.upload.values()) > kMaxDeclarationBytes) {
+      if (std::ssize(member.upload.layout()) + std::ssize(member.upload.values()) >
+          kMaxDeclarationBytes) {
         return absl::ResourceExhaustedError(absl::StrCat(
             "the declaration is longer than the limit of ", kMaxDeclarationBytes, " bytes"));
       }
@@ -91,7 +94,8 @@ absl::Status Job::Receive(int rank, v1::AttendRequest request) {
       return Arrive(rank, std::move(request));
     case v1::AttendRequest::kReport:
       if (member.call == nullptr) break;
-      member.call->Report(rank, {request.report().digests().begin(), request.report().digests().end()});
+      member.call->Report(rank,
+                          {request.report().digests().begin(), request.report().digests().end()});
       return absl::OkStatus();
     case v1::AttendRequest::kAbort:
       if (member.call == nullptr) break;

@@ -35,12 +35,13 @@ absl::Status Serve(Flags flags) {
   TP_ASSIGN_OR_RETURN(options.listen, Address::Parse(flags.listen));
   TP_ASSIGN_OR_RETURN(options.token, ChooseToken(""));
   if (!options.listen.IsLoopback() && options.token.empty() && !flags.insecure) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "anyone who reaches ", flags.listen,
-        " could read and delete checkpoints; set TIEPOINT_TOKEN, or pass --insecure"));
+    return absl::InvalidArgumentError(
+        absl::StrCat("anyone who reaches ", flags.listen,
+                     " could read and delete checkpoints; set TIEPOINT_TOKEN, or pass --insecure"));
   }
   if (flags.root.find("://") != std::string::npos) {
-    return absl::InvalidArgumentError(absl::StrCat("the root ", Quote(flags.root), " must be a folder"));
+    return absl::InvalidArgumentError(
+        absl::StrCat("the root ", Quote(flags.root), " must be a folder"));
   }
   TP_ASSIGN_OR_RETURN(options.storage, OpenFolderStorage(flags.root));
   TP_RETURN_IF_ERROR(options.storage->MakeDirectories(""));
@@ -78,9 +79,12 @@ int main(int argc, char** argv) {
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kInfo);
 
   tiepoint::Flags flags;
-  CLI::App app("Merges the shards that training ranks send into atomic, unified checkpoints.", "tiepointd");
+  CLI::App app("Merges the shards that training ranks send into atomic, unified checkpoints.",
+               "tiepointd");
   app.footer("If TIEPOINT_TOKEN is set, clients need the same token.");
-  app.add_option("--root", flags.root, "The folder that holds the runs")->required()->type_name("DIR");
+  app.add_option("--root", flags.root, "The folder that holds the runs")
+      ->required()
+      ->type_name("DIR");
   app.add_option("--listen", flags.listen, "Port 0 picks a free one")
       ->type_name("HOST:PORT")
       ->capture_default_str();

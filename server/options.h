@@ -28,7 +28,7 @@ struct ServerOptions {
   int64_t block_size = 256 << 10;
   int64_t window_size = 4 << 20;
   // The most that one save has open. Each has a thread, so this is also the disk's queue depth.
-  int windows_per_save = 8;
+  int windows_per_save = 14;
 };
 
 }  // namespace tiepoint

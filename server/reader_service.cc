@@ -32,9 +32,11 @@ class ReadBuffers : public std::enable_shared_from_this<ReadBuffers> {
   absl::StatusOr<absl::Cord> Read(const ReadableFile& file, int64_t offset, int64_t length) {
     TP_ASSIGN_OR_RETURN(Mapping buffer, Take());
     const std::span<std::byte> bytes = buffer.bytes().first(length);
-    const absl::Cord cord = absl::MakeCordFromExternal(
-        {reinterpret_cast<const char*>(bytes.data()), bytes.size()},
-        [self = shared_from_this(), lent = std::move(buffer)]() mutable { self->Return(std::move(lent)); });
+    const absl::Cord cord =
+        absl::MakeCordFromExternal({reinterpret_cast<const char*>(bytes.data()), bytes.size()},
+                                   [self = shared_from_this(), lent = std::move(buffer)]() mutable {
+                                     self->Return(std::move(lent));
+                                   });
     TP_RETURN_IF_ERROR(file.ReadAt(offset, bytes));
     return cord;
   }
@@ -87,8 +89,9 @@ class ReaderService final : public v1::ReaderService::Service {
                         v1::ReadFileResponse* response) override {
     return WithAccess(options_, context, [&]() -> absl::Status {
       if (request->offset() < 0 || request->length() < 0 || request->length() > kMaxReadBytes) {
-        return absl::InvalidArgumentError(absl::StrCat("cannot read ", request->length(), " bytes at ",
-                                                       request->offset(), "; the limit is ", kMaxReadBytes));
+        return absl::InvalidArgumentError(absl::StrCat("cannot read ", request->length(),
+                                                       " bytes at ", request->offset(),
+                                                       "; the limit is ", kMaxReadBytes));
       }
       TP_ASSIGN_OR_RETURN(const auto file, Open(*request));
       response->set_file_size(file->size());
@@ -106,7 +109,8 @@ class ReaderService final : public v1::ReaderService::Service {
     TP_RETURN_IF_ERROR(CheckName("checkpoint", request.name()));
     TP_RETURN_IF_ERROR(CheckFilePath(request.path()));
     // Only from a checkpoint, not from whatever else lies under the root.
-    for (const auto& folder : {run.Path(request.name()), run.Path(kReplacedFolder, request.name())}) {
+    for (const auto& folder :
+         {run.Path(request.name()), run.Path(kReplacedFolder, request.name())}) {
       TP_ASSIGN_OR_RETURN(const bool found, run.storage().Exists(JoinPath(folder, kManifestFile)));
       if (found) return run.storage().Open(JoinPath(folder, request.path()), Caching::kCached);
     }

@@ -46,7 +46,8 @@ class CoordinatorService final : public v1::CoordinatorService::CallbackService 
 
 class WriterService final : public v1::WriterService::CallbackService {
  public:
-  WriterService(const ServerOptions& options, Writer& writer) : options_(options), writer_(writer) {}
+  WriterService(const ServerOptions& options, Writer& writer)
+      : options_(options), writer_(writer) {}
 
   grpc::ServerBidiReactor<v1::TransferRequest, v1::TransferResponse>* Transfer(
       grpc::CallbackServerContext* context) override {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -33,6 +34,7 @@ Transfer::Transfer(const ServerOptions& options, std::shared_ptr<const SavePlan>
       pool_(pool.memory().bytes().data()),
       files_(plan_->files.files.size()),
       segments_(places_.size()),
+      most_filling_(std::max<int>(2, std::thread::hardware_concurrency())),
       slots_(pool.windows()),
       unfilled_(std::ssize(places_)) {
   offer_.mutable_pool()->set_socket(pool.memory().socket_name());
@@ -40,7 +42,8 @@ Transfer::Transfer(const ServerOptions& options, std::shared_ptr<const SavePlan>
   for (const WindowPlace& place : places_) ++files_[place.file].windows_left;
   for (const PlannedFile& file : plan_->files.files) {
     const int64_t blocks = (file.size + options.block_size - 1) / options.block_size;
-    written_.push_back({std::vector<uint64_t>(blocks), std::vector<uint64_t>(file.placements.size())});
+    written_.push_back(
+        {std::vector<uint64_t>(blocks), std::vector<uint64_t>(file.placements.size())});
   }
 }
 
@@ -67,15 +70,24 @@ absl::Status Transfer::WriteWindow(int64_t number, int slot) {
   const int64_t pool_offset = slot * options_.window_size;
   Window window(*plan_, number, place, pool_ + pool_offset, pool_offset);
   TP_RETURN_IF_ERROR(Fill(window, number, slots_[slot]));
-  TP_RETURN_IF_ERROR(window.Check(options_.block_size, written_[place.file].blocks, segments_[number]));
+  TP_RETURN_IF_ERROR(
+      window.Check(options_.block_size, written_[place.file].blocks, segments_[number]));
   return Store(place, window);
 }
 
 absl::Status Transfer::Fill(Window& window, int64_t number, Slot& slot) {
-  const absl::MutexLock lock(mutex_);
+  const auto may_start = [&] {
+    return (number == started_ && filling_ < most_filling_) || !failure_.ok();
+  };
+  const absl::MutexLock lock(mutex_, absl::Condition(&may_start));
   TP_RETURN_IF_ERROR(failure_);
+  ++started_;
+  ++filling_;
   slot.window = number;
-  const absl::Cleanup vacate = [&] { slot = {}; };
+  const absl::Cleanup vacate = [&] {
+    slot = {};
+    --filling_;
+  };
   for (const auto& [rank, ask] : window.asks()) {
     slot.awaited[rank] = &ask;
     if (const auto found = ranks_.find(rank); found != ranks_.end()) SendAsk(*found->second, ask);

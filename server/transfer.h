@@ -81,10 +81,15 @@ class Transfer {
   std::vector<WrittenFile> written_;
   std::vector<std::vector<SegmentChecksum>> segments_;
   std::atomic<int64_t> bytes_written_ = 0;
+  // The disk completes writes in batches. If all the windows that this frees were filled at once,
+  // they would share the cores and be ready late, all together, with the disk idle meanwhile.
+  const int most_filling_;
 
   mutable absl::Mutex mutex_;
   std::vector<Slot> slots_;  // their contents are guarded
   absl::flat_hash_map<int, std::shared_ptr<RankOutbox>> ranks_ ABSL_GUARDED_BY(mutex_);
+  int64_t started_ ABSL_GUARDED_BY(mutex_) = 0;
+  int filling_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t unfilled_ ABSL_GUARDED_BY(mutex_);
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
 };

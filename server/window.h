@@ -55,7 +55,9 @@ class Window {
   absl::Status Check(int64_t block_size, std::span<uint64_t> blocks,
                      std::vector<SegmentChecksum>& segments) const;
 
-  std::span<const std::byte> bytes() const { return {buffer_, static_cast<size_t>(place_.range.size())}; }
+  std::span<const std::byte> bytes() const {
+    return {buffer_, static_cast<size_t>(place_.range.size())};
+  }
 
  private:
   // What the window holds of one placement.

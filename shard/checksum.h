@@ -16,7 +16,9 @@ inline constexpr std::string_view kChecksumAlgorithm = "CRC-64/NVME";
 
 // The checksum of whatever `previous` covers, followed by `bytes`.
 uint64_t Checksum(std::span<const std::byte> bytes, uint64_t previous = 0);
-inline uint64_t Checksum(std::string_view bytes) { return Checksum(std::as_bytes(std::span(bytes))); }
+inline uint64_t Checksum(std::string_view bytes) {
+  return Checksum(std::as_bytes(std::span(bytes)));
+}
 
 // The checksum of two byte strings one after the other.
 uint64_t JoinChecksums(uint64_t first, uint64_t second, int64_t second_length);

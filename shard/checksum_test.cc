@@ -30,7 +30,8 @@ TEST(ChecksumTest, SparseDigestsOfAnySplitAddUpToTheWhole) {
     const int64_t width = random.Between(1, 40);
     std::vector<SparseDigest> holders(3);
     for (int64_t at = 0, turn = 0; at < std::ssize(whole); ++turn) {
-      const auto run = std::string_view(whole).substr(at, round % 2 == 0 ? width : random.Between(1, 40));
+      const auto run =
+          std::string_view(whole).substr(at, round % 2 == 0 ? width : random.Between(1, 40));
       holders[turn % 3].Add(at, std::as_bytes(std::span(run)));
       at += std::ssize(run);
     }

@@ -24,10 +24,10 @@ using DigestOf = absl::FunctionRef<uint64_t(const Holder&)>;
 
 absl::Status TieMismatch(const MergedTensor& tensor, const Holder& a, const std::string& a_ranks,
                          const Holder& b, const std::string& b_ranks) {
-  return MismatchError(absl::StrCat(
-      DescribeTensor(tensor.part, tensor.names[a.member].name), " on ", a_ranks, " is tied to ",
-      Quote(tensor.names[b.member].name), " on ", b_ranks,
-      ", but their contents differ; make them equal or drop the tie"));
+  return MismatchError(
+      absl::StrCat(DescribeTensor(tensor.part, tensor.names[a.member].name), " on ", a_ranks,
+                   " is tied to ", Quote(tensor.names[b.member].name), " on ", b_ranks,
+                   ", but their contents differ; make them equal or drop the tie"));
 }
 
 absl::Status CompareReplicas(const MergedTensor& tensor, const Region& region, DigestOf digest_of) {
@@ -46,10 +46,10 @@ absl::Status CompareReplicas(const MergedTensor& tensor, const Region& region, D
   const char* advice = "declare how it is sharded, or mark it as may_differ";
   if (tensor.part == kStatePart) advice = "wrap it in PerRank if it differs on purpose";
   if (tensor.part == kFilesPart) advice = "attach it on one rank";
-  return MismatchError(absl::StrCat(
-      "replicas of ", DescribeTensor(tensor.part, tensor.names[first.member].name), " differ in ",
-      FormatBox(region.box), " between ", FormatRanks(same), " and ", FormatRanks(different), "; ",
-      advice));
+  return MismatchError(
+      absl::StrCat("replicas of ", DescribeTensor(tensor.part, tensor.names[first.member].name),
+                   " differ in ", FormatBox(region.box), " between ", FormatRanks(same), " and ",
+                   FormatRanks(different), "; ", advice));
 }
 
 std::string RanksOf(const Cover& cover) {
@@ -94,14 +94,15 @@ absl::Status MergePlan::CompareCopies(std::span<const std::vector<uint64_t>> dig
                                       std::span<const uint64_t> checksums) const {
   for (size_t rank = 0; rank < witness_.size(); ++rank) {
     if (digests[rank].size() != witness_[rank].size()) {
-      return absl::InvalidArgumentError(absl::StrCat("rank ", rank, " reported ", digests[rank].size(),
-                                                     " digests instead of ", witness_[rank].size()));
+      return absl::InvalidArgumentError(absl::StrCat("rank ", rank, " reported ",
+                                                     digests[rank].size(), " digests instead of ",
+                                                     witness_[rank].size()));
     }
   }
   const auto digest_of = [&](const Holder& holder) {
     const std::vector<int32_t>& fragments = witness_[holder.rank];
-    return digests[holder.rank][std::ranges::lower_bound(fragments, holder.fragment) -
-                                fragments.begin()];
+    return digests[holder.rank]
+                  [std::ranges::lower_bound(fragments, holder.fragment) - fragments.begin()];
   };
   for (size_t i = 0; i < tensors_.size(); ++i) {
     TP_RETURN_IF_ERROR(CompareTensor(tensors_[i], checksums[i], digest_of));

@@ -47,8 +47,8 @@ void JoinReplicas(std::vector<Region>& regions) {
     std::ranges::sort(holders, {},
                       [](const Holder& h) { return std::tuple(h.rank, h.fragment, h.member); });
     // Tied names for one memory are one copy.
-    const auto repeats =
-        std::ranges::unique(holders, {}, [](const Holder& h) { return std::pair(h.rank, h.fragment); });
+    const auto repeats = std::ranges::unique(
+        holders, {}, [](const Holder& h) { return std::pair(h.rank, h.fragment); });
     holders.erase(repeats.begin(), repeats.end());
   }
 }
@@ -94,9 +94,9 @@ absl::Status FaultAt(const Grid& grid, const std::vector<Region>& regions, int64
         FormatShape(grid.shape),
         ranks.empty() ? "" : absl::StrCat("; the rest is on ", FormatRanks(std::move(ranks)))));
   }
-  return LayoutError(absl::StrCat("the pieces ", Describe(*found[0]), " and ", Describe(*found[1]),
-                                  " overlap in ", FormatBox(Intersect(found[0]->box, found[1]->box)),
-                                  "; pieces must be disjoint or the same"));
+  return LayoutError(absl::StrCat(
+      "the pieces ", Describe(*found[0]), " and ", Describe(*found[1]), " overlap in ",
+      FormatBox(Intersect(found[0]->box, found[1]->box)), "; pieces must be disjoint or the same"));
 }
 
 absl::Status CheckCorners(const Grid& grid, const std::vector<Region>& regions) {

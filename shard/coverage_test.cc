@@ -29,7 +29,8 @@ bool CoversByCounting(const Shape& shape, const std::vector<Box>& boxes) {
   for (int64_t n = 0; n < Count(shape); ++n) {
     std::set<std::pair<Shape, Shape>> distinct;
     for (const Box& box : boxes) {
-      if (Holds(box, n / shape[2] / shape[1], n / shape[2] % shape[1], n % shape[2])) distinct.emplace(box.offset, box.size);
+      if (Holds(box, n / shape[2] / shape[1], n / shape[2] % shape[1], n % shape[2]))
+        distinct.emplace(box.offset, box.size);
     }
     if (distinct.size() != 1) return false;
   }
@@ -63,11 +64,14 @@ TEST(CoverageTest, AgreesWithCountingEachElement) {
 }
 
 TEST(CoverageTest, AcceptsAPinwheelThatNoSeriesOfCutsMakes) {
-  EXPECT_OK(CoverOf({3, 3}, {{{0, 0}, {1, 2}}, {{0, 2}, {2, 1}}, {{2, 1}, {1, 2}}, {{1, 0}, {2, 1}}, {{1, 1}, {1, 1}}}));
+  EXPECT_OK(CoverOf(
+      {3, 3},
+      {{{0, 0}, {1, 2}}, {{0, 2}, {2, 1}}, {{2, 1}, {1, 2}}, {{1, 0}, {2, 1}}, {{1, 1}, {1, 1}}}));
 }
 
 TEST(CoverageTest, NamesTheWholeOfAGap) {
-  EXPECT_THAT(CoverOf({4, 6}, {{{0, 0}, {4, 2}}, {{0, 5}, {4, 1}}}), Fails(ErrorKind::kLayout, "[0:4, 2:5]", "ranks 0, 1"));
+  EXPECT_THAT(CoverOf({4, 6}, {{{0, 0}, {4, 2}}, {{0, 5}, {4, 1}}}),
+              Fails(ErrorKind::kLayout, "[0:4, 2:5]", "ranks 0, 1"));
 }
 
 // Comparing these in pairs would take 10^11 steps, far past the test's time limit.
@@ -79,7 +83,8 @@ TEST(CoverageTest, HandlesHalfAMillionBoxes) {
 
 TEST(GridTest, RefusesShapesThatCannotBeStored) {
   EXPECT_THAT(Grid::Of(DType::kU8, Shape{2, -1}), Fails(ErrorKind::kLayout, "negative"));
-  EXPECT_THAT(Grid::Of(DType::kU8, Shape{0, 1L << 40, 1L << 40}), Fails(ErrorKind::kLayout, "limit"));
+  EXPECT_THAT(Grid::Of(DType::kU8, Shape{0, 1L << 40, 1L << 40}),
+              Fails(ErrorKind::kLayout, "limit"));
   EXPECT_THAT(Grid::Of(DType::kU8, Shape(33, 1)), Fails(ErrorKind::kLayout, "33 axes"));
   EXPECT_THAT(Grid::Of(DType::kF4, Shape{3}), Fails(ErrorKind::kLayout, "whole number of bytes"));
   EXPECT_THAT(ParseDType("C128"), Fails(ErrorKind::kLayout, "'C128'"));

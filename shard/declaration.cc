@@ -89,9 +89,9 @@ absl::StatusOr<Declaration> Declaration::Of(const State& state) {
   TP_RETURN_IF_ERROR(ValueCodec::Encode(state.values, values));
   const size_t bytes = layout.ByteSizeLong() + values.ByteSizeLong();
   if (bytes > kMaxDeclarationBytes) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "the layout and plain values take ", bytes, " bytes, more than the limit of ",
-        kMaxDeclarationBytes, "; save large values as tensors"));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the layout and plain values take ", bytes, " bytes, more than the limit of ",
+                     kMaxDeclarationBytes, "; save large values as tensors"));
   }
   declaration.layout = layout.SerializeAsString();
   declaration.values = values.SerializeAsString();
@@ -104,7 +104,8 @@ absl::StatusOr<std::vector<std::pair<std::string_view, const StateDict*>>> Parts
                                                                       {kStatePart, &state.tensors}};
   for (const auto& [name, dict] : state.parts) {
     if (name == kModelPart || !IsModelPart(name)) {
-      return absl::InvalidArgumentError(absl::StrCat("the part name ", Quote(name), " is reserved"));
+      return absl::InvalidArgumentError(
+          absl::StrCat("the part name ", Quote(name), " is reserved"));
     }
     parts.emplace_back(name, &dict);
   }
@@ -115,7 +116,8 @@ absl::StatusOr<ReducedDict> ReducedDict::Of(std::string_view part, const StateDi
   ReducedDict reduced;
   reduced.entries.reserve(dict.tensors.size());
   absl::flat_hash_set<std::string_view> names(dict.tensors.size());
-  absl::flat_hash_map<std::tuple<const void*, const void*, DType, Shape>, std::vector<int>> by_start;
+  absl::flat_hash_map<std::tuple<const void*, const void*, DType, Shape>, std::vector<int>>
+      by_start;
   for (const auto& [name, tensor] : dict.tensors) {
     if (!names.insert(name).second) {
       return LayoutError(absl::StrCat(DescribeTensor(part, name),

@@ -47,9 +47,9 @@ absl::Status CheckPiece(const Tensor& tensor, const Piece& piece) {
   const Box& box = piece.box;
   const size_t axes = tensor.shape.size();
   if (box.offset.size() != axes || box.size.size() != axes) {
-    return LayoutError(absl::StrCat("a piece of size ", FormatShape(box.size), " at ",
-                                    FormatShape(box.offset), " does not have the axes of the shape ",
-                                    FormatShape(tensor.shape)));
+    return LayoutError(
+        absl::StrCat("a piece of size ", FormatShape(box.size), " at ", FormatShape(box.offset),
+                     " does not have the axes of the shape ", FormatShape(tensor.shape)));
   }
   TP_RETURN_IF_ERROR(CheckSize(box.size));
   const auto in_range = [](int64_t number) { return number >= 0 && number <= kMaxElements; };
@@ -113,7 +113,8 @@ absl::StatusOr<Piece> InBytes(const Tensor& tensor, const Grid& grid, Piece piec
 void AddBox(const Grid& grid, const Memory& memory, Box box, int64_t origin, const Shape& strides,
             Fragments& out) {
   for (size_t axis = 0; axis < box.size.size(); ++axis) {
-    const int64_t inside = std::clamp<int64_t>(grid.shape[axis] - box.offset[axis], 0, box.size[axis]);
+    const int64_t inside =
+        std::clamp<int64_t>(grid.shape[axis] - box.offset[axis], 0, box.size[axis]);
     if (inside == box.size[axis]) continue;
     Shape outside = box.size;
     outside[axis] -= inside;

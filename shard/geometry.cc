@@ -43,8 +43,8 @@ absl::Status CheckSize(std::span<const int64_t> size) {
     // An axis of length 0 does not excuse the others: strides are products of them.
     if (__builtin_mul_overflow(product, std::max<int64_t>(length, 1), &product) ||
         product > kMaxElements) {
-      return LayoutError(absl::StrCat(FormatShape(size), " has more elements than the limit of ",
-                                      kMaxElements));
+      return LayoutError(
+          absl::StrCat(FormatShape(size), " has more elements than the limit of ", kMaxElements));
     }
   }
   return absl::OkStatus();

@@ -27,7 +27,8 @@ std::vector<PlannedRead> PlanReads(std::span<const Want> wants, int64_t block_si
           {&want, {first / block_size * block_size, ((last / block_size) + 1) * block_size}});
     }
   }
-  std::ranges::sort(needs, {}, [](const Need& n) { return std::pair(n.want->file, n.blocks.begin); });
+  std::ranges::sort(needs, {},
+                    [](const Need& n) { return std::pair(n.want->file, n.blocks.begin); });
 
   std::vector<PlannedRead> reads;
   for (const Need& need : needs) {

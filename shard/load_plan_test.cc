@@ -21,7 +21,8 @@ std::vector<ByteRange> ReadsFor(const std::vector<Box>& boxes) {
 }
 
 TEST(LoadPlanTest, ReadsOnlyTheBlocksThatAreWanted) {
-  EXPECT_EQ(ReadsFor({Rows({100, 100}, 50, 60), {{2, 10}, {1, 5}}}), (std::vector<ByteRange>{{1200, 1300}, {6000, 7000}}));
+  EXPECT_EQ(ReadsFor({Rows({100, 100}, 50, 60), {{2, 10}, {1, 5}}}),
+            (std::vector<ByteRange>{{1200, 1300}, {6000, 7000}}));
 }
 
 TEST(LoadPlanTest, ReadsEachBlockOnceForAllItsFragments) {

@@ -53,8 +53,9 @@ std::string TypeOf(std::string_view dtype, std::span<const int64_t> shape) {
 
 absl::Status Introduce(const v1::TensorLayout& layout, int rank, Declared& tensor) {
   if (layout.name().size() > kMaxTensorNameBytes) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "the name has ", layout.name().size(), " bytes, more than the limit of ", kMaxTensorNameBytes));
+    return absl::ResourceExhaustedError(absl::StrCat("the name has ", layout.name().size(),
+                                                     " bytes, more than the limit of ",
+                                                     kMaxTensorNameBytes));
   }
   tensor.name = layout.name();
   tensor.shape.assign(layout.shape().begin(), layout.shape().end());
@@ -187,7 +188,8 @@ class MergePlanner {
     for (const v1::TensorLayout& tensor : layout.tensors()) {
       const auto refuse = [&](const absl::Status& status) {
         return InContext(
-            absl::StrCat(DescribeTensor(layout.name(), tensor.name()), " on rank ", next.rank), status);
+            absl::StrCat(DescribeTensor(layout.name(), tensor.name()), " on rank ", next.rank),
+            status);
       };
       const auto [entry, is_new] = part.numbers.try_emplace(tensor.name(), part.tensors.size());
       if (is_new) {
@@ -248,7 +250,8 @@ class MergePlanner {
       claims.push_back(absl::StrCat(type, " on ", FormatRanks(ranks)));
     }
     return LayoutError(absl::StrCat("the ranks disagree on the dtype or global shape of ",
-                                    DescribeTensor(part_name, name), ": ", FormatList(claims, "; ")));
+                                    DescribeTensor(part_name, name), ": ",
+                                    FormatList(claims, "; ")));
   }
 
   absl::Status MergePart(const std::string& name, DeclaredPart& part) {
@@ -266,7 +269,9 @@ class MergePlanner {
       }
     }
     std::vector<std::vector<int>> groups = JoinTies(part.tensors.size(), part.ties);
-    const auto name_of = [&](int number) -> const std::string& { return part.tensors[number].name; };
+    const auto name_of = [&](int number) -> const std::string& {
+      return part.tensors[number].name;
+    };
     std::ranges::sort(groups, {}, [&](const auto& group) -> auto& { return name_of(group[0]); });
     std::vector<Declared*> members;
     for (std::vector<int>& group : groups) {

@@ -55,7 +55,8 @@ TEST(MergePlanTest, ADamagedLayoutIsRefusedOrStillCoversItsTensors) {
 }
 
 TEST(TieGroupsTest, AChainOfDeclaredTiesKeepsItsHead) {
-  const std::vector<NumberedTie> ties = {{{1, 0}, Tie::Claim::kDeclared}, {{3, 1}, Tie::Claim::kDeclared}};
+  const std::vector<NumberedTie> ties = {{{1, 0}, Tie::Claim::kDeclared},
+                                         {{3, 1}, Tie::Claim::kDeclared}};
   EXPECT_THAT(JoinTies(4, ties), ElementsAre(ElementsAre(3, 0, 1), ElementsAre(2)));
 }
 

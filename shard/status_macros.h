@@ -6,11 +6,11 @@
 
 #include "absl/status/status.h"
 
-#define TP_RETURN_IF_ERROR(expression)                                     \
-  do {                                                                     \
-    if (absl::Status tp_status = (expression); !tp_status.ok()) {          \
-      return tp_status;                                                    \
-    }                                                                      \
+#define TP_RETURN_IF_ERROR(expression)                            \
+  do {                                                            \
+    if (absl::Status tp_status = (expression); !tp_status.ok()) { \
+      return tp_status;                                           \
+    }                                                             \
   } while (false)
 
 // TP_ASSIGN_OR_RETURN(auto file, Open(path));

@@ -52,11 +52,11 @@ class Merger {
     } else if (given.kind() != merged.kind() || given.number() != merged.number() ||
                given.text() != merged.text() || given.tag() != merged.tag() ||
                (is_list && given.items_size() != merged.items_size())) {
-      return MismatchError(absl::StrCat(
-          "the value at ", FormatPath(path_), " differs between rank ", index.first_rank,
-          " and rank ", rank_,
-          in_per_rank ? ", which give the same PerRank key"
-                      : "; wrap it in PerRank if it differs on purpose"));
+      return MismatchError(
+          absl::StrCat("the value at ", FormatPath(path_), " differs between rank ",
+                       index.first_rank, " and rank ", rank_,
+                       in_per_rank ? ", which give the same PerRank key"
+                                   : "; wrap it in PerRank if it differs on purpose"));
     }
 
     for (int i = 0; i < given.items_size(); ++i) {

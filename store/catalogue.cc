@@ -43,8 +43,8 @@ absl::StatusOr<std::vector<Listed>> Catalogue::List() const {
     TP_ASSIGN_OR_RETURN(std::optional<Listed> checkpoint, std::move(found));
     if (checkpoint) checkpoints.push_back(*std::move(checkpoint));
   }
-  std::ranges::stable_sort(checkpoints, {},
-                           [](const Listed& listed) { return listed.summary.manifest().sequence(); });
+  std::ranges::stable_sort(
+      checkpoints, {}, [](const Listed& listed) { return listed.summary.manifest().sequence(); });
   return checkpoints;
 }
 
@@ -143,7 +143,8 @@ absl::Status Catalogue::Unlist(const Listed& checkpoint) const {
     TP_ASSIGN_OR_RETURN(const std::optional<Listed> moved, Examine(name, held));
     if (moved && moved->summary.pinned()) return PinnedError(name);
     if (!moved || moved->summary.manifest().id() != checkpoint.summary.manifest().id()) {
-      return absl::AbortedError(absl::StrCat("checkpoint ", Quote(name), " has just been replaced"));
+      return absl::AbortedError(
+          absl::StrCat("checkpoint ", Quote(name), " has just been replaced"));
     }
     // No file may go before the name has gone for good, or a power cut could list half of it.
     return storage_->SyncDirectory(Path(""));

@@ -92,7 +92,8 @@ absl::StatusOr<std::unique_ptr<Attempt>> Attempt::Begin(Catalogue run, std::stri
   if (const absl::Status cleared = ClearDeadAttempts(catalogue); !cleared.ok()) {
     LOG(WARNING) << "could not clear dead attempts: " << cleared.message();
   }
-  TP_ASSIGN_OR_RETURN(attempt->lease_, storage.TakeLease(catalogue.Path(kLeaseFolder, attempt->id_)));
+  TP_ASSIGN_OR_RETURN(attempt->lease_,
+                      storage.TakeLease(catalogue.Path(kLeaseFolder, attempt->id_)));
   TP_RETURN_IF_ERROR(storage.MakeDirectory(attempt->staging_));
   for (const std::string& folder : attempt->folders_) {
     TP_RETURN_IF_ERROR(storage.MakeDirectory(JoinPath(attempt->staging_, folder)));
@@ -213,9 +214,9 @@ absl::Status Attempt::Settle(absl::Status status, absl::FunctionRef<absl::Status
   // neither may lose a file. ClearDeadAttempts syncs before it clears.
   may_discard_ = undone.ok() && storage_.SyncDirectory(run_.Path("")).ok();
   if (undone.ok()) return status;
-  return OutcomeUnknownError(absl::StrCat("checkpoint ", Quote(name_),
-                                          " is listed but may not survive a power cut: ",
-                                          status.message()));
+  return OutcomeUnknownError(
+      absl::StrCat("checkpoint ", Quote(name_),
+                   " is listed but may not survive a power cut: ", status.message()));
 }
 
 absl::Status ClearDeadAttempts(const Catalogue& run) {

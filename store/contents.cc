@@ -21,7 +21,8 @@
 namespace tiepoint {
 namespace {
 
-absl::StatusOr<std::string> Serialize(std::string_view what, const google::protobuf::Message& message) {
+absl::StatusOr<std::string> Serialize(std::string_view what,
+                                      const google::protobuf::Message& message) {
   constexpr size_t kLimit = std::numeric_limits<int32_t>::max();
   if (message.ByteSizeLong() >= kLimit) {
     return absl::ResourceExhaustedError(
@@ -33,7 +34,8 @@ absl::StatusOr<std::string> Serialize(std::string_view what, const google::proto
 // Moves the ranks' own values out of the tree, so that a rank need read only its own.
 absl::Status SetPerRankApart(v1::Value& value, std::string& per_rank) {
   if (value.kind() != v1::Value::KIND_PER_RANK) {
-    for (v1::Value& item : *value.mutable_items()) TP_RETURN_IF_ERROR(SetPerRankApart(item, per_rank));
+    for (v1::Value& item : *value.mutable_items())
+      TP_RETURN_IF_ERROR(SetPerRankApart(item, per_rank));
     return absl::OkStatus();
   }
   for (const v1::Value& item : value.items()) {

@@ -55,7 +55,8 @@ std::string StoredCheckpoint::NameTensorsIn(int file, ByteRange range,
     const ByteRange common{std::max(entry.bytes.begin, range.begin),
                            std::min(entry.bytes.end, range.end)};
     const TableEntry& kept = table_[entry.kept];
-    const bool is_bare_alias = entry.kept != i && kept.file == entry.file && kept.bytes == entry.bytes;
+    const bool is_bare_alias =
+        entry.kept != i && kept.file == entry.file && kept.bytes == entry.bytes;
     if (entry.file != file || common.empty() || is_bare_alias) continue;
     if (source != nullptr && common != range && IsIntact(entry, *source)) continue;
     names.push_back(DescribeTensor(entry.part, entry.name));

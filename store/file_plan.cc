@@ -72,14 +72,16 @@ class FilePlanner {
     int64_t header = 0;
     for (const Placement& placement : placements) {
       if (NameOf(placement) == kSafetensorsMetadataKey) {
-        return absl::InvalidArgumentError(absl::StrCat(
-            "safetensors reserves the tensor name ", Quote(kSafetensorsMetadataKey)));
+        return absl::InvalidArgumentError(
+            absl::StrCat("safetensors reserves the tensor name ", Quote(kSafetensorsMetadataKey)));
       }
       const MergedTensor& tensor = TensorOf(placement);
       // An upper bound: JSON can take six bytes for one.
-      const int64_t entry = (6 * std::ssize(NameOf(placement))) + (20 * std::ssize(tensor.shape)) + 128;
-      if (!files.back().empty() && (data + tensor.grid.bytes > max_file_size_ ||
-                                    header + entry > kMaxSafetensorsHeader - (2 * kDirectAlignment))) {
+      const int64_t entry =
+          (6 * std::ssize(NameOf(placement))) + (20 * std::ssize(tensor.shape)) + 128;
+      if (!files.back().empty() &&
+          (data + tensor.grid.bytes > max_file_size_ ||
+           header + entry > kMaxSafetensorsHeader - (2 * kDirectAlignment))) {
         files.emplace_back();
         data = header = 0;
       }
@@ -171,8 +173,8 @@ class FilePlanner {
       }
     }
     const auto refuse = [](std::string_view path) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(Quote(path), " cannot name a folder in the checkpoint: it is a file's name"));
+      return absl::InvalidArgumentError(absl::StrCat(
+          Quote(path), " cannot name a folder in the checkpoint: it is a file's name"));
     };
     for (const std::string_view path : paths) {
       if (plan_.folders.contains(std::string(path))) return refuse(path);
@@ -194,8 +196,8 @@ class FilePlanner {
 
 absl::StatusOr<FilePlan> FilePlan::Of(const MergePlan& plan, int64_t max_file_size) {
   if (max_file_size <= 0) {
-    return absl::InvalidArgumentError(absl::StrCat("max_file_size is ", max_file_size,
-                                                   " and must be positive"));
+    return absl::InvalidArgumentError(
+        absl::StrCat("max_file_size is ", max_file_size, " and must be positive"));
   }
   return FilePlanner(plan, max_file_size).Plan();
 }

@@ -27,7 +27,8 @@ constexpr int64_t kSmallestDirect = 64 << 10;
 // One file, open both ways.
 class TwoWayFile {
  public:
-  TwoWayFile(std::string path, Descriptor cached) : path_(std::move(path)), cached_(std::move(cached)) {}
+  TwoWayFile(std::string path, Descriptor cached)
+      : path_(std::move(path)), cached_(std::move(cached)) {}
 
   // Through /proc, so that it is the same file even if the path has just been replaced. Where this
   // fails, as without O_DIRECT, the cached descriptor does all.
@@ -41,10 +42,13 @@ class TwoWayFile {
   template <typename Byte, typename Call>
   absl::Status Move(int64_t offset, std::span<Byte> bytes, std::string_view verb, Call call) const {
     while (!bytes.empty()) {
-      const bool direct = use_direct_ && std::ssize(bytes) >= kSmallestDirect &&
-                          (offset | reinterpret_cast<intptr_t>(bytes.data())) % kDirectAlignment == 0;
-      const size_t length = direct ? bytes.size() / kDirectAlignment * kDirectAlignment : bytes.size();
-      const ssize_t done = call(direct ? direct_.get() : cached_.get(), bytes.data(), length, offset);
+      const bool direct =
+          use_direct_ && std::ssize(bytes) >= kSmallestDirect &&
+          (offset | reinterpret_cast<intptr_t>(bytes.data())) % kDirectAlignment == 0;
+      const size_t length =
+          direct ? bytes.size() / kDirectAlignment * kDirectAlignment : bytes.size();
+      const ssize_t done =
+          call(direct ? direct_.get() : cached_.get(), bytes.data(), length, offset);
       if (done > 0) {
         offset += done;
         bytes = bytes.subspan(done);
@@ -119,7 +123,8 @@ absl::StatusOr<std::unique_ptr<ReadableFile>> OpenFolderFile(std::string path, C
   if (!S_ISREG(status.st_mode)) {
     return absl::DataLossError(absl::StrCat(Quote(path), " is not a regular file"));
   }
-  return std::make_unique<FolderReadableFile>(std::move(path), std::move(fd), status.st_size, caching);
+  return std::make_unique<FolderReadableFile>(std::move(path), std::move(fd), status.st_size,
+                                              caching);
 }
 
 absl::StatusOr<std::unique_ptr<WritableFile>> CreateFolderFile(std::string path, int64_t size) {

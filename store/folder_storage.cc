@@ -29,7 +29,9 @@ namespace {
 namespace fs = std::filesystem;
 
 // NFS, many FUSE file systems and old kernels take no flags on a rename.
-bool RenameFlagRefused(int error) { return error == EINVAL || error == ENOSYS || error == EOPNOTSUPP; }
+bool RenameFlagRefused(int error) {
+  return error == EINVAL || error == ENOSYS || error == EOPNOTSUPP;
+}
 
 absl::Status Sync(const std::string& directory) {
   const Descriptor fd(open(directory.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
@@ -73,16 +75,19 @@ class FolderStorage : public Storage {
          entry.increment(error)) {
       names.push_back(entry->path().filename());
     }
-    if (error && error.value() != ENOENT) return StorageError(error.value(), "list", Locate(directory));
+    if (error && error.value() != ENOENT)
+      return StorageError(error.value(), "list", Locate(directory));
     std::ranges::sort(names);
     return names;
   }
 
-  absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view path, Caching caching) override {
+  absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view path,
+                                                     Caching caching) override {
     return OpenFolderFile(Locate(path), caching);
   }
 
-  absl::StatusOr<std::unique_ptr<WritableFile>> Create(std::string_view path, int64_t size) override {
+  absl::StatusOr<std::unique_ptr<WritableFile>> Create(std::string_view path,
+                                                       int64_t size) override {
     return CreateFolderFile(Locate(path), size);
   }
 
@@ -96,7 +101,9 @@ class FolderStorage : public Storage {
     return absl::OkStatus();
   }
 
-  absl::Status SyncDirectory(std::string_view directory) override { return Sync(Locate(directory)); }
+  absl::Status SyncDirectory(std::string_view directory) override {
+    return Sync(Locate(directory));
+  }
 
   absl::Status Rename(std::string_view from, std::string_view to) override {
     const std::string source = Locate(from);
@@ -123,7 +130,8 @@ class FolderStorage : public Storage {
     std::error_code error;
     fs::remove_all(Locate(path), error);
     // ENOENT: someone else is removing it as well.
-    if (error && error.value() != ENOENT) return StorageError(error.value(), "remove", Locate(path));
+    if (error && error.value() != ENOENT)
+      return StorageError(error.value(), "remove", Locate(path));
     return absl::OkStatus();
   }
 

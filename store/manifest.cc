@@ -105,9 +105,9 @@ absl::StatusOr<v1::Manifest> DecodeManifest(std::string text) {
   const std::string recorded = TakeChecksum(text);
   if (recorded != FormatChecksum(Checksum(text))) {
     const absl::Status supported = parsed.ok() ? CheckSupported(manifest) : absl::OkStatus();
-    return absl::DataLossError(absl::StrCat(
-        kManifestFile, " is damaged or was edited: it does not match its own checksum",
-        supported.ok() ? "" : "; as it stands, ", supported.message()));
+    return absl::DataLossError(
+        absl::StrCat(kManifestFile, " is damaged or was edited: it does not match its own checksum",
+                     supported.ok() ? "" : "; as it stands, ", supported.message()));
   }
   if (!parsed.ok()) {
     return absl::DataLossError(

@@ -55,13 +55,16 @@ TEST(ManifestTest, EveryFlippedBitAndEveryCutIsDamage) {
 TEST(ManifestTest, UnknownFieldsAreIgnoredAndUnknownDemandsRefusedByName) {
   const std::string version = R"("format_version": 1)";
   EXPECT_OK(DecodeManifest(Edited(version, version + R"(, "colour": {"a": [1]})")));
-  EXPECT_THAT(DecodeManifest(Edited(version, R"("format_version": 2)")), Fails(Code::kUnimplemented, "format version 2"));
-  EXPECT_THAT(DecodeManifest(Edited(version, version + R"(, "required_features": ["zstd"])")), Fails(Code::kUnimplemented, "'zstd'"));
+  EXPECT_THAT(DecodeManifest(Edited(version, R"("format_version": 2)")),
+              Fails(Code::kUnimplemented, "format version 2"));
+  EXPECT_THAT(DecodeManifest(Edited(version, version + R"(, "required_features": ["zstd"])")),
+              Fails(Code::kUnimplemented, "'zstd'"));
   EXPECT_THAT(DecodeManifest(Edited("CRC-64/NVME", "MD5")), Fails(Code::kUnimplemented, "'MD5'"));
 }
 
 TEST(ManifestTest, AFileOutsideTheFolderIsRefused) {
-  EXPECT_THAT(DecodeManifest(Edited("model.safetensors", "../../x")), Fails(Code::kDataLoss, "'../../x'"));
+  EXPECT_THAT(DecodeManifest(Edited("model.safetensors", "../../x")),
+              Fails(Code::kDataLoss, "'../../x'"));
 }
 
 }  // namespace

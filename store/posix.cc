@@ -18,8 +18,9 @@
 namespace tiepoint {
 
 absl::Status StorageError(int error_number, std::string_view verb, std::string_view path) {
-  return WithKind(absl::ErrnoToStatus(error_number, absl::StrCat("cannot ", verb, " ", Quote(path))),
-                  ErrorKind::kStorage);
+  return WithKind(
+      absl::ErrnoToStatus(error_number, absl::StrCat("cannot ", verb, " ", Quote(path))),
+      ErrorKind::kStorage);
 }
 
 std::string BootId() {
@@ -35,7 +36,8 @@ absl::StatusOr<Mapping> Mapping::Create(int64_t size, int fd) {
   // Reserve more than needed, to place the memory on a huge page's boundary.
   const size_t reserved = size + kHugePage;
   void* room = mmap(nullptr, reserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (room == MAP_FAILED) return absl::ErrnoToStatus(errno, absl::StrCat("cannot map ", size, " bytes"));
+  if (room == MAP_FAILED)
+    return absl::ErrnoToStatus(errno, absl::StrCat("cannot map ", size, " bytes"));
   auto* first = static_cast<std::byte*>(room);
   const size_t lead = -reinterpret_cast<uintptr_t>(room) % kHugePage;
   const int flags = MAP_FIXED | (fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED);

@@ -88,7 +88,8 @@ absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const ReadableFile& file
     if (name == kSafetensorsMetadataKey) continue;
     absl::StatusOr<SafetensorsEntry> entry = ParseEntry(name, object);
     if (!entry.ok()) {
-      return absl::DataLossError(absl::StrCat("tensor ", Quote(name), ": ", entry.status().message()));
+      return absl::DataLossError(
+          absl::StrCat("tensor ", Quote(name), ": ", entry.status().message()));
     }
     header.entries.push_back(*std::move(entry));
   }

@@ -17,15 +17,18 @@ absl::StatusOr<SafetensorsHeader> Read(const std::string& bytes) {
 
 std::string FileOf(const std::string& json, int data_bytes) {
   const uint64_t length = json.size();
-  return std::string(reinterpret_cast<const char*>(&length), 8) + json + std::string(data_bytes, 'x');
+  return std::string(reinterpret_cast<const char*>(&length), 8) + json +
+         std::string(data_bytes, 'x');
 }
 
 std::string Entry(const std::string& name, const std::string& shape, const std::string& offsets) {
-  return "\"" + name + R"(":{"dtype":"U8","shape":)" + shape + R"(,"data_offsets":)" + offsets + "}";
+  return "\"" + name + R"(":{"dtype":"U8","shape":)" + shape + R"(,"data_offsets":)" + offsets +
+         "}";
 }
 
 TEST(SafetensorsTest, AHeaderIsPaddedWithSpacesAndReadsBack) {
-  const std::vector<SafetensorsEntry> entries = {{"a\"\n", DType::kF32, {}, {0, 4}}, {"b", DType::kBF16, {0, 3}, {4, 4}}};
+  const std::vector<SafetensorsEntry> entries = {{"a\"\n", DType::kF32, {}, {0, 4}},
+                                                 {"b", DType::kBF16, {0, 3}, {4, 4}}};
   const std::string header = EncodeSafetensorsHeader(entries);
   EXPECT_EQ(header.size(), 4096);
   EXPECT_THAT(header.substr(8), ::testing::StartsWith(R"({"__metadata__":{"format":"pt"},)"));
@@ -34,7 +37,9 @@ TEST(SafetensorsTest, AHeaderIsPaddedWithSpacesAndReadsBack) {
 }
 
 TEST(SafetensorsTest, EachMalformedHeaderIsNamed) {
-  const auto damaged = [](const char* phrase) { return Fails(absl::StatusCode::kDataLoss, phrase); };
+  const auto damaged = [](const char* phrase) {
+    return Fails(absl::StatusCode::kDataLoss, phrase);
+  };
   EXPECT_OK(Read(FileOf("{}", 0)));
   EXPECT_THAT(Read("abc"), damaged("ends at byte 3"));
   EXPECT_THAT(Read("version https://git-lfs"), damaged("not a safetensors file"));

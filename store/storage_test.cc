@@ -82,7 +82,8 @@ TEST_P(StorageTest, ALeaseFromAnotherHostLivesUntilItExpires) {
   EXPECT_FALSE(Must(storage_->IsLeased("lease")));
   WriteBytes(path, "another kernel");
   EXPECT_TRUE(Must(storage_->IsLeased("lease")));
-  std::filesystem::last_write_time(path, std::filesystem::last_write_time(path) - std::chrono::minutes(11));
+  std::filesystem::last_write_time(
+      path, std::filesystem::last_write_time(path) - std::chrono::minutes(11));
   EXPECT_FALSE(Must(storage_->IsLeased("lease")));
 }
 

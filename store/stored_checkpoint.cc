@@ -27,7 +27,8 @@ namespace {
 using NameKey = std::pair<std::string_view, std::string_view>;
 NameKey KeyOf(const TableEntry& entry) { return {entry.part, entry.name}; }
 
-absl::StatusOr<TableEntry> ParseEntry(const v1::StoredTensor& stored, const v1::Manifest& manifest) {
+absl::StatusOr<TableEntry> ParseEntry(const v1::StoredTensor& stored,
+                                      const v1::Manifest& manifest) {
   TableEntry entry{stored.part(), stored.name()};
   TP_ASSIGN_OR_RETURN(entry.dtype, ParseDType(stored.dtype()));
   entry.shape.assign(stored.shape().begin(), stored.shape().end());
@@ -72,7 +73,8 @@ absl::StatusOr<StoredCheckpoint> StoredCheckpoint::Open(FileOpener opener, std::
   checkpoint.label_ = absl::StrCat("checkpoint ", Quote(label));
   const auto file = checkpoint.opener_(kManifestFile, Caching::kCached);
   absl::StatusOr<v1::Manifest> manifest = file.ok() ? ReadManifest(**file) : file.status();
-  if (absl::IsNotFound(manifest.status()) || (manifest.ok() && !id.empty() && manifest->id() != id)) {
+  if (absl::IsNotFound(manifest.status()) ||
+      (manifest.ok() && !id.empty() && manifest->id() != id)) {
     return absl::NotFoundError(absl::StrCat(checkpoint.label_, " has been deleted or replaced"));
   }
   if (!manifest.ok()) return InContext(checkpoint.label_, manifest.status());
@@ -90,8 +92,9 @@ absl::Status StoredCheckpoint::ReadTable() {
   for (const v1::StoredTensor& tensor : stored.tensors()) {
     absl::StatusOr<TableEntry> entry = ParseEntry(tensor, manifest_);
     if (!entry.ok()) {
-      return Damaged(kTableFile, absl::StrCat("is wrong for ", DescribeTensor(tensor.part(), tensor.name()),
-                                              ": ", entry.status().message()));
+      return Damaged(kTableFile,
+                     absl::StrCat("is wrong for ", DescribeTensor(tensor.part(), tensor.name()),
+                                  ": ", entry.status().message()));
     }
     table_.push_back(*std::move(entry));
   }
@@ -132,7 +135,8 @@ absl::Status StoredCheckpoint::ReadValues() {
   TP_ASSIGN_OR_RETURN(const std::string bytes, ReadSideFile(kValuesFile));
   if (!stored_values_.ParseFromString(bytes)) return Damaged(kValuesFile, "cannot be parsed");
   absl::StatusOr<Value> values = ValueCodec::Decode(stored_values_);
-  if (!values.ok()) return Damaged(kValuesFile, absl::StrCat("is wrong: ", values.status().message()));
+  if (!values.ok())
+    return Damaged(kValuesFile, absl::StrCat("is wrong: ", values.status().message()));
   values_ = *std::move(values);
   return absl::OkStatus();
 }
@@ -140,7 +144,8 @@ absl::Status StoredCheckpoint::ReadValues() {
 int StoredCheckpoint::Find(std::string_view part, std::string_view name) const {
   const NameKey key(part, name);
   const auto found = std::ranges::lower_bound(table_, key, {}, KeyOf);
-  return found != table_.end() && KeyOf(*found) == key ? static_cast<int>(found - table_.begin()) : -1;
+  return found != table_.end() && KeyOf(*found) == key ? static_cast<int>(found - table_.begin())
+                                                       : -1;
 }
 
 int StoredCheckpoint::FindFile(std::string_view path) const {
@@ -178,7 +183,8 @@ absl::StatusOr<Value> StoredCheckpoint::ReadPerRank(const Value::Path& path,
       UnlessGone(source->ReadAt(extent.offset(), std::as_writable_bytes(std::span(bytes)))));
   v1::Value value;
   if (Checksum(bytes) != extent.checksum() || !value.ParseFromString(bytes)) {
-    return Damaged(kPerRankFile, absl::StrCat("fails its checksum in the value at ", FormatPath(path)));
+    return Damaged(kPerRankFile,
+                   absl::StrCat("fails its checksum in the value at ", FormatPath(path)));
   }
   return ValueCodec::Decode(value);
 }
@@ -194,7 +200,8 @@ absl::StatusOr<std::string> StoredCheckpoint::ReadFile(std::string_view path) co
   TP_ASSIGN_OR_RETURN(const auto source, OpenFile(file, Caching::kCached));
   absl::StatusOr<std::string> bytes = ReadAll(*source, source->size());
   TP_RETURN_IF_ERROR(UnlessGone(bytes.status()));
-  if (Checksum(*bytes) != ChecksumOf(manifest_.files(file))) return Damaged(path, "fails its checksum");
+  if (Checksum(*bytes) != ChecksumOf(manifest_.files(file)))
+    return Damaged(path, "fails its checksum");
   return bytes;
 }
 
@@ -207,8 +214,9 @@ absl::StatusOr<std::unique_ptr<ReadableFile>> StoredCheckpoint::OpenFile(int fil
   }
   TP_RETURN_IF_ERROR(UnlessGone(source.status()));
   if (const int64_t size = (*source)->size(); size != listed.size()) {
-    return Damaged(listed.path(), absl::StrCat("has ", size, " bytes instead of ", listed.size(),
-                                               NameTensorsIn(file, {size, listed.size()}, nullptr)));
+    return Damaged(listed.path(),
+                   absl::StrCat("has ", size, " bytes instead of ", listed.size(),
+                                NameTensorsIn(file, {size, listed.size()}, nullptr)));
   }
   return source;
 }

@@ -57,17 +57,17 @@ class Verifier {
       return checkpoint_.ReadFile(listed.path()).status();
     }
     TP_ASSIGN_OR_RETURN(const auto source, checkpoint_.OpenFile(file, Caching::kDirect));
-    return ParallelFor(
-        (listed.size() + step_ - 1) / step_, kWorkers,
-        [&](size_t index, int worker) {
-          const int64_t offset = static_cast<int64_t>(index) * step_;
-          const int64_t length = std::min(step_, listed.size() - offset);
-          const auto buffer = buffers_.bytes().subspan(worker * step_, length);
-          const absl::Status status = checkpoint_.ReadBlocks(file, *source, offset, buffer);
-          done_ += length;
-          return Note(file, offset, status);
-        },
-        [&] { return progress_(done_, total_); });
+    return ParallelFor((listed.size() + step_ - 1) / step_, kWorkers,
+                       [&](size_t index, int worker) {
+                         const int64_t offset = static_cast<int64_t>(index) * step_;
+                         const int64_t length = std::min(step_, listed.size() - offset);
+                         const auto buffer = buffers_.bytes().subspan(worker * step_, length);
+                         const absl::Status status =
+                             checkpoint_.ReadBlocks(file, *source, offset, buffer);
+                         done_ += length;
+                         return Note(file, offset, status);
+                       },
+                       [&] { return progress_(done_, total_); });
   }
 
   // Keeps damage for the report, and passes any other failure on.

@@ -24,9 +24,10 @@ class CrashTest : public ::testing::TestWithParam<bool> {
     Ranks ranks;
     for (int rank = 0; rank < 3; ++rank) {
       ranks.push_back(std::make_unique<Process>(std::vector<std::string>{
-          "tests/rank", "--target=" + daemon_->Url("/run"), "--world_size=3", absl::StrCat("--rank=", rank),
-          absl::StrCat("--fill=", fill), absl::StrCat("--signal=", rank == victim ? signal : 0),
-          "--timeout=" + timeout, GetParam() ? "--grpc" : "--nogrpc"}));
+          "tests/rank", "--target=" + daemon_->Url("/run"), "--world_size=3",
+          absl::StrCat("--rank=", rank), absl::StrCat("--fill=", fill),
+          absl::StrCat("--signal=", rank == victim ? signal : 0), "--timeout=" + timeout,
+          GetParam() ? "--grpc" : "--nogrpc"}));
     }
     return ranks;
   }
@@ -45,7 +46,8 @@ class CrashTest : public ::testing::TestWithParam<bool> {
     EXPECT_EQ(bytes.size(), 4096 + (36 << 20));
     EXPECT_EQ(bytes.find_first_not_of('\2', 4096), std::string::npos);
     EXPECT_OK(Must(RunClient::Connect(root_ / "run")).Verify("step-20"));
-    EXPECT_TRUE(Eventually([&] { return Staged().empty() && NamesIn(root_ / "run/.tiepoint/trash").empty(); }));
+    EXPECT_TRUE(Eventually(
+        [&] { return Staged().empty() && NamesIn(root_ / "run/.tiepoint/trash").empty(); }));
   }
 
   std::vector<std::string> Staged() { return NamesIn(root_ / "run/.tiepoint/staging"); }
@@ -69,7 +71,8 @@ TEST_P(CrashTest, AFrozenRankTakesNoPartInTheRestartedJob) {
   old[0]->WaitUntilStopped();
   Process status({"cli/tiepoint", "status", daemon_->Url()});
   EXPECT_EQ(status.Wait(), 0);
-  EXPECT_THAT(status.out(), ::testing::ContainsRegex("run/step-20 +3 +streaming .* of 37.8 MB +ranks? 0"));
+  EXPECT_THAT(status.out(),
+              ::testing::ContainsRegex("run/step-20 +3 +streaming .* of 37.8 MB +ranks? 0"));
 
   // The old job is still in mid-save while the new one runs, and thaws in the middle of that.
   const Ranks restarted = Launch(2, 2, SIGSTOP);
@@ -100,7 +103,8 @@ TEST_P(CrashTest, AFrozenDaemonHangsNoRank) {
   ranks[0]->WaitUntilStopped();
   daemon_->Signal(SIGSTOP);
   ranks[0]->Signal(SIGCONT);
-  for (const auto& rank : ranks) ExpectFailure(*rank, "DEADLINE_EXCEEDED: no answer from the daemon");
+  for (const auto& rank : ranks)
+    ExpectFailure(*rank, "DEADLINE_EXCEEDED: no answer from the daemon");
   daemon_->Signal(SIGCONT);
   ExpectARestartToCommit();
   ExpectOnlyTheRestartsBytes();

@@ -30,7 +30,8 @@ void Describe(Holding& rank) {
   rank.Add(Counting("embed", DType::kF32, {2}, 4), {All({2})}, &state.parts["ema"]);
   rank.Add(Counting("moment", DType::kF32, {5, 3}, 5), {All({5, 3})}, &state.tensors);
   state.values = Value::Dict({
-      {"list", Value::List({Value(), Value::Bool(true), Value::Int(-7), Value::Float(0.1)}).WithTag("tuple")},
+      {"list", Value::List({Value(), Value::Bool(true), Value::Int(-7), Value::Float(0.1)})
+                   .WithTag("tuple")},
       {3, Value::Dict({{"text", Value::String("é")}, {"bytes", Value::Bytes("\xff")}})},
       {"moment", Value::TensorRef("moment")},
       {"cursor", Value::PerRank(0, Value::Int(12))},
@@ -42,7 +43,8 @@ TEST(FormatTest, DISABLED_WriteTheCurrentVersion) {
   Holding rank;
   Describe(rank);
   EXPECT_OK(Must(Checkpointer::Join(std::getenv("TEST_UNDECLARED_OUTPUTS_DIR")))
-                ->Save("current", rank.state, {.step = 42, .metrics = {{"loss", 0.5}}, .max_file_size = 32}));
+                ->Save("current", rank.state,
+                       {.step = 42, .metrics = {{"loss", 0.5}}, .max_file_size = 32}));
 }
 
 TEST(FormatTest, Version1OpensWhole) {

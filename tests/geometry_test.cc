@@ -29,7 +29,8 @@ TEST_F(GeometryTest, RanksThatClaimDifferentShapesAreRefused) {
   ranks[0].Add(Make("w", {9, 2}), Rows({9, 2}, 0, 3));
   ranks[1].Add(Make("w", {9, 2}), Rows({9, 2}, 3, 6));
   ranks[2].Add(Make("w", {3, 2}), Rows({3, 2}, 2, 3));
-  ExpectRefused(ranks, Fails(ErrorKind::kLayout, "'w'", "F32 [9, 2] on ranks 0, 1", "F32 [3, 2] on rank 2"));
+  ExpectRefused(
+      ranks, Fails(ErrorKind::kLayout, "'w'", "F32 [9, 2] on ranks 0, 1", "F32 [3, 2] on rank 2"));
 }
 
 TEST_F(GeometryTest, RanksThatClaimDifferentDTypesAreRefused) {
@@ -51,7 +52,8 @@ TEST_F(GeometryTest, AnOverlapIsNamedEvenWhereAGapMakesTheVolumeRight) {
   std::vector<Holding> ranks(2);
   ranks[0].Add(w, Rows(w.shape, 0, 3));
   ranks[1].Add(w, Rows(w.shape, 2, 5));
-  ExpectRefused(ranks, Fails(ErrorKind::kLayout, "'w'", "on rank 0", "on rank 1", "overlap in [2:3, 0:2]"));
+  ExpectRefused(
+      ranks, Fails(ErrorKind::kLayout, "'w'", "on rank 0", "on rank 1", "overlap in [2:3, 0:2]"));
 }
 
 TEST_F(GeometryTest, APieceOutsideItsTensorFailsEveryRank) {
@@ -129,19 +131,24 @@ TEST_F(GeometryTest, FusedGateAndUpComeOutInGlobalOrder) {
 TEST_F(GeometryTest, APaddedVocabularyIsStoredWithoutItsPadding) {
   const Whole w = Make("embedding", {11, 4});
   std::vector<Holding> ranks(2);
-  for (int rank = 0; rank < 2; ++rank) ranks[rank].Add(w, {.box = Chunk({12, 4}, 0, rank, 2), .padded = true});
+  for (int rank = 0; rank < 2; ++rank)
+    ranks[rank].Add(w, {.box = Chunk({12, 4}, 0, rank, 2), .padded = true});
   ASSERT_OK(Save("a", ranks));
   ExpectStored("a", {w});
 
   std::vector<Holding> five = Destinations(5);
-  for (int rank = 0; rank < 5; ++rank) five[rank].Add(w, {.box = Chunk({15, 4}, 0, rank, 5), .padded = true});
+  for (int rank = 0; rank < 5; ++rank)
+    five[rank].Add(w, {.box = Chunk({15, 4}, 0, rank, 5), .padded = true});
   ASSERT_OK(Load("a", five));
   for (const Holding& rank : five) EXPECT_TRUE(rank.IsLoaded());
 }
 
 TEST_F(GeometryTest, ScalarsAndEmptyTensorsSurvive) {
-  const std::vector<Whole> tensors = {{"scalar", DType::kI64, {}, std::string("\7\0\0\0\0\0\0\0", 8)},
-                                      Make("one", {1}), Make("none", {0}), Make("no_rows", {0, 4})};
+  const std::vector<Whole> tensors = {
+      {"scalar", DType::kI64, {}, std::string("\7\0\0\0\0\0\0\0", 8)},
+      Make("one", {1}),
+      Make("none", {0}),
+      Make("no_rows", {0, 4})};
   std::vector<Holding> ranks(2);
   for (Holding& rank : ranks) {
     for (const Whole& tensor : tensors) rank.Add(tensor);
@@ -170,7 +177,8 @@ TEST_F(GeometryTest, DTypesBelowEightBitsAreCutOnWholeBytes) {
                                       {"odd_rows", DType::kF4, {4, 3}, "uvwxyz"},
                                       {"flat", DType::kF6E3M2, {8}, "ABCDEF"}};
   std::vector<Holding> ranks(2);
-  const auto add = [&](int rank, const char* f4, const char* f6, const char* odd, const char* flat) {
+  const auto add = [&](int rank, const char* f4, const char* f6, const char* odd,
+                       const char* flat) {
     StateDict& model = ranks[rank].state.model;
     model.Add("f4", Tensor::Shard(DType::kF4, {2, 4}, Chunk({2, 4}, 1, rank, 2), f4));
     model.Add("f6", Tensor::Shard(DType::kF6E2M3, {2, 8}, Chunk({2, 8}, 1, rank, 2), f6));
@@ -230,9 +238,11 @@ class RandomCutTest : public ServiceTest, public ::testing::WithParamInterface<T
   Whole RandomTensor(int number) {
     Shape shape(random_.Between(0, 4));
     const int64_t longest = std::vector<int64_t>{0, 9000, 130, 24, 10}[shape.size()];
-    for (int64_t& length : shape) length = random_.Between(random_.OneIn(10) ? 0 : 1, random_.OneIn(3) ? 3 : longest);
+    for (int64_t& length : shape)
+      length = random_.Between(random_.OneIn(10) ? 0 : 1, random_.OneIn(3) ? 3 : longest);
     DType dtype = DType::kF4;
-    while (BitWidth(dtype) < 8) dtype = AllDTypes()[random_.Between(0, std::ssize(AllDTypes()) - 1)];
+    while (BitWidth(dtype) < 8)
+      dtype = AllDTypes()[random_.Between(0, std::ssize(AllDTypes()) - 1)];
     return Make(absl::StrCat("t", number), shape, dtype);
   }
 
@@ -284,7 +294,8 @@ TEST_P(RandomCutTest, MatchesTheNaiveModel) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Transports, RandomCutTest, ::testing::Values(Transport::kAuto, Transport::kGrpc));
+INSTANTIATE_TEST_SUITE_P(Transports, RandomCutTest,
+                         ::testing::Values(Transport::kAuto, Transport::kGrpc));
 
 }  // namespace
 }  // namespace tiepoint::testing

@@ -23,7 +23,8 @@ class JobsTest : public ServiceTest {
     std::vector<absl::Status> results(ranks.size());
     OnThreads(static_cast<int>(ranks.size()), [&](int i) {
       const auto checkpointer = Checkpointer::Join(target, ranks[i]);
-      results[i] = checkpointer.ok() ? (*checkpointer)->Save("a", {}).status() : checkpointer.status();
+      results[i] =
+          checkpointer.ok() ? (*checkpointer)->Save("a", {}).status() : checkpointer.status();
     });
     return results;
   }
@@ -72,10 +73,14 @@ TEST_F(JobsTest, RanksMustAgreeOnNameStepAndOptions) {
   RunJob(3, [&](int rank, Checkpointer& checkpointer) {
     EXPECT_THAT(checkpointer.Save(rank == 0 ? "a" : "b", {}),
                 Fails(ErrorKind::kMismatch, "save 'a' on rank 0", "save 'b' on ranks 1, 2"));
-    EXPECT_THAT(checkpointer.Save("a", {}, {.step = rank / 2}), Fails(ErrorKind::kMismatch, "step", "1 on rank 2"));
-    EXPECT_THAT(checkpointer.Save("a", {}, {.overwrite = rank == 1}), Fails(ErrorKind::kMismatch, "overwrite=true"));
-    const Info info = Must(checkpointer.Save("c", {}, {.metrics = {{"loss", rank}, {std::to_string(rank), 1}}}));
-    EXPECT_EQ(info.metrics, (std::map<std::string, double>{{"0", 1}, {"1", 1}, {"2", 1}, {"loss", 0}}));
+    EXPECT_THAT(checkpointer.Save("a", {}, {.step = rank / 2}),
+                Fails(ErrorKind::kMismatch, "step", "1 on rank 2"));
+    EXPECT_THAT(checkpointer.Save("a", {}, {.overwrite = rank == 1}),
+                Fails(ErrorKind::kMismatch, "overwrite=true"));
+    const Info info =
+        Must(checkpointer.Save("c", {}, {.metrics = {{"loss", rank}, {std::to_string(rank), 1}}}));
+    EXPECT_EQ(info.metrics,
+              (std::map<std::string, double>{{"0", 1}, {"1", 1}, {"2", 1}, {"loss", 0}}));
   });
   EXPECT_THAT(Listed(), ElementsAre("c"));
 }
@@ -91,7 +96,8 @@ TEST_F(JobsTest, ARankGivenTwiceFailsAll) {
 
 TEST_F(JobsTest, ClashingWorldSizesFailAll) {
   EXPECT_THAT(Launch(Target(), {{0, 3}, {1, 4}, {2, 3}}),
-              ::testing::Each(Fails(Code::kInvalidArgument, "disagree on the world size", "says 4", "says 3")));
+              ::testing::Each(
+                  Fails(Code::kInvalidArgument, "disagree on the world size", "says 4", "says 3")));
   EXPECT_THAT(Checkpointer::Join(Target(), {3, 3}), Fails(Code::kInvalidArgument, "no rank 3"));
 }
 
@@ -157,7 +163,8 @@ TEST_F(JobsTest, JobsTakeTurnsWhenTheBudgetIsOneWindow) {
     RunJob(1, [&](int, Checkpointer& checkpointer) {
       Holding holding;
       holding.Add(tensors[job]);
-      for (const char* round : {"a", "b"}) EXPECT_OK(checkpointer.Save(round + std::to_string(job), holding.state));
+      for (const char* round : {"a", "b"})
+        EXPECT_OK(checkpointer.Save(round + std::to_string(job), holding.state));
       all_saved.arrive_and_wait();
     });
   });
@@ -186,7 +193,8 @@ TEST_F(JobsTest, RankZeroServesAFolderAtAGivenAddress) {
                                           {.rank = 0, .world_size = 2, .coordinator = address}}),
               ::testing::Each(absl::OkStatus()));
   EXPECT_OK(Must(RunClient::Connect(folder / "new/run")).Verify("a"));
-  EXPECT_THAT(Checkpointer::Join(folder.path(), {0, 2}), Fails(Code::kInvalidArgument, "coordinator"));
+  EXPECT_THAT(Checkpointer::Join(folder.path(), {0, 2}),
+              Fails(Code::kInvalidArgument, "coordinator"));
   EXPECT_THAT(Checkpointer::Join(folder.path(), {.world_size = 2, .coordinator = "0.0.0.0:1"}),
               Fails(Code::kInvalidArgument, "TIEPOINT_TOKEN"));
 }
@@ -207,7 +215,8 @@ TEST_F(JobsTest, RankZerosFailureToStartReachesAll) {
       return message;
     };
   }
-  EXPECT_THAT(Launch(root_ / "file", ranks), ::testing::Each(Fails(ErrorKind::kStorage, "Not a directory")));
+  EXPECT_THAT(Launch(root_ / "file", ranks),
+              ::testing::Each(Fails(ErrorKind::kStorage, "Not a directory")));
 }
 
 TEST_F(JobsTest, AMissingOrWrongTokenIsRefused) {

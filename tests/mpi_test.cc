@@ -14,7 +14,8 @@ using ::testing::HasSubstr;
 
 std::vector<std::string> Demo(int ranks, const std::string& verb, const std::string& target,
                               const std::string& name, bool grpc = false) {
-  return {"mpirun", "-n", absl::StrCat(ranks), "examples/demo", verb, target, name, grpc ? "--grpc" : "--nogrpc"};
+  return {"mpirun", "-n", absl::StrCat(ranks),         "examples/demo", verb,
+          target,   name, grpc ? "--grpc" : "--nogrpc"};
 }
 
 TEST(MpiTest, TheSameBytesComeOutOfEveryWorldSizeTransportAndMode) {
@@ -24,7 +25,8 @@ TEST(MpiTest, TheSameBytesComeOutOfEveryWorldSizeTransportAndMode) {
   for (const std::string& target : {daemon.Url("/run"), root / "run"}) {
     for (const bool grpc : {false, true}) {
       for (const int ranks : {1, 3, 8}) {
-        const std::string name = absl::StrCat(target.starts_with("grpc") ? "daemon-" : "embedded-", grpc, "-", ranks);
+        const std::string name =
+            absl::StrCat(target.starts_with("grpc") ? "daemon-" : "embedded-", grpc, "-", ranks);
         SCOPED_TRACE(name);
         Process save(Demo(ranks, "save", target, name, grpc));
         ASSERT_EQ(save.Wait(), 0) << save.err();
@@ -51,8 +53,9 @@ TEST(MpiTest, AFlippedBitFailsTheLoadOnEveryRank) {
   Process load(Demo(3, "load", daemon.Url("/run"), "a"));
   EXPECT_NE(load.Wait(), 0);
   for (const char* rank : {"0", "1", "2"}) {
-    EXPECT_THAT(load.err(), ::testing::ContainsRegex(absl::StrCat(
-                                "rank ", rank, ": [^\n]*'model.safetensors'[^\n]*'layers.0.down.weight'")));
+    EXPECT_THAT(load.err(),
+                ::testing::ContainsRegex(absl::StrCat(
+                    "rank ", rank, ": [^\n]*'model.safetensors'[^\n]*'layers.0.down.weight'")));
   }
 }
 

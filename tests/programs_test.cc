@@ -35,7 +35,8 @@ class CommandTest : public ::testing::TestWithParam<bool> {
   CommandTest() {
     const std::string bytes(4000, 'x');
     State state;
-    for (const char* name : {"embed", "head\x1b[2J"}) state.model.Add(name, Tensor::Whole(DType::kF32, {100, 10}, bytes.data()));
+    for (const char* name : {"embed", "head\x1b[2J"})
+      state.model.Add(name, Tensor::Whole(DType::kF32, {100, 10}, bytes.data()));
     const auto checkpointer = Must(Checkpointer::Join(target_));
     EXPECT_OK(checkpointer->Save("z", state, {.step = 10, .metrics = {{"loss", 1.5}}}));
     EXPECT_OK(checkpointer->Save("a", state));
@@ -47,8 +48,9 @@ class CommandTest : public ::testing::TestWithParam<bool> {
 };
 
 TEST_P(CommandTest, ListsOldestFirst) {
-  EXPECT_THAT(Tiepoint({"ls", target_}),
-              ContainsRegex("NAME +STEP +TIME +SIZE +RANKS +TIES +PIN\nz +10 +20.* 8.1. kB +1 +1\na +- "));
+  EXPECT_THAT(
+      Tiepoint({"ls", target_}),
+      ContainsRegex("NAME +STEP +TIME +SIZE +RANKS +TIES +PIN\nz +10 +20.* 8.1. kB +1 +1\na +- "));
   EXPECT_THAT(Tiepoint({"ls", daemon_.Url()}), ContainsRegex("run/z .*\nrun/a "));
   const Json listed = Json::parse(Tiepoint({"ls", target_ + "/", "--json"}));
   ASSERT_EQ(listed.size(), 2);
@@ -70,7 +72,8 @@ TEST_P(CommandTest, ShowsTensorsTiesAndFilesWithoutObeyingTheirNames) {
 TEST_P(CommandTest, VerifiesPinsAndRemoves) {
   EXPECT_EQ(Tiepoint({"verify", target_ + "/z"}), "verified z\n");
   FlipBit(root_ / "run/z/model.safetensors", 5000);
-  EXPECT_THAT(Tiepoint({"verify", target_ + "/z"}, 1), ContainsRegex("model.safetensors.*tensor 'embed'"));
+  EXPECT_THAT(Tiepoint({"verify", target_ + "/z"}, 1),
+              ContainsRegex("model.safetensors.*tensor 'embed'"));
   EXPECT_EQ(Tiepoint({"pin", target_ + "/latest"}), "pinned a\n");
   EXPECT_THAT(Tiepoint({"ls", target_}), HasSubstr("pinned"));
   EXPECT_THAT(Tiepoint({"rm", target_ + "/a"}, 1), HasSubstr("unpin it first"));
@@ -98,7 +101,8 @@ TEST(ProgramsTest, WrongUsageExitsWithTwo) {
 TEST(ProgramsTest, TheDaemonRefusesToStartUnsafely) {
   const TempFolder root;
   const Daemon first(root.path());
-  const auto expect_refusal = [&](const std::string& option, int exit_code, const std::string& phrase) {
+  const auto expect_refusal = [&](const std::string& option, int exit_code,
+                                  const std::string& phrase) {
     Process daemon({"server/tiepointd", "--root", root.path(), option});
     EXPECT_EQ(daemon.Wait(), exit_code);
     EXPECT_THAT(daemon.err(), HasSubstr(phrase));
@@ -149,7 +153,8 @@ TEST(ProgramsTest, ATensorOfMoreThanTwoToThe32ElementsStaysWithinTheMemoryBudget
   const TempFolder root;
   const Daemon daemon(root.path(), {"--memory", "32MiB"});
   for (const Transport transport : {Transport::kAuto, Transport::kGrpc}) {
-    const auto checkpointer = Must(Checkpointer::Join(daemon.Url("/run"), {.connect = {.transport = transport}}));
+    const auto checkpointer =
+        Must(Checkpointer::Join(daemon.Url("/run"), {.connect = {.transport = transport}}));
     State state;
     state.model.Add("huge", Tensor::Whole(DType::kU8, {kElements}, tensor.bytes().data()));
     ASSERT_OK(checkpointer->Save("a", state));
@@ -159,7 +164,8 @@ TEST(ProgramsTest, ATensorOfMoreThanTwoToThe32ElementsStaysWithinTheMemoryBudget
     EXPECT_EQ(comparer->equal, kElements);
     ASSERT_OK(checkpointer->run().Delete("a"));
   }
-  EXPECT_THAT(PeakResidentBytes(daemon.pid()), ::testing::AllOf(::testing::Gt(0), ::testing::Lt((32 + 100) << 20)));
+  EXPECT_THAT(PeakResidentBytes(daemon.pid()),
+              ::testing::AllOf(::testing::Gt(0), ::testing::Lt((32 + 100) << 20)));
 }
 
 }  // namespace

@@ -44,11 +44,14 @@ class Row : public IndirectMemory {
 
 absl::Status Save() {
   JobOptions options{absl::GetFlag(FLAGS_rank), absl::GetFlag(FLAGS_world_size)};
-  options.connect = {absl::GetFlag(FLAGS_timeout), absl::GetFlag(FLAGS_grpc) ? Transport::kGrpc : Transport::kAuto};
-  TP_ASSIGN_OR_RETURN(const auto checkpointer, Checkpointer::Join(absl::GetFlag(FLAGS_target), options));
+  options.connect = {absl::GetFlag(FLAGS_timeout),
+                     absl::GetFlag(FLAGS_grpc) ? Transport::kGrpc : Transport::kAuto};
+  TP_ASSIGN_OR_RETURN(const auto checkpointer,
+                      Checkpointer::Join(absl::GetFlag(FLAGS_target), options));
   State state;
-  state.model.Add("w", Tensor::Shard(DType::kU8, {options.world_size, kRowBytes}, {{options.rank, 0}, {1, kRowBytes}},
-                                     Memory(std::make_shared<Row>())));
+  state.model.Add(
+      "w", Tensor::Shard(DType::kU8, {options.world_size, kRowBytes},
+                         {{options.rank, 0}, {1, kRowBytes}}, Memory(std::make_shared<Row>())));
   return checkpointer->Save(absl::GetFlag(FLAGS_name), state).status();
 }
 

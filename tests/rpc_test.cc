@@ -61,7 +61,8 @@ class RpcTest : public ::testing::Test {
     control->Write(request);
     while (control->Read(&response) && !response.has_verdict()) {
     }
-    return response.has_verdict() ? FromProto(response.verdict().status()) : absl::UnknownError("no verdict");
+    return response.has_verdict() ? FromProto(response.verdict().status())
+                                  : absl::UnknownError("no verdict");
   }
 
   // The answer to one message, for services whose schemas are not compiled in.
@@ -94,7 +95,8 @@ class RpcTest : public ::testing::Test {
 };
 
 TEST_F(RpcTest, BytesThatChangeOnTheWayAreNotCommitted) {
-  EXPECT_THAT(SaveSending("goof"), Fails(absl::StatusCode::kDataLoss, "tensor 'w' from rank 0", "checksum"));
+  EXPECT_THAT(SaveSending("goof"),
+              Fails(absl::StatusCode::kDataLoss, "tensor 'w' from rank 0", "checksum"));
   EXPECT_THAT(SaveSending("too long"), Fails(absl::StatusCode::kInvalidArgument, "rank 0"));
   // An empty payload claims that the bytes are in shared memory.
   EXPECT_THAT(SaveSending(""), Fails(absl::StatusCode::kDataLoss, "checksum"));

@@ -49,7 +49,8 @@ TEST_F(StateTest, PartsStateValuesAndFilesAreOneCommit) {
   EXPECT_EQ(info.step, 7);
   EXPECT_THAT(info.metrics, ElementsAre(Pair("loss", 0.25)));
   EXPECT_THAT(info.parts, ElementsAre("ema"));
-  EXPECT_THAT(NamesIn(info.path), ElementsAre("config.json", "ema", "empty", "model.safetensors", "state", "tiepoint.json"));
+  EXPECT_THAT(NamesIn(info.path), ElementsAre("config.json", "ema", "empty", "model.safetensors",
+                                              "state", "tiepoint.json"));
   EXPECT_THAT(NamesIn(info.path + "/ema"), ElementsAre("adapter_model.safetensors", "extra"));
   ExpectStored("a", {w});
   ExpectStored("a/ema", {ema});
@@ -65,34 +66,45 @@ TEST_F(StateTest, PartsStateValuesAndFilesAreOneCommit) {
 }
 
 TEST_F(StateTest, ALargeModelGetsNumberedFilesAndAnIndex) {
-  ASSERT_OK(SaveWhole("a", {Make("x", {10}), Make("y", {30}), Make("z", {1})}, {.max_file_size = 124}));
-  EXPECT_THAT(NamesIn(PathOf("a")), ElementsAre("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors",
-                                                "model.safetensors.index.json", "state", "tiepoint.json"));
+  ASSERT_OK(
+      SaveWhole("a", {Make("x", {10}), Make("y", {30}), Make("z", {1})}, {.max_file_size = 124}));
+  EXPECT_THAT(NamesIn(PathOf("a")),
+              ElementsAre("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors",
+                          "model.safetensors.index.json", "state", "tiepoint.json"));
   const std::string index = ReadBytes(PathOf("a/model.safetensors.index.json"));
   EXPECT_THAT(index, HasSubstr(R"("total_size": 164)"));
   EXPECT_THAT(index, HasSubstr(R"("z": "model-00002-of-00002.safetensors")"));
 }
 
 TEST_F(StateTest, TensorNamesAreOnlyText) {
-  const std::vector<Whole> tensors = {Make("../../x", {1}), Make("", {1}), Make("a\"\\\n\x1b[2J é", {1})};
+  const std::vector<Whole> tensors = {Make("../../x", {1}), Make("", {1}),
+                                      Make("a\"\\\n\x1b[2J é", {1})};
   ASSERT_OK(SaveWhole("é with spaces", tensors));
   ExpectStored("é with spaces", tensors);
   ExpectLoads("é with spaces", tensors, {1});
-  EXPECT_THAT(SaveWhole("b", {Make("\xff", {1})}), Fails(Code::kInvalidArgument, "'\\xff'", "UTF-8"));
-  EXPECT_THAT(SaveWhole("b", {Make("__metadata__", {1})}), Fails(Code::kInvalidArgument, "__metadata__"));
+  EXPECT_THAT(SaveWhole("b", {Make("\xff", {1})}),
+              Fails(Code::kInvalidArgument, "'\\xff'", "UTF-8"));
+  EXPECT_THAT(SaveWhole("b", {Make("__metadata__", {1})}),
+              Fails(Code::kInvalidArgument, "__metadata__"));
 }
 
 TEST_F(StateTest, NoNameLeavesTheRootOrShadowsOurFiles) {
-  for (const std::string name : {"../out", "a/b", "/tmp/x", "..", ".hidden", "latest", "", "a\nb"}) {
-    EXPECT_THAT(Save(name, std::vector<Holding>(2)), Fails(Code::kInvalidArgument, "checkpoint name")) << name;
-    EXPECT_THAT(Checkpointer::Join(Daemon() + "/" + name + "/"), Fails(Code::kInvalidArgument, "run")) << name;
+  for (const std::string name :
+       {"../out", "a/b", "/tmp/x", "..", ".hidden", "latest", "", "a\nb"}) {
+    EXPECT_THAT(Save(name, std::vector<Holding>(2)),
+                Fails(Code::kInvalidArgument, "checkpoint name"))
+        << name;
+    EXPECT_THAT(Checkpointer::Join(Daemon() + "/" + name + "/"),
+                Fails(Code::kInvalidArgument, "run"))
+        << name;
     std::vector<Holding> ranks(2);
     ranks[1].state.parts[name];
     ExpectRefused(ranks, Fails(Code::kInvalidArgument, "part name"));
   }
-  for (const std::string path : {"../out", "/etc/x", "a//b", "a/../b", "tiepoint.json", "state/x", "state", "ema",
-                                 "model.safetensors", "model.safetensors.index.json", "ema/model.safetensors",
-                                 "model-00001-of-00002.safetensors", "model.safetensors/x"}) {
+  for (const std::string path :
+       {"../out", "/etc/x", "a//b", "a/../b", "tiepoint.json", "state/x", "state", "ema",
+        "model.safetensors", "model.safetensors.index.json", "ema/model.safetensors",
+        "model-00001-of-00002.safetensors", "model.safetensors/x"}) {
     std::vector<Holding> ranks(2);
     ranks[0].state.parts["ema"];
     ranks[1].state.files[path] = "x";
@@ -107,7 +119,8 @@ TEST_F(StateTest, BadValuesAndFilesAreRefusedByPath) {
   ExpectRefused(ranks, Fails(ErrorKind::kLayout, "['m']", "'absent'"));
   ranks[1].state.values = Value::Int(1);
   ExpectRefused(ranks, Fails(Code::kInvalidArgument, "rank 1", "dict"));
-  for (int depth = 0; depth < 64; ++depth) ranks[1].state.values = Value::Dict({{"deep", ranks[1].state.values}});
+  for (int depth = 0; depth < 64; ++depth)
+    ranks[1].state.values = Value::Dict({{"deep", ranks[1].state.values}});
   ASSERT_OK(Save("deepest", ranks));
   EXPECT_EQ(Must(Client().Open("deepest")).values(), ranks[1].state.values);
   ranks[1].state.values = Value::Dict({{"deep", ranks[1].state.values}});
@@ -216,7 +229,8 @@ TEST_F(LoadTest, AnOpenCheckpointThatIsReplacedGivesNotFoundAndNoMixedBytes) {
 }
 
 TEST_F(AsyncTest, EachCheckpointHoldsItsOwnMoment) {
-  std::vector<std::vector<Whole>> moments = {{Make("w", {9000})}, {Make("w", {9000})}, {Make("w", {9000}), Make("new", {})}};
+  std::vector<std::vector<Whole>> moments = {
+      {Make("w", {9000})}, {Make("w", {9000})}, {Make("w", {9000}), Make("new", {})}};
   RunJob(2, [&](int rank, Checkpointer& checkpointer) {
     for (int step = 0; step < 3; ++step) {
       Holding holding;

@@ -24,15 +24,19 @@ using CatalogueTest = ServiceTest;
 enum class Saving { kNewName, kOverwrite, kOverwriteWithoutExchange };
 
 // Makes the nth call to storage fail, and with `stays_down` all later ones too, as in a crash.
-class FaultTest : public ServiceTest, public ::testing::WithParamInterface<std::tuple<Saving, bool>> {
+class FaultTest : public ServiceTest,
+                  public ::testing::WithParamInterface<std::tuple<Saving, bool>> {
  protected:
   FaultTest() {
-    server_options_.storage = WithHook(server_options_.storage, [this](std::string_view call, std::string_view path) {
-      const auto [saving, stays_down] = GetParam();
-      if (call == "exchange" && saving == Saving::kOverwriteWithoutExchange) return StorageError(ENOSYS, call, path);
-      const int left = calls_left_--;
-      return left == 0 || (left < 0 && stays_down) ? StorageError(ENOSPC, call, path) : absl::OkStatus();
-    });
+    server_options_.storage =
+        WithHook(server_options_.storage, [this](std::string_view call, std::string_view path) {
+          const auto [saving, stays_down] = GetParam();
+          if (call == "exchange" && saving == Saving::kOverwriteWithoutExchange)
+            return StorageError(ENOSYS, call, path);
+          const int left = calls_left_--;
+          return left == 0 || (left < 0 && stays_down) ? StorageError(ENOSPC, call, path)
+                                                       : absl::OkStatus();
+        });
     Restart();
   }
   ~FaultTest() override { server_.reset(); }
@@ -75,7 +79,8 @@ TEST_P(FaultTest, EveryCallMayFailAndLeavesTheOldOrTheNewWhole) {
       if (!stays_down) ExpectNoLeftovers();
     } else {
       EXPECT_TRUE(is_new);
-      EXPECT_THAT(NamesIn(PathOf(name)), ElementsAre("model.safetensors", "state", "tiepoint.json"));
+      EXPECT_THAT(NamesIn(PathOf(name)),
+                  ElementsAre("model.safetensors", "state", "tiepoint.json"));
     }
   }
   EXPECT_GT(failures, 20);
@@ -89,24 +94,28 @@ INSTANTIATE_TEST_SUITE_P(Ways, FaultTest,
 TEST_F(CatalogueTest, AllIsSyncedBeforeTheRenameAndTheRunAfterIt) {
   absl::Mutex mutex;
   std::vector<std::string> calls;
-  server_options_.storage = WithHook(server_options_.storage, [&](std::string_view call, std::string_view path) {
-    const std::string staging = "run/.tiepoint/staging/";
-    if (path.starts_with(staging)) path.remove_prefix(staging.size() + 32);
-    const absl::MutexLock lock(mutex);
-    if (call == "finish" || call == "sync" || path == "run/a") calls.push_back(std::string(call) + " " + std::string(path));
-    return absl::OkStatus();
-  });
+  server_options_.storage =
+      WithHook(server_options_.storage, [&](std::string_view call, std::string_view path) {
+        const std::string staging = "run/.tiepoint/staging/";
+        if (path.starts_with(staging)) path.remove_prefix(staging.size() + 32);
+        const absl::MutexLock lock(mutex);
+        if (call == "finish" || call == "sync" || path == "run/a")
+          calls.push_back(std::string(call) + " " + std::string(path));
+        return absl::OkStatus();
+      });
   Restart();
   ASSERT_OK(SaveWhole("a", {Make("w", {1})}));
   server_.reset();
-  EXPECT_THAT(calls, ElementsAre("finish /model.safetensors", "finish /state/blocks.bin", "finish /state/table.pb",
-                                 "finish /tiepoint.json", "sync /state", "sync ", "rename run/a", "sync run"));
+  EXPECT_THAT(calls, ElementsAre("finish /model.safetensors", "finish /state/blocks.bin",
+                                 "finish /state/table.pb", "finish /tiepoint.json", "sync /state",
+                                 "sync ", "rename run/a", "sync run"));
 }
 
 TEST_F(CatalogueTest, ATakenNameIsRefusedAndWhatIsNotOursIsNeverTouched) {
   const Whole w = Make("w", {3});
   ASSERT_OK(SaveWhole("a", {w}));
-  EXPECT_THAT(SaveWhole("a", {Make("w", {3})}), Fails(Code::kAlreadyExists, PathOf("a"), "overwrite"));
+  EXPECT_THAT(SaveWhole("a", {Make("w", {3})}),
+              Fails(Code::kAlreadyExists, PathOf("a"), "overwrite"));
   ExpectStored("a", {w});
 
   WriteBytes(PathOf("notes/mine.txt"), "precious");
@@ -165,7 +174,8 @@ class DamageTest : public ServiceTest, public ::testing::WithParamInterface<Tran
     EXPECT_THAT(Load("a", ranks).status(), matcher);
   }
 
-  const std::vector<Whole> tensors_ = {Make("big", {3000}), Make("small_1", {5}), Make("small_2", {5})};
+  const std::vector<Whole> tensors_ = {Make("big", {3000}), Make("small_1", {5}),
+                                       Make("small_2", {5})};
   const std::string model_ = PathOf("a/model.safetensors");
 };
 
@@ -177,7 +187,8 @@ TEST_P(DamageTest, AFlippedBitNamesTheFileAndJustItsTensor) {
 
 TEST_P(DamageTest, ACutFileNamesTheFileAndTheTensor) {
   fs::resize_file(model_, fs::file_size(model_) - 8);
-  ExpectBothToFail(Fails(Code::kDataLoss, "'model.safetensors'", "instead of", "affects tensor 'small_2'"));
+  ExpectBothToFail(
+      Fails(Code::kDataLoss, "'model.safetensors'", "instead of", "affects tensor 'small_2'"));
 }
 
 TEST_P(DamageTest, AMissingFileIsDamage) {
@@ -199,7 +210,8 @@ TEST_P(DamageTest, DamageInAnyFileIsFound) {
 TEST_P(DamageTest, AnUnreadableManifestFailsLatestAndStopsNoSave) {
   ASSERT_OK(SaveWhole("b", {}));
   for (const bool removed : {false, true}) {
-    removed ? static_cast<void>(fs::remove(PathOf("b/tiepoint.json"))) : FlipBit(PathOf("b/tiepoint.json"), 100);
+    removed ? static_cast<void>(fs::remove(PathOf("b/tiepoint.json")))
+            : FlipBit(PathOf("b/tiepoint.json"), 100);
     EXPECT_THAT(Client().Latest(), Fails(Code::kDataLoss, PathOf("b"), "latest"));
     EXPECT_THAT(Must(Client().List()).front().damage, HasSubstr("tiepoint.json"));
     EXPECT_OK(Client().Open("a"));
@@ -211,7 +223,8 @@ TEST_P(DamageTest, AnUnreadableManifestFailsLatestAndStopsNoSave) {
   EXPECT_EQ(Must(Client().Latest()).value_or(Info{}).name, "c");
 }
 
-INSTANTIATE_TEST_SUITE_P(Transports, DamageTest, ::testing::Values(Transport::kAuto, Transport::kGrpc));
+INSTANTIATE_TEST_SUITE_P(Transports, DamageTest,
+                         ::testing::Values(Transport::kAuto, Transport::kGrpc));
 
 }  // namespace
 }  // namespace tiepoint::testing

@@ -50,7 +50,8 @@ TEST_F(TiesTest, PipelineStagesStoreTheEmbeddingOnceUntilOneElementDiffers) {
   ExpectStored("a", {w});
 
   head[50] ^= 1;
-  ExpectRefused(ranks, Fails(ErrorKind::kMismatch, "'embed' on rank 0", "'head' on rank 2", "differ"));
+  ExpectRefused(ranks,
+                Fails(ErrorKind::kMismatch, "'embed' on rank 0", "'head' on rank 2", "differ"));
 }
 
 TEST_F(TiesTest, TiedCopiesAreComparedHoweverEachIsSharded) {
@@ -66,7 +67,8 @@ TEST_F(TiesTest, TiedCopiesAreComparedHoweverEachIsSharded) {
   ExpectStored("a", {w});
 
   column[9000] ^= 64;
-  ExpectRefused(ranks, Fails(ErrorKind::kMismatch, "'embed' on ranks 0, 1", "'head' on ranks 2, 3"));
+  ExpectRefused(ranks,
+                Fails(ErrorKind::kMismatch, "'embed' on ranks 0, 1", "'head' on ranks 2, 3"));
 }
 
 TEST_F(TiesTest, NamesMayFillEachOthersGaps) {
@@ -111,8 +113,12 @@ TEST_F(TiesTest, ViewsThatOnlyShareABufferAreNotTied) {
   std::vector<Whole> expected;
   for (const FlatRange view : {FlatRange{0, 12}, {12, 36}, {36, 40}, {0, 40}}) {
     const int64_t count = view.end - view.begin;
-    expected.push_back({"view" + std::to_string(count), DType::kF32, {count}, buffer.bytes.substr(4 * view.begin, 4 * count)});
-    ranks[0].state.model.Add(expected.back().name, Tensor::Whole(DType::kF32, {count}, &buffer.bytes[4 * view.begin]));
+    expected.push_back({"view" + std::to_string(count),
+                        DType::kF32,
+                        {count},
+                        buffer.bytes.substr(4 * view.begin, 4 * count)});
+    ranks[0].state.model.Add(expected.back().name,
+                             Tensor::Whole(DType::kF32, {count}, &buffer.bytes[4 * view.begin]));
   }
   EXPECT_THAT(Must(Save("a", ranks)).ties, IsEmpty());
   ExpectStored("a", expected);
@@ -153,7 +159,8 @@ TEST_F(TiesTest, ADestinationMayTieOnlyWhatIsStoredEqual) {
   std::vector<Holding> tied = Destinations(1);
   tied[0].Add(w);
   AddAlias(tied[0], "b");
-  EXPECT_THAT(Load("different", tied), Fails(ErrorKind::kMismatch, "'a'", "'b'", "different values"));
+  EXPECT_THAT(Load("different", tied),
+              Fails(ErrorKind::kMismatch, "'a'", "'b'", "different values"));
   EXPECT_TRUE(tied[0].IsUntouched());
   for (const char* name : {"equal", "second_only"}) {
     tied[0].Scribble();
@@ -170,7 +177,8 @@ TEST_F(ReplicasTest, OneDifferentBitIsRefusedWhereverItIs) {
   ranks[2].Add(w);
   for (const int byte : {0, 8191, 20000, 39999}) {
     odd[byte] ^= 1;
-    ExpectRefused(ranks, Fails(ErrorKind::kMismatch, "replicas of tensor 'w'", "ranks 0, 2 and rank 1"));
+    ExpectRefused(ranks,
+                  Fails(ErrorKind::kMismatch, "replicas of tensor 'w'", "ranks 0, 2 and rank 1"));
     odd[byte] ^= 1;
   }
 }
@@ -217,7 +225,8 @@ TEST_F(ReplicasTest, UnmarkedStateThatDiffersIsRefusedNamingPerRank) {
   for (int rank = 0; rank < 2; ++rank) {
     ranks[rank].state.values = Value::Dict({{"data", Value::Dict({{"cursor", Value::Int(rank)}})}});
   }
-  ExpectRefused(ranks, Fails(ErrorKind::kMismatch, "['data']['cursor']", "rank 0 and rank 1", "PerRank"));
+  ExpectRefused(ranks,
+                Fails(ErrorKind::kMismatch, "['data']['cursor']", "rank 0 and rank 1", "PerRank"));
   for (Holding& rank : ranks) {
     rank.state.values = {};
     rank.Add(Make("rng", {16}, DType::kU8), {All({16})}, &rank.state.tensors);
@@ -226,8 +235,10 @@ TEST_F(ReplicasTest, UnmarkedStateThatDiffersIsRefusedNamingPerRank) {
 }
 
 TEST_F(ReplicasTest, MarkedStateComesBackToEachRankUnlessTheKeysChange) {
-  const auto own = [](int rank, int64_t cursor, Value::OnResize on_resize = Value::OnResize::kError) {
-    return State{.values = Value::Dict({{"data", Value::PerRank(rank, Value::Int(cursor), on_resize)}})};
+  const auto own = [](int rank, int64_t cursor,
+                      Value::OnResize on_resize = Value::OnResize::kError) {
+    return State{.values =
+                     Value::Dict({{"data", Value::PerRank(rank, Value::Int(cursor), on_resize)}})};
   };
   RunJob(3, [&](int rank, Checkpointer& checkpointer) {
     ASSERT_OK(checkpointer.Save("a", own(rank, 100 + rank)));
@@ -235,7 +246,8 @@ TEST_F(ReplicasTest, MarkedStateComesBackToEachRankUnlessTheKeysChange) {
   });
   for (const int world_size : {2, 4}) {
     RunJob(world_size, [&](int rank, Checkpointer& checkpointer) {
-      EXPECT_THAT(checkpointer.Load("a", own(rank, 7)), Fails(ErrorKind::kLayout, "['data']", "3 keys"));
+      EXPECT_THAT(checkpointer.Load("a", own(rank, 7)),
+                  Fails(ErrorKind::kLayout, "['data']", "3 keys"));
       const Loaded kept = Must(checkpointer.Load("a", own(rank, 7, Value::OnResize::kKeep)));
       EXPECT_EQ(kept.values, own(rank, 7).values);
       EXPECT_THAT(kept.resized, ElementsAre(Value::Path{"data"}));

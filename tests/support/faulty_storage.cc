@@ -44,11 +44,13 @@ class HookedStorage : public Storage {
     return real_->List(directory);
   }
 
-  absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view path, Caching caching) override {
+  absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view path,
+                                                     Caching caching) override {
     return real_->Open(path, caching);
   }
 
-  absl::StatusOr<std::unique_ptr<WritableFile>> Create(std::string_view path, int64_t size) override {
+  absl::StatusOr<std::unique_ptr<WritableFile>> Create(std::string_view path,
+                                                       int64_t size) override {
     TP_RETURN_IF_ERROR(hook_("create", path));
     TP_ASSIGN_OR_RETURN(auto file, real_->Create(path, size));
     return std::make_unique<HookedFile>(std::move(file), path, hook_);

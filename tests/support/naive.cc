@@ -17,7 +17,8 @@ constexpr char kJunk = '\xa5';
 
 Shape IndexOf(int64_t number, const Shape& size) {
   Shape index(size.size());
-  for (size_t axis = size.size(); axis-- > 0; number /= size[axis]) index[axis] = number % size[axis];
+  for (size_t axis = size.size(); axis-- > 0; number /= size[axis])
+    index[axis] = number % size[axis];
   return index;
 }
 
@@ -40,7 +41,8 @@ int64_t PlaceOf(const Piece& piece, int64_t nth) {
   return std::inner_product(index.begin(), index.end(), piece.strides.begin(), int64_t{0});
 }
 
-void CutBox(Random& random, const Shape& shape, const Box& box, int depth, std::vector<Piece>& pieces) {
+void CutBox(Random& random, const Shape& shape, const Box& box, int depth,
+            std::vector<Piece>& pieces) {
   if (depth > 0 && !shape.empty() && !random.OneIn(4)) {
     const auto axis = random.Between(0, std::ssize(shape) - 1);
     Box first = box;
@@ -109,7 +111,8 @@ absl::Status HookedMemory::Write(int64_t offset, std::span<const std::byte> in) 
   return absl::OkStatus();
 }
 
-char* Holding::Add(const Whole& whole, Piece piece, StateDict* dict, const HookedMemory::Hook& hook) {
+char* Holding::Add(const Whole& whole, Piece piece, StateDict* dict,
+                   const HookedMemory::Hook& hook) {
   const int64_t unit = BitWidth(whole.dtype) / 8;
   const FlatRange range = piece.flat.value_or(FlatRange{0, Count(piece.box.size)});
   const int64_t count = range.end - range.begin;
@@ -133,11 +136,14 @@ char* Holding::Add(const Whole& whole, Piece piece, StateDict* dict, const Hooke
     std::memcpy(&loaded[at], &whole.bytes[element * unit], unit);
     if (role_ == kSource) std::memcpy(&buffer[at], &loaded[at], unit);
   }
-  piece.memory = hook ? Memory(std::make_shared<HookedMemory>(&buffer[first], hook)) : Memory(&buffer[first]);
+  piece.memory =
+      hook ? Memory(std::make_shared<HookedMemory>(&buffer[first], hook)) : Memory(&buffer[first]);
 
   auto& tensors = (dict != nullptr ? dict : &state.model)->tensors;
-  auto tensor = std::ranges::find(tensors, whole.name, [](const auto& entry) { return entry.first; });
-  if (tensor == tensors.end()) tensor = tensors.insert(tensor, {whole.name, {whole.dtype, whole.shape}});
+  auto tensor =
+      std::ranges::find(tensors, whole.name, [](const auto& entry) { return entry.first; });
+  if (tensor == tensors.end())
+    tensor = tensors.insert(tensor, {whole.name, {whole.dtype, whole.shape}});
   tensor->second.pieces.push_back(std::move(piece));
   return &buffer[first];
 }

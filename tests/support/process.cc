@@ -15,14 +15,16 @@
 namespace tiepoint::testing {
 namespace {
 
-std::vector<std::string> Joined(std::vector<std::string> first, const std::vector<std::string>& second) {
+std::vector<std::string> Joined(std::vector<std::string> first,
+                                const std::vector<std::string>& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
 }
 
 }  // namespace
 
-Process::Process(const std::vector<std::string>& command, const std::vector<std::string>& environment) {
+Process::Process(const std::vector<std::string>& command,
+                 const std::vector<std::string>& environment) {
   std::vector<std::string> words = Joined(Joined({"env"}, environment), command);
   std::vector<char*> arguments(words.size() + 1);
   for (size_t i = 0; i < words.size(); ++i) arguments[i] = words[i].data();
@@ -64,7 +66,8 @@ void Process::Signal(int signal) const {
 
 Daemon::Daemon(const std::string& root, const std::vector<std::string>& options,
                const std::vector<std::string>& environment)
-    : Process(Joined({"server/tiepointd", "--root", root, "--listen", "127.0.0.1:0"}, options), environment) {
+    : Process(Joined({"server/tiepointd", "--root", root, "--listen", "127.0.0.1:0"}, options),
+              environment) {
   CHECK(Eventually([&] { return out().ends_with('\n'); })) << err();
   address_ = absl::StripSuffix(absl::StripPrefix(out(), "listening on "), "\n");
 }

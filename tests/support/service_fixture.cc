@@ -85,7 +85,8 @@ absl::StatusOr<Loaded> ServiceTest::Load(const std::string& name, const std::vec
   return Agreed(std::move(results));
 }
 
-absl::StatusOr<Info> ServiceTest::SaveWhole(const std::string& name, const std::vector<Whole>& tensors,
+absl::StatusOr<Info> ServiceTest::SaveWhole(const std::string& name,
+                                            const std::vector<Whole>& tensors,
                                             const SaveOptions& options) {
   std::vector<Holding> ranks(1);
   for (const Whole& tensor : tensors) ranks[0].Add(tensor);
@@ -98,7 +99,8 @@ void ServiceTest::ExpectRefused(const std::vector<Holding>& ranks,
   const auto before = FilesIn(PathOf("older"));
   const auto listed = Listed();
   RunJob(static_cast<int>(ranks.size()), [&](int rank, Checkpointer& checkpointer) {
-    EXPECT_THAT(checkpointer.Save("refused", ranks[rank].state).status(), matcher) << "rank " << rank;
+    EXPECT_THAT(checkpointer.Save("refused", ranks[rank].state).status(), matcher)
+        << "rank " << rank;
   });
   EXPECT_EQ(Listed(), listed);
   EXPECT_EQ(FilesIn(PathOf("older")), before);
@@ -111,18 +113,21 @@ void ServiceTest::ExpectLoads(const std::string& name, const std::vector<Whole>&
     std::vector<Holding> ranks = Destinations(world_size);
     for (int rank = 0; rank < world_size; ++rank) {
       for (const Whole& tensor : tensors) {
-        ranks[rank].Add(tensor, tensor.shape.empty() ? Box{} : Chunk(tensor.shape, 0, rank, world_size));
+        ranks[rank].Add(tensor,
+                        tensor.shape.empty() ? Box{} : Chunk(tensor.shape, 0, rank, world_size));
       }
     }
     ASSERT_OK(Load(name, ranks));
-    for (const Holding& rank : ranks) EXPECT_TRUE(rank.IsLoaded()) << "at world size " << world_size;
+    for (const Holding& rank : ranks)
+      EXPECT_TRUE(rank.IsLoaded()) << "at world size " << world_size;
   }
 }
 
 void ServiceTest::ExpectStored(const std::string& name, const std::vector<Whole>& tensors) const {
   using Contents = std::multimap<std::string, std::tuple<DType, Shape, std::string>>;
   Contents expected;
-  for (const Whole& tensor : tensors) expected.insert({tensor.name, {tensor.dtype, tensor.shape, tensor.bytes}});
+  for (const Whole& tensor : tensors)
+    expected.insert({tensor.name, {tensor.dtype, tensor.shape, tensor.bytes}});
   Contents stored;
   const auto folder = Must(OpenFolderStorage(PathOf(name)));
   for (const std::string& file : NamesIn(PathOf(name))) {
@@ -133,10 +138,12 @@ void ServiceTest::ExpectStored(const std::string& name, const std::vector<Whole>
     for (const SafetensorsEntry& entry : header.entries) {
       EXPECT_EQ(entry.bytes.begin % std::max(BitWidth(entry.dtype) / 8, 1), 0) << entry.name;
       stored.insert({entry.name,
-                     {entry.dtype, entry.shape, bytes.substr(header.data_offset + entry.bytes.begin, entry.bytes.size())}});
+                     {entry.dtype, entry.shape,
+                      bytes.substr(header.data_offset + entry.bytes.begin, entry.bytes.size())}});
     }
   }
-  EXPECT_TRUE(stored == expected) << stored.size() << " tensors stored, " << expected.size() << " expected";
+  EXPECT_TRUE(stored == expected) << stored.size() << " tensors stored, " << expected.size()
+                                  << " expected";
 }
 
 void ServiceTest::ExpectNoLeftovers() const {

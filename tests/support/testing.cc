@@ -22,16 +22,18 @@ bool Is(const absl::Status& status, absl::StatusCode code) { return status.code(
 bool Is(const absl::Status& status, ErrorKind kind) { return KindOf(status) == kind; }
 
 bool Mentions(const absl::Status& status, const std::vector<std::string>& phrases) {
-  return std::ranges::all_of(
-      phrases, [&](const std::string& phrase) { return absl::StrContains(status.message(), phrase); });
+  return std::ranges::all_of(phrases, [&](const std::string& phrase) {
+    return absl::StrContains(status.message(), phrase);
+  });
 }
 
-Random::Random() : engine_([] {
-  const char* given = std::getenv("TIEPOINT_TEST_SEED");
-  const uint64_t seed = given != nullptr ? std::stoull(given) : 1;
-  std::cerr << "TIEPOINT_TEST_SEED=" << seed << '\n';
-  return seed;
-}()) {}
+Random::Random()
+    : engine_([] {
+        const char* given = std::getenv("TIEPOINT_TEST_SEED");
+        const uint64_t seed = given != nullptr ? std::stoull(given) : 1;
+        std::cerr << "TIEPOINT_TEST_SEED=" << seed << '\n';
+        return seed;
+      }()) {}
 
 int64_t Random::Between(int64_t low, int64_t high) {
   return std::uniform_int_distribution<int64_t>(low, high)(engine_);
@@ -43,7 +45,8 @@ std::string Random::Bytes(int64_t count) {
   return bytes;
 }
 
-TempFolder::TempFolder(const std::string& parent) : path_(fs::canonical(parent) / "tiepoint-XXXXXX") {
+TempFolder::TempFolder(const std::string& parent)
+    : path_(fs::canonical(parent) / "tiepoint-XXXXXX") {
   CHECK(mkdtemp(path_.data()) != nullptr);
 }
 
@@ -74,7 +77,8 @@ void FlipBit(const std::string& path, int64_t offset) {
 std::vector<std::string> NamesIn(const std::string& folder) {
   std::vector<std::string> names;
   std::error_code absent;
-  for (const auto& entry : fs::directory_iterator(folder, absent)) names.push_back(entry.path().filename());
+  for (const auto& entry : fs::directory_iterator(folder, absent))
+    names.push_back(entry.path().filename());
   std::ranges::sort(names);
   return names;
 }
@@ -82,7 +86,8 @@ std::vector<std::string> NamesIn(const std::string& folder) {
 std::map<std::string, std::string> FilesIn(const std::string& folder) {
   std::map<std::string, std::string> files;
   for (const auto& entry : fs::recursive_directory_iterator(folder)) {
-    if (entry.is_regular_file()) files[entry.path().lexically_relative(folder)] = ReadBytes(entry.path());
+    if (entry.is_regular_file())
+      files[entry.path().lexically_relative(folder)] = ReadBytes(entry.path());
   }
   return files;
 }

@@ -1,6 +1,7 @@
 # The compiler, Bazel and the C++ libraries.
 channels: [conda-forge, nodefaults]
 dependencies:
+  - aws-sdk-cpp=1.11
   - bazel=7.7.1
   - cli11=2.7
   - cxx-compiler=2.0
@@ -13,4 +14,5 @@ dependencies:
   - openmpi=5.0
   - patchelf=0.19
   - pkg-config=0.29
+  - prometheus-cpp=1.3
   - zlib=1.3
