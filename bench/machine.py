@@ -32,7 +32,7 @@ def daemon(root: Path) -> Iterator[Daemon]:
     with (
         log.open("w") as stderr,
         subprocess.Popen(
-            map(str, command), stdout=subprocess.PIPE, stderr=stderr, text=True
+            [str(word) for word in command], stdout=subprocess.PIPE, stderr=stderr, text=True
         ) as process,
     ):
         try:

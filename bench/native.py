@@ -70,7 +70,7 @@ def _plan_through_daemon(root: Path, ranks: int, layouts: int) -> Row:
 
 def _time_dcp_planner(ranks: int) -> float:
     import torch
-    from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan, metadata, planner
+    from torch.distributed.checkpoint import default_planner, metadata, planner
 
     properties = metadata.TensorProperties(dtype=torch.int32)
     whole, row = torch.Size([ranks, 4]), torch.Size([1, 4])
@@ -84,9 +84,9 @@ def _time_dcp_planner(ranks: int) -> float:
             planner.WriteItem(metadata.MetadataIndex(name, chunk.offsets), shard, tensor_data=data)
             for name in names
         ]
-        plans.append(SavePlan(items, planner_data={}))
+        plans.append(planner.SavePlan(items, planner_data={}))
     start = time.monotonic()
-    DefaultSavePlanner().create_global_plan(plans)
+    default_planner.DefaultSavePlanner().create_global_plan(plans)
     return time.monotonic() - start
 
 

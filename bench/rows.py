@@ -117,9 +117,8 @@ class Groups:
             },
             dict,
         )
-        growth = {
-            "time for each byte, against size 1": f"{median(times['ten']) / median(times['one']) / 10:.2f}x"
-        }
+        each_byte = median(times["ten"]) / median(times["one"]) / 10
+        growth = {"time for each byte, against size 1": f"{each_byte:.2f}x"}
         return [
             Row(
                 "save_ten_times",
@@ -205,7 +204,7 @@ class Groups:
                 start()
                 for _ in range(max(round(40 * self._settings.size), 1)):
                     layer(batch).square().mean().backward()
-                    dist.all_reduce(layer.bias.grad)
+                    dist.all_reduce(torch.ones(1024))
                 wait()
 
             return timing.timed(work, after=clear)

@@ -77,7 +77,7 @@ def check_file(folder: Path, state: State) -> None:
     """The safetensors library must find this rank's shards in the folder's files."""
     unseen = set(state)
     for path in folder.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
+        with safe_open(path, "pt") as file:
             for name in unseen.intersection(file.keys()):
                 tensor = state[name]
                 mesh, axis = tensor.device_mesh, tensor.placements[0].dim

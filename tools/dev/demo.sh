@@ -8,9 +8,9 @@ fi
 
 use_build
 build //cli:tiepoint //examples:demo //server:tiepointd
-bin=$ROOT/bazel-bin root=$ROOT/out
+bin=$ROOT/bazel-bin runs=$ROOT/out
 
-coproc daemon { exec "$bin/server/tiepointd" --root "$root" --listen 127.0.0.1:0; }
+coproc daemon { exec "$bin/server/tiepointd" --root "$runs" --listen 127.0.0.1:0; }
 # shellcheck disable=SC2064,SC2154
 trap "kill $daemon_PID; wait" EXIT
 read -r _ _ address <&"${daemon[0]}"
@@ -22,5 +22,5 @@ echo "== tiepoint ls $run"
 "$bin/cli/tiepoint" ls "$run"
 echo "== 3 ranks load it, cut in other ways"
 mpirun -n 3 "$bin/examples/demo" load "$run" "$name" "${model[@]}"
-echo "== The checkpoint is in $root/demo/$name"
-ls -1 "$root/demo/$name"
+echo "== The checkpoint is in $runs/demo/$name"
+ls -1 "$runs/demo/$name"
