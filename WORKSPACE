@@ -15,7 +15,13 @@ local_repository(
 
 pkg_config(
     name = "system",
-    extra_linkopts = {"grpc": ["-lgrpc++_reflection"]},
+    extra_linkopts = {
+        "grpc": ["-lgrpc++_reflection"],
+        "s3": [
+            "-laws-crt-cpp",
+            "-laws-c-common",
+        ],
+    },
     libraries = {
         "absl": [
             "absl_cord",
@@ -34,6 +40,7 @@ pkg_config(
         "mpi": ["ompi-c"],
         "prometheus": ["prometheus-cpp-pull"],
         "protobuf": ["protobuf"],
+        "s3": ["aws-cpp-sdk-s3"],
     },
 )
 

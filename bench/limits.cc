@@ -22,7 +22,7 @@
 #include "absl/strings/cord.h"
 #include "absl/time/clock.h"
 #include "bench/disk_limit.h"
-#include "client/connection.h"
+#include "rpc/connection.h"
 #include "rpc/status.h"
 #include "shard/status_macros.h"
 #include "store/parallel.h"
@@ -100,7 +100,7 @@ absl::StatusOr<absl::Duration> TimeGrpc(int64_t bytes, int streams) {
   Address address{"127.0.0.1"};
   if (read(ends[0], &address.port, sizeof(address.port)) <= 0)
     return absl::InternalError("no sink");
-  TP_ASSIGN_OR_RETURN(const Connection first, Connection::To(address, "the sink", {}));
+  TP_ASSIGN_OR_RETURN(const Connection first, Connection::To(address, "the sink", ""));
   std::vector<Connection> connections(streams);
   for (Connection& connection : connections) connection = first.Separate();
   TP_ASSIGN_OR_RETURN(const Mapping memory, Touched(bytes));

@@ -36,6 +36,7 @@ absl::StatusOr<std::string> Checkpoint::ReadFile(std::string_view path) const {
 }
 
 absl::Status Checkpoint::Read(const State& destination, const WaitOptions& wait) const {
+  const auto hold = reader_->Hold(/*ends_load=*/false);
   TP_ASSIGN_OR_RETURN(const Match match, Match::Of(reader_->stored(), destination));
   TP_RETURN_IF_ERROR(match.RefuseMissing(reader_->stored()));
   Patience patience(wait, absl::InfiniteDuration());
@@ -45,6 +46,7 @@ absl::Status Checkpoint::Read(const State& destination, const WaitOptions& wait)
 
 absl::StatusOr<Loaded> Checkpoint::Load(const State& destination,
                                         const LoadOptions& options) const {
+  const auto hold = reader_->Hold(/*ends_load=*/true);
   const StoredCheckpoint& stored = reader_->stored();
   TP_ASSIGN_OR_RETURN(const Match match, Match::Of(stored, destination));
   if (options.strict) TP_RETURN_IF_ERROR(match.RefuseMissing(stored));

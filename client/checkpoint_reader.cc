@@ -16,6 +16,7 @@
 #include "shard/slice_copy.h"
 #include "shard/status_macros.h"
 #include "store/manifest.h"
+#include "store/open_storage.h"
 #include "store/parallel.h"
 #include "store/posix.h"
 
@@ -23,6 +24,8 @@ namespace tiepoint {
 namespace {
 
 constexpr CheckpointReader::Pace kOwnPace{Caching::kDirect, 4, 2 << 20};
+// Each request to an object store waits long for its first byte.
+constexpr CheckpointReader::Pace kObjectPace{Caching::kDirect, 8, 8 << 20};
 // Files are opened before they are read, so that pruning cannot take them away in mid-load. This
 // many at a time stay well within the usual limit on descriptors.
 constexpr size_t kOpenAtOnce = 128;
@@ -41,6 +44,12 @@ CheckpointReader::Pace SharedPace() {
 }
 
 }  // namespace
+
+std::shared_ptr<Lease> Holds::Get(bool give_up_first) {
+  const absl::MutexLock lock(mutex_);
+  if (first_ == nullptr) return hold_();
+  return give_up_first ? std::move(first_) : first_;
+}
 
 Info ToInfo(const v1::Checkpoint& summary) {
   Info info{.name = summary.name(),
@@ -64,15 +73,20 @@ Info ToInfo(const v1::Checkpoint& summary) {
 }
 
 absl::StatusOr<std::shared_ptr<const CheckpointReader>> CheckpointReader::Open(
-    const v1::Checkpoint& summary, FileOpener opener, bool nearby) {
+    const v1::Checkpoint& summary, FileOpener opener, bool nearby, std::shared_ptr<Holds> holds) {
   TP_ASSIGN_OR_RETURN(
       StoredCheckpoint stored,
       StoredCheckpoint::Open(std::move(opener), summary.path(), summary.manifest().id()));
-  return std::make_shared<const CheckpointReader>(ToInfo(summary), std::move(stored), nearby);
+  return std::make_shared<const CheckpointReader>(ToInfo(summary), std::move(stored), nearby,
+                                                  std::move(holds));
 }
 
-CheckpointReader::CheckpointReader(Info info, StoredCheckpoint stored, bool nearby)
-    : info_(std::move(info)), stored_(std::move(stored)), nearby_(nearby) {
+CheckpointReader::CheckpointReader(Info info, StoredCheckpoint stored, bool nearby,
+                                   std::shared_ptr<Holds> holds)
+    : info_(std::move(info)),
+      stored_(std::move(stored)),
+      nearby_(nearby),
+      holds_(std::move(holds)) {
   for (const v1::StoredFile& file : stored_.manifest().files()) {
     files_.push_back({file.path(), file.size(), ChecksumOf(file)});
   }
@@ -95,9 +109,10 @@ absl::Status CheckpointReader::Fill(const Match& match, bool in_company,
     (cache ? shared : own).push_back(want);
     total += want.fragment->in_tensor.bytes();
   }
+  const bool from_objects = info_.path.starts_with(kS3Scheme);
   std::atomic<int64_t> done = 0;
   const auto poll = [&] { return progress(done, total); };
-  TP_RETURN_IF_ERROR(Read(own, kOwnPace, done, poll));
+  TP_RETURN_IF_ERROR(Read(own, from_objects ? kObjectPace : kOwnPace, done, poll));
   TP_RETURN_IF_ERROR(Read(shared, SharedPace(), done, poll));
   for (const View* padding : match.padding) TP_RETURN_IF_ERROR(padding->Zero());
   return absl::OkStatus();

@@ -33,10 +33,10 @@ class Checkpointer::Impl {
  public:
   Impl(Rendezvous meeting, std::unique_ptr<Session> session, const JobOptions& options)
       : world_size_(options.world_size),
-        keep_last_(options.keep_last),
+        retention_(std::move(meeting.retention)),
         timeout_(options.connect.timeout),
         server_(std::move(meeting.server)),
-        backend_(MakeServerBackend(meeting.connection, meeting.join.run())),
+        backend_(MakeServerBackend(meeting.connection, options.connect, meeting.join.run())),
         run_(backend_),
         session_(std::move(session)) {}
 
@@ -45,7 +45,7 @@ class Checkpointer::Impl {
 
   absl::StatusOr<Info> Save(std::string_view name, const State& state, const SaveOptions& options) {
     TP_RETURN_IF_ERROR(BeginCall(options.wait));
-    const absl::StatusOr<PreparedSave> save = PreparedSave::Of(name, state, options, keep_last_);
+    const absl::StatusOr<PreparedSave> save = PreparedSave::Of(name, state, options, retention_);
     if (!save.ok()) Abandon(save.status());
     absl::StatusOr<Info> result = save.ok() ? save->Run(*session_, options.wait) : save.status();
     TP_RETURN_IF_ERROR(ReportEarlierFailure(name, result.status(), "was committed"));
@@ -55,7 +55,7 @@ class Checkpointer::Impl {
   absl::StatusOr<PendingSave> SaveAsync(std::string_view name, const State& state,
                                         const SaveOptions& options) {
     TP_RETURN_IF_ERROR(BeginCall(options.wait));
-    absl::StatusOr<PreparedSave> save = PreparedSave::Of(name, state, options, keep_last_);
+    absl::StatusOr<PreparedSave> save = PreparedSave::Of(name, state, options, retention_);
     const absl::Status prepared =
         save.ok() ? snapshot_.Take(save->declaration.fragments) : save.status();
     const absl::Status earlier = ReportEarlierFailure(name, prepared, "has been started");
@@ -192,7 +192,7 @@ class Checkpointer::Impl {
 
   const pid_t pid_ = getpid();
   const int world_size_;
-  const int keep_last_;
+  const v1::Retention retention_;
   const absl::Duration timeout_;
   std::unique_ptr<Server> server_;
   const std::shared_ptr<RunBackend> backend_;
@@ -212,8 +212,9 @@ class Checkpointer::Impl {
 absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Join(std::string_view target,
                                                                  const JobOptions& options) {
   TP_ASSIGN_OR_RETURN(Rendezvous meeting, Rendezvous::Meet(target, options));
-  TP_ASSIGN_OR_RETURN(auto session, Session::Join(meeting.connection, meeting.join,
-                                                  meeting.server_may_be_starting));
+  TP_ASSIGN_OR_RETURN(
+      auto session, Session::Join(meeting.connection, meeting.join, options.connect, meeting.peer));
+  if (session->start_writer()) meeting.StartWriter();
   return std::unique_ptr<Checkpointer>(
       new Checkpointer(std::make_unique<Impl>(std::move(meeting), std::move(session), options)));
 }

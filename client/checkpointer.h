@@ -47,8 +47,9 @@ class PendingSave {
 // shard/errors.h lists the error codes.
 class Checkpointer {
  public:
-  // `target` is grpc://HOST:PORT/RUN for a daemon, or a folder, which rank 0 then serves from its
-  // own process. Apart from JobOptions::broadcast, this does not wait for the other ranks.
+  // `target` is grpc://HOST:PORT/RUN for a daemon, with grpcs:// for TLS. Or it is a folder or
+  // s3://BUCKET/PREFIX, which rank 0 then serves from its own process. Apart from
+  // JobOptions::broadcast, this does not wait for the other ranks.
   static absl::StatusOr<std::unique_ptr<Checkpointer>> Join(std::string_view target,
                                                             const JobOptions& options = {});
 
@@ -96,7 +97,7 @@ class Checkpointer {
   const RunClient& run() const;
   absl::StatusOr<std::vector<Info>> List() const { return run().List(); }
 
-  // Waits as Wait() does and leaves the job. With a folder target, rank 0 goes on serving until
+  // Waits as Wait() does and leaves the job. Without a daemon, rank 0 goes on serving until
   // the others have left or the timeout passes. Later calls give kFailedPrecondition.
   absl::Status Close(const WaitOptions& wait = {});
 

@@ -30,10 +30,12 @@ absl::StatusOr<v1::Verdict> CallUnlessFailed(Session& session, const absl::Statu
 
 // The OR of all ranks' flags, once all have got this far.
 absl::StatusOr<std::string> Agree(Session& session, const absl::Status& own, std::string topic,
-                                  std::string flags, const WaitOptions& wait) {
+                                  std::string flags, const WaitOptions& wait,
+                                  bool ends_load = false) {
   v1::Arrive arrive;
   arrive.mutable_agree()->set_topic(std::move(topic));
   arrive.mutable_agree()->set_flags(std::move(flags));
+  arrive.mutable_agree()->set_ends_load(ends_load);
   TP_ASSIGN_OR_RETURN(v1::Verdict verdict, CallUnlessFailed(session, own, std::move(arrive), wait));
   return std::move(*verdict.mutable_flags());
 }
@@ -45,7 +47,8 @@ std::string Topic(std::string_view verb, const Info& info) {
 }  // namespace
 
 absl::StatusOr<PreparedSave> PreparedSave::Of(std::string_view name, const State& state,
-                                              const SaveOptions& options, int keep_last) {
+                                              const SaveOptions& options,
+                                              const v1::Retention& retention) {
   TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
   if (options.metrics.size() > kMaxMetrics) {
     return absl::ResourceExhaustedError(
@@ -64,7 +67,7 @@ absl::StatusOr<PreparedSave> PreparedSave::Of(std::string_view name, const State
   }
   save.request.set_overwrite(options.overwrite);
   save.request.set_max_file_size(options.max_file_size);
-  save.request.set_keep_last(keep_last);
+  *save.request.mutable_retention() = retention;
   TP_ASSIGN_OR_RETURN(save.declaration, Declaration::Of(state));
   return save;
 }
@@ -91,9 +94,14 @@ absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(Session& se
   arrive.mutable_resolve()->set_name(name);
   TP_ASSIGN_OR_RETURN(const v1::Verdict verdict,
                       CallUnlessFailed(session, CheckNameOrLatest(name), std::move(arrive), wait));
-  auto reader = run.Open(verdict.checkpoint());
+  std::shared_ptr<const CheckpointReader> reader;
+  const absl::Status own = session.Persist(wait, [&]() -> absl::Status {
+    // The coordinator holds it for the job.
+    TP_ASSIGN_OR_RETURN(reader, run.Open(verdict.checkpoint(), nullptr));
+    return absl::OkStatus();
+  });
   const std::string topic = Topic("read the tables of", ToInfo(verdict.checkpoint()));
-  TP_RETURN_IF_ERROR(Agree(session, reader.status(), topic, "", wait).status());
+  TP_RETURN_IF_ERROR(Agree(session, own, topic, "", wait).status());
   return reader;
 }
 
@@ -113,7 +121,7 @@ absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size,
   loaded.missing = match->missing;
   loaded.split_ties = match->split_ties;
 
-  own = [&]() -> absl::Status {
+  own = session.Persist(options.wait, [&]() -> absl::Status {
     TP_ASSIGN_OR_RETURN(loaded.values, ballot.ReadValues(loaded.resized));
     Patience patience(options.wait, absl::InfiniteDuration());
     return reader.Fill(*match, world_size > 1,
@@ -121,9 +129,10 @@ absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size,
                          if (std::exchange(seen, done) != done) session.NoteProgress();
                          return patience.CheckInterrupt();
                        });
-  }();
-  TP_RETURN_IF_ERROR(
-      Agree(session, own, Topic("finish loading", reader.info()), "", options.wait).status());
+  });
+  TP_RETURN_IF_ERROR(Agree(session, own, Topic("finish loading", reader.info()), "", options.wait,
+                           /*ends_load=*/true)
+                         .status());
   return loaded;
 }
 

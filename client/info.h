@@ -21,7 +21,7 @@ struct TieGroup {
 // The summary of a checkpoint.
 struct Info {
   std::string name;
-  std::string path;  // its absolute folder, on the host that holds the store
+  std::string path;  // its absolute folder on the host that holds the store, or its s3:// address
   std::string id;    // unique to the save that made it
   int64_t sequence = 0;
   absl::Time time;

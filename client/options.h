@@ -22,7 +22,8 @@ struct ConnectOptions {
   // The longest time without progress, unless a call says otherwise.
   absl::Duration timeout = absl::Seconds(600);
   Transport transport = Transport::kAuto;
-  // The access token. If empty, the environment variable TIEPOINT_TOKEN is used.
+  // The access token. If empty, the environment variable TIEPOINT_TOKEN is used. For a grpcs://
+  // target, TIEPOINT_TLS_CA, TIEPOINT_TLS_CERT and TIEPOINT_TLS_KEY name the files, if any.
   std::string token;
 };
 
@@ -43,10 +44,18 @@ struct JobOptions {
   bool single_host = false;
   // The name or address by which other hosts reach rank 0. Its host name if empty.
   std::string advertised_host;
-  // After each commit, delete all but this many of the newest checkpoints and the pinned ones.
-  // 0 leaves it to the daemon's --keep-last, and otherwise keeps all.
-  int keep_last = 0;
   ConnectOptions connect;
+
+  // Retention. After each commit the run keeps its newest checkpoint, the pinned ones and those
+  // that any of these rules names. With none set, the daemon's rules apply, and otherwise all are
+  // kept.
+  int keep_last = 0;
+  // The best by SaveOptions::metrics[best_metric], which is the lowest unless best_is_highest.
+  int keep_best = 0;
+  std::string best_metric;
+  bool best_is_highest = false;
+  // Those whose step is a multiple of this.
+  int64_t keep_every = 0;
 };
 
 // For any call that waits.

@@ -26,6 +26,8 @@ class Patience {
   absl::Duration timeout() const { return timeout_; }
 
   void NoteProgress() { idle_ = absl::ZeroDuration(); }
+  // For a wait that could not look at the clock.
+  void AddIdle(absl::Duration idle) { idle_ += idle; }
   // Call it at least every kPollInterval or so.
   absl::Duration Idle();
   // kCancelled once the caller has asked for it. Cheap enough for a tight loop.

@@ -10,24 +10,33 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "client/patience.h"
 #include "client/target.h"
+#include "rpc/status.h"
 #include "shard/status_macros.h"
 #include "shard/status_proto.h"
-#include "store/folder_storage.h"
 #include "store/names.h"
+#include "store/open_storage.h"
+#include "store/posix.h"
+#include "store/retention.h"
 
 namespace tiepoint {
 namespace {
 
-absl::Status CheckOptions(const JobOptions& options) {
+absl::Status CheckOptions(const JobOptions& options, v1::Retention& retention) {
   if (options.world_size < 1 || options.rank < 0 || options.rank >= options.world_size) {
     return absl::InvalidArgumentError(
         absl::StrCat("there is no rank ", options.rank, " in a world of ", options.world_size));
   }
-  if (options.keep_last < 0) {
-    return absl::InvalidArgumentError(absl::StrCat("keep_last is ", options.keep_last));
-  }
-  return absl::OkStatus();
+  TP_RETURN_IF_ERROR(CheckTimeout(options.connect.timeout));
+  retention.set_keep_last(options.keep_last);
+  retention.set_keep_best(options.keep_best);
+  retention.set_best_metric(options.best_metric);
+  retention.set_best_is_highest(options.best_is_highest);
+  retention.set_keep_every(options.keep_every);
+  return CheckRetention(retention);
 }
 
 std::string AdvertisedHost(const JobOptions& options) {
@@ -42,10 +51,13 @@ std::string AdvertisedHost(const JobOptions& options) {
 }
 
 // Starts rank 0's server, and says in the invitation how to reach it.
-absl::Status StartServer(const std::string& folder, const JobOptions& options, Rendezvous& meeting,
+absl::Status StartServer(const std::string& root, const JobOptions& options, Rendezvous& meeting,
                          v1::Invitation& invitation) {
   ServerOptions server{.root_is_run = true, .token = RandomId()};
-  TP_ASSIGN_OR_RETURN(server.storage, OpenFolderStorage(folder));
+  TP_ASSIGN_OR_RETURN(server.storage, OpenStorage(root));
+  // So that wrong credentials or a missing bucket show now, and not at the first save.
+  if (server.storage->bucket() != nullptr)
+    TP_RETURN_IF_ERROR(server.storage->List(kPrivateFolder).status());
   std::string host = server.listen.host;
   if (!options.coordinator.empty()) {
     TP_ASSIGN_OR_RETURN(server.listen, Address::Parse(options.coordinator));
@@ -72,12 +84,13 @@ absl::Status StartServer(const std::string& folder, const JobOptions& options, R
 // All that comes before the broadcast.
 absl::StatusOr<Target> Prepare(std::string_view text, const JobOptions& options,
                                Rendezvous& meeting, v1::Invitation& invitation) {
-  TP_RETURN_IF_ERROR(CheckOptions(options));
+  TP_RETURN_IF_ERROR(CheckOptions(options, meeting.retention));
   TP_ASSIGN_OR_RETURN(Target target, Target::ParseRun(text));
   if (target.daemon) return target;
   if (options.world_size > 1 && !options.broadcast && options.coordinator.empty()) {
     return absl::InvalidArgumentError(
-        "ranks that save to a folder need a way to find rank 0: a launcher's rendezvous, or its "
+        "ranks that save without a daemon need a way to find rank 0: a launcher's rendezvous, or "
+        "its "
         "address as `coordinator`");
   }
   if (options.rank == 0) TP_RETURN_IF_ERROR(StartServer(target.run, options, meeting, invitation));
@@ -105,27 +118,45 @@ absl::StatusOr<Rendezvous> Rendezvous::Meet(std::string_view text, const JobOpti
   v1::Join& join = meeting.join;
   join.set_rank(options.rank);
   join.set_world_size(options.world_size);
+  join.set_host(HostId());
   // A launcher may use its id again for a restart, and the random one tells the two apart.
   join.set_job_id(options.job_id + invitation.job_id());
   join.set_id_is_unique(!target->daemon || options.broadcast);
   if (target->daemon) {
     join.set_run(target->run);
     TP_ASSIGN_OR_RETURN(meeting.connection,
-                        Connection::To(*target->daemon, kDaemonRole, options.connect));
+                        Connection::To(*target->daemon, kDaemonRole, options.connect.token));
     return meeting;
   }
 
-  ConnectOptions connect = options.connect;
-  meeting.server_may_be_starting = options.rank != 0 && !options.broadcast;
-  if (meeting.server_may_be_starting) {
+  meeting.root = target->run;
+  meeting.peer = Session::Peer::kRankZero;
+  meeting.token = invitation.token();
+  if (options.rank != 0 && !options.broadcast) {
+    meeting.peer = Session::Peer::kStartingRankZero;
     invitation.set_address(options.coordinator);
-  } else {
-    connect.token = invitation.token();
+    TP_ASSIGN_OR_RETURN(meeting.token, ChooseToken(options.connect.token));
   }
   TP_ASSIGN_OR_RETURN(Address address, Address::Parse(invitation.address()));
   if (options.rank == 0 && options.coordinator.empty()) address.host = "127.0.0.1";
-  TP_ASSIGN_OR_RETURN(meeting.connection, Connection::To(address, "rank 0", std::move(connect)));
+  TP_ASSIGN_OR_RETURN(meeting.connection, Connection::To(address, "rank 0", meeting.token));
   return meeting;
+}
+
+void Rendezvous::StartWriter() {
+  // Without a token, rank 0 listens on loopback, and so must all.
+  if (token.empty()) return;
+  ServerOptions options{
+      .root_is_run = true, .listen = {"[::]"}, .token = token, .writer_of = connection.address()};
+  options.storage = OpenStorage(root).value_or(nullptr);
+  if (options.storage == nullptr) return;
+  server = Server::Start(std::move(options)).value_or(nullptr);
+  // So that the first save has it already.
+  for (int waited = 0; server != nullptr && IsConnectionLost(server->Enlisted()) && waited < 1000;
+       ++waited) {
+    absl::SleepFor(absl::Milliseconds(10));
+  }
+  if (server != nullptr && !server->Enlisted().ok()) server.reset();
 }
 
 }  // namespace tiepoint

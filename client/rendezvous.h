@@ -2,26 +2,36 @@
 #define TIEPOINT_CLIENT_RENDEZVOUS_H_
 
 #include <memory>
+#include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "client/connection.h"
 #include "client/options.h"
+#include "client/session.h"
+#include "rpc/connection.h"
 #include "server/server.h"
 #include "tiepoint/v1/coordinator.pb.h"
 
 namespace tiepoint {
 
 // How a rank finds its coordinator. This is the one place where the client uses the server: for a
-// folder target, rank 0 starts one.
+// folder or bucket target, rank 0 starts one, and the first rank of each other host starts a
+// writer.
 struct Rendezvous {
   // Calls options.broadcast exactly once, whatever fails, so that no other rank waits in vain.
   static absl::StatusOr<Rendezvous> Meet(std::string_view target, const JobOptions& options);
 
+  // Sets `server` to a writer for rank 0, unless this host does not see its store.
+  void StartWriter();
+
   std::unique_ptr<Server> server;
   Connection connection;
   v1::Join join;
-  bool server_may_be_starting = false;
+  Session::Peer peer = Session::Peer::kDaemon;
+  v1::Retention retention;
+  // Unless there is a daemon.
+  std::string root;
+  std::string token;
 };
 
 }  // namespace tiepoint

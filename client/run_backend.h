@@ -17,7 +17,7 @@ namespace tiepoint {
 
 class Connection;
 
-// How a RunClient reaches its run: in a folder, or through a server. Names have been checked.
+// How a RunClient reaches its run: in storage, or through a server. Names have been checked.
 // Threads may share it.
 class RunBackend {
  public:
@@ -27,18 +27,18 @@ class RunBackend {
   // Fails for a damaged one.
   virtual absl::StatusOr<v1::Checkpoint> Get(std::string_view name) = 0;
   virtual absl::StatusOr<std::shared_ptr<const CheckpointReader>> Open(
-      const v1::Checkpoint& summary) = 0;
+      const v1::Checkpoint& summary, std::shared_ptr<Holds> holds) = 0;
+  // As a HoldFn.
+  virtual std::unique_ptr<Lease> Hold(const std::string& id) = 0;
   virtual absl::Status Verify(std::string_view name, const WaitOptions& wait,
                               const ProgressFn& progress) = 0;
   virtual absl::Status Delete(std::string_view name) = 0;
   virtual absl::Status SetPinned(std::string_view name, bool pinned) = 0;
 };
 
-absl::StatusOr<std::shared_ptr<RunBackend>> MakeFolderBackend(std::string_view folder);
-std::shared_ptr<RunBackend> MakeServerBackend(const Connection& connection, std::string run);
-
-// Opens a checkpoint at its own path on this host.
-absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenInFolder(const v1::Checkpoint& summary);
+absl::StatusOr<std::shared_ptr<RunBackend>> MakeStorageBackend(std::string_view root);
+std::shared_ptr<RunBackend> MakeServerBackend(const Connection& connection,
+                                              const ConnectOptions& options, std::string run);
 
 }  // namespace tiepoint
 

@@ -7,10 +7,10 @@
 #include <utility>
 #include <vector>
 
-#include "client/connection.h"
 #include "client/patience.h"
 #include "client/run_backend.h"
 #include "client/target.h"
+#include "rpc/connection.h"
 #include "shard/errors.h"
 #include "shard/status_macros.h"
 #include "store/names.h"
@@ -19,14 +19,15 @@ namespace tiepoint {
 
 absl::StatusOr<RunClient> RunClient::Connect(std::string_view target,
                                              const ConnectOptions& options) {
+  TP_RETURN_IF_ERROR(CheckTimeout(options.timeout));
   TP_ASSIGN_OR_RETURN(Target parsed, Target::ParseRun(target));
   if (!parsed.daemon) {
-    TP_ASSIGN_OR_RETURN(auto backend, MakeFolderBackend(parsed.run));
+    TP_ASSIGN_OR_RETURN(auto backend, MakeStorageBackend(parsed.run));
     return RunClient(std::move(backend));
   }
   TP_ASSIGN_OR_RETURN(const Connection connection,
-                      Connection::To(*parsed.daemon, kDaemonRole, options));
-  return RunClient(MakeServerBackend(connection, std::move(parsed.run)));
+                      Connection::To(*parsed.daemon, kDaemonRole, options.token));
+  return RunClient(MakeServerBackend(connection, options, std::move(parsed.run)));
 }
 
 absl::StatusOr<std::vector<Info>> RunClient::List() const {
@@ -48,9 +49,16 @@ absl::StatusOr<std::optional<Info>> RunClient::Latest() const {
 
 absl::StatusOr<Checkpoint> RunClient::Open(std::string_view name) const {
   TP_RETURN_IF_ERROR(CheckNameOrLatest(name));
-  TP_ASSIGN_OR_RETURN(const v1::Checkpoint summary, backend_->Get(name));
-  TP_ASSIGN_OR_RETURN(auto reader, backend_->Open(summary));
-  return Checkpoint(std::move(reader));
+  for (std::string tried;;) {
+    TP_ASSIGN_OR_RETURN(const v1::Checkpoint summary, backend_->Get(name));
+    const std::string& id = summary.manifest().id();
+    auto reader = backend_->Open(
+        summary, std::make_shared<Holds>([backend = backend_, id] { return backend->Hold(id); }));
+    if (reader.ok()) return Checkpoint(*std::move(reader));
+    // It may have been pruned or replaced before the hold was there.
+    if (!absl::IsNotFound(reader.status()) || std::exchange(tried, id) == id)
+      return reader.status();
+  }
 }
 
 absl::Status RunClient::Verify(std::string_view name, const WaitOptions& wait,

@@ -23,7 +23,8 @@ class RunBackend;
 // Copies are cheap, and threads may share one. "latest" works wherever a name is taken.
 class RunClient {
  public:
-  // `target` is a folder, or grpc://HOST:PORT/RUN. The run need not exist yet.
+  // `target` is a folder, s3://BUCKET/PREFIX or grpc[s]://HOST:PORT/RUN. The run need not exist
+  // yet.
   static absl::StatusOr<RunClient> Connect(std::string_view target,
                                            const ConnectOptions& options = {});
 
@@ -36,7 +37,8 @@ class RunClient {
   // that one might be the last.
   absl::StatusOr<std::optional<Info>> Latest() const;
 
-  // kNotFound if there is no such checkpoint.
+  // kNotFound if there is no such checkpoint. It is not pruned until the result and its copies have
+  // been destroyed or their first Load has ended, nor during a later Load or Read.
   absl::StatusOr<Checkpoint> Open(std::string_view name) const;
 
   // Reads every byte, on the host that holds the store. kDataLoss names the damaged files and

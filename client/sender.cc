@@ -1,8 +1,10 @@
 #include "client/sender.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,6 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "rpc/shared_memory.h"
+#include "rpc/status.h"
 #include "shard/status_macros.h"
 #include "tiepoint/v1/writer.grpc.pb.h"
 
@@ -52,54 +55,106 @@ absl::Status Pack(const Fragment& fragment, ByteRange range, SparseDigest& diges
 
 }  // namespace
 
-Sender::Sender(WriterLink& link, Doorbell& doorbell, std::span<const Fragment> fragments,
-               v1::Assignment assignment)
-    : link_(link), fragments_(fragments), assignment_(std::move(assignment)) {
-  if (!assignment_.sends()) return;
-  stream_ = std::make_unique<ClientStream<v1::TransferRequest, v1::TransferResponse>>(
-      link.connection.peer(), doorbell, [&](grpc::ClientContext* context, auto* reactor) {
-        link.connection.Authorize(*context);
-        v1::WriterService::Stub(link.connection.channel()).async()->Transfer(context, reactor);
+Sender::Sender(WriterLinks& links, Doorbell& doorbell, std::span<const Fragment> fragments,
+               v1::Assignment assignment, absl::Duration timeout)
+    : links_(links),
+      doorbell_(doorbell),
+      fragments_(fragments),
+      assignment_(std::move(assignment)),
+      // Long enough for the coordinator to give a dead writer up, and short of its deadline.
+      longest_unanswered_(std::min(absl::Seconds(15), timeout * 0.8)) {
+  report_.set_attempt(assignment_.attempt());
+  linked_ = Link();
+}
+
+absl::Status Sender::Link() {
+  std::map<std::string, WriterLinks::Link> earlier = std::exchange(links_.by_address, {});
+  for (const std::string& text : assignment_.writers()) {
+    if (!links_.by_address.insert(earlier.extract(text)).inserted) {
+      const Connection& coordinator = links_.coordinator;
+      Connection& connection = links_.by_address[text].connection;
+      if (text.empty()) {
+        connection = coordinator.Separate();
+      } else {
+        TP_ASSIGN_OR_RETURN(
+            Address address,
+            Address::Parse(text.starts_with(':') ? coordinator.address().host + text : text));
+        connection = coordinator.Beside(std::move(address), "the writer");
+      }
+    }
+    Attach(attachments_.emplace_back(&links_.by_address[text], text.empty()));
+  }
+  return absl::OkStatus();
+}
+
+void Sender::Attach(Attachment& attachment) {
+  const Connection& connection = attachment.link->connection;
+  attachment.opened = Clock::now();
+  if (!attachment.unanswered_since) attachment.unanswered_since = attachment.opened;
+  attachment.stream = std::make_unique<ClientStream<v1::TransferRequest, v1::TransferResponse>>(
+      connection.peer(), doorbell_, [&](grpc::ClientContext* context, auto* reactor) {
+        connection.Authorize(*context);
+        v1::WriterService::Stub(connection.channel()).async()->Transfer(context, reactor);
       });
   v1::TransferRequest request;
   request.mutable_attach()->set_attempt(assignment_.attempt());
-  request.mutable_attach()->set_rank(link.rank);
-  stream_->Send(std::move(request));
+  request.mutable_attach()->set_rank(links_.rank);
+  attachment.stream->Send(std::move(request));
 }
 
 absl::StatusOr<Sender::Step> Sender::Advance() {
-  if (stream_ != nullptr) {
-    if (const std::optional<v1::TransferResponse> response = stream_->Receive()) {
-      TP_RETURN_IF_ERROR(Handle(*response));
-      return Step::kWorked;
-    }
-    if (const std::optional<absl::Status> end = stream_->End()) {
-      TP_RETURN_IF_ERROR(*end);
-      stream_.reset();
-    }
+  TP_RETURN_IF_ERROR(linked_);
+  for (size_t left = attachments_.size(); left > 0; --left) {
+    Attachment attachment = std::move(attachments_.front());
+    attachments_.pop_front();
+    TP_ASSIGN_OR_RETURN(const bool worked, Serve(attachment));
+    if (!attachment.done) attachments_.push_back(std::move(attachment));
+    if (worked) return Step::kWorked;
   }
   if (report_.digests_size() < assignment_.witness_size()) {
     TP_RETURN_IF_ERROR(Witness());
     return Step::kWorked;
   }
-  return stream_ == nullptr ? Step::kDone : Step::kIdle;
+  return attachments_.empty() ? Step::kDone : Step::kIdle;
 }
 
-absl::Status Sender::Handle(const v1::TransferResponse& response) {
+absl::StatusOr<bool> Sender::Serve(Attachment& attachment) {
+  if (const std::optional<v1::TransferResponse> response = attachment.stream->Receive()) {
+    attachment.unanswered_since.reset();
+    TP_RETURN_IF_ERROR(Handle(attachment, *response));
+    return true;
+  }
+  if (const std::optional<absl::Status> end = attachment.stream->End()) {
+    attachment.done = end->ok();
+    if (attachment.done) return false;
+    if (!IsConnectionLost(*end)) return *end;
+    attachment.lost = *end;
+    if (Clock::now() - attachment.opened > std::chrono::milliseconds(100)) Attach(attachment);
+  }
+  if (attachment.beside_coordinator || !attachment.unanswered_since ||
+      absl::FromChrono(Clock::now() - *attachment.unanswered_since) < longest_unanswered_) {
+    return false;
+  }
+  TP_RETURN_IF_ERROR(attachment.lost);
+  return absl::UnavailableError(
+      absl::StrCat("cannot reach ", attachment.link->connection.peer(), ": no answer"));
+}
+
+absl::Status Sender::Handle(Attachment& attachment, const v1::TransferResponse& response) {
+  WriterLinks::Link& link = *attachment.link;
   if (response.has_ask()) {
     v1::TransferRequest request;
-    TP_RETURN_IF_ERROR(Answer(response.ask(), *request.mutable_answer()));
-    stream_->Send(std::move(request));
-  } else if (response.has_pool() && response.pool().secret() != link_.pool_secret &&
-             link_.connection.options().transport == Transport::kAuto) {
-    link_.pool_secret = response.pool().secret();
-    link_.pool = MapSharedMemory(response.pool().socket(), link_.pool_secret).value_or(Mapping());
+    TP_RETURN_IF_ERROR(Answer(response.ask(), link.pool.bytes(), *request.mutable_answer()));
+    attachment.stream->Send(std::move(request));
+  } else if (response.has_pool() && response.pool().secret() != link.pool_secret &&
+             links_.transport == Transport::kAuto) {
+    link.pool_secret = response.pool().secret();
+    link.pool = MapSharedMemory(response.pool().socket(), link.pool_secret).value_or(Mapping());
   }
   return absl::OkStatus();
 }
 
-absl::Status Sender::Answer(const v1::Ask& ask, v1::Answer& answer) {
-  const std::span<std::byte> pool = link_.pool.bytes();
+absl::Status Sender::Answer(const v1::Ask& ask, std::span<std::byte> pool, v1::Answer& answer) {
   answer.set_window(ask.window());
   absl::Cord payload;
   for (const v1::Slice& slice : ask.slices()) {

@@ -15,13 +15,15 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
-#include "client/connection.h"
 #include "client/daemon.h"
 #include "client/patience.h"
 #include "client/run_backend.h"
+#include "rpc/client_stream.h"
+#include "rpc/connection.h"
 #include "rpc/status.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"
+#include "store/open_storage.h"
 #include "tiepoint/v1/admin.grpc.pb.h"
 #include "tiepoint/v1/reader.grpc.pb.h"
 
@@ -31,13 +33,20 @@ namespace {
 using Admin = v1::AdminService::Stub;
 using Reader = v1::ReaderService::Stub;
 
+// A server, and how long an answer may take.
+struct Line {
+  Connection connection;
+  absl::Duration timeout;
+};
+
 template <typename Stub, typename Request, typename Response>
-absl::StatusOr<Response> Ask(const Connection& connection, Stub& stub,
+absl::StatusOr<Response> Ask(const Line& line, Stub& stub,
                              grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                           Response*),
                              const Request& request) {
+  const Connection& connection = line.connection;
   grpc::ClientContext context;
-  connection.Prepare(context);
+  connection.Prepare(context, line.timeout);
   Response response;
   TP_RETURN_IF_ERROR(FromGrpc((stub.*method)(&context, request, &response), connection.peer()));
   return response;
@@ -45,11 +54,11 @@ absl::StatusOr<Response> Ask(const Connection& connection, Stub& stub,
 
 class RemoteFile : public ReadableFile {
  public:
-  RemoteFile(const Connection& connection, v1::ReadFileRequest request)
-      : connection_(connection), stub_(connection.channel()), request_(std::move(request)) {}
+  RemoteFile(const Line& line, v1::ReadFileRequest request)
+      : line_(line), stub_(line.connection.channel()), request_(std::move(request)) {}
 
   absl::Status Open() {
-    TP_ASSIGN_OR_RETURN(const auto response, Ask(connection_, stub_, &Reader::ReadFile, request_));
+    TP_ASSIGN_OR_RETURN(const auto response, Ask(line_, stub_, &Reader::ReadFile, request_));
     size_ = response.file_size();
     return absl::OkStatus();
   }
@@ -61,7 +70,7 @@ class RemoteFile : public ReadableFile {
     while (!out.empty()) {
       request.set_offset(offset);
       request.set_length(std::min(std::ssize(out), kMaxReadBytes));
-      TP_ASSIGN_OR_RETURN(const auto response, Ask(connection_, stub_, &Reader::ReadFile, request));
+      TP_ASSIGN_OR_RETURN(const auto response, Ask(line_, stub_, &Reader::ReadFile, request));
       if (std::ssize(response.data()) != request.length()) {
         return absl::DataLossError(absl::StrCat(Quote(request.path()), " ends too early"));
       }
@@ -75,24 +84,54 @@ class RemoteFile : public ReadableFile {
   }
 
  private:
-  const Connection connection_;
+  const Line line_;
   mutable Reader stub_;
   const v1::ReadFileRequest request_;
   int64_t size_ = 0;
 };
 
+class RemoteHold : public Lease {
+ public:
+  RemoteHold(const Line& line, v1::HoldRequest request)
+      : stream_(line.connection.peer(), doorbell_,
+                [&](grpc::ClientContext* context, auto* reactor) {
+                  line.connection.Authorize(*context);
+                  Reader(line.connection.channel()).async()->Hold(context, reactor);
+                }) {
+    Exchange(std::move(request), std::min(line.timeout, absl::Seconds(10)));
+  }
+
+  // Waits, so that a save which follows can prune.
+  ~RemoteHold() override { Exchange({}, absl::Seconds(1)); }
+
+ private:
+  void Exchange(v1::HoldRequest request, absl::Duration limit) {
+    stream_.Send(std::move(request));
+    const WaitOptions wait;
+    for (Patience patience(wait, limit);
+         !stream_.Receive() && !stream_.End() && patience.Idle() < limit;) {
+      doorbell_.Wait(kPollInterval);
+    }
+  }
+
+  Doorbell doorbell_;
+  ClientStream<v1::HoldRequest, v1::HoldResponse> stream_;
+};
+
 class ServerBackend : public RunBackend {
  public:
-  ServerBackend(const Connection& connection, std::string run)
-      : connection_(connection), admin_(connection.channel()), run_(std::move(run)) {}
+  ServerBackend(const Connection& connection, const ConnectOptions& options, std::string run)
+      : line_{connection, options.timeout},
+        transport_(options.transport),
+        admin_(connection.channel()),
+        run_(std::move(run)) {}
 
   absl::StatusOr<std::vector<v1::Checkpoint>> List() override {
     std::vector<v1::Checkpoint> summaries;
     v1::ListCheckpointsRequest request;
     request.set_run(run_);
     do {
-      TP_ASSIGN_OR_RETURN(const auto page,
-                          Ask(connection_, admin_, &Admin::ListCheckpoints, request));
+      TP_ASSIGN_OR_RETURN(const auto page, Ask(line_, admin_, &Admin::ListCheckpoints, request));
       summaries.insert(summaries.end(), page.checkpoints().begin(), page.checkpoints().end());
       request.set_page_token(page.next_page_token());
     } while (!request.page_token().empty());
@@ -103,33 +142,44 @@ class ServerBackend : public RunBackend {
     auto request = About<v1::DescribeCheckpointRequest>(name);
     request.set_page_size(-1);
     TP_ASSIGN_OR_RETURN(const auto response,
-                        Ask(connection_, admin_, &Admin::DescribeCheckpoint, request));
+                        Ask(line_, admin_, &Admin::DescribeCheckpoint, request));
     return response.checkpoint();
   }
 
   absl::StatusOr<std::shared_ptr<const CheckpointReader>> Open(
-      const v1::Checkpoint& summary) override {
-    if (connection_.options().transport == Transport::kAuto) {
+      const v1::Checkpoint& summary, std::shared_ptr<Holds> holds) override {
+    const auto storage =
+        transport_ == Transport::kAuto ? OpenStorage(summary.path()).value_or(nullptr) : nullptr;
+    if (storage != nullptr) {
       // The id in the manifest tells the server's folder from another at the same path.
-      if (auto direct = OpenInFolder(summary); direct.ok()) return direct;
+      auto direct = CheckpointReader::Open(summary, OpenerFor(storage, ""),
+                                           /*nearby=*/storage->bucket() == nullptr, holds);
+      if (direct.ok()) return direct;
     }
     return CheckpointReader::Open(
         summary,
-        [connection = connection_, about = About<v1::ReadFileRequest>(summary.name())](
+        [line = line_, about = About<v1::ReadFileRequest>(summary.name())](
             std::string_view path, Caching) -> absl::StatusOr<std::unique_ptr<ReadableFile>> {
           v1::ReadFileRequest request = about;
           request.set_path(path);
-          auto file = std::make_unique<RemoteFile>(connection, std::move(request));
+          auto file = std::make_unique<RemoteFile>(line, std::move(request));
           TP_RETURN_IF_ERROR(file->Open());
           return file;
         },
-        /*nearby=*/false);
+        /*nearby=*/false, std::move(holds));
+  }
+
+  std::unique_ptr<Lease> Hold(const std::string& id) override {
+    v1::HoldRequest request;
+    request.set_run(run_);
+    request.set_id(id);
+    return std::make_unique<RemoteHold>(line_, std::move(request));
   }
 
   absl::Status Verify(std::string_view name, const WaitOptions& wait,
                       const ProgressFn& progress) override {
     grpc::ClientContext context;
-    connection_.Authorize(context);
+    line_.connection.Authorize(context);
     absl::Mutex mutex;
     v1::VerifyCheckpointResponse latest;
     grpc::Status outcome;
@@ -145,7 +195,7 @@ class ServerBackend : public RunBackend {
       outcome = stream->Finish();
       ended.Notify();
     });
-    Patience patience(wait, connection_.options().timeout);
+    Patience patience(wait, line_.timeout);
     absl::Status status;
     v1::VerifyCheckpointResponse seen;
     for (bool over = false; !over && status.ok();) {
@@ -157,24 +207,24 @@ class ServerBackend : public RunBackend {
       }
       status = progress(seen.bytes_done(), seen.bytes_total());
       if (!over && patience.Idle() > patience.timeout()) {
-        status = absl::DeadlineExceededError(absl::StrCat("no progress from ", connection_.peer()));
+        status =
+            absl::DeadlineExceededError(absl::StrCat("no progress from ", line_.connection.peer()));
       }
     }
     context.TryCancel();
     listener.join();
-    return status.ok() ? FromGrpc(outcome, connection_.peer()) : status;
+    return status.ok() ? FromGrpc(outcome, line_.connection.peer()) : status;
   }
 
   absl::Status Delete(std::string_view name) override {
-    return Ask(connection_, admin_, &Admin::DeleteCheckpoint,
-               About<v1::DeleteCheckpointRequest>(name))
+    return Ask(line_, admin_, &Admin::DeleteCheckpoint, About<v1::DeleteCheckpointRequest>(name))
         .status();
   }
 
   absl::Status SetPinned(std::string_view name, bool pinned) override {
     auto request = About<v1::SetPinRequest>(name);
     request.set_pinned(pinned);
-    return Ask(connection_, admin_, &Admin::SetPin, request).status();
+    return Ask(line_, admin_, &Admin::SetPin, request).status();
   }
 
  private:
@@ -186,25 +236,29 @@ class ServerBackend : public RunBackend {
     return request;
   }
 
-  const Connection connection_;
+  const Line line_;
+  const Transport transport_;
   Admin admin_;
   const std::string run_;
 };
 
 }  // namespace
 
-std::shared_ptr<RunBackend> MakeServerBackend(const Connection& connection, std::string run) {
-  return std::make_shared<ServerBackend>(connection, std::move(run));
+std::shared_ptr<RunBackend> MakeServerBackend(const Connection& connection,
+                                              const ConnectOptions& options, std::string run) {
+  return std::make_shared<ServerBackend>(connection, options, std::move(run));
 }
 
 absl::StatusOr<std::vector<std::string>> ListDaemonRuns(const Address& daemon,
                                                         const ConnectOptions& options) {
-  TP_ASSIGN_OR_RETURN(const Connection connection, Connection::To(daemon, kDaemonRole, options));
+  TP_ASSIGN_OR_RETURN(const Connection connection,
+                      Connection::To(daemon, kDaemonRole, options.token));
   Admin admin(connection.channel());
   std::vector<std::string> runs;
   v1::ListRunsRequest request;
   do {
-    TP_ASSIGN_OR_RETURN(const auto page, Ask(connection, admin, &Admin::ListRuns, request));
+    TP_ASSIGN_OR_RETURN(const auto page,
+                        Ask({connection, options.timeout}, admin, &Admin::ListRuns, request));
     runs.insert(runs.end(), page.runs().begin(), page.runs().end());
     request.set_page_token(page.next_page_token());
   } while (!request.page_token().empty());
@@ -213,10 +267,11 @@ absl::StatusOr<std::vector<std::string>> ListDaemonRuns(const Address& daemon,
 
 absl::StatusOr<std::vector<v1::SaveProgress>> ListDaemonSaves(const Address& daemon,
                                                               const ConnectOptions& options) {
-  TP_ASSIGN_OR_RETURN(const Connection connection, Connection::To(daemon, kDaemonRole, options));
+  TP_ASSIGN_OR_RETURN(const Connection connection,
+                      Connection::To(daemon, kDaemonRole, options.token));
   Admin admin(connection.channel());
-  TP_ASSIGN_OR_RETURN(const auto response,
-                      Ask(connection, admin, &Admin::ListSaves, v1::ListSavesRequest()));
+  TP_ASSIGN_OR_RETURN(const auto response, Ask({connection, options.timeout}, admin,
+                                               &Admin::ListSaves, v1::ListSavesRequest()));
   return std::vector(response.saves().begin(), response.saves().end());
 }
 

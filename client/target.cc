@@ -10,16 +10,21 @@
 #include "shard/status_macros.h"
 #include "shard/text.h"
 #include "store/names.h"
+#include "store/open_storage.h"
 
 namespace tiepoint {
 
 absl::StatusOr<Target> Target::Parse(std::string_view text) {
   std::string_view rest = text;
-  if (!absl::ConsumePrefix(&rest, "grpc://")) {
-    // The second is what a path library makes of a URL. Neither should become a local folder.
-    if (text.empty() || absl::StrContains(text, "://") || text.starts_with("grpc:/")) {
+  const bool tls = absl::ConsumePrefix(&rest, "grpcs://");
+  if (!tls && !absl::ConsumePrefix(&rest, "grpc://")) {
+    // A path library makes "grpc:/" of a URL. That should not become a local folder either.
+    const bool is_url = absl::StrContains(text, "://") || text.starts_with("grpc:/") ||
+                        text.starts_with("grpcs:/") || text.starts_with("s3:/");
+    if (text.empty() || (is_url && !text.starts_with(kS3Scheme))) {
       return absl::InvalidArgumentError(absl::StrCat(
-          "the target ", Quote(text), " is neither a folder nor of the form grpc://HOST:PORT/RUN"));
+          "the target ", Quote(text),
+          " is neither a folder nor of the form grpc://HOST:PORT/RUN or s3://BUCKET/PREFIX"));
     }
     return Target{.run = std::string(text)};
   }
@@ -27,6 +32,7 @@ absl::StatusOr<Target> Target::Parse(std::string_view text) {
   const size_t slash = rest.find('/');
   Target target;
   TP_ASSIGN_OR_RETURN(target.daemon, Address::Parse(rest.substr(0, slash)));
+  target.daemon->tls = tls;
   if (slash == std::string_view::npos) return target;
   target.run = rest.substr(slash + 1);
   TP_RETURN_IF_ERROR(CheckName("run", target.run));

@@ -10,7 +10,7 @@
 
 namespace tiepoint {
 
-// What names a run: a folder, or grpc://HOST:PORT/RUN.
+// What names a run: a folder, s3://BUCKET/PREFIX, or grpc[s]://HOST:PORT/RUN.
 struct Target {
   // A daemon's bare address gives an empty `run`.
   static absl::StatusOr<Target> Parse(std::string_view text);
@@ -18,7 +18,7 @@ struct Target {
   static absl::StatusOr<Target> ParseRun(std::string_view text);
 
   std::optional<Address> daemon;
-  std::string run;  // its name on the daemon, or its folder
+  std::string run;  // its name on the daemon, or its root
 };
 
 }  // namespace tiepoint

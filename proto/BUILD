@@ -8,6 +8,14 @@ proto_cc_library(name = "layout")
 
 proto_cc_library(name = "manifest")
 
+proto_cc_library(name = "journal")
+
+proto_cc_library(
+    name = "roster",
+    grpc = True,
+    deps = [":common"],
+)
+
 proto_cc_library(
     name = "common",
     deps = [":manifest"],

@@ -29,23 +29,7 @@ constexpr int kCollapse = 25;
 
 // Every door's name starts with this. So a secret is sent only where the door itself holds the
 // name, and never to whoever has taken that name on another host.
-std::string HostPrefix() {
-  struct stat network{};
-  stat("/proc/self/ns/net", &network);
-  return absl::StrCat("tiepoint-", BootId(), "-", network.st_ino, "-");
-}
-
-struct SocketAddress {
-  SocketAddress() = default;
-  explicit SocketAddress(std::string_view abstract_name) {
-    const size_t copied = abstract_name.copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
-    size = offsetof(sockaddr_un, sun_path) + 1 + copied;
-  }
-  sockaddr* get() { return reinterpret_cast<sockaddr*>(&address); }
-
-  sockaddr_un address{.sun_family = AF_UNIX};
-  socklen_t size = sizeof(address);
-};
+std::string HostPrefix() { return absl::StrCat("tiepoint-", HostId(), "-"); }
 
 // A datagram of one byte, with room for one descriptor.
 struct Envelope {

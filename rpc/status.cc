@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "shard/errors.h"
 #include "shard/status_proto.h"
 #include "shard/text.h"
 
@@ -23,10 +24,19 @@ absl::Status FromGrpc(const grpc::Status& status, std::string_view peer) {
   if (v1::Status details; details.ParseFromString(status.error_details()) && details.code() != 0) {
     return FromProto(details);
   }
+  if (status.error_code() == grpc::RESOURCE_EXHAUSTED ||
+      status.error_code() == grpc::UNIMPLEMENTED) {
+    return {static_cast<absl::StatusCode>(status.error_code()),
+            absl::StrCat(peer, " refused the call: ", Printable(status.error_message()))};
+  }
   const bool timed_out = status.error_code() == grpc::DEADLINE_EXCEEDED;
   return {timed_out ? absl::StatusCode::kDeadlineExceeded : absl::StatusCode::kUnavailable,
           absl::StrCat(timed_out ? "no answer from " : "cannot reach ", peer, ": ",
                        Printable(status.error_message()))};
+}
+
+bool IsConnectionLost(const absl::Status& status) {
+  return absl::IsUnavailable(status) && KindOf(status) == ErrorKind::kNone;
 }
 
 }  // namespace tiepoint

@@ -13,7 +13,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "shard/status_macros.h"
 #include "shard/text.h"
+#include "store/folder_files.h"
 
 namespace tiepoint {
 
@@ -24,6 +26,12 @@ absl::StatusOr<std::string> ChooseToken(std::string given) {
         "the token must be at most 1024 printable ASCII characters, without spaces");
   }
   return given;
+}
+
+absl::StatusOr<std::string> ReadCredentials(const std::string& path) {
+  TP_ASSIGN_OR_RETURN(const auto file,
+                      OpenFolderFile({"", path, Links::kFollow}, Caching::kCached));
+  return ReadAll(*file, 16 << 20);
 }
 
 absl::StatusOr<Address> Address::Parse(std::string_view text) {

@@ -23,6 +23,9 @@ inline constexpr std::string_view kTokenPrefix = "Bearer ";
 // could not be sent in a header.
 absl::StatusOr<std::string> ChooseToken(std::string given);
 
+// The contents of a file of secrets or certificates.
+absl::StatusOr<std::string> ReadCredentials(const std::string& path);
+
 // HOST:PORT, with an IPv6 host in brackets.
 struct Address {
   static absl::StatusOr<Address> Parse(std::string_view text);
@@ -32,6 +35,7 @@ struct Address {
 
   std::string host;
   int port = 0;
+  bool tls = false;
 };
 
 }  // namespace tiepoint

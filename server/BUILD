@@ -7,9 +7,13 @@ cc_library(
         exclude = [
             "*_test.cc",
             "main.cc",
+            "monitor.cc",
         ],
     ),
-    hdrs = glob(["*.h"]),
+    hdrs = glob(
+        ["*.h"],
+        exclude = ["monitor.h"],
+    ),
     # With a folder target, rank 0 runs a server.
     visibility = [
         "//:programs",
@@ -19,6 +23,7 @@ cc_library(
         "//proto:admin_grpc",
         "//proto:coordinator_grpc",
         "//proto:reader_grpc",
+        "//proto:roster_grpc",
         "//proto:writer_grpc",
         "//rpc",
         "//shard",
@@ -30,12 +35,17 @@ cc_library(
 
 cc_binary(
     name = "tiepointd",
-    srcs = ["main.cc"],
+    srcs = [
+        "main.cc",
+        "monitor.cc",
+        "monitor.h",
+    ],
     copts = ["-O1"],
     visibility = ["//visibility:public"],
     deps = [
         ":server",
         "//shard",
         "//store",
+        "@system//:prometheus",
     ],
 )

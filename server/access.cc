@@ -8,20 +8,33 @@
 
 namespace tiepoint {
 
-absl::Status CheckToken(const ServerOptions& options, const grpc::ServerContextBase& context) {
-  if (options.token.empty()) return absl::OkStatus();
+namespace {
+
+// The time that this takes says nothing of how much was right.
+bool Carries(grpc::string_ref header, const std::string& token) {
+  const std::string expected = absl::StrCat(kTokenPrefix, token);
+  size_t difference = expected.size() ^ header.size();
+  for (size_t i = 0; i < header.size(); ++i) {
+    difference |= static_cast<unsigned char>(header.data()[i] ^ expected[i % expected.size()]);
+  }
+  return difference == 0 && !token.empty();
+}
+
+}  // namespace
+
+absl::Status CheckAccess(const ServerOptions& options, const grpc::ServerContextBase& context,
+                         Access needed) {
+  if (options.token.empty() && options.read_only_token.empty()) return absl::OkStatus();
   const auto header = context.client_metadata().find({kTokenHeader.data(), kTokenHeader.size()});
   if (header == context.client_metadata().end()) {
     return absl::UnauthenticatedError("the server needs a token; set TIEPOINT_TOKEN");
   }
-  // The time that this takes says nothing of how much was right.
-  const std::string expected = absl::StrCat(kTokenPrefix, options.token);
-  size_t difference = expected.size() ^ header->second.size();
-  for (size_t i = 0; i < header->second.size(); ++i) {
-    difference |=
-        static_cast<unsigned char>(header->second.data()[i] ^ expected[i % expected.size()]);
-  }
-  return difference == 0 ? absl::OkStatus() : absl::UnauthenticatedError("the token is wrong");
+  if (Carries(header->second, options.token)) return absl::OkStatus();
+  if (!Carries(header->second, options.read_only_token))
+    return absl::UnauthenticatedError("the token is wrong");
+  return needed == Access::kRead ? absl::OkStatus() : ReadOnlyError();
 }
+
+absl::Status ReadOnlyError() { return absl::PermissionDeniedError("the token is read-only"); }
 
 }  // namespace tiepoint

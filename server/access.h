@@ -1,22 +1,28 @@
 #ifndef TIEPOINT_SERVER_ACCESS_H_
 #define TIEPOINT_SERVER_ACCESS_H_
 
-#include <grpcpp/server_context.h>
-
 #include "absl/status/status.h"
+#include "grpcpp/server_context.h"
+#include "grpcpp/support/status.h"
 #include "rpc/status.h"
 #include "server/options.h"
 
 namespace tiepoint {
 
-// kUnauthenticated unless the call carries the server's token, if it has one.
-absl::Status CheckToken(const ServerOptions& options, const grpc::ServerContextBase& context);
+enum class Access { kRead, kWrite };
 
-// Runs `handle`, which returns an absl::Status, for a caller that has the token.
+// kUnauthenticated unless the call carries one of the server's tokens, if it has any.
+// kPermissionDenied if that is the read-only one and more is `needed`.
+absl::Status CheckAccess(const ServerOptions& options, const grpc::ServerContextBase& context,
+                         Access needed);
+
+absl::Status ReadOnlyError();
+
+// Runs `handle`, which returns an absl::Status, for a caller that has the access.
 template <typename Handle>
 grpc::Status WithAccess(const ServerOptions& options, const grpc::ServerContextBase* context,
-                        Handle handle) {
-  const absl::Status admitted = CheckToken(options, *context);
+                        Access needed, Handle handle) {
+  const absl::Status admitted = CheckAccess(options, *context, needed);
   return ToGrpc(admitted.ok() ? handle() : admitted);
 }
 

@@ -14,6 +14,7 @@
 #include "server/services.h"
 #include "shard/status_macros.h"
 #include "store/catalogue.h"
+#include "store/commit.h"
 #include "store/stored_checkpoint.h"
 #include "store/verify.h"
 #include "tiepoint/v1/admin.grpc.pb.h"
@@ -46,7 +47,7 @@ class AdminService final : public v1::AdminService::Service {
 
   grpc::Status ListRuns(grpc::ServerContext* context, const v1::ListRunsRequest* request,
                         v1::ListRunsResponse* response) override {
-    return WithAccess(options_, context, [&]() -> absl::Status {
+    return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
       TP_ASSIGN_OR_RETURN(const auto runs, tiepoint::ListRuns(options_.storage));
       FillPage(runs, *request, *response, std::identity(), [&](const std::string& run) {
         response->add_runs(run);
@@ -59,7 +60,7 @@ class AdminService final : public v1::AdminService::Service {
   grpc::Status ListCheckpoints(grpc::ServerContext* context,
                                const v1::ListCheckpointsRequest* request,
                                v1::ListCheckpointsResponse* response) override {
-    return WithAccess(options_, context, [&]() -> absl::Status {
+    return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
       TP_ASSIGN_OR_RETURN(const Catalogue run, OpenRun(options_, request->run()));
       TP_ASSIGN_OR_RETURN(const auto checkpoints, run.List());
       const auto key_of = [](const Listed& listed) {
@@ -76,7 +77,7 @@ class AdminService final : public v1::AdminService::Service {
   grpc::Status DescribeCheckpoint(grpc::ServerContext* context,
                                   const v1::DescribeCheckpointRequest* request,
                                   v1::DescribeCheckpointResponse* response) override {
-    return WithAccess(options_, context, [&]() -> absl::Status {
+    return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
       TP_ASSIGN_OR_RETURN(const Listed found, Find(*request));
       if (request->page_token().empty()) *response->mutable_checkpoint() = found.summary;
       if (request->page_size() < 0) return absl::OkStatus();
@@ -106,8 +107,9 @@ class AdminService final : public v1::AdminService::Service {
   grpc::Status VerifyCheckpoint(grpc::ServerContext* context,
                                 const v1::VerifyCheckpointRequest* request,
                                 grpc::ServerWriter<v1::VerifyCheckpointResponse>* writer) override {
-    return WithAccess(options_, context, [&]() -> absl::Status {
+    return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
       TP_ASSIGN_OR_RETURN(const Listed found, Find(*request));
+      const auto hold = OpenRun(options_, request->run())->Hold(found.summary.manifest().id());
       TP_ASSIGN_OR_RETURN(const StoredCheckpoint checkpoint, Open(found));
       return Verify(checkpoint, [&](int64_t done, int64_t total) {
         v1::VerifyCheckpointResponse progress;
@@ -122,23 +124,23 @@ class AdminService final : public v1::AdminService::Service {
   grpc::Status DeleteCheckpoint(grpc::ServerContext* context,
                                 const v1::DeleteCheckpointRequest* request,
                                 v1::DeleteCheckpointResponse* /*response*/) override {
-    return WithAccess(options_, context, [&]() -> absl::Status {
+    return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
       TP_ASSIGN_OR_RETURN(const Catalogue run, OpenRun(options_, request->run()));
-      return run.Delete(request->name());
+      return Delete(run, request->name());
     });
   }
 
   grpc::Status SetPin(grpc::ServerContext* context, const v1::SetPinRequest* request,
                       v1::SetPinResponse* /*response*/) override {
-    return WithAccess(options_, context, [&]() -> absl::Status {
+    return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
       TP_ASSIGN_OR_RETURN(const Catalogue run, OpenRun(options_, request->run()));
-      return run.SetPinned(request->name(), request->pinned());
+      return SetPinned(run, request->name(), request->pinned());
     });
   }
 
   grpc::Status ListSaves(grpc::ServerContext* context, const v1::ListSavesRequest* /*request*/,
                          v1::ListSavesResponse* response) override {
-    return WithAccess(options_, context, [&] {
+    return WithAccess(options_, context, Access::kRead, [&] {
       for (v1::SaveProgress& save : coordinator_.Saves()) *response->add_saves() = std::move(save);
       return absl::OkStatus();
     });

@@ -50,24 +50,34 @@ std::string PurposeOf(const v1::Arrive& request) {
   return absl::StrCat("open ", Quote(request.resolve().name()));
 }
 
-void Call::Arrive(int rank, Arrival arrival) {
+bool Call::Arrive(int rank, Arrival arrival) {
   const absl::MutexLock lock(mutex_);
-  waiters_[rank] = {arrival.outbox, arrival.tag};
+  const auto [entry, is_new] = waiters_.try_emplace(rank);
+  Waiter& waiter = entry->second;
+  waiter.outbox = arrival.outbox;
+  waiter.tag = arrival.tag;
   if (purpose_.empty()) purpose_ = PurposeOf(arrival.request);
   if (verdict_) {
     v1::AttendResponse response;
     *response.mutable_verdict() = *verdict_;
-    return SendTo(*arrival.outbox, arrival.tag, std::move(response));
+    SendTo(*waiter.outbox, waiter.tag, std::move(response));
+  } else if (is_new) {
+    if (arrival.request.has_save() && !save_name_) save_name_ = arrival.request.save().name();
+    timeout_ = std::min(timeout_, absl::Milliseconds(arrival.request.timeout_ms()));
+    stalled_ = absl::ZeroDuration();
+    arrivals_[rank] = std::move(arrival);
+  } else if (waiter.assignment) {
+    SendTo(*waiter.outbox, waiter.tag, *waiter.assignment);
   }
-  if (arrival.request.has_save() && !save_name_) save_name_ = arrival.request.save().name();
-  timeout_ = std::min(timeout_, absl::Milliseconds(arrival.request.timeout_ms()));
-  stalled_ = absl::ZeroDuration();
-  arrivals_[rank] = std::move(arrival);
+  return is_new && std::ssize(waiters_) == world_size_;
 }
 
-void Call::Report(int rank, std::vector<uint64_t> digests) {
+void Call::Report(int rank, const v1::Report& report) {
   const absl::MutexLock lock(mutex_);
-  if (reports_.try_emplace(rank, std::move(digests)).second) stalled_ = absl::ZeroDuration();
+  if (attempt_.empty() || report.attempt() != attempt_) return;
+  if (reports_.try_emplace(rank, report.digests().begin(), report.digests().end()).second) {
+    stalled_ = absl::ZeroDuration();
+  }
 }
 
 void Call::NoteProgress() {
@@ -93,21 +103,37 @@ void Call::FailLocked(const absl::Status& cause) {
   if (phase_ != v1::SaveProgress::PHASE_COMMITTING) Decide(FailedVerdict(cause));
 }
 
-void Call::Finish(v1::Verdict verdict) {
+void Call::Drop(const absl::Status& cause) {
+  const absl::MutexLock lock(mutex_);
+  silenced_ = !verdict_ && phase_ != v1::SaveProgress::PHASE_COMMITTING;
+  FailLocked(cause);
+}
+
+absl::Status Call::Finish(v1::Verdict verdict) {
   const absl::MutexLock lock(mutex_);
   Decide(std::move(verdict));
+  return FromProto(verdict_->status());
 }
 
 void Call::Decide(v1::Verdict verdict) {
   if (verdict_) return;
+  verdict.set_number(number_);
+  const absl::Status status = FromProto(verdict.status());
+  if (save_name_ && !started_ && !status.ok()) {
+    on_unstarted_({.name = *save_name_,
+                   .world_size = world_size_,
+                   .status = status,
+                   .waiting = absl::Now() - start_});
+  }
   v1::AttendResponse response;
   *response.mutable_verdict() = verdict;
-  for (const auto& [rank, waiter] : waiters_) SendTo(*waiter.outbox, waiter.tag, response);
-  if (const absl::Status status = FromProto(verdict.status()); transfer_ && !status.ok()) {
-    transfer_->Cancel(status);
+  for (auto& [rank, waiter] : waiters_) {
+    if (!silenced_) SendTo(*waiter.outbox, waiter.tag, response);
+    waiter.assignment.reset();
   }
+  if (dispatch_ && !status.ok()) dispatch_->Cancel(status);
   verdict_ = std::move(verdict);
-  transfer_.reset();
+  dispatch_.reset();
   arrivals_.clear();
 }
 
@@ -115,8 +141,8 @@ bool Call::Tick(absl::Duration elapsed) {
   const absl::MutexLock lock(mutex_);
   if (verdict_) return false;
   stalled_ += elapsed;
-  if (transfer_ && transfer_->bytes_written() != bytes_done_) {
-    bytes_done_ = transfer_->bytes_written();
+  if (dispatch_ && dispatch_->bytes_written() != bytes_done_) {
+    bytes_done_ = dispatch_->bytes_written();
     stalled_ = absl::ZeroDuration();
   }
   if (stalled_ > timeout_) {
@@ -134,8 +160,8 @@ bool Call::Tick(absl::Duration elapsed) {
 
 std::vector<int> Call::AwaitedRanks() const {
   if (phase_ == v1::SaveProgress::PHASE_DECLARING) return RanksNotIn(waiters_, world_size_);
-  if (phase_ != v1::SaveProgress::PHASE_STREAMING || transfer_ == nullptr) return {};
-  if (transfer_->bytes_written() < bytes_total_) return transfer_->AwaitedRanks();
+  if (phase_ != v1::SaveProgress::PHASE_STREAMING || dispatch_ == nullptr) return {};
+  if (dispatch_->bytes_written() < bytes_total_) return dispatch_->AwaitedRanks();
   return RanksNotIn(reports_, world_size_);
 }
 
@@ -147,20 +173,17 @@ absl::Status Call::TimeoutError() const {
   }
   const std::vector<int> ranks = AwaitedRanks();
   if (ranks.empty()) {
-    const bool for_memory = phase_ == v1::SaveProgress::PHASE_WAITING_FOR_MEMORY;
-    return absl::DeadlineExceededError(absl::StrCat(
-        waited, for_memory ? "other saves to free memory (see --memory)" : "the storage",
-        " in order to ", purpose_));
+    std::string_view awaited = "the storage";
+    if (phase_ == v1::SaveProgress::PHASE_WAITING_FOR_MEMORY)
+      awaited = "other saves to free memory (see --memory)";
+    if (phase_ == v1::SaveProgress::PHASE_WAITING_FOR_WRITERS)
+      awaited = "a writer to join (see --writer-of)";
+    return absl::DeadlineExceededError(absl::StrCat(waited, awaited, " in order to ", purpose_));
   }
   const bool declaring = phase_ == v1::SaveProgress::PHASE_DECLARING;
   return absl::DeadlineExceededError(absl::StrCat(waited, declaring ? "" : "data from ",
                                                   FormatRanks(ranks), " of ", world_size_, " to ",
                                                   purpose_));
-}
-
-bool Call::complete() const {
-  const absl::MutexLock lock(mutex_);
-  return std::ssize(waiters_) == world_size_;
 }
 
 bool Call::decided() const {
@@ -182,7 +205,7 @@ std::optional<v1::SaveProgress> Call::Progress() const {
   progress.set_phase(phase_);
   *progress.mutable_start_time() =
       google::protobuf::util::TimeUtil::MicrosecondsToTimestamp(absl::ToUnixMicros(start_));
-  progress.set_bytes_done(transfer_ ? transfer_->bytes_written() : 0);
+  progress.set_bytes_done(dispatch_ ? dispatch_->bytes_written() : 0);
   progress.set_bytes_total(bytes_total_);
   for (const int rank : AwaitedRanks()) progress.add_missing_ranks(rank);
   return progress;
@@ -190,6 +213,7 @@ std::optional<v1::SaveProgress> Call::Progress() const {
 
 std::vector<Arrival> Call::TakeArrivals() {
   const absl::MutexLock lock(mutex_);
+  started_ = !verdict_;
   std::vector<Arrival> arrivals;
   for (auto& [rank, arrival] : std::exchange(arrivals_, {})) arrivals.push_back(std::move(arrival));
   return arrivals;
@@ -202,19 +226,22 @@ absl::Status Call::Enter(Phase phase) {
   return absl::OkStatus();
 }
 
-void Call::Watch(std::shared_ptr<Transfer> transfer, int64_t total_bytes) {
+void Call::Watch(std::string attempt, std::shared_ptr<Dispatch> dispatch, int64_t total_bytes) {
   const absl::MutexLock lock(mutex_);
-  if (verdict_) return transfer->Cancel(FromProto(verdict_->status()));
-  transfer_ = std::move(transfer);
+  if (verdict_) return dispatch->Cancel(FromProto(verdict_->status()));
+  attempt_ = std::move(attempt);
+  dispatch_ = std::move(dispatch);
   bytes_total_ = total_bytes;
+  reports_.clear();
+  for (auto& [rank, waiter] : waiters_) waiter.assignment.reset();
 }
 
 void Call::Assign(int rank, v1::Assignment assignment) {
   const absl::MutexLock lock(mutex_);
   if (verdict_) return;
-  v1::AttendResponse response;
-  *response.mutable_assignment() = std::move(assignment);
-  SendTo(*waiters_[rank].outbox, waiters_[rank].tag, std::move(response));
+  Waiter& waiter = waiters_[rank];
+  *waiter.assignment.emplace().mutable_assignment() = std::move(assignment);
+  SendTo(*waiter.outbox, waiter.tag, *waiter.assignment);
 }
 
 absl::StatusOr<std::vector<std::vector<uint64_t>>> Call::AwaitReports() {

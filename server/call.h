@@ -2,6 +2,7 @@
 #define TIEPOINT_SERVER_CALL_H_
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -15,7 +16,8 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "rpc/outbox.h"
-#include "server/transfer.h"
+#include "server/dispatch.h"
+#include "server/options.h"
 #include "tiepoint/v1/admin.pb.h"
 #include "tiepoint/v1/coordinator.pb.h"
 
@@ -30,6 +32,7 @@ struct Arrival {
   v1::Arrive request;
   std::shared_ptr<const std::string> layout;
   std::string values;
+  std::string host;
 };
 
 // What a rank is doing, as in "save 'step-1'". Empty for a failure, which fits any call.
@@ -41,11 +44,17 @@ class Call {
  public:
   using Phase = v1::SaveProgress::Phase;
 
-  explicit Call(int world_size) : world_size_(world_size) {}
+  // Is told how a save has ended, if it has failed without a thread having taken it up.
+  using OnUnstarted = std::function<void(SaveRecord)>;
+
+  Call(int world_size, uint64_t number, OnUnstarted on_unstarted)
+      : world_size_(world_size), number_(number), on_unstarted_(std::move(on_unstarted)) {}
 
   // From the ranks.
-  void Arrive(int rank, Arrival arrival);
-  void Report(int rank, std::vector<uint64_t> digests);
+  // A rank that arrives again, on a new stream, is told what it has missed. True for the arrival
+  // that makes the call complete.
+  bool Arrive(int rank, Arrival arrival);
+  void Report(int rank, const v1::Report& report);
   void NoteProgress();
 
   // Gives the verdict, unless there is one or the commit has begun.
@@ -56,7 +65,9 @@ class Call {
   // Enforces the deadline, and tells waiting ranks that it is being watched. True if it has passed.
   bool Tick(absl::Duration elapsed);
 
-  bool complete() const;  // all have arrived
+  // Fails it like Fail, and tells no rank, so that they try again with the next coordinator.
+  void Drop(const absl::Status& cause);
+
   bool decided() const;
   // Whether a latecomer is making this call, or has skipped it and is making the next.
   bool Fits(const v1::Arrive& request) const;
@@ -69,16 +80,20 @@ class Call {
   std::vector<Arrival> TakeArrivals();
   // Fails if the call has. From PHASE_COMMITTING on, nothing but the deadline can decide it.
   absl::Status Enter(Phase phase);
-  // Has the transfer cancelled if the call fails, and counts its writes as progress.
-  void Watch(std::shared_ptr<Transfer> transfer, int64_t total_bytes);
+  // Starts on another attempt. Has its dispatch cancelled if the call fails, and counts its writes
+  // as progress.
+  void Watch(std::string attempt, std::shared_ptr<Dispatch> dispatch, int64_t total_bytes);
   void Assign(int rank, v1::Assignment assignment);
   absl::StatusOr<std::vector<std::vector<uint64_t>>> AwaitReports();
-  void Finish(v1::Verdict verdict);
+  // Returns the status of the verdict that stands.
+  absl::Status Finish(v1::Verdict verdict);
+  absl::Time start() const { return start_; }
 
  private:
   struct Waiter {
     std::shared_ptr<SessionOutbox> outbox;
     uint64_t tag = 0;
+    std::optional<v1::AttendResponse> assignment;
   };
 
   void FailLocked(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -87,6 +102,8 @@ class Call {
   absl::Status TimeoutError() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const int world_size_;
+  const uint64_t number_;
+  const OnUnstarted on_unstarted_;
   const absl::Time start_ = absl::Now();
   mutable absl::Mutex mutex_;
   std::map<int, Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
@@ -95,7 +112,10 @@ class Call {
   std::string purpose_ ABSL_GUARDED_BY(mutex_);
   std::optional<std::string> save_name_ ABSL_GUARDED_BY(mutex_);
   Phase phase_ ABSL_GUARDED_BY(mutex_) = v1::SaveProgress::PHASE_DECLARING;
-  std::shared_ptr<Transfer> transfer_ ABSL_GUARDED_BY(mutex_);
+  bool started_ ABSL_GUARDED_BY(mutex_) = false;
+  bool silenced_ ABSL_GUARDED_BY(mutex_) = false;
+  std::string attempt_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Dispatch> dispatch_ ABSL_GUARDED_BY(mutex_);
   int64_t bytes_done_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t bytes_total_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Duration timeout_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,21 +10,22 @@
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/functional/function_ref.h"
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "shard/errors.h"
-#include "shard/limits.h"
+#include "server/agreement.h"
+#include "server/dispatch.h"
 #include "shard/state.h"
 #include "shard/status_macros.h"
 #include "shard/status_proto.h"
 #include "shard/text.h"
 #include "shard/value_merge.h"
+#include "store/bucket.h"
 #include "store/manifest.h"
 #include "store/names.h"
+#include "store/retention.h"
 
 namespace tiepoint {
 namespace {
@@ -33,97 +33,41 @@ namespace {
 // 70 TB with the usual window size. What is kept for each window is not within the memory budget.
 constexpr int64_t kMaxWindows = 1 << 24;
 
-// A mismatch error if the ranks give different descriptions. An empty one abstains.
-absl::Status CheckAgreement(const std::vector<Arrival>& arrivals, std::string_view subject,
-                            absl::FunctionRef<std::string(const v1::Arrive&)> describe) {
-  std::map<std::string, std::vector<int>> ranks_by_choice;
-  for (int rank = 0; rank < std::ssize(arrivals); ++rank) {
-    ranks_by_choice[describe(arrivals[rank].request)].push_back(rank);
-  }
-  ranks_by_choice.erase("");
-  if (ranks_by_choice.size() <= 1) return absl::OkStatus();
-  std::vector<std::string> choices;
-  choices.reserve(ranks_by_choice.size());
-  for (const auto& [choice, ranks] : ranks_by_choice) {
-    choices.push_back(absl::StrCat(choice, " on ", FormatRanks(ranks)));
-  }
-  return MismatchError(
-      absl::StrCat("the ranks disagree on ", subject, ": ", FormatList(choices, "; ")));
-}
-
-absl::StatusOr<v1::Save> JoinSaveOptions(const std::vector<Arrival>& arrivals) {
-  TP_RETURN_IF_ERROR(CheckAgreement(arrivals, "the step", [](const v1::Arrive& request) {
-    return request.save().has_step() ? absl::StrCat(request.save().step()) : "";
-  }));
-  TP_RETURN_IF_ERROR(CheckAgreement(arrivals, "the options", [](const v1::Arrive& request) {
-    const v1::Save& save = request.save();
-    return absl::StrCat("overwrite=", save.overwrite() ? "true" : "false",
-                        " max_file_size=", save.max_file_size());
-  }));
-  TP_RETURN_IF_ERROR(CheckAgreement(arrivals, "keep_last", [](const v1::Arrive& request) {
-    return request.save().keep_last() > 0 ? absl::StrCat(request.save().keep_last()) : "";
-  }));
-  v1::Save joined = arrivals.front().request.save();
-  for (const Arrival& arrival : arrivals) {
-    const v1::Save& save = arrival.request.save();
-    if (save.has_step()) joined.set_step(save.step());
-    joined.set_keep_last(std::max(joined.keep_last(), save.keep_last()));
-    joined.mutable_metrics()->insert(save.metrics().begin(), save.metrics().end());
-    if (joined.metrics_size() > kMaxMetrics) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("there are more metrics than the limit of ", kMaxMetrics));
-    }
-  }
-  return joined;
-}
-
-absl::StatusOr<std::string> JoinFlags(const std::vector<Arrival>& arrivals) {
-  TP_RETURN_IF_ERROR(CheckAgreement(arrivals, "the number of flags", [](const v1::Arrive& request) {
-    return absl::StrCat(request.agree().flags().size());
-  }));
-  std::string joined = arrivals.front().request.agree().flags();
-  for (const Arrival& arrival : arrivals) {
-    const std::string& flags = arrival.request.agree().flags();
-    for (size_t i = 0; i < flags.size(); ++i) joined[i] = static_cast<char>(joined[i] | flags[i]);
-  }
-  return joined;
-}
+// Each lost writer costs one.
+constexpr int kMostAttempts = 8;
 
 }  // namespace
 
 void CallRunner::Run(Call& call) {
   const std::vector<Arrival> arrivals = call.TakeArrivals();
   if (arrivals.empty()) return;
+  const v1::Arrive& request = arrivals.front().request;
+  if (!request.has_agree() || request.agree().ends_load()) loading_.reset();
   const absl::Time start = absl::Now();
-  planning_ = absl::ZeroDuration();
+  record_ = {run_.Path(""), request.save().name(), static_cast<int>(arrivals.size())};
+  record_.waiting = start - call.start();
+
   v1::Verdict verdict;
   const absl::Status status = Decide(call, arrivals, verdict);
   *verdict.mutable_status() = ToProto(status);
-  const v1::Arrive& request = arrivals.front().request;
-  const int64_t bytes = TotalSize(verdict.checkpoint().manifest());
+  record_.bytes = TotalSize(verdict.checkpoint().manifest());
   // After a failure the ranks may try again at once, and need the room.
-  if (request.has_save() && !status.ok()) run_.EmptyTrash().IgnoreError();
-  call.Finish(std::move(verdict));
+  if (request.has_save() && !status.ok()) EmptyTrash(run_).IgnoreError();
+  const absl::Status told = call.Finish(std::move(verdict));
   if (!request.has_save()) return;
 
-  LOG_IF(INFO, options_.log_saves)
-      << (status.ok() ? "saved " : "did not save ") << Quote(run_.Path(request.save().name()))
-      << absl::StrFormat(" from %d ranks in %.3f s (planned in %.6f s): ", arrivals.size(),
-                         absl::ToDoubleSeconds(absl::Now() - start),
-                         absl::ToDoubleSeconds(planning_))
-      << (status.ok() ? FormatBytes(bytes) : std::string(status.message()));
-  if (const absl::Status emptied = run_.EmptyTrash(); !emptied.ok() && status.ok()) {
+  record_.status = status.ok() ? status : told;
+  record_.total = absl::Now() - start;
+  if (options_.on_save) options_.on_save(record_);
+  if (const absl::Status emptied = EmptyTrash(run_); !emptied.ok() && status.ok()) {
     LOG(WARNING) << "could not empty the trash: " << emptied.message();
   }
 }
 
 absl::Status CallRunner::Decide(Call& call, const std::vector<Arrival>& arrivals,
                                 v1::Verdict& verdict) {
-  TP_RETURN_IF_ERROR(CheckAgreement(arrivals, "what to do", PurposeOf));
+  TP_RETURN_IF_ERROR(CheckSamePurpose(arrivals));
   const v1::Arrive& request = arrivals.front().request;
-  TP_RETURN_IF_ERROR(CheckAgreement(arrivals, "the kind of call", [](const v1::Arrive& other) {
-    return absl::StrCat(other.purpose_case());
-  }));
   if (request.has_save()) {
     TP_ASSIGN_OR_RETURN(*verdict.mutable_checkpoint(), Save(call, arrivals));
   } else if (request.has_agree()) {
@@ -132,43 +76,72 @@ absl::Status CallRunner::Decide(Call& call, const std::vector<Arrival>& arrivals
     TP_ASSIGN_OR_RETURN(std::optional<Listed> latest, run_.Find(kLatest));
     if (latest) *verdict.mutable_checkpoint() = std::move(latest->summary);
   } else {
-    TP_ASSIGN_OR_RETURN(Listed found, run_.GetReadable(request.resolve().name()));
-    *verdict.mutable_checkpoint() = std::move(found.summary);
+    TP_ASSIGN_OR_RETURN(*verdict.mutable_checkpoint(), Open(request.resolve().name()));
   }
   return absl::OkStatus();
 }
 
+absl::StatusOr<v1::Checkpoint> CallRunner::Open(const std::string& name) {
+  for (;;) {
+    TP_ASSIGN_OR_RETURN(Listed found, run_.GetReadable(name));
+    const std::string& id = found.summary.manifest().id();
+    loading_ = run_.Hold(id);
+    // Another job may have pruned or replaced it before the lease was there.
+    TP_ASSIGN_OR_RETURN(const std::optional<Listed> still, run_.Find(found.summary.name()));
+    if (still && still->summary.manifest().id() == id) return std::move(found.summary);
+  }
+}
+
 absl::StatusOr<v1::Checkpoint> CallRunner::Save(Call& call, const std::vector<Arrival>& arrivals) {
-  const int world_size = static_cast<int>(arrivals.size());
+  const absl::Cleanup count_out = [&] { --saves_; };
+  if (++saves_ > options_.max_saves) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the limit of ", options_.max_saves, " saves at once has been reached"));
+  }
   TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_PLANNING));
   TP_ASSIGN_OR_RETURN(const v1::Save save, JoinSaveOptions(arrivals));
   const absl::Time start = absl::Now();
   TP_RETURN_IF_ERROR(Plan(arrivals, save.max_file_size()));
-  planning_ = absl::Now() - start;
+  record_.planning = absl::Now() - start;
+  TP_RETURN_IF_ERROR(CheckSize());
   TP_ASSIGN_OR_RETURN(v1::Value values, MergeRankValues(arrivals));
-  const auto& [merge, files] = *plan_;
 
-  TP_ASSIGN_OR_RETURN(const auto attempt,
-                      Attempt::Begin(run_, save.name(), save.overwrite(), files.folders));
-  TP_ASSIGN_OR_RETURN(const auto written, Stream(call, *attempt, world_size));
+  const auto& [merge, files] = *plan_;
+  TP_ASSIGN_OR_RETURN(const Streamed streamed, Stream(call, arrivals, save));
   TP_ASSIGN_OR_RETURN(const auto digests, call.AwaitReports());
-  TP_ASSIGN_OR_RETURN(const auto checksums, TensorChecksums(merge, files, written));
+  TP_ASSIGN_OR_RETURN(const auto checksums, TensorChecksums(merge, files, streamed.written));
   TP_RETURN_IF_ERROR(merge.CompareCopies(digests, checksums));
 
-  TP_ASSIGN_OR_RETURN(Contents contents,
-                      Contents::Of(merge, files, written, options_.block_size, std::move(values)));
+  TP_ASSIGN_OR_RETURN(Contents contents, Contents::Of(merge, files, streamed.written,
+                                                      options_.block_size, std::move(values)));
   if (save.has_step()) contents.manifest.set_step(save.step());
   *contents.manifest.mutable_metrics() = save.metrics();
-  contents.manifest.set_world_size(world_size);
+  contents.manifest.set_world_size(record_.world_size);
   TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_COMMITTING));
-  TP_ASSIGN_OR_RETURN(v1::Checkpoint committed, attempt->Commit(std::move(contents)));
+  TP_ASSIGN_OR_RETURN(v1::Checkpoint committed, streamed.attempt->Commit(std::move(contents)));
 
   // The old ones leave the listing before the ranks hear, and their files go afterwards.
-  if (const int keep = save.keep_last() > 0 ? save.keep_last() : options_.keep_last; keep > 0) {
-    const absl::Status pruned = run_.Prune(keep);
-    LOG_IF(WARNING, !pruned.ok()) << "could not prune: " << pruned.message();
-  }
+  const absl::Status pruned =
+      Prune(run_, HasRule(save.retention()) ? save.retention() : options_.retention);
+  LOG_IF(WARNING, !pruned.ok()) << "could not prune: " << pruned.message();
   return committed;
+}
+
+absl::Status CallRunner::CheckSize() const {
+  const auto too_large = [&](std::string_view what, int64_t bytes, int64_t windows) {
+    return absl::ResourceExhaustedError(absl::StrCat(what, " would take ", FormatBytes(bytes),
+                                                     ", more than the limit of ",
+                                                     FormatBytes(windows * options_.window_size)));
+  };
+  const FilePlan& files = plan_->files;
+  if (files.bytes / options_.window_size > kMaxWindows)
+    return too_large("the checkpoint", files.bytes, kMaxWindows);
+  for (const PlannedFile& file : files.files) {
+    if (run_.storage().bucket() != nullptr && file.size > kMostParts * options_.window_size) {
+      return too_large(absl::StrCat("the object ", Quote(file.path)), file.size, kMostParts);
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CallRunner::Plan(const std::vector<Arrival>& arrivals, int64_t max_file_size) {
@@ -177,6 +150,7 @@ absl::Status CallRunner::Plan(const std::vector<Arrival>& arrivals, int64_t max_
     return absl::OkStatus();
   }
   plan_.reset();
+  spread_.reset();
   planned_layouts_.clear();
   planned_file_size_ = max_file_size;
   std::vector<std::string_view> layouts;
@@ -202,40 +176,59 @@ absl::StatusOr<v1::Value> CallRunner::MergeRankValues(const std::vector<Arrival>
   return MergeValues(values, [&](std::string_view name) { return state_names.contains(name); });
 }
 
-absl::StatusOr<std::vector<WrittenFile>> CallRunner::Stream(Call& call, const Attempt& attempt,
-                                                            int world_size) {
-  const int64_t total = plan_->files.bytes;
-  if (total / options_.window_size > kMaxWindows) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the checkpoint would take ", FormatBytes(total), ", more than the limit of ",
-                     FormatBytes(kMaxWindows * options_.window_size)));
+absl::StatusOr<Roster::Writers> CallRunner::ChooseWriters(Call& call,
+                                                          const std::vector<Arrival>& arrivals) {
+  Roster::Writers writers;
+  while ((writers = roster_.Present()).empty()) {
+    TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_WAITING_FOR_WRITERS));
+    absl::SleepFor(absl::Milliseconds(20));
   }
-  std::vector<WindowPlace> places = CutIntoWindows(plan_->files, options_.window_size);
-  std::unique_ptr<WindowPool> pool;
-  while (pool == nullptr) {
-    TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_WAITING_FOR_MEMORY));
-    TP_ASSIGN_OR_RETURN(pool, writer_.budget().TryTake(this, std::ssize(places)));
-    if (pool == nullptr) absl::SleepFor(absl::Milliseconds(10));
+  std::vector<std::string> hosts;
+  for (const auto& writer : writers) hosts.push_back(writer->host);
+  if (spread_ == nullptr || hosts != spread_hosts_) {
+    const absl::Time start = absl::Now();
+    std::vector<std::string> rank_hosts;
+    rank_hosts.reserve(arrivals.size());
+    for (const Arrival& arrival : arrivals) rank_hosts.push_back(arrival.host);
+    spread_ = std::make_unique<Spread>(plan_, options_.window_size, hosts, rank_hosts);
+    spread_hosts_ = std::move(hosts);
+    record_.planning += absl::Now() - start;
   }
-  TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_STREAMING));
+  writers.resize(spread_->shares().size());
+  record_.writers = static_cast<int>(writers.size());
+  return writers;
+}
 
-  const auto transfer =
-      std::make_shared<Transfer>(options_, plan_, std::move(places), attempt.staging(), *pool);
-  call.Watch(transfer, total);
-  writer_.Add(attempt.id(), transfer);
+absl::StatusOr<CallRunner::Streamed> CallRunner::Stream(Call& call,
+                                                        const std::vector<Arrival>& arrivals,
+                                                        const v1::Save& save) {
+  for (int tries = 1;; ++tries) {
+    TP_ASSIGN_OR_RETURN(const Roster::Writers writers, ChooseWriters(call, arrivals));
+    TP_ASSIGN_OR_RETURN(auto attempt,
+                        Attempt::Begin(run_, save.name(), save.overwrite(), plan_->files));
+    TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_WAITING_FOR_MEMORY));
+    const auto dispatch = std::make_shared<Dispatch>(options_, roster_, writers, *spread_);
+    call.Watch(attempt->id(), dispatch, plan_->files.bytes);
+    absl::StatusOr<std::vector<WrittenFile>> written = dispatch->Run(
+        *attempt, id_, [&] { Assign(call, attempt->id(), writers, record_.world_size); });
+    if (written.ok()) return Streamed{std::move(attempt), *std::move(written)};
+    if (!dispatch->lost_a_writer() || tries == kMostAttempts) return written.status();
+    LOG(WARNING) << written.status().message() << "; saving " << Quote(save.name()) << " again";
+  }
+}
+
+void CallRunner::Assign(Call& call, const std::string& attempt, const Roster::Writers& writers,
+                        int world_size) const {
+  if (!call.Enter(v1::SaveProgress::PHASE_STREAMING).ok()) return;
   for (int rank = 0; rank < world_size; ++rank) {
     v1::Assignment assignment;
-    assignment.set_attempt(attempt.id());
-    assignment.set_sends(plan_->merge.Sends(rank));
+    assignment.set_attempt(attempt);
+    for (const int writer : spread_->WritersOf(rank))
+      assignment.add_writers(writers[writer]->address);
     const std::vector<int32_t>& witness = plan_->merge.Witness(rank);
     assignment.mutable_witness()->Assign(witness.begin(), witness.end());
     call.Assign(rank, std::move(assignment));
   }
-  absl::StatusOr<std::vector<WrittenFile>> written = transfer->Run();
-  writer_.Remove(attempt.id());
-  // After a failure, a rank that never answered might yet copy into the pool, so it is retired.
-  if (written.ok()) writer_.budget().Keep(this, std::move(pool));
-  return written;
 }
 
 }  // namespace tiepoint

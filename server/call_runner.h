@@ -1,6 +1,7 @@
 #ifndef TIEPOINT_SERVER_CALL_RUNNER_H_
 #define TIEPOINT_SERVER_CALL_RUNNER_H_
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -9,15 +10,14 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
 #include "server/call.h"
 #include "server/options.h"
-#include "server/window.h"
-#include "server/writer.h"
+#include "server/roster.h"
+#include "server/spread.h"
 #include "store/catalogue.h"
 #include "store/commit.h"
 #include "store/contents.h"
-#include "tiepoint/v1/coordinator.pb.h"
+#include "store/names.h"
 
 namespace tiepoint {
 
@@ -25,31 +25,50 @@ namespace tiepoint {
 // compare the copies, commit, prune. Use it from one thread.
 class CallRunner {
  public:
-  CallRunner(const ServerOptions& options, Writer& writer, Catalogue run)
-      : options_(options), writer_(writer), run_(std::move(run)) {}
+  // `saves` counts those of all jobs.
+  CallRunner(const ServerOptions& options, Roster& roster, std::atomic<int>& saves, Catalogue run)
+      : options_(options), roster_(roster), saves_(saves), run_(std::move(run)) {}
   CallRunner(const CallRunner&) = delete;
   CallRunner& operator=(const CallRunner&) = delete;
-  ~CallRunner() { writer_.budget().Forget(this); }
+  ~CallRunner() { roster_.Forget(id_); }
 
   // Gives the call its verdict, unless it has failed meanwhile, and then tidies up.
   void Run(Call& call);
 
  private:
+  struct Streamed {
+    std::unique_ptr<Attempt> attempt;
+    std::vector<WrittenFile> written;
+  };
+
   absl::Status Decide(Call& call, const std::vector<Arrival>& arrivals, v1::Verdict& verdict);
+  absl::StatusOr<v1::Checkpoint> Open(const std::string& name);
   absl::StatusOr<v1::Checkpoint> Save(Call& call, const std::vector<Arrival>& arrivals);
   absl::Status Plan(const std::vector<Arrival>& arrivals, int64_t max_file_size);
+  absl::Status CheckSize() const;
   absl::StatusOr<v1::Value> MergeRankValues(const std::vector<Arrival>& arrivals) const;
-  absl::StatusOr<std::vector<WrittenFile>> Stream(Call& call, const Attempt& attempt,
-                                                  int world_size);
+  // Sets spread_, and returns the writers of its shares.
+  absl::StatusOr<Roster::Writers> ChooseWriters(Call& call, const std::vector<Arrival>& arrivals);
+  absl::StatusOr<Streamed> Stream(Call& call, const std::vector<Arrival>& arrivals,
+                                  const v1::Save& save);
+  void Assign(Call& call, const std::string& attempt, const Roster::Writers& writers,
+              int world_size) const;
 
   const ServerOptions& options_;
-  Writer& writer_;
+  Roster& roster_;
+  std::atomic<int>& saves_;
   const Catalogue run_;
-  // The last plan, and what it was made from.
+  const std::string id_ = RandomId();
+
+  // The last plan and spread, and what they were made from.
   std::shared_ptr<const SavePlan> plan_;
   std::vector<std::shared_ptr<const std::string>> planned_layouts_;
   int64_t planned_file_size_ = 0;
-  absl::Duration planning_;  // of the call under way, for the log
+  std::unique_ptr<const Spread> spread_;
+  std::vector<std::string> spread_hosts_;
+
+  std::unique_ptr<Lease> loading_;  // on the checkpoint that the job opened last
+  SaveRecord record_;               // of the save under way
 };
 
 }  // namespace tiepoint

@@ -5,13 +5,16 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "server/access.h"
 #include "shard/limits.h"
 #include "shard/status_macros.h"
+#include "shard/status_proto.h"
 #include "store/names.h"
 
 namespace tiepoint {
@@ -30,8 +33,14 @@ absl::StatusOr<Catalogue> OpenRun(const ServerOptions& options, const std::strin
   return Catalogue(options.storage, run);
 }
 
-Coordinator::Coordinator(const ServerOptions& options, Writer& writer)
-    : options_(options), writer_(writer), clock_([this] { KeepTime(); }) {}
+Coordinator::Coordinator(const ServerOptions& options, Roster& roster)
+    : options_(options), roster_(roster), clock_([this] { KeepTime(); }) {}
+
+void Coordinator::Drain() {
+  const absl::MutexLock lock(mutex_);
+  draining_ = true;
+  for (const auto& [key, job] : jobs_) job->Drain();
+}
 
 void Coordinator::Stop() {
   {
@@ -41,6 +50,7 @@ void Coordinator::Stop() {
   clock_.join();
   const absl::MutexLock lock(mutex_);
   for (const auto& [key, job] : jobs_) job->Stop(Stopping());
+  roster_.Stop();
   for (const auto& [key, job] : jobs_) job->AwaitEnd();
 }
 
@@ -48,12 +58,13 @@ void Coordinator::KeepTime() {
   const absl::MutexLock lock(mutex_);
   while (!mutex_.AwaitWithTimeout(absl::Condition(&stopping_), kTick)) {
     for (const auto& [key, job] : jobs_) job->Tick(kTick);
+    roster_.Tick(kTick);
     std::erase_if(jobs_, [](const auto& entry) { return entry.second->ended(); });
   }
 }
 
 absl::StatusOr<std::shared_ptr<Job>> Coordinator::Join(
-    const v1::Join& join, const std::shared_ptr<SessionOutbox>& outbox) {
+    const v1::Join& join, bool may_save, const std::shared_ptr<SessionOutbox>& outbox) {
   if (join.world_size() < 1 || join.world_size() > kMaxWorldSize) {
     return absl::InvalidArgumentError(absl::StrCat("the world size is ", join.world_size(),
                                                    " and must be from 1 to ", kMaxWorldSize));
@@ -64,21 +75,32 @@ absl::StatusOr<std::shared_ptr<Job>> Coordinator::Join(
   }
   TP_ASSIGN_OR_RETURN(Catalogue run, OpenRun(options_, join.run()));
 
-  const std::pair key(join.run(), join.job_id());
+  constexpr size_t kLongestId = 1024;
+  if (std::max({join.job_id().size(), join.host().size(), join.resume().job().size()}) >
+      kLongestId) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the job id is longer than the limit of ", kLongestId, " bytes"));
+  }
+  const std::tuple key(join.run(), join.job_id(), may_save);
+
   const absl::MutexLock lock(mutex_);
   if (stopping_) return Stopping();
-  std::shared_ptr<Job> job;
-  std::optional<absl::Status> admitted;
-  if (const auto [first, end] = jobs_.equal_range(key); first != end) {
-    job = std::prev(end)->second;
-    admitted = job->Admit(join, outbox);
+  for (auto [entry, end] = jobs_.equal_range(key); entry != end; ++entry) {
+    if (const std::optional<absl::Status> admitted = entry->second->Admit(join, outbox)) {
+      TP_RETURN_IF_ERROR(*admitted);
+      return entry->second;
+    }
   }
-  while (!admitted) {
-    job = std::make_shared<Job>(join, std::make_unique<CallRunner>(options_, writer_, run));
-    jobs_.emplace(key, job);
-    admitted = job->Admit(join, outbox);
+  if (draining_) return Stopping();
+  if (std::ssize(jobs_) >= options_.max_jobs) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the limit of ", options_.max_jobs, " jobs has been reached"));
   }
-  TP_RETURN_IF_ERROR(*admitted);
+  auto job = std::make_shared<Job>(
+      options_, join, std::make_unique<CallRunner>(options_, roster_, saves_, std::move(run)));
+  jobs_.emplace(key, job);
+  TP_RETURN_IF_ERROR(
+      job->Admit(join, outbox).value_or(absl::InternalError("a new job took no rank")));
   return job;
 }
 
@@ -95,17 +117,18 @@ std::vector<v1::SaveProgress> Coordinator::Saves() const {
 }
 
 Coordinator::Stream::~Stream() {
-  if (job_ != nullptr) job_->Disconnect(rank_);
+  if (job_ != nullptr) job_->Disconnect(rank_, outbox_.get());
 }
 
 absl::Status Coordinator::Stream::Receive(v1::AttendRequest request) {
-  if (job_ != nullptr) return job_->Receive(rank_, std::move(request));
+  if (!may_save_ && request.has_upload()) return absl::OkStatus();
+  if (!may_save_ && request.arrive().has_save()) {
+    *request.mutable_arrive()->mutable_failure() = ToProto(ReadOnlyError());
+  }
+  if (job_ != nullptr) return job_->Receive(rank_, outbox_.get(), std::move(request));
   if (!request.has_join()) return absl::InvalidArgumentError("the first message must be a Join");
   rank_ = request.join().rank();
-  TP_ASSIGN_OR_RETURN(job_, coordinator_.Join(request.join(), outbox_));
-  v1::AttendResponse response;
-  response.mutable_joined();
-  outbox_->Send(std::move(response));
+  TP_ASSIGN_OR_RETURN(job_, coordinator_.Join(request.join(), may_save_, outbox_));
   return absl::OkStatus();
 }
 

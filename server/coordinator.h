@@ -1,10 +1,12 @@
 #ifndef TIEPOINT_SERVER_COORDINATOR_H_
 #define TIEPOINT_SERVER_COORDINATOR_H_
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <string>
 #include <thread>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -15,7 +17,7 @@
 #include "rpc/outbox.h"
 #include "server/job.h"
 #include "server/options.h"
-#include "server/writer.h"
+#include "server/roster.h"
 #include "store/catalogue.h"
 
 namespace tiepoint {
@@ -27,10 +29,12 @@ absl::StatusOr<Catalogue> OpenRun(const ServerOptions& options, const std::strin
 // and one for each job, and none for a rank. Threads may share it.
 class Coordinator {
  public:
-  Coordinator(const ServerOptions& options, Writer& writer);
+  Coordinator(const ServerOptions& options, Roster& roster);
   ~Coordinator() { Stop(); }
 
-  // Fails the calls under way, and waits for commits that have begun.
+  // Takes no new job or call. The ranks keep trying, and so reach this coordinator's successor.
+  void Drain();
+  // Likewise drops the calls under way, and waits for commits that have begun.
   void Stop();
 
   // Whether no rank is connected or expected.
@@ -40,29 +44,32 @@ class Coordinator {
   // One rank's Attend stream.
   class Stream : public Listener<v1::AttendRequest> {
    public:
-    Stream(std::shared_ptr<SessionOutbox> outbox, Coordinator& coordinator)
-        : outbox_(std::move(outbox)), coordinator_(coordinator) {}
+    Stream(std::shared_ptr<SessionOutbox> outbox, Coordinator& coordinator, bool may_save)
+        : outbox_(std::move(outbox)), coordinator_(coordinator), may_save_(may_save) {}
     ~Stream() override;
     absl::Status Receive(v1::AttendRequest request) override;
 
    private:
     const std::shared_ptr<SessionOutbox> outbox_;
     Coordinator& coordinator_;
+    const bool may_save_;
     std::shared_ptr<Job> job_;
     int rank_ = 0;
   };
 
  private:
-  absl::StatusOr<std::shared_ptr<Job>> Join(const v1::Join& join,
+  absl::StatusOr<std::shared_ptr<Job>> Join(const v1::Join& join, bool may_save,
                                             const std::shared_ptr<SessionOutbox>& outbox);
   void KeepTime();
 
   const ServerOptions& options_;
-  Writer& writer_;
+  Roster& roster_;
+  std::atomic<int> saves_ = 0;
   mutable absl::Mutex mutex_;
-  // By run and job id. Among those with one key, only the last can be unsealed.
-  std::multimap<std::pair<std::string, std::string>, std::shared_ptr<Job>> jobs_
+  // By run, job id and whether the ranks may save, so that a reader cannot get into a saver's job.
+  std::multimap<std::tuple<std::string, std::string, bool>, std::shared_ptr<Job>> jobs_
       ABSL_GUARDED_BY(mutex_);
+  bool draining_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread clock_;
 };

@@ -16,6 +16,8 @@
 #include "absl/time/time.h"
 #include "server/call.h"
 #include "server/call_runner.h"
+#include "server/members.h"
+#include "server/options.h"
 #include "tiepoint/v1/admin.pb.h"
 #include "tiepoint/v1/coordinator.pb.h"
 
@@ -25,24 +27,28 @@ namespace tiepoint {
 // carries them out in order. Threads may share it.
 class Job {
  public:
-  Job(const v1::Join& first, std::unique_ptr<CallRunner> runner);
+  Job(const ServerOptions& options, const v1::Join& first, std::unique_ptr<CallRunner> runner);
   // The job must have ended.
   ~Job();
 
-  // Nothing if the rank belongs to a later launch with the same id. A rank given twice or another
-  // world size is an error for that rank, and from then on for all.
-  std::optional<absl::Status> Admit(const v1::Join& join, std::shared_ptr<SessionOutbox> outbox);
+  // Nothing if the rank belongs to another launch with the same id. A rank given twice or another
+  // world size is an error for that rank, and from then on for all. Otherwise it is sent Joined.
+  std::optional<absl::Status> Admit(const v1::Join& join,
+                                    const std::shared_ptr<SessionOutbox>& outbox);
 
-  // Takes an admitted rank's later messages. A failure should end its stream.
-  absl::Status Receive(int rank, v1::AttendRequest request);
-  // The rank's stream has ended. Unless it said Leave, it has died.
-  void Disconnect(int rank);
+  // Takes the later messages of an admitted rank's stream. A failure should end it.
+  absl::Status Receive(int rank, const SessionOutbox* stream, v1::AttendRequest request);
+  // The stream has ended. Unless the rank said Leave or comes back soon, it has died.
+  void Disconnect(int rank, const SessionOutbox* stream);
 
   void Tick(absl::Duration elapsed);
-  // Fails every call that can still fail, now and later.
+
+  // From now on, calls that have not begun get no answer.
+  void Drain();
+  // Drops every call that is not being committed.
   void Stop(const absl::Status& cause);
-  // After Stop: waits for a commit that has begun.
-  void AwaitEnd() const;
+  // After Stop: waits for a commit that has begun, and ends the ranks' streams.
+  void AwaitEnd();
 
   // No rank is connected or expected.
   bool deserted() const;
@@ -51,39 +57,29 @@ class Job {
   std::vector<v1::SaveProgress> Saves() const;
 
  private:
-  struct Member {
-    std::shared_ptr<SessionOutbox> outbox;  // null once it has gone
-    uint64_t next_call = 0;
-    std::shared_ptr<Call> call;  // its last
-    v1::Upload upload;
-    std::shared_ptr<const std::string> layout;
-  };
-
+  void Resume(const v1::Resume& resume, int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Arrive(int rank, v1::AttendRequest request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Depart(int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Break(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  const std::shared_ptr<Call>& CallAt(uint64_t number) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The rank is done with all calls before `number`, so those that are still open cannot succeed.
+  void Pass(int rank, uint64_t number) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status GaveUp() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void FailAll(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void RunCalls(std::unique_ptr<CallRunner> runner);
 
+  const ServerOptions& options_;
   const std::string run_;
   const int world_size_;
-  const bool id_is_unique_;
 
   mutable absl::Mutex mutex_;
-  std::map<int, Member> members_ ABSL_GUARDED_BY(mutex_);
-  int connected_ ABSL_GUARDED_BY(mutex_) = 0;
-  // Until it is sealed, a job takes ranks.
-  bool sealed_ ABSL_GUARDED_BY(mutex_) = false;
-  int joins_ ABSL_GUARDED_BY(mutex_) = 0;
-  int expected_joins_ ABSL_GUARDED_BY(mutex_);
-  // How much longer it stays unsealed with no rank connected.
-  absl::Duration patience_ ABSL_GUARDED_BY(mutex_);
-  // Once set, no call can succeed.
-  absl::Status broken_ ABSL_GUARDED_BY(mutex_);
-  std::optional<int> first_to_leave_ ABSL_GUARDED_BY(mutex_);
+  Members members_ ABSL_GUARDED_BY(mutex_);
   // Those that some rank has yet to reach or to hear the verdict of.
   std::map<uint64_t, std::shared_ptr<Call>> calls_ ABSL_GUARDED_BY(mutex_);
+  uint64_t passed_ ABSL_GUARDED_BY(mutex_) = 0;
+  int first_to_pass_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<int> first_to_leave_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<Call>> ready_ ABSL_GUARDED_BY(mutex_);
-  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
+  bool draining_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status stopped_ ABSL_GUARDED_BY(mutex_);
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };

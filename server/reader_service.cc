@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
@@ -87,7 +89,7 @@ class ReaderService final : public v1::ReaderService::Service {
 
   grpc::Status ReadFile(grpc::ServerContext* context, const v1::ReadFileRequest* request,
                         v1::ReadFileResponse* response) override {
-    return WithAccess(options_, context, [&]() -> absl::Status {
+    return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
       if (request->offset() < 0 || request->length() < 0 || request->length() > kMaxReadBytes) {
         return absl::InvalidArgumentError(absl::StrCat("cannot read ", request->length(),
                                                        " bytes at ", request->offset(),
@@ -99,6 +101,26 @@ class ReaderService final : public v1::ReaderService::Service {
       if (length <= 0) return absl::OkStatus();
       TP_ASSIGN_OR_RETURN(const absl::Cord data, buffers_->Read(*file, request->offset(), length));
       response->set_data(data);
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Hold(grpc::ServerContext* context,
+                    grpc::ServerReaderWriter<v1::HoldResponse, v1::HoldRequest>* stream) override {
+    return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
+      // Each has a thread.
+      constexpr int kMostHolds = 128;
+      const absl::Cleanup count_out = [&] { --holds_; };
+      if (++holds_ > kMostHolds) {
+        return absl::ResourceExhaustedError(
+            absl::StrCat("the limit of ", kMostHolds, " holds has been reached"));
+      }
+      v1::HoldRequest request;
+      if (!stream->Read(&request)) return absl::OkStatus();
+      TP_ASSIGN_OR_RETURN(const Catalogue run, OpenRun(options_, request.run()));
+      const auto lease = run.Hold(request.id());
+      stream->Write({});
+      stream->Read(&request);
       return absl::OkStatus();
     });
   }
@@ -118,6 +140,7 @@ class ReaderService final : public v1::ReaderService::Service {
   }
 
   const ServerOptions& options_;
+  std::atomic<int> holds_ = 0;
   const std::shared_ptr<ReadBuffers> buffers_ = std::make_shared<ReadBuffers>();
 };
 

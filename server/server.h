@@ -1,22 +1,24 @@
 #ifndef TIEPOINT_SERVER_SERVER_H_
 #define TIEPOINT_SERVER_SERVER_H_
 
+#include <functional>
 #include <memory>
 
+#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "server/options.h"
 
 namespace tiepoint {
 
 // The coordinator, writer, reader and admin services on one port: the daemon, and equally what
-// rank 0 runs for a folder target.
+// rank 0 runs for a folder or bucket target. With ServerOptions::writer_of, the writer alone.
 class Server {
  public:
   static absl::StatusOr<std::unique_ptr<Server>> Start(ServerOptions options);
 
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
-  // Fails the saves under way, lets commits that have begun finish, and stops.
+  // Drops the saves under way, lets commits that have begun finish, and stops.
   ~Server();
 
   // With the port that it got.
@@ -24,6 +26,13 @@ class Server {
 
   // Whether no rank is connected or expected.
   bool Deserted() const;
+  // Of a writer: as Enlistment::state.
+  absl::Status Enlisted() const;
+  int SavesUnderWay() const;
+
+  // Fails health checks, takes no new save, and waits until those under way have ended or `give_up`
+  // returns true.
+  void Drain(const std::function<bool()>& give_up);
 
  private:
   struct Parts;

@@ -1,5 +1,6 @@
 #include "server/transfer.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/time/time.h"
 #include "shard/checksum.h"
 #include "shard/status_macros.h"
 #include "store/parallel.h"
@@ -25,64 +27,96 @@ void SendAsk(Transfer::RankOutbox& outbox, const v1::Ask& ask) {
 
 }  // namespace
 
-Transfer::Transfer(const ServerOptions& options, std::shared_ptr<const SavePlan> plan,
-                   std::vector<WindowPlace> places, std::string staging, const WindowPool& pool)
+Transfer::Transfer(const ServerOptions& options, v1::Share share, Notify notify)
     : options_(options),
-      plan_(std::move(plan)),
-      places_(std::move(places)),
-      staging_(std::move(staging)),
-      pool_(pool.memory().bytes().data()),
-      files_(plan_->files.files.size()),
-      segments_(places_.size()),
-      most_filling_(std::max<int>(2, std::thread::hardware_concurrency())),
-      slots_(pool.windows()),
-      unfilled_(std::ssize(places_)) {
-  offer_.mutable_pool()->set_socket(pool.memory().socket_name());
-  offer_.mutable_pool()->set_secret(pool.memory().secret());
-  for (const WindowPlace& place : places_) ++files_[place.file].windows_left;
-  for (const PlannedFile& file : plan_->files.files) {
-    const int64_t blocks = (file.size + options.block_size - 1) / options.block_size;
-    written_.push_back(
-        {std::vector<uint64_t>(blocks), std::vector<uint64_t>(file.placements.size())});
+      share_(std::move(share)),
+      notify_(std::move(notify)),
+      files_(share_.files_size()),
+      most_filling_(std::max(2, static_cast<int>(std::thread::hardware_concurrency()))) {
+  for (int i = 0; i < share_.files_size(); ++i) {
+    files_[i].windows_left = share_.files(i).windows();
+    windows_ += files_[i].windows_left;
   }
+  unfilled_ = windows_;
 }
 
-absl::StatusOr<std::vector<WrittenFile>> Transfer::Run() {
-  const absl::Status status =
-      ParallelFor(places_.size(), static_cast<int>(slots_.size()), [&](size_t number, int slot) {
-        const absl::Status result = WriteWindow(static_cast<int64_t>(number), slot);
+absl::Status Transfer::Run(PoolBudget& budget) {
+  if (share_.block_size() < 1 || options_.window_size % share_.block_size() != 0 || windows_ < 1) {
+    return absl::InvalidArgumentError("the share is malformed");
+  }
+  TP_ASSIGN_OR_RETURN(std::unique_ptr<WindowPool> pool, AwaitPool(budget));
+  v1::EnlistRequest ready;
+  ready.mutable_ready();
+  notify_(std::move(ready));
+  const absl::Status status = ParallelFor(
+      windows_, pool->windows(),
+      [&](size_t, int slot) {
+        const absl::Status result = WriteWindow(*pool, slot);
         if (!result.ok()) Cancel(result);
         return result;
+      },
+      [&] {
+        TellAwaited();
+        return absl::OkStatus();
       });
   files_.clear();
-  TP_RETURN_IF_ERROR(status);
-  for (size_t number = 0; number < places_.size(); ++number) {
-    for (const SegmentChecksum& segment : segments_[number]) {
-      uint64_t& checksum = written_[places_[number].file].placements[segment.placement];
-      checksum = JoinChecksums(checksum, segment.checksum, segment.size);
+  // After a failure, a rank that never answered might yet copy into the pool, so it is retired.
+  if (status.ok()) budget.Keep(share_.job(), std::move(pool));
+  return status;
+}
+
+absl::StatusOr<std::unique_ptr<WindowPool>> Transfer::AwaitPool(PoolBudget& budget) {
+  const auto failed = [&] { return !failure_.ok(); };
+  for (;;) {
+    TP_ASSIGN_OR_RETURN(std::unique_ptr<WindowPool> pool, budget.TryTake(share_.job(), windows_));
+    const absl::MutexLock lock(mutex_);
+    if (pool != nullptr) {
+      slots_.resize(pool->windows());
+      offer_.mutable_pool()->set_socket(pool->memory().socket_name());
+      offer_.mutable_pool()->set_secret(pool->memory().secret());
+      return pool;
     }
+    if (mutex_.AwaitWithTimeout(absl::Condition(&failed), absl::Milliseconds(10))) return failure_;
   }
-  return std::move(written_);
 }
 
-absl::Status Transfer::WriteWindow(int64_t number, int slot) {
-  const WindowPlace& place = places_[number];
+void Transfer::Add(v1::WindowPlan plan) {
+  const absl::MutexLock lock(mutex_);
+  plans_.push_back(std::move(plan));
+}
+
+absl::Status Transfer::WriteWindow(const WindowPool& pool, int slot) {
+  TP_ASSIGN_OR_RETURN(const v1::WindowPlan plan, TakePlan());
   const int64_t pool_offset = slot * options_.window_size;
-  Window window(*plan_, number, place, pool_ + pool_offset, pool_offset);
-  TP_RETURN_IF_ERROR(Fill(window, number, slots_[slot]));
-  TP_RETURN_IF_ERROR(
-      window.Check(options_.block_size, written_[place.file].blocks, segments_[number]));
-  return Store(place, window);
+  TP_ASSIGN_OR_RETURN(
+      Window window,
+      Window::Of(plan, pool.memory().bytes().subspan(pool_offset, options_.window_size),
+                 pool_offset));
+  TP_RETURN_IF_ERROR(Fill(window, plan.number(), slot));
+  v1::EnlistRequest note;
+  note.mutable_written()->set_window(plan.number());
+  TP_RETURN_IF_ERROR(window.Check(share_.block_size(), *note.mutable_written()));
+  TP_RETURN_IF_ERROR(Store(plan, window, *note.mutable_written()));
+  notify_(std::move(note));
+  return absl::OkStatus();
 }
 
-absl::Status Transfer::Fill(Window& window, int64_t number, Slot& slot) {
+absl::StatusOr<v1::WindowPlan> Transfer::TakePlan() {
   const auto may_start = [&] {
-    return (number == started_ && filling_ < most_filling_) || !failure_.ok();
+    return (!plans_.empty() && filling_ < most_filling_) || !failure_.ok();
   };
   const absl::MutexLock lock(mutex_, absl::Condition(&may_start));
   TP_RETURN_IF_ERROR(failure_);
-  ++started_;
   ++filling_;
+  v1::WindowPlan plan = std::move(plans_.front());
+  plans_.pop_front();
+  if (plan.file() >= 0 && plan.file() < share_.files_size()) return plan;
+  return absl::InvalidArgumentError("a window lies in no file of the share");
+}
+
+absl::Status Transfer::Fill(Window& window, int64_t number, int slot_number) {
+  const absl::MutexLock lock(mutex_);
+  Slot& slot = slots_[slot_number];
   slot.window = number;
   const absl::Cleanup vacate = [&] {
     slot = {};
@@ -108,18 +142,20 @@ absl::Status Transfer::Fill(Window& window, int64_t number, Slot& slot) {
   return absl::OkStatus();
 }
 
-absl::Status Transfer::Store(const WindowPlace& place, const Window& window) {
-  const PlannedFile& planned = plan_->files.files[place.file];
-  OpenFile& open = files_[place.file];
+absl::Status Transfer::Store(const v1::WindowPlan& plan, const Window& window,
+                             v1::Written& written) {
+  const v1::Share::File& shared = share_.files(plan.file());
+  OpenFile& open = files_[plan.file()];
   {
     const absl::MutexLock lock(open.mutex);
     if (open.file == nullptr) {
       TP_ASSIGN_OR_RETURN(open.file,
-                          options_.storage->Create(JoinPath(staging_, planned.path), planned.size));
+                          options_.storage->Reopen({shared.path(), shared.size(), shared.upload()},
+                                                   options_.window_size));
     }
   }
-  TP_RETURN_IF_ERROR(open.file->WriteAt(place.range.begin, window.bytes()));
-  bytes_written_ += place.range.size();
+  TP_RETURN_IF_ERROR(open.file->WriteAt(plan.offset(), window.bytes()));
+  written.set_receipt(open.file->Receipt(plan.offset()));
   const absl::MutexLock lock(open.mutex);
   return --open.windows_left == 0 ? open.file->Finish() : absl::OkStatus();
 }
@@ -137,9 +173,9 @@ void Transfer::DismissRanks() {
 
 void Transfer::Attach(int rank, const std::shared_ptr<RankOutbox>& outbox) {
   const absl::MutexLock lock(mutex_);
-  if (unfilled_ == 0 || !failure_.ok()) return outbox->Close(absl::OkStatus());
+  if (slots_.empty() || unfilled_ == 0 || !failure_.ok()) return outbox->Close(absl::OkStatus());
   if (const auto old = std::exchange(ranks_[rank], outbox)) {
-    old->Close(absl::AbortedError("the rank has attached again"));
+    old->Close(absl::UnavailableError("the rank has attached again"));
   }
   outbox->Send(offer_);
   for (const Slot& slot : slots_) {
@@ -149,8 +185,13 @@ void Transfer::Attach(int rank, const std::shared_ptr<RankOutbox>& outbox) {
   }
 }
 
-void Transfer::Deliver(int rank, v1::Answer answer) {
+void Transfer::Deliver(int rank, const RankOutbox* from, v1::Answer answer) {
   const absl::MutexLock lock(mutex_);
+  // What a replaced stream delivers late has been asked again. If it counted, the rank would copy
+  // its second answer into a buffer that has gone on to another window.
+  if (const auto found = ranks_.find(rank); found == ranks_.end() || found->second.get() != from)
+    return;
+  if (!answer.payload().empty()) most_filling_ = static_cast<int>(slots_.size());
   for (Slot& slot : slots_) {
     if (slot.window == answer.window() && slot.awaited.erase(rank) > 0) {
       slot.answers.emplace_back(rank, std::move(answer));
@@ -159,13 +200,19 @@ void Transfer::Deliver(int rank, v1::Answer answer) {
   }
 }
 
-std::vector<int> Transfer::AwaitedRanks() const {
-  const absl::MutexLock lock(mutex_);
+void Transfer::TellAwaited() {
   std::set<int> ranks;
-  for (const Slot& slot : slots_) {
-    for (const auto& [rank, ask] : slot.awaited) ranks.insert(rank);
+  {
+    const absl::MutexLock lock(mutex_);
+    for (const Slot& slot : slots_) {
+      for (const auto& [rank, ask] : slot.awaited) ranks.insert(rank);
+    }
   }
-  return {ranks.begin(), ranks.end()};
+  if (std::ranges::equal(ranks, told_awaited_)) return;
+  told_awaited_.assign(ranks.begin(), ranks.end());
+  v1::EnlistRequest note;
+  note.mutable_awaiting()->mutable_ranks()->Assign(ranks.begin(), ranks.end());
+  notify_(std::move(note));
 }
 
 }  // namespace tiepoint

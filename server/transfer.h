@@ -1,13 +1,11 @@
 #ifndef TIEPOINT_SERVER_TRANSFER_H_
 #define TIEPOINT_SERVER_TRANSFER_H_
 
-#include <atomic>
-#include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -20,12 +18,13 @@
 #include "server/options.h"
 #include "server/window.h"
 #include "server/window_pool.h"
-#include "store/contents.h"
+#include "store/storage.h"
+#include "tiepoint/v1/roster.pb.h"
 #include "tiepoint/v1/writer.pb.h"
 
 namespace tiepoint {
 
-// The writer's side of one attempt: it fetches the windows from the ranks and writes them.
+// One writer's share of an attempt: it fetches the windows from the ranks and writes them.
 //
 // Each buffer of the pool has a thread that takes the next window, asks, waits, checks and writes.
 // So while some windows are on their way to the disk, the ranks are filling others.
@@ -33,24 +32,23 @@ namespace tiepoint {
 class Transfer {
  public:
   using RankOutbox = Outbox<v1::TransferResponse>;
+  // Sends a message to the coordinator, without blocking.
+  using Notify = std::function<void(v1::EnlistRequest)>;
 
-  // The pool must last until Run returns.
-  Transfer(const ServerOptions& options, std::shared_ptr<const SavePlan> plan,
-           std::vector<WindowPlace> places, std::string staging, const WindowPool& pool);
+  Transfer(const ServerOptions& options, v1::Share share, Notify notify);
 
-  // Returns once every file is written, synced and closed, or after a failure, once no thread
-  // touches the files or the pool any more. The result matches the plan's files. Call it once.
-  absl::StatusOr<std::vector<WrittenFile>> Run();
+  // Waits for memory. Returns once every file is written, synced and closed, or after a failure,
+  // once no thread touches the files or the pool any more. Call it once.
+  absl::Status Run(PoolBudget& budget);
 
+  // Takes the next window's plan.
+  void Add(v1::WindowPlan plan);
   // Makes Run fail with `cause`, unless it has failed already.
   void Cancel(const absl::Status& cause);
 
   void Attach(int rank, const std::shared_ptr<RankOutbox>& outbox);
   // An answer that is not awaited is dropped.
-  void Deliver(int rank, v1::Answer answer);
-
-  int64_t bytes_written() const { return bytes_written_; }
-  std::vector<int> AwaitedRanks() const;
+  void Deliver(int rank, const RankOutbox* from, v1::Answer answer);
 
  private:
   // One buffer of the pool.
@@ -65,32 +63,32 @@ class Transfer {
     int64_t windows_left = 0;
   };
 
-  absl::Status WriteWindow(int64_t number, int slot);
-  absl::Status Fill(Window& window, int64_t number, Slot& slot);
-  absl::Status Store(const WindowPlace& place, const Window& window);
+  absl::StatusOr<std::unique_ptr<WindowPool>> AwaitPool(PoolBudget& budget);
+  absl::Status WriteWindow(const WindowPool& pool, int slot);
+  absl::StatusOr<v1::WindowPlan> TakePlan();
+  absl::Status Fill(Window& window, int64_t number, int slot_number);
+  absl::Status Store(const v1::WindowPlan& plan, const Window& window, v1::Written& written);
+  void TellAwaited();
   void DismissRanks() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const ServerOptions& options_;
-  const std::shared_ptr<const SavePlan> plan_;
-  const std::vector<WindowPlace> places_;
-  const std::string staging_;
-  std::byte* const pool_;
-  v1::TransferResponse offer_;
+  const v1::Share share_;
+  const Notify notify_;
   std::vector<OpenFile> files_;
-  // Windows write to separate elements of these.
-  std::vector<WrittenFile> written_;
-  std::vector<std::vector<SegmentChecksum>> segments_;
-  std::atomic<int64_t> bytes_written_ = 0;
-  // The disk completes writes in batches. If all the windows that this frees were filled at once,
-  // they would share the cores and be ready late, all together, with the disk idle meanwhile.
-  const int most_filling_;
+  int64_t windows_ = 0;
+  std::vector<int> told_awaited_;
 
   mutable absl::Mutex mutex_;
-  std::vector<Slot> slots_;  // their contents are guarded
+  v1::TransferResponse offer_ ABSL_GUARDED_BY(mutex_);
+  std::deque<v1::WindowPlan> plans_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<int, std::shared_ptr<RankOutbox>> ranks_ ABSL_GUARDED_BY(mutex_);
-  int64_t started_ ABSL_GUARDED_BY(mutex_) = 0;
+  // The disk completes writes in batches. If all the windows that this frees were filled at once,
+  // they would share the cores and be ready late, all together, with the disk idle meanwhile.
+  // Where bytes cross a network it is the other way round, and the limit is lifted.
+  int most_filling_ ABSL_GUARDED_BY(mutex_);
   int filling_ ABSL_GUARDED_BY(mutex_) = 0;
-  int64_t unfilled_ ABSL_GUARDED_BY(mutex_);
+  int64_t unfilled_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -3,29 +3,38 @@
 
 #include <memory>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "rpc/outbox.h"
+#include "rpc/shared_memory.h"
+#include "server/options.h"
 #include "server/transfer.h"
 #include "server/window_pool.h"
+#include "tiepoint/v1/roster.pb.h"
 #include "tiepoint/v1/writer.pb.h"
 
 namespace tiepoint {
 
-// The data plane of saves: the memory budget, and the transfers that ranks can attach to.
-// Threads may share it.
+// The data plane of saves: the memory budget, and the transfers that ranks can attach to. It does
+// what a coordinator says, be that in this process or in another. Threads may share it.
 class Writer {
  public:
   Writer(const ServerOptions& options, std::unique_ptr<MemoryDoor> door)
-      : budget_(options, std::move(door)) {}
+      : options_(options), budget_(options, std::move(door)) {}
+  ~Writer() { Reset(); }
 
-  PoolBudget& budget() { return budget_; }
+  // Does not block. What it has to say of a share goes to the `notify` that came with that.
+  void Obey(v1::EnlistResponse order, const Transfer::Notify& notify);
 
-  void Add(const std::string& attempt, std::shared_ptr<Transfer> transfer);
-  void Remove(const std::string& attempt);
+  // Gives up every share, and waits until that has been done.
+  void Reset();
+
+  bool idle() const;
 
   // One rank's Transfer stream.
   class Stream : public Listener<v1::TransferRequest> {
@@ -42,9 +51,20 @@ class Writer {
   };
 
  private:
+  struct Running {
+    std::shared_ptr<Transfer> transfer;
+    std::jthread thread;
+  };
+
+  void Begin(const std::string& attempt, v1::Share share, const Transfer::Notify& notify);
+  std::shared_ptr<Transfer> Find(const std::string& attempt) const;
+
+  const ServerOptions& options_;
   PoolBudget budget_;
-  absl::Mutex mutex_;
-  absl::flat_hash_map<std::string, std::shared_ptr<Transfer>> transfers_ ABSL_GUARDED_BY(mutex_);
+  mutable absl::Mutex mutex_;
+  absl::flat_hash_map<std::string, Running> running_ ABSL_GUARDED_BY(mutex_);  // by attempt
+  // A thread cannot join itself, so the next to end does that.
+  std::jthread last_ended_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tiepoint

@@ -16,7 +16,14 @@ inline constexpr int kMaxTensorNameBytes = 4096;
 inline constexpr int kMaxValueDepth = 64;
 inline constexpr int kMaxMetrics = 1024;
 // One rank's layout and plain values together.
-inline constexpr int64_t kMaxDeclarationBytes = int64_t{1} << 30;
+inline constexpr int64_t kMaxDeclarationBytes = 256 << 20;
+// Tensors and tied names in one rank's layout, or nodes and keys in its plain values.
+inline constexpr int64_t kMaxDeclarationItems = 1 << 21;
+inline constexpr int64_t kMaxPiecesOfRank = 1 << 21;
+// Of all ranks together.
+inline constexpr int64_t kMaxJobDeclarationBytes = int64_t{16} << 30;
+inline constexpr int64_t kMaxTensors = 1 << 22;
+inline constexpr int64_t kMaxPieces = 1 << 27;
 
 }  // namespace tiepoint
 

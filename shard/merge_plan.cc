@@ -14,6 +14,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/arena.h"
+#include "shard/bounded_parse.h"
 #include "shard/errors.h"
 #include "shard/limits.h"
 #include "shard/status_macros.h"
@@ -146,6 +147,11 @@ absl::StatusOr<MergedTensor> Merge(std::string_view part, std::span<Declared* co
   return merged;
 }
 
+absl::Status TooMany(std::string_view what, int64_t limit) {
+  return absl::ResourceExhaustedError(
+      absl::StrCat("there are more ", what, " than the limit of ", limit));
+}
+
 }  // namespace
 
 class MergePlanner {
@@ -163,9 +169,9 @@ class MergePlanner {
   absl::Status AddRank(int rank) {
     google::protobuf::Arena arena;
     auto& layout = *google::protobuf::Arena::Create<v1::Layout>(&arena);
-    if (!layout.ParseFromString(layouts_[rank])) {
-      return absl::InvalidArgumentError(absl::StrCat("rank ", rank, " sent a malformed layout"));
-    }
+    TP_RETURN_IF_ERROR(InContext(absl::StrCat("the layout of rank ", rank),
+                                 ParseDeclared(layouts_[rank], layout)));
+    pieces_of_rank_ = 0;
     Holder next{.rank = rank};
     for (const v1::PartLayout& part : layout.parts()) TP_RETURN_IF_ERROR(AddPart(part, next));
     return absl::OkStatus();
@@ -193,6 +199,7 @@ class MergePlanner {
       };
       const auto [entry, is_new] = part.numbers.try_emplace(tensor.name(), part.tensors.size());
       if (is_new) {
+        if (++tensors_ > kMaxTensors) return TooMany("tensors", kMaxTensors);
         const absl::Status status = Introduce(tensor, next.rank, part.tensors.emplace_back());
         if (!status.ok()) return refuse(status);
       }
@@ -218,6 +225,11 @@ class MergePlanner {
         first = seen[earlier].first;
         part.ties.push_back({{seen[earlier].number, entry->second}});
       }
+      const int pieces = std::max(boxes->box_count(), 0);
+      if ((pieces_of_rank_ += pieces) > kMaxPiecesOfRank) {
+        return TooMany(absl::StrCat("pieces on rank ", next.rank), kMaxPiecesOfRank);
+      }
+      if ((pieces_ += pieces) > kMaxPieces) return TooMany("pieces", kMaxPieces);
       if (const absl::Status status = AddBoxes(*boxes, first, declared); !status.ok()) {
         return refuse(status);
       }
@@ -285,7 +297,6 @@ class MergePlanner {
   }
 
   void AssignDuties() {
-    plan_.sends_.resize(layouts_.size());
     plan_.witness_.resize(layouts_.size());
     const auto witness = [&](const Region& region) {
       for (const Holder& holder : region.holders) {
@@ -294,7 +305,6 @@ class MergePlanner {
     };
     for (const MergedTensor& tensor : plan_.tensors_) {
       for (const Region& region : tensor.source.regions()) {
-        for (const Holder& holder : region.holders) plan_.sends_[holder.rank] = true;
         if (region.holders.size() > 1) witness(region);
       }
       for (const Cover& copy : tensor.other_copies) std::ranges::for_each(copy.regions(), witness);
@@ -308,6 +318,9 @@ class MergePlanner {
   std::span<const std::string_view> layouts_;
   std::map<std::string, DeclaredPart> parts_;
   MergePlan plan_;
+  int64_t tensors_ = 0;
+  int64_t pieces_ = 0;
+  int64_t pieces_of_rank_ = 0;
 };
 
 absl::StatusOr<MergePlan> MergePlan::Of(std::span<const std::string_view> layouts) {

@@ -49,9 +49,6 @@ class MergePlan {
   // Every part that a rank declared, empty or not, and its file stem if one was chosen.
   const std::map<std::string, std::string, std::less<>>& parts() const { return parts_; }
 
-  // Whether the rank holds any source bytes.
-  bool Sends(int rank) const { return sends_[rank]; }
-
   // The fragments of `rank` that have another copy to be compared with, ascending.
   const std::vector<int32_t>& Witness(int rank) const { return witness_[rank]; }
 
@@ -66,7 +63,6 @@ class MergePlan {
 
   std::vector<MergedTensor> tensors_;
   std::map<std::string, std::string, std::less<>> parts_;
-  std::vector<bool> sends_;
   std::vector<std::vector<int32_t>> witness_;
 };
 

@@ -32,8 +32,6 @@ TEST(MergePlanTest, OnlyCopiesInOtherMemoryAreWitnessed) {
   const MergePlan plan = Must(PlanOf({LayoutOf(0), LayoutOf(1), ""}));
   EXPECT_THAT(plan.Witness(0), ElementsAre(1));
   EXPECT_THAT(plan.Witness(2), IsEmpty());
-  EXPECT_TRUE(plan.Sends(1));
-  EXPECT_FALSE(plan.Sends(2));
 }
 
 TEST(MergePlanTest, ADamagedLayoutIsRefusedOrStillCoversItsTensors) {

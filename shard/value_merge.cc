@@ -12,6 +12,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/arena.h"
+#include "shard/bounded_parse.h"
 #include "shard/errors.h"
 #include "shard/limits.h"
 #include "shard/state.h"
@@ -115,7 +116,9 @@ absl::StatusOr<v1::Value> MergeValues(std::span<const std::string_view> values_b
     if (bytes.empty() || !seen.insert(bytes).second) continue;
     google::protobuf::Arena arena;
     auto& given = *google::protobuf::Arena::Create<v1::Value>(&arena);
-    if (!given.ParseFromString(bytes) || given.kind() != v1::Value::KIND_DICT) {
+    TP_RETURN_IF_ERROR(
+        InContext(absl::StrCat("the tree of values of rank ", rank), ParseDeclared(bytes, given)));
+    if (given.kind() != v1::Value::KIND_DICT) {
       return absl::InvalidArgumentError(
           absl::StrCat("the plain values of rank ", rank, " are neither None nor a dict"));
     }

@@ -16,17 +16,21 @@ cc_library(
     hdrs = glob(["*.h"]),
     deps = [
         "//proto:common",
+        "//proto:journal",
         "//proto:manifest",
         "//proto:value",
         "//shard",
         "@system//:absl",
+        "@system//:isal",
         "@system//:protobuf",
+        "@system//:s3",
     ],
 )
 
 gtest(
     name = "store_test",
     srcs = glob(["*_test.cc"]),
+    linkopts = ["-Wl,--wrap=fsync,--wrap=pwrite"],
     deps = [
         ":store",
         "//tests/support",

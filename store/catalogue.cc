@@ -11,11 +11,13 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "shard/errors.h"
 #include "shard/status_macros.h"
 #include "shard/status_proto.h"
 #include "shard/text.h"
 #include "store/manifest.h"
 #include "store/names.h"
+#include "store/parallel.h"
 
 namespace tiepoint {
 namespace {
@@ -29,22 +31,29 @@ absl::Status DamageOf(const v1::Checkpoint& summary) {
 }  // namespace
 
 absl::StatusOr<std::vector<Listed>> Catalogue::List() const {
-  std::set<std::string> names;
+  std::set<std::string> entries;
   for (const std::string& directory : {Path(""), Path(kReplacedFolder)}) {
-    TP_ASSIGN_OR_RETURN(const std::vector<std::string> entries, storage_->List(directory));
-    names.insert(entries.begin(), entries.end());
+    TP_ASSIGN_OR_RETURN(const std::vector<std::string> listed, storage_->List(directory));
+    entries.insert(listed.begin(), listed.end());
   }
-  std::vector<Listed> checkpoints;
-  for (const std::string& name : names) {
-    if (!IsValidName(name)) continue;
-    absl::StatusOr<std::optional<Listed>> found = FindNamed(name);
+  std::erase_if(entries, [](const std::string& name) { return !IsValidName(name); });
+  const std::vector<std::string> names(entries.begin(), entries.end());
+  std::vector<std::optional<Listed>> found(names.size());
+  // An object store answers many requests at once as quickly as one.
+  const int workers = storage_->bucket() == nullptr ? 1 : 16;
+  TP_RETURN_IF_ERROR(ParallelFor(names.size(), workers, [&](size_t i, int) {
+    absl::StatusOr<std::optional<Listed>> result = FindNamed(names[i]);
+    if (result.ok()) found[i] = *std::move(result);
     // A folder that we may not enter, and that no save of ours could have made.
-    if (name == "lost+found" && !found.ok()) continue;
-    TP_ASSIGN_OR_RETURN(std::optional<Listed> checkpoint, std::move(found));
+    return names[i] == "lost+found" ? absl::OkStatus() : result.status();
+  }));
+  std::vector<Listed> checkpoints;
+  for (std::optional<Listed>& checkpoint : found) {
     if (checkpoint) checkpoints.push_back(*std::move(checkpoint));
   }
-  std::ranges::stable_sort(
-      checkpoints, {}, [](const Listed& listed) { return listed.summary.manifest().sequence(); });
+  std::ranges::stable_sort(checkpoints, {}, [](const Listed& listed) {
+    return std::pair(listed.summary.manifest().sequence(), listed.IsOriginal());
+  });
   return checkpoints;
 }
 
@@ -77,6 +86,7 @@ absl::StatusOr<Listed> Catalogue::GetReadable(std::string_view name) const {
 }
 
 absl::StatusOr<std::optional<Listed>> Catalogue::FindNamed(std::string_view name) const {
+  if (storage_->bucket() != nullptr) return Examine(name, Path(name));
   // An overwrite that cannot exchange folders moves the old one aside for a moment, and a crash
   // leaves it there. The third look catches an overwrite that ended between the first two.
   for (const std::string& folder : {Path(name), Path(kReplacedFolder, name), Path(name)}) {
@@ -88,14 +98,25 @@ absl::StatusOr<std::optional<Listed>> Catalogue::FindNamed(std::string_view name
 
 absl::StatusOr<std::optional<Listed>> Catalogue::Examine(std::string_view name,
                                                          std::string folder) const {
+  // In an object store the manifest comes last and goes first, so a table alone is no damage.
+  const auto has_table = [&]() -> absl::StatusOr<bool> {
+    if (storage_->bucket() != nullptr) return false;
+    return storage_->Exists(JoinPath(folder, kTableFile));
+  };
   // The table first: a commit between the two looks then cannot pass for a lost manifest.
-  TP_ASSIGN_OR_RETURN(const bool has_table, storage_->Exists(JoinPath(folder, kTableFile)));
+  TP_ASSIGN_OR_RETURN(const bool had_table, has_table());
   const auto file = storage_->Open(JoinPath(folder, kManifestFile), Caching::kCached);
   absl::StatusOr<v1::Manifest> manifest = file.ok() ? ReadManifest(**file) : file.status();
   if (absl::IsNotFound(manifest.status())) {
-    TP_ASSIGN_OR_RETURN(const bool still_has_table, storage_->Exists(JoinPath(folder, kTableFile)));
-    if (!has_table || !still_has_table) return std::nullopt;
+    TP_ASSIGN_OR_RETURN(const bool still_has_table, has_table());
+    if (!had_table || !still_has_table) return std::nullopt;
     manifest = absl::DataLossError(absl::StrCat(kManifestFile, " is missing"));
+  } else if (KindOf(manifest.status()) == ErrorKind::kStorage) {
+    // That says nothing of this checkpoint.
+    if (storage_->bucket() != nullptr) return manifest.status();
+    // A symbolic link that is not followed, say.
+    TP_ASSIGN_OR_RETURN(const bool there, storage_->Exists(JoinPath(folder, kManifestFile)));
+    if (!there && !had_table) return std::nullopt;
   }
   Listed checkpoint{std::move(folder)};
   v1::Checkpoint& summary = checkpoint.summary;
@@ -111,77 +132,24 @@ absl::StatusOr<std::optional<Listed>> Catalogue::Examine(std::string_view name,
   return checkpoint;
 }
 
-// Pinning writes the pin and then looks for the checkpoint; unlisting moves the checkpoint and then
-// looks for the pin. So when the two race, one of them notices, without a lock.
-absl::Status Catalogue::SetPinned(std::string_view name, bool pinned) const {
-  TP_ASSIGN_OR_RETURN(const Listed checkpoint, Get(name));
-  if (checkpoint.summary.pinned() == pinned) return absl::OkStatus();
-  const std::string pin = Path(kPinFolder, checkpoint.summary.name());
-  TP_RETURN_IF_ERROR(storage_->MakeDirectories(Path(kPinFolder)));
-  const absl::Status changed = pinned ? WriteFile(*storage_, pin, "") : storage_->Remove(pin);
-  if (!absl::IsAlreadyExists(changed)) TP_RETURN_IF_ERROR(changed);
-  TP_RETURN_IF_ERROR(storage_->SyncDirectory(Path(kPinFolder)));
-  return Get(checkpoint.summary.name()).status();
-}
-
-absl::Status Catalogue::Unlist(const Listed& checkpoint) const {
-  const std::string& name = checkpoint.summary.name();
-  if (checkpoint.summary.pinned()) return PinnedError(name);
-  // What an interrupted overwrite left aside would otherwise come back in its place.
-  if (const std::string aside = Path(kReplacedFolder, name); aside != checkpoint.folder) {
-    TP_RETURN_IF_ERROR(Discard(aside));
+std::unique_ptr<Lease> Catalogue::Hold(std::string_view id) const {
+  // A reader leaves no trace in a folder that nobody saves to.
+  if (!storage_->Exists(Path(kPrivateFolder)).value_or(false) ||
+      !storage_->MakeDirectories(Path(kReaderFolder)).ok()) {
+    return nullptr;
   }
-  // Under a lease in the staging folder, nobody empties it while it may yet have to go back.
-  const std::string id = RandomId();
-  const std::string held = Path(kStagingFolder, id);
-  TP_RETURN_IF_ERROR(storage_->MakeDirectories(Path(kLeaseFolder)));
-  TP_RETURN_IF_ERROR(storage_->MakeDirectories(Path(kStagingFolder)));
-  TP_ASSIGN_OR_RETURN(const auto lease, storage_->TakeLease(Path(kLeaseFolder, id)));
-  TP_RETURN_IF_ERROR(storage_->Rename(checkpoint.folder, held));
-
-  const absl::Status may_go = [&]() -> absl::Status {
-    TP_ASSIGN_OR_RETURN(const std::optional<Listed> moved, Examine(name, held));
-    if (moved && moved->summary.pinned()) return PinnedError(name);
-    if (!moved || moved->summary.manifest().id() != checkpoint.summary.manifest().id()) {
-      return absl::AbortedError(
-          absl::StrCat("checkpoint ", Quote(name), " has just been replaced"));
-    }
-    // No file may go before the name has gone for good, or a power cut could list half of it.
-    return storage_->SyncDirectory(Path(""));
-  }();
-  if (may_go.ok()) return Discard(held);
-  TP_RETURN_IF_ERROR(storage_->Rename(held, checkpoint.folder));
-  TP_RETURN_IF_ERROR(storage_->SyncDirectory(Path("")));
-  return may_go;
+  return storage_->TakeLease(Path(kReaderFolder, FingerprintOf(id) + RandomId())).value_or(nullptr);
 }
 
-absl::Status Catalogue::Delete(std::string_view name) const {
-  TP_ASSIGN_OR_RETURN(const Listed checkpoint, Get(name));
-  TP_RETURN_IF_ERROR(Unlist(checkpoint));
-  return EmptyTrash();
-}
-
-absl::Status Catalogue::Prune(int keep_last) const {
-  TP_ASSIGN_OR_RETURN(std::vector<Listed> checkpoints, List());
-  std::erase_if(checkpoints, [](const Listed& listed) { return listed.summary.has_damage(); });
-  absl::Status status;
-  for (int i = 0; i < std::ssize(checkpoints) - keep_last; ++i) {
-    if (!checkpoints[i].summary.pinned()) status.Update(Unlist(checkpoints[i]));
+absl::StatusOr<bool> Catalogue::IsHeld(std::string_view id) const {
+  TP_ASSIGN_OR_RETURN(const std::vector<std::string> leases, storage_->List(Path(kReaderFolder)));
+  bool held = false;
+  for (const std::string& lease : leases) {
+    TP_ASSIGN_OR_RETURN(const bool live, storage_->IsLeased(Path(kReaderFolder, lease)));
+    if (!live) storage_->Remove(Path(kReaderFolder, lease)).IgnoreError();
+    held |= live && lease.starts_with(FingerprintOf(id));
   }
-  return status;
-}
-
-absl::Status Catalogue::Discard(std::string_view folder) const {
-  TP_RETURN_IF_ERROR(storage_->MakeDirectories(Path(kTrashFolder)));
-  const absl::Status status = storage_->Rename(folder, Path(kTrashFolder, RandomId()));
-  return absl::IsNotFound(status) ? absl::OkStatus() : status;
-}
-
-absl::Status Catalogue::EmptyTrash() const {
-  TP_ASSIGN_OR_RETURN(const std::vector<std::string> names, storage_->List(Path(kTrashFolder)));
-  absl::Status status;
-  for (const std::string& name : names) status.Update(storage_->Remove(Path(kTrashFolder, name)));
-  return status;
+  return held;
 }
 
 absl::StatusOr<std::vector<std::string>> ListRuns(const std::shared_ptr<Storage>& storage) {

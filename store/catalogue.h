@@ -19,6 +19,9 @@ namespace tiepoint {
 struct Listed {
   std::string folder;  // in the storage
   v1::Checkpoint summary;
+
+  // False if somebody has copied, renamed or linked it to this name.
+  bool IsOriginal() const { return summary.manifest().name() == summary.name(); }
 };
 
 // The checkpoints of one run. It keeps no state: the storage is the only record, so threads and
@@ -41,15 +44,14 @@ class Catalogue {
   // The same, and fails for a damaged one.
   absl::StatusOr<Listed> GetReadable(std::string_view name) const;
 
-  absl::Status SetPinned(std::string_view name, bool pinned) const;
-  // kFailedPrecondition if it is pinned.
-  absl::Status Delete(std::string_view name) const;
+  // What lies in `folder`, taken to be called `name`. Nothing if that is no checkpoint.
+  absl::StatusOr<std::optional<Listed>> Examine(std::string_view name, std::string folder) const;
 
-  // Moves into the trash all but the last `keep_last` > 0, the pinned and the damaged.
-  absl::Status Prune(int keep_last) const;
-  // Moves a folder into the trash.
-  absl::Status Discard(std::string_view folder) const;
-  absl::Status EmptyTrash() const;
+  // Keeps the checkpoint with this id from being pruned while the lease exists. The caller must
+  // then see that it is still there. Null if no lease can be written, as on a read-only mount.
+  std::unique_ptr<Lease> Hold(std::string_view id) const;
+  // Also removes the leases of dead readers.
+  absl::StatusOr<bool> IsHeld(std::string_view id) const;
 
   Storage& storage() const { return *storage_; }
   const std::shared_ptr<Storage>& shared_storage() const { return storage_; }
@@ -60,8 +62,6 @@ class Catalogue {
 
  private:
   absl::StatusOr<std::optional<Listed>> FindNamed(std::string_view name) const;
-  absl::StatusOr<std::optional<Listed>> Examine(std::string_view name, std::string folder) const;
-  absl::Status Unlist(const Listed& checkpoint) const;
 
   std::shared_ptr<Storage> storage_;
   std::string run_;

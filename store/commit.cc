@@ -1,20 +1,3 @@
-// How a checkpoint comes to be, whole or not at all.
-//
-// 1. Take a lease, then make a staging folder, both under a fresh id. Whoever finds staging without
-//    a live lease may clear it, and does so by renaming it away first. That rename and ours in
-//    step 6 cannot both succeed, so even a wrong guess never commits half a folder.
-// 2. The writer writes and syncs the tensor files.
-// 3. Write and sync the side files.
-// 4. Claim a sequence number, then write and sync the manifest.
-// 5. Sync the staging folders. Without this, a power cut could keep the rename of step 6 and lose
-//    names inside the folder.
-// 6. Rename staging to the checkpoint's name, without replacing. This is the commit: of two jobs
-//    that race for a name, one wins. To overwrite, exchange the two folders instead. Where that is
-//    not offered, first move the old one to where readers look when the name is absent.
-// 7. Sync the run's folder, which makes the commit durable. If that fails, undo step 6, so that an
-//    error means "not saved". If that fails too, the outcome is unknown.
-// 8. Only now discard what was replaced.
-
 #include "store/commit.h"
 
 #include <algorithm>
@@ -27,18 +10,22 @@
 #include <utility>
 #include <vector>
 
-#include "absl/log/log.h"
+#include "absl/status/status.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/util/time_util.h"
-#include "shard/errors.h"
 #include "shard/status_macros.h"
+#include "shard/status_proto.h"
 #include "shard/text.h"
+#include "store/commit_protocol.h"
 #include "store/manifest.h"
 #include "store/names.h"
+#include "store/retention.h"
 
 namespace tiepoint {
 namespace {
+
+bool HasObjects(const Catalogue& run) { return run.storage().bucket() != nullptr; }
 
 absl::StatusOr<std::set<int64_t>> ListClaims(const Catalogue& run) {
   TP_ASSIGN_OR_RETURN(const auto names, run.storage().List(run.Path(kClaimFolder)));
@@ -49,118 +36,53 @@ absl::StatusOr<std::set<int64_t>> ListClaims(const Catalogue& run) {
   return claims;
 }
 
-absl::Status NameTaken(const Storage& storage, std::string_view folder, std::string_view advice) {
-  return absl::AlreadyExistsError(absl::StrCat(Quote(storage.Locate(folder)), " exists", advice));
-}
-
-// Puts back or discards what an interrupted overwrite left aside.
-absl::Status ResolveReplaced(const Catalogue& run, std::string_view name) {
-  Storage& storage = run.storage();
-  const std::string aside = run.Path(kReplacedFolder, name);
-  const absl::Status restored = storage.Rename(aside, run.Path(name));
-  if (absl::IsNotFound(restored)) return absl::OkStatus();
-  if (!absl::IsAlreadyExists(restored)) TP_RETURN_IF_ERROR(restored);
-  TP_RETURN_IF_ERROR(storage.SyncDirectory(run.Path("")));
-  TP_ASSIGN_OR_RETURN(const std::optional<Listed> current, run.Find(name));
-  return current && current->folder != aside ? run.Discard(aside) : absl::OkStatus();
-}
-
-}  // namespace
-
-Attempt::Attempt(Catalogue run, std::string name, bool overwrite, std::set<std::string> folders)
-    : run_(std::move(run)),
-      storage_(run_.storage()),
-      name_(std::move(name)),
-      overwrite_(overwrite),
-      folders_(std::move(folders)),
-      id_(RandomId()),
-      staging_(run_.Path(kStagingFolder, id_)) {}
-
-absl::StatusOr<std::unique_ptr<Attempt>> Attempt::Begin(Catalogue run, std::string name,
-                                                        bool overwrite,
-                                                        std::set<std::string> folders) {
-  TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
-  std::unique_ptr<Attempt> attempt(
-      new Attempt(std::move(run), std::move(name), overwrite, std::move(folders)));
-  const Catalogue& catalogue = attempt->run_;
-  Storage& storage = attempt->storage_;
-  TP_RETURN_IF_ERROR(attempt->CheckTarget().status());
-  for (const std::string_view folder : {kLeaseFolder, kStagingFolder, kClaimFolder, kTrashFolder}) {
-    TP_RETURN_IF_ERROR(storage.MakeDirectories(catalogue.Path(folder)));
-  }
-  // Before writing, as the room may be needed. Somebody else's leftovers must not stop this save.
-  if (const absl::Status cleared = ClearDeadAttempts(catalogue); !cleared.ok()) {
-    LOG(WARNING) << "could not clear dead attempts: " << cleared.message();
-  }
-  TP_ASSIGN_OR_RETURN(attempt->lease_,
-                      storage.TakeLease(catalogue.Path(kLeaseFolder, attempt->id_)));
-  TP_RETURN_IF_ERROR(storage.MakeDirectory(attempt->staging_));
-  for (const std::string& folder : attempt->folders_) {
-    TP_RETURN_IF_ERROR(storage.MakeDirectory(JoinPath(attempt->staging_, folder)));
-  }
-  return attempt;
-}
-
-Attempt::~Attempt() {
-  if (lease_ == nullptr || !may_discard_) return;
-  // On a full disk the rename can fail where removing still works.
-  if (!run_.Discard(staging_).ok()) storage_.Remove(staging_).IgnoreError();
-}
-
-absl::StatusOr<bool> Attempt::CheckTarget() const {
-  TP_ASSIGN_OR_RETURN(const std::optional<Listed> old, run_.Find(name_));
-  if (!old) {
-    TP_ASSIGN_OR_RETURN(const bool taken, storage_.Exists(run_.Path(name_)));
-    if (!taken) return false;
-    return NameTaken(storage_, run_.Path(name_), "; choose another name, or remove it");
-  }
-  if (!overwrite_) {
-    return NameTaken(storage_, run_.Path(name_), "; choose another name, or ask to overwrite");
-  }
-  if (old->summary.pinned()) return PinnedError(name_);
-  return true;
-}
-
-absl::StatusOr<int64_t> Attempt::ClaimSequence() const {
-  TP_ASSIGN_OR_RETURN(const std::vector<Listed> listed, run_.List());
+absl::StatusOr<int64_t> ClaimSequence(const Catalogue& run) {
+  TP_ASSIGN_OR_RETURN(const std::vector<Listed> listed, run.List());
   int64_t number = listed.empty() ? 0 : listed.back().summary.manifest().sequence();
-  const auto claim_path = [&](int64_t n) { return run_.Path(kClaimFolder, absl::StrCat(n)); };
-  TP_ASSIGN_OR_RETURN(std::set<int64_t> claims, ListClaims(run_));
+  const auto claim_path = [&](int64_t n) { return run.Path(kClaimFolder, absl::StrCat(n)); };
+  TP_ASSIGN_OR_RETURN(std::set<int64_t> claims, ListClaims(run));
   for (bool won = false; !won;) {
     number = std::max(number, claims.empty() ? 0 : *claims.rbegin()) + 1;
     // It needs no sync: if a power cut loses it, the manifest that it went into still counts.
-    const absl::Status created = storage_.Create(claim_path(number), 0).status();
+    const absl::Status created = run.storage().Mark(claim_path(number));
     if (!absl::IsAlreadyExists(created)) TP_RETURN_IF_ERROR(created);
     // Old claims are removed, so creating one proves nothing unless it is still the highest.
-    TP_ASSIGN_OR_RETURN(claims, ListClaims(run_));
+    TP_ASSIGN_OR_RETURN(claims, ListClaims(run));
     won = created.ok() && claims.upper_bound(number) == claims.end();
   }
   for (const int64_t claim : claims) {
-    if (claim < number) storage_.Remove(claim_path(claim)).IgnoreError();
+    if (claim < number) run.storage().Remove(claim_path(claim)).IgnoreError();
   }
   return number;
 }
 
-absl::StatusOr<v1::Checkpoint> Attempt::Commit(Contents contents) {
-  for (const auto& [path, bytes] : contents.side_files) {
-    TP_RETURN_IF_ERROR(WriteFile(storage_, JoinPath(staging_, path), bytes));
-  }
-  v1::Manifest& manifest = contents.manifest;
-  TP_ASSIGN_OR_RETURN(const int64_t sequence, ClaimSequence());
+absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal) {
+  const std::string fingerprint = FingerprintOf(checkpoint.summary.manifest().id());
+  TP_RETURN_IF_ERROR(CheckMayGo(run, checkpoint, fingerprint, removal));
+  return (HasObjects(run) ? objects::Unlist : folder::Unlist)(run, checkpoint, removal);
+}
+
+}  // namespace
+
+Attempt::Attempt(Catalogue run, std::string name)
+    : run_(std::move(run)), storage_(run_.storage()), name_(std::move(name)), id_(RandomId()) {}
+
+absl::StatusOr<std::unique_ptr<Attempt>> Attempt::Begin(const Catalogue& run, std::string name,
+                                                        bool overwrite, const FilePlan& plan) {
+  TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
+  return (HasObjects(run) ? objects::Begin : folder::Begin)(run, std::move(name), overwrite, plan);
+}
+
+absl::StatusOr<std::string> Attempt::Stamp(v1::Manifest& manifest) const {
+  TP_ASSIGN_OR_RETURN(const int64_t sequence, ClaimSequence(run_));
   manifest.set_sequence(sequence);
   manifest.set_id(id_);
+  manifest.set_name(name_);
   *manifest.mutable_time() = google::protobuf::util::TimeUtil::GetCurrentTime();
-  TP_ASSIGN_OR_RETURN(const std::string text, EncodeManifest(manifest));
-  TP_RETURN_IF_ERROR(WriteFile(storage_, JoinPath(staging_, kManifestFile), text));
+  return EncodeManifest(manifest);
+}
 
-  for (const std::string& folder : folders_) {
-    TP_RETURN_IF_ERROR(storage_.SyncDirectory(JoinPath(staging_, folder)));
-  }
-  TP_RETURN_IF_ERROR(storage_.SyncDirectory(staging_));
-
-  TP_ASSIGN_OR_RETURN(const bool replaces, CheckTarget());
-  TP_RETURN_IF_ERROR(replaces ? Replace() : Publish());
-
+v1::Checkpoint Attempt::Summarise(v1::Manifest manifest) const {
   v1::Checkpoint summary;
   summary.set_name(name_);
   summary.set_path(storage_.Locate(run_.Path(name_)));
@@ -168,81 +90,92 @@ absl::StatusOr<v1::Checkpoint> Attempt::Commit(Contents contents) {
   return summary;
 }
 
-absl::Status Attempt::Publish() {
-  const std::string target = run_.Path(name_);
-  // A pin outlives a folder that was removed by hand, and is not meant for its successor.
-  TP_RETURN_IF_ERROR(storage_.Remove(run_.Path(kPinFolder, name_)));
-  const absl::Status renamed = storage_.Rename(staging_, target);
-  if (!renamed.ok()) {
-    // NFS can report failure for a rename that it repeated after it had worked.
-    const absl::StatusOr<std::optional<Listed>> found = run_.Find(name_);
-    const std::optional<Listed> there = found.value_or(std::nullopt);
-    if (!there || there->summary.manifest().id() != id_) {
-      if (!absl::IsAlreadyExists(renamed)) return renamed;
-      return NameTaken(storage_, target, "; another job has just saved it");
-    }
-  }
-  return Settle(storage_.SyncDirectory(run_.Path("")),
-                [&] { return storage_.Rename(target, staging_); });
+absl::Status Attempt::NameTaken(std::string_view advice) const {
+  return absl::AlreadyExistsError(
+      absl::StrCat(Quote(storage_.Locate(run_.Path(name_))), " exists; ", advice));
 }
 
-absl::Status Attempt::Replace() {
-  TP_RETURN_IF_ERROR(ResolveReplaced(run_, name_));
-  const std::string target = run_.Path(name_);
-  const absl::Status exchanged = storage_.Exchange(staging_, target);
-  if (exchanged.ok()) {
-    return Settle(storage_.SyncDirectory(run_.Path("")),
-                  [&] { return storage_.Exchange(staging_, target); });
-  }
-  if (!absl::IsUnimplemented(exchanged)) return exchanged;
+absl::StatusOr<std::optional<v1::Checkpoint>> Recall(const Catalogue& run, std::string_view name,
+                                                     std::string_view attempt) {
+  TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
+  TP_RETURN_IF_ERROR(CheckName("attempt", attempt));
+  TP_RETURN_IF_ERROR(HasObjects(run) ? objects::Fence(run, name, attempt)
+                                     : folder::Fence(run, attempt));
+  TP_ASSIGN_OR_RETURN(std::optional<Listed> found, run.Find(name));
+  if (!found) return std::nullopt;
+  TP_RETURN_IF_ERROR(FromProto(found->summary.damage()));
+  if (found->summary.manifest().id() != attempt) return std::nullopt;
+  return std::move(found->summary);
+}
 
-  const std::string aside = run_.Path(kReplacedFolder, name_);
-  TP_RETURN_IF_ERROR(storage_.MakeDirectories(run_.Path(kReplacedFolder)));
-  TP_RETURN_IF_ERROR(storage_.Rename(target, aside));
-  absl::Status status = storage_.SyncDirectory(run_.Path(kReplacedFolder));
-  if (status.ok()) status = Publish();
-  if (KindOf(status) == ErrorKind::kOutcomeUnknown) return status;
-  // Readers find the right one whether or not this works, and the next attempt does it again.
-  (status.ok() ? run_.Discard(aside) : storage_.Rename(aside, target)).IgnoreError();
+absl::Status WritePin(const Catalogue& run, const Listed& checkpoint, bool pinned) {
+  Storage& storage = run.storage();
+  if (!pinned && !checkpoint.summary.pinned()) return absl::OkStatus();
+  const std::string pin = run.Path(kPinFolder, checkpoint.summary.name());
+  TP_RETURN_IF_ERROR(storage.MakeDirectories(run.Path(kPinFolder)));
+  const absl::Status changed = pinned ? storage.Mark(pin) : storage.Remove(pin);
+  if (!absl::IsAlreadyExists(changed)) TP_RETURN_IF_ERROR(changed);
+  return storage.SyncDirectory(run.Path(kPinFolder));
+}
+
+absl::Status SetPinned(const Catalogue& run, std::string_view name, bool pinned) {
+  TP_ASSIGN_OR_RETURN(const Listed checkpoint, run.Get(name));
+  const std::string& own_name = checkpoint.summary.name();
+  if (HasObjects(run)) return objects::SetPinned(run, own_name, pinned);
+  // Pinning writes the pin and then looks for the checkpoint; unlisting moves the checkpoint and
+  // then looks for the pin. So when the two race, one of them notices, without a lock.
+  TP_RETURN_IF_ERROR(WritePin(run, checkpoint, pinned));
+  const absl::Status found = run.Get(own_name).status();
+  if (absl::IsNotFound(found)) run.storage().Remove(run.Path(kPinFolder, own_name)).IgnoreError();
+  return found;
+}
+
+absl::Status CheckMayGo(const Catalogue& run, const Listed& found, std::string_view wanted,
+                        Removal removal) {
+  const std::string& id = found.summary.manifest().id();
+  const std::string label = absl::StrCat("checkpoint ", Quote(found.summary.name()));
+  if (found.summary.pinned()) return PinnedError(found.summary.name());
+  if (FingerprintOf(id) != wanted) return absl::AbortedError(label + " has just been replaced");
+  if (removal == Removal::kDelete) return absl::OkStatus();
+  TP_ASSIGN_OR_RETURN(const bool held, run.IsHeld(id));
+  return held ? absl::AbortedError(label + " is being loaded") : absl::OkStatus();
+}
+
+absl::Status Delete(const Catalogue& run, std::string_view name) {
+  TP_ASSIGN_OR_RETURN(const Listed checkpoint, run.Get(name));
+  TP_RETURN_IF_ERROR(Unlist(run, checkpoint, Removal::kDelete));
+  return EmptyTrash(run);
+}
+
+absl::Status Prune(const Catalogue& run, const v1::Retention& retention) {
+  if (!HasRule(retention)) return absl::OkStatus();
+  TP_ASSIGN_OR_RETURN(const std::vector<Listed> listed, run.List());
+  // Another job's commit is listed before it is durable, and must not stand in for ours until then.
+  TP_RETURN_IF_ERROR(run.storage().SyncDirectory(run.Path("")));
+  TP_ASSIGN_OR_RETURN(const std::vector<const Listed*> expired, FindExpired(listed, retention));
+  absl::Status status;
+  for (const Listed* checkpoint : expired) {
+    const absl::Status unlisted = Unlist(run, *checkpoint, Removal::kPrune);
+    // What is in use goes after a later save, and another process may be pruning too.
+    if (!absl::IsAborted(unlisted) && !absl::IsNotFound(unlisted)) status.Update(unlisted);
+  }
   return status;
 }
 
-absl::Status Attempt::Settle(absl::Status status, absl::FunctionRef<absl::Status()> undo) {
-  if (status.ok()) return status;
-  const absl::Status undone = undo();
-  // Until the run's folder is synced, a power cut may bring back either folder under the name, so
-  // neither may lose a file. ClearDeadAttempts syncs before it clears.
-  may_discard_ = undone.ok() && storage_.SyncDirectory(run_.Path("")).ok();
-  if (undone.ok()) return status;
-  return OutcomeUnknownError(
-      absl::StrCat("checkpoint ", Quote(name_),
-                   " is listed but may not survive a power cut: ", status.message()));
+absl::Status ClearDeadAttempts(const Catalogue& run) {
+  return (HasObjects(run) ? objects::ClearDead : folder::ClearDead)(run);
 }
 
-absl::Status ClearDeadAttempts(const Catalogue& run) {
-  Storage& storage = run.storage();
-  std::set<std::string> ids;
-  for (const std::string_view folder : {kStagingFolder, kLeaseFolder}) {
-    TP_ASSIGN_OR_RETURN(const auto names, storage.List(run.Path(folder)));
-    ids.insert(names.begin(), names.end());
-  }
-  bool any_live = false;
+absl::Status EmptyTrash(const Catalogue& run) {
+  if (HasObjects(run)) return absl::OkStatus();
+  TP_ASSIGN_OR_RETURN(const auto names, run.storage().List(run.Path(kTrashFolder)));
+  if (names.empty()) return absl::OkStatus();
+  // Otherwise a power cut could put a folder back where it came from, with some of its files.
+  TP_RETURN_IF_ERROR(run.storage().SyncDirectory(run.Path(kTrashFolder)));
   absl::Status status;
-  for (const std::string& id : ids) {
-    TP_ASSIGN_OR_RETURN(const bool live, storage.IsLeased(run.Path(kLeaseFolder, id)));
-    any_live |= live;
-    if (live) continue;
-    // It may hold a checkpoint whose replacement or deletion is not durable yet.
-    TP_RETURN_IF_ERROR(storage.SyncDirectory(run.Path("")));
-    status.Update(run.Discard(run.Path(kStagingFolder, id)));
-    status.Update(storage.Remove(run.Path(kLeaseFolder, id)));
+  for (const std::string& name : names) {
+    status.Update(run.storage().Remove(run.Path(kTrashFolder, name)));
   }
-  // A live attempt may be in the middle of an overwrite.
-  if (!any_live) {
-    TP_ASSIGN_OR_RETURN(const auto names, storage.List(run.Path(kReplacedFolder)));
-    for (const std::string& name : names) status.Update(ResolveReplaced(run, name));
-  }
-  status.Update(run.EmptyTrash());
   return status;
 }
 

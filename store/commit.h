@@ -1,71 +1,79 @@
 #ifndef TIEPOINT_STORE_COMMIT_H_
 #define TIEPOINT_STORE_COMMIT_H_
 
-#include <cstdint>
 #include <memory>
-#include <set>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
+#include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "store/catalogue.h"
 #include "store/contents.h"
+#include "store/file_plan.h"
 #include "store/storage.h"
 #include "tiepoint/v1/common.pb.h"
 
 namespace tiepoint {
 
-// One try at a save: a staging folder that either becomes the checkpoint or is discarded. The
-// protocol is at the top of commit.cc. Use it from one thread.
+// Everything that changes a run. The protocols are at the tops of folder_commit.cc and
+// object_commit.cc. Any number of threads and processes may change one run at the same time.
+
+// One try at a save: files that either become the checkpoint or are discarded, which the destructor
+// does. The caller should then empty the trash. Use it from one thread.
 class Attempt {
  public:
-  // Makes a staging folder with these subfolders. kAlreadyExists if the name is taken and may not
-  // be overwritten.
-  static absl::StatusOr<std::unique_ptr<Attempt>> Begin(Catalogue run, std::string name,
-                                                        bool overwrite,
-                                                        std::set<std::string> folders);
+  // Begins the planned files. kAlreadyExists if the name is taken and may not be overwritten.
+  static absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
+                                                        bool overwrite, const FilePlan& plan);
 
   Attempt(const Attempt&) = delete;
   Attempt& operator=(const Attempt&) = delete;
-  // Moves what is left in staging into the trash, which the caller should then empty.
-  ~Attempt();
+  virtual ~Attempt() = default;
 
   // Also the id of the checkpoint.
   const std::string& id() const { return id_; }
-  // Where the planned files are to be written and finished before Commit.
-  const std::string& staging() const { return staging_; }
+  // They match the plan's, and are to be written and finished before Commit.
+  const std::vector<SharedFile>& files() const { return files_; }
 
   // Returns once the checkpoint is durable. After a failure it is not listed, and what it was to
   // replace still is, unless the kind is ErrorKind::kOutcomeUnknown. Call it once.
-  absl::StatusOr<v1::Checkpoint> Commit(Contents contents);
+  virtual absl::StatusOr<v1::Checkpoint> Commit(Contents contents) = 0;
 
- private:
-  Attempt(Catalogue run, std::string name, bool overwrite, std::set<std::string> folders);
+ protected:
+  Attempt(Catalogue run, std::string name);
 
-  // Whether there is a checkpoint to replace.
-  absl::StatusOr<bool> CheckTarget() const;
-  absl::StatusOr<int64_t> ClaimSequence() const;
-  absl::Status Publish();
-  absl::Status Replace();
-  absl::Status Settle(absl::Status status, absl::FunctionRef<absl::Status()> undo);
+  // Claims a sequence number, completes the manifest and returns its text.
+  absl::StatusOr<std::string> Stamp(v1::Manifest& manifest) const;
+  v1::Checkpoint Summarise(v1::Manifest manifest) const;
+  absl::Status NameTaken(std::string_view advice) const;
 
   const Catalogue run_;
   Storage& storage_;
   const std::string name_;
-  const bool overwrite_;
-  const std::set<std::string> folders_;
   const std::string id_;
-  const std::string staging_;
-  std::unique_ptr<Lease> lease_;
-  bool may_discard_ = true;
+  std::vector<SharedFile> files_;
 };
 
-// Moves the staging folders of dead attempts into the trash, and empties it. Also finishes or
-// undoes an overwrite that was interrupted. Live attempts, of any process, are left alone.
+// Makes sure that an attempt can no longer be committed. Returns its checkpoint, now durable, if it
+// has been.
+absl::StatusOr<std::optional<v1::Checkpoint>> Recall(const Catalogue& run, std::string_view name,
+                                                     std::string_view attempt);
+
+absl::Status SetPinned(const Catalogue& run, std::string_view name, bool pinned);
+
+// kFailedPrecondition if it is pinned.
+absl::Status Delete(const Catalogue& run, std::string_view name);
+
+// Unlists what `retention` does not keep, unless it is being read. Files that somebody else has put
+// into a checkpoint stay where they are. The caller should then empty the trash.
+absl::Status Prune(const Catalogue& run, const v1::Retention& retention);
+
+// Undoes or finishes what dead processes left half done. Live ones are left alone.
 absl::Status ClearDeadAttempts(const Catalogue& run);
+
+absl::Status EmptyTrash(const Catalogue& run);
 
 }  // namespace tiepoint
 

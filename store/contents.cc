@@ -102,6 +102,7 @@ absl::StatusOr<Contents> Contents::Of(const MergePlan& merge, const FilePlan& fi
 
   std::string& blocks = contents.side_files[std::string(kBlocksFile)];
   for (size_t f = 0; f < files.files.size(); ++f) {
+    contents.receipts.push_back(written[f].receipts);
     int64_t left = files.files[f].size;
     uint64_t checksum = 0;
     for (const uint64_t& block : written[f].blocks) {

@@ -18,6 +18,7 @@ namespace tiepoint {
 struct WrittenFile {
   std::vector<uint64_t> blocks;
   std::vector<uint64_t> placements;
+  std::vector<std::string> receipts;  // by window
 };
 
 // All of a checkpoint that does not come from the ranks' memory.
@@ -29,7 +30,8 @@ struct Contents {
                                      v1::Value values);
 
   v1::Manifest manifest;
-  std::map<std::string, std::string> side_files;  // by path
+  std::map<std::string, std::string> side_files;   // by path
+  std::vector<std::vector<std::string>> receipts;  // by planned file
 };
 
 // The checksum of each of merge.tensors(). A mismatch error if one was stored under two names and

@@ -114,28 +114,36 @@ class FolderWritableFile : public WritableFile {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ReadableFile>> OpenFolderFile(std::string path, Caching caching) {
+absl::StatusOr<std::unique_ptr<ReadableFile>> OpenFolderFile(const Place& place, Caching caching) {
   // O_NONBLOCK, so that a FIFO in a file's place cannot hang us. Regular files ignore it.
-  Descriptor fd(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  if (!fd.valid()) return StorageError(errno == ENOTDIR ? ENOENT : errno, "open", path);
+  Descriptor fd = place.Open(O_RDONLY | O_NONBLOCK);
+  if (!fd.valid() && errno == ENOTDIR) errno = ENOENT;
+  if (!fd.valid()) return place.Failed("open");
   struct stat status{};
-  if (fstat(fd.get(), &status) != 0) return StorageError(errno, "examine", path);
+  if (fstat(fd.get(), &status) != 0) return place.Failed("examine");
   if (!S_ISREG(status.st_mode)) {
-    return absl::DataLossError(absl::StrCat(Quote(path), " is not a regular file"));
+    return absl::DataLossError(absl::StrCat(Quote(place.shown()), " is not a regular file"));
   }
-  return std::make_unique<FolderReadableFile>(std::move(path), std::move(fd), status.st_size,
+  return std::make_unique<FolderReadableFile>(place.shown(), std::move(fd), status.st_size,
                                               caching);
 }
 
-absl::StatusOr<std::unique_ptr<WritableFile>> CreateFolderFile(std::string path, int64_t size) {
-  Descriptor fd(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  if (!fd.valid()) return StorageError(errno, "create", path);
+absl::StatusOr<std::unique_ptr<WritableFile>> CreateFolderFile(const Place& place, int64_t size) {
+  Descriptor fd = place.Open(O_WRONLY | O_CREAT | O_EXCL);
+  if (!fd.valid()) return place.Failed("create");
   // With the space set aside, a full disk shows at once and direct writes run side by side.
   if (size >= kSmallestDirect && TEMP_FAILURE_RETRY(fallocate(fd.get(), 0, 0, size)) != 0 &&
       errno != EOPNOTSUPP && errno != ENOSYS && errno != EINVAL) {
-    return StorageError(errno, absl::StrCat("reserve ", FormatBytes(size), " for"), path);
+    const int error = errno;
+    return StorageError(error, absl::StrCat("reserve ", FormatBytes(size), " for"), place.shown());
   }
-  return std::make_unique<FolderWritableFile>(std::move(path), std::move(fd), size);
+  return std::make_unique<FolderWritableFile>(place.shown(), std::move(fd), size);
+}
+
+absl::StatusOr<std::unique_ptr<WritableFile>> ReopenFolderFile(const Place& place, int64_t size) {
+  Descriptor fd = place.Open(O_WRONLY | O_NONBLOCK);
+  if (!fd.valid()) return place.Failed("open");
+  return std::make_unique<FolderWritableFile>(place.shown(), std::move(fd), size);
 }
 
 }  // namespace tiepoint

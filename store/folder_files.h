@@ -3,17 +3,18 @@
 
 #include <cstdint>
 #include <memory>
-#include <string>
 
 #include "absl/status/statusor.h"
+#include "store/folder_place.h"
 #include "store/storage.h"
 
 namespace tiepoint {
 
-// The files of a folder storage, by absolute path. They move aligned stretches with direct I/O
-// where the file system offers it, and all else through the page cache.
-absl::StatusOr<std::unique_ptr<ReadableFile>> OpenFolderFile(std::string path, Caching caching);
-absl::StatusOr<std::unique_ptr<WritableFile>> CreateFolderFile(std::string path, int64_t size);
+// The files of a folder storage. Aligned reads and writes go past the page cache where the file
+// system allows that, and the rest go through it.
+absl::StatusOr<std::unique_ptr<ReadableFile>> OpenFolderFile(const Place& place, Caching caching);
+absl::StatusOr<std::unique_ptr<WritableFile>> CreateFolderFile(const Place& place, int64_t size);
+absl::StatusOr<std::unique_ptr<WritableFile>> ReopenFolderFile(const Place& place, int64_t size);
 
 }  // namespace tiepoint
 

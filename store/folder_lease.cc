@@ -25,8 +25,8 @@ constexpr absl::Duration kExpiry = absl::Minutes(10);
 
 class FolderLease : public Lease {
  public:
-  FolderLease(std::string path, Descriptor fd)
-      : path_(std::move(path)), fd_(std::move(fd)), renewer_([this] {
+  FolderLease(Place place, Descriptor fd)
+      : place_(std::move(place)), fd_(std::move(fd)), renewer_([this] {
           while (!released_.WaitForNotificationWithTimeout(kRenewal)) futimens(fd_.get(), nullptr);
         }) {}
 
@@ -34,11 +34,11 @@ class FolderLease : public Lease {
     released_.Notify();
     renewer_.join();
     fd_.Close();
-    unlink(path_.c_str());
+    place_.With(unlink);
   }
 
  private:
-  std::string path_;
+  Place place_;
   Descriptor fd_;
   absl::Notification released_;
   std::thread renewer_;
@@ -46,22 +46,22 @@ class FolderLease : public Lease {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Lease>> TakeFolderLease(std::string path) {
-  Descriptor fd(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  if (!fd.valid()) return StorageError(errno, "create", path);
+absl::StatusOr<std::unique_ptr<Lease>> TakeFolderLease(Place place) {
+  Descriptor fd = place.Open(O_WRONLY | O_CREAT | O_EXCL);
+  if (!fd.valid()) return place.Failed("create");
   // The id goes in only once the lock is held. Without either, the lease goes by its time alone.
   if (flock(fd.get(), LOCK_EX | LOCK_NB) == 0) {
     const std::string id = BootId();
     [[maybe_unused]] const ssize_t written = write(fd.get(), id.data(), id.size());
   }
-  return std::make_unique<FolderLease>(std::move(path), std::move(fd));
+  return std::make_unique<FolderLease>(std::move(place), std::move(fd));
 }
 
-absl::StatusOr<bool> IsFolderLeaseLive(const std::string& path) {
-  const Descriptor fd(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+absl::StatusOr<bool> IsFolderLeaseLive(const Place& place) {
+  const Descriptor fd = place.Open(O_RDONLY | O_NONBLOCK);
   if (!fd.valid() && errno == ENOENT) return false;
   struct stat status{};
-  if (!fd.valid() || fstat(fd.get(), &status) != 0) return StorageError(errno, "examine", path);
+  if (!fd.valid() || fstat(fd.get(), &status) != 0) return place.Failed("examine");
   if (absl::Now() - absl::TimeFromTimespec(status.st_mtim) > kExpiry) return false;
   std::string id(64, '\0');
   const ssize_t length = read(fd.get(), id.data(), id.size());

@@ -2,22 +2,22 @@
 #define TIEPOINT_STORE_FOLDER_LEASE_H_
 
 #include <memory>
-#include <string>
 
 #include "absl/status/statusor.h"
+#include "store/folder_place.h"
 #include "store/storage.h"
 
 namespace tiepoint {
 
-// The leases of a folder storage, by absolute path.
+// The leases of a folder storage.
 //
 // A lease is a file whose holder renews its mtime, and it expires ten minutes after the last
 // renewal. Waiting that long would keep a dead attempt's gigabytes on the disk while the restarted
 // job needs the room. So the holder also locks the file and writes its kernel's boot id into it:
 // under that same kernel, a free lock proves that it is dead. Locks are not trusted across hosts,
 // as cluster file systems are often mounted with local ones.
-absl::StatusOr<std::unique_ptr<Lease>> TakeFolderLease(std::string path);
-absl::StatusOr<bool> IsFolderLeaseLive(const std::string& path);
+absl::StatusOr<std::unique_ptr<Lease>> TakeFolderLease(Place place);
+absl::StatusOr<bool> IsFolderLeaseLive(const Place& place);
 
 }  // namespace tiepoint
 

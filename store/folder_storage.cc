@@ -33,123 +33,145 @@ bool RenameFlagRefused(int error) {
   return error == EINVAL || error == ENOSYS || error == EOPNOTSUPP;
 }
 
-absl::Status Sync(const std::string& directory) {
-  const Descriptor fd(open(directory.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!fd.valid()) return StorageError(errno, "open", directory);
+absl::Status Sync(const Place& directory) {
+  const Descriptor fd = directory.Open(O_RDONLY | O_DIRECTORY);
+  if (!fd.valid()) return directory.Failed("open");
   // EINVAL: this file system has no such call, and keeps its directories by its own means.
-  if (fsync(fd.get()) != 0 && errno != EINVAL) return StorageError(errno, "sync", directory);
+  if (fsync(fd.get()) != 0 && errno != EINVAL) return directory.Failed("sync");
   return absl::OkStatus();
 }
 
-absl::Status MakeDurably(const fs::path& directory) {
-  std::error_code ignored;
-  if (fs::is_directory(directory, ignored)) return absl::OkStatus();
-  TP_RETURN_IF_ERROR(MakeDurably(directory.parent_path()));
-  if (mkdir(directory.c_str(), 0777) != 0) {
-    const int error = errno == EEXIST ? ENOTDIR : errno;
-    if (!fs::is_directory(directory, ignored)) {
-      return StorageError(error, "make the folder", directory.native());
-    }
-  }
-  return Sync(directory.parent_path());
+int Mkdir(const char* path) { return mkdir(path, 0777); }
+
+int RenameWith(const Place& from, const Place& to, unsigned flags) {
+  return from.With([&](const char* source) {
+    return to.With(
+        [&](const char* target) { return renameat2(AT_FDCWD, source, AT_FDCWD, target, flags); });
+  });
 }
 
 class FolderStorage : public Storage {
  public:
-  explicit FolderStorage(std::string root) : root_(std::move(root)) {}
+  FolderStorage(std::string root, Links links) : root_(std::move(root)), links_(links) {}
 
   std::string Locate(std::string_view path) const override { return JoinPath(root_, path); }
 
   absl::StatusOr<bool> Exists(std::string_view path) override {
-    const std::string full = Locate(path);
+    const Place place = At(path);
     struct stat status{};
-    if (lstat(full.c_str(), &status) == 0) return true;
-    if (errno == ENOENT || errno == ENOTDIR) return false;
-    return StorageError(errno, "examine", full);
+    if (place.With([&](const char* real) { return lstat(real, &status); }) == 0) return true;
+    if (errno == ENOENT || errno == ENOTDIR || errno == ELOOP) return false;
+    return place.Failed("examine");
   }
 
   absl::StatusOr<std::vector<std::string>> List(std::string_view directory) override {
+    const Place place = At(directory);
+    const Descriptor fd = place.Open(O_PATH | O_DIRECTORY);
+    if (!fd.valid() && errno != ENOENT) return place.Failed("list");
     std::vector<std::string> names;
+    if (!fd.valid()) return names;
     std::error_code error;
-    for (fs::directory_iterator entry(Locate(directory), error), end; !error && entry != end;
-         entry.increment(error)) {
+    for (fs::directory_iterator entry(absl::StrCat("/proc/self/fd/", fd.get()), error), end;
+         !error && entry != end; entry.increment(error)) {
       names.push_back(entry->path().filename());
     }
-    if (error && error.value() != ENOENT)
-      return StorageError(error.value(), "list", Locate(directory));
+    if (error && error.value() != ENOENT) return StorageError(error.value(), "list", place.shown());
     std::ranges::sort(names);
     return names;
   }
 
   absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view path,
                                                      Caching caching) override {
-    return OpenFolderFile(Locate(path), caching);
+    return OpenFolderFile(At(path), caching);
   }
 
   absl::StatusOr<std::unique_ptr<WritableFile>> Create(std::string_view path,
                                                        int64_t size) override {
-    return CreateFolderFile(Locate(path), size);
+    return CreateFolderFile(At(path), size);
+  }
+
+  absl::StatusOr<std::unique_ptr<WritableFile>> Reopen(const SharedFile& file,
+                                                       int64_t /*window_size*/) override {
+    return ReopenFolderFile(At(file.path), file.size);
   }
 
   absl::Status MakeDirectories(std::string_view directory) override {
-    return MakeDurably(Locate(directory));
+    const Place place = At(directory);
+    if (place.Open(O_PATH | O_DIRECTORY).valid()) return absl::OkStatus();
+    if (errno != ENOENT) return place.Failed("make the folder");
+    if (directory.empty()) {
+      const fs::path root = root_;
+      return FolderStorage(root.parent_path(), Links::kFollow)
+          .MakeDirectories(root.filename().native());
+    }
+    const std::string parent = fs::path(directory).parent_path();
+    TP_RETURN_IF_ERROR(MakeDirectories(parent));
+    const absl::Status made = MakeDirectory(directory);
+    if (!absl::IsAlreadyExists(made)) TP_RETURN_IF_ERROR(made);
+    const absl::Status synced = SyncDirectory(parent);
+    // The next caller would take it for durable.
+    if (!synced.ok() && made.ok()) At(directory).With(rmdir);
+    return synced;
   }
 
   absl::Status MakeDirectory(std::string_view directory) override {
-    const std::string full = Locate(directory);
-    if (mkdir(full.c_str(), 0777) != 0) return StorageError(errno, "make the folder", full);
-    return absl::OkStatus();
+    const Place place = At(directory);
+    return place.With(Mkdir) == 0 ? absl::OkStatus() : place.Failed("make the folder");
   }
 
-  absl::Status SyncDirectory(std::string_view directory) override {
-    return Sync(Locate(directory));
-  }
+  absl::Status SyncDirectory(std::string_view directory) override { return Sync(At(directory)); }
 
   absl::Status Rename(std::string_view from, std::string_view to) override {
-    const std::string source = Locate(from);
-    const std::string target = Locate(to);
-    int result = renameat2(AT_FDCWD, source.c_str(), AT_FDCWD, target.c_str(), RENAME_NOREPLACE);
+    const Place source = At(from);
+    const Place target = At(to);
+    int result = RenameWith(source, target, RENAME_NOREPLACE);
     // A plain rename of a directory can replace only an empty one, so it loses nothing either.
-    if (result != 0 && RenameFlagRefused(errno)) result = rename(source.c_str(), target.c_str());
+    if (result != 0 && RenameFlagRefused(errno)) result = RenameWith(source, target, 0);
     if (result == 0) return absl::OkStatus();
     const int error = errno == ENOTEMPTY || errno == ENOTDIR ? EEXIST : errno;
-    return StorageError(error, absl::StrCat("rename ", Quote(source), " to"), target);
+    return StorageError(error, absl::StrCat("rename ", Quote(source.shown()), " to"),
+                        target.shown());
   }
 
   absl::Status Exchange(std::string_view a, std::string_view b) override {
-    const std::string first = Locate(a);
-    const std::string second = Locate(b);
-    if (renameat2(AT_FDCWD, first.c_str(), AT_FDCWD, second.c_str(), RENAME_EXCHANGE) == 0) {
-      return absl::OkStatus();
-    }
+    const Place first = At(a);
+    const Place second = At(b);
+    if (RenameWith(first, second, RENAME_EXCHANGE) == 0) return absl::OkStatus();
     const int error = RenameFlagRefused(errno) ? ENOSYS : errno;
-    return StorageError(error, absl::StrCat("exchange ", Quote(first), " with"), second);
+    return StorageError(error, absl::StrCat("exchange ", Quote(first.shown()), " with"),
+                        second.shown());
   }
 
   absl::Status Remove(std::string_view path) override {
-    std::error_code error;
-    fs::remove_all(Locate(path), error);
+    const Place place = At(path);
+    const int result = place.With([](const char* real) {
+      std::error_code error;
+      fs::remove_all(real, error);
+      errno = error.value();
+      return error ? -1 : 0;
+    });
     // ENOENT: someone else is removing it as well.
-    if (error && error.value() != ENOENT)
-      return StorageError(error.value(), "remove", Locate(path));
-    return absl::OkStatus();
+    return result == 0 || errno == ENOENT ? absl::OkStatus() : place.Failed("remove");
   }
 
   absl::StatusOr<std::unique_ptr<Lease>> TakeLease(std::string_view path) override {
-    return TakeFolderLease(Locate(path));
+    return TakeFolderLease(At(path));
   }
 
   absl::StatusOr<bool> IsLeased(std::string_view path) override {
-    return IsFolderLeaseLive(Locate(path));
+    return IsFolderLeaseLive(At(path));
   }
 
  private:
+  Place At(std::string_view path) const { return {root_, path, links_}; }
+
   std::string root_;
+  Links links_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Storage>> OpenFolderStorage(std::string_view root) {
+absl::StatusOr<std::shared_ptr<Storage>> OpenFolderStorage(std::string_view root, Links links) {
   if (root.empty() || root.find('\0') != std::string_view::npos) {
     return absl::InvalidArgumentError(absl::StrCat(Quote(root), " is not the name of a folder"));
   }
@@ -161,7 +183,7 @@ absl::StatusOr<std::shared_ptr<Storage>> OpenFolderStorage(std::string_view root
   if (fs::exists(path, error) && !fs::is_directory(path, error)) {
     return StorageError(ENOTDIR, "use", root);
   }
-  return std::make_shared<FolderStorage>(path);
+  return std::make_shared<FolderStorage>(path, links);
 }
 
 }  // namespace tiepoint

@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "shard/checksum.h"
 #include "shard/text.h"
 
 namespace tiepoint {
@@ -67,6 +68,8 @@ bool LooksLikeTensorFile(std::string_view stem, std::string_view name) {
   return name == TensorFileName(stem, 1, 1) || name == IndexFileName(stem) ||
          (name.starts_with(absl::StrCat(stem, "-")) && name.ends_with(".safetensors"));
 }
+
+std::string FingerprintOf(std::string_view id) { return FormatChecksum(Checksum(id)); }
 
 std::string RandomId() {
   std::string bytes(16, '\0');

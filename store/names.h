@@ -25,8 +25,15 @@ inline constexpr std::string_view kStagingFolder = ".tiepoint/staging";    // by
 inline constexpr std::string_view kLeaseFolder = ".tiepoint/leases";       // by attempt id
 inline constexpr std::string_view kTrashFolder = ".tiepoint/trash";        // by a random id
 inline constexpr std::string_view kReplacedFolder = ".tiepoint/replaced";  // by checkpoint name
-inline constexpr std::string_view kPinFolder = ".tiepoint/pins";           // by checkpoint name
-inline constexpr std::string_view kClaimFolder = ".tiepoint/claims";       // by sequence number
+inline constexpr std::string_view kLeavingFolder = ".tiepoint/leaving";  // by lease and checkpoint
+inline constexpr std::string_view kReaderFolder =
+    ".tiepoint/readers";                                            // by checkpoint, then at random
+inline constexpr std::string_view kNameFolder = ".tiepoint/names";  // by checkpoint name
+inline constexpr std::string_view kPinFolder = ".tiepoint/pins";    // by checkpoint name
+inline constexpr std::string_view kClaimFolder = ".tiepoint/claims";  // by sequence number
+
+// Within a root.
+inline constexpr std::string_view kProbeFolder = ".tiepoint/probes";  // by a random id
 
 // Checks the name of a run, checkpoint or part, or a file stem; `what` says which in the error.
 // It must be one visible path component of printable UTF-8, and not "latest".
@@ -48,6 +55,9 @@ bool LooksLikeTensorFile(std::string_view stem, std::string_view name);
 
 // 128 bits from the kernel's random source, as hex digits. Fit to be a secret.
 std::string RandomId();
+
+// Stands for a manifest's id, which may be any text, in a file's name.
+std::string FingerprintOf(std::string_view id);
 
 }  // namespace tiepoint
 

@@ -1,6 +1,7 @@
 #include "store/posix.h"
 
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -11,6 +12,7 @@
 #include <string_view>
 #include <utility>
 
+#include "absl/base/no_destructor.h"
 #include "absl/strings/str_cat.h"
 #include "shard/errors.h"
 #include "shard/text.h"
@@ -27,6 +29,20 @@ std::string BootId() {
   std::string id;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
   return id;
+}
+
+const std::string& HostId() {
+  static const absl::NoDestructor<std::string> id([] {
+    struct stat network{};
+    stat("/proc/self/ns/net", &network);
+    return absl::StrCat(BootId(), "-", network.st_ino);
+  }());
+  return *id;
+}
+
+SocketAddress::SocketAddress(std::string_view abstract_name) {
+  const size_t copied = abstract_name.copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
+  size = offsetof(sockaddr_un, sun_path) + 1 + copied;
 }
 
 bool Descriptor::Close() { return fd_ < 0 || close(std::exchange(fd_, -1)) == 0; }

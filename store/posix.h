@@ -1,6 +1,9 @@
 #ifndef TIEPOINT_STORE_POSIX_H_
 #define TIEPOINT_STORE_POSIX_H_
 
+#include <sys/socket.h>
+#include <sys/un.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -18,6 +21,20 @@ absl::Status StorageError(int error_number, std::string_view verb, std::string_v
 
 // Tells the running kernel from any other, on this host or another.
 std::string BootId();
+
+// Equal for processes under one kernel and in one network namespace.
+const std::string& HostId();
+
+// The address of an abstract Unix socket, which has no file and goes with its last descriptor.
+struct SocketAddress {
+  SocketAddress() = default;
+  explicit SocketAddress(std::string_view abstract_name);
+
+  sockaddr* get() { return reinterpret_cast<sockaddr*>(&address); }
+
+  sockaddr_un address{.sun_family = AF_UNIX};
+  socklen_t size = sizeof(address);
+};
 
 // Owns a file descriptor, or none.
 class Descriptor {

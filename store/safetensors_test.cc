@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "store/folder_files.h"
+#include "store/folder_storage.h"
 #include "tests/support/testing.h"
 
 namespace tiepoint::testing {
@@ -12,7 +12,8 @@ namespace {
 absl::StatusOr<SafetensorsHeader> Read(const std::string& bytes) {
   const TempFolder folder;
   WriteBytes(folder / "file", bytes);
-  return ReadSafetensorsHeader(*Must(OpenFolderFile(folder / "file", Caching::kCached)));
+  return ReadSafetensorsHeader(
+      *Must(Must(OpenFolderStorage(folder.path()))->Open("file", Caching::kCached)));
 }
 
 std::string FileOf(const std::string& json, int data_bytes) {

@@ -37,7 +37,19 @@ class WritableFile {
   virtual absl::Status WriteAt(int64_t offset, std::span<const std::byte> bytes) = 0;
   // Makes the contents durable, though not yet the name, and closes the file.
   virtual absl::Status Finish() = 0;
+
+  // What an object store wants to be shown, at the commit, for the window written at `offset`.
+  virtual std::string Receipt(int64_t /*offset*/) const { return ""; }
 };
+
+// A file that an attempt has begun, for writers in any process to fill.
+struct SharedFile {
+  std::string path;
+  int64_t size = 0;
+  std::string upload;  // in an object store
+};
+
+class Bucket;
 
 // A sign of life that others can see. It is renewed for as long as the object exists.
 class Lease {
@@ -66,6 +78,13 @@ class Storage {
   // Exclusive: of several callers with one path, one succeeds.
   virtual absl::StatusOr<std::unique_ptr<WritableFile>> Create(std::string_view path,
                                                                int64_t size) = 0;
+  // Creates an empty file, exclusively and not durably.
+  virtual absl::Status Mark(std::string_view path) { return Create(path, 0).status(); }
+
+  // For writing whole windows of `window_size`. Finish makes just this writer's bytes durable.
+  virtual absl::StatusOr<std::unique_ptr<WritableFile>> Reopen(const SharedFile& file,
+                                                               int64_t window_size) = 0;
+
   // Makes the directory and any missing parents, durably. It may exist already.
   virtual absl::Status MakeDirectories(std::string_view directory) = 0;
   // Makes one directory in a parent that exists, not durably.
@@ -83,6 +102,10 @@ class Storage {
   virtual absl::StatusOr<std::unique_ptr<Lease>> TakeLease(std::string_view path) = 0;
   // False if the lease is absent or has expired, or if its holder is known to be dead.
   virtual absl::StatusOr<bool> IsLeased(std::string_view path) = 0;
+
+  // What lies beneath, if this is an object store. It has no directories: making and syncing one
+  // does nothing, and renaming is not offered.
+  virtual Bucket* bucket() { return nullptr; }
 };
 
 // Creates, writes and finishes a file.

@@ -1,13 +1,19 @@
-// What every Storage must do, on a disk's file system and on tmpfs.
+// What every Storage must do: on a disk's file system, on tmpfs, and in the bucket that
+// TIEPOINT_TEST_S3 names, if it is set.
 
 #include "store/storage.h"
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
+#include <cstdlib>
 #include <filesystem>
 #include <string>
+#include <vector>
 
-#include "store/folder_storage.h"
+#include "store/names.h"
+#include "store/open_storage.h"
+#include "store/parallel.h"
 #include "store/posix.h"
 #include "tests/support/testing.h"
 
@@ -21,9 +27,52 @@ class StorageTest : public ::testing::TestWithParam<std::string> {
  protected:
   StorageTest() { EXPECT_OK(storage_->MakeDirectories("")); }
 
-  const TempFolder folder_{GetParam()};
-  const std::shared_ptr<Storage> storage_ = Must(OpenFolderStorage(folder_ / "not/yet/"));
+  const bool in_bucket_ = GetParam().starts_with(kS3Scheme);
+  const TempFolder folder_{in_bucket_ ? ::testing::TempDir() : GetParam()};
+  // Links are refused in one of the folders, which takes other system calls.
+  const std::shared_ptr<Storage> storage_ =
+      Must(OpenStorage(in_bucket_ ? JoinPath(GetParam(), RandomId()) : folder_ / "not/yet/",
+                       GetParam() == "/dev/shm" ? Links::kRefuse : Links::kFollow));
 };
+
+// What only folders do.
+using FolderTest = StorageTest;
+
+TEST_P(StorageTest, CreatingIsExclusive) {
+  ASSERT_OK(WriteFile(*storage_, "a", "first"));
+  EXPECT_THAT(WriteFile(*storage_, "a", "second"), Fails(Code::kAlreadyExists));
+  EXPECT_EQ(Must(ReadAll(*Must(storage_->Open("a", Caching::kCached)), 5)), "first");
+  std::atomic<int> winners = 0;
+  EXPECT_OK(ParallelFor(8, 8, [&](size_t, int) {
+    winners += storage_->Mark("contested").ok() ? 1 : 0;
+    return absl::OkStatus();
+  }));
+  EXPECT_EQ(winners, 1);
+}
+
+TEST_P(StorageTest, AnyNameIsListedFoundAndRemovedAsItIs) {
+  const std::vector<std::string> names = {"a", "a b+c", "a%2Fb", "a&<b>", "a-b", "a?x=1#y", "é"};
+  for (const std::string& name : names) {
+    ASSERT_OK(storage_->MakeDirectories(JoinPath("top", name)));
+    ASSERT_OK(WriteFile(*storage_, "top/" + name + "/" + name, name));
+  }
+  EXPECT_EQ(Must(storage_->List("top")), names);
+  for (const std::string& name : names) {
+    EXPECT_EQ(
+        Must(ReadAll(*Must(storage_->Open("top/" + name + "/" + name, Caching::kCached)), 99)),
+        name);
+    EXPECT_TRUE(Must(storage_->Exists("top/" + name)));
+    ASSERT_OK(storage_->Remove("top/" + name));
+    EXPECT_FALSE(Must(storage_->Exists("top/" + name)));
+  }
+  EXPECT_THAT(Must(storage_->List("top")), ElementsAre());
+  EXPECT_THAT(storage_->Open("top/a/a", Caching::kCached), Fails(Code::kNotFound, "top/a/a"));
+}
+
+TEST_P(StorageTest, AListingOfMoreThanAPageIsWhole) {
+  ASSERT_OK(ParallelFor(1100, 8, [&](size_t i, int) { return storage_->Mark(std::to_string(i)); }));
+  EXPECT_EQ(Must(storage_->List("")).size(), 1100);
+}
 
 TEST_P(StorageTest, WindowsMayComeInAnyOrderAndEndAnywhere) {
   constexpr int64_t kWindow = 128 << 10;
@@ -44,7 +93,7 @@ TEST_P(StorageTest, WindowsMayComeInAnyOrderAndEndAnywhere) {
   }
 }
 
-TEST_P(StorageTest, CreatingAndRenamingNeverReplace) {
+TEST_P(FolderTest, CreatingAndRenamingNeverReplace) {
   for (const std::string name : {"a", "b"}) {
     ASSERT_OK(storage_->MakeDirectory(name));
     ASSERT_OK(WriteFile(*storage_, name + "/from-" + name, ""));
@@ -59,7 +108,7 @@ TEST_P(StorageTest, CreatingAndRenamingNeverReplace) {
   EXPECT_THAT(storage_->Open("a/from-a", Caching::kCached), Fails(ErrorKind::kStorage, "a/from-a"));
 }
 
-TEST_P(StorageTest, RemovingFollowsNoLink) {
+TEST_P(FolderTest, RemovingFollowsNoLink) {
   WriteBytes(folder_ / "outside/precious", "x");
   ASSERT_OK(storage_->MakeDirectory("a"));
   std::filesystem::create_directory_symlink(folder_ / "outside", storage_->Locate("a/link"));
@@ -76,7 +125,7 @@ TEST_P(StorageTest, ALeaseLivesWhileItIsHeld) {
   EXPECT_FALSE(Must(storage_->IsLeased("lease")));
 }
 
-TEST_P(StorageTest, ALeaseFromAnotherHostLivesUntilItExpires) {
+TEST_P(FolderTest, ALeaseFromAnotherHostLivesUntilItExpires) {
   const std::string path = storage_->Locate("lease");
   WriteBytes(path, BootId());
   EXPECT_FALSE(Must(storage_->IsLeased("lease")));
@@ -87,7 +136,15 @@ TEST_P(StorageTest, ALeaseFromAnotherHostLivesUntilItExpires) {
   EXPECT_FALSE(Must(storage_->IsLeased("lease")));
 }
 
-INSTANTIATE_TEST_SUITE_P(Folders, StorageTest, ::testing::Values(::testing::TempDir(), "/dev/shm"));
+std::vector<std::string> Roots(bool with_bucket) {
+  std::vector<std::string> roots = {::testing::TempDir(), "/dev/shm"};
+  if (const char* bucket = std::getenv("TIEPOINT_TEST_S3"); bucket != nullptr && with_bucket)
+    roots.emplace_back(bucket);
+  return roots;
+}
+
+INSTANTIATE_TEST_SUITE_P(Roots, StorageTest, ::testing::ValuesIn(Roots(/*with_bucket=*/true)));
+INSTANTIATE_TEST_SUITE_P(Roots, FolderTest, ::testing::ValuesIn(Roots(/*with_bucket=*/false)));
 
 }  // namespace
 }  // namespace tiepoint::testing

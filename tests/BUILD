@@ -8,11 +8,17 @@ gtest(
         "format_test.cc",
         "geometry_test.cc",
         "jobs_test.cc",
+        "limits_test.cc",
+        "power_cut_test.cc",
+        "reconnect_test.cc",
+        "retention_test.cc",
         "state_test.cc",
         "storage_faults_test.cc",
         "ties_test.cc",
+        "writers_test.cc",
     ],
     data = glob(["formats/**"]),
+    shard_count = 2,
     deps = ["//tests/support:service"],
 )
 
@@ -30,6 +36,7 @@ gtest(
     name = "process_test",
     size = "medium",
     srcs = [
+        "access_test.cc",
         "crash_test.cc",
         "mpi_test.cc",
         "programs_test.cc",
@@ -42,10 +49,18 @@ gtest(
         "//examples:minimal",
         "//server:tiepointd",
     ],
+    shard_count = 3,
     # mpirun needs the real /tmp and /dev/shm.
     tags = ["no-sandbox"],
     deps = [
         "//client",
         "//tests/support",
     ],
+)
+
+# `./dev test s3` runs it, beside the store that it needs.
+gtest(
+    name = "s3_test",
+    tags = ["s3"],
+    deps = ["//tests/support:service"],
 )

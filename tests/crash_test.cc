@@ -6,8 +6,10 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "client/checkpointer.h"
 #include "client/run_client.h"
 #include "tests/support/process.h"
+#include "tests/support/proxy.h"
 
 namespace tiepoint::testing {
 namespace {
@@ -50,10 +52,16 @@ class CrashTest : public ::testing::TestWithParam<bool> {
         [&] { return Staged().empty() && NamesIn(root_ / "run/.tiepoint/trash").empty(); }));
   }
 
+  std::unique_ptr<Daemon> Start(const std::string& drain = "60") {
+    return std::make_unique<Daemon>(root_.path(),
+                                    std::vector<std::string>{listen_, "--drain", drain});
+  }
+
   std::vector<std::string> Staged() { return NamesIn(root_ / "run/.tiepoint/staging"); }
 
   TempFolder root_;
-  std::unique_ptr<Daemon> daemon_ = std::make_unique<Daemon>(root_.path());
+  const std::string listen_ = absl::StrCat("--listen=127.0.0.1:", SparePort());
+  std::unique_ptr<Daemon> daemon_ = Start();
 };
 
 // Their timeout is longer than this test's, so passing shows that they did not wait for it.
@@ -69,10 +77,12 @@ TEST_P(CrashTest, AKilledRankFailsTheOthersAtOnceAndLeavesNoByteInTheRetry) {
 TEST_P(CrashTest, AFrozenRankTakesNoPartInTheRestartedJob) {
   const Ranks old = Launch(1, 0, SIGSTOP);
   old[0]->WaitUntilStopped();
-  Process status({"cli/tiepoint", "status", daemon_->Url()});
-  EXPECT_EQ(status.Wait(), 0);
-  EXPECT_THAT(status.out(),
-              ::testing::ContainsRegex("run/step-20 +3 +streaming .* of 37.8 MB +ranks? 0"));
+  EXPECT_TRUE(Eventually([&] {
+    Process status({"cli/tiepoint", "status", daemon_->Url()});
+    return status.Wait() == 0 &&
+           ::testing::Value(status.out(), ::testing::ContainsRegex(
+                                              "run/step-20 +3 +streaming .* of 37.8 MB +rank 0"));
+  }));
 
   // The old job is still in mid-save while the new one runs, and thaws in the middle of that.
   const Ranks restarted = Launch(2, 2, SIGSTOP);
@@ -86,16 +96,24 @@ TEST_P(CrashTest, AFrozenRankTakesNoPartInTheRestartedJob) {
   ExpectOnlyTheRestartsBytes();
 }
 
-TEST_P(CrashTest, AKilledDaemonFailsEveryRankAndItsSuccessorClearsTheAttempt) {
-  const Ranks ranks = Launch(1, 0, SIGSTOP);
+TEST_P(CrashTest, RanksWaitForAKilledDaemonsSuccessor) {
+  const Ranks ranks = Launch(2, 0, SIGSTOP);
   ranks[0]->WaitUntilStopped();
   daemon_.reset();
   ranks[0]->Signal(SIGCONT);
-  for (const auto& rank : ranks) ExpectFailure(*rank, "UNAVAILABLE: cannot reach the daemon");
   EXPECT_THAT(Staged(), SizeIs(1));
-  daemon_ = std::make_unique<Daemon>(root_.path());
-  ExpectARestartToCommit();
+  daemon_ = Start();
+  for (const auto& rank : ranks) EXPECT_EQ(rank->Wait(), 0) << rank->out();
   ExpectOnlyTheRestartsBytes();
+}
+
+TEST_P(CrashTest, WithoutASuccessorTheyFailAtTheirDeadline) {
+  const Ranks ranks = Launch(1, 0, SIGSTOP, "2s");
+  ranks[0]->WaitUntilStopped();
+  daemon_.reset();
+  ranks[0]->Signal(SIGCONT);
+  for (const auto& rank : ranks)
+    ExpectFailure(*rank, "UNAVAILABLE: tried for 2s: cannot reach the daemon");
 }
 
 TEST_P(CrashTest, AFrozenDaemonHangsNoRank) {
@@ -120,13 +138,29 @@ TEST_P(CrashTest, ASecondDaemonLeavesALiveAttemptAlone) {
   ExpectOnlyTheRestartsBytes();
 }
 
-TEST_P(CrashTest, SigtermFailsTheSaveAndLeavesNothing) {
-  const Ranks ranks = Launch(1, 0, SIGSTOP);
+TEST_P(CrashTest, SigtermFinishesTheSaveUnderWayAndTakesNoOther) {
+  const Ranks ranks = Launch(2, 0, SIGSTOP);
+  ranks[0]->WaitUntilStopped();
+  daemon_->Signal(SIGTERM);
+  EXPECT_TRUE(Eventually([&] { return !Checkpointer::Join(daemon_->Url("/other")).ok(); }));
+  ranks[0]->Signal(SIGCONT);
+  for (const auto& rank : ranks) EXPECT_EQ(rank->Wait(), 0) << rank->out();
+  EXPECT_EQ(daemon_->Wait(), 0);
+  ExpectOnlyTheRestartsBytes();
+}
+
+TEST_P(CrashTest, PastItsDeadlineSigtermLeavesTheSaveToTheSuccessor) {
+  daemon_.reset();
+  daemon_ = Start("0.2");
+  const Ranks ranks = Launch(2, 0, SIGSTOP);
   ranks[0]->WaitUntilStopped();
   daemon_->Signal(SIGTERM);
   EXPECT_EQ(daemon_->Wait(), 0);
-  ExpectFailure(*ranks[1], "shutting down");
   EXPECT_THAT(Staged(), IsEmpty());
+  daemon_ = Start();
+  ranks[0]->Signal(SIGCONT);
+  for (const auto& rank : ranks) EXPECT_EQ(rank->Wait(), 0) << rank->out();
+  ExpectOnlyTheRestartsBytes();
 }
 
 INSTANTIATE_TEST_SUITE_P(OverGrpc, CrashTest, ::testing::Bool());

@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <cstring>
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
@@ -13,6 +12,7 @@
 #include "client/checkpointer.h"
 #include "store/posix.h"
 #include "tests/support/process.h"
+#include "tests/support/proxy.h"
 
 namespace tiepoint::testing {
 namespace {
@@ -112,16 +112,42 @@ TEST(ProgramsTest, TheDaemonRefusesToStartUnsafely) {
   expect_refusal("--listen=7461", 2, "HOST:PORT");
   expect_refusal("--memory=1MiB", 2, "at least");
   expect_refusal("--keep-last=0", 2, "--keep-last");
+  expect_refusal("--keep-best=1", 2, "--best-metric");
+  expect_refusal("--token-file=/dev/null", 1, "/dev/null");
 }
 
-int64_t PeakResidentBytes(pid_t pid) {
-  std::ifstream status(absl::StrCat("/proc/", pid, "/status"));
-  std::string word;
-  while (status >> word && word != "VmHWM:") {
+TEST(ProgramsTest, TheDaemonLogsAndCountsEachSaveAndKnowsTheLastCommitAfterARestart) {
+  const TempFolder root;
+  const std::string metrics = absl::StrCat("127.0.0.1:", SparePort());
+  const auto scrape = [&] {
+    Process get({"python", "-c",
+                 "import http.client, sys; c = http.client.HTTPConnection(sys.argv[1]); "
+                 "c.request('GET', '/metrics'); print(c.getresponse().read().decode())",
+                 metrics});
+    EXPECT_EQ(get.Wait(), 0) << get.err();
+    return get.out();
+  };
+  const std::string run = R"({run="a\"} 1\\"})";
+  {
+    const Daemon daemon(root.path(), {"--metrics", metrics});
+    const auto checkpointer = Must(Checkpointer::Join(daemon.Url("/a\"} 1\\")));
+    const Info info = Must(checkpointer->Save("x", {}));
+    EXPECT_FALSE(checkpointer->Save("x", {}).ok());
+    EXPECT_OK(checkpointer->Latest());
+    EXPECT_THAT(
+        scrape(),
+        ::testing::AllOf(HasSubstr("tiepoint_saves_total" + run + " 1"),
+                         HasSubstr(absl::StrCat("tiepoint_saved_bytes_total", run, " ", info.size)),
+                         HasSubstr("tiepoint_save_duration_seconds_count" + run + " 1"),
+                         ContainsRegex("failures_total.cause=.already_exists.*. 1\n")));
+    EXPECT_THAT(
+        daemon.err(),
+        ContainsRegex("\\] saved .*/x' from 1 ranks in [^\n]*\n[^\n]*did not save .*exists"));
   }
-  int64_t kibibytes = 0;
-  status >> kibibytes;
-  return kibibytes << 10;
+  const Daemon next(root.path(), {"--metrics", metrics});
+  EXPECT_TRUE(Eventually([&] {
+    return scrape().find("tiepoint_last_commit_age_seconds" + run) != std::string::npos;
+  }));
 }
 
 // Checks each stretch as it is loaded, so that the test needs no second copy in memory.
@@ -164,7 +190,7 @@ TEST(ProgramsTest, ATensorOfMoreThanTwoToThe32ElementsStaysWithinTheMemoryBudget
     EXPECT_EQ(comparer->equal, kElements);
     ASSERT_OK(checkpointer->run().Delete("a"));
   }
-  EXPECT_THAT(PeakResidentBytes(daemon.pid()),
+  EXPECT_THAT(daemon.PeakResidentBytes(),
               ::testing::AllOf(::testing::Gt(0), ::testing::Lt((32 + 100) << 20)));
 }
 

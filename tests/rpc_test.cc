@@ -35,6 +35,7 @@ class RpcTest : public ::testing::Test {
     v1::AttendRequest request;
     request.mutable_join()->set_run("run");
     request.mutable_join()->set_world_size(1);
+    request.set_call(1);
     control->Write(request);
     request.mutable_upload()->set_layout(Must(Declaration::Of(state)).layout);
     control->Write(request);
@@ -57,7 +58,7 @@ class RpcTest : public ::testing::Test {
       transfer.mutable_answer()->set_payload(payload);
       data->Write(transfer);
     }
-    request.mutable_report();
+    request.mutable_report()->set_attempt(response.assignment().attempt());
     control->Write(request);
     while (control->Read(&response) && !response.has_verdict()) {
     }

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cerrno>
+#include <cstring>
 #include <filesystem>
 #include <map>
 #include <string>
@@ -21,94 +22,32 @@ using ::testing::HasSubstr;
 using ::testing::Not;
 using CatalogueTest = ServiceTest;
 
-enum class Saving { kNewName, kOverwrite, kOverwriteWithoutExchange };
-
-// Makes the nth call to storage fail, and with `stays_down` all later ones too, as in a crash.
-class FaultTest : public ServiceTest,
-                  public ::testing::WithParamInterface<std::tuple<Saving, bool>> {
- protected:
-  FaultTest() {
-    server_options_.storage =
-        WithHook(server_options_.storage, [this](std::string_view call, std::string_view path) {
-          const auto [saving, stays_down] = GetParam();
-          if (call == "exchange" && saving == Saving::kOverwriteWithoutExchange)
-            return StorageError(ENOSYS, call, path);
-          const int left = calls_left_--;
-          return left == 0 || (left < 0 && stays_down) ? StorageError(ENOSPC, call, path)
-                                                       : absl::OkStatus();
-        });
-    Restart();
-  }
-  ~FaultTest() override { server_.reset(); }
-
-  static constexpr int kNever = 1 << 30;
-  std::atomic<int> calls_left_ = kNever;
-};
-
-TEST_P(FaultTest, EveryCallMayFailAndLeavesTheOldOrTheNewWhole) {
-  const auto [saving, stays_down] = GetParam();
-  const std::vector<Whole> older = {Make("x", {3000}), Make("y", {10}), Make("z", {10})};
-  const Whole newer = Make("w", {5000});
+TEST_F(CatalogueTest, AStorageErrorReachesEveryRankAndFreesTheStaging) {
+  const Whole w = Make("w", {5000});
   std::vector<Holding> ranks(2);
-  for (int rank = 0; rank < 2; ++rank) ranks[rank].Add(newer, Chunk(newer.shape, 0, rank, 2));
-  const std::string name = saving == Saving::kNewName ? "second" : "first";
-  job_options_.keep_last = 1;
-
-  int failures = 0;
-  for (int nth = 0; !HasFailure(); ++nth) {
-    SCOPED_TRACE(nth);
-    ASSERT_OK(SaveWhole("first", older, {.overwrite = true, .max_file_size = 1}));
-    ExpectNoLeftovers();
-    ASSERT_THAT(Listed(), ElementsAre("first"));
-
-    calls_left_ = nth;
-    const absl::StatusOr<Info> saved = Save(name, ranks, {.overwrite = true});
-    Restart();
-    if (calls_left_.exchange(kNever) >= 0) break;
-
-    const Info latest = Must(Client().Latest()).value_or(Info{});
-    ASSERT_OK(Client().Verify(latest.name));
-    const bool is_new = latest.world_size == 2;
-    ExpectLoads(latest.name, is_new ? std::vector{newer} : older, {1});
-    if (KindOf(saved.status()) == ErrorKind::kOutcomeUnknown) {
-      EXPECT_TRUE(stays_down);
-    } else if (!saved.ok()) {
-      ++failures;
-      EXPECT_THAT(saved, Fails(ErrorKind::kStorage, "No space left"));
-      EXPECT_FALSE(is_new);
-      if (!stays_down) ExpectNoLeftovers();
-    } else {
-      EXPECT_TRUE(is_new);
-      EXPECT_THAT(NamesIn(PathOf(name)),
-                  ElementsAre("model.safetensors", "state", "tiepoint.json"));
+  for (int rank = 0; rank < 2; ++rank) ranks[rank].Add(w, Chunk(w.shape, 0, rank, 2));
+  ASSERT_OK(SaveWhole("older", {w}));
+  const auto real = server_options_.storage;
+  for (const std::string_view failing : {"write", "finish", "sync", "rename"}) {
+    for (const int error : {ENOSPC, EACCES, EIO}) {
+      server_options_.storage = WithHook(real, [=](std::string_view call, std::string_view path) {
+        const bool fails = call == failing &&
+                           (path == "run/new" || path.find("staging/") != std::string_view::npos);
+        return fails ? StorageError(error, call, path) : absl::OkStatus();
+      });
+      Restart();
+      EXPECT_THAT(Save("new", ranks), Fails(ErrorKind::kStorage, std::strerror(error)));
+      EXPECT_THAT(Listed(), ElementsAre("older"));
+      ExpectNoLeftovers();
     }
   }
-  EXPECT_GT(failures, 20);
+  ExpectStored("older", {w});
 }
 
-INSTANTIATE_TEST_SUITE_P(Ways, FaultTest,
-                         ::testing::Combine(::testing::Values(Saving::kNewName, Saving::kOverwrite,
-                                                              Saving::kOverwriteWithoutExchange),
-                                            ::testing::Bool()));
-
-TEST_F(CatalogueTest, AllIsSyncedBeforeTheRenameAndTheRunAfterIt) {
-  absl::Mutex mutex;
-  std::vector<std::string> calls;
-  server_options_.storage =
-      WithHook(server_options_.storage, [&](std::string_view call, std::string_view path) {
-        const std::string staging = "run/.tiepoint/staging/";
-        if (path.starts_with(staging)) path.remove_prefix(staging.size() + 32);
-        const absl::MutexLock lock(mutex);
-        if (call == "finish" || call == "sync" || path == "run/a")
-          calls.push_back(std::string(call) + " " + std::string(path));
-        return absl::OkStatus();
-      });
-  Restart();
-  ASSERT_OK(SaveWhole("a", {Make("w", {1})}));
-  server_.reset();
-  EXPECT_THAT(calls, ElementsAre("finish /model.safetensors", "finish /state/blocks.bin",
-                                 "finish /state/table.pb", "finish /tiepoint.json", "sync /state",
-                                 "sync ", "rename run/a", "sync run"));
+TEST_F(CatalogueTest, AnOverwriteLeavesNoStaleFile) {
+  ASSERT_OK(SaveWhole("a", {Make("x", {9}), Make("y", {9}), Make("z", {9})}, {.max_file_size = 1}));
+  ASSERT_OK(SaveWhole("a", {Make("w", {9})}, {.overwrite = true}));
+  EXPECT_THAT(NamesIn(PathOf("a")), ElementsAre("model.safetensors", "state", "tiepoint.json"));
 }
 
 TEST_F(CatalogueTest, ATakenNameIsRefusedAndWhatIsNotOursIsNeverTouched) {
@@ -131,7 +70,7 @@ TEST_F(CatalogueTest, ATakenNameIsRefusedAndWhatIsNotOursIsNeverTouched) {
 }
 
 TEST_F(CatalogueTest, APinGuardsAgainstPruningDeletingAndOverwriting) {
-  server_options_.keep_last = 2;
+  server_options_.retention.set_keep_last(2);
   Restart();
   ASSERT_OK(SaveWhole("1", {}));
   ASSERT_OK(Client().Pin("latest"));

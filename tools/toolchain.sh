@@ -52,6 +52,32 @@ use_lint() {
   export LINT_ENV PATH=$LINT_ENV/bin:$PATH
 }
 
+# Starts MinIO on loopback until this shell exits, and points the AWS libraries at it and at nothing
+# else. TIEPOINT_TEST_S3 is an empty bucket. After use_build.
+use_minio() {
+  local prefix port name
+  prefix=$(environment minio) || exit
+  MINIO_DATA=$(mktemp -d)
+  mkdir "$MINIO_DATA/checkpoints"
+  port=$(python -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+  for name in "${!AWS_@}"; do unset "$name"; done
+  export AWS_ENDPOINT_URL=http://127.0.0.1:$port AWS_REGION=us-east-1 AWS_EC2_METADATA_DISABLED=true
+  export AWS_ACCESS_KEY_ID=tiepoint AWS_SECRET_ACCESS_KEY=secret-$RANDOM$RANDOM
+  export AWS_CONFIG_FILE=/dev/null AWS_SHARED_CREDENTIALS_FILE=/dev/null
+  export TIEPOINT_TEST_S3=s3://checkpoints no_proxy=127.0.0.1${no_proxy:+,$no_proxy}
+  MINIO_UPDATE=off MINIO_BROWSER=off MINIO_CI_CD=1 MINIO_ROOT_USER=$AWS_ACCESS_KEY_ID \
+    MINIO_ROOT_PASSWORD=$AWS_SECRET_ACCESS_KEY "$prefix/bin/minio" server --quiet \
+    --certs-dir "$MINIO_DATA/.certs" --address "127.0.0.1:$port" "$MINIO_DATA" >&2 &
+  MINIO_PID=$!
+  trap 'kill "$MINIO_PID"; wait "$MINIO_PID" || true; rm -rf "$MINIO_DATA"' EXIT
+  for _ in {1..300}; do
+    python -c 'import sys, urllib.request; urllib.request.urlopen(sys.argv[1])' \
+      "$AWS_ENDPOINT_URL/minio/health/cluster" 2>/dev/null && return
+    sleep 0.1
+  done
+  die "MinIO did not start"
+}
+
 # Bazel in the checkout, after use_build. The PATH is fixed so that every caller hits one cache.
 bazel() {
   local command=$1 path=$BUILD_ENV/bin:/usr/bin:/bin options=()

@@ -53,6 +53,10 @@ void BindOptions(nb::module_& module) {
       .def_rw("single_host", &JobOptions::single_host)
       .def_rw("advertised_host", &JobOptions::advertised_host)
       .def_rw("keep_last", &JobOptions::keep_last)
+      .def_rw("keep_best", &JobOptions::keep_best)
+      .def_rw("best_metric", &JobOptions::best_metric)
+      .def_rw("best_is_highest", &JobOptions::best_is_highest)
+      .def_rw("keep_every", &JobOptions::keep_every)
       .def_rw("connect", &JobOptions::connect);
 
   nb::class_<SaveOptions>(module, "SaveOptions")

@@ -34,13 +34,19 @@ class Checkpointer(Run):
     same order and from one thread at a time. The other methods are for any one rank.
 
     Args:
-        target: A folder, which rank 0 then serves, or grpc://HOST:PORT/RUN for a daemon.
+        target: A folder or s3://BUCKET/PREFIX, which rank 0 then serves, or grpc://HOST:PORT/RUN
+            for a daemon, with grpcs:// for TLS.
         rank: By default from torch.distributed, else from the launcher's environment.
         world_size: Likewise. Without either source the process is alone.
         job_id: The same on all ranks of a launch and different for the next. Rarely needed.
-        coordinator: For a folder, the HOST:PORT where rank 0 is to listen, if the ranks have no
-            other way to meet.
-        keep_last: After each save, delete all but this many checkpoints and the pinned ones.
+        coordinator: Without a daemon, the HOST:PORT where rank 0 is to listen, if the ranks have
+            no other way to meet.
+        keep_last: After each save, keep this many of the newest checkpoints. With any of the
+            keep_ rules, what none of them keeps is deleted, unless it is pinned or the newest.
+        keep_best: Keep this many of the best, by `best_metric` among the saves' `metrics`.
+        best_metric: The name of that metric.
+        best_mode: Whether its lowest or its highest values are best.
+        keep_every: Keep those whose `step` is a multiple of this.
         timeout: Seconds without progress after which a call fails. Calls can override it.
         transport: "grpc" turns shared memory and direct reads off.
         token: The access token. By default the environment variable TIEPOINT_TOKEN.
@@ -55,6 +61,10 @@ class Checkpointer(Run):
         job_id: str | None = None,
         coordinator: str | None = None,
         keep_last: int | None = None,
+        keep_best: int | None = None,
+        best_metric: str | None = None,
+        best_mode: Literal["min", "max"] = "min",
+        keep_every: int | None = None,
         timeout: float = 600,
         transport: _arguments.Transport = "auto",
         token: str | None = None,
@@ -65,6 +75,12 @@ class Checkpointer(Run):
         options.coordinator = _arguments.text(coordinator or "", "coordinator")
         if keep_last is not None:
             options.keep_last = _arguments.integer(keep_last, "keep_last", 1, 2**31 - 1)
+        if keep_best is not None:
+            options.keep_best = _arguments.integer(keep_best, "keep_best", 1, 2**31 - 1)
+        if keep_every is not None:
+            options.keep_every = _arguments.integer(keep_every, "keep_every", 1, 2**63 - 1)
+        options.best_metric = _arguments.text(best_metric or "", "best_metric")
+        options.best_is_highest = _arguments.choice(best_mode, "best_mode", "min", "max") == "max"
         launch = _job.identify(rank, world_size)
         self._rank, self._world_size = launch.rank, launch.world_size
         self._target = _arguments.target(target)

@@ -40,7 +40,7 @@ class CorruptionError(Error):
 
 
 class StorageError(Error):
-    """The file system failed: no space, no permission, an I/O error."""
+    """The file system or object store failed: no space, no permission, an I/O error."""
 
 
 class OutcomeUnknownError(Error):
@@ -56,7 +56,7 @@ class UnavailableError(Error):
 
 
 class AccessError(Error):
-    """The access token is missing or wrong."""
+    """The access token is missing, wrong or read-only."""
 
 
 class LimitError(Error):

@@ -15,6 +15,10 @@ class JobOptions:
     single_host: bool
     advertised_host: str
     keep_last: int
+    keep_best: int
+    best_metric: str
+    best_is_highest: bool
+    keep_every: int
     connect: ConnectOptions
 
 class SaveOptions:

@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -70,3 +71,9 @@ def lazy_device():
 
     torch._lazy.ts_backend.init()
     return torch.device("lazy:0")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _ctrl_c_raises():
+    """A shell starts its background jobs with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

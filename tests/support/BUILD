@@ -8,16 +8,19 @@ cc_library(
     srcs = [
         "naive.cc",
         "process.cc",
+        "proxy.cc",
         "testing.cc",
     ],
     hdrs = [
         "naive.h",
         "process.h",
+        "proxy.h",
         "testing.h",
     ],
     copts = ["-O1"],
     deps = [
         "//shard",
+        "//store",
         "@system//:gtest",
     ],
 )
@@ -26,10 +29,14 @@ cc_library(
     name = "service",
     srcs = [
         "faulty_storage.cc",
+        "memory_storage.cc",
+        "scenarios.cc",
         "service_fixture.cc",
     ],
     hdrs = [
         "faulty_storage.h",
+        "memory_storage.h",
+        "scenarios.h",
         "service_fixture.h",
     ],
     copts = [

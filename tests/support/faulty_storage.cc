@@ -16,7 +16,10 @@ class HookedFile : public WritableFile {
       : file_(std::move(file)), path_(path), hook_(std::move(hook)) {}
 
   absl::Status WriteAt(int64_t offset, std::span<const std::byte> bytes) override {
-    TP_RETURN_IF_ERROR(hook_("write", path_));
+    if (const absl::Status failure = hook_("write", path_); !failure.ok()) {
+      file_->WriteAt(offset, bytes.first(bytes.size() / 2)).IgnoreError();
+      return failure;
+    }
     return file_->WriteAt(offset, bytes);
   }
 
@@ -56,6 +59,12 @@ class HookedStorage : public Storage {
     return std::make_unique<HookedFile>(std::move(file), path, hook_);
   }
 
+  absl::StatusOr<std::unique_ptr<WritableFile>> Reopen(const SharedFile& shared,
+                                                       int64_t window_size) override {
+    TP_RETURN_IF_ERROR(hook_("reopen", shared.path));
+    TP_ASSIGN_OR_RETURN(auto file, real_->Reopen(shared, window_size));
+    return std::make_unique<HookedFile>(std::move(file), shared.path, hook_);
+  }
   absl::Status MakeDirectories(std::string_view directory) override {
     TP_RETURN_IF_ERROR(hook_("mkdirs", directory));
     return real_->MakeDirectories(directory);

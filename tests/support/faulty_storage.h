@@ -12,7 +12,8 @@
 namespace tiepoint::testing {
 
 // Is told each call that changes storage, such as "write" or "rename", and its path, before it is
-// made. A failure takes the call's place. It may be called from several threads.
+// made. A failure takes the call's place, except that a write gets half way. It may be called from
+// several threads.
 using StorageHook = std::function<absl::Status(std::string_view call, std::string_view path)>;
 
 std::shared_ptr<Storage> WithHook(std::shared_ptr<Storage> storage, StorageHook hook);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <fstream>
 #include <string>
 #include <vector>
 
@@ -53,6 +54,22 @@ int Process::Wait() {
     exit_code_ = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
   }
   return exit_code_;
+}
+
+bool Process::HasEnded() {
+  siginfo_t info{};
+  return exit_code_ >= 0 ||
+         (waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0);
+}
+
+int64_t Process::PeakResidentBytes() const {
+  std::ifstream status("/proc/" + std::to_string(pid_) + "/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") {
+  }
+  int64_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes << 10;
 }
 
 void Process::WaitUntilStopped() const {

@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,9 @@ class Process {
   void WaitUntilStopped() const;
   void Signal(int signal) const;
 
+  int64_t PeakResidentBytes() const;
+  // Without waiting.
+  bool HasEnded();
   pid_t pid() const { return pid_; }
   std::string out() const { return ReadBytes(folder_ / "out"); }
   std::string err() const { return ReadBytes(folder_ / "err"); }
@@ -36,7 +40,7 @@ class Process {
   int exit_code_ = -1;
 };
 
-// tiepointd on a free loopback port.
+// tiepointd, on a free loopback port unless the options give another.
 class Daemon : public Process {
  public:
   explicit Daemon(const std::string& root, const std::vector<std::string>& options = {},

@@ -10,6 +10,7 @@
 #include "store/folder_storage.h"
 #include "store/names.h"
 #include "store/safetensors.h"
+#include "tests/support/proxy.h"
 
 namespace tiepoint::testing {
 namespace {
@@ -36,6 +37,7 @@ ServiceTest::ServiceTest() {
   server_options_.block_size = 4096;
   server_options_.window_size = 8192;
   server_options_.windows_per_save = 3;
+  server_options_.listen.port = SparePort();
   job_options_.connect.timeout = absl::Seconds(60);
   Restart();
 }
@@ -147,7 +149,8 @@ void ServiceTest::ExpectStored(const std::string& name, const std::vector<Whole>
 }
 
 void ServiceTest::ExpectNoLeftovers() const {
-  for (const auto folder : {kStagingFolder, kTrashFolder, kLeaseFolder, kReplacedFolder}) {
+  for (const auto folder :
+       {kStagingFolder, kTrashFolder, kLeaseFolder, kReplacedFolder, kLeavingFolder}) {
     EXPECT_TRUE(Eventually([&] { return NamesIn(PathOf(std::string(folder))).empty(); })) << folder;
   }
 }

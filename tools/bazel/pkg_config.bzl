@@ -11,6 +11,9 @@ def _impl(ctx):
     for name, modules in ctx.attr.libraries.items():
         # The environment's compiler finds the headers by itself, so only linking is described.
         folders = [flag[2:] for flag in _pkg_config(ctx, ["--libs-only-L"] + modules)]
+
+        # The AWS SDK names a relative one.
+        folders = [folder for folder in folders if folder.startswith("/")]
         linkopts = ["-pthread", "-Wl,--as-needed"]
         linkopts += ["-L" + folder for folder in folders]
         linkopts += ["-Wl,-rpath," + folder for folder in folders]

@@ -1,10 +1,10 @@
 # shellcheck shell=bash
 # Each suite is a script in tools/suites.
-default_suites=(cpp python)
-
 use_build
 if (($# == 0)); then
-  for suite in "${default_suites[@]}"; do "$ROOT/dev" test "$suite"; done
+  "$ROOT/dev" test cpp
+  "$ROOT/dev" test chaos --rounds=48
+  "$ROOT/dev" test python
   exit
 fi
 suite=$ROOT/tools/suites/$1.sh

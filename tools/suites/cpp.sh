@@ -3,4 +3,4 @@
 mpi_settings=()
 for name in "${!OMPI_@}" "${!PRTE_@}"; do mpi_settings+=("--test_env=$name"); done
 (($# > 0)) || set -- //...
-bazel test "${mpi_settings[@]}" "$@"
+bazel test --test_tag_filters=-s3 "${mpi_settings[@]}" "$@"

@@ -1,0 +1,26 @@
+# For a scrape job called "tiepoint".
+groups:
+  - name: tiepoint
+    rules:
+      - alert: TiepointDown
+        expr: up{job="tiepoint"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer"
+      - alert: TiepointStorageFailing
+        expr: increase(tiepoint_save_failures_total{cause=~"storage|data_loss|outcome_unknown"}[30m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A save of {{ $labels.run }} failed: {{ $labels.cause }}"
+      - alert: TiepointSavesFailing
+        expr: sum by (run) (increase(tiepoint_save_failures_total[1h])) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "Saves of {{ $labels.run }} keep failing"
+      # Set the first bound above your jobs' interval. After the second, a run counts as finished.
+      - alert: TiepointCheckpointOverdue
+        expr: tiepoint_last_commit_age_seconds > 2 * 3600 < 24 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.run }} has had no checkpoint for two hours"

@@ -1,0 +1,30 @@
+rule_files: [alerts.yaml]
+tests:
+  - interval: 10m
+    input_series:
+      - {series: 'up{job="tiepoint", instance="a"}', values: 1 1 0 0}
+      - {series: 'tiepoint_save_failures_total{run="r", cause="storage"}', values: 0 0 1 3}
+      - {series: 'tiepoint_last_commit_age_seconds{run="r"}', values: 7000 7600}
+      - {series: 'tiepoint_last_commit_age_seconds{run="finished"}', values: 90000 90600}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: TiepointStorageFailing}
+      - eval_time: 20m
+        alertname: TiepointStorageFailing
+        exp_alerts:
+          - exp_labels: {severity: critical, run: r, cause: storage}
+            exp_annotations: {summary: "A save of r failed: storage"}
+      - eval_time: 30m
+        alertname: TiepointSavesFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, run: r}
+            exp_annotations: {summary: Saves of r keep failing}
+      - eval_time: 30m
+        alertname: TiepointDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: tiepoint, instance: a}
+            exp_annotations: {summary: a does not answer}
+      - eval_time: 10m
+        alertname: TiepointCheckpointOverdue
+        exp_alerts:
+          - exp_labels: {severity: warning, run: r}
+            exp_annotations: {summary: r has had no checkpoint for two hours}

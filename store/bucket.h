@@ -1,0 +1,72 @@
+#ifndef TIEPOINT_STORE_BUCKET_H_
+#define TIEPOINT_STORE_BUCKET_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+namespace tiepoint {
+
+// S3's limits on an upload. Its last part may be smaller.
+inline constexpr int64_t kSmallestPart = 5 << 20;
+inline constexpr int64_t kMostParts = 10'000;
+
+// The calls of an object store, with keys relative to a prefix. Each is retried by itself, so a
+// failure may also mean that an earlier try has worked. Threads may share it.
+//
+// Failures have ErrorKind::kStorage, with kNotFound for an absent key or upload and kAlreadyExists
+// for a condition that does not hold.
+class Bucket {
+ public:
+  struct Object {
+    int64_t size = 0;
+    std::string version;  // the ETag
+    absl::Duration age;   // by the store's own clock
+    std::string contents;
+  };
+
+  // The conditions of a Put, besides a version.
+  static constexpr std::string_view kAlways{};
+  static constexpr std::string_view kIfAbsent = "*";
+
+  virtual ~Bucket() = default;
+
+  virtual std::string Locate(std::string_view key) const = 0;
+
+  // Without the contents.
+  virtual absl::StatusOr<Object> Head(std::string_view key) = 0;
+  // For small objects.
+  virtual absl::StatusOr<Object> Get(std::string_view key) = 0;
+  // kNotFound if the key no longer has this version.
+  virtual absl::Status Read(std::string_view key, std::string_view version, int64_t offset,
+                            std::span<std::byte> out) = 0;
+  virtual absl::Status Put(std::string_view key, std::string_view contents,
+                           std::string_view condition) = 0;
+  // The key may be absent.
+  virtual absl::Status Delete(std::string_view key) = 0;
+  // What follows "DIRECTORY/" in keys, up to the next '/', which is kept. Sorted.
+  virtual absl::StatusOr<std::vector<std::string>> List(std::string_view directory) = 0;
+
+  // Returns the upload's id.
+  virtual absl::StatusOr<std::string> StartUpload(std::string_view key) = 0;
+  // Parts count from 1. The store checks the bytes. Returns a receipt.
+  virtual absl::StatusOr<std::string> UploadPart(std::string_view key, std::string_view upload,
+                                                 int number, std::span<const std::byte> bytes) = 0;
+  // Makes the object appear, unless the key is taken. Takes the receipts of all parts, in order.
+  virtual absl::Status CompleteUpload(std::string_view key, std::string_view upload,
+                                      std::span<const std::string> receipts) = 0;
+  // Afterwards it cannot be completed. It may have ended already.
+  virtual absl::Status AbortUpload(std::string_view key, std::string_view upload) = 0;
+  virtual absl::StatusOr<std::vector<std::string>> ListUploads(std::string_view key) = 0;
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_STORE_BUCKET_H_

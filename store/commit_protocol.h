@@ -1,0 +1,59 @@
+#ifndef TIEPOINT_STORE_COMMIT_PROTOCOL_H_
+#define TIEPOINT_STORE_COMMIT_PROTOCOL_H_
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "store/catalogue.h"
+#include "store/commit.h"
+#include "store/file_plan.h"
+
+namespace tiepoint {
+
+// The two implementations of commit.h. Names have been checked.
+
+enum class Removal {
+  kDelete,  // asked for by name: it goes even while it is read, and a folder goes whole
+  kPrune,
+};
+
+// Writes or removes the pin of a checkpoint that was just found.
+absl::Status WritePin(const Catalogue& run, const Listed& checkpoint, bool pinned);
+
+// Whether what is now `found` is still the `wanted` checkpoint, by its fingerprint, and free to go.
+// kFailedPrecondition or kAborted says why not.
+absl::Status CheckMayGo(const Catalogue& run, const Listed& found, std::string_view wanted,
+                        Removal removal);
+
+namespace folder {
+
+absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
+                                               bool overwrite, const FilePlan& plan);
+absl::Status Fence(const Catalogue& run, std::string_view attempt);
+absl::Status ClearDead(const Catalogue& run);
+
+// In folder_removal.cc.
+absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal);
+// Finishes an Unlist from its folder in kLeavingFolder.
+absl::Status FinishLeaving(const Catalogue& run, std::string_view holder, Removal removal);
+// Moves a folder, if it exists, into the trash.
+absl::Status Discard(const Catalogue& run, std::string_view path);
+
+}  // namespace folder
+
+namespace objects {
+
+absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
+                                               bool overwrite, const FilePlan& plan);
+absl::Status Fence(const Catalogue& run, std::string_view name, std::string_view attempt);
+absl::Status ClearDead(const Catalogue& run);
+absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal);
+absl::Status SetPinned(const Catalogue& run, std::string_view name, bool pinned);
+
+}  // namespace objects
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_STORE_COMMIT_PROTOCOL_H_

@@ -1,0 +1,324 @@
+// How a checkpoint comes to be in an object store, which cannot rename.
+//
+// 1. Take a lease under a fresh id. Write a journal of the tensor files, start a multipart upload
+//    for each under its final key, and add the uploads to the journal. Nothing shows yet, and jobs
+//    that race for the name each have their own uploads.
+// 2. The writers upload parts.
+// 3. Start uploads for the side files and the manifest in the same way.
+// 4. Claim the name with a conditional put, and see that nothing lies under it.
+// 5. Complete all uploads but the manifest's.
+// 6. Claim a sequence number, and complete the manifest's upload. This is the commit.
+// 7. Remove the claim, the journal and the lease.
+//
+// Every object thus comes from an upload that the claim names, and aborting those fences an attempt
+// for good, even one that was only frozen. Whoever finds a claim without a live lease takes it
+// over, aborts its uploads and, unless the manifest is there, removes its files.
+//
+// To delete: claim the name with a list of the files, and remove the manifest. From there it is an
+// interrupted commit, and is undone as one.
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/log/log.h"
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "shard/errors.h"
+#include "shard/status_macros.h"
+#include "shard/text.h"
+#include "store/bucket.h"
+#include "store/commit_protocol.h"
+#include "store/name_claim.h"
+#include "store/names.h"
+#include "store/parallel.h"
+
+namespace tiepoint::objects {
+namespace {
+
+// Some stores accept the conditions and ignore them. `key` exists.
+absl::Status CheckConditionalPuts(Bucket& bucket, const std::string& key,
+                                  const std::string& contents) {
+  for (const std::string_view condition : {Bucket::kIfAbsent, std::string_view("\"0\"")}) {
+    const absl::Status put = bucket.Put(key, contents, condition);
+    if (absl::IsAlreadyExists(put)) continue;
+    if (!put.ok() && !absl::IsUnimplemented(put)) return put;
+    return WithKind(absl::UnimplementedError(absl::StrCat(
+                        Quote(bucket.Locate("")),
+                        " has no conditional puts (If-None-Match and If-Match), without which two "
+                        "jobs could mix their files")),
+                    ErrorKind::kStorage);
+  }
+  return absl::OkStatus();
+}
+
+class ObjectAttempt : public Attempt {
+ public:
+  ObjectAttempt(const Catalogue& run, std::string name, bool overwrite)
+      : Attempt(run, std::move(name)),
+        overwrite_(overwrite),
+        bucket_(*storage_.bucket()),
+        journal_key_(run_.Path(kStagingFolder, id_)) {
+    journal_.set_owner(id_);
+    journal_.set_name(name_);
+  }
+
+  // What fails here is left to whoever next finds the lease gone.
+  ~ObjectAttempt() override {
+    if (lease_ == nullptr || (!committed_ && !AbortUploads(run_, journal_).ok())) return;
+    if (all_uploads_known_) bucket_.Delete(journal_key_).IgnoreError();
+  }
+
+  absl::Status Begin(const FilePlan& plan) {
+    if (const absl::Status cleared = ClearDead(run_); !cleared.ok()) {
+      LOG(WARNING) << "could not clear dead attempts: " << cleared.message();
+    }
+    TP_RETURN_IF_ERROR(CheckTarget(/*claimed=*/false));
+    TP_ASSIGN_OR_RETURN(lease_, storage_.TakeLease(run_.Path(kLeaseFolder, id_)));
+    for (const PlannedFile& file : plan.files) journal_.add_files()->set_path(file.path);
+    TP_RETURN_IF_ERROR(StartUploads(0));
+    for (int i = 0; i < journal_.files_size(); ++i) {
+      files_.push_back({KeyOf(i), plan.files[i].size, journal_.files(i).upload()});
+    }
+    return CheckConditionalPuts(bucket_, journal_key_, journal_.SerializeAsString());
+  }
+
+  absl::StatusOr<v1::Checkpoint> Commit(Contents contents) override {
+    const int first = journal_.files_size();
+    for (const auto& [path, bytes] : contents.side_files) journal_.add_files()->set_path(path);
+    journal_.add_files()->set_path(kManifestFile);
+    TP_RETURN_IF_ERROR(StartUploads(first));
+
+    absl::Status status = Claim(run_, journal_);
+    if (status.ok()) status = CheckTarget(/*claimed=*/true);
+    if (!status.ok()) {
+      // Whatever lies there is not ours to remove.
+      Release(run_, journal_, /*undo=*/false).IgnoreError();
+      return status;
+    }
+    const absl::StatusOr<std::string> text = CompleteFiles(contents, first);
+    status = text.ok() ? Send(journal_.files_size() - 1, *text) : text.status();
+    const absl::Status released = Release(run_, journal_, /*undo=*/!status.ok());
+    if (!status.ok() && text.ok()) status = Reconsider(status, released);
+    TP_RETURN_IF_ERROR(status);
+    committed_ = true;
+    return Summarise(std::move(contents.manifest));
+  }
+
+ private:
+  std::string KeyOf(int file) const { return run_.Path(name_, journal_.files(file).path()); }
+
+  absl::Status CheckTarget(bool claimed) const {
+    TP_ASSIGN_OR_RETURN(const std::vector<std::string> there, bucket_.List(run_.Path(name_)));
+    if (there.empty()) return absl::OkStatus();
+    if (!claimed && !std::ranges::binary_search(there, kManifestFile)) {
+      // Somebody may be half way through a commit or a removal, or have just ended it.
+      TP_ASSIGN_OR_RETURN(const bool busy, storage_.Exists(run_.Path(kNameFolder, name_)));
+      return busy ? absl::OkStatus() : CheckTarget(/*claimed=*/true);
+    }
+    return NameTaken(overwrite_
+                         ? "an object store cannot overwrite atomically, so choose another name"
+                         : "choose another name, or remove it");
+  }
+
+  absl::Status StartUploads(int first) {
+    all_uploads_known_ = false;
+    TP_RETURN_IF_ERROR(bucket_.Put(journal_key_, journal_.SerializeAsString(), Bucket::kAlways));
+    TP_RETURN_IF_ERROR(ParallelFor(
+        journal_.files_size() - first, kRequestsAtOnce, [&](size_t i, int) -> absl::Status {
+          const int file = first + static_cast<int>(i);
+          TP_ASSIGN_OR_RETURN(const std::string upload, bucket_.StartUpload(KeyOf(file)));
+          journal_.mutable_files(file)->set_upload(upload);
+          return absl::OkStatus();
+        }));
+    all_uploads_known_ = true;
+    return bucket_.Put(journal_key_, journal_.SerializeAsString(), Bucket::kAlways);
+  }
+
+  // Step 5. Returns the text of the manifest.
+  absl::StatusOr<std::string> CompleteFiles(Contents& contents, int first_side_file) {
+    TP_RETURN_IF_ERROR(ParallelFor(journal_.files_size() - 1, kRequestsAtOnce, [&](size_t i, int) {
+      const int file = static_cast<int>(i);
+      if (file < first_side_file) return Complete(file, contents.receipts[i], files_[i].size);
+      return Send(file, contents.side_files.at(journal_.files(file).path()));
+    }));
+    // A pin outlives objects that were removed by hand, and is not meant for their successor.
+    TP_RETURN_IF_ERROR(bucket_.Delete(run_.Path(kPinFolder, name_)));
+    return Stamp(contents.manifest);
+  }
+
+  absl::Status Send(int file, std::string_view contents) {
+    constexpr size_t kPart = 64 << 20;
+    std::vector<std::string> receipts;
+    for (size_t at = 0; at == 0 || at < contents.size(); at += kPart) {
+      TP_ASSIGN_OR_RETURN(receipts.emplace_back(),
+                          bucket_.UploadPart(KeyOf(file), journal_.files(file).upload(),
+                                             static_cast<int>(at / kPart) + 1,
+                                             std::as_bytes(std::span(contents.substr(at, kPart)))));
+    }
+    return Complete(file, receipts, std::ssize(contents));
+  }
+
+  absl::Status Complete(int file, std::span<const std::string> receipts, int64_t size) {
+    const absl::Status status =
+        bucket_.CompleteUpload(KeyOf(file), journal_.files(file).upload(), receipts);
+    if (status.ok() || file == journal_.files_size() - 1) return status;
+    // The first of two tries may have worked. If the object is a successor's instead, that one has
+    // aborted our manifest's upload.
+    const absl::StatusOr<Bucket::Object> there = bucket_.Head(KeyOf(file));
+    return there.ok() && there->size == size ? absl::OkStatus() : status;
+  }
+
+  // The manifest may have appeared although its upload seemed to fail.
+  absl::Status Reconsider(const absl::Status& failure, const absl::Status& undone) const {
+    const absl::StatusOr<std::optional<Listed>> found = run_.Find(name_);
+    if (found.ok() && *found && (*found)->summary.manifest().id() == id_) return absl::OkStatus();
+    if (found.ok() && undone.ok()) return failure;
+    return OutcomeUnknownError(absl::StrCat(
+        "checkpoint ", Quote(name_),
+        " may or may not have been committed; list the run to see: ", failure.message()));
+  }
+
+  const bool overwrite_;
+  Bucket& bucket_;
+  const std::string journal_key_;
+  v1::Journal journal_;
+  std::unique_ptr<Lease> lease_;
+  bool all_uploads_known_ = true;
+  bool committed_ = false;
+};
+
+// Calls work(id) under a lease of that id.
+absl::Status WithLease(const Catalogue& run,
+                       absl::FunctionRef<absl::Status(const std::string&)> work) {
+  const std::string id = RandomId();
+  TP_ASSIGN_OR_RETURN(const auto lease, run.storage().TakeLease(run.Path(kLeaseFolder, id)));
+  return work(id);
+}
+
+// Calls work() while it has the claim on the journal's name.
+absl::Status WithClaim(const Catalogue& run, v1::Journal journal,
+                       absl::FunctionRef<absl::Status()> work) {
+  return WithLease(run, [&](const std::string& id) {
+    journal.set_owner(id);
+    absl::Status status = Claim(run, journal);
+    if (status.ok()) status = work();
+    status.Update(Release(run, journal, /*undo=*/true));
+    return status;
+  });
+}
+
+// The ids of live attempts, and of the dead ones that have left something.
+absl::Status SortAttempts(const Catalogue& run, std::set<std::string>& live,
+                          std::set<std::string>& dead) {
+  for (const std::string_view folder : {kStagingFolder, kLeaseFolder}) {
+    TP_ASSIGN_OR_RETURN(const auto ids, run.storage().List(run.Path(folder)));
+    for (const std::string& id : ids) {
+      TP_ASSIGN_OR_RETURN(const bool leased, run.storage().IsLeased(run.Path(kLeaseFolder, id)));
+      (leased ? live : dead).insert(id);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ClearJournal(const Catalogue& run, const std::string& id) {
+  Bucket& bucket = *run.storage().bucket();
+  const std::string key = run.Path(kStagingFolder, id);
+  absl::StatusOr<v1::Journal> journal = ReadJournal(run, key);
+  if (absl::IsNotFound(journal.status())) return absl::OkStatus();
+  TP_RETURN_IF_ERROR(journal.status());
+  TP_RETURN_IF_ERROR(AbortUploads(run, *journal));
+
+  // It may have died between starting uploads and recording them. Those have no parts.
+  v1::Journal strays;
+  strays.set_name(journal->name());
+  for (const v1::Journal::File& file : journal->files()) {
+    if (!file.upload().empty()) continue;
+    TP_ASSIGN_OR_RETURN(const auto uploads,
+                        bucket.ListUploads(run.Path(journal->name(), file.path())));
+    for (const std::string& upload : uploads) (*strays.add_files() = file).set_upload(upload);
+  }
+  if (strays.files_size() > 0) {
+    // An attempt has its lease before its uploads, so with no lease alive now these are nobody's.
+    std::set<std::string> live;
+    std::set<std::string> dead;
+    TP_RETURN_IF_ERROR(SortAttempts(run, live, dead));
+    if (!live.empty()) return absl::OkStatus();
+    TP_RETURN_IF_ERROR(AbortUploads(run, strays));
+  }
+  return bucket.Delete(key);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
+                                               bool overwrite, const FilePlan& plan) {
+  auto attempt = std::make_unique<ObjectAttempt>(run, std::move(name), overwrite);
+  TP_RETURN_IF_ERROR(attempt->Begin(plan));
+  return attempt;
+}
+
+absl::Status Fence(const Catalogue& run, std::string_view name, std::string_view attempt) {
+  // An upload that the journal lacks now will come too late: it could only be completed after the
+  // tensor files', which are aborted here unless the claim has been made.
+  const absl::StatusOr<v1::Journal> journal = ReadJournal(run, run.Path(kStagingFolder, attempt));
+  if (!absl::IsNotFound(journal.status())) {
+    TP_RETURN_IF_ERROR(journal.status());
+    TP_RETURN_IF_ERROR(AbortUploads(run, *journal));
+  }
+  return WithLease(
+      run, [&](const std::string& id) { return ResolveClaim(run, name, id, attempt).status(); });
+}
+
+absl::Status ClearDead(const Catalogue& run) {
+  TP_ASSIGN_OR_RETURN(const auto names, run.storage().List(run.Path(kNameFolder)));
+  absl::Status status;
+  for (const std::string& name : names) {
+    status.Update(WithLease(
+        run, [&](const std::string& id) { return ResolveClaim(run, name, id).status(); }));
+  }
+  std::set<std::string> live;
+  std::set<std::string> dead;
+  TP_RETURN_IF_ERROR(SortAttempts(run, live, dead));
+  for (const std::string& id : dead) {
+    status.Update(ClearJournal(run, id));
+    status.Update(run.storage().bucket()->Delete(run.Path(kLeaseFolder, id)));
+  }
+  return status;
+}
+
+absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal) {
+  const std::string& name = checkpoint.summary.name();
+  v1::Journal journal;
+  journal.set_name(name);
+  for (const v1::StoredFile& file : checkpoint.summary.manifest().files()) {
+    journal.add_files()->set_path(file.path());
+  }
+  return WithClaim(run, std::move(journal), [&]() -> absl::Status {
+    TP_ASSIGN_OR_RETURN(const Listed found, run.Get(name));
+    TP_RETURN_IF_ERROR(
+        CheckMayGo(run, found, FingerprintOf(checkpoint.summary.manifest().id()), removal));
+    TP_RETURN_IF_ERROR(run.storage().bucket()->Delete(run.Path(name, kManifestFile)));
+    // Also what the manifest does not list, or cannot be read to list.
+    return removal == Removal::kDelete ? run.storage().Remove(run.Path(name)) : absl::OkStatus();
+  });
+}
+
+absl::Status SetPinned(const Catalogue& run, std::string_view name, bool pinned) {
+  v1::Journal journal;
+  journal.set_name(name);
+  return WithClaim(run, std::move(journal), [&]() -> absl::Status {
+    TP_ASSIGN_OR_RETURN(const Listed found, run.Get(name));
+    return WritePin(run, found, pinned);
+  });
+}
+
+}  // namespace tiepoint::objects

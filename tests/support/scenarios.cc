@@ -1,0 +1,154 @@
+#include "tests/support/scenarios.h"
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "client/checkpointer.h"
+#include "server/server.h"
+#include "shard/errors.h"
+#include "shard/status_macros.h"
+#include "shard/status_proto.h"
+#include "store/commit.h"
+#include "store/names.h"
+#include "store/stored_checkpoint.h"
+#include "tests/support/testing.h"
+
+namespace tiepoint::testing {
+namespace {
+
+using Store = std::shared_ptr<Storage>;
+
+constexpr int64_t kBytes = 6000;
+
+std::string BytesOf(int64_t step) {
+  std::string bytes(kBytes, static_cast<char>('0' + step));
+  return bytes;
+}
+
+absl::Status Check(const Store& storage, const Listed& listed) {
+  TP_RETURN_IF_ERROR(FromProto(listed.summary.damage()));
+  TP_ASSIGN_OR_RETURN(const StoredCheckpoint checkpoint,
+                      StoredCheckpoint::Open(OpenerFor(storage, listed.folder), "it"));
+  for (const v1::StoredFile& file : checkpoint.manifest().files()) {
+    TP_ASSIGN_OR_RETURN(const std::string bytes, checkpoint.ReadFile(file.path()));
+    if (file.path() == "model.safetensors" &&
+        !bytes.ends_with(BytesOf(checkpoint.manifest().step()))) {
+      return absl::DataLossError("it has another step's bytes");
+    }
+  }
+  return absl::OkStatus();
+}
+
+auto Saving(const std::string& name, int keep_last) {
+  return [=](const Store& storage, const auto& answered) {
+    return SaveStep(storage, name, 2, keep_last, answered);
+  };
+}
+
+template <typename Change>
+auto Changing(Change change) {
+  return [=](const Store& storage, const auto& answered) {
+    const absl::Status status = change(Catalogue(storage, "run"));
+    answered(status);
+    return status;
+  };
+}
+
+}  // namespace
+
+std::vector<std::string> Scenario::Allowed() const {
+  std::vector<std::string> states = after;
+  states.push_back(before);
+  return states;
+}
+
+std::vector<std::string> Scenario::Allowed(const absl::Status& answer) const {
+  if (answer.ok()) return after;
+  return is_save && KindOf(answer) != ErrorKind::kOutcomeUnknown ? std::vector{before} : Allowed();
+}
+
+std::vector<Scenario> Scenarios(bool with_overwrite) {
+  const auto one = [](const Store& storage) { ASSERT_OK(SaveStep(storage, "a", 1)); };
+  const auto pinned = [=](const Store& storage) {
+    one(storage);
+    ASSERT_OK(SetPinned({storage, "run"}, "a", true));
+  };
+  const std::string notes = "run/a/state/notes.txt";
+  const auto annotated = [=](const Store& storage) {
+    one(storage);
+    ASSERT_OK(WriteFile(*storage, notes, "precious"));
+  };
+  std::vector<Scenario> scenarios = {
+      {"FirstSave", [](const Store&) {}, Saving("b", 0), "", {"b=2"}, true},
+      {"Prune", one, Saving("b", 1), "a=1", {"a=1 b=2", "b=2"}, true},
+      {"PruneAroundAForeignFile",
+       annotated,
+       Saving("b", 1),
+       "a=1",
+       {"a=1 b=2", "b=2"},
+       true,
+       notes},
+      {"Delete", one, Changing([](const Catalogue& run) { return Delete(run, "a"); }), "a=1", {""}},
+      {"Pin",
+       one,
+       Changing([](const Catalogue& run) { return SetPinned(run, "a", true); }),
+       "a=1",
+       {"a=1*"}},
+      {"Unpin",
+       pinned,
+       Changing([](const Catalogue& run) { return SetPinned(run, "a", false); }),
+       "a=1*",
+       {"a=1"}},
+  };
+  if (with_overwrite) {
+    for (const char* name : {"Overwrite", "OverwriteWithoutExchange"}) {
+      scenarios.push_back({name, one, Saving("a", 0), "a=1", {"a=2"}, true});
+    }
+  }
+  return scenarios;
+}
+
+absl::Status SaveStep(const Store& storage, const std::string& name, int step, int keep_last,
+                      const std::function<void(const absl::Status&)>& answered) {
+  const auto server = Must(Server::Start(
+      {.storage = storage, .block_size = 4096, .window_size = 8192, .windows_per_save = 1}));
+  const auto checkpointer = Must(Checkpointer::Join(
+      "grpc://" + server->address().ToString() + "/run", {.keep_last = keep_last}));
+  const std::string bytes = BytesOf(step);
+  State state;
+  state.model.Add("w", Tensor::Whole(DType::kU8, {kBytes}, bytes.data()));
+  const absl::Status status =
+      checkpointer->Save(name, state, {.step = step, .overwrite = true}).status();
+  if (answered) answered(status);
+  return status;
+}
+
+std::string StateOf(const Store& storage) {
+  std::vector<std::string> words;
+  for (const Listed& listed : Must(Catalogue(storage, "run").List())) {
+    const absl::Status whole = Check(storage, listed);
+    words.push_back(
+        absl::StrCat(listed.summary.name(), "=",
+                     whole.ok() ? absl::StrCat(listed.summary.manifest().step()) : whole.ToString(),
+                     listed.summary.pinned() ? "*" : ""));
+  }
+  return absl::StrJoin(words, " ");
+}
+
+std::vector<std::string> LeftAfterClearing(const Store& storage) {
+  const Catalogue run(storage, "run");
+  EXPECT_OK(ClearDeadAttempts(run));
+  std::vector<std::string> left;
+  for (const auto folder :
+       {kStagingFolder, kTrashFolder, kLeaseFolder, kReplacedFolder, kLeavingFolder, kNameFolder}) {
+    for (const std::string& name : Must(storage->List(run.Path(folder))))
+      left.push_back(JoinPath(folder, name));
+  }
+  return left;
+}
+
+}  // namespace tiepoint::testing

@@ -1,0 +1,10 @@
+cc_library(
+    name = "tsan",
+    srcs = ["libraries.cc"],
+    copts = ["-fno-sanitize=thread"],
+    linkopts = ["-rdynamic"],
+    tags = ["manual"],
+    visibility = ["//visibility:public"],
+    deps = ["@system//:absl"],
+    alwayslink = True,
+)
