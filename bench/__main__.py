@@ -10,13 +10,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import machine, native, report, shapes
+from bench import machine, native, network, report, shapes
 from bench.results import Row
 from bench.settings import Settings
 
-_NATIVE = {"mpi": native.save_mpi, "plan": native.plan}
 # Functions of bench/rows.py.
-_TORCH = ("save", "columns", "stall", "load", "small", "adam", "training", "large", "soak")
+_TORCH = ("save", "columns", "stall", "load", "small", "adam", "training", "large", "soak", "s3")
 
 
 def _run_ranks(group: str, settings: Settings) -> list[Row]:
@@ -35,8 +34,19 @@ def _run_ranks(group: str, settings: Settings) -> list[Row]:
         return rows
 
 
+def _run_hosts(settings: Settings) -> list[Row]:
+    exchange = settings.folder / "exchange.pickle"
+    exchange.write_bytes(pickle.dumps(settings))
+    subprocess.run([*network.ISOLATED, sys.executable, "-m", "bench.writers", exchange], check=True)
+    rows: list[Row] = pickle.loads(exchange.read_bytes())
+    return rows
+
+
+_OTHERS = {"mpi": native.save_mpi, "plan": native.plan, "writers": _run_hosts}
+
+
 def main() -> None:
-    groups = [*_TORCH, *_NATIVE]
+    groups = [*_TORCH, *_OTHERS]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
     parser.add_argument("--size", type=float, default=1, help="1 is 2.47 GB (default: 1)")
@@ -56,7 +66,7 @@ def main() -> None:
         print(f"measuring {group}", file=sys.stderr)
         with tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as folder:
             settings = Settings(Path(folder), options.size, options.runs, not options.no_peers)
-            rows += _NATIVE[group](settings) if group in _NATIVE else _run_ranks(group, settings)
+            rows += _OTHERS[group](settings) if group in _OTHERS else _run_ranks(group, settings)
         os.sync()
     print(report.as_json(rows) if options.json else report.table(rows))
     if options.chart:

@@ -1,6 +1,6 @@
 // The physical limits that the benchmark sets our times beside. Prints seconds.
 //
-//   limits write|read|memcpy|grpc --bytes N --threads N [--path FILE]
+//   limits write|read|memcpy|grpc|s3 --bytes N --threads N [--path FILE]
 
 #include <grpcpp/grpcpp.h>
 #include <sys/prctl.h>
@@ -25,11 +25,13 @@
 #include "rpc/connection.h"
 #include "rpc/status.h"
 #include "shard/status_macros.h"
+#include "store/bucket.h"
+#include "store/open_storage.h"
 #include "store/parallel.h"
 #include "store/posix.h"
 #include "tiepoint/v1/writer.grpc.pb.h"
 
-ABSL_FLAG(std::string, path, "", "The file to write or read");
+ABSL_FLAG(std::string, path, "", "The file to write or read, or s3://BUCKET/PREFIX");
 ABSL_FLAG(int64_t, bytes, 1 << 30, "How much to move");
 ABSL_FLAG(int, threads, 2, "Threads, or gRPC streams");
 
@@ -52,6 +54,29 @@ absl::StatusOr<absl::Duration> TimeMemcpy(int64_t bytes, int threads) {
     return absl::OkStatus();
   }));
   return absl::Now() - start;
+}
+
+// One multipart upload from memory, through the AWS SDK, in parts of the size that its tools use.
+absl::StatusOr<absl::Duration> TimeUpload(std::string_view location, int64_t bytes, int threads) {
+  constexpr int64_t kPart = 8 << 20;
+  TP_ASSIGN_OR_RETURN(const auto storage, OpenStorage(location));
+  if (storage->bucket() == nullptr) return absl::InvalidArgumentError("that is no bucket");
+  Bucket& bucket = *storage->bucket();
+  TP_ASSIGN_OR_RETURN(const Mapping memory, Touched(bytes));
+  std::vector<std::string> receipts((bytes + kPart - 1) / kPart);
+  const absl::Time start = absl::Now();
+  TP_ASSIGN_OR_RETURN(const std::string upload, bucket.StartUpload("object"));
+  TP_RETURN_IF_ERROR(ParallelFor(receipts.size(), threads, [&](size_t i, int) -> absl::Status {
+    const auto rest = memory.bytes().subspan(i * kPart);
+    TP_ASSIGN_OR_RETURN(receipts[i],
+                        bucket.UploadPart("object", upload, static_cast<int>(i) + 1,
+                                          rest.first(std::min(std::ssize(rest), kPart))));
+    return absl::OkStatus();
+  }));
+  TP_RETURN_IF_ERROR(bucket.CompleteUpload("object", upload, receipts));
+  const absl::Duration time = absl::Now() - start;
+  TP_RETURN_IF_ERROR(bucket.Delete("object"));
+  return time;
 }
 
 class Sink final : public v1::WriterService::Service {
@@ -124,7 +149,8 @@ absl::StatusOr<absl::Duration> Measure(std::string_view what) {
   if (what == "read") return TimeDirectRead(absl::GetFlag(FLAGS_path), bytes, threads);
   if (what == "memcpy") return TimeMemcpy(bytes, threads);
   if (what == "grpc") return TimeGrpc(bytes, threads);
-  return absl::InvalidArgumentError("say write, read, memcpy or grpc");
+  if (what == "s3") return TimeUpload(absl::GetFlag(FLAGS_path), bytes, threads);
+  return absl::InvalidArgumentError("say write, read, memcpy, grpc or s3");
 }
 
 }  // namespace

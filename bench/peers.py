@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import torch.distributed as dist
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint import staging
@@ -37,6 +38,17 @@ def dcp_unified(folder: Path, state: State) -> Contender:
         dcp.save(state, storage_writer=writer)
 
     return _saving(folder, save)
+
+
+def dcp_s3(url: str, state: State) -> Contender:
+    """Given a URL, DCP writes through fsspec."""
+
+    def clear() -> None:
+        store = fsspec.filesystem("s3")
+        store.invalidate_cache()
+        timing.on_first_rank(lambda: store.rm(url, recursive=True))
+
+    return timing.timed(lambda: dcp.save(state, checkpoint_id=url), after=clear)
 
 
 def dcp_load(folder: Path, state: State) -> Contender:

@@ -70,7 +70,9 @@ def draw(rows: list[Row], path: Path) -> None:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tiepoint"})
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if row.name in TARGETS and row.peer and row.limit]
+    # The peer of the last is one writer of our own.
+    drawn = TARGETS.keys() - {"save_four_writers"}
+    rows = [row for row in rows if row.name in drawn and row.peer and row.limit]
     figure = Figure(figsize=(8, 0.75 * len(rows) + 1), layout="constrained")
     axes = figure.subplots()
     series = [

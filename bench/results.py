@@ -64,4 +64,6 @@ TARGETS = {
     "load": Target(3),
     "load_reshard": Target(2),
     "plan": Target(10),
+    "save_s3": Target(over_limit=1.3),
+    "save_four_writers": Target(3.4),
 }

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import get_state_dict
@@ -128,6 +129,37 @@ class Groups:
             )
         ]
 
+    def s3(self) -> list[Row]:
+        """A quarter of the workload, as the store runs on the same cores."""
+        quarter = shapes.llama(self._settings.size / 4)
+        state = workload.sharded(quarter, ROWS, self._mesh)
+        bucket = os.environ["TIEPOINT_TEST_S3"]
+        checkpointer = self._join(f"{bucket}/ours")
+        store = fsspec.filesystem("s3")
+
+        def download_and_check() -> None:
+            timing.on_first_rank(
+                lambda: store.get(f"{bucket}/ours/timed", str(self._saved), recursive=True)
+            )
+            workload.check_file(self._saved, state)
+
+        check = functools.cache(download_and_check)
+
+        def clear() -> None:
+            check()
+            timing.on_first_rank(lambda: checkpointer.delete("timed"))
+
+        save = functools.partial(checkpointer.save, "timed", workload.with_head(state))
+        times = self._in_turn(
+            {
+                "ours": timing.timed(save, after=clear),
+                **self._limits("s3", shapes.total_bytes(quarter), f"{bucket}/limit"),
+            },
+            lambda: {"peer": peers.dcp_s3(f"{bucket}/peer", state)},
+        )
+        details = {"MB": round(shapes.total_bytes(quarter) / 1e6)}
+        return [Row("save_s3", times["ours"], times["peer"], _best(times, "s3"), details=details)]
+
     def load(self) -> list[Row]:
         checkpointer = self._join()
         state = workload.sharded(self._shapes, ROWS, self._mesh)
@@ -243,7 +275,7 @@ class Groups:
             )
         ]
 
-    def _join(self, target: Path | None = None, **options: Any) -> tiepoint.Checkpointer:
+    def _join(self, target: Path | str | None = None, **options: Any) -> tiepoint.Checkpointer:
         return self._exits.enter_context(
             tiepoint.Checkpointer(target or f"{self._daemon.url}/run", **options)
         )
@@ -255,7 +287,7 @@ class Groups:
             ours | (theirs() if self._settings.peers else {}), self._settings.runs
         )
 
-    def _limits(self, kind: str, size: int, path: Path | None = None) -> dict[str, Contender]:
+    def _limits(self, kind: str, size: int, path: Path | str | None = None) -> dict[str, Contender]:
         path = path or self._settings.folder / "limit"
         counts = _STREAMS if kind == "grpc" else _THREADS
         return {f"{kind} {count}": timing.limit(kind, size, count, path) for count in counts}

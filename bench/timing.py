@@ -53,7 +53,7 @@ def timed(
     return run
 
 
-def limit(kind: str, size: int, threads: int, path: Path | None = None) -> Contender:
+def limit(kind: str, size: int, threads: int, path: Path | str | None = None) -> Contender:
     def run() -> float:
         seconds = 0.0
         dist.barrier()
@@ -61,7 +61,7 @@ def limit(kind: str, size: int, threads: int, path: Path | None = None) -> Conte
             flags = [f"--bytes={size}", f"--threads={threads}", f"--path={path}"]
             seconds = float(machine.output(machine.PROGRAMS / "bench/limits", kind, *flags))
             if path and kind == "write":
-                path.unlink()
+                os.unlink(path)
                 os.sync()
         return float(gather(seconds)[0])
 

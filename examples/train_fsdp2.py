@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import tiepoint
 
 parser = argparse.ArgumentParser()
-parser.add_argument("target", help="a folder, or grpc://HOST:PORT/RUN")
+parser.add_argument("target", help="a folder, s3://BUCKET/PREFIX or grpc://HOST:PORT/RUN")
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--kill-after", type=int, help="die without warning after this step")
 arguments = parser.parse_args()
@@ -64,7 +64,7 @@ with tiepoint.Checkpointer(arguments.target, keep_last=2) as ckpt:
             os.kill(os.getpid(), signal.SIGKILL)
     latest = ckpt.latest()
 
-if rank == 0 and latest:
+if rank == 0 and latest and os.path.isdir(latest.path):
     AutoModelForCausalLM.from_pretrained(latest.path)
     print(f"from_pretrained opens {latest.path}")
 dist.destroy_process_group()

@@ -14,6 +14,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/util/time_util.h"
+#include "shard/errors.h"
 #include "shard/status_macros.h"
 #include "shard/status_proto.h"
 #include "shard/text.h"
@@ -143,7 +144,11 @@ absl::Status CheckMayGo(const Catalogue& run, const Listed& found, std::string_v
 
 absl::Status Delete(const Catalogue& run, std::string_view name) {
   TP_ASSIGN_OR_RETURN(const Listed checkpoint, run.Get(name));
-  TP_RETURN_IF_ERROR(Unlist(run, checkpoint, Removal::kDelete));
+  const absl::Status unlisted = Unlist(run, checkpoint, Removal::kDelete);
+  // It only seems to have been replaced if the first look failed and the second did not.
+  const absl::Status damage = FromProto(checkpoint.summary.damage());
+  if (absl::IsAborted(unlisted) && KindOf(damage) == ErrorKind::kStorage) return damage;
+  TP_RETURN_IF_ERROR(unlisted);
   return EmptyTrash(run);
 }
 

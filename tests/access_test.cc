@@ -159,7 +159,7 @@ TEST_F(TlsTest, AClientChecksTheServer) {
   const Daemon daemon(root_.path(), tls_);
   EXPECT_EQ(Save("grpcs://" + daemon.address(), "server"), "OK\n");
   EXPECT_THAT(Save("grpcs://" + daemon.address(), "stranger"),
-              HasSubstr("CERTIFICATE_VERIFY_FAILED"));
+              HasSubstr("certificate verify failed"));
   EXPECT_THAT(Save(daemon.Url(), "server"), HasSubstr("cannot reach the daemon"));
   EXPECT_THAT(Save("grpcs://" + daemon.address(), "absent"), HasSubstr("TIEPOINT_TLS_CA"));
 }

@@ -23,8 +23,8 @@ class LimitsTest : public ServiceTest {
     for (int job = 0; job < jobs; ++job) {
       threads_.emplace_back([this, job] {
         std::vector<Holding> ranks(1);
-        ranks[0].Add(w_, {All(w_.shape)}, nullptr, [this](int64_t offset) {
-          stuck_ += offset == 0 ? 1 : 0;
+        ranks[0].Add(w_, {All(w_.shape)}, nullptr, [this](int64_t) {
+          ++stuck_;
           release_.WaitForNotification();
           return absl::OkStatus();
         });

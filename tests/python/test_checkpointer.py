@@ -277,3 +277,14 @@ def test_every_byte_can_go_through_grpc(target):
         assert_same(ckpt.load().model, {"w": numbered(4)})
 
     on_threads(target, 4, body, transport="grpc")
+
+
+def test_retention_keeps_the_last_the_best_and_the_milestones(target):
+    rules = {"keep_last": 1, "keep_best": 1, "best_metric": "score", "keep_every": 3}
+    with tiepoint.Checkpointer(target, best_mode="max", **rules) as ckpt:
+        for step, score in enumerate([1, 9, 2, 3, 4], 1):
+            ckpt.save(str(step), {}, step=step, metrics={"score": score})
+        assert [info.step for info in ckpt.list()] == [2, 3, 5]
+    for unfit in ({"keep_best": 1}, {**rules, "best_mode": "highest"}, {"keep_every": 0}):
+        with pytest.raises(tiepoint.UsageError, match="best_m|keep_every"):
+            tiepoint.Checkpointer(target, **unfit)

@@ -1,4 +1,5 @@
 # shellcheck shell=bash
 use_package
 build //bench:all
-PYTHONPATH=$ROOT:$PYTHONPATH exec python -m bench "$@"
+use_minio
+PYTHONPATH=$ROOT:$PYTHONPATH python -m bench "$@"

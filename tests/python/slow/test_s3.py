@@ -1,0 +1,82 @@
+"""The package and the programs on the S3 server that TIEPOINT_TEST_S3 names."""
+
+import json
+import os
+import subprocess
+import uuid
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import tiepoint
+from ranks import command, torchrun
+
+EXAMPLE = Path(__file__).parents[3] / "examples" / "train_fsdp2.py"
+
+
+@pytest.fixture
+def run():
+    return f"{os.environ['TIEPOINT_TEST_S3']}/{uuid.uuid4().hex}/é run+1"
+
+
+def test_the_example_resumes_on_other_ranks_prunes_and_downloads(run, tmp_path):
+    assert torchrun(3, EXAMPLE, run, "--kill-after=14", check=False).returncode != 0
+    committed = tiepoint.open(run).latest().step
+    resumed = torchrun(2, EXAMPLE, run).stdout
+    assert resumed.startswith(f"step {committed + 1} on 2 ranks")
+
+    store = fsspec.filesystem("s3")
+    assert {Path(key).name for key in store.ls(run)} == {".tiepoint", "step-15", "step-20"}
+    store.get(f"{run}/step-20", str(tmp_path / "copy"), recursive=True)
+    downloaded = AutoModelForCausalLM.from_pretrained(tmp_path / "copy").state_dict()
+    torch.testing.assert_close(downloaded, tiepoint.open(run).load().model, rtol=0, atol=0)
+    command("tiepoint", "verify", tmp_path / "copy")
+
+
+def test_the_command_manages_a_run(run):
+    with tiepoint.Checkpointer(run) as ckpt:
+        for name in "ab":
+            ckpt.save(name, {"w": np.ones(3)})
+    command("tiepoint", "pin", f"{run}/a")
+    assert "pinned" in command("tiepoint", "rm", f"{run}/a", check=False).stderr
+    command("tiepoint", "verify", f"{run}/latest")
+    command("tiepoint", "rm", f"{run}/latest")
+    assert [
+        item["name"] for item in json.loads(command("tiepoint", "ls", "--json", run).stdout)
+    ] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "phrase"),
+    [
+        ({"AWS_SECRET_ACCESS_KEY": "wrong"}, "SignatureDoesNotMatch); check the AWS credentials"),
+        ({"AWS_ACCESS_KEY_ID": "nobody"}, "InvalidAccessKeyId); check the AWS credentials"),
+        ({"BUCKET": "s3://no-such-bucket/run"}, "NoSuchBucket"),
+    ],
+)
+def test_what_is_wrong_with_the_store_is_named(run, setting, phrase):
+    run = setting.get("BUCKET", run)
+    join = "import sys, tiepoint; tiepoint.Checkpointer(sys.argv[1])"
+    for program in (
+        ["tiepointd", "--listen=127.0.0.1:0", "--root"],
+        ["tiepoint", "ls"],
+        ["python", "-c", join],
+    ):
+        result = command(*program, run, check=False, env=os.environ | setting, timeout=60)
+        assert result.returncode == 1 and phrase in result.stderr and run in result.stderr
+
+
+def test_a_rank_without_credentials_saves_and_loads_through_the_daemon(run):
+    daemon = ["tiepointd", "--listen=127.0.0.1:0", "--root", run]
+    with subprocess.Popen(daemon, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            target = f"grpc://{process.stdout.readline().split()[-1]}/run"
+            job = Path(__file__).parents[1] / "jobs" / "numpy_job.py"
+            command("python", job, target, 1, env=os.environ | {"AWS_ACCESS_KEY_ID": "nobody"})
+        finally:
+            process.terminate()
+    assert tiepoint.open(f"{run}/run").latest().name == "second"
