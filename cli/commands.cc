@@ -21,6 +21,7 @@
 #include "shard/status_macros.h"
 #include "shard/text.h"
 #include "store/names.h"
+#include "store/storage.h"
 
 namespace tiepoint {
 namespace {
@@ -105,10 +106,10 @@ absl::Status ListCommand(const Invocation& call) {
   if (target.daemon && target.run.empty()) {
     TP_ASSIGN_OR_RETURN(const auto runs, ListDaemonRuns(*target.daemon, call.connect));
     for (const std::string& run : runs) {
-      TP_RETURN_IF_ERROR(add(absl::StrCat("grpc://", target.daemon->ToString(), "/", run), run));
+      TP_RETURN_IF_ERROR(add(JoinPath(call.argument, run), run));
     }
   } else {
-    if (!target.daemon) TP_RETURN_IF_ERROR(CheckIsRun(target.run));
+    if (!absl::StrContains(call.argument, "://")) TP_RETURN_IF_ERROR(CheckIsRun(target.run));
     TP_RETURN_IF_ERROR(add(call.argument, std::nullopt));
   }
   call.report.List(listings);

@@ -43,7 +43,7 @@ int main(int argc, char** argv) {
   absl::InitializeLog();
   CLI::App app("Looks at Tiepoint checkpoints and looks after them.", "tiepoint");
   app.footer(
-      "A TARGET is a folder or grpc://HOST:PORT/RUN, and a DAEMON is grpc://HOST:PORT.\n"
+      "A TARGET is a folder, s3://BUCKET/PREFIX or DAEMON/RUN. A DAEMON is grpc[s]://HOST:PORT.\n"
       "A CHECKPOINT is TARGET/NAME, where NAME may be `latest`.\n"
       "TIEPOINT_TOKEN carries the access token.");
   app.require_subcommand(1)->fallthrough();

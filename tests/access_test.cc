@@ -160,6 +160,10 @@ TEST_F(TlsTest, AClientChecksTheServer) {
   EXPECT_EQ(Save("grpcs://" + daemon.address(), "server"), "OK\n");
   EXPECT_THAT(Save("grpcs://" + daemon.address(), "stranger"),
               HasSubstr("certificate verify failed"));
+  Process list({"cli/tiepoint", "ls", "grpcs://" + daemon.address()},
+               {"TIEPOINT_TLS_CA=" + Cert("server")});
+  EXPECT_EQ(list.Wait(), 0) << list.err();
+  EXPECT_THAT(list.out(), HasSubstr("run/1"));
   EXPECT_THAT(Save(daemon.Url(), "server"), HasSubstr("cannot reach the daemon"));
   EXPECT_THAT(Save("grpcs://" + daemon.address(), "absent"), HasSubstr("TIEPOINT_TLS_CA"));
 }

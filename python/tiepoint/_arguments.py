@@ -64,7 +64,7 @@ def mapping(value: Any, what: str) -> Mapping[Any, Any]:
 
 def target(value: Target) -> str:
     if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
-        raise UsageError(f"the target must be a folder or grpc://HOST:PORT/RUN, not {value!r}")
+        raise UsageError(f"the target must be a folder, or a grpc:// or s3:// URL, not {value!r}")
     name = os.fsdecode(value)
     # The process may change its working directory later.
     return name if ":/" in name else os.path.join(os.getcwd(), name)

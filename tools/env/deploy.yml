@@ -1,5 +1,6 @@
-# promtool and kubectl, to check deploy/.
+# To check deploy/kubernetes without a cluster.
 channels: [conda-forge, nodefaults]
 dependencies:
   - kubernetes-client=1
-  - prometheus=2
+  - pip
+  - python=3.13

@@ -7,7 +7,7 @@ import numpy as np
 import tiepoint
 
 target, rank, world_size, coordinator = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
-whole = np.arange(12 << 20, dtype=np.int64).reshape(-1, 1200)[:10_000]
+whole = np.arange(12_000_000, dtype=np.int64).reshape(-1, 1200)
 width = whole.shape[1] // world_size
 columns = whole[:, rank * width : (rank + 1) * width]
 options = {"rank": rank, "world_size": world_size, "coordinator": coordinator or None}

@@ -101,6 +101,11 @@ def test_the_kubernetes_manifests_build_and_their_commands_serve(tmp_path, start
         (folder / name).write_text(f"the-{name}")
     port = free_port()
     built = run("kubectl", "kustomize", folder).stdout
+    (tmp_path / "built.yaml").write_text(built)
+    assert (
+        run("kubernetes-validate", "--strict", tmp_path / "built.yaml").stdout.count("Validated")
+        == 5
+    )
     for theirs, ours in {
         "=/data": f"={tmp_path}/data",
         "=/secrets": f"={folder}",
