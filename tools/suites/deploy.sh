@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Checks deploy/ with its own tools, and runs its command lines on loopback.
-# systemd-analyze and promtool must be on the PATH.
+# systemd-analyze and promtool (in Debian's package prometheus) must be on the PATH.
 deploy_env=$(environment deploy) || exit
 use_package
 cd "$ROOT" && PATH=$PATH:$deploy_env/bin python -m pytest -q tests/python/slow/test_deploy.py "$@"
