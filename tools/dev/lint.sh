@@ -23,5 +23,6 @@ tracked dev .ci/run '*.sh' | xargs -0 shellcheck --external-sources
 source tools/lint/python.sh
 
 ./dev compile-commands
-tracked '*.cc' | xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p .
+# tools/tsan redefines other libraries' functions, with GCC's headers.
+tracked '*.cc' ':!tools/tsan' | xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p .
 echo "lint: clean"

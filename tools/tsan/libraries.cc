@@ -1,7 +1,9 @@
 // ThreadSanitizer cannot see into Abseil and gRPC, which were built without it. These definitions
-// take the place of Abseil's locking functions, for gRPC too, and tell it what each one orders.
+// take the place of Abseil's locking functions, for gRPC too, and of gRPC's way from an operation
+// to its callback. They tell it what each one orders.
 
 #include <dlfcn.h>
+#include <grpc/grpc.h>
 #include <sanitizer/tsan_interface.h>
 
 #include "absl/synchronization/mutex.h"
@@ -40,9 +42,13 @@ void* FlagOf(const absl::Notification* notification) {
 }  // namespace
 
 // What the libraries copy and free is ordered by atomics that nothing shows.
-// NOLINTNEXTLINE(readability-identifier-naming): the sanitizer's name.
 extern "C" const char* __tsan_default_options() {
   return "halt_on_error=1 ignore_interceptors_accesses=1";
+}
+
+// libstdc++ reads a shared_ptr's two counts at once, unless it detects the sanitizer.
+extern "C" const char* __tsan_default_suppressions() {
+  return "race_top:std::_Sp_counted_base*::_M_release\n";
 }
 
 void absl::Mutex::lock() {
@@ -107,4 +113,22 @@ bool absl::Notification::WaitForNotificationWithTimeout(Duration timeout) const 
   const bool notified = real(this, timeout);
   if (notified) __tsan_acquire(FlagOf(this));
   return notified;
+}
+
+grpc_call_error grpc_call_start_batch(grpc_call* call, const grpc_op* ops, size_t nops, void* tag,
+                                      void* reserved) {
+  static auto* const real = Hidden<decltype(grpc_call_start_batch)>();
+  __tsan_release(tag);
+  return real(call, ops, nops, tag, reserved);
+}
+
+// Two private, inline functions of grpc::internal::CallbackWithSuccessTag: Run and StaticRun.
+[[gnu::weak]] void RunTag(void* tag,
+                          bool ok) asm("_ZN4grpc8internal22CallbackWithSuccessTag3RunEb");
+void CompleteTag(void* tag, int ok) asm(
+    "_ZN4grpc8internal22CallbackWithSuccessTag9StaticRunEP29grpc_completion_queue_functori");
+
+void CompleteTag(void* tag, int ok) {
+  __tsan_acquire(tag);
+  RunTag(tag, ok != 0);
 }
