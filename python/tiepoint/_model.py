@@ -111,6 +111,8 @@ def without_wrappers(name: str) -> str:
 
 def describe(model: Any) -> Model:
     """The Model for a state_dict, a module, or a list of pipeline stages."""
+    if isinstance(model, Model):
+        return model
     if isinstance(model, Mapping):
         return Model(model)
     given = list(model) if isinstance(model, (list, tuple)) else [model]

@@ -14,6 +14,7 @@ import torch
 
 from tiepoint import _dtypes
 from tiepoint._adapters.torch_tensors import dtype_name
+from tiepoint._model import without_wrappers
 from tiepoint._shard import Shard
 
 
@@ -39,13 +40,26 @@ def own_class(model: object) -> type:
 def class_ties(model: Any, prefix: str) -> dict[str, str]:
     """The source of each name that from_pretrained ties by itself."""
     if not hasattr(model, "get_expanded_tied_weights_keys"):
-        return {}  # Before transformers 5, classes do not name the source.
+        return {prefix + target: prefix + source for target, source in _head_tie(model).items()}
     try:
         ties = model.get_expanded_tied_weights_keys(all_submodels=False)
     except ValueError:
         # The class gives patterns, and wrappers or a pipeline split have changed the names.
         ties = model.all_tied_weights_keys
     return {prefix + target: prefix + source for target, source in ties.items()}
+
+
+def _head_tie(model: Any) -> dict[str, str]:
+    """transformers 4 names no sources. Its one general rule ties the head to the embedding."""
+    if not getattr(model.config.get_text_config(decoder=True), "tie_word_embeddings", True):
+        return {}
+    if (head := model.get_output_embeddings()) is None:
+        return {}
+    names = {id(module): name for name, module in model.named_modules()}
+    target, source = (names.get(id(module)) for module in (head, model.get_input_embeddings()))
+    if target is None or source is None or target == source:
+        return {}
+    return {without_wrappers(f"{target}.weight"): without_wrappers(f"{source}.weight")}
 
 
 def given_up(model: Any, prefix: str, ties: dict[str, str]) -> set[str]:

@@ -1,0 +1,365 @@
+"""The transformers Trainer, with checkpoints that are atomic and resume on any number of ranks.
+
+    from tiepoint.transformers import Trainer
+
+Callbacks cannot replace saving or loading, so this overrides the Trainer's own methods.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from transformers.trainer_callback import ExportableState
+
+from tiepoint import _layout, _versions
+from tiepoint._adapters import model_folder, torch_random
+from tiepoint._adapters.trainer_run import STATE_FILE, TrainerRun, name_of
+from tiepoint._checkpointer import Checkpointer
+from tiepoint._errors import NotFoundError, UsageError, warn
+from tiepoint._model import Model, describe
+from tiepoint._per_rank import PerRank
+from tiepoint._place import Place, files_in, is_folder
+from tiepoint._reader import Reader
+
+__all__ = ["Trainer", "TrainerMixin"]
+
+_versions.require(transformers)
+
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = object
+
+
+@dataclasses.dataclass
+class _Resume:
+    """The checkpoint that a call of `train` resumes from."""
+
+    source: Checkpointer | Reader
+    name: str
+    folder: str  # where the stock Trainer finds trainer_state.json
+    best: str | None
+    random: dict[str, Any] | None = None
+
+
+class TrainerMixin(_Base):  # type: ignore[misc]
+    """Goes before a Trainer class: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
+
+    Args:
+        checkpointer: Where checkpoints go; by default `output_dir`. A target, a Checkpointer, or
+            a dict of Checkpointer's arguments, in which "target" may be either of those or absent,
+            and "asynchronous" lets training go on during a save.
+    """
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            raise UsageError(f"TrainerMixin must come before the Trainer in {cls.__name__}'s bases")
+
+    def __init__(self, *given: Any, checkpointer: Any = None, **named: Any) -> None:
+        is_dict = isinstance(checkpointer, Mapping)
+        self.__options = dict(checkpointer) if is_dict else {"target": checkpointer}
+        self.__target = self.__options.pop("target", None)
+        self.__asynchronous = bool(self.__options.pop("asynchronous", False))
+        if isinstance(self.__target, Checkpointer) and self.__options:
+            raise UsageError(f"give {sorted(self.__options)} to the Checkpointer itself")
+        self.__run: TrainerRun | None = None
+        self.__opened: contextlib.ExitStack | None = None
+        self.__resume: _Resume | None = None
+        self.__hidden_limit: int | None = None
+        super().__init__(*given, **named)
+        for is_used, what in (
+            (self.is_deepspeed_enabled, "DeepSpeed"),
+            (self.is_fsdp_xla_enabled, "XLA's FSDP"),
+            (transformers.utils.is_sagemaker_mp_enabled(), "SageMaker's model parallelism"),
+        ):
+            if is_used:
+                raise UsageError(f"Tiepoint's Trainer does not support {what}; use the stock one")
+
+    def train(self, resume_from_checkpoint: Any = None, *given: Any, **named: Any) -> Any:
+        with self.__running() as opened:
+            try:
+                if resume_from_checkpoint:
+                    resume_from_checkpoint = self.__begin_resume(resume_from_checkpoint, opened)
+                result = super().train(resume_from_checkpoint, *given, **named)
+            finally:
+                self.__resume = None
+                if self.__hidden_limit is not None:
+                    self.args.save_total_limit, self.__hidden_limit = self.__hidden_limit, None
+            best = self.__best_name()
+            if best and self.__run and self.args.save_total_limit == 1:
+                if self.is_world_process_zero() and best in self.__run.names():
+                    self.__run.prune(1, {best})
+            return result
+
+    def log(self, logs: dict[str, float], *given: Any, **named: Any) -> None:
+        # This is the last call before the stock Trainer clears up after training. It would remove
+        # checkpoints file by file, pinned ones too, so it is not shown the limit.
+        if "train_runtime" in logs and self.__run is not None:
+            self.__run.wait()
+            if self.args.save_total_limit is not None:
+                self.__hidden_limit, self.args.save_total_limit = self.args.save_total_limit, None
+        super().log(logs, *given, **named)
+
+    def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
+        """Writes a folder for from_pretrained. All ranks must call it if the model is sharded."""
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        model = describe(self.model)
+        is_sharded = not all(map(_layout.is_whole, model.tensors.values()))
+        is_writer = self.is_world_process_zero() if is_sharded else self.args.should_save
+        if (folder / "tiepoint.json").exists():
+            raise UsageError(f"{str(folder)!r} is a checkpoint; save the model to another folder")
+        scratch = folder / f".tiepoint-model-{0 if is_sharded else self.args.process_index}"
+        if is_writer:
+            shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            if not is_sharded and _suits_save_pretrained(model, self.args.device):
+                super().save_model(str(scratch / "model"), _internal_call=True)
+            elif is_sharded or is_writer:
+                ranks: dict[str, Any] = {} if is_sharded else {"rank": 0, "world_size": 1}
+                with Checkpointer(scratch, **ranks) as checkpointer:
+                    files = self.__processor_files() if is_writer else {}
+                    checkpointer.save("model", self.model, files=files)
+                if is_writer:
+                    torch.save(self.args, scratch / "model" / "training_args.bin")
+            if is_writer:
+                model_folder.publish(scratch / "model", folder)
+        finally:
+            if is_writer:
+                shutil.rmtree(scratch, ignore_errors=True)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _maybe_log_save_evaluate(self, *given: Any, **named: Any) -> None:
+        if self.__run is not None:
+            self.__run.poll()
+        super()._maybe_log_save_evaluate(*given, **named)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self.hp_search_backend is None and trial is None:
+            self.store_flos()
+        with self.__running():
+            run, name = self.__open_run(trial), name_of(self.state.global_step)
+            run.poll(wait=True)
+            if step := self.state.best_global_step:
+                if name_of(step) == name or name_of(step) in run.names():
+                    self.state.best_model_checkpoint = run.path(name_of(step))
+            protected = {name, self.__best_name() or name}
+
+            def committed() -> None:
+                if self.args.push_to_hub and is_folder(run.path(name)):
+                    self._push_from_checkpoint(run.path(name))
+                if (limit := self.args.save_total_limit or 0) > 0:
+                    run.prune(limit, protected)
+
+            state: dict[str, Any] = {}
+            if not self.args.save_only_model and self.optimizer is not None:
+                random = PerRank(torch_random.capture(self.args.device))
+                state = {"optimizer": self.optimizer, "extra": self.__extra() | {"random": random}}
+            run.save(
+                name,
+                self.model,
+                committed,
+                step=self.state.global_step,
+                metrics=self.__metrics(),
+                files=self.__checkpoint_files() if self.is_world_process_zero() else {},
+                **state,
+            )
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if self.__resuming(resume_from_checkpoint):
+            return  # The model is read with its optimizer, which does not exist yet.
+        if (place := Place.of(resume_from_checkpoint)).is_foreign():
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            self.__source(place).load(place.name, self.model if model is None else model, cast=True)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        resume = self.__resuming(checkpoint)
+        if resume is None:
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        random: PerRank[Any] = PerRank(None, on_resize="keep")
+        if resume.source.load(resume.name, extra={"random": random}).missing:
+            resume.source.load(resume.name, self.model, cast=True)
+            warn(f"{resume.name!r} holds no Trainer's optimizer, so that starts afresh")
+            return
+        extra = self.__extra()
+        resume.source.load(
+            resume.name, self.model, optimizer=self.optimizer, extra=extra, cast=True
+        )
+        resume.random = random.saved.get(self.args.process_index)
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        if not self.__resuming(checkpoint):
+            super()._load_scaler(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if (resume := self.__resuming(checkpoint)) is None:
+            super()._load_rng_state(checkpoint)
+        elif resume.random is not None:
+            torch_random.restore(resume.random, self.args.device)
+
+    def _load_callback_state(self) -> None:
+        # The state has just been read, and transformers 5 has forgotten a best checkpoint that is
+        # in no folder on this host.
+        if self.__resume is not None and self.__resume.best is not None:
+            self.state.best_model_checkpoint = self.__resume.best
+        super()._load_callback_state()
+
+    def _load_best_model(self) -> None:
+        if self.__run is not None:
+            self.__run.wait()
+        if (place := Place.of(self.state.best_model_checkpoint)).is_foreign():
+            super()._load_best_model()
+        else:
+            self.__source(place).load(place.name, self.model, cast=True)
+
+    @contextlib.contextmanager
+    def __running(self) -> Iterator[contextlib.ExitStack]:
+        """What is opened inside is closed on leaving the outermost, when all saves are durable."""
+        if self.__opened is not None:
+            yield self.__opened
+            return
+        try:
+            with contextlib.ExitStack() as self.__opened:
+                yield self.__opened
+                if self.__run is not None:
+                    self.__run.wait()
+        finally:
+            self.__opened = self.__run = None
+
+    def __open_run(self, trial: Any = None) -> TrainerRun:
+        assert self.__opened is not None
+        if self.__run is None:
+            folder = self._get_output_dir(trial)
+            if isinstance(self.__target, Checkpointer):
+                checkpointer, target = self.__target, self.__target._target
+            else:
+                target = os.fspath(self.__target or self.args.output_dir)
+            if folder != self.args.output_dir:
+                if isinstance(self.__target, Checkpointer):
+                    raise UsageError("each trial of a search is a run; give checkpointer= a target")
+                target += ("/" if is_folder(target) else "-") + os.path.basename(folder)
+            if not isinstance(self.__target, Checkpointer):
+                checkpointer = self.__opened.enter_context(Checkpointer(target, **self.__options))
+            self.__run = TrainerRun(checkpointer, target, asynchronous=self.__asynchronous)
+        return self.__run
+
+    def __source(self, place: Place) -> Checkpointer | Reader:
+        if self.__run is not None and self.__run.place(place.name) == place:
+            return self.__run.checkpointer
+        known = {k: v for k, v in self.__options.items() if k in ("timeout", "transport", "token")}
+        return Reader(place.run, **known)
+
+    def __begin_resume(self, wanted: Any, opened: contextlib.ExitStack) -> str:
+        """Returns the folder that the stock Trainer is to be given."""
+        # A search resumes a trial from its own folder, whose run is not known yet.
+        run = self.__open_run() if self.hp_search_backend is None or wanted is True else None
+        if run is not None and wanted is True:
+            if (name := run.highest_step()) is None:
+                raise ValueError(f"No valid checkpoint found in {run.path('')}")
+            wanted = run.path(name)
+        if (place := Place.of(wanted)).is_foreign():
+            return os.fspath(wanted)
+        source = self.__source(place)
+        info = source.load(place.name, extra={}).info
+        try:
+            state = source.read_file(info, STATE_FILE)
+        except NotFoundError:
+            raise NotFoundError(
+                f"{str(place)!r} has no {STATE_FILE}, so no Trainer saved it; load it into the "
+                "model, and train without resume_from_checkpoint"
+            ) from None
+        folder = opened.enter_context(tempfile.TemporaryDirectory())
+        Path(folder, STATE_FILE).write_bytes(state)
+        best = json.loads(state).get("best_model_checkpoint")
+        if best and run is not None and run.place(place.name) == place:
+            # The run may have been moved since.
+            name = os.path.basename(best)
+            best = run.path(name) if name in run.names() else None
+        elif best and is_folder(best):
+            best = None
+        self.__resume = _Resume(source, info.name, folder, best)
+        return folder
+
+    def __resuming(self, checkpoint: str | None) -> _Resume | None:
+        return self.__resume if self.__resume and self.__resume.folder == checkpoint else None
+
+    def __best_name(self) -> str | None:
+        """Of the best checkpoint, if that is in this run."""
+        if self.__run is None or self.state.best_model_checkpoint is None:
+            return None
+        place = Place.of(self.state.best_model_checkpoint)
+        return place.name if self.__run.place(place.name) == place else None
+
+    def __extra(self) -> dict[str, Any]:
+        objects = {"scheduler": self.lr_scheduler, "scaler": self.accelerator.scaler}
+        return {key: value for key, value in objects.items() if value is not None}
+
+    def __metrics(self) -> dict[str, float]:
+        return {
+            key: value
+            for entry in self.state.log_history[-8:]
+            if entry.get("step") == self.state.global_step
+            for key, value in entry.items()
+            if key in ("loss", "eval_loss", *self.__best_metric_names())
+            and isinstance(value, (int, float))
+        }
+
+    def __best_metric_names(self) -> list[str]:
+        name = self.args.metric_for_best_model
+        return [] if name is None else [name, f"eval_{name}"]
+
+    def __checkpoint_files(self) -> dict[str, bytes]:
+        exported: dict[str, list[Any]] = {}
+        for callback in [*self.callback_handler.callbacks, self.control]:
+            if isinstance(callback, ExportableState):
+                exported.setdefault(type(callback).__name__, []).append(callback.state())
+        for name, states in exported.items():
+            self.state.stateful_callbacks[name] = states[0] if len(states) == 1 else states
+        with tempfile.TemporaryDirectory() as folder:
+            self.state.save_to_json(os.path.join(folder, STATE_FILE))
+            files = files_in(folder)
+        files["training_args.json"] = json.dumps(
+            self.args.to_dict(), indent=2, default=str
+        ).encode()
+        return files | self.__processor_files()
+
+    def __processor_files(self) -> dict[str, bytes]:
+        processor = self.processing_class
+        if processor is None:
+            processor = getattr(self.data_collator, "tokenizer", None)
+        if processor is None:
+            return {}
+        with tempfile.TemporaryDirectory() as folder:
+            processor.save_pretrained(folder)
+            return files_in(folder)
+
+
+def _suits_save_pretrained(model: Model, device: torch.device) -> bool:
+    """Whether the stock way keeps every value of this unsharded model. It is then preferred, as it
+    knows quantized weights and the names under which experts are published."""
+    aliases = {
+        name: group for group in model.groups() for name in group if name in model.class_ties
+    }
+    return (
+        model.is_pretrained()
+        and device.type != "xla"
+        and all(source in aliases.get(name, ()) for name, source in model.class_ties.items())
+        and all(len(set(group) - set(aliases)) == 1 for group in model.groups())
+    )
+
+
+class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
+    """transformers.Trainer with TrainerMixin."""
