@@ -1,0 +1,322 @@
+"""An Accelerator's save_state and load_state, with one atomic checkpoint for any number of ranks.
+
+The first model is the checkpoint's model, and the others are the parts "model_1", "model_2", ...
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import accelerate
+from accelerate.data_loader import SeedableRandomSampler
+from accelerate.utils import broadcast_object_list
+
+from tiepoint import _arguments, _layout, _versions
+from tiepoint._adapters import torch_random
+from tiepoint._checkpointer import Checkpointer
+from tiepoint._errors import Error, LayoutError, NotFoundError, UsageError, warn
+from tiepoint._model import Model
+from tiepoint._per_rank import PerRank
+from tiepoint._place import Place, files_in, is_folder
+
+__all__ = ["load_state", "save_state"]
+
+_versions.require(accelerate)
+
+_NAME = re.compile(r"checkpoint_(\d+)")
+# What each counted kind of object is called, and where an Accelerator keeps them.
+_KINDS = {
+    "optimizers": "_optimizers",
+    "schedulers": "_schedulers",
+    "registered objects": "_custom_objects",
+}
+
+
+def save_state(
+    accelerator: Any, output_dir: _arguments.Target | None = None, **options: Any
+) -> Path | str:
+    """Saves all that `accelerator.save_state` does, and returns where. Every rank calls it.
+
+    Args:
+        output_dir: The checkpoint, as a folder or grpc://HOST:PORT/RUN/NAME. An earlier one is
+            replaced. With automatic checkpoint naming it is not used.
+        options: For the Checkpointer. With `rank=0, world_size=1`, one process saves alone.
+    """
+    _check(accelerator)
+    project = accelerator.project_configuration
+    if project.automatic_checkpoint_naming:
+        place = Place(_automatic_run(accelerator), f"checkpoint_{project.iteration}")
+    elif output_dir is None:
+        raise UsageError("give output_dir, or turn automatic_checkpoint_naming on")
+    else:
+        place = Place.of(os.path.expanduser(output_dir))
+    with Checkpointer(place.run, **options) as checkpointer:
+        models, files = _run_save_hooks(accelerator, checkpointer.world_size)
+        owners = [_owner(optimizer, models) for optimizer in accelerator._optimizers]
+        extra = _extra(accelerator, owners, "error")
+        extra["random"].value = torch_random.capture(accelerator.device)
+        # As in accelerate, the main process speaks for a registered object.
+        for index, registered in enumerate(accelerator._custom_objects):
+            state = registered.state_dict()
+            if checkpointer.rank == 0 or _is_spread(state):
+                extra["registered"][index] = state
+        extra["summary"] = _counts(accelerator) | {"owners": owners}
+        if checkpointer.rank == 0:
+            extra["summary"]["step"] = accelerator.step
+        extra["files"] = dict.fromkeys(files)
+        arguments = _models(models, owners, accelerator._optimizers)
+        if not models:
+            # A hook may have written model.safetensors itself.
+            arguments["model"] = Model({})
+            arguments["model"].file_stem = "no_model"
+        place.remove_if_empty()
+        overwrite = not project.automatic_checkpoint_naming
+        checkpointer.save(place.name, extra=extra, files=files, overwrite=overwrite, **arguments)
+        if not overwrite and project.total_limit is not None and checkpointer.rank == 0:
+            _prune(checkpointer, project.total_limit, place.name)
+    project.iteration += 1
+    return Path(str(place)) if is_folder(place.run) else str(place)
+
+
+def load_state(
+    accelerator: Any,
+    input_dir: _arguments.Target | None = None,
+    *,
+    strict: bool = True,
+    on_resize: Literal["error", "keep"] = "error",
+    **options: Any,
+) -> None:
+    """Restores what `save_state` saved. A folder that accelerate wrote is left to accelerate.
+
+    Args:
+        input_dir: The checkpoint. With automatic naming, the one of the highest number by default.
+        strict: As for Checkpointer.load.
+        on_resize: As for PerRank, for stateful data loaders on another number of ranks.
+        options: For the Checkpointer.
+    """
+    _check(accelerator)
+    place = _last(accelerator) if input_dir is None else Place.of(os.path.expanduser(input_dir))
+    if place.is_foreign():
+        accelerator.load_state(str(place), **({} if strict else {"strict": False}))
+        return
+    with Checkpointer(place.run, **options) as checkpointer:
+        found = checkpointer.load(place.name, extra={})
+        name, summary = found.info.name, found.extra.get("summary")
+        if not isinstance(summary, dict) or "owners" not in summary:
+            raise LayoutError(f"save_state did not save {str(place)!r}; use a Checkpointer's load")
+        for kind, count in _counts(accelerator).items():
+            if count != summary[kind] and (count or kind == "registered objects"):
+                raise LayoutError(
+                    f"{str(place)!r} holds {summary[kind]} {kind}, and the Accelerator has {count}"
+                )
+        models = _run_load_hooks(accelerator, checkpointer, Place(place.run, name), found.extra)
+        owners = summary["owners"][: len(accelerator._optimizers)]
+        if any(owner is not None and owner >= len(models) for owner in owners):
+            raise UsageError(f"{str(place)!r} holds an optimizer of a model that is not loaded")
+        extra = _extra(accelerator, owners, on_resize)
+        extra["registered"] = dict(enumerate(accelerator._custom_objects))
+        arguments = _models(models, owners, accelerator._optimizers)
+        # An empty dict would receive all that was saved in its place.
+        extra = {key: value for key, value in extra.items() if value != {}}
+        checkpointer.load(name, extra=extra, strict=strict, cast=True, **arguments)
+        if (random := extra["random"].saved.get(accelerator.process_index)) is not None:
+            torch_random.restore(random, accelerator.device)
+    accelerator.step = summary["step"]
+
+
+def _check(accelerator: Any) -> None:
+    if accelerator.distributed_type == accelerate.DistributedType.MEGATRON_LM:
+        raise UsageError("accelerate's Megatron-LM engine is not supported; see tiepoint.megatron")
+
+
+def _automatic_run(accelerator: Any) -> str:
+    return _arguments.target(os.path.join(accelerator.project_dir, "checkpoints"))
+
+
+def _last(accelerator: Any) -> Place:
+    if not accelerator.project_configuration.automatic_checkpoint_naming:
+        raise UsageError("give input_dir, or turn automatic_checkpoint_naming on")
+    run = _automatic_run(accelerator)
+    numbers = [int(m[1]) for path in Path(run).glob("*") if (m := _NAME.fullmatch(path.name))]
+    if not numbers:
+        raise NotFoundError(f"there is no checkpoint in {run!r}")
+    return Place(run, f"checkpoint_{max(numbers)}")
+
+
+def _prune(checkpointer: Checkpointer, limit: int, newest: str) -> None:
+    try:
+        names = [
+            info.name
+            for info in checkpointer.list()
+            if _NAME.fullmatch(info.name)
+            and not (info.pinned or info.damage or info.name == newest)
+        ]
+        for name in names[: max(len(names) + 1 - limit, 0)]:
+            checkpointer.delete(name)
+    except Error as error:
+        warn(f"could not delete a checkpoint beyond total_limit: {error}")
+
+
+def _counts(accelerator: Any) -> dict[str, Any]:
+    return {kind: len(getattr(accelerator, attribute)) for kind, attribute in _KINDS.items()}
+
+
+def _has_hooked_models(accelerator: Any) -> bool:
+    """accelerate saves and loads sharded models before its hooks run, and does not offer them."""
+    kinds = accelerate.DistributedType
+    return accelerator.distributed_type not in (kinds.FSDP, kinds.DEEPSPEED)
+
+
+def _run_save_hooks(accelerator: Any, world_size: int) -> tuple[list[Any], dict[str, bytes]]:
+    """The models or state_dicts that the hooks leave to be saved, and the files that they write."""
+    models = list(accelerator._models)
+    if not accelerator._save_model_state_pre_hook:
+        return models, {}
+    is_offered = _has_hooked_models(accelerator)
+    offered = [model.state_dict() for model in models] if is_offered else []
+    contents = [list(state.items()) for state in offered]
+    weights = list(offered)
+    with tempfile.TemporaryDirectory() as folder:
+        for hook in accelerator._save_model_state_pre_hook.values():
+            hook(list(models), weights, folder)
+        files = files_in(folder)
+    if not is_offered:
+        return models, files
+
+    def origin(state: Any) -> int | None:
+        """The model whose state_dict this is, unless a hook has changed it."""
+        ids = [(name, id(value)) for name, value in state.items()]
+        same = (i for i, items in enumerate(contents) if [(n, id(v)) for n, v in items] == ids)
+        return next(same, None)
+
+    # Hooks often act on the main process alone, since accelerate writes only there.
+    origins = [origin(state) for state in weights]
+    if world_size > 1:
+        (origins,) = broadcast_object_list([origins])
+    is_main = world_size == 1 or accelerator.is_main_process
+    return [
+        models[index] if index is not None else _unwrapped(weights[place]) if is_main else {}
+        for place, index in enumerate(origins)
+    ], files
+
+
+def _unwrapped(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    if accelerate.PartialState().num_processes == 1:
+        return state
+    return {name.removeprefix("module."): value for name, value in state.items()}
+
+
+def _run_load_hooks(
+    accelerator: Any, checkpointer: Checkpointer, place: Place, extra: dict[str, Any]
+) -> list[Any]:
+    """The models that the hooks leave to be loaded."""
+    models = list(accelerator._models)
+    if not accelerator._load_model_state_pre_hook:
+        return models
+    offered = models if _has_hooked_models(accelerator) else []
+    with contextlib.ExitStack() as cleanup:
+        folder = str(place)
+        is_visible = is_folder(folder) and os.path.isdir(folder)
+        if not is_visible:
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+        for path in extra["files"]:
+            contents = checkpointer.read_file(place.name, path)  # This checks it too.
+            if not is_visible:
+                Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, path).write_bytes(contents)
+        for hook in accelerator._load_model_state_pre_hook.values():
+            hook(offered, folder)
+    return models
+
+
+def _owner(optimizer: Any, models: list[Any]) -> int | None:
+    """The model that holds all of an optimizer's parameters, by whose names it is then saved."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for index, model in enumerate(models):
+        if isinstance(model, Mapping):
+            continue
+        # A DeepSpeed engine holds its optimizer, whose parameters are flat copies.
+        if getattr(model, "optimizer", None) is optimizer.optimizer:
+            return index
+        if hasattr(model, "reshard"):
+            model.state_dict()  # FSDP2 puts its sharded parameters back after an evaluation pass.
+        if set(map(id, parameters)) <= set(map(id, model.parameters())):
+            return index
+    if accelerate.state.AcceleratorState().distributed_type == accelerate.DistributedType.FSDP:
+        raise UsageError(
+            "under FSDP, each optimizer must have the parameters of one prepared model"
+        )
+    return None
+
+
+def _models(models: list[Any], owners: list[int | None], optimizers: list[Any]) -> dict[str, Any]:
+    """The arguments `model`, `optimizer` and `parts`."""
+    pairs = [
+        (model, [one for one, owner in zip(optimizers, owners, strict=True) if owner == index])
+        for index, model in enumerate(models)
+    ]
+    if not pairs:
+        return {}
+    parts = {f"model_{index}": pair for index, pair in enumerate(pairs) if index}
+    return {"model": pairs[0][0], "optimizer": pairs[0][1], "parts": parts}
+
+
+def _extra(
+    accelerator: Any, owners: list[int | None], on_resize: Literal["error", "keep"]
+) -> dict[str, Any]:
+    loaders = dict(enumerate(accelerator._dataloaders))
+    extra = {
+        "optimizers": {i: o for i, o in enumerate(accelerator._optimizers) if owners[i] is None},
+        "schedulers": dict(enumerate(accelerator._schedulers)),
+        "shuffling": {index: _Shuffling(loader) for index, loader in loaders.items()},
+        "loaders": {
+            index: PerRank(loader, on_resize=on_resize)
+            for index, loader in loaders.items()
+            if getattr(loader, "use_stateful_dataloader", False)
+        },
+        "registered": {},
+        "random": PerRank(None, on_resize="keep"),
+    }
+    return extra if accelerator.scaler is None else extra | {"scaler": accelerator.scaler}
+
+
+class _Shuffling:
+    """What decides the order of a prepared data loader's next epoch."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        sampler = loader
+        # accelerate wraps the batch sampler, which wraps the sampler.
+        while sampler is not None and not isinstance(sampler, SeedableRandomSampler):
+            batches = getattr(sampler, "batch_sampler", None)
+            sampler = getattr(sampler, "sampler", None) if batches is None else batches
+        self._sampler = sampler
+
+    def state_dict(self) -> dict[str, Any]:
+        if not accelerate.PartialState().is_main_process:
+            return {}
+        state = {"iteration": getattr(self._loader, "iteration", 0)}
+        if self._sampler is not None:
+            state |= {"seed": self._sampler.initial_seed, "epoch": self._sampler.epoch}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if hasattr(self._loader, "iteration") and "iteration" in state:
+            self._loader.iteration = state["iteration"]
+        if self._sampler is not None and "seed" in state:
+            self._sampler.initial_seed, self._sampler.epoch = state["seed"], state["epoch"]
+
+
+def _is_spread(state: Any) -> bool:
+    """Whether the ranks hold different parts of this."""
+    if _layout.is_tensor(state):
+        return not _layout.is_whole(state)
+    if isinstance(state, (dict, list, tuple)):
+        return any(map(_is_spread, state.values() if isinstance(state, dict) else state))
+    return isinstance(state, PerRank)

@@ -1,0 +1,221 @@
+import os
+import random
+from pathlib import Path
+
+import accelerate
+import numpy as np
+import pytest
+import torch
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
+
+import tiepoint
+import training
+from checks import assert_same, weights
+from models import Tied, from_pretrained, tiny, tokens
+from ranks import in_processes
+from tiepoint.accelerate import load_state, save_state
+
+
+@pytest.fixture(autouse=True)
+def forget_the_accelerator():
+    """accelerate keeps its settings in the process, and refuses others."""
+    AcceleratorState._reset_state(True)
+    yield
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+
+
+class Counter:
+    def __init__(self):
+        self.count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class Job:
+    """Two models with an optimizer each, a scheduler, a shuffled loader and a registered object."""
+
+    def __init__(self, seed, stateful=False, **options):
+        accelerate.utils.set_seed(seed)
+        loading = DataLoaderConfiguration(
+            use_seedable_sampler=True, use_stateful_dataloader=stateful
+        )
+        self.accelerator = accelerate.Accelerator(cpu=True, dataloader_config=loading, **options)
+        self.models, self.optimizers = [], []
+        for model in (tiny("gpt2", seed).train(), tiny("llama", seed)):
+            optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+            model, optimizer = self.accelerator.prepare(model, optimizer)
+            self.models.append(model)
+            self.optimizers.append(optimizer)
+        rows = torch.cat([tokens(n) for n in range(4)])
+        self.loader, self.scheduler = self.accelerator.prepare(
+            torch.utils.data.DataLoader(rows, batch_size=2, shuffle=True),
+            torch.optim.lr_scheduler.StepLR(self.optimizers[0], 3),
+        )
+        self.counter = Counter()
+        self.accelerator.register_for_checkpointing(self.counter)
+
+    def step(self, batch):
+        scale = random.random() + np.random.rand()
+        for model, optimizer in zip(self.models, self.optimizers, strict=True):
+            self.accelerator.backward(scale * model(batch, labels=batch).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+        self.scheduler.step()
+        self.counter.count += 1
+
+    def epoch(self):
+        for batch in self.loader:
+            self.step(batch)
+        return self.state()
+
+    def state(self):
+        models = [self.accelerator.unwrap_model(model) for model in self.models]
+        return [*map(training.whole_weights, models), self.counter.count]
+
+
+def resumes_exactly(path, **options):
+    job = Job(0, **options)
+    saved = job.epoch()
+    job.accelerator.step = 7
+    assert str(save_state(job.accelerator, path)) == str(path)
+    expected = job.epoch()
+    resumed = Job(1, **options)
+    load_state(resumed.accelerator, path)
+    assert resumed.accelerator.step == 7
+    assert_same(resumed.epoch(), expected)
+    return saved, type(next(resumed.models[0].parameters())).__name__
+
+
+def test_training_goes_on_as_if_never_stopped(target):
+    saved, _ = resumes_exactly(f"{target}/a")
+    path = tiepoint.open(target).latest().path
+    assert_same(weights(from_pretrained(type(tiny("gpt2")), path)), saved[0])
+    assert_same(weights(from_pretrained(type(tiny("llama")), f"{path}/model_1")), saved[1])
+
+
+def distributed(path, sharded):
+    training.as_launched()
+    if not sharded:
+        return resumes_exactly(path)
+    training.allow_fsdp_on_the_cpu()
+    plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
+    return resumes_exactly(path, fsdp_plugin=plugin)
+
+
+@pytest.mark.parametrize("kind", ["Parameter", "DTensor"], ids=["ddp", "fsdp2"])
+def test_two_ranks_resume_and_so_does_one(folder, kind):
+    (saved, found), _ = in_processes(2, distributed, folder / "a", kind == "DTensor")
+    assert found == kind
+    alone = Job(1)
+    load_state(alone.accelerator, folder / "a")
+    assert_same(alone.state(), saved)
+
+
+def test_a_stateful_loader_goes_on_in_mid_epoch(folder):
+    pytest.importorskip("torchdata", reason="./dev test transformers4 has it")
+    job = Job(0, stateful=True)
+    batches = iter(job.loader)
+    next(batches)
+    save_state(job.accelerator, folder / "a")
+    resumed = Job(1, stateful=True)
+    load_state(resumed.accelerator, folder / "a")
+    assert_same(list(resumed.loader), list(batches))
+
+
+def test_automatic_names_and_the_limit(tmp_path):
+    def job(seed):
+        settings = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=2)
+        return Job(seed, project_config=settings)
+
+    first, second = job(0), job(1)
+    with pytest.raises(tiepoint.NotFoundError):
+        load_state(second.accelerator)
+    first.accelerator.project_configuration.iteration = 8
+    for first.counter.count in range(3):
+        path = save_state(first.accelerator)
+    assert path == tmp_path / "checkpoints" / "checkpoint_10"
+    assert [i.name for i in tiepoint.open(path.parent).list()] == ["checkpoint_9", "checkpoint_10"]
+    load_state(second.accelerator)
+    assert_same(second.state(), first.state())
+    second.accelerator.project_configuration.iteration = 10
+    with pytest.raises(tiepoint.ExistsError):
+        save_state(second.accelerator)
+    assert len(tiepoint.open(path.parent).list()) == 2
+
+
+def test_the_scaler_and_an_optimizer_of_two_models(folder):
+    def prepared(seed):
+        accelerator = accelerate.Accelerator(cpu=True)
+        accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0 + seed)
+        models = [accelerator.prepare(Tied(seed + n)) for n in range(2)]
+        optimizer = torch.optim.Adam([p for model in models for p in model.parameters()])
+        accelerator.prepare(optimizer)
+        return accelerator, models, optimizer
+
+    accelerator, models, optimizer = prepared(0)
+    sum(model(tokens(0)).sum() for model in models).backward()
+    optimizer.step()
+    save_state(accelerator, folder / "a")
+    other, _, resumed = prepared(5)
+    load_state(other, folder / "a")
+    assert_same(resumed.state_dict(), optimizer.state_dict())
+    assert other.scaler.get_scale() == 2
+
+
+def test_hooks_write_files_into_the_commit_and_take_models_over(target):
+    def save_hook(models, states, folder):
+        models[0].save_pretrained(folder)
+        states.clear()
+
+    def load_hook(models, folder):
+        models[0].load_state_dict(type(models[0]).from_pretrained(folder).state_dict())
+        models.clear()
+
+    job, resumed = Job(0), Job(1)
+    saved, untouched = job.epoch(), resumed.state()
+    job.accelerator.register_save_state_pre_hook(save_hook)
+    resumed.accelerator.register_load_state_pre_hook(load_hook)
+    save_state(job.accelerator, f"{target}/a")
+    load_state(resumed.accelerator, f"{target}/a")
+    assert_same(resumed.state(), [saved[0], untouched[1], saved[2]])
+    assert_same(resumed.optimizers[1].state_dict(), job.optimizers[1].state_dict())
+
+
+def test_a_hook_may_leave_tensors_out(folder):
+    job = Job(0)
+    job.accelerator.register_save_state_pre_hook(lambda _, states, __: states[1].popitem())
+    save_state(job.accelerator, folder / "a")
+    assert "lm_head.weight" not in tiepoint.open(folder).load("a", part="model_1").model
+    assert tiepoint.open(folder).read_file("a", "config.json")
+
+
+def test_folders_that_exist(folder):
+    job, resumed = Job(0), Job(1)
+    saved = job.epoch()
+    job.accelerator.save_state(folder / "stock", safe_serialization=False)
+    load_state(resumed.accelerator, folder / "stock")
+    assert_same(resumed.state(), saved)
+    with pytest.raises(tiepoint.ExistsError):
+        save_state(job.accelerator, folder / "stock")
+    assert Path(folder, "stock", "optimizer.bin").exists()
+    os.makedirs(folder / "empty")
+    for _ in range(2):
+        save_state(job.accelerator, folder / "empty")
+
+
+def test_other_registered_objects_are_refused_before_anything_changes(folder):
+    save_state(Job(0).accelerator, folder / "a")
+    other = Job(1)
+    before = other.state()
+    other.accelerator.register_for_checkpointing(Counter())
+    with pytest.raises(
+        tiepoint.LayoutError, match="1 registered objects, and the Accelerator has 2"
+    ):
+        load_state(other.accelerator, folder / "a")
+    assert_same(other.state(), before)
