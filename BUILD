@@ -4,6 +4,7 @@ package_group(
     packages = [
         "//bench/...",
         "//cli/...",
+        "//convert/...",
         "//examples/...",
         "//python/...",
         "//tests/...",
