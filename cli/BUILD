@@ -8,6 +8,7 @@ cc_binary(
     visibility = ["//visibility:public"],
     deps = [
         "//client",
+        "//convert",
         "//proto:admin",
         "//shard",
         "//store",

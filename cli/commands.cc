@@ -1,10 +1,11 @@
 #include "cli/commands.h"
 
-#include <unistd.h>
-
+#include <atomic>
+#include <csignal>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <iostream>
 #include <optional>
 #include <string>
@@ -15,6 +16,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "cli/progress.h"
 #include "client/daemon.h"
 #include "client/run_client.h"
 #include "client/target.h"
@@ -30,11 +32,12 @@ namespace fs = std::filesystem;
 struct Named {
   RunClient run;
   std::string name;
+  std::string target;
 };
 
 // Splits TARGET/NAME.
-absl::StatusOr<Named> Locate(const Invocation& call) {
-  std::string text = call.argument;
+absl::StatusOr<Named> Locate(const std::string& argument, const ConnectOptions& connect) {
+  std::string text = argument;
   while (text.size() > 1 && text.ends_with('/')) text.pop_back();
   if (const fs::path last = fs::path(text).filename();
       !absl::StrContains(text, "://") && (last == "." || last == "..")) {
@@ -45,24 +48,24 @@ absl::StatusOr<Named> Locate(const Invocation& call) {
   const std::string target = slash == std::string::npos ? "." : text.substr(0, slash + 1);
   const absl::StatusOr<Target> parsed = Target::Parse(target);
   if (target.ends_with("://") || (parsed.ok() && parsed->run.empty())) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        Quote(call.argument), " names no checkpoint; write grpc://HOST:PORT/RUN/NAME"));
+    return absl::InvalidArgumentError(
+        absl::StrCat(Quote(argument), " names no checkpoint; write grpc://HOST:PORT/RUN/NAME"));
   }
-  TP_ASSIGN_OR_RETURN(RunClient run, RunClient::Connect(target, call.connect));
-  return Named{std::move(run), text.substr(slash + 1)};
+  TP_ASSIGN_OR_RETURN(RunClient run, RunClient::Connect(target, connect));
+  return Named{std::move(run), text.substr(slash + 1), target};
 }
 
 absl::Status Change(const Invocation& call,
                     absl::Status (RunClient::*method)(std::string_view) const,
                     const std::string& deed) {
-  TP_ASSIGN_OR_RETURN(Named checkpoint, Locate(call));
+  TP_ASSIGN_OR_RETURN(Named checkpoint, Locate(call.argument, call.connect));
   // Resolved here, so that the output says which one it was.
   if (checkpoint.name == kLatest) {
     TP_ASSIGN_OR_RETURN(const std::optional<Info> latest, checkpoint.run.Latest());
     if (latest) checkpoint.name = latest->name;
   }
   TP_RETURN_IF_ERROR((checkpoint.run.*method)(checkpoint.name));
-  call.report.Done(deed, checkpoint.name);
+  call.report->Done(deed, checkpoint.name);
   return absl::OkStatus();
 }
 
@@ -79,11 +82,38 @@ absl::Status CheckIsRun(const std::string& folder) {
   return absl::OkStatus();
 }
 
-void DrawProgress(int64_t done, int64_t total) {
-  constexpr int64_t kWidth = 30;
-  const int64_t filled = total > 0 ? done * kWidth / total : 0;
-  std::cerr << "\r\033[K[" << std::string(filled, '#') << std::string(kWidth - filled, ' ') << "] "
-            << FormatBytes(done) << " of " << FormatBytes(total);
+absl::StatusOr<Checkpoint> Open(const std::string& argument, const ConnectOptions& connect) {
+  TP_ASSIGN_OR_RETURN(const Named named, Locate(argument, connect));
+  return named.run.Open(named.name);
+}
+
+// A checkpoint, or whatever can be imported.
+absl::StatusOr<Operand> OpenOperand(const std::string& argument, const Invocation& call) {
+  std::error_code ignored;
+  const auto has = [&](std::string_view file) {
+    return fs::exists(fs::path(argument) / file, ignored);
+  };
+  if (fs::exists(argument, ignored) && !has(kManifestFile) && !has(kTableFile)) {
+    return ModelFolder::Open(argument);
+  }
+  return Open(argument, call.connect);
+}
+
+// Library threads receive signals too.
+std::atomic<bool> is_interrupted = false;
+
+// Runs `work` under a progress bar. A first Ctrl-C or SIGTERM lets it clear up after itself.
+template <typename Work>
+auto Watched(Work work) {
+  struct sigaction action{};
+  action.sa_handler = [](int) { is_interrupted = true; };
+  action.sa_flags = SA_RESETHAND | SA_RESTART;
+  for (const int number : {SIGINT, SIGTERM}) sigaction(number, &action, nullptr);
+  ProgressBar bar;
+  return work([&](int64_t done, int64_t total) {
+    bar.Draw(done, total);
+    return is_interrupted ? absl::CancelledError("interrupted") : absl::OkStatus();
+  });
 }
 
 }  // namespace
@@ -111,25 +141,24 @@ absl::Status ListCommand(const Invocation& call) {
     if (!target.daemon) TP_RETURN_IF_ERROR(CheckIsRun(target.run));
     TP_RETURN_IF_ERROR(add(call.argument, std::nullopt));
   }
-  call.report.List(listings);
+  call.report->List(listings);
   return absl::OkStatus();
 }
 
 absl::Status ShowCommand(const Invocation& call) {
-  TP_ASSIGN_OR_RETURN(const Named named, Locate(call));
-  TP_ASSIGN_OR_RETURN(const Checkpoint checkpoint, named.run.Open(named.name));
-  call.report.Show(checkpoint);
+  TP_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Open(call.argument, call.connect));
+  call.report->Show(checkpoint);
   return absl::OkStatus();
 }
 
 absl::Status VerifyCommand(const Invocation& call) {
-  TP_ASSIGN_OR_RETURN(const Named named, Locate(call));
-  const bool on_terminal = isatty(STDERR_FILENO) == 1;
-  const absl::Status status =
-      named.run.Verify(named.name, {}, on_terminal ? DrawProgress : nullptr);
-  if (on_terminal) std::cerr << "\r\033[K";
-  if (status.ok()) call.report.Done("verified", named.name);
-  return status;
+  TP_ASSIGN_OR_RETURN(const Named named, Locate(call.argument, call.connect));
+  {
+    ProgressBar bar;
+    TP_RETURN_IF_ERROR(named.run.Verify(named.name, {}, std::bind_front(&ProgressBar::Draw, &bar)));
+  }
+  call.report->Done("verified", named.name);
+  return absl::OkStatus();
 }
 
 absl::Status RemoveCommand(const Invocation& call) {
@@ -150,8 +179,45 @@ absl::Status StatusCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(auto saves, ListDaemonSaves(*target.daemon, call.connect));
   if (!target.run.empty())
     std::erase_if(saves, [&](const auto& save) { return save.run() != target.run; });
-  call.report.Saves(saves);
+  call.report->Saves(saves);
   return absl::OkStatus();
+}
+
+absl::Status ImportCommand(const Invocation& call) {
+  TP_ASSIGN_OR_RETURN(const Named named, Locate(call.second, call.connect));
+  TP_ASSIGN_OR_RETURN(const ModelFolder source, ModelFolder::Open(call.argument, call.format));
+  TP_ASSIGN_OR_RETURN(const Info info, Watched([&](const Progress& progress) {
+                        return Import(source, named.target, named.name, call.connect, call.save,
+                                      progress);
+                      }));
+  for (const std::string& path : source.left_out) {
+    std::cerr << "tiepoint: left out " << Quote(path) << '\n';
+  }
+  call.report->Done("imported", info.name);
+  return absl::OkStatus();
+}
+
+absl::Status ExportCommand(const Invocation& call) {
+  TP_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Open(call.argument, call.connect));
+  ExportOptions options = call.exported;
+  options.format = call.format.value_or(options.format);
+  options.max_file_size = call.save.max_file_size;
+  TP_ASSIGN_OR_RETURN(const auto remarks, Watched([&](const Progress& progress) {
+                        return Export(checkpoint, call.second, options, progress);
+                      }));
+  for (const std::string& remark : remarks) std::cerr << "tiepoint: " << remark << '\n';
+  call.report->Done("exported", checkpoint.info().name);
+  return absl::OkStatus();
+}
+
+absl::Status DiffCommand(const Invocation& call) {
+  TP_ASSIGN_OR_RETURN(const Operand first, OpenOperand(call.argument, call));
+  TP_ASSIGN_OR_RETURN(const Operand second, OpenOperand(call.second, call));
+  TP_ASSIGN_OR_RETURN(const Comparison comparison, Watched([&](const Progress& progress) {
+                        return Diff(first, second, progress);
+                      }));
+  call.report->Differences(comparison);
+  return comparison.differences.empty() ? absl::OkStatus() : absl::FailedPreconditionError("");
 }
 
 }  // namespace tiepoint

@@ -1,18 +1,25 @@
 #ifndef TIEPOINT_CLI_COMMANDS_H_
 #define TIEPOINT_CLI_COMMANDS_H_
 
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
 #include "cli/report.h"
 #include "client/options.h"
+#include "convert/convert.h"
 
 namespace tiepoint {
 
 struct Invocation {
-  std::string argument;  // a target, a checkpoint or a daemon's address
+  std::string argument;  // a target, a checkpoint, a daemon's address or what is imported
+  std::string second;    // of import, export and diff
   ConnectOptions connect;
-  Report& report;
+  Report* report = nullptr;
+
+  std::optional<FolderFormat> format;
+  SaveOptions save;
+  ExportOptions exported;
 };
 
 absl::Status ListCommand(const Invocation& call);
@@ -22,6 +29,10 @@ absl::Status RemoveCommand(const Invocation& call);
 absl::Status PinCommand(const Invocation& call);
 absl::Status UnpinCommand(const Invocation& call);
 absl::Status StatusCommand(const Invocation& call);
+absl::Status ImportCommand(const Invocation& call);
+absl::Status ExportCommand(const Invocation& call);
+// Fails without a message if the two differ.
+absl::Status DiffCommand(const Invocation& call);
 
 }  // namespace tiepoint
 

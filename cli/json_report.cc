@@ -1,5 +1,7 @@
+#include <cmath>
 #include <memory>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <ostream>
 #include <string>
 #include <vector>
@@ -35,6 +37,17 @@ Json Summary(const Info& info) {
   for (const TieGroup& tie : info.ties)
     json["ties"].push_back({{"part", tie.part}, {"names", tie.names}});
   return json;
+}
+
+Json KindOf(const std::optional<TensorInfo>& tensor) {
+  return tensor ? Json{{"dtype", DTypeName(tensor->dtype)}, {"shape", tensor->shape}} : Json();
+}
+
+// JSON has no number for a NaN or an infinity.
+Json NumberOf(std::optional<double> number) {
+  if (!number) return {};
+  if (std::isfinite(*number)) return *number;
+  return std::isnan(*number) ? "NaN" : "Infinity";
 }
 
 class JsonReport : public Report {
@@ -88,6 +101,22 @@ class JsonReport : public Report {
                        std::vector(save.missing_ranks().begin(), save.missing_ranks().end())}});
     }
     Print(json);
+  }
+
+  void Differences(const Comparison& comparison) override {
+    Json differences = Json::array();
+    for (const Difference& one : comparison.differences) {
+      const TensorInfo& either = one.first ? *one.first : *one.second;
+      differences.push_back({{"part", either.part},
+                             {"name", either.name},
+                             {"a", KindOf(one.first)},
+                             {"b", KindOf(one.second)},
+                             {"differing", one.differing},
+                             {"compared", one.compared},
+                             {"largest", NumberOf(one.largest)},
+                             {"mean", NumberOf(one.mean)}});
+    }
+    Print({{"same", comparison.same}, {"different", std::move(differences)}});
   }
 
   void Done(const std::string& deed, const std::string& checkpoint) override {

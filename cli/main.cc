@@ -2,7 +2,9 @@
 
 #include <CLI/CLI.hpp>
 #include <array>
+#include <cstdint>
 #include <iostream>
+#include <map>
 #include <string>
 
 #include "absl/log/initialize.h"
@@ -21,6 +23,7 @@ struct Command {
   const char* argument;
   const char* summary;
   absl::Status (*run)(const tiepoint::Invocation&);
+  const char* second = nullptr;
 };
 
 constexpr auto kCommands = std::to_array<Command>({
@@ -34,7 +37,54 @@ constexpr auto kCommands = std::to_array<Command>({
     {"unpin", "CHECKPOINT", "Undo pin", tiepoint::UnpinCommand},
     {"status", "DAEMON", "Show the saves under way, and the ranks that they wait for",
      tiepoint::StatusCommand},
+    {"diff", "A", "Show which tensors differ, and by how much", tiepoint::DiffCommand, "B"},
+    {"import", "SOURCE", "Make a checkpoint of a model's folder or a safetensors file",
+     tiepoint::ImportCommand, "CHECKPOINT"},
+    {"export", "CHECKPOINT", "Write its models and files to a plain folder",
+     tiepoint::ExportCommand, "DIR"},
 });
+
+// An option whose value is one of a few words.
+template <typename Value, typename Target>
+void AddChoice(CLI::App& command, const std::string& name, Target& target,
+               const std::map<std::string, Value>& choices, const std::string& summary) {
+  const auto set = [&target, choices](const std::string& word) { target = choices.at(word); };
+  command.add_option_function<std::string>(name, set, summary)
+      ->transform(CLI::IsMember(choices, CLI::ignore_case))
+      ->type_name("");
+}
+
+void AddConversionOptions(CLI::App& app, tiepoint::Invocation& call) {
+  using enum tiepoint::DType;
+  using enum tiepoint::FolderFormat;
+  CLI::App& in = *app.get_subcommand("import");
+  CLI::App& out = *app.get_subcommand("export");
+  in.add_option("--step", call.save.step, "The step to record");
+  in.add_flag("--overwrite", call.save.overwrite, "Replace a checkpoint of that name");
+  AddChoice<tiepoint::DType>(out, "--dtype", call.exported.dtype,
+                             {{"bf16", kBF16},
+                              {"f16", kF16},
+                              {"f32", kF32},
+                              {"f64", kF64},
+                              {"bfloat16", kBF16},
+                              {"float16", kF16},
+                              {"float32", kF32},
+                              {"fp16", kF16},
+                              {"fp32", kF32}},
+                             "Cast the floating-point weights of 16 bits or more");
+  AddChoice<bool>(out, "--aliases", call.exported.copy_aliases, {{"auto", false}, {"copy", true}},
+                  "copy writes a tied tensor under each of its names");
+  for (CLI::App* command : {&in, &out}) {
+    AddChoice<tiepoint::FolderFormat>(*command, "--format", call.format,
+                                      {{"hf", kHuggingFace}, {"paddle", kPaddle}},
+                                      "The folder's layout: Hugging Face's or PaddleNLP's");
+    command
+        ->add_option("--max-file-size", call.save.max_file_size, "Tensor bytes in one file [5GB]")
+        ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+        ->check(CLI::Range(int64_t{1}, int64_t{1} << 56).description(""))
+        ->type_name("SIZE");
+  }
+}
 
 }  // namespace
 
@@ -49,18 +99,19 @@ int main(int argc, char** argv) {
   app.require_subcommand(1)->fallthrough();
   bool json = false;
   double timeout = 60;
-  std::string argument;
+  tiepoint::Invocation call;
   app.add_flag("--json", json, "Print JSON instead of tables");
   app.add_option("--timeout", timeout, "How long to wait for a daemon")
       ->type_name("SECONDS")
       ->check(CLI::Range(0.001, 1e9).description(""))
       ->capture_default_str();
   for (const Command& command : kCommands) {
-    app.add_subcommand(command.name, command.summary)
-        ->add_option(command.argument, argument)
-        ->required()
-        ->type_name("");
+    CLI::App& parser = *app.add_subcommand(command.name, command.summary);
+    parser.add_option(command.argument, call.argument)->required()->type_name("");
+    if (command.second != nullptr)
+      parser.add_option(command.second, call.second)->required()->type_name("");
   }
+  AddConversionOptions(app, call);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -69,13 +120,16 @@ int main(int argc, char** argv) {
 
   const auto report =
       json ? tiepoint::MakeJsonReport(std::cout) : tiepoint::MakeTextReport(std::cout);
+  call.report = report.get();
+  call.connect.timeout = absl::Seconds(timeout);
   absl::Status status;
   for (const Command& command : kCommands) {
     if (!app.got_subcommand(command.name)) continue;
-    status = command.run({argument, {.timeout = absl::Seconds(timeout)}, *report});
+    status = command.run(call);
   }
   if (!std::cout.flush()) status.Update(absl::UnavailableError("cannot write the output"));
   if (status.ok()) return 0;
+  if (status.message().empty()) return kFailure;
   report->Failed(status);
   std::cerr << "tiepoint: " << status.message() << '\n';
   return absl::IsInvalidArgument(status) ? kWrongUsage : kFailure;

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "client/checkpoint.h"
 #include "client/info.h"
+#include "convert/convert.h"
 #include "tiepoint/v1/admin.pb.h"
 
 namespace tiepoint {
@@ -27,7 +28,8 @@ class Report {
   virtual void List(const std::vector<Listing>& listings) = 0;
   virtual void Show(const Checkpoint& checkpoint) = 0;
   virtual void Saves(const std::vector<v1::SaveProgress>& saves) = 0;
-  // `deed` is "verified", "deleted", "pinned" or "unpinned".
+  virtual void Differences(const Comparison& comparison) = 0;
+  // `deed` is "verified", "deleted", "pinned", "unpinned", "imported" or "exported".
   virtual void Done(const std::string& deed, const std::string& checkpoint) = 0;
   // Besides the message on stderr.
   virtual void Failed(const absl::Status& status) = 0;

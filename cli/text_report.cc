@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <ostream>
 #include <string>
 #include <utility>
@@ -27,6 +28,13 @@ std::string TimeOf(const Info& info) {
 }
 
 std::string PartOf(const std::string& part) { return part.empty() ? "-" : Printable(part); }
+
+std::string KindOf(const std::optional<TensorInfo>& tensor) {
+  return tensor ? absl::StrCat(DTypeName(tensor->dtype), " ", FormatShape(tensor->shape))
+                : "absent";
+}
+
+std::string NumberOf(std::optional<double> number) { return number ? absl::StrCat(*number) : "-"; }
 
 class TextReport : public Report {
  public:
@@ -103,6 +111,19 @@ class TextReport : public Report {
                       missing.empty() ? "-" : FormatRanks(missing)});
     }
     PrintTable(rows, out_);
+  }
+
+  void Differences(const Comparison& comparison) override {
+    Rows rows = {{"PART", "TENSOR", "A", "B", "DIFFERING", "LARGEST", "MEAN"}};
+    for (const Difference& one : comparison.differences) {
+      const TensorInfo& either = one.first ? *one.first : *one.second;
+      rows.push_back({PartOf(either.part), Printable(either.name), KindOf(one.first),
+                      KindOf(one.second),
+                      one.compared > 0 ? absl::StrCat(one.differing, " of ", one.compared) : "-",
+                      NumberOf(one.largest), NumberOf(one.mean)});
+    }
+    if (rows.size() > 1) PrintTable(rows, out_);
+    out_ << "tensors: " << rows.size() - 1 << " different, " << comparison.same << " the same\n";
   }
 
   void Done(const std::string& deed, const std::string& checkpoint) override {

@@ -21,6 +21,7 @@ from tiepoint._errors import (
     UnavailableError,
     UsageError,
 )
+from tiepoint._import import import_torch
 from tiepoint._per_rank import PerRank
 from tiepoint._reader import Reader, open
 from tiepoint._results import Info, Loaded
@@ -50,6 +51,7 @@ __all__ = [
     "TimeoutError",
     "UnavailableError",
     "UsageError",
+    "import_torch",
     "open",
 ]
 

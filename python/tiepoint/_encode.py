@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -118,17 +120,19 @@ def _inlined(value: Any, label: str) -> Node:
         return None
     dtype, shape, (piece,) = _layout.layout_of(value, label)
     local = piece.local
-    if local.nbytes > _INLINE_BYTES or dtype == _dtypes.PACKED_PAIRS:
+    if math.prod(shape) * _dtypes.ITEM_SIZE[dtype] > _INLINE_BYTES or dtype == _dtypes.PACKED_PAIRS:
         return None
     if isinstance(local, np.ndarray):
         data = local.astype(local.dtype.newbyteorder("=")).tobytes()
     else:
-        _layout.torch_tensors().locate(local, label, False)
-        data = _layout.torch_tensors().to_bytes(local)
+        _layout.adapter_of(local).locate(local, label, False)
+        data = _layout.adapter_of(local).to_bytes(local)
     return tagged(_tree.INLINE_TENSOR, [dtype, list(shape), data])
 
 
 def _library_value(value: Any, path: Path) -> Node:
+    if type(value) is io.BytesIO:
+        return tagged(_tree.BYTES_IO, value.getvalue())
     if isinstance(value, np.generic) and value.dtype.kind in "biufcmM":
         return tagged(_tree.NUMPY_SCALAR, [value.dtype.str, value.tobytes()])
     if isinstance(value, np.str_):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import sys
 from collections.abc import Hashable
 from types import ModuleType
@@ -31,12 +32,47 @@ class Layout(NamedTuple):
     pieces: list[Piece]
 
 
+class Described:
+    """A tensor that is known only by its Layout."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+
+
 @functools.cache
 def torch_tensors() -> ModuleType:
     """The adapter, imported on first use because it imports torch."""
     from tiepoint._adapters import torch_tensors
 
     return torch_tensors
+
+
+@functools.cache
+def paddle_tensors() -> ModuleType:
+    from tiepoint._adapters import paddle_tensors
+
+    return paddle_tensors
+
+
+def adapter_of(tensor: object) -> ModuleType:
+    return paddle_tensors() if is_paddle_tensor(tensor) else torch_tensors()
+
+
+@functools.cache
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
+def framework(like: object = None) -> ModuleType | None:
+    """The adapter that makes new tensors, or None if they are to be NumPy arrays."""
+    if is_paddle_tensor(like) or ("paddle" in sys.modules and "torch" not in sys.modules):
+        return paddle_tensors()
+    return torch_tensors() if has_torch() else None
+
+
+def is_paddle_tensor(value: object) -> bool:
+    paddle = sys.modules.get("paddle")
+    return paddle is not None and isinstance(value, paddle.Tensor)
 
 
 def is_torch_tensor(value: object) -> bool:
@@ -49,14 +85,19 @@ def is_shard_list(value: object) -> bool:
 
 
 def is_tensor(value: object) -> bool:
-    return is_torch_tensor(value) or isinstance(value, (np.ndarray, Shard)) or is_shard_list(value)
+    return (
+        is_torch_tensor(value)
+        or isinstance(value, (np.ndarray, Shard, Described))
+        or is_shard_list(value)
+        or is_paddle_tensor(value)
+    )
 
 
 def is_whole(value: object) -> bool:
     """Whether `value` is a tensor or an array of which this rank holds all."""
     if is_torch_tensor(value):
         return not torch_tensors().is_sharded(value)
-    return isinstance(value, np.ndarray)
+    return isinstance(value, np.ndarray) or is_paddle_tensor(value)
 
 
 def is_numpy(value: Any) -> bool:
@@ -80,6 +121,10 @@ def layout_of(value: Any, label: str) -> Layout:
         layout = Layout(value.dtype.name, value.shape, [whole])
     elif isinstance(value, Shard) or is_shard_list(value):
         layout = _layout_of_shards(value if isinstance(value, list) else [value], label)
+    elif isinstance(value, Described):
+        layout = value.layout
+    elif is_paddle_tensor(value):
+        layout = paddle_tensors().layout_of(value, label)
     else:
         raise LayoutError(
             f"{label} is a {type(value).__name__}, but a model holds only tensors, arrays, Shards "
@@ -114,8 +159,8 @@ def _layout_of_shards(shards: list[Shard], label: str) -> Layout:
 
 def view_identity(value: Any) -> Hashable:
     """Equal for values that are the identical view of one memory, while they are alive."""
-    if is_torch_tensor(value):
-        identity: Hashable = torch_tensors().view_identity(value)
+    if is_torch_tensor(value) or is_paddle_tensor(value):
+        identity: Hashable = adapter_of(value).view_identity(value)
         return identity
     if isinstance(value, np.ndarray) and value.size:
         return value.ctypes.data, value.shape, value.strides, value.dtype
@@ -129,12 +174,12 @@ def view_identity(value: Any) -> Hashable:
     return id(value)
 
 
-def allocate(dtype: str, shape: Shape, label: str, *, numpy: bool) -> Any:
-    """A new, whole tensor or array in CPU memory."""
+def allocate(dtype: str, shape: Shape, label: str, adapter: ModuleType | None) -> Any:
+    """A new, whole tensor in CPU memory, or without an adapter an array."""
     if dtype not in _dtypes.STORED_NAME:
         raise LayoutError(f"{label} is stored as {dtype}, for which Python has no dtype")
-    if not numpy:
-        return torch_tensors().allocate(dtype, shape)
+    if adapter is not None:
+        return adapter.allocate(dtype, shape)
     return np.empty(shape, numpy_dtype(dtype, label))
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from tiepoint import _arguments, _dtypes, _native, _tree
 from tiepoint._errors import LayoutError, NotFoundError, UsageError, listing
 from tiepoint._load_model import Context, ModelLoad, plan_whole
-from tiepoint._model import describe
+from tiepoint._model import describe, optimizer_adapter
 from tiepoint._restore import Finish, Restorer
 from tiepoint._results import Loaded, qualified
 from tiepoint._source import Source, Wanted
@@ -131,9 +131,9 @@ class _Plan:
             self._plan_optimizers(load, optimizers)
 
     def _plan_optimizers(self, model: ModelLoad, optimizers: list[Any]) -> None:
-        from tiepoint._adapters.torch_optimizer_load import plan_loads
-
-        loads = plan_loads(optimizers, model, self._context)
+        loads = optimizer_adapter(optimizers, for_loading=True).plan_loads(
+            optimizers, model, self._context
+        )
         self._optimizers += [(model, load) for load in loads]
         self._missing_state += [
             _tree.label_of((_tree.OPTIMIZER_KEY, model.part, name))

@@ -8,15 +8,16 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from tiepoint import _arguments, _dtypes, _layout, _tree
-from tiepoint._errors import NotFoundError, listing, warn
+from tiepoint._errors import LayoutError, NotFoundError, listing, warn
 from tiepoint._model import Model, is_extra_state, joined
-from tiepoint._restore import Finish, Restorer, has_torch
+from tiepoint._restore import Finish, Restorer
 from tiepoint._results import qualified
 from tiepoint._source import Source, Wanted
 from tiepoint._state import Claim, StateBuilder
 
 if TYPE_CHECKING:
     from tiepoint._adapters.accelerate_offload import Dispatch
+    from tiepoint._adapters.transformers_names import Assembly
 
 
 @dataclasses.dataclass
@@ -52,7 +53,7 @@ def plan_whole(context: Context, part: str, dtype: str | None) -> Finish:
         info, label = stored[name], repr(qualified(part, name))
         if info.kept_name not in tensors:
             new_dtype = dtype if dtype and _dtypes.is_plain_float(info.dtype) else info.dtype
-            tensor = _layout.allocate(new_dtype, info.shape, label, numpy=not has_torch())
+            tensor = _layout.allocate(new_dtype, info.shape, label, _layout.framework())
             context.wanted.add(part, name, _layout.layout_of(tensor, label), label, cast=True)
             tensors[info.kept_name] = tensor
         result[new_name] = tensors[info.kept_name]
@@ -80,6 +81,9 @@ class ModelLoad:
         self._dispatch = dispatch
         self._stored = context.source.tensors[part]
         self._stored_values = context.source.reserved(_tree.MODULE_STATE_KEY, part)
+        # The model's tensors that are made of several stored ones, with those ones' stored names.
+        self._assembled: dict[str, tuple[Assembly, dict[str, str]]] = {}
+        self._ignored: list[str] = []
         self._stored_name = self._match_names()
         self._recorded: dict[str, list[str]] = {}
         for name, info in self._stored.items():
@@ -111,6 +115,9 @@ class ModelLoad:
         for name, value in model.values.items():
             if context.only is None or context.only(name):
                 self._plan_value(name, value)
+        for name in self._ignored:
+            info = self._stored[name]
+            context.wanted.add(part, name, _layout.Layout(info.dtype, info.shape, []), repr(name))
 
     def _match_names(self) -> dict[str, str]:
         """The stored name for each of the model's names that has one."""
@@ -124,6 +131,17 @@ class ModelLoad:
                 for other in (name.removeprefix(prefix), prefix + name):
                     if name not in matches and other in offered:
                         matches[name] = offered.pop(other)
+        left = {new: self._stored[old].shape for new, old in offered.items() if old in self._stored}
+        if left and any(matches.keys().isdisjoint(group) for group in self.model.groups()):
+            for name, source in self.model.converted(left).items():
+                if name in matches:
+                    continue
+                if isinstance(source, str):
+                    matches[name] = offered[source]
+                else:
+                    self._assembled[name] = source, offered
+        self._ignored = [offered[name] for name in left if self.model.ignores(name)]
+        self._ignored = sorted(set(self._ignored) - set(matches.values()))
         return matches
 
     def stored_names(self, names: list[str]) -> list[str]:
@@ -173,7 +191,10 @@ class ModelLoad:
             if (stored := self._stored_name.get(name)) in self._stored
         }
         if not stored_names:
-            self._plan_missing(names)
+            if assembled := [name for name in names if name in self._assembled]:
+                self._plan_assembled(names, assembled[0])
+            else:
+                self._plan_missing(names)
             return
         first = next(iter(stored_names.values()))
         if len(stored_names) > 1:
@@ -191,12 +212,26 @@ class ModelLoad:
                 is_filled = True
             wanted.add(part, stored_name, layout, label)
 
+    def _plan_assembled(self, names: list[str], name: str) -> None:
+        (assembly, stored_names), label = self._assembled[name], repr(qualified(self.part, name))
+        if self._dispatch is not None and self._dispatch.is_on_disk(name):
+            raise LayoutError(
+                f"{label} is made of several stored tensors, and so cannot go straight to disk; "
+                "load the model once, and save it again"
+            )
+        first = stored_names[assembly.blocks[0][0]]
+        layout = _layout.layout_of(self._destination(names, name, first), label)
+        for source, pieces in assembly.sources(layout, label):
+            stored_name = stored_names[source]
+            of_source = _layout.Layout(layout.dtype, self._stored[stored_name].shape, pieces)
+            self._context.wanted.add(self.part, stored_name, of_source, label)
+
     def _destination(self, names: list[str], name: str, stored_name: str) -> Any:
         value = self.model.tensors[names[0]]
         info = self._stored[stored_name]
         if is_extra_state(name) and _layout.is_torch_tensor(value) and value.shape != info.shape:
             # Extra state is often bytes of a length that changes.
-            tensor = _layout.allocate(info.dtype, info.shape, name, numpy=False)
+            tensor = _layout.allocate(info.dtype, info.shape, name, _layout.torch_tensors())
             self._replaced[name] = lambda: tensor
             return tensor
         if not _layout.is_meta(value):

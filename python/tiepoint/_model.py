@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Hashable, Iterable, Mapping, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tiepoint import _arguments, _layout
 from tiepoint._errors import UsageError
+from tiepoint._shard import Shape
+
+if TYPE_CHECKING:
+    from tiepoint._adapters.transformers_names import Assembly
 
 EXTRA_STATE = "_extra_state"
 
@@ -27,6 +32,7 @@ class Model:
         class_ties: The source of each name that a transformers class ties to another.
         untied_on_purpose: Those of them that from_pretrained found with values of their own.
         base_model_prefix: That of a transformers model, or "".
+        copied: The names that are written out even where they are aliases.
         file_stem: What its tensor files are named for, or "" for the default.
     """
 
@@ -38,6 +44,7 @@ class Model:
         self.class_ties: dict[str, str] = {}
         self.untied_on_purpose: set[str] = set()
         self.base_model_prefix = ""
+        self.copied: set[str] = set()
         self.file_stem = ""
         self._keys: dict[str, str] = {}
         for key, value in state_dict.items():
@@ -74,6 +81,14 @@ class Model:
     def attached_files(self, *, untied: bool) -> dict[str, bytes]:
         """What from_pretrained needs beside the weights."""
         return {}
+
+    def converted(self, stored: Mapping[str, Shape]) -> dict[str, str | Assembly]:
+        """What stored tensors that have none of the model's names give for its names."""
+        return {}
+
+    def ignores(self, stored_name: str) -> bool:
+        """Whether the model's class expects to meet this name, and has no use for it."""
+        return False
 
     def check_retie(self, names: list[str]) -> None:
         """Raises if retie(names) cannot work."""
@@ -115,6 +130,10 @@ def describe(model: Any) -> Model:
         return model
     if isinstance(model, Mapping):
         return Model(model)
+    if (paddle := sys.modules.get("paddle")) and isinstance(model, paddle.nn.Layer):
+        from tiepoint._adapters.paddle_layers import Layer
+
+        return Layer(model)
     given = list(model) if isinstance(model, (list, tuple)) else [model]
     if not given:
         return Model({})
@@ -131,6 +150,20 @@ def describe(model: Any) -> Model:
         "a model must be a module, a list of pipeline stages or a state_dict, not a "
         + type(given[0]).__name__
     )
+
+
+def optimizer_adapter(optimizers: list[Any], *, for_loading: bool) -> Any:
+    """The module with `encode` or `plan_loads` for this kind of optimizer."""
+    first = optimizers[0]
+    if type(first).__module__.startswith("accelerate."):
+        first = first.optimizer
+    libraries = {kind.__module__.partition(".")[0] for kind in type(first).__mro__}
+    name = "torch_optimizer_load" if for_loading else "torch_optimizers"
+    if libraries & {"paddle", "paddlenlp"}:
+        name = "paddle_optimizers"
+    elif "deepspeed" in libraries and hasattr(first, "optimizer"):
+        name = "deepspeed_optimizers"
+    return importlib.import_module(f"tiepoint._adapters.{name}")
 
 
 def joined(groups: Iterable[Iterable[str]]) -> list[list[str]]:

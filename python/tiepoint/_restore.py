@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.util
+import io
 from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,11 +40,6 @@ class Scope(NamedTuple):
 _ORDINARY = Scope()
 
 
-@functools.cache
-def has_torch() -> bool:
-    return importlib.util.find_spec("torch") is not None
-
-
 class Restorer:
     def __init__(self, source: Source, wanted: Wanted, rank: int) -> None:
         self._source = source
@@ -58,6 +54,9 @@ class Restorer:
     def plan(self, node: Node, given: Any, path: Path, scope: Scope = _ORDINARY) -> Finish:
         """`given` is what the caller has at `path`, or None."""
         tag, bare = _tree.untagged(node)
+        if tag == _tree.POSITIONS:
+            node = [bare.get(position) for position in range(max(bare, default=-1) + 1)]
+            tag, bare = "", node
         if _tree.is_marked(bare, "per_rank"):
             return self._per_rank(bare[1], given, path, scope)
         if isinstance(given, PerRank):
@@ -96,7 +95,7 @@ class Restorer:
         state = self.plan(node, current, path, scope._replace(in_object=True))
 
         def finish() -> Any:
-            given.load_state_dict(state())
+            _tree.state_setter(given)(state())
             return given
 
         return finish
@@ -154,12 +153,12 @@ class Restorer:
             raise LayoutError(f"{label} is sharded, which it cannot be in this PerRank")
         if is_sharded or not (given is None or is_inline or scope.in_object or scope.on_resize):
             return self._in_place(node[1], given, label)
-        numpy = is_array or not has_torch()
+        adapter = None if is_array else _layout.framework(like=given)
         if is_inline:
-            value = _inline_tensor(node[0][2] if is_array else node, label, numpy=numpy)
+            value = _inline_tensor(node[0][2] if is_array else node, label, adapter)
         else:
             stored = self._source.tensors[STATE_PART][node[1]]
-            value = _layout.allocate(stored.dtype, stored.shape, label, numpy=numpy)
+            value = _layout.allocate(stored.dtype, stored.shape, label, adapter)
             self._wanted.add(STATE_PART, node[1], _layout.layout_of(value, label), label)
         return functools.partial(_delivered, value, given, scope)
 
@@ -225,6 +224,11 @@ def _delivered(value: Any, given: Any, scope: Scope) -> Any:
             given[...] = value
             return given
         return value
+    if _layout.is_paddle_tensor(given):
+        if scope.in_object or (given.dtype, given.shape) != (value.dtype, value.shape):
+            return value._copy_to(given.place, True)
+        _layout.paddle_tensors().assign(given, value)
+        return given
     if not _layout.is_torch_tensor(given) or _layout.is_meta(given):
         return value if scope.device is None else value.to(scope.device)
     if not scope.in_object and (given.dtype, given.shape) == (value.dtype, value.shape):
@@ -233,11 +237,11 @@ def _delivered(value: Any, given: Any, scope: Scope) -> Any:
     return value.to(given.device)
 
 
-def _inline_tensor(fields: list[Any], label: str, *, numpy: bool) -> Any:
+def _inline_tensor(fields: list[Any], label: str, adapter: ModuleType | None) -> Any:
     dtype, shape, data = fields
-    if numpy:
+    if adapter is None:
         return np.frombuffer(data, _layout.numpy_dtype(dtype, label)).reshape(shape).copy()
-    return _layout.torch_tensors().from_bytes(data, dtype, tuple(shape))
+    return adapter.from_bytes(data, dtype, tuple(shape))
 
 
 def _leaf(tag: str, node: Node, path: Path) -> Any:
@@ -245,6 +249,8 @@ def _leaf(tag: str, node: Node, path: Path) -> Any:
         return node
     if tag == _tree.BIG_INT:
         return int(node, 16)
+    if tag == _tree.BYTES_IO:
+        return io.BytesIO(node)
     if tag == _tree.NUMPY_SCALAR:
         return np.str_(node[1]) if node[0] == "str" else np.frombuffer(node[1], node[0])[0]
     if tag == _tree.NUMPY_DTYPE:
@@ -252,7 +258,7 @@ def _leaf(tag: str, node: Node, path: Path) -> Any:
     if tag == _tree.NUMPY_TYPE:
         return np.dtype(node).type
     if tag in (_tree.TORCH_DTYPE, _tree.TORCH_SIZE):
-        if not has_torch():
+        if not _layout.has_torch():
             return node if tag == _tree.TORCH_DTYPE else tuple(node)
         if tag == _tree.TORCH_SIZE:
             return importlib.import_module("torch").Size(node)

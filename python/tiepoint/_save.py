@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from tiepoint import _arguments, _layout, _native, _tree
 from tiepoint._encode import Encoder
 from tiepoint._errors import StorageError, UsageError, listing, warn
-from tiepoint._model import Model, describe, joined
+from tiepoint._model import Model, describe, joined, optimizer_adapter
 from tiepoint._results import qualified
 from tiepoint._state import Claim, StateBuilder
 
@@ -163,7 +163,9 @@ class _ModelSave:
                 _layout.layout_of(value, label),
                 label,
                 may_differ=name in model.buffers or may_differ(name) or may_differ(stored),
-                store_copy=copy_aliases or (copy_others and name not in rebuilt),
+                store_copy=copy_aliases
+                or name in model.copied
+                or (copy_others and name not in rebuilt),
             )
         for group in self._groups:
             claim = Claim.PREFERRED if self._sources.intersection(group) else Claim.NONE
@@ -184,9 +186,7 @@ class _ModelSave:
         key = _tree.MODULE_STATE_KEY
         values: dict[str, _tree.Node] = {key: encoder.entries(module_state, (key, self._part))}
         if optimizers:
-            from tiepoint._adapters import torch_optimizers
-
-            values[_tree.OPTIMIZER_KEY] = torch_optimizers.encode(
+            values[_tree.OPTIMIZER_KEY] = optimizer_adapter(optimizers, for_loading=False).encode(
                 optimizers, self._model, self._part, self._optimizer_name, encoder
             )
         return values

@@ -13,7 +13,15 @@ import numpy as np
 
 from tiepoint import _dtypes, _native
 from tiepoint._errors import LayoutError
-from tiepoint._layout import Layout, Piece, torch_tensors
+from tiepoint._layout import (
+    Layout,
+    Piece,
+    adapter_of,
+    is_paddle_tensor,
+    is_torch_tensor,
+    paddle_tensors,
+    torch_tensors,
+)
 from tiepoint._memory import ConvertedArray, IndirectMemory
 from tiepoint._shard import Shape
 
@@ -122,9 +130,9 @@ class StateBuilder:
             memory = self._indirect(local)
         else:
             is_array = isinstance(local, np.ndarray)
-            locate = _locate_array if is_array else torch_tensors().locate
+            locate = _locate_array if is_array else adapter_of(local).locate
             place = locate(local, label, self._purpose is Purpose.LOAD)
-            if self._purpose is Purpose.LOAD and not is_array:
+            if self._purpose is Purpose.LOAD and is_torch_tensor(local):
                 self._written.append(local)
             # C++ takes one stride for a flat range, and none for elements below a byte.
             awkward = (start is not None and local.ndim != 1) or dtype == _dtypes.PACKED_PAIRS
@@ -143,6 +151,12 @@ class StateBuilder:
         if key not in self._shared:
             if isinstance(local, np.ndarray):
                 memory = self._indirect(ConvertedArray(local, dtype, label))
+            elif is_paddle_tensor(local):
+                for_writing = self._purpose is Purpose.LOAD
+                tensor = paddle_tensors().IndirectTensor(
+                    local, dtype, label, for_writing=for_writing
+                )
+                memory = self._indirect(tensor)
             elif self._purpose is Purpose.SAVE_ASYNC and not local.is_cpu:
                 memory = _native.Memory.snapshot(self._buffers.devices().snapshot(local))
             else:

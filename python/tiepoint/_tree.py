@@ -23,13 +23,21 @@ OPTIMIZER_KEY = "tiepoint.optimizer"
 MODULE_STATE_KEY = "tiepoint.module_state"
 RESERVED_KEYS = (OPTIMIZER_KEY, MODULE_STATE_KEY)
 
+
+class Positions(dict[int, Any]):
+    """Some items of a list, by position. Ranks may hold different ones, and it loads as a list."""
+
+
+POSITIONS = "list by position"
 DICT_TAGS: dict[type, str] = {
     dict: "",
     collections.OrderedDict: "OrderedDict",
     collections.Counter: "Counter",
+    Positions: POSITIONS,
 }
 LIST_TAGS: dict[type, str] = {list: "", tuple: "tuple", set: "set", frozenset: "frozenset"}
 BIG_INT = "int"  # hexadecimal text
+BYTES_IO = "io.BytesIO"
 TORCH_SIZE = "torch.Size"
 TORCH_DTYPE = "torch.dtype"
 NUMPY_DTYPE = "numpy.dtype"
@@ -71,9 +79,13 @@ def tensor_names(node: Node) -> list[str]:
 
 
 def is_stateful(value: object) -> bool:
-    return not isinstance(value, type) and all(
-        callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict")
-    )
+    has_state = not isinstance(value, type) and callable(getattr(value, "state_dict", None))
+    return has_state and callable(state_setter(value))
+
+
+def state_setter(value: object) -> Any:
+    """PyTorch's method, or Paddle's."""
+    return getattr(value, "load_state_dict", None) or getattr(value, "set_state_dict", None)
 
 
 def label_of(path: Path) -> str:

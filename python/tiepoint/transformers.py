@@ -97,9 +97,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 if self.__hidden_limit is not None:
                     self.args.save_total_limit, self.__hidden_limit = self.__hidden_limit, None
             best = self.__best_name()
-            if best and self.__run and self.args.save_total_limit == 1:
-                if self.is_world_process_zero() and best in self.__run.names():
-                    self.__run.prune(1, {best})
+            keeps_one = self.args.save_total_limit == 1 and self.is_world_process_zero()
+            if best and keeps_one and self.__run and best in self.__run.names():
+                self.__run.prune(1, {best})
             return result
 
     def log(self, logs: dict[str, float], *given: Any, **named: Any) -> None:
@@ -151,9 +151,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         with self.__running():
             run, name = self.__open_run(trial), name_of(self.state.global_step)
             run.poll(wait=True)
-            if step := self.state.best_global_step:
-                if name_of(step) == name or name_of(step) in run.names():
-                    self.state.best_model_checkpoint = run.path(name_of(step))
+            if (step := self.state.best_global_step) and name_of(step) in [name, *run.names()]:
+                self.state.best_model_checkpoint = run.path(name_of(step))
             protected = {name, self.__best_name() or name}
 
             def committed() -> None:

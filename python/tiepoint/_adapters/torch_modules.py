@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from tiepoint._adapters import fsdp1, peft_models, torch_tensors, transformers_models
+from tiepoint._adapters import (
+    fsdp1,
+    peft_models,
+    torch_tensors,
+    transformers_models,
+    transformers_names,
+)
 from tiepoint._errors import UsageError, listing
 from tiepoint._model import Model, without_wrappers
+from tiepoint._shard import Shape
 
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
@@ -130,6 +137,18 @@ class Modules(Model):
             return {}
         weights = {name: t for name, t in self.tensors.items() if name not in self.buffers}
         return transformers_models.attached_files(self.root, weights, untied=untied)
+
+    def converted(
+        self, stored: Mapping[str, Shape]
+    ) -> dict[str, str | transformers_names.Assembly]:
+        if self.is_adapter or not self.is_pretrained():
+            return {}
+        return transformers_names.convert(self.root, stored, self.tensors)
+
+    def ignores(self, stored_name: str) -> bool:
+        if self.is_adapter or not self.is_pretrained():
+            return False
+        return transformers_models.ignores(self.root, stored_name)
 
     def check_retie(self, names: list[str]) -> None:
         if self.is_wrapped():

@@ -72,6 +72,13 @@ def given_up(model: Any, prefix: str, ties: dict[str, str]) -> set[str]:
     }
 
 
+def ignores(model: Any, stored_name: str) -> bool:
+    """Whether from_pretrained passes over this name in silence, as it does old buffers."""
+    patterns = [r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$"]
+    patterns += model._keys_to_ignore_on_load_unexpected or ()
+    return any(re.search(pattern, stored_name) for pattern in patterns)
+
+
 def attached_files(model: Any, weights: dict[str, Any], *, untied: bool) -> dict[str, bytes]:
     """The configs as save_pretrained would write them. The model is left as it is."""
     config = copy.deepcopy(model.config)

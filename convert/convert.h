@@ -1,0 +1,74 @@
+#ifndef TIEPOINT_CONVERT_CONVERT_H_
+#define TIEPOINT_CONVERT_CONVERT_H_
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/checkpoint.h"
+#include "client/info.h"
+#include "client/options.h"
+#include "convert/model_folder.h"
+#include "shard/dtype.h"
+
+namespace tiepoint {
+
+// Import, export and diff. Their memory does not grow with the tensors.
+
+// Is told the bytes done and the total, on the calling thread. A failure ends the work.
+using Progress = std::function<absl::Status(int64_t done, int64_t total)>;
+
+// Saves `source` as the checkpoint `name` of the run `target`.
+absl::StatusOr<Info> Import(const ModelFolder& source, const std::string& target,
+                            const std::string& name, const ConnectOptions& connect,
+                            const SaveOptions& options, const Progress& progress);
+
+struct ExportOptions {
+  FolderFormat format = FolderFormat::kHuggingFace;
+  // For the models' floating-point tensors of 16 bits or more.
+  std::optional<DType> dtype;
+  // Write a tied tensor under each of its names.
+  bool copy_aliases = false;
+  int64_t max_file_size = SaveOptions().max_file_size;
+};
+
+// Writes the models and the attached files to `folder`, which must be absent or empty. After a
+// failure it is as it was. Returns remarks on what was left out.
+absl::StatusOr<std::vector<std::string>> Export(const Checkpoint& checkpoint,
+                                                const std::string& folder,
+                                                const ExportOptions& options,
+                                                const Progress& progress);
+
+// A name whose tensor is not the same on both sides.
+struct Difference {
+  std::optional<TensorInfo> first;
+  std::optional<TensorInfo> second;
+  // If the shapes are equal: how many elements differ, and how many there are. With one dtype the
+  // bits count, and otherwise the values. Elements below eight bits are counted as whole bytes.
+  int64_t differing = 0;
+  int64_t compared = 0;
+  // The largest and the mean absolute difference, where the elements are numbers.
+  std::optional<double> largest;
+  std::optional<double> mean;
+};
+
+struct Comparison {
+  std::vector<Difference> differences;  // by part, then name
+  int64_t same = 0;
+};
+
+using Operand = std::variant<Checkpoint, ModelFolder>;
+
+// Tensors of two checkpoints that have the same checksum are not read. An alias that one side
+// leaves out is no difference, nor is the state that a folder has no place for.
+absl::StatusOr<Comparison> Diff(const Operand& first, const Operand& second,
+                                const Progress& progress);
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_CONVERT_CONVERT_H_

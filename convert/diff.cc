@@ -1,0 +1,172 @@
+#include <algorithm>
+#include <cmath>
+#include <complex>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <map>
+#include <set>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "convert/convert.h"
+#include "convert/elements.h"
+#include "shard/geometry.h"
+#include "shard/state.h"
+#include "shard/status_macros.h"
+
+namespace tiepoint {
+namespace {
+
+using Name = std::pair<std::string_view, std::string_view>;
+
+class Side {
+ public:
+  explicit Side(const Operand& operand) : checkpoint_(std::get_if<Checkpoint>(&operand)) {
+    for (const TensorInfo& tensor :
+         is_checkpoint() ? checkpoint_->tensors() : std::get<ModelFolder>(operand).tensors) {
+      tensors_[{tensor.part, tensor.name}] = &tensor;
+      ties_[{tensor.part, tensor.kept_name}].emplace_back(tensor.part, tensor.name);
+      has_state_ |= tensor.part == kStatePart;
+    }
+  }
+
+  bool is_checkpoint() const { return checkpoint_ != nullptr; }
+  bool may_have_state() const { return has_state_ || is_checkpoint(); }
+  const std::map<Name, const TensorInfo*>& tensors() const { return tensors_; }
+
+  const TensorInfo* Find(const Name& name) const {
+    const auto found = tensors_.find(name);
+    return found == tensors_.end() ? nullptr : found->second;
+  }
+
+  bool SharesTieWith(const TensorInfo& tensor, const Side& other) const {
+    return std::ranges::any_of(ties_.at({tensor.part, tensor.kept_name}),
+                               [&](const Name& name) { return other.Find(name) != nullptr; });
+  }
+
+  // Valid until the next call.
+  absl::StatusOr<const std::byte*> Read(const TensorInfo& tensor, FlatRange range) {
+    const auto size = static_cast<size_t>(BytesOf(tensor.dtype, range.end - range.begin));
+    if (buffer_.size() < size) buffer_.resize(size);
+    const Stretch stretch{&tensor, range, buffer_.data()};
+    TP_RETURN_IF_ERROR(is_checkpoint()
+                           ? ReadStretches(*checkpoint_, {&stretch, 1})
+                           : ModelFolder::Read(tensor, BytesOf(tensor.dtype, range.begin),
+                                               {buffer_.data(), size}));
+    return buffer_.data();
+  }
+
+ private:
+  const Checkpoint* checkpoint_;
+  std::map<Name, const TensorInfo*> tensors_;
+  std::map<Name, std::vector<Name>> ties_;  // by the kept name
+  bool has_state_ = false;
+  std::vector<std::byte> buffer_;
+};
+
+bool AreComparable(const TensorInfo& a, const TensorInfo& b) {
+  return a.shape == b.shape &&
+         (a.dtype == b.dtype || std::min(BitWidth(a.dtype), BitWidth(b.dtype)) >= 8);
+}
+
+// Sums up the differences between two tensors, a stretch at a time.
+class Tally {
+ public:
+  Tally(DType first, DType second) : first_(first), second_(second) {}
+
+  void Add(const std::byte* a, const std::byte* b, int64_t elements) {
+    const int64_t a_size = std::max(BitWidth(first_) / 8, 1);
+    const int64_t b_size = std::max(BitWidth(second_) / 8, 1);
+    const int64_t count = BytesOf(first_, elements) / a_size;
+    compared_ += count;
+    if (first_ == second_ && std::memcmp(a, b, count * a_size) == 0) return;
+    for (int64_t i = 0; i < count; ++i, a += a_size, b += b_size) {
+      if (first_ == second_ && std::equal(a, a + a_size, b)) continue;
+      const std::complex<long double> x = ValueOf(first_, a);
+      const std::complex<long double> y = ValueOf(second_, b);
+      if (first_ != second_ && (x == y || (std::isnan(x.real()) && std::isnan(y.real())))) continue;
+      const std::complex<long double> gap = x - y;
+      const auto size = static_cast<double>(gap.imag() == 0 ? std::abs(gap.real()) : std::abs(gap));
+      ++differing_;
+      sum_ += size;
+      // A NaN stays, so that it is seen.
+      if (std::isnan(size) || size > largest_) largest_ = size;
+    }
+  }
+
+  void Report(Difference& difference) const {
+    difference.differing = differing_;
+    difference.compared = compared_;
+    if (BitWidth(first_) < 8 || compared_ == 0) return;
+    difference.largest = largest_;
+    difference.mean = sum_ / static_cast<double>(compared_);
+  }
+
+ private:
+  DType first_;
+  DType second_;
+  int64_t compared_ = 0;
+  int64_t differing_ = 0;
+  double largest_ = 0;
+  double sum_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<Comparison> Diff(const Operand& first, const Operand& second,
+                                const Progress& progress) {
+  Side left(first);
+  Side right(second);
+  std::set<Name> names;
+  for (const Side* side : {&left, &right}) {
+    for (const auto& [name, tensor] : side->tensors()) names.insert(name);
+  }
+  Comparison result;
+  std::vector<Difference> suspects;
+  int64_t total = 0;
+  for (const Name& name : names) {
+    if (name.first == kStatePart && !(left.may_have_state() && right.may_have_state())) continue;
+    const TensorInfo* a = left.Find(name);
+    const TensorInfo* b = right.Find(name);
+    if (b == nullptr) {
+      if (!left.SharesTieWith(*a, right)) suspects.push_back({.first = *a});
+    } else if (a == nullptr) {
+      if (!right.SharesTieWith(*b, left)) suspects.push_back({.second = *b});
+    } else if (left.is_checkpoint() && right.is_checkpoint() && a->dtype == b->dtype &&
+               a->shape == b->shape && a->checksum == b->checksum) {
+      ++result.same;
+    } else {
+      suspects.push_back({*a, *b});
+      if (AreComparable(*a, *b)) total += a->size;
+    }
+  }
+
+  int64_t done = 0;
+  for (Difference& suspect : suspects) {
+    if (suspect.first && suspect.second && AreComparable(*suspect.first, *suspect.second)) {
+      const TensorInfo& a = *suspect.first;
+      const TensorInfo& b = *suspect.second;
+      Tally tally(a.dtype, b.dtype);
+      for (int64_t at = 0, end = Volume(a.shape); at < end; at += kElementsAtOnce) {
+        TP_RETURN_IF_ERROR(progress(done, total));
+        const FlatRange range{at, std::min(at + kElementsAtOnce, end)};
+        TP_ASSIGN_OR_RETURN(const std::byte* a_bytes, left.Read(a, range));
+        TP_ASSIGN_OR_RETURN(const std::byte* b_bytes, right.Read(b, range));
+        tally.Add(a_bytes, b_bytes, range.end - at);
+        done += BytesOf(a.dtype, range.end - at);
+      }
+      tally.Report(suspect);
+      if (a.dtype == b.dtype && suspect.differing == 0) {
+        ++result.same;
+        continue;
+      }
+    }
+    result.differences.push_back(std::move(suspect));
+  }
+  return result;
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,237 @@
+#include "convert/export_plan.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "convert/elements.h"
+#include "convert/paddle.h"
+#include "shard/geometry.h"
+#include "shard/state.h"
+#include "shard/status_macros.h"
+#include "shard/text.h"
+#include "store/names.h"
+#include "store/safetensors.h"
+
+namespace tiepoint {
+namespace {
+
+using Json = nlohmann::json;
+using Entry = ExportPlan::Entry;
+
+int64_t SizeOf(const Entry& entry) { return BytesOf(entry.dtype, Volume(entry.source->shape)); }
+
+std::string StemOf(const TensorInfo& tensor) {
+  const std::string name = std::filesystem::path(tensor.file).stem();
+  constexpr size_t kNumbers = std::string_view("-00001-of-00002").size();
+  const bool is_numbered = name.size() > kNumbers && name.substr(name.size() - 9, 4) == "-of-";
+  return is_numbered ? name.substr(0, name.size() - kNumbers) : name;
+}
+
+std::string_view TorchName(DType dtype) {
+  if (dtype == DType::kF16) return "float16";
+  if (dtype == DType::kBF16) return "bfloat16";
+  return dtype == DType::kF32 ? "float32" : "float64";
+}
+
+// from_pretrained would cast the weights back to the dtype of the config, or of a config in it.
+void SetDType(nlohmann::ordered_json& config, DType dtype, int depth = 0) {
+  bool is_set = false;
+  for (auto& [key, value] : config.get_ref<nlohmann::ordered_json::object_t&>()) {
+    if ((key == "dtype" || key == "torch_dtype") && (value.is_string() || depth == 0)) {
+      value = TorchName(dtype);
+      is_set = true;
+    } else if (value.is_object() && value.contains("model_type") && depth < 8) {
+      SetDType(value, dtype, depth + 1);
+    }
+  }
+  if (depth == 0 && !is_set) config["dtype"] = TorchName(dtype);
+}
+
+class Planner {
+ public:
+  Planner(const Checkpoint& checkpoint, const ExportOptions& options)
+      : checkpoint_(checkpoint),
+        options_(options),
+        is_paddle_(options.format == FolderFormat::kPaddle) {}
+
+  absl::StatusOr<ExportPlan> Plan() && {
+    std::map<std::string, std::vector<const TensorInfo*>> models;
+    for (const TensorInfo& tensor : checkpoint_.tensors()) {
+      if (tensor.part != kStatePart) models[tensor.part].push_back(&tensor);
+      own_files_.insert(tensor.file);
+    }
+    for (const auto& [part, tensors] : models) TP_RETURN_IF_ERROR(AddModel(part, tensors));
+    for (const FileInfo& file : checkpoint_.files()) {
+      // The one other file of ours is that of a model without tensors.
+      const bool is_empty_model = file.path.ends_with(".safetensors") &&
+                                  file.size == std::ssize(EncodeSafetensorsHeader({}));
+      if (own_files_.contains(file.path) || is_empty_model ||
+          file.path.starts_with(absl::StrCat(kStatePart, "/"))) {
+        continue;
+      }
+      plan_.copies.push_back(file.path);
+    }
+    if (options_.dtype) {
+      for (const auto& [part, tensors] : models) TP_RETURN_IF_ERROR(ChangeConfig(part));
+    }
+    return std::move(plan_);
+  }
+
+ private:
+  absl::Status AddModel(const std::string& part, const std::vector<const TensorInfo*>& tensors) {
+    std::vector<Entry> entries;
+    for (const TensorInfo* tensor : tensors) {
+      const TensorInfo& kept = *checkpoint_.Find(part, tensor->kept_name);
+      // An alias has bytes of its own if from_pretrained cannot rebuild it.
+      const bool is_stored =
+          tensor == &kept || tensor->file != kept.file || tensor->offset != kept.offset;
+      if (!is_stored && !options_.copy_aliases && !is_paddle_) continue;
+      if (is_paddle_ && tensor->dtype == DType::kU16) {
+        return absl::FailedPreconditionError(absl::StrCat(
+            DescribeTensor(part, tensor->name), " is U16, which PaddleNLP would read as BF16"));
+      }
+      const bool is_cast = options_.dtype && IsPlainFloat(tensor->dtype);
+      entries.push_back({tensor->name, tensor, is_cast ? *options_.dtype : tensor->dtype});
+    }
+    const std::string stem = StemOf(*tensors.front());
+    own_files_.insert(JoinPath(part, IndexFileName(stem)));
+    Json index = Json::object();
+    if (stem == kPaddleAdapterStem) {
+      index["type"] = HasFile(JoinPath(part, "prefix_config.json")) ? "ptuning" : "lora";
+    }
+    AddFiles(part, stem, entries, index);
+    if (is_paddle_) AddOptimizer(part, tensors);
+    return absl::OkStatus();
+  }
+
+  void AddOptimizer(const std::string& part, const std::vector<const TensorInfo*>& tensors) {
+    const Value* optimizers = checkpoint_.values().Find(kOptimizerKey);
+    const Value* saved = optimizers == nullptr ? nullptr : optimizers->Find(part);
+    if (saved == nullptr) return;
+    // A tie's entry is under any one of its names, and PaddleNLP wants it under all.
+    std::map<std::string, const Value*> by_kept_name;
+    for (const auto& [key, entry] : saved->entries()) {
+      const auto* name = std::get_if<std::string>(&key);
+      const TensorInfo* parameter = name == nullptr ? nullptr : checkpoint_.Find(part, *name);
+      if (parameter != nullptr) by_kept_name[parameter->kept_name] = &entry;
+    }
+    std::vector<Entry> state;
+    std::vector<Entry> masters;
+    bool has_masters = false;
+    for (const TensorInfo* parameter : tensors) {
+      const Value* entry = by_kept_name[parameter->kept_name];
+      const TensorInfo* master = entry == nullptr ? nullptr : Referred(entry->Find("master"));
+      has_masters |= master != nullptr;
+      if (master == nullptr && parameter->dtype == DType::kF32) master = parameter;
+      if (master != nullptr) masters.push_back({parameter->name, master, master->dtype});
+      const Value* slots = entry == nullptr ? nullptr : entry->Find("state");
+      if (slots == nullptr) continue;
+      for (const auto& [key, value] : slots->entries()) {
+        const auto* slot = std::get_if<std::string>(&key);
+        const TensorInfo* tensor = Referred(&value);
+        if (slot == nullptr || tensor == nullptr || !slot->ends_with("_0")) {
+          plan_.remarks.emplace_back("left out the optimizer, which is not Paddle's");
+          return;
+        }
+        state.push_back({absl::StrCat(parameter->name, "/", *slot), tensor, tensor->dtype});
+      }
+    }
+    AddFiles(part, kPaddleOptimizerStem, state, {{"master_weights", has_masters}});
+    if (has_masters) AddFiles(part, kPaddleMasterStem, masters, Json::object());
+  }
+
+  const TensorInfo* Referred(const Value* value) const {
+    if (value == nullptr || value->kind() != Value::Kind::kTensor) return nullptr;
+    return checkpoint_.Find(kStatePart, *value->AsString());
+  }
+
+  bool HasFile(const std::string& path) const {
+    return std::ranges::count(checkpoint_.files(), path, &FileInfo::path) > 0;
+  }
+
+  void AddFiles(const std::string& part, std::string_view stem, const std::vector<Entry>& entries,
+                Json index) {
+    // On one card, PaddleNLP reads only the first file. No loader shards an adapter.
+    const bool may_split = !is_paddle_ && stem != "adapter_model";
+    std::vector<ExportPlan::TensorFile> files(1);
+    for (const Entry& entry : entries) {
+      if (may_split && !files.back().entries.empty() &&
+          files.back().data_bytes + SizeOf(entry) > options_.max_file_size) {
+        files.emplace_back();
+      }
+      files.back().entries.push_back(entry);
+      files.back().data_bytes += SizeOf(entry);
+    }
+    index["weight_map"] = Json::object();
+    const int count = static_cast<int>(files.size());
+    int64_t total = 0;
+    for (int i = 0; i < count; ++i) {
+      const std::string name = is_paddle_ ? absl::StrFormat("%s-00001-of-00001.safetensors", stem)
+                                          : TensorFileName(stem, i + 1, count);
+      for (const Entry& entry : files[i].entries) index["weight_map"][entry.name] = name;
+      total += files[i].data_bytes;
+      files[i].path = JoinPath(part, name);
+      SetHeader(files[i]);
+      plan_.tensor_files.push_back(std::move(files[i]));
+    }
+    index["metadata"]["total_size"] = total;
+    if (is_paddle_ || count > 1)
+      plan_.texts[JoinPath(part, IndexFileName(stem))] = index.dump(2) + "\n";
+  }
+
+  void SetHeader(ExportPlan::TensorFile& file) const {
+    // Widest first, so that every element is aligned for a reader that maps the file.
+    std::ranges::stable_sort(file.entries, {}, [](const Entry& e) { return -BitWidth(e.dtype); });
+    std::vector<SafetensorsEntry> described;
+    int64_t end = 0;
+    for (const Entry& entry : file.entries) {
+      const DType label = is_paddle_ && entry.dtype == DType::kBF16 ? DType::kU16 : entry.dtype;
+      described.push_back({entry.name, label, entry.source->shape, {end, end + SizeOf(entry)}});
+      end += SizeOf(entry);
+    }
+    file.header = EncodeSafetensorsHeader(described);
+    // The metadata comes first. PaddleNLP refuses any other format.
+    if (is_paddle_) file.header.replace(file.header.find(R"("pt")"), 4, R"("np")");
+  }
+
+  absl::Status ChangeConfig(const std::string& part) {
+    const std::string path = JoinPath(part, "config.json");
+    if (!HasFile(path)) return absl::OkStatus();
+    TP_ASSIGN_OR_RETURN(const std::string text, checkpoint_.ReadFile(path));
+    auto config = nlohmann::ordered_json::parse(text, nullptr, /*allow_exceptions=*/false);
+    if (!config.is_object()) {
+      plan_.remarks.push_back(absl::StrCat(Quote(path), " keeps its dtype: it is not strict JSON"));
+      return absl::OkStatus();
+    }
+    SetDType(config, *options_.dtype);
+    plan_.texts[path] = config.dump(2) + "\n";
+    std::erase(plan_.copies, path);
+    return absl::OkStatus();
+  }
+
+  const Checkpoint& checkpoint_;
+  const ExportOptions& options_;
+  const bool is_paddle_;
+  std::set<std::string> own_files_;
+  ExportPlan plan_;
+};
+
+}  // namespace
+
+absl::StatusOr<ExportPlan> ExportPlan::Of(const Checkpoint& checkpoint,
+                                          const ExportOptions& options) {
+  return Planner(checkpoint, options).Plan();
+}
+
+}  // namespace tiepoint

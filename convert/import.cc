@@ -1,0 +1,80 @@
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "client/checkpointer.h"
+#include "convert/convert.h"
+#include "convert/foreign_files.h"
+#include "shard/state.h"
+#include "shard/status_macros.h"
+
+namespace tiepoint {
+namespace {
+
+// A save asks for a few MiB at a time, so the file is never in memory.
+class FileMemory : public IndirectMemory {
+ public:
+  FileMemory(const TensorInfo& tensor, std::atomic<int64_t>& done) : tensor_(tensor), done_(done) {}
+
+  absl::Status Read(int64_t byte_offset, std::span<std::byte> out) override {
+    done_ += std::ssize(out);
+    return ModelFolder::Read(tensor_, byte_offset, out);
+  }
+
+  absl::Status Write(int64_t /*byte_offset*/, std::span<const std::byte> /*in*/) override {
+    return absl::InternalError("an import does not write to its source");
+  }
+
+ private:
+  const TensorInfo& tensor_;
+  std::atomic<int64_t>& done_;
+};
+
+StateDict& PartOf(State& state, const std::string& part) {
+  if (part == kModelPart) return state.model;
+  return part == kStatePart ? state.tensors : state.parts[part];
+}
+
+}  // namespace
+
+absl::StatusOr<Info> Import(const ModelFolder& source, const std::string& target,
+                            const std::string& name, const ConnectOptions& connect,
+                            const SaveOptions& options, const Progress& progress) {
+  State state{.values = source.values};
+  for (const auto& [attached, path] : source.attachments) {
+    TP_ASSIGN_OR_RETURN(const auto file, OpenForeignFile(path));
+    TP_ASSIGN_OR_RETURN(state.files[attached], ReadAll(*file, file->size()));
+  }
+  for (const auto& [part, stem] : source.stems) PartOf(state, part).file_stem = stem;
+  std::atomic<int64_t> done = 0;
+  int64_t total = 0;
+  std::map<std::pair<std::string, std::string>, std::shared_ptr<FileMemory>> memories;
+  for (const TensorInfo& tensor : source.tensors) {
+    auto& memory = memories[{tensor.part, tensor.kept_name}];
+    if (memory == nullptr) {
+      memory = std::make_shared<FileMemory>(tensor, done);
+      total += tensor.size;
+    }
+    StateDict& dict = PartOf(state, tensor.part);
+    dict.Add(tensor.name, Tensor::Whole(tensor.dtype, tensor.shape, Memory(memory)));
+    if (tensor.name != tensor.kept_name) dict.ties.push_back({{tensor.kept_name, tensor.name}});
+  }
+
+  absl::Status stopped;
+  SaveOptions watched = options;
+  watched.wait.interrupted = [&] {
+    stopped.Update(progress(done, total));
+    return !stopped.ok();
+  };
+  TP_ASSIGN_OR_RETURN(const auto checkpointer, Checkpointer::Join(target, {.connect = connect}));
+  absl::StatusOr<Info> info = checkpointer->Save(name, state, watched);
+  if (absl::IsCancelled(info.status())) TP_RETURN_IF_ERROR(stopped);
+  return info;
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,5 @@
+"""`python -m tiepoint` is the `tiepoint` command, with the imports that need Python."""
+
+from tiepoint._programs import tiepoint
+
+tiepoint()

@@ -1,0 +1,6 @@
+# DeepSpeed and Megatron Core on a CPU. sharders.txt lists what pip adds.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - pip
+  - python=3.13
+  - pytorch-cpu=2.14.1

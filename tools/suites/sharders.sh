@@ -1,0 +1,6 @@
+# shellcheck shell=bash
+# DeepSpeed's ZeRO and Megatron Core, on the CPU.
+use_package
+prefix=$(environment sharders) || exit
+export PATH=$prefix/bin:$PATH
+cd "$ROOT" && python -m pytest -q tests/python/slow/test_{deepspeed,megatron}.py "$@"

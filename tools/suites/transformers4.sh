@@ -1,0 +1,7 @@
+# shellcheck shell=bash
+# The Trainer, accelerate and DCP on the oldest supported releases, beside torchdata.
+use_package
+prefix=$(environment transformers4) || exit
+export PATH=$prefix/bin:$PATH
+cd "$ROOT" && python -m pytest -q tests/python/test_{trainer,accelerate,dcp}.py \
+  tests/python/slow/test_killed_trainer.py "$@"
