@@ -134,6 +134,10 @@ def describe(model: Any) -> Model:
         from tiepoint._adapters.paddle_layers import Layer
 
         return Layer(model)
+    if (deepspeed := sys.modules.get("deepspeed")) and isinstance(model, deepspeed.DeepSpeedEngine):
+        from tiepoint._adapters.deepspeed_engines import Engine
+
+        return Engine(model)
     given = list(model) if isinstance(model, (list, tuple)) else [model]
     if not given:
         return Model({})

@@ -11,6 +11,7 @@ from tiepoint._adapters import torch_tensors
 from tiepoint._adapters.torch_optimizers import NOT_OPTIONS, Optimizer, Share, describe
 from tiepoint._errors import MismatchError
 from tiepoint._load_model import Context, ModelLoad
+from tiepoint._source import Source
 from tiepoint._state import STATE_PART
 from tiepoint._tree import OPTIMIZER_KEY, Node, label_of
 
@@ -53,47 +54,16 @@ class OptimizerLoad:
                     self._plan_state(parameter, shares, present)
             self.claimed += found
             if found:
-                self._options[index] = self._plan_options(group, found)
+                self._options[index] = plan_options(group, found, part, context)
         for name in self.claimed:
             if shared := self._entries[name].get("shared"):
                 self._shared = restorer.plan(shared, None, (OPTIMIZER_KEY, part, name, "shared"))
-
-    def _plan_options(self, group: dict[str, Any], names: list[str]) -> _restore.Finish:
-        options = self._entries[names[0]]["options"]
-        for name in names[1:]:
-            other = self._entries[name]["options"]
-            if other != options:
-                # As text, a NaN equals itself.
-                keys = [k for k in options | other if repr(options.get(k)) != repr(other.get(k))]
-                if keys:
-                    raise MismatchError(
-                        f"{names[0]!r} and {name!r} share a parameter group here, but were saved "
-                        f"with different {keys[0]!r}; put them in groups of their own"
-                    )
-        # An option that is a tensor stays the object that a captured graph refers to.
-        current = {
-            key: group[key] if _layout.is_tensor(group.get(key)) and _is_inline(node) else None
-            for key, node in options.items()
-        }
-        return self._restorer.plan(options, current, (OPTIMIZER_KEY, self._part, names[0]))
 
     def _check_alike(self, shares: list[Share], names: list[str | None]) -> None:
         """The tensors in one flat parameter have one step count, and state for all or for none."""
         if len(names) == 1:
             return
-        stored = self._source.tensors[STATE_PART]
-
-        def summary(node: Node) -> Any:
-            tag, bare = _tree.untagged(node)
-            if not _tree.is_marked(bare, "tensor"):
-                return node
-            tensor = stored[bare[1]]
-            return tensor.dtype, None if tag == _tree.LIKE_PARAMETER else tensor.checksum
-
-        summaries = [
-            name and {key: summary(node) for key, node in self._entries[name]["state"].items()}
-            for name in names
-        ]
+        summaries = [name and summary_of(self._entries[name]["state"], self._source) for name in names]
         for share, other in zip(shares, summaries, strict=True):
             if other != summaries[0]:
                 raise MismatchError(
@@ -187,6 +157,41 @@ class OptimizerLoad:
                 else:
                     group["params"][index], has_kept = kept, True
                     outer.state[kept] = state or {}
+
+
+def plan_options(group: dict[str, Any], names: list[str], part: str, context: Context) -> _restore.Finish:
+    """For a parameter group whose entries have these stored names."""
+    entries = context.source.reserved(OPTIMIZER_KEY, part)
+    options = entries[names[0]]["options"]
+    for name in names[1:]:
+        other = entries[name]["options"]
+        if other != options:
+            # As text, a NaN equals itself.
+            keys = [k for k in options | other if repr(options.get(k)) != repr(other.get(k))]
+            if keys:
+                raise MismatchError(
+                    f"{names[0]!r} and {name!r} share a parameter group here, but were saved "
+                    f"with different {keys[0]!r}; put them in groups of their own"
+                )
+    # An option that is a tensor stays the object that a captured graph refers to.
+    current = {
+        key: group[key] if _layout.is_tensor(group.get(key)) and _is_inline(node) else None
+        for key, node in options.items()
+    }
+    return context.restorer.plan(options, current, (OPTIMIZER_KEY, part, names[0]))
+
+
+def summary_of(state: dict[Any, Node], source: Source) -> dict[Any, Any]:
+    """Equal for the saved states that one flat parameter can hold together."""
+
+    def summary(node: Node) -> Any:
+        tag, bare = _tree.untagged(node)
+        if not _tree.is_marked(bare, "tensor"):
+            return node
+        tensor = source.tensors[STATE_PART][bare[1]]
+        return tensor.dtype, None if tag == _tree.LIKE_PARAMETER else tensor.checksum
+
+    return {key: summary(node) for key, node in state.items()}
 
 
 def _is_inline(node: Node) -> bool:

@@ -95,8 +95,8 @@ def _dense(tensor: Any, label: str) -> torch.Tensor:
     if attributes:
         if "ds_id" in attributes:
             raise LayoutError(
-                f"{label} is a placeholder for a ZeRO-3 parameter; give its local piece as a "
-                "tiepoint.Shard.flat"
+                f"{label} is a placeholder for a ZeRO-3 parameter; give its DeepSpeed engine as "
+                "the model"
             )
         if attributes.get("_fsdp_flattened"):
             raise LayoutError(f"{label} is a piece of an FSDP unit; give the FSDP module itself")
