@@ -33,7 +33,8 @@ class Launch:
 
 
 def detect(environment: Mapping[str, str] = os.environ) -> Launch:
-    launch = _torchrun(environment) or _mpirun(environment) or _slurm(environment) or Launch()
+    launchers = (_torchrun, _paddle, _mpirun, _slurm)
+    launch = next(filter(None, (launcher(environment) for launcher in launchers)), Launch())
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         world_size = distributed.get_world_size()
@@ -46,10 +47,11 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch:
             store=distributed.distributed_c10d._get_default_store,
         )
     # By PyTorch's convention this is rank 0's host, under any launcher.
-    master = environment.get("MASTER_ADDR", "")
+    master = environment.get("MASTER_ADDR", launch.host)
     if master in ("localhost", "::1") or master.startswith("127."):
         counts_hosts = "LOCAL_WORLD_SIZE" in environment or launch.job_id
-        return launch if counts_hosts else dataclasses.replace(launch, single_host=True)
+        is_single = launch.single_host or not counts_hosts
+        return dataclasses.replace(launch, single_host=is_single, host="")
     return dataclasses.replace(launch, host=master)
 
 
@@ -79,6 +81,14 @@ def _torchrun(environment: Mapping[str, str]) -> Launch | None:
         return TCPStore(environment["MASTER_ADDR"], _number(environment, "MASTER_PORT"))
 
     return dataclasses.replace(launch, store=agent_store)
+
+
+def _paddle(environment: Mapping[str, str]) -> Launch | None:
+    launch = _ranks(environment, "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_SIZE")
+    if launch is None:
+        return None
+    first = environment.get("PADDLE_TRAINER_ENDPOINTS", "").partition(",")[0]
+    return dataclasses.replace(launch, host=first.rpartition(":")[0])
 
 
 def _mpirun(environment: Mapping[str, str]) -> Launch | None:

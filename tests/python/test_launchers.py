@@ -95,6 +95,10 @@ def test_a_coordinator_address_needs_no_rendezvous(folder):
         ("RANK=3 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4 MASTER_ADDR=localhost", (3, 8, False, "")),
         ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1", (1, 2, True, "")),
         ("PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=4", (1, 4, True, "")),
+        (
+            "PADDLE_TRAINER_ID=1 PADDLE_TRAINERS_NUM=2 PADDLE_TRAINER_ENDPOINTS=a:1,b:1",
+            (1, 2, False, "a"),
+        ),
         # The script of a batch job is one process, however many tasks the job has.
         ("SLURM_PROCID=0 SLURM_NTASKS=8", (0, 1, False, "")),
         ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_STEP_ID=4294967290", (0, 1, False, "")),
