@@ -1,9 +1,11 @@
 """A small Paddle model, and a way to run a function on ranks that Paddle's launcher starts."""
 
+import collections
 import os
 import pickle
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -85,9 +87,9 @@ def allow_fleet_on_the_cpu():
     from paddle.distributed.fleet.utils import tensor_fusion_helper
 
     vars(tensor_fusion_helper)["__current_device_type__"] = "gpu"
-    world = paddle.distributed.init_parallel_env()
 
     def new_group(ranks, **_):
+        world = paddle.distributed.get_group()
         if len(ranks) == world.nranks:
             return world
         return Group(0 if ranks == [world.rank] else -1, 1 + ranks[0], ranks)
@@ -97,11 +99,34 @@ def allow_fleet_on_the_cpu():
         for buffer in getattr(optimizer, "_comm_buffer_list", ()):
             for view in buffer._sharding_param_grad_view.values():
                 end = view._index + view._param._numel()
-                paddle.assign(view._param.grad.flatten(), view._grad_buffer._slice(view._index, end))
+                paddle.assign(
+                    view._param.grad.flatten(), view._grad_buffer._slice(view._index, end)
+                )
 
     paddle.distributed.new_group = new_group
     sharding.DygraphShardingOptimizer.reduce_gradients = reduce_gradients
     sharding.DygraphShardingOptimizerV2.reduce_gradients = reduce_gradients
+
+
+def send_through_files(folder):
+    """Paddle's gloo times out on the point-to-point calls of PaddleNLP's saver."""
+    rank, counts = paddle.distributed.get_rank(), collections.Counter()
+
+    def next_file(*ends):
+        counts[ends] += 1
+        return Path(folder, f"{ends}-{counts[ends]}")
+
+    def send(tensor, dst):
+        (path := next_file(rank, dst)).with_suffix(".new").write_bytes(pickle.dumps(tensor.numpy()))
+        path.with_suffix(".new").rename(path)
+
+    def recv(tensor, src):
+        path, deadline = next_file(src, rank), time.monotonic() + 30
+        while not path.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        tensor.set_value(pickle.loads(path.read_bytes()))
+
+    paddle.distributed.stream.send, paddle.distributed.stream.recv = send, recv
 
 
 def launched(world_size, body, *arguments):

@@ -17,18 +17,16 @@ from pathlib import Path
 import tiepoint
 
 # Workers are forked from a server that has imported these, which saves seconds for each.
+PRELOADED = [
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.optim",
+    "torch.distributed.tensor.parallel",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
+]
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
-    [
-        "pytest",
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "torch.distributed.optim",
-        "torch.distributed.tensor.parallel",
-        "transformers.models.gpt2.modeling_gpt2",
-        "transformers.models.llama.modeling_llama",
-    ]
-)
 
 
 def on_threads(target, world_size, body, **options):
@@ -45,6 +43,7 @@ def on_threads(target, world_size, body, **options):
 
 def in_processes(world_size, body, *arguments, timeout=240):
     """Returns body(*arguments) of each rank of a new job, under torch.distributed."""
+    _processes.set_forkserver_preload(PRELOADED)
     with tempfile.TemporaryDirectory() as folder:
         workers = [
             _processes.Process(target=_work, args=(folder, rank, world_size, body, arguments))

@@ -158,7 +158,9 @@ class OptimizerLoad:
     def _plan_state(self, partition: Partition, found: dict[str, Fragment]) -> None:
         """A parameter that was saved without state gets zeros, as if its gradients had been."""
         states = {name: state for name in found if (state := self._entries[name]["state"])}
-        summaries = {name: summary_of(state, self._context.source) for name, state in states.items()}
+        summaries = {
+            name: summary_of(state, self._context.source) for name, state in states.items()
+        }
         first = next(iter(states), "")
         if other := next((name for name in states if summaries[name] != summaries[first]), None):
             raise MismatchError(

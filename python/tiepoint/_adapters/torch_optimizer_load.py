@@ -63,7 +63,9 @@ class OptimizerLoad:
         """The tensors in one flat parameter have one step count, and state for all or for none."""
         if len(names) == 1:
             return
-        summaries = [name and summary_of(self._entries[name]["state"], self._source) for name in names]
+        summaries = [
+            name and summary_of(self._entries[name]["state"], self._source) for name in names
+        ]
         for share, other in zip(shares, summaries, strict=True):
             if other != summaries[0]:
                 raise MismatchError(
@@ -159,7 +161,9 @@ class OptimizerLoad:
                     outer.state[kept] = state or {}
 
 
-def plan_options(group: dict[str, Any], names: list[str], part: str, context: Context) -> _restore.Finish:
+def plan_options(
+    group: dict[str, Any], names: list[str], part: str, context: Context
+) -> _restore.Finish:
     """For a parameter group whose entries have these stored names."""
     entries = context.source.reserved(OPTIMIZER_KEY, part)
     options = entries[names[0]]["options"]

@@ -6,7 +6,16 @@ import pytest
 from paddle.distributed import fleet
 
 import tiepoint
-from paddle_models import Tied, adamw, allow_fleet_on_the_cpu, exact, fill_state, launched, state_by_name, train
+from paddle_models import (
+    Tied,
+    adamw,
+    allow_fleet_on_the_cpu,
+    exact,
+    fill_state,
+    launched,
+    state_by_name,
+    train,
+)
 from tiepoint import PerRank, Shard
 
 DTYPES = [
@@ -156,7 +165,9 @@ def train_and_save(target, split_param):
         ckpt.save("sync", model, optimizer=optimizer)
         ckpt.save_async("async", model, optimizer=optimizer)
         train(model, optimizer, range(2, 4))
-    return exact(model._layers), [t.shape for name, t in optimizer.state_dict().items() if "ment1" in name]
+    return exact(model._layers), [
+        t.shape for name, t in optimizer.state_dict().items() if "ment1" in name
+    ]
 
 
 def resume(target, name, split_param):

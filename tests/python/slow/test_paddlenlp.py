@@ -17,6 +17,7 @@ from paddle_models import (
     exact,
     fill_state,
     launched,
+    send_through_files,
     state_by_name,
     train,
 )
@@ -109,8 +110,11 @@ def test_missing_masters_and_a_quantized_optimizer_are_refused(folder, tmp_path)
 
 def save_split(folder):
     allow_fleet_on_the_cpu()
+    send_through_files(folder.parent)
     sharding = {"sharding": "stage1", "sharding_parallel_config": "split_param"}
-    saver = handler(folder, sharding_parallel_degree=4, amp_master_grad=True, **sharding)
+    # split_param insists on these. They do not change a model that no Trainer sees.
+    precision = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
+    saver = handler(folder, sharding_parallel_degree=4, **sharding, **precision)
     model, optimizer = llama(0)
     optimizer = fleet.distributed_optimizer(optimizer)
     train(model, optimizer, range(2))
