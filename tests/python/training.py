@@ -42,6 +42,10 @@ class Agent(transformers.PreTrainedModel):
     def alias(self, embedding):
         return embedding
 
+    def get_input_embeddings(self):
+        """accelerate would give them an FSDP2 group of their own, which no tie may leave."""
+        return None
+
     def forward(self, input_ids, labels):
         hidden = self.single_discrete_encoder(input_ids) + self.multi_discrete_encoder(input_ids)
         logits = self.head(hidden + self.transformer.wte(input_ids.roll(1, 1)))

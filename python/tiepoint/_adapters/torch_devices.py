@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import queue
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -74,9 +75,11 @@ class DeviceBuffers:
         self._busy_streams: list[Any] = []
         # A lazy device turns a write to a view into a new value for the whole tensor.
         self.lazy_device_lock = threading.Lock()
+        self._settled: set[torch.device] = set()
 
     def indirect(self, tensor: torch.Tensor, stored_dtype: str, label: str) -> IndirectMemory:
         """Moves `tensor` a bounded amount at a time, while the caller waits."""
+        self._settle(tensor.device)
         return _IndirectTensor(tensor, stored_dtype, label, self)
 
     @contextlib.contextmanager
@@ -93,9 +96,11 @@ class DeviceBuffers:
         """Lets snapshots reuse their memory. The save that they were made for must have ended."""
         self.finish_snapshots()
         self._used = [0] * len(self._blocks)
+        self._settled.clear()
 
     def snapshot(self, tensor: torch.Tensor) -> int:
         """Starts a packed copy of `tensor`, and returns its address."""
+        self._settle(tensor.device)
         source = _copyable(tensor)
         stream = _current_stream(tensor.device)
         room = self._reserve(source.numel() * source.itemsize, pinned=stream is not None)
@@ -111,6 +116,13 @@ class DeviceBuffers:
     def finish_snapshots(self) -> None:
         while self._busy_streams:
             self._busy_streams.pop().synchronize()
+
+    def _settle(self, device: torch.device) -> None:
+        """Runs XLA's pending work once. Each copy would compile and run its part of it anew."""
+        if device.type == "xla" and device not in self._settled:
+            self._settled.add(device)
+            # Unlike torch_xla.sync(), this leaves the random seed alone.
+            sys.modules["torch_xla"]._XLAC._xla_sync_live_tensors(str(device), [], True)
 
     def _reserve(self, size: int, *, pinned: bool) -> torch.Tensor:
         padded = -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -1,4 +1,4 @@
-"""PaddleNLP's Unified Checkpoint: its saver's folders are imported, and its loader opens exports."""
+"""PaddleNLP's Unified Checkpoint: what it saves is imported, and its loader opens exports."""
 
 import json
 

@@ -124,7 +124,7 @@ def test_a_tensor_of_many_transfers_and_pending_work(ckpt, device, dtype):
 def test_the_trainer_resumes_on_the_device(tmp_path, device):
     def trained(folder, seed, resume=None):
         arguments = training.arguments(folder, use_cpu=False, max_steps=4, optim="adamw_torch")
-        trainer = Trainer(tiny("gpt2", seed), arguments, train_dataset=training.examples())
+        trainer = Trainer(tiny("llama", seed), arguments, train_dataset=training.examples())
         trainer.train(resume)
         assert next(trainer.model.parameters()).device == device
         trainer.save_model()
@@ -132,4 +132,4 @@ def test_the_trainer_resumes_on_the_device(tmp_path, device):
 
     final = trained(tmp_path / "a", 0)
     assert_same(trained(tmp_path / "b", 1, tmp_path / "a" / "checkpoint-2"), final)
-    assert_same(weights(from_pretrained(type(tiny("gpt2")), tmp_path / "b")), final)
+    assert_same(weights(from_pretrained(type(tiny("llama")), tmp_path / "b")), final)
