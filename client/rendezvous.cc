@@ -90,8 +90,7 @@ absl::StatusOr<Target> Prepare(std::string_view text, const JobOptions& options,
   if (options.world_size > 1 && !options.broadcast && options.coordinator.empty()) {
     return absl::InvalidArgumentError(
         "ranks that save without a daemon need a way to find rank 0: a launcher's rendezvous, or "
-        "its "
-        "address as `coordinator`");
+        "its address as `coordinator`");
   }
   if (options.rank == 0) TP_RETURN_IF_ERROR(StartServer(target.run, options, meeting, invitation));
   return target;

@@ -1,16 +1,15 @@
 """The examples, and the Python in the manual, run as they are written."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import tiepoint
+import training
+from manual import FRAMEWORKS, ROOT, blocks, run_examples
 from models import tiny, tokens
 from ranks import torchrun
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_the_fsdp2_example_is_killed_and_resumes_on_another_number_of_ranks(folder):
@@ -63,28 +62,37 @@ def readers_own_objects():
         "optimizer": optimizer,
         "scheduler": scheduler,
         "loader": loader,
+        "dataset": training.examples(),
         "train_one_step": train_one_step,
     }
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+PAGES = [
+    page
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    if blocks(page) and page != FRAMEWORKS
+]
 
 
-PAGES = [page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")] if blocks(page)]
-
-
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:'pin_memory'")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_python_on_a_page_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = readers_own_objects()
-    for index, block in enumerate(blocks(page)):
-        exec(compile(block, f"{page.name}, example {index + 1}", "exec"), names)
-    assert list(tmp_path.rglob("tiepoint.json")), "the examples saved nothing"
+def test_the_python_on_a_page_runs(page):
+    assert run_examples(page, **readers_own_objects())
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            linked = page.parent / path if path else page
+            assert linked.exists(), f"{page.name}: {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.+)", linked.read_text(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
+                assert anchor in anchors, f"{page.name}: {path}#{anchor}"
 
 
 def test_the_manual_names_everything_that_is_public():
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/python*.md"))
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     classes = (tiepoint.Checkpointer, tiepoint.Reader, tiepoint.Shard)
     methods = [name for cls in classes for name in dir(cls) if callable(getattr(cls, name))]
     fields = [*tiepoint.Info.__annotations__, *tiepoint.Loaded.__annotations__]

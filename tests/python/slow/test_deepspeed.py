@@ -9,6 +9,7 @@ import torch
 import tiepoint
 import training
 from checks import assert_same, weights
+from manual import FRAMEWORKS, run_examples
 from models import Tied, from_pretrained, tiny, tokens, train
 from ranks import PRELOADED, in_processes
 
@@ -219,3 +220,11 @@ def through_accelerate(folder):
 
 def test_save_state_and_load_state_cover_an_engine(folder):
     in_processes(2, through_accelerate, folder)
+
+
+def example():
+    return run_examples(FRAMEWORKS, "DeepSpeed", engine=start("3", 0))
+
+
+def test_the_manuals_example():
+    assert in_processes(1, example) == [1]

@@ -20,6 +20,7 @@ from megatron.core.transformer import TransformerConfig
 import tiepoint
 import tiepoint.megatron
 from checks import assert_same, numbered
+from manual import FRAMEWORKS, run_examples
 from ranks import PRELOADED, in_processes
 
 PRELOADED.append("megatron.core.models.gpt")
@@ -161,3 +162,11 @@ def test_a_pickle_and_another_kind_of_checkpoint_are_refused(ckpt):
     ckpt.save("a", {"w": numbered(2)})
     with pytest.raises(tiepoint.LayoutError, match="did not save 'a'"):
         tiepoint.megatron.load(ckpt, "a", {})
+
+
+def example():
+    return run_examples(FRAMEWORKS, "Megatron Core", model=gpt(0, 1))
+
+
+def test_the_manuals_example():
+    assert in_processes(1, example) == [1]

@@ -6,6 +6,7 @@ import pytest
 from paddle.distributed import fleet
 
 import tiepoint
+from manual import FRAMEWORKS, run_examples
 from paddle_models import (
     Tied,
     adamw,
@@ -199,3 +200,8 @@ def test_whole_parameters_leave_a_rank_empty_and_resume_split(served, never_stop
     assert [len(shapes) for _, shapes in results] == [1, 1, 1, 0]
     assert launched(2, resume, served, "async", True) == [never_stopped] * 2
     assert launched(2, resume, served, "sync", False) == [never_stopped] * 2
+
+
+def test_the_manuals_example():
+    layer = Tied()
+    assert run_examples(FRAMEWORKS, "PaddlePaddle", layer=layer, optimizer=adamw(layer))

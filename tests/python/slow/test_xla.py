@@ -9,6 +9,7 @@ import torch_xla
 import tiepoint
 import training
 from checks import assert_same, numbered, on_disk, weights
+from manual import FRAMEWORKS, run_examples
 from models import Tied, from_pretrained, tiny, tokens, train
 from tiepoint.transformers import Trainer
 
@@ -133,3 +134,7 @@ def test_the_trainer_resumes_on_the_device(tmp_path, device):
     final = trained(tmp_path / "a", 0)
     assert_same(trained(tmp_path / "b", 1, tmp_path / "a" / "checkpoint-2"), final)
     assert_same(weights(from_pretrained(type(tiny("llama")), tmp_path / "b")), final)
+
+
+def test_the_manuals_example():
+    assert run_examples(FRAMEWORKS, "PyTorch/XLA", model=tiny("llama"))
