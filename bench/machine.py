@@ -52,6 +52,11 @@ def peak_mib(pid: int) -> int:
     return status(pid, "VmHWM") // 1024
 
 
+def cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 def reset_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import tiepoint
-from bench import network, shapes
+from bench import machine, network, shapes
 from bench.results import Row, Times
 
 _MEGABITS = 500
@@ -39,11 +39,11 @@ def _be_rank(rank: int, size: float) -> None:
 
 def _measure(folder: Path, size: float, runs: int) -> Row:
     times: defaultdict[int, Times] = defaultdict(list)
-    digests = set()
+    digests, pids = set(), {}
     with network.Network(_MEGABITS) as hosts:
         coordinators = {count: hosts.add_host() for count in (1, 4)}
         for count, host in coordinators.items():
-            host.daemon(folder, "--coordinate-only")
+            pids[count] = host.daemon(folder, "--coordinate-only").pid
             for _ in range(count):
                 hosts.add_host().daemon(folder, f"--writer-of={host.address}:{network.PORT}")
         ranks = [
@@ -61,6 +61,7 @@ def _measure(folder: Path, size: float, runs: int) -> Row:
                 digests.add(hashlib.sha256((saved / "model.safetensors").read_bytes()).digest())
                 shutil.rmtree(saved)
         through_coordinator = coordinators[4].received() // (runs + 1)
+        coordinating = machine.cpu_seconds(pids[4]) / (runs + 1)
     if len(digests) != 1:
         raise AssertionError("the bytes depend on the writers")
     payload = shapes.total_bytes(shapes.llama(size))
@@ -68,6 +69,7 @@ def _measure(folder: Path, size: float, runs: int) -> Row:
         "MB": round(payload / 1e6),
         "each link, Mbit/s": _MEGABITS,
         "what the coordinator receives in a save, kB": through_coordinator // 1000,
+        "the coordinator's CPU time in a save, ms": round(coordinating * 1000),
     }
     four_links = [payload * 8 / (4 * _MEGABITS * 1e6)]
     return Row("save_four_writers", times[4], times[1], four_links, details=details)

@@ -73,6 +73,17 @@ def lazy_device():
     return torch.device("lazy:0")
 
 
+@pytest.fixture
+def forget_the_accelerator():
+    """accelerate keeps its settings in the process, and refuses others."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(True)
+    yield
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _ctrl_c_raises():
     """A shell starts its background jobs with SIGINT ignored."""

@@ -6,7 +6,6 @@ import accelerate
 import numpy as np
 import pytest
 import torch
-from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
 
 import tiepoint
@@ -16,14 +15,7 @@ from models import Tied, from_pretrained, tiny, tokens
 from ranks import in_processes
 from tiepoint.accelerate import load_state, save_state
 
-
-@pytest.fixture(autouse=True)
-def forget_the_accelerator():
-    """accelerate keeps its settings in the process, and refuses others."""
-    AcceleratorState._reset_state(True)
-    yield
-    AcceleratorState._reset_state(True)
-    GradientState._reset_state()
+pytestmark = pytest.mark.usefixtures("forget_the_accelerator")
 
 
 class Counter:

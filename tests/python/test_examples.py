@@ -76,6 +76,7 @@ PAGES = [
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:'pin_memory'")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.usefixtures("forget_the_accelerator")
 def test_the_python_on_a_page_runs(page):
     assert run_examples(page, **readers_own_objects())
 
