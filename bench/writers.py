@@ -17,7 +17,7 @@ import tiepoint
 from bench import machine, network, shapes
 from bench.results import Row, Times
 
-_MEGABITS = 500
+_MEGABITS = 250
 _SHARE = 0.2  # of the workload
 
 

@@ -77,7 +77,7 @@ struct ShardName {
     if (const size_t n = words.size(); n > 3 && words[n - 2] == "of" &&
                                        absl::SimpleAtoi(words[n - 3], &number) &&
                                        absl::SimpleAtoi(words[n - 1], &count)) {
-      return {std::string(file.data(), words[n - 3].data() - 1), count};
+      return {std::string(file.substr(0, words[n - 3].data() - file.data() - 1)), count};
     }
     return {std::string(file)};
   }

@@ -11,7 +11,7 @@ namespace tiepoint {
 namespace {
 
 // The time that this takes says nothing of how much was right.
-bool Carries(grpc::string_ref header, const std::string& token) {
+bool Carries(const grpc::string_ref& header, const std::string& token) {
   const std::string expected = absl::StrCat(kTokenPrefix, token);
   size_t difference = expected.size() ^ header.size();
   for (size_t i = 0; i < header.size(); ++i) {

@@ -149,7 +149,8 @@ bool Call::Tick(absl::Duration elapsed) {
     Decide(FailedVerdict(TimeoutError()));
     return true;
   }
-  if ((silent_ += elapsed) > std::min(timeout_ / 4, kLongestSilence)) {
+  silent_ += elapsed;
+  if (silent_ > std::min(timeout_ / 4, kLongestSilence)) {
     silent_ = absl::ZeroDuration();
     v1::AttendResponse response;
     response.mutable_progress();

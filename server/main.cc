@@ -1,5 +1,6 @@
 // tiepointd: the daemon.
 
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <CLI/CLI.hpp>
@@ -168,6 +169,11 @@ absl::StatusOr<ServerOptions> OptionsOf(const Flags& flags) {
 
 // Returns the signals that stop the daemon, which are blocked in all threads started from now on.
 sigset_t PrepareProcess() {
+  // gRPC allocates every payload afresh, on any of its threads. One heap that keeps what is freed
+  // spares the page faults, and holds less than a heap for each thread.
+  mallopt(M_ARENA_MAX, 1);
+  mallopt(M_TRIM_THRESHOLD, 128 << 20);
+  mallopt(M_MMAP_THRESHOLD, 8 << 20);
   // Each rank has two connections, and the usual soft limit is 1024.
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;

@@ -154,10 +154,14 @@ void Members::CloseAll(const absl::Status& cause) {
 }
 
 bool Members::Tick(absl::Duration elapsed) {
-  if (connected_ == 0 && (patience_ -= elapsed) <= absl::ZeroDuration()) sealed_ = true;
+  if (connected_ == 0) {
+    patience_ -= elapsed;
+    if (patience_ <= absl::ZeroDuration()) sealed_ = true;
+  }
   const size_t dead_before = dead_.size();
   for (auto& [rank, away] : away_) {
-    if ((away += elapsed) > options_.rank_grace) dead_.insert(rank);
+    away += elapsed;
+    if (away > options_.rank_grace) dead_.insert(rank);
   }
   std::erase_if(away_, [&](const auto& entry) { return dead_.contains(entry.first); });
   return dead_.size() > dead_before;

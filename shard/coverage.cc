@@ -65,7 +65,7 @@ Box Intersect(Box a, const Box& b) {
 std::string Describe(const Region& region) {
   std::vector<int> ranks;
   for (const Holder& holder : region.holders) ranks.push_back(holder.rank);
-  return absl::StrCat(FormatBox(region.box), " on ", FormatRanks(std::move(ranks)));
+  return absl::StrCat(FormatBox(region.box), " on ", FormatRanks(ranks));
 }
 
 // Grows a missing element into a box that nobody holds.
@@ -89,10 +89,10 @@ absl::Status FaultAt(const Grid& grid, const std::vector<Region>& regions, int64
     for (const Holder& holder : region.holders) ranks.push_back(holder.rank);
   }
   if (found.empty()) {
-    return LayoutError(absl::StrCat(
-        "no rank holds the region ", FormatBox(GrowGap(grid, regions, point)), " of ",
-        FormatShape(grid.shape),
-        ranks.empty() ? "" : absl::StrCat("; the rest is on ", FormatRanks(std::move(ranks)))));
+    return LayoutError(
+        absl::StrCat("no rank holds the region ", FormatBox(GrowGap(grid, regions, point)), " of ",
+                     FormatShape(grid.shape),
+                     ranks.empty() ? "" : absl::StrCat("; the rest is on ", FormatRanks(ranks))));
   }
   return LayoutError(absl::StrCat(
       "the pieces ", Describe(*found[0]), " and ", Describe(*found[1]), " overlap in ",

@@ -77,6 +77,7 @@ TEST(CoverageTest, NamesTheWholeOfAGap) {
 // Comparing these in pairs would take 10^11 steps, far past the test's time limit.
 TEST(CoverageTest, HandlesHalfAMillionBoxes) {
   std::vector<Box> boxes;
+  boxes.reserve(700L * 700);
   for (int64_t n = 0; n < 700L * 700; ++n) boxes.push_back({{n % 700 * 2, n / 700 * 3}, {2, 3}});
   EXPECT_EQ(Must(CoverOf({1400, 2100}, boxes)).regions().size(), boxes.size());
 }

@@ -226,10 +226,12 @@ class MergePlanner {
         part.ties.push_back({{seen[earlier].number, entry->second}});
       }
       const int pieces = std::max(boxes->box_count(), 0);
-      if ((pieces_of_rank_ += pieces) > kMaxPiecesOfRank) {
+      pieces_of_rank_ += pieces;
+      pieces_ += pieces;
+      if (pieces_of_rank_ > kMaxPiecesOfRank) {
         return TooMany(absl::StrCat("pieces on rank ", next.rank), kMaxPiecesOfRank);
       }
-      if ((pieces_ += pieces) > kMaxPieces) return TooMany("pieces", kMaxPieces);
+      if (pieces_ > kMaxPieces) return TooMany("pieces", kMaxPieces);
       if (const absl::Status status = AddBoxes(*boxes, first, declared); !status.ok()) {
         return refuse(status);
       }

@@ -43,7 +43,7 @@ absl::StatusOr<std::vector<Listed>> Catalogue::List() const {
   const int workers = storage_->bucket() == nullptr ? 1 : 16;
   TP_RETURN_IF_ERROR(ParallelFor(names.size(), workers, [&](size_t i, int) {
     absl::StatusOr<std::optional<Listed>> result = FindNamed(names[i]);
-    if (result.ok()) found[i] = *std::move(result);
+    if (result.ok()) found[i] = std::move(*result);
     // A folder that we may not enter, and that no save of ours could have made.
     return names[i] == "lost+found" ? absl::OkStatus() : result.status();
   }));

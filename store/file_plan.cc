@@ -38,7 +38,8 @@ class FilePlanner {
       for (int n = 0; n < std::ssize(tensor.names); ++n) {
         if (!tensor.names[n].stored) continue;
         by_part[tensor.part].push_back({t, n});
-        if ((total += tensor.grid.bytes) > kMaxCheckpointBytes) {
+        total += tensor.grid.bytes;
+        if (total > kMaxCheckpointBytes) {
           return absl::ResourceExhaustedError(absl::StrCat(
               "the tensors take more than the limit of ", FormatBytes(kMaxCheckpointBytes)));
         }

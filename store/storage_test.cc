@@ -54,12 +54,12 @@ TEST_P(StorageTest, AnyNameIsListedFoundAndRemovedAsItIs) {
   const std::vector<std::string> names = {"a", "a b+c", "a%2Fb", "a&<b>", "a-b", "a?x=1#y", "é"};
   for (const std::string& name : names) {
     ASSERT_OK(storage_->MakeDirectories(JoinPath("top", name)));
-    ASSERT_OK(WriteFile(*storage_, "top/" + name + "/" + name, name));
+    ASSERT_OK(WriteFile(*storage_, JoinPath("top/" + name, name), name));
   }
   EXPECT_EQ(Must(storage_->List("top")), names);
   for (const std::string& name : names) {
     EXPECT_EQ(
-        Must(ReadAll(*Must(storage_->Open("top/" + name + "/" + name, Caching::kCached)), 99)),
+        Must(ReadAll(*Must(storage_->Open(JoinPath("top/" + name, name), Caching::kCached)), 99)),
         name);
     EXPECT_TRUE(Must(storage_->Exists("top/" + name)));
     ASSERT_OK(storage_->Remove("top/" + name));
@@ -96,7 +96,7 @@ TEST_P(StorageTest, WindowsMayComeInAnyOrderAndEndAnywhere) {
 TEST_P(FolderTest, CreatingAndRenamingNeverReplace) {
   for (const std::string name : {"a", "b"}) {
     ASSERT_OK(storage_->MakeDirectory(name));
-    ASSERT_OK(WriteFile(*storage_, name + "/from-" + name, ""));
+    ASSERT_OK(WriteFile(*storage_, JoinPath(name, "from-" + name), ""));
   }
   EXPECT_THAT(storage_->Create("a/from-a", 0), Fails(Code::kAlreadyExists));
   EXPECT_THAT(storage_->Rename("a", "b"), Fails(Code::kAlreadyExists));

@@ -66,7 +66,7 @@ FileOpener OpenerFor(std::shared_ptr<Storage> storage, std::string folder) {
   };
 }
 
-absl::StatusOr<StoredCheckpoint> StoredCheckpoint::Open(FileOpener opener, std::string label,
+absl::StatusOr<StoredCheckpoint> StoredCheckpoint::Open(FileOpener opener, std::string_view label,
                                                         std::string_view id) {
   StoredCheckpoint checkpoint;
   checkpoint.opener_ = std::move(opener);

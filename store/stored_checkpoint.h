@@ -47,7 +47,7 @@ struct TableEntry {
 class StoredCheckpoint {
  public:
   // `label` names it in errors. If `id` is given, the manifest must have it.
-  static absl::StatusOr<StoredCheckpoint> Open(FileOpener opener, std::string label,
+  static absl::StatusOr<StoredCheckpoint> Open(FileOpener opener, std::string_view label,
                                                std::string_view id = {});
 
   const v1::Manifest& manifest() const { return manifest_; }

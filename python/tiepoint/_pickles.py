@@ -163,14 +163,40 @@ class FileTensor(IndirectMemory):
                 if file.readinto(buffer) != len(buffer):
                     raise CorruptionError("the file has been truncated")
             else:
-                # Mapped anew for each read, so that its pages do not pile up in this process.
                 mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 view = np.ndarray(self.shape, f"u{width}", mapped, first, self._strides)
-                np.frombuffer(buffer, view.dtype)[:] = view.flat[begin:end]
+                _copy_range(mapped, view, begin, np.frombuffer(buffer, view.dtype))
         self.on_read(len(buffer))
 
     def copy_in(self, begin: int, end: int, buffer: memoryview) -> None:
         raise LayoutError("an import does not write to its source")
+
+
+def _copy_range(mapped: mmap.mmap, view: Any, begin: int, out: Any) -> None:
+    """Fills the flat `out` with a view's elements from `begin`, as a few boxes."""
+    row = math.prod(view.shape[1:])
+    while len(out):
+        index, within = divmod(begin, row)
+        if within or len(out) < row:
+            count = min(row - within, len(out))
+            _copy_range(mapped, view[index], within, out[:count])
+        else:
+            rows = view[index : index + len(out) // row]
+            count = rows.size
+            _copy_box(mapped, rows, out[:count].reshape(rows.shape))
+        begin, out = begin + count, out[count:]
+
+
+def _copy_box(mapped: mmap.mmap, view: Any, out: Any) -> None:
+    """One row of a transposed tensor spans its whole file, so little is mapped in at a time."""
+    reach = [(length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True)]
+    if sum(reach) <= 2 * _STEP_BYTES:
+        out[...] = view
+        mapped.madvise(mmap.MADV_DONTNEED)
+        return
+    axis = reach.index(max(reach))
+    for halves in zip(np.array_split(view, 2, axis), np.array_split(out, 2, axis), strict=True):
+        _copy_box(mapped, *halves)
 
 
 class _Window(io.RawIOBase):

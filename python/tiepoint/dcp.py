@@ -16,8 +16,8 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as torch_dcp
 from torch.distributed.checkpoint import metadata as described
+from torch.distributed.checkpoint import storage
 from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
@@ -72,7 +72,7 @@ class _Storage:
         return plan
 
 
-class StorageWriter(_Storage, torch_dcp.StorageWriter):
+class StorageWriter(_Storage, storage.StorageWriter):
     """Commits what `dcp.save` or `dcp.async_save` is given as the checkpoint TARGET/NAME.
 
     Args:
@@ -210,7 +210,7 @@ def _is_storable(value: Any) -> bool:
     return not has_object(value)
 
 
-class StorageReader(_Storage, torch_dcp.StorageReader):
+class StorageReader(_Storage, storage.StorageReader):
     """Gives `dcp.load` the checkpoint TARGET/NAME, where NAME may be `latest`.
 
     Args:

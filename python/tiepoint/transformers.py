@@ -270,7 +270,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 raise ValueError(f"No valid checkpoint found in {run.path('')}")
             wanted = run.path(name)
         if (place := Place.of(wanted)).is_foreign():
-            return os.fspath(wanted)
+            return str(os.fspath(wanted))
         source = self.__source(place)
         info = source.load(place.name, extra={}).info
         try:

@@ -160,3 +160,10 @@ def test_an_incomplete_dcp_folder_says_what_it_lacks(folder, tmp_path):
     (source / ".metadata").rename(source / "__0_0.distcp")
     with pytest.raises(tiepoint.NotFoundError, match="did not finish"):
         tiepoint.import_torch(source, folder / "b")
+
+
+def test_a_permuted_tensor_of_several_windows(file, folder):
+    saved = {"w": numbered(5, 700, 1001).permute(2, 0, 1), "v": numbered(3_000_000)[::2]}
+    torch.save(saved, file)
+    tiepoint.import_torch(file, folder / "a")
+    assert_same(tiepoint.open(folder).load("a").model, saved)

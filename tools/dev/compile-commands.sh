@@ -4,7 +4,8 @@ use_build
 build //proto:all
 quiet=(--ui_event_filters=-info --noshow_progress)
 execution_root=$(bazel info "${quiet[@]}" execution_root)
+# conda's wrapper around Bazel splits arguments at spaces.
 bazel aquery "${quiet[@]}" --output=jsonproto --noinclude_artifacts \
-  'mnemonic(CppCompile, deps(//... - attr(tags, manual, //...)))' |
+  'mnemonic(CppCompile,deps((//...)except(attr(tags,manual,//...))))' |
   "$BUILD_ENV/bin/python" -E "$ROOT/tools/compile_commands.py" "$execution_root" "$ROOT" "$BUILD_ENV" \
     >"$ROOT/compile_commands.json"

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 [[ $# == 0 || $* == --fix ]] || die "usage: ./dev lint [--fix]"
 FIX=$#
+use_build
 use_python
 use_lint
 cd "$ROOT" || exit
@@ -23,6 +24,6 @@ tracked dev .ci/run '*.sh' | xargs -0 shellcheck --external-sources
 source tools/lint/python.sh
 
 ./dev compile-commands
-# tools/tsan redefines other libraries' functions, with GCC's headers.
-tracked '*.cc' ':!tools/tsan' | xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p .
+# shellcheck source=tools/lint/tidy.sh
+source tools/lint/tidy.sh
 echo "lint: clean"

@@ -207,7 +207,7 @@ class OptimizerLoad:
             optimizer._hp_optimizer_states_linked = False
             if any(finishes for _, finishes in self._states):
                 optimizer._lazy_init_hp_params_optimizer_state()
-        saved = next((e["engine"] for e in self._entries.values() if "engine" in e), {})
+        saved: Node = next((e["engine"] for e in self._entries.values() if "engine" in e), {})
         for key, holder in _counters(self._engine.engine).items():
             if key in saved:
                 setattr(holder, key, saved[key])

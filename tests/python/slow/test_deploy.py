@@ -103,7 +103,9 @@ def test_the_kubernetes_manifests_build_and_their_commands_serve(tmp_path, start
     built = run("kubectl", "kustomize", folder).stdout
     (tmp_path / "built.yaml").write_text(built)
     assert (
-        run("kubernetes-validate", "--strict", tmp_path / "built.yaml").stdout.count("passed for resource")
+        run("kubernetes-validate", "--strict", tmp_path / "built.yaml").stdout.count(
+            "passed for resource"
+        )
         == 5
     )
     for theirs, ours in {
