@@ -105,10 +105,16 @@ void Proxy::Forward() {
 }
 
 int SparePort() {
-  static std::atomic<int> next = getpid() * 61;
+  // The UDP port of the same number stays bound, so that no other test picks this one while its
+  // server is down.
+  const int reservation = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  static std::atomic<int> next = 0;
   for (;;) {
     Loopback spare(10'000 + (next++ % 20'000));
-    if (bind(Socket().get(), spare.get(), spare.size) == 0) return ntohs(spare.address.sin_port);
+    if (bind(Socket().get(), spare.get(), spare.size) == 0 &&
+        bind(reservation, spare.get(), spare.size) == 0) {
+      return ntohs(spare.address.sin_port);
+    }
   }
 }
 
