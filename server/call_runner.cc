@@ -107,7 +107,7 @@ absl::StatusOr<v1::Checkpoint> CallRunner::Save(Call& call, const std::vector<Ar
   TP_ASSIGN_OR_RETURN(v1::Value values, MergeRankValues(arrivals));
 
   const auto& [merge, files] = *plan_;
-  TP_ASSIGN_OR_RETURN(const Streamed streamed, Stream(call, arrivals, save));
+  TP_ASSIGN_OR_RETURN(Streamed streamed, Stream(call, arrivals, save));
   TP_ASSIGN_OR_RETURN(const auto digests, call.AwaitReports());
   TP_ASSIGN_OR_RETURN(const auto checksums, TensorChecksums(merge, files, streamed.written));
   TP_RETURN_IF_ERROR(merge.CompareCopies(digests, checksums));
@@ -119,6 +119,7 @@ absl::StatusOr<v1::Checkpoint> CallRunner::Save(Call& call, const std::vector<Ar
   contents.manifest.set_world_size(record_.world_size);
   TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_COMMITTING));
   TP_ASSIGN_OR_RETURN(v1::Checkpoint committed, streamed.attempt->Commit(std::move(contents)));
+  streamed.attempt.reset();
 
   // The old ones leave the listing before the ranks hear, and their files go afterwards.
   const absl::Status pruned =

@@ -31,13 +31,38 @@ absl::Status DamageOf(const v1::Checkpoint& summary) {
 }  // namespace
 
 absl::StatusOr<std::vector<Listed>> Catalogue::List() const {
+  TP_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListNames());
+  return FindAll(names);
+}
+
+absl::StatusOr<std::vector<Listed>> Catalogue::ListSteadily() const {
+  // A name that proves to be no checkpoint may have just been pruned, in favour of one that came
+  // too late to be seen. Other programs' files may come and go without end, hence the bound.
+  constexpr int kMostLooks = 8;
+  std::vector<std::string> earlier_names;
+  size_t earlier_count = 0;
+  for (int look = 1;; ++look) {
+    TP_ASSIGN_OR_RETURN(std::vector<std::string> names, ListNames());
+    TP_ASSIGN_OR_RETURN(std::vector<Listed> checkpoints, FindAll(names));
+    const bool unchanged = names == earlier_names && checkpoints.size() == earlier_count;
+    if (checkpoints.size() == names.size() || unchanged || look == kMostLooks) return checkpoints;
+    earlier_names = std::move(names);
+    earlier_count = checkpoints.size();
+  }
+}
+
+absl::StatusOr<std::vector<std::string>> Catalogue::ListNames() const {
   std::set<std::string> entries;
   for (const std::string& directory : {Path(""), Path(kReplacedFolder)}) {
     TP_ASSIGN_OR_RETURN(const std::vector<std::string> listed, storage_->List(directory));
     entries.insert(listed.begin(), listed.end());
   }
   std::erase_if(entries, [](const std::string& name) { return !IsValidName(name); });
-  const std::vector<std::string> names(entries.begin(), entries.end());
+  return std::vector<std::string>(entries.begin(), entries.end());
+}
+
+absl::StatusOr<std::vector<Listed>> Catalogue::FindAll(
+    const std::vector<std::string>& names) const {
   std::vector<std::optional<Listed>> found(names.size());
   // An object store answers many requests at once as quickly as one.
   const int workers = storage_->bucket() == nullptr ? 1 : 16;
@@ -62,7 +87,7 @@ absl::StatusOr<std::optional<Listed>> Catalogue::Find(std::string_view name) con
     TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
     return FindNamed(name);
   }
-  TP_ASSIGN_OR_RETURN(std::vector<Listed> checkpoints, List());
+  TP_ASSIGN_OR_RETURN(std::vector<Listed> checkpoints, ListSteadily());
   if (checkpoints.empty()) return std::nullopt;
   if (checkpoints.front().summary.has_damage()) {
     return InContext("cannot tell which checkpoint is the latest; name one, or remove this one",

@@ -61,6 +61,10 @@ class Catalogue {
   }
 
  private:
+  absl::StatusOr<std::vector<std::string>> ListNames() const;
+  absl::StatusOr<std::vector<Listed>> FindAll(const std::vector<std::string>& names) const;
+  // As List, but looks again if the run may have changed meanwhile.
+  absl::StatusOr<std::vector<Listed>> ListSteadily() const;
   absl::StatusOr<std::optional<Listed>> FindNamed(std::string_view name) const;
 
   std::shared_ptr<Storage> storage_;

@@ -63,6 +63,32 @@ absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal remo
   return (HasObjects(run) ? objects::Unlist : folder::Unlist)(run, checkpoint, removal);
 }
 
+// In a folder, a commit is listed before it is durable, and is undone if its sync fails. Until its
+// attempt has ended, it must not stand in for another checkpoint.
+absl::StatusOr<std::vector<Listed>> ListSettled(const Catalogue& run) {
+  TP_ASSIGN_OR_RETURN(std::vector<Listed> listed, run.List());
+  if (HasObjects(run)) return listed;
+  TP_ASSIGN_OR_RETURN(const auto leases, run.storage().List(run.Path(kLeaseFolder)));
+  std::set<std::string> live;
+  for (const std::string& id : leases) {
+    TP_ASSIGN_OR_RETURN(const bool leased, run.storage().IsLeased(run.Path(kLeaseFolder, id)));
+    if (leased) live.insert(id);
+  }
+  // The attempt may have undone its commit and ended since the first look.
+  TP_ASSIGN_OR_RETURN(const std::vector<Listed> again, run.List());
+  std::set<std::string> still_there;
+  for (const Listed& checkpoint : again) {
+    if (checkpoint.IsOriginal()) still_there.insert(checkpoint.summary.manifest().id());
+  }
+  std::erase_if(listed, [&](const Listed& checkpoint) {
+    const std::string& id = checkpoint.summary.manifest().id();
+    return live.contains(id) || !still_there.contains(id);
+  });
+  // Or it may have died before its sync.
+  TP_RETURN_IF_ERROR(run.storage().SyncDirectory(run.Path("")));
+  return listed;
+}
+
 }  // namespace
 
 Attempt::Attempt(Catalogue run, std::string name)
@@ -154,9 +180,7 @@ absl::Status Delete(const Catalogue& run, std::string_view name) {
 
 absl::Status Prune(const Catalogue& run, const v1::Retention& retention) {
   if (!HasRule(retention)) return absl::OkStatus();
-  TP_ASSIGN_OR_RETURN(const std::vector<Listed> listed, run.List());
-  // Another job's commit is listed before it is durable, and must not stand in for ours until then.
-  TP_RETURN_IF_ERROR(run.storage().SyncDirectory(run.Path("")));
+  TP_ASSIGN_OR_RETURN(const std::vector<Listed> listed, ListSettled(run));
   TP_ASSIGN_OR_RETURN(const std::vector<const Listed*> expired, FindExpired(listed, retention));
   absl::Status status;
   for (const Listed* checkpoint : expired) {

@@ -67,7 +67,8 @@ absl::Status SetPinned(const Catalogue& run, std::string_view name, bool pinned)
 absl::Status Delete(const Catalogue& run, std::string_view name);
 
 // Unlists what `retention` does not keep, unless it is being read. Files that somebody else has put
-// into a checkpoint stay where they are. The caller should then empty the trash.
+// into a checkpoint stay where they are. A checkpoint counts only once its Attempt has ended. The
+// caller should then empty the trash.
 absl::Status Prune(const Catalogue& run, const v1::Retention& retention);
 
 // Undoes or finishes what dead processes left half done. Live ones are left alone.

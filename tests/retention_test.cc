@@ -1,15 +1,22 @@
 // What is pruned after a save, and what never is.
 
+#include <atomic>
+#include <cerrno>
 #include <cmath>
 #include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <thread>
 #include <vector>
 
+#include "absl/synchronization/notification.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "store/commit.h"
 #include "store/folder_storage.h"
+#include "tests/support/faulty_storage.h"
 #include "tests/support/service_fixture.h"
 
 namespace tiepoint::testing {
@@ -135,6 +142,50 @@ TEST_F(RetentionTest, SoDoesOneThatALoneReaderHasOpened) {
     SaveMore(1);
     EXPECT_THAT(Listed(), ElementsAre(std::to_string(step_)));
     EXPECT_THAT(checkpoint.Load(holding.state), Fails(Code::kNotFound, "deleted"));
+  }
+}
+
+TEST_F(RetentionTest, ACommitThatMayYetBeUndoneStandsInForNoOther) {
+  absl::Notification renamed;
+  absl::Notification pruned;
+  std::atomic<bool> committing = false;
+  const auto failing = WithHook(Must(OpenFolderStorage(root_.path())),
+                                [&](std::string_view call, std::string_view path) {
+                                  if (call == "rename" && path == "run/undone") committing = true;
+                                  if (call == "rename" || !committing.exchange(false))
+                                    return absl::OkStatus();
+                                  renamed.Notify();
+                                  pruned.WaitForNotification();
+                                  return StorageError(EIO, call, path);
+                                });
+  const auto second = Must(Server::Start({.storage = failing}));
+  SaveMore(1);
+  const std::jthread other([&] {
+    const std::string target = "grpc://" + second->address().ToString() + "/run";
+    EXPECT_THAT(Must(Checkpointer::Join(target))->Save("undone", {}), Fails(ErrorKind::kStorage));
+  });
+  renamed.WaitForNotification();
+  v1::Retention retention;
+  retention.set_keep_last(1);
+  EXPECT_THAT(Listed(), ElementsAre("1", "undone"));
+  EXPECT_OK(Prune(Catalogue(server_options_.storage, "run"), retention));
+  EXPECT_THAT(Listed(), ElementsAre("1", "undone"));
+  pruned.Notify();
+}
+
+TEST_F(RetentionTest, ThereIsAlwaysALatestWhileAnotherJobPrunes) {
+  job_options_.keep_last = 1;
+  SaveMore(1);
+  // They are examined first, and give a save the time to overtake the reader.
+  for (int i = 0; i < 1000; ++i) fs::create_directory(PathOf("0" + std::to_string(i)));
+  const RunClient reader = Client();
+  for (int round = 0; round < 10; ++round) {
+    std::atomic<bool> saved = false;
+    const std::jthread saver([&] {
+      SaveMore(1);
+      saved = true;
+    });
+    while (!saved) EXPECT_TRUE(Must(reader.Latest()).has_value());
   }
 }
 
