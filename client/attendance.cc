@@ -55,6 +55,8 @@ std::optional<v1::AttendResponse> Attendance::Receive() {
     }
     if (response->has_verdict())
       resume_.set_skipped(response->verdict().number() - response->call());
+    if (response->has_assignment())
+      resume_.set_skipped(response->assignment().number() - response->call());
     if (response->call() == call_) return response;
   }
   const std::optional<absl::Status> end = stream_->End();

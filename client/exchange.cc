@@ -165,8 +165,8 @@ bool Session::Exchange::Work() {
   const absl::StatusOr<Sender::Step> step = sender_->Advance();
   if (!step.ok()) {
     Abort(step.status());
-  } else if (*step == Sender::Step::kWorked) {
-    session_.SendProgress();
+  } else if (*step == Sender::Step::kWorked || *step == Sender::Step::kRepeated) {
+    if (*step == Sender::Step::kWorked) session_.SendProgress();
     return true;
   } else if (*step == Sender::Step::kDone) {
     report_ = sender_->report();

@@ -104,12 +104,13 @@ void Sender::Attach(Attachment& attachment) {
 
 absl::StatusOr<Sender::Step> Sender::Advance() {
   TP_RETURN_IF_ERROR(linked_);
+  const size_t answered = answered_.size();
   for (size_t left = attachments_.size(); left > 0; --left) {
     Attachment attachment = std::move(attachments_.front());
     attachments_.pop_front();
     TP_ASSIGN_OR_RETURN(const bool worked, Serve(attachment));
     if (!attachment.done) attachments_.push_back(std::move(attachment));
-    if (worked) return Step::kWorked;
+    if (worked) return answered_.size() > answered ? Step::kWorked : Step::kRepeated;
   }
   if (report_.digests_size() < assignment_.witness_size()) {
     TP_RETURN_IF_ERROR(Witness());
@@ -146,6 +147,7 @@ absl::Status Sender::Handle(Attachment& attachment, const v1::TransferResponse& 
     v1::TransferRequest request;
     TP_RETURN_IF_ERROR(Answer(response.ask(), link.pool.bytes(), *request.mutable_answer()));
     attachment.stream->Send(std::move(request));
+    answered_.insert(response.ask().window());
   } else if (response.has_pool() && response.pool().secret() != link.pool_secret &&
              links_.transport == Transport::kAuto) {
     link.pool_secret = response.pool().secret();

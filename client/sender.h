@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
@@ -48,7 +49,8 @@ struct WriterLinks {
 // steps on the caller's thread.
 class Sender {
  public:
-  enum class Step { kWorked, kIdle, kDone };
+  // kRepeated is work that brings the save no further, as after a broken stream.
+  enum class Step { kWorked, kRepeated, kIdle, kDone };
 
   // All but the assignment must outlive it. The doorbell rings when an idle sender has work again.
   Sender(WriterLinks& links, Doorbell& doorbell, std::span<const Fragment> fragments,
@@ -87,6 +89,7 @@ class Sender {
   const absl::Duration longest_unanswered_;
   std::deque<Attachment> attachments_;  // whose turn is next comes first
   absl::Status linked_;
+  absl::flat_hash_set<int64_t> answered_;  // windows
   SliceCopier copier_;
   v1::Report report_;
   // Of the fragment that is being witnessed.

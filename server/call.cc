@@ -85,6 +85,16 @@ void Call::NoteProgress() {
   stalled_ = absl::ZeroDuration();
 }
 
+void Call::NoteUpload(int rank) {
+  const absl::MutexLock lock(mutex_);
+  if (!waiters_.contains(rank)) stalled_ = absl::ZeroDuration();
+}
+
+void Call::Adopt(const v1::Verdict& verdict) {
+  const absl::MutexLock lock(mutex_);
+  if (!started_) Decide(verdict);
+}
+
 void Call::Fail(const absl::Status& cause) {
   const absl::MutexLock lock(mutex_);
   FailLocked(cause);
@@ -240,6 +250,7 @@ void Call::Watch(std::string attempt, std::shared_ptr<Dispatch> dispatch, int64_
 void Call::Assign(int rank, v1::Assignment assignment) {
   const absl::MutexLock lock(mutex_);
   if (verdict_) return;
+  assignment.set_number(number_);
   Waiter& waiter = waiters_[rank];
   *waiter.assignment.emplace().mutable_assignment() = std::move(assignment);
   SendTo(*waiter.outbox, waiter.tag, *waiter.assignment);

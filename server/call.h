@@ -56,6 +56,10 @@ class Call {
   bool Arrive(int rank, Arrival arrival);
   void Report(int rank, const v1::Report& report);
   void NoteProgress();
+  // It is progress unless the rank has arrived, and only repeats itself on a new connection.
+  void NoteUpload(int rank);
+  // Takes an earlier coordinator's verdict, unless this one is carrying the call out.
+  void Adopt(const v1::Verdict& verdict);
 
   // Gives the verdict, unless there is one or the commit has begun.
   void Fail(const absl::Status& cause);

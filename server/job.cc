@@ -49,8 +49,7 @@ std::optional<absl::Status> Job::Admit(const v1::Join& join,
 void Job::Resume(const v1::Resume& resume, int rank) {
   members_.at(rank).skipped = resume.skipped();
   // An earlier coordinator may have given its verdict to only some of the ranks.
-  if (resume.has_success())
-    CallAt(resume.success().number())->Finish(resume.success()).IgnoreError();
+  if (resume.has_success()) CallAt(resume.success().number())->Adopt(resume.success());
   Pass(rank, resume.finished() + resume.skipped() + 1);
 }
 
@@ -62,7 +61,8 @@ absl::Status Job::Receive(int rank, const SessionOutbox* stream, v1::AttendReque
   switch (request.request_case()) {
     case v1::AttendRequest::kUpload:
       TP_RETURN_IF_ERROR(members_.Append(*member, request.upload()));
-      [[fallthrough]];
+      for (const auto& [number, call] : calls_) call->NoteUpload(rank);
+      return absl::OkStatus();
     case v1::AttendRequest::kProgress:
       for (const auto& [number, call] : calls_) call->NoteProgress();
       return absl::OkStatus();

@@ -83,7 +83,8 @@ std::optional<absl::Status> Members::AdmitNew(const v1::Join& join) {
 }
 
 std::optional<absl::Status> Members::AdmitAgain(const v1::Join& join) {
-  const bool is_ours = join.resume().job() == key_ || (id_is_unique_ && join.id_is_unique());
+  const bool is_ours = join.resume().job() == key_ ||
+                       (id_is_unique_ && join.id_is_unique() && !options_.root_is_run);
   if (!is_ours || deserted() || join.world_size() != world_size_) return std::nullopt;
   if (members_.try_emplace(join.rank()).second) {
     // This coordinator is a successor, and a newcomer with the same id is more likely of the next

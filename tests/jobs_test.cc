@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/synchronization/notification.h"
+#include "store/folder_storage.h"
 #include "tests/support/service_fixture.h"
 
 namespace tiepoint::testing {
@@ -197,6 +198,28 @@ TEST_F(JobsTest, RankZeroServesAFolderAtAGivenAddress) {
               Fails(Code::kInvalidArgument, "coordinator"));
   EXPECT_THAT(Checkpointer::Join(folder.path(), {.world_size = 2, .coordinator = "0.0.0.0:1"}),
               Fails(Code::kInvalidArgument, "TIEPOINT_TOKEN"));
+}
+
+TEST_F(JobsTest, ARankLeftFromAnEarlierLaunchAtThatAddressHasNoPartInTheNext) {
+  const Address address = Must(Address::Parse(FreeAddress()));
+  const TempFolder folder;
+  const auto rank = [&](int number) {
+    return Must(Checkpointer::Join(
+        folder.path(), {.rank = number, .world_size = 2, .coordinator = address.ToString()}));
+  };
+  const ServerOptions killed{
+      .storage = Must(OpenFolderStorage(folder.path())), .root_is_run = true, .listen = address};
+  auto server = Must(Server::Start(killed));
+  const auto leftover = rank(1);
+  server.reset();
+
+  const auto first = rank(0);
+  // On a busy machine it may give up before it has reached the new rank 0.
+  EXPECT_THAT(leftover->Save("a", {}, {.wait = {absl::Seconds(10)}}).status().code(),
+              ::testing::AnyOf(Code::kAborted, Code::kUnavailable));
+  const auto second = rank(1);
+  OnThreads(2, [&](int number) { EXPECT_OK((number == 0 ? first : second)->Save("a", {})); });
+  EXPECT_OK(Must(RunClient::Connect(folder.path())).Verify("a"));
 }
 
 TEST_F(JobsTest, RankZerosFailureToStartReachesAll) {

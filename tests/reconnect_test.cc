@@ -97,6 +97,26 @@ TEST_P(ReconnectTest, ConnectionsCutInMidStreamResumeWithinTheAttempt) {
   EXPECT_EQ(attempts_, 1);
 }
 
+TEST_P(ReconnectTest, ALinkThatBreaksAtEveryAnswerEndsAtTheDeadline) {
+  on_access_ = [&](int64_t) { proxies_[1]->Cut(); };
+  OnThreads(2, [&](int rank) {
+    EXPECT_THAT(job_[rank]->Save("a", ranks_[rank].state, {.wait = {absl::Seconds(1)}}),
+                Fails(Code::kDeadlineExceeded));
+  });
+  EXPECT_THAT(Listed(), IsEmpty());
+}
+
+TEST_P(ReconnectTest, ARankThatSkippedACallAndLostTheAnswerStaysInStep) {
+  EXPECT_THAT(job_[0]->Save("alone", ranks_[0].state, {.wait = {absl::Milliseconds(100)}}),
+              Fails(Code::kDeadlineExceeded));
+  on_commit_ = [this] {
+    proxies_[1]->Cut();
+    return absl::OkStatus();
+  };
+  ExpectBothToSave("a");
+  ExpectBothToSave("b");
+}
+
 TEST_P(ReconnectTest, AnIdleRankThatWasCutOffIsNotTakenForDead) {
   ExpectBothToSave("a");
   proxies_[1]->Cut();
