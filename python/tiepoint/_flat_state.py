@@ -8,10 +8,13 @@ from typing import Any
 
 from tiepoint import _layout
 from tiepoint._errors import UsageError
+from tiepoint._model import without_wrappers
 from tiepoint._tree import Path, Positions
 
 # In `extra`: the keys that led to the model, so that a DCP reader can put it back there.
 MODEL_KEY = "tiepoint.model_key"
+# In `extra`: what a tensor was called, where wrappers such as torch.compile had changed its name.
+WRAPPED_NAMES = "tiepoint.wrapped_names"
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
 
 
@@ -43,4 +46,6 @@ def split(leaves: Mapping[Path, Any], prefix: Path) -> tuple[dict[str, Any], dic
         parent[path[-1]] = value
     if model:
         extra[MODEL_KEY] = list(prefix)
+    if wrapped := {bare: name for name in model if (bare := without_wrappers(name)) != name}:
+        extra[WRAPPED_NAMES] = wrapped
     return model, extra

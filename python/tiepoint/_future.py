@@ -49,6 +49,9 @@ class SaveFuture(concurrent.futures.Future[Info]):
         """Gives the save up on all ranks, unless it is being committed already."""
         self._pending.cancel()
 
-    def uncollected_failure(self) -> BaseException | None:
+    def failure(self) -> BaseException | None:
         """Of a save that has ended. It does not collect it."""
-        return None if self._is_collected else super().exception()
+        return super().exception()
+
+    def uncollected_failure(self) -> BaseException | None:
+        return None if self._is_collected else self.failure()

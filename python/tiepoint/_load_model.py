@@ -236,7 +236,7 @@ class ModelLoad:
             return tensor
         if not _layout.is_meta(value):
             return value
-        device = self._dispatch.device_of(name) if self._dispatch else self._sharded_device
+        device = self._dispatch.device_of(name) if self._dispatch else self.sharded_device
         tensor = _layout.torch_tensors().allocate_like(value, device=device)
         # In a bare state_dict, the names of one tensor may hold different objects.
         placeholders = {id(t): t for t in map(self.model.tensors.get, names)}.values()
@@ -244,7 +244,7 @@ class ModelLoad:
         return tensor
 
     @functools.cached_property
-    def _sharded_device(self) -> Any:
+    def sharded_device(self) -> Any:
         """Where the model's DTensors are. Its other tensors belong there too."""
         adapter = _layout.torch_tensors()
         tensors = filter(_layout.is_torch_tensor, self.model.tensors.values())

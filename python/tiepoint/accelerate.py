@@ -95,13 +95,17 @@ def load_state(
     """Restores what `save_state` saved. A folder that accelerate wrote is left to accelerate.
 
     Args:
-        input_dir: The checkpoint. With automatic naming, the one of the highest number by default.
+        input_dir: The checkpoint. With automatic naming, the one of the highest number by default,
+            and the next save takes the number after it.
         strict: As for Checkpointer.load.
         on_resize: As for PerRank, for stateful data loaders on another number of ranks.
         options: For the Checkpointer.
     """
     _check(accelerator)
-    place = _last(accelerator) if input_dir is None else Place.of(os.path.expanduser(input_dir))
+    if input_dir is None:
+        place = _continue_numbering(accelerator, options)
+    else:
+        place = Place.of(os.path.expanduser(input_dir))
     if place.is_foreign():
         accelerator.load_state(str(place), **({} if strict else {"strict": False}))
         return
@@ -139,13 +143,20 @@ def _automatic_run(accelerator: Any) -> str:
     return _arguments.target(os.path.join(accelerator.project_dir, "checkpoints"))
 
 
-def _last(accelerator: Any) -> Place:
-    if not accelerator.project_configuration.automatic_checkpoint_naming:
+def _continue_numbering(accelerator: Any, options: dict[str, Any]) -> Place:
+    """Returns the checkpoint of the highest number, and makes the next save's higher still."""
+    project = accelerator.project_configuration
+    if not project.automatic_checkpoint_naming:
         raise UsageError("give input_dir, or turn automatic_checkpoint_naming on")
     run = _automatic_run(accelerator)
-    numbers = [int(m[1]) for path in Path(run).glob("*") if (m := _NAME.fullmatch(path.name))]
+    # Not every rank need see the folder, and accelerate's own checkpoints are not listed.
+    with Checkpointer(run, **options) as checkpointer:
+        names = [info.name for info in checkpointer.list()]
+    names += [path.name for path in Path(run).glob("*")]
+    numbers = [int(m[1]) for name in names if (m := _NAME.fullmatch(name))]
     if not numbers:
         raise NotFoundError(f"there is no checkpoint in {run!r}")
+    project.iteration = max(project.iteration, max(numbers) + 1)
     return Place(run, f"checkpoint_{max(numbers)}")
 
 

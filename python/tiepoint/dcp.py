@@ -21,7 +21,7 @@ from torch.distributed.checkpoint import storage
 from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from tiepoint import _arguments, _flat_state, _layout, _tree, _versions
+from tiepoint import _arguments, _flat_state, _launch, _layout, _tree, _versions
 from tiepoint._adapters import torch_tensors
 from tiepoint._checkpointer import Checkpointer
 from tiepoint._encode import Encoder
@@ -121,7 +121,12 @@ class StorageWriter(_Storage, storage.StorageWriter):
     def write_data(self, plan: Any, planner: Any) -> torch.futures.Future[list[WriteResult]]:
         place = Place.of(self._path)
         # Without collectives each rank plans alone, and the launcher says who the others are.
-        ranks = {} if self._rank is None else {"rank": self._rank, "world_size": plan.storage_data}
+        ranks: dict[str, Any] = {}
+        if self._rank is not None:
+            ranks = {"rank": self._rank, "world_size": plan.storage_data}
+            if plan.storage_data < _launch.detect().world_size:
+                # Another process group may be saving to the same run.
+                ranks["job_id"] = place.name
         with Checkpointer(place.run, **(ranks | self._options)) as checkpointer:
             with checkpointer._preparing():
                 arguments = self._gather(plan, planner)
@@ -242,9 +247,11 @@ class StorageReader(_Storage, storage.StorageReader):
         prefix = tuple(source.values.get(_flat_state.MODEL_KEY, ["model"]))
         if self._model_key is not None:
             prefix = tuple(self._model_key.split(".")) if self._model_key else ()
-        own = (*_tree.RESERVED_KEYS, _flat_state.MODEL_KEY)
+        own = (*_tree.RESERVED_KEYS, _flat_state.MODEL_KEY, _flat_state.WRAPPED_NAMES)
         leaves = dict(_leaves({k: v for k, v in source.values.items() if k not in own}, ()))
         stored = {(*prefix, name): ("", name) for name in source.tensors[""]}
+        wrapped = source.values.get(_flat_state.WRAPPED_NAMES, {})
+        stored |= {(*prefix, name): ("", bare) for bare, name in wrapped.items()}
         stored |= {p: (STATE_PART, n[1]) for p, n in leaves.items() if _tree.is_marked(n, "tensor")}
         paths = {".".join(map(str, path)): path for path in [*stored, *leaves]}
         self._tensors = {name: stored[path] for name, path in paths.items() if path in stored}

@@ -135,6 +135,7 @@ def test_automatic_names_and_the_limit(tmp_path):
     assert [i.name for i in tiepoint.open(path.parent).list()] == ["checkpoint_9", "checkpoint_10"]
     load_state(second.accelerator)
     assert_same(second.state(), first.state())
+    assert save_state(second.accelerator).name == "checkpoint_11"
     second.accelerator.project_configuration.iteration = 10
     with pytest.raises(tiepoint.ExistsError):
         save_state(second.accelerator)

@@ -97,6 +97,30 @@ def test_one_ranks_failure_fails_all_and_one_rank_may_save_alone(folder):
     assert [(info.name, info.world_size) for info in tiepoint.open(folder).list()] == [("alone", 1)]
 
 
+def saves_in_two_groups(folder):
+    groups = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
+    index = dist.get_rank() // 2
+    writer = StorageWriter(folder / f"group-{index}", timeout=60)
+    dcp.save({"w": numbered(2) + index}, storage_writer=writer, process_group=groups[index])
+
+
+def test_two_process_groups_save_to_one_run_at_once(folder):
+    in_processes(4, saves_in_two_groups, folder)
+    for index in range(2):
+        assert_same(tiepoint.open(folder).load(f"group-{index}").model, {"w": numbered(2) + index})
+
+
+def test_a_compiled_models_own_names_resume_and_so_do_plain_ones(folder):
+    saved = Tied(0)
+    dcp.save(
+        {"model": torch.compile(saved).state_dict()}, storage_writer=StorageWriter(folder / "a")
+    )
+    for wrap in (torch.compile, lambda module: module):
+        model = Tied(1)
+        dcp.load({"model": wrap(model).state_dict()}, storage_reader=StorageReader(folder / "a"))
+        assert_same(weights(model), weights(saved))
+
+
 def test_plain_values_come_back_and_are_no_pickles(target):
     values = {
         "random": (random.getstate(), np.random.get_state()),

@@ -61,6 +61,16 @@ def test_a_new_head_on_disk_keeps_its_value_and_weights_can_be_cast(ckpt, tmp_pa
     assert_same(logits(model), logits(full))
 
 
+@pytest.mark.parametrize("second_map", ["cpu", DEVICE_MAP])
+def test_weights_that_were_offloaded_from_memory_do_not_come_back(ckpt, tmp_path, second_map):
+    for seed in (0, 1):
+        ckpt.save(f"seed-{seed}", tiny("gpt2", seed))
+    model = tiny("gpt2", 2)
+    ckpt.load("seed-0", model, device_map=DEVICE_MAP, offload_folder=tmp_path / "first")
+    ckpt.load("seed-1", model, device_map=second_map, offload_folder=tmp_path / "second")
+    assert_same(logits(model), logits(tiny("gpt2", 1)))
+
+
 def test_loading_again_replaces_the_offloaded_weights_and_a_refusal_does_not(ckpt, tmp_path):
     for seed in (0, 1):
         ckpt.save(f"seed-{seed}", tiny("gpt2", seed))

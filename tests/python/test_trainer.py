@@ -16,6 +16,7 @@ from checks import assert_same, weights
 from models import from_pretrained, logits, tiny
 from ranks import in_processes
 from tiepoint import _versions
+from tiepoint._adapters.trainer_run import TrainerRun
 from tiepoint.transformers import Trainer, TrainerMixin
 
 
@@ -85,6 +86,19 @@ def test_it_takes_over_from_the_stock_trainer(folder, never_stopped):
     assert_same(trained(trainer(folder, seed=1, save_total_limit=3), True), never_stopped)
     assert names(folder) == ["checkpoint-6", "checkpoint-8"]
     assert sorted(os.listdir(folder)) == [".tiepoint", *(f"checkpoint-{n}" for n in (4, 6, 8))]
+
+
+def test_a_file_that_a_callback_put_there_first_is_kept(folder):
+    class Early(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                (folder / "checkpoint-2").mkdir()
+                (folder / "checkpoint-2" / "ema.pt").write_text("precious")
+
+    trained(trainer(folder, given={"callbacks": [Early()]}, max_steps=2))
+    assert (folder / "checkpoint-2" / "ema.pt").read_text() == "precious"
+    assert sorted(os.listdir(folder)) == [".tiepoint", "checkpoint-2"]
+    assert names(folder) == ["checkpoint-2"]
 
 
 def test_nothing_to_resume_from_and_damage_are_errors(folder):
@@ -157,6 +171,17 @@ def test_a_failed_asynchronous_save_is_raised_and_deletes_nothing(ckpt, folder):
         one = trainer(folder, given=given, max_steps=4, save_total_limit=1)
         one.train(f"{folder}/checkpoint-2")
     assert names(folder) == ["checkpoint-2", "checkpoint-4"]
+
+
+def test_a_failure_that_the_user_has_caught_deletes_nothing_either(ckpt, folder):
+    stopped(trainer(folder), 7)
+    ckpt.pin("checkpoint-4")
+    run = TrainerRun(ckpt, str(folder), asynchronous=True)
+    run.save("checkpoint-4", {}, then=lambda: run.prune(1, set()))
+    with pytest.raises(tiepoint.Error, match="pinned"):
+        ckpt.wait()
+    run.wait()
+    assert names(folder) == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]
 
 
 def test_save_only_model_resumes_with_a_warning(folder):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import operator
 import os
 import uuid
 from collections.abc import Iterator, Mapping
@@ -109,7 +110,7 @@ class Dispatch:
     def finish(self) -> None:
         if self._folder is not None:
             self._publish_files(self._folder)
-        remove_hook_from_module(self._module, recurse=True)
+        self._remove_hooks()
         with self._unloaded_tensors_hidden():
             accelerate.dispatch_model(
                 self._module,
@@ -122,6 +123,22 @@ class Dispatch:
             for name, value in self._module.state_dict(keep_vars=True).items()
             if name in self._model.tensors
         )
+
+    def _remove_hooks(self) -> None:
+        """Those of an earlier dispatch put back what they have offloaded, even over new values."""
+        offloaded = self._offloaded_ids()
+        for module in self._module.modules():
+            outer = getattr(module, "_hf_hook", None)
+            for hook in getattr(outer, "hooks", [outer]):
+                to_restore = getattr(hook, "original_devices", {})
+                for name in list(to_restore):
+                    tensor = operator.attrgetter(name)(module)
+                    if id(tensor) in offloaded or not tensor.is_meta:
+                        del to_restore[name]
+        remove_hook_from_module(self._module, recurse=True)
+
+    def _offloaded_ids(self) -> set[int]:
+        return {id(self._module.get_parameter(name)) for name in self._index}
 
     def _publish_files(self, folder: Path) -> None:
         for name in self._disk_names - self._index.keys():
@@ -140,7 +157,7 @@ class Dispatch:
     @contextlib.contextmanager
     def _unloaded_tensors_hidden(self) -> Iterator[None]:
         """accelerate refuses to place a tensor without a value. The load reports those itself."""
-        offloaded = {id(self._module.get_parameter(name)) for name in self._index}
+        offloaded = self._offloaded_ids()
         hidden = [
             (holder, name, tensor)
             for module in self._module.modules()

@@ -33,6 +33,7 @@ class OptimizerLoad:
         self._optimizer = optimizer
         self._part, self._source, self._restorer = part, source, restorer
         self._wanted = context.wanted
+        self._sharded_device = model.sharded_device
         self._entries = source.reserved(OPTIMIZER_KEY, part)
         self.claimed: list[str] = []
         self.missing: list[str] = []
@@ -78,13 +79,16 @@ class OptimizerLoad:
         entry = self._entries[names[0]]
         current = self._optimizer.local.state.get(parameter, {})
         device = torch_tensors.device_of(parameter)
+        if torch_tensors.is_meta(parameter):
+            device = self._sharded_device or device
         finishes = self._states[parameter] = {}
         for key, node in entry["state"].items():
             path = (OPTIMIZER_KEY, self._part, names[0], key)
             tag, bare = _tree.untagged(node)
             if tag == _tree.LIKE_PARAMETER:
                 dtype = self._source.tensors[STATE_PART][bare[1]].dtype
-                tensor = _state_like(parameter, current.get(key), dtype, shares[0].slot is not None)
+                has_padding = shares[0].slot is not None
+                tensor = _state_like(parameter, current.get(key), dtype, device, has_padding)
                 for share, name in zip(shares, names, strict=True):
                     stored_name = _tree.untagged(self._entries[name]["state"][key])[1][1]
                     label = label_of((OPTIMIZER_KEY, self._part, name, key))
@@ -202,7 +206,9 @@ def _is_inline(node: Node) -> bool:
     return _tree.untagged(node)[0] == _tree.INLINE_TENSOR
 
 
-def _state_like(parameter: Any, current: Any, dtype: str, has_padding: bool) -> torch.Tensor:
+def _state_like(
+    parameter: Any, current: Any, dtype: str, device: torch.device, has_padding: bool
+) -> torch.Tensor:
     """Memory for state in the parameter's sharding: what the optimizer has, if that fits."""
     if (
         isinstance(current, torch.Tensor)
@@ -212,7 +218,7 @@ def _state_like(parameter: Any, current: Any, dtype: str, has_padding: bool) -> 
         and not torch_tensors.is_meta(current)
     ):
         return current
-    tensor = torch_tensors.allocate_like(parameter, dtype)
+    tensor = torch_tensors.allocate_like(parameter, dtype, device)
     return tensor.zero_() if has_padding else tensor
 
 

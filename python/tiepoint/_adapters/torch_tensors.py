@@ -125,12 +125,13 @@ def locate(tensor: torch.Tensor, label: str, for_writing: bool) -> tuple[int, Sh
         if for_writing and any(length > 1 and stride == 0 for length, stride in axes):
             raise LayoutError(f"{label} is an expanded view; load into a clone of it")
         count = 1 + sum((length - 1) * stride for length, stride in axes)
-    if not tensor.is_cpu:
+    # A lazy device has no storage.
+    if not (tensor.is_cpu or tensor.is_cuda):
         return None
     # FSDP and others shrink a storage to free it, while tensors still refer to it.
     if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + count) * tensor.itemsize:
         raise LayoutError(f"the memory of {label} has been freed; give the tensor that owns it")
-    if tensor.is_conj() or tensor.is_neg() or 0 in strides:
+    if tensor.is_cuda or tensor.is_conj() or tensor.is_neg() or 0 in strides:
         return None
     return tensor.data_ptr(), strides
 

@@ -18,10 +18,30 @@ from tiepoint._place import Place, is_folder
 
 STATE_FILE = "trainer_state.json"
 _NAME = re.compile(r"checkpoint-(\d+)")
+# The stock Trainer writes one of these before all else, or its state after all else.
+_STOCK_FILE = re.compile(
+    r"(adapter_|pytorch_)?model([-._].*)?|(adapter_)?config\.json|trainer_state\.json"
+)
 
 
 def name_of(step: int) -> str:
     return f"checkpoint-{step}"
+
+
+def _clear(aside: Path, checkpoint: Path) -> None:
+    """Removes the folder that a checkpoint has replaced. If the stock Trainer had not begun it, a
+    callback has put files there for this very step, and they join the checkpoint."""
+    try:
+        entries = list(aside.iterdir())
+        if not any(_STOCK_FILE.fullmatch(entry.name) for entry in entries):
+            for entry in entries:
+                if not (checkpoint / entry.name).exists():
+                    entry.rename(checkpoint / entry.name)
+            aside.rmdir()
+        else:
+            shutil.rmtree(aside)
+    except OSError as error:
+        warn(f"what lay in {str(checkpoint)!r} is left in {str(aside)!r}: {error}")
 
 
 class TrainerRun:
@@ -67,7 +87,7 @@ class TrainerRun:
 
         def committed() -> None:
             if aside is not None:
-                shutil.rmtree(aside, ignore_errors=True)
+                _clear(Path(aside), Path(str(self.place(name))))
             if self.checkpointer.rank == 0:
                 then()
 
@@ -83,7 +103,7 @@ class TrainerRun:
         which raises it on all ranks at the same call."""
         if self._pending is not None and self._pending[0].join(None if wait else 0):
             (future, committed), self._pending = self._pending, None
-            if future.uncollected_failure() is None:
+            if future.failure() is None:
                 committed()
 
     def wait(self) -> None:
