@@ -23,7 +23,8 @@
 namespace tiepoint {
 namespace {
 
-constexpr CheckpointReader::Pace kOwnPace{Caching::kDirect, 4, 2 << 20};
+// A disk is bound by latency with less under way. Each worker may pin a buffer for a device.
+constexpr CheckpointReader::Pace kOwnPace{Caching::kDirect, 8, 4 << 20};
 // Each request to an object store waits long for its first byte.
 constexpr CheckpointReader::Pace kObjectPace{Caching::kDirect, 8, 8 << 20};
 // Files are opened before they are read, so that pruning cannot take them away in mid-load. This
