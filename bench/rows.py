@@ -114,17 +114,20 @@ class Groups:
             {
                 "ten": self._saving(checkpointer, ten),
                 "one": self._saving(checkpointer, one),
-                "write": timing.limit("write", shapes.total_bytes(large), 8, self._theirs),
+                "write ten": timing.limit("write", shapes.total_bytes(large), 8, self._theirs),
+                "write one": timing.limit("write", self._bytes, 8, self._theirs),
             },
             dict,
         )
-        each_byte = median(times["ten"]) / median(times["one"]) / 10
-        growth = {"time for each byte, against size 1": f"{each_byte:.2f}x"}
+        ours, disk = (
+            median(times[f"{who}ten"]) / median(times[f"{who}one"]) / 10 for who in ("", "write ")
+        )
+        growth = {"time for each byte, against size 1": f"{ours:.2f}x; the limit's {disk:.2f}x"}
         return [
             Row(
                 "save_ten_times",
                 times["ten"],
-                limit=times["write"],
+                limit=times["write ten"],
                 details=growth | self._memory(),
             )
         ]
