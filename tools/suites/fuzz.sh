@@ -7,16 +7,19 @@ cd "$ROOT" || exit
 fuzz_env=$(environment fuzz) || exit
 build //proto:{common,layout,manifest,value}_sources
 
-# Bazel has one compiler, so these few files are built by hand, on its libraries.
+# Bazel has one compiler, so these few files are built by hand, on its libraries. Those are
+# GCC's, and Clang names some templates differently since version 18.
 sysroot=$(echo "$BUILD_ENV"/*-conda-linux-gnu/sysroot)
 clang=("$fuzz_env/bin/clang++" --no-default-config -w -std=c++20 -O1 -gline-tables-only
+  -fclang-abi-compat=17
   "--target=$(basename "$(dirname "$sysroot")")" "--gcc-toolchain=$BUILD_ENV" "--sysroot=$sysroot"
   "-fsanitize=address,undefined,fuzzer-no-link" -fno-sanitize-recover=all
   -DNDEBUG -I. -Ibazel-bin/proto -isystem "$BUILD_ENV/include"
   -include tests/fuzz/as_uninstrumented.h)
 mkdir -p "$out/objects"
 sources=(bazel-bin/proto/tiepoint/v1/{common,layout,manifest,value}.pb.cc client/target.cc rpc/wire.cc
-  store/{damage,file_plan,manifest,names,posix,safetensors,storage,stored_checkpoint}.cc)
+  store/{damage,file_plan,folder_files,folder_place,manifest,names,posix,safetensors,storage}.cc
+  store/stored_checkpoint.cc)
 for source in shard/*.cc; do [[ $source == *_test.cc ]] || sources+=("$source"); done
 for source in "${sources[@]}" tests/fuzz/*.cc; do
   object=$out/objects/${source//\//-}.o
