@@ -1,11 +1,11 @@
 rule_files: [alerts.yaml]
 tests:
-  - interval: 10m
+  - interval: 1m
     input_series:
-      - {series: 'up{job="tiepoint", instance="a"}', values: 1 1 0 0}
-      - {series: 'tiepoint_save_failures_total{run="r", cause="storage"}', values: 0 0 1 3}
-      - {series: 'tiepoint_last_commit_age_seconds{run="r"}', values: 7000 7600}
-      - {series: 'tiepoint_last_commit_age_seconds{run="finished"}', values: 90000 90600}
+      - {series: 'up{job="tiepoint", instance="a"}', values: 1x19 0x10}
+      - {series: 'tiepoint_save_failures_total{run="r", cause="storage"}', values: 0x19 1x9 3}
+      - {series: 'tiepoint_last_commit_age_seconds{run="r"}', values: 7000+60x10}
+      - {series: 'tiepoint_last_commit_age_seconds{run="finished"}', values: 90000+60x10}
     alert_rule_test:
       - {eval_time: 10m, alertname: TiepointStorageFailing}
       - eval_time: 20m
