@@ -8,6 +8,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "store/retry_scope.h"
 
 namespace tiepoint {
 
@@ -20,7 +21,14 @@ absl::Status ParallelFor(size_t count, int workers,
   size_t next = 0;
   int running = workers;
 
+  RetryLimit limit = RetryScope::Current();
+  limit.given_up = [&, by_caller = limit.given_up] {
+    if (by_caller()) return true;
+    const absl::MutexLock lock(mutex);
+    return !status.ok();
+  };
   const auto work = [&](int worker) {
+    const RetryScope scope(limit);
     const absl::MutexLock lock(mutex);
     while (status.ok() && next < count) {
       const size_t index = next++;
