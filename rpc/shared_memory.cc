@@ -26,6 +26,8 @@ namespace {
 
 // MADV_COLLAPSE, from Linux 6.1. It gives shared memory huge pages where a hint would be ignored.
 constexpr int kCollapse = 25;
+// MADV_POPULATE_WRITE, from Linux 5.14. The headers of glibc 2.28 have neither.
+constexpr int kPopulateWrite = 23;
 
 // Every door's name starts with this. So a secret is sent only where the door itself holds the
 // name, and never to whoever has taken that name on another host.
@@ -52,7 +54,7 @@ absl::Status Failed(std::string_view what) {
 
 // Spares each process a fault for each page during its first save. Old kernels refuse it.
 void Prefault(std::span<std::byte> bytes) {
-  madvise(bytes.data(), bytes.size(), MADV_POPULATE_WRITE);
+  madvise(bytes.data(), bytes.size(), kPopulateWrite);
 }
 
 }  // namespace

@@ -22,6 +22,8 @@ environment() {
       [[ -e $prefix/.ready ]] && exit
       echo "dev: creating the $name environment in $prefix"
       rm -rf "$prefix"
+      # What we ship must run on RHEL 8. This picks such a sysroot and libraries on any architecture.
+      [[ $name == build ]] && export CONDA_OVERRIDE_GLIBC=2.28
       "$installer" env create --yes --quiet --prefix "$prefix" --file "$spec.yml" || exit
       if [[ -f $spec.txt ]]; then
         "$prefix/bin/python" -m pip install --quiet --root-user-action=ignore -r "$spec.txt" || exit

@@ -1,6 +1,7 @@
-# The compiler, Bazel and the C++ libraries.
+# The compiler, Bazel and the C++ libraries. toolchain.sh has them chosen for glibc 2.28.
 channels: [conda-forge, nodefaults]
 dependencies:
+  - auditwheel=6
   - aws-sdk-cpp=1.11
   - bazel=7.7.1
   - cli11=2.7
@@ -15,4 +16,6 @@ dependencies:
   - patchelf=0.19
   - pkg-config=0.29
   - prometheus-cpp=1.3
+  - pyelftools=0
+  - wheel=0
   - zlib=1.3
