@@ -19,6 +19,8 @@ tracked '*BUILD' '*WORKSPACE' '*.bzl' |
     --warnings=-native-cc-binary,-native-cc-library,-native-cc-test,-native-cc-toolchain,-native-cc-toolchain-suite
 buf format --diff --exit-code proto
 buf lint proto
+# Each image holds the schemas of one release.
+for image in proto/released/*.binpb; do buf breaking proto --against "$image"; done
 tracked dev .ci/run '*.sh' | xargs -0 shellcheck --external-sources
 # shellcheck source=tools/lint/python.sh
 source tools/lint/python.sh
