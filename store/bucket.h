@@ -1,8 +1,11 @@
 #ifndef TIEPOINT_STORE_BUCKET_H_
 #define TIEPOINT_STORE_BUCKET_H_
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -27,9 +30,19 @@ class Bucket {
  public:
   struct Object {
     int64_t size = 0;
-    std::string version;  // the ETag
-    absl::Duration age;   // by the store's own clock
+    // The ETag. Those from Head, Get and ListTree can be compared with each other. An object that
+    // is written again with the same bytes may keep it.
+    std::string version;
+    absl::Time modified;  // by the store's clock, in whole seconds
+    // Only Get sets these.
+    absl::Duration age;  // by the store's clock
     std::string contents;
+  };
+
+  struct Tree {
+    std::map<std::string, Object> objects;  // by the key below the directory
+    // Subfolders of the directory itself, without a '/'. `objects` has nothing of theirs.
+    std::set<std::string> skipped;
   };
 
   // The conditions of a Put, besides a version.
@@ -53,6 +66,9 @@ class Bucket {
   virtual absl::Status Delete(std::string_view key) = 0;
   // What follows "DIRECTORY/" in keys, up to the next '/', which is kept. Sorted.
   virtual absl::StatusOr<std::vector<std::string>> List(std::string_view directory) = 0;
+  // Every object below the directory, at one request for each 1,000. A subfolder that fills such a
+  // page by itself is skipped, if the store can start a listing after a key.
+  virtual absl::StatusOr<Tree> ListTree(std::string_view directory) = 0;
 
   // Returns the upload's id.
   virtual absl::StatusOr<std::string> StartUpload(std::string_view key) = 0;
@@ -65,6 +81,13 @@ class Bucket {
   // Afterwards it cannot be completed. It may have ended already.
   virtual absl::Status AbortUpload(std::string_view key, std::string_view upload) = 0;
   virtual absl::StatusOr<std::vector<std::string>> ListUploads(std::string_view key) = 0;
+
+  // Whether objects::CheckFit has passed, so that it need not be repeated.
+  bool known_fit() const { return known_fit_; }
+  void set_known_fit() { known_fit_ = true; }
+
+ private:
+  std::atomic<bool> known_fit_ = false;
 };
 
 }  // namespace tiepoint

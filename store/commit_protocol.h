@@ -46,6 +46,10 @@ absl::Status Discard(const Catalogue& run, std::string_view path);
 
 namespace objects {
 
+// In condition_probe.cc. Tries whether the store can take a save safely, and leaves nothing behind.
+// A failure names the fault. Once a bucket has passed, this makes no request. Begin calls it too.
+absl::Status CheckFit(const Catalogue& run);
+
 absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
                                                bool overwrite, const FilePlan& plan);
 absl::Status Fence(const Catalogue& run, std::string_view name, std::string_view attempt);

@@ -44,22 +44,6 @@
 namespace tiepoint::objects {
 namespace {
 
-// Some stores accept the conditions and ignore them. `key` exists.
-absl::Status CheckConditionalPuts(Bucket& bucket, const std::string& key,
-                                  const std::string& contents) {
-  for (const std::string_view condition : {Bucket::kIfAbsent, std::string_view("\"0\"")}) {
-    const absl::Status put = bucket.Put(key, contents, condition);
-    if (absl::IsAlreadyExists(put)) continue;
-    if (!put.ok() && !absl::IsUnimplemented(put)) return put;
-    return WithKind(absl::UnimplementedError(absl::StrCat(
-                        Quote(bucket.Locate("")),
-                        " has no conditional puts (If-None-Match and If-Match), without which two "
-                        "jobs could mix their files")),
-                    ErrorKind::kStorage);
-  }
-  return absl::OkStatus();
-}
-
 class ObjectAttempt : public Attempt {
  public:
   ObjectAttempt(const Catalogue& run, std::string name, bool overwrite)
@@ -78,6 +62,7 @@ class ObjectAttempt : public Attempt {
   }
 
   absl::Status Begin(const FilePlan& plan) {
+    TP_RETURN_IF_ERROR(CheckFit(run_));
     if (const absl::Status cleared = ClearDead(run_); !cleared.ok()) {
       LOG(WARNING) << "could not clear dead attempts: " << cleared.message();
     }
@@ -88,7 +73,7 @@ class ObjectAttempt : public Attempt {
     for (int i = 0; i < journal_.files_size(); ++i) {
       files_.push_back({KeyOf(i), plan.files[i].size, journal_.files(i).upload()});
     }
-    return CheckConditionalPuts(bucket_, journal_key_, journal_.SerializeAsString());
+    return absl::OkStatus();
   }
 
   absl::StatusOr<v1::Checkpoint> Commit(Contents contents) override {
@@ -216,13 +201,18 @@ absl::Status WithClaim(const Catalogue& run, v1::Journal journal,
   });
 }
 
-// The ids of live attempts, and of the dead ones that have left something.
+// A journal is named for its lease, which a dot and more may follow.
+std::string LeaseOf(const Catalogue& run, std::string_view journal) {
+  return run.Path(kLeaseFolder, journal.substr(0, journal.find('.')));
+}
+
+// The names of the journals and leases of live attempts, and of those that dead ones have left.
 absl::Status SortAttempts(const Catalogue& run, std::set<std::string>& live,
                           std::set<std::string>& dead) {
   for (const std::string_view folder : {kStagingFolder, kLeaseFolder}) {
     TP_ASSIGN_OR_RETURN(const auto ids, run.storage().List(run.Path(folder)));
     for (const std::string& id : ids) {
-      TP_ASSIGN_OR_RETURN(const bool leased, run.storage().IsLeased(run.Path(kLeaseFolder, id)));
+      TP_ASSIGN_OR_RETURN(const bool leased, run.storage().IsLeased(LeaseOf(run, id)));
       (leased ? live : dead).insert(id);
     }
   }

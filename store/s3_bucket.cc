@@ -124,6 +124,17 @@ absl::StatusCode CodeOf(const Aws::S3::S3Error& error) {
   }
 }
 
+// Listings have milliseconds, and headers do not.
+absl::Time TimeOf(const Aws::Utils::DateTime& time) {
+  return absl::FromUnixSeconds(time.Seconds());
+}
+
+// The "a" of "a/b/c". Empty for a key that is in no folder.
+std::string_view TopFolderOf(std::string_view key) {
+  const size_t slash = key.find('/');
+  return key.substr(0, slash == std::string_view::npos ? 0 : slash);
+}
+
 class S3Bucket : public Bucket {
  public:
   S3Bucket(std::string name, std::string prefix)
@@ -136,7 +147,8 @@ class S3Bucket : public Bucket {
   absl::StatusOr<Object> Head(std::string_view key) override {
     const auto outcome = client_->HeadObject(About<s3::HeadObjectRequest>(key));
     TP_RETURN_IF_ERROR(Check(outcome, "examine", key));
-    return Object{outcome.GetResult().GetContentLength(), outcome.GetResult().GetETag()};
+    const auto& result = outcome.GetResult();
+    return Object{result.GetContentLength(), result.GetETag(), TimeOf(result.GetLastModified())};
   }
 
   absl::StatusOr<Object> Get(std::string_view key) override {
@@ -153,6 +165,7 @@ class S3Bucket : public Bucket {
                      : Aws::Utils::DateTime(date, Aws::Utils::DateFormat::RFC822);
     return Object{result.GetContentLength(),
                   result.GetETag(),
+                  TimeOf(result.GetLastModified()),
                   absl::Milliseconds(now.Millis() - result.GetLastModified().Millis()),
                   {std::istreambuf_iterator<char>(result.GetBody()), {}}};
   }
@@ -218,6 +231,39 @@ class S3Bucket : public Bucket {
     std::erase(names, "");
     std::ranges::sort(names);
     return names;
+  }
+
+  absl::StatusOr<Tree> ListTree(std::string_view directory) override {
+    std::string prefix = JoinPath(prefix_, directory);
+    if (!prefix.empty()) prefix += '/';
+    const auto from_start = s3::ListObjectsV2Request().WithBucket(name_).WithPrefix(prefix);
+    s3::ListObjectsV2Request request = from_start;
+    Tree tree;
+    for (bool more = true; more;) {
+      const auto outcome = client_->ListObjectsV2(request);
+      TP_RETURN_IF_ERROR(Check(outcome, "list", directory));
+      const auto& page = outcome.GetResult();
+      std::set<std::string> folders;
+      for (const auto& object : page.GetContents()) {
+        const std::string key(absl::StripPrefix(object.GetKey(), prefix));
+        folders.emplace(TopFolderOf(key));
+        if (key.empty()) continue;
+        tree.objects[key] = {object.GetSize(), object.GetETag(), TimeOf(object.GetLastModified())};
+      }
+      more = page.GetIsTruncated();
+      if (more && !name_.ends_with("--x-s3") && folders.size() == 1 && !folders.contains("") &&
+          std::ssize(page.GetContents()) >= page.GetMaxKeys() &&
+          tree.skipped.insert(*folders.begin()).second) {
+        request = from_start;
+        request.SetStartAfter(absl::StrCat(prefix, *folders.begin(), "/\U0010FFFF"));
+      } else {
+        request.SetContinuationToken(page.GetNextContinuationToken());
+      }
+    }
+    std::erase_if(tree.objects, [&](const auto& entry) {
+      return tree.skipped.contains(std::string(TopFolderOf(entry.first)));
+    });
+    return tree;
   }
 
   absl::StatusOr<std::string> StartUpload(std::string_view key) override {

@@ -56,6 +56,9 @@ class HookedBucket : public Bucket {
   absl::StatusOr<std::vector<std::string>> List(std::string_view directory) override {
     return Hooked(&Bucket::List, directory);
   }
+  absl::StatusOr<Tree> ListTree(std::string_view directory) override {
+    return Hooked(&Bucket::ListTree, directory);
+  }
   absl::StatusOr<std::string> StartUpload(std::string_view key) override {
     return Hooked(&Bucket::StartUpload, key);
   }
