@@ -23,6 +23,7 @@
 #include "shard/status_macros.h"
 #include "shard/text.h"
 #include "store/names.h"
+#include "store/open_storage.h"
 #include "store/storage.h"
 
 namespace tiepoint {
@@ -139,7 +140,8 @@ absl::Status ListCommand(const Invocation& call) {
       TP_RETURN_IF_ERROR(add(JoinPath(call.argument, run), run));
     }
   } else {
-    if (!absl::StrContains(call.argument, "://")) TP_RETURN_IF_ERROR(CheckIsRun(target.run));
+    if (!absl::StrContains(call.argument, "://"))
+      TP_RETURN_IF_ERROR(CheckIsRun(ExpandHome(target.run)));
     TP_RETURN_IF_ERROR(add(call.argument, std::nullopt));
   }
   call.report->List(listings);

@@ -21,10 +21,10 @@ std::string Rfc3339(absl::Time time) {
 
 Json Summary(const Info& info) {
   Json json = {{"name", info.name}, {"path", info.path}, {"pinned", info.pinned}};
-  if (!info.damage.empty()) {
-    json["damage"] = info.damage;
-    return json;
-  }
+  if (!info.damage.empty()) json["damage"] = info.damage;
+  // Its manifest cannot be read.
+  if (info.sequence == 0) return json;
+  json["copied"] = info.copied;
   json["id"] = info.id;
   json["sequence"] = info.sequence;
   json["time"] = Rfc3339(info.time);

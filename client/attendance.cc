@@ -6,15 +6,18 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "rpc/capabilities.h"
 #include "rpc/status.h"
 #include "tiepoint/v1/coordinator.grpc.pb.h"
 
 namespace tiepoint {
 
-Attendance::Attendance(Connection connection, v1::Join join, bool wait_for_server)
+Attendance::Attendance(Connection connection, v1::Join join, bool wait_for_server, WarningSink warn)
     : connection_(std::move(connection)),
       join_(std::move(join)),
+      warn_(std::move(warn)),
       lost_(absl::UnavailableError(absl::StrCat("no answer from ", connection_.peer()))) {
+  AddOwnCapabilities(join_);
   Open(wait_for_server);
 }
 
@@ -51,6 +54,10 @@ std::optional<v1::AttendResponse> Attendance::Receive() {
       resume_.set_job(joined_.job());
       lost_ = absl::OkStatus();
       ++epoch_;
+      continue;
+    }
+    if (response->has_warning()) {
+      warn_(response->warning(), response->warning());
       continue;
     }
     if (response->has_verdict())

@@ -10,6 +10,7 @@
 #include "absl/time/time.h"
 #include "rpc/client_stream.h"
 #include "rpc/connection.h"
+#include "store/warnings.h"
 #include "tiepoint/v1/coordinator.pb.h"
 
 namespace tiepoint {
@@ -19,7 +20,7 @@ namespace tiepoint {
 class Attendance {
  public:
   // With `wait_for_server`, a refused first connection is tried again too.
-  Attendance(Connection connection, v1::Join join, bool wait_for_server);
+  Attendance(Connection connection, v1::Join join, bool wait_for_server, WarningSink warn);
 
   // The rank's own count of its calls.
   uint64_t call() const { return call_; }
@@ -58,6 +59,7 @@ class Attendance {
 
   const Connection connection_;
   v1::Join join_;
+  const WarningSink warn_;
   Doorbell doorbell_;
   std::unique_ptr<ClientStream<v1::AttendRequest, v1::AttendResponse>> stream_;
   v1::Joined joined_;

@@ -28,35 +28,37 @@ const Value& Checkpoint::values() const { return reader_->stored().values(); }
 
 absl::StatusOr<Value> Checkpoint::ReadPerRank(const Value::Path& path,
                                               const Value::Key& key) const {
-  return reader_->stored().ReadPerRank(path, key);
+  return reader_->Reading({}, [&] { return reader_->stored().ReadPerRank(path, key); });
 }
 
 absl::StatusOr<std::string> Checkpoint::ReadFile(std::string_view path) const {
-  return reader_->stored().ReadFile(path);
+  return reader_->Reading({}, [&] { return reader_->stored().ReadFile(path); });
 }
 
 absl::Status Checkpoint::Read(const State& destination, const WaitOptions& wait) const {
-  const auto hold = reader_->Hold(/*ends_load=*/false);
   TP_ASSIGN_OR_RETURN(const Match match, Match::Of(reader_->stored(), destination));
   TP_RETURN_IF_ERROR(match.RefuseMissing(reader_->stored()));
   Patience patience(wait, absl::InfiniteDuration());
-  return reader_->Fill(match, /*in_company=*/false,
-                       [&](int64_t, int64_t) { return patience.CheckInterrupt(); });
+  return reader_->Reading(wait, [&] {
+    return reader_->Fill(match, /*in_company=*/false,
+                         [&](int64_t, int64_t) { return patience.CheckInterrupt(); });
+  });
 }
 
 absl::StatusOr<Loaded> Checkpoint::Load(const State& destination,
                                         const LoadOptions& options) const {
-  const auto hold = reader_->Hold(/*ends_load=*/true);
   const StoredCheckpoint& stored = reader_->stored();
   TP_ASSIGN_OR_RETURN(const Match match, Match::Of(stored, destination));
   if (options.strict) TP_RETURN_IF_ERROR(match.RefuseMissing(stored));
   Loaded loaded{.info = info(), .missing = match.missing, .split_ties = match.split_ties};
   const LoadBallot ballot(stored, destination.values);
   TP_RETURN_IF_ERROR(ballot.Count(ballot.Cast(match, options.strict), loaded));
-  TP_ASSIGN_OR_RETURN(loaded.values, ballot.ReadValues(loaded.resized));
   Patience patience(options.wait, absl::InfiniteDuration());
-  TP_RETURN_IF_ERROR(reader_->Fill(match, /*in_company=*/false,
-                                   [&](int64_t, int64_t) { return patience.CheckInterrupt(); }));
+  TP_RETURN_IF_ERROR(reader_->Reading(options.wait, [&]() -> absl::Status {
+    TP_ASSIGN_OR_RETURN(loaded.values, ballot.ReadValues(loaded.resized));
+    return reader_->Fill(match, /*in_company=*/false,
+                         [&](int64_t, int64_t) { return patience.CheckInterrupt(); });
+  }));
   return loaded;
 }
 

@@ -37,7 +37,8 @@ struct Loaded {
   std::vector<Value::Path> resized;
 };
 
-// An open, committed checkpoint. Copies are cheap, and threads may share one.
+// An open, committed checkpoint. It is not pruned until this object and its copies have been
+// destroyed. Copies are cheap, and threads may share one.
 //
 // Every byte is checked before it is handed over. Damage gives kDataLoss, naming the file and the
 // tensor. If the checkpoint is deleted or replaced meanwhile, reads give kNotFound.

@@ -46,17 +46,12 @@ CheckpointReader::Pace SharedPace() {
 
 }  // namespace
 
-std::shared_ptr<Lease> Holds::Get(bool give_up_first) {
-  const absl::MutexLock lock(mutex_);
-  if (first_ == nullptr) return hold_();
-  return give_up_first ? std::move(first_) : first_;
-}
-
 Info ToInfo(const v1::Checkpoint& summary) {
   Info info{.name = summary.name(),
             .path = summary.path(),
             .pinned = summary.pinned(),
-            .damage = summary.damage().message()};
+            .damage = summary.damage().message(),
+            .copied = summary.copied()};
   const v1::Manifest& manifest = summary.manifest();
   info.id = manifest.id();
   info.sequence = manifest.sequence();
@@ -74,20 +69,19 @@ Info ToInfo(const v1::Checkpoint& summary) {
 }
 
 absl::StatusOr<std::shared_ptr<const CheckpointReader>> CheckpointReader::Open(
-    const v1::Checkpoint& summary, FileOpener opener, bool nearby, std::shared_ptr<Holds> holds) {
+    const v1::Checkpoint& summary, FileOpener opener, bool nearby, Setting setting) {
   TP_ASSIGN_OR_RETURN(
       StoredCheckpoint stored,
       StoredCheckpoint::Open(std::move(opener), summary.path(), summary.manifest().id()));
   return std::make_shared<const CheckpointReader>(ToInfo(summary), std::move(stored), nearby,
-                                                  std::move(holds));
+                                                  std::move(setting));
 }
 
-CheckpointReader::CheckpointReader(Info info, StoredCheckpoint stored, bool nearby,
-                                   std::shared_ptr<Holds> holds)
+CheckpointReader::CheckpointReader(Info info, StoredCheckpoint stored, bool nearby, Setting setting)
     : info_(std::move(info)),
       stored_(std::move(stored)),
       nearby_(nearby),
-      holds_(std::move(holds)) {
+      setting_(std::move(setting)) {
   for (const v1::StoredFile& file : stored_.manifest().files()) {
     files_.push_back({file.path(), file.size(), ChecksumOf(file)});
   }

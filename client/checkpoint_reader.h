@@ -5,14 +5,19 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
 #include "client/info.h"
 #include "client/match.h"
+#include "client/open_hold.h"
+#include "client/options.h"
+#include "client/patience.h"
+#include "store/retry_scope.h"
 #include "store/stored_checkpoint.h"
 #include "store/verify.h"
 #include "tiepoint/v1/common.pb.h"
@@ -20,24 +25,6 @@
 namespace tiepoint {
 
 Info ToInfo(const v1::Checkpoint& summary);
-
-// Keeps a checkpoint from being pruned while the result exists. Null if that cannot be done.
-using HoldFn = std::function<std::unique_ptr<Lease>()>;
-
-// The hold of a reader that has no coordinator to keep one for it. Threads may share it.
-class Holds {
- public:
-  // Takes the first.
-  explicit Holds(HoldFn hold) : hold_(std::move(hold)), first_(hold_()) {}
-
-  // The first, or once that has been given up, a new one.
-  std::shared_ptr<Lease> Get(bool give_up_first);
-
- private:
-  const HoldFn hold_;
-  absl::Mutex mutex_;
-  std::shared_ptr<Lease> first_ ABSL_GUARDED_BY(mutex_);
-};
 
 // What stands behind a Checkpoint. Threads may share it.
 class CheckpointReader {
@@ -48,21 +35,37 @@ class CheckpointReader {
     int64_t read_size;
   };
 
+  // What the run that it was opened from gives it.
+  struct Setting {
+    absl::Duration timeout;
+    std::shared_ptr<OpenHold> hold;  // may be null
+    // Adds to a report of damage what can be done about it.
+    std::function<absl::Status(const absl::Status&)> advise;
+  };
+
   // kNotFound if `opener` does not lead to the very checkpoint of `summary`. `nearby` says that
   // it leads to a file system of this host.
   static absl::StatusOr<std::shared_ptr<const CheckpointReader>> Open(const v1::Checkpoint& summary,
                                                                       FileOpener opener,
-                                                                      bool nearby,
-                                                                      std::shared_ptr<Holds> holds);
-  CheckpointReader(Info info, StoredCheckpoint stored, bool nearby, std::shared_ptr<Holds> holds);
+                                                                      bool nearby, Setting setting);
+  CheckpointReader(Info info, StoredCheckpoint stored, bool nearby, Setting setting);
 
   // Reads what `match` wants into its memory, and zeroes the padding. `in_company` says that other
   // ranks are loading too, and perhaps the same blocks.
   absl::Status Fill(const Match& match, bool in_company, const ProgressFn& progress) const;
 
-  // For the length of one read. May be null.
-  std::shared_ptr<Lease> Hold(bool ends_load) const {
-    return holds_ == nullptr ? nullptr : holds_->Get(ends_load);
+  // Every read of the files goes through this. `read` returns an absl::Status or a StatusOr.
+  template <typename Read>
+  auto Reading(const WaitOptions& wait, Read read) const -> decltype(read()) {
+    if (setting_.hold != nullptr) setting_.hold->Renew();
+    const RetryScope retries(RetryLimitOf(wait, setting_.timeout));
+    auto result = read();
+    if (result.ok()) return result;
+    if constexpr (std::is_same_v<decltype(result), absl::Status>) {
+      return setting_.advise(result);
+    } else {
+      return setting_.advise(result.status());
+    }
   }
 
   const Info& info() const { return info_; }
@@ -78,7 +81,7 @@ class CheckpointReader {
   Info info_;
   StoredCheckpoint stored_;
   bool nearby_;
-  std::shared_ptr<Holds> holds_;
+  Setting setting_;
   std::vector<FileInfo> files_;
   std::vector<TensorInfo> tensors_;
 };

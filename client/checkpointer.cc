@@ -36,7 +36,8 @@ class Checkpointer::Impl {
         retention_(std::move(meeting.retention)),
         timeout_(options.connect.timeout),
         server_(std::move(meeting.server)),
-        backend_(MakeServerBackend(meeting.connection, options.connect, meeting.join.run())),
+        backend_(MakeServerBackend(meeting.connection, options.connect, meeting.target,
+                                   meeting.join.run())),
         run_(backend_),
         session_(std::move(session)) {}
 
@@ -214,7 +215,7 @@ absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Join(std::string_vie
   TP_ASSIGN_OR_RETURN(Rendezvous meeting, Rendezvous::Meet(target, options));
   TP_ASSIGN_OR_RETURN(
       auto session, Session::Join(meeting.connection, meeting.join, options.connect, meeting.peer));
-  if (session->start_writer()) meeting.StartWriter();
+  if (session->start_writer()) meeting.StartWriter(options.connect);
   return std::unique_ptr<Checkpointer>(
       new Checkpointer(std::make_unique<Impl>(std::move(meeting), std::move(session), options)));
 }

@@ -95,13 +95,14 @@ absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(Session& se
   TP_ASSIGN_OR_RETURN(const v1::Verdict verdict,
                       CallUnlessFailed(session, CheckNameOrLatest(name), std::move(arrive), wait));
   std::shared_ptr<const CheckpointReader> reader;
+  // The coordinator holds it until the ranks do.
+  const bool holds = session.rank() == 0 || session.CoordinatorHas(v1::CAPABILITY_SHARED_HOLDS);
   const absl::Status own = session.Persist(wait, [&]() -> absl::Status {
-    // The coordinator holds it for the job.
-    TP_ASSIGN_OR_RETURN(reader, run.Open(verdict.checkpoint(), nullptr));
+    TP_ASSIGN_OR_RETURN(reader, run.Open(verdict.checkpoint(), holds, wait));
     return absl::OkStatus();
   });
   const std::string topic = Topic("read the tables of", ToInfo(verdict.checkpoint()));
-  TP_RETURN_IF_ERROR(Agree(session, own, topic, "", wait).status());
+  TP_RETURN_IF_ERROR(Agree(session, own, topic, "", wait, /*ends_load=*/true).status());
   return reader;
 }
 
@@ -121,7 +122,7 @@ absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size,
   loaded.missing = match->missing;
   loaded.split_ties = match->split_ties;
 
-  own = session.Persist(options.wait, [&]() -> absl::Status {
+  const auto fill = [&]() -> absl::Status {
     TP_ASSIGN_OR_RETURN(loaded.values, ballot.ReadValues(loaded.resized));
     Patience patience(options.wait, absl::InfiniteDuration());
     return reader.Fill(*match, world_size > 1,
@@ -129,10 +130,10 @@ absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size,
                          if (std::exchange(seen, done) != done) session.NoteProgress();
                          return patience.CheckInterrupt();
                        });
-  });
-  TP_RETURN_IF_ERROR(Agree(session, own, Topic("finish loading", reader.info()), "", options.wait,
-                           /*ends_load=*/true)
-                         .status());
+  };
+  own = session.Persist(options.wait, [&] { return reader.Reading(options.wait, fill); });
+  TP_RETURN_IF_ERROR(
+      Agree(session, own, Topic("finish loading", reader.info()), "", options.wait).status());
   return loaded;
 }
 

@@ -69,6 +69,10 @@ std::optional<v1::Verdict> Session::Exchange::ReadNews() {
     if (response->has_verdict()) return std::move(*response->mutable_verdict());
     if (!aborted_.ok()) continue;
     patience_.NoteProgress();
+    if (response->has_void_attempt() && response->void_attempt() == attempt_) {
+      report_.reset();
+      sender_.reset();
+    }
     if (!response->has_assignment() || declaration_ == nullptr ||
         response->assignment().attempt() == attempt_)
       continue;

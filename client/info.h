@@ -32,8 +32,12 @@ struct Info {
   std::vector<std::string> parts;  // the further models
   std::vector<TieGroup> ties;
   bool pinned = false;
-  // Set, in a listing, if the manifest cannot be read. Only name, path and pinned hold then.
+  // Set, in a listing, if a file is missing or has the wrong length, or if the manifest cannot be
+  // read. In that last case, only name, path and pinned hold.
   std::string damage;
+  // The run did not commit it under this name: it was copied, renamed or linked here. Such a
+  // checkpoint is never pruned.
+  bool copied = false;
 };
 
 struct FileInfo {

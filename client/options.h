@@ -25,6 +25,10 @@ struct ConnectOptions {
   // The access token. If empty, the environment variable TIEPOINT_TOKEN is used. For a grpcs://
   // target, TIEPOINT_TLS_CA, TIEPOINT_TLS_CERT and TIEPOINT_TLS_KEY name the files, if any.
   std::string token;
+  // Is told once of what does not fail a call and should not pass unseen, such as a checkpoint that
+  // could not be pruned. Rank 0 gets those that concern the whole job. It may be called on any
+  // thread, and must not call Tiepoint. Without it, they are logged.
+  std::function<void(const std::string&)> on_warning;
 };
 
 // Who a rank is, and how it finds the others.

@@ -1,6 +1,7 @@
 #include "client/patience.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -11,6 +12,13 @@ absl::Status CheckTimeout(absl::Duration timeout) {
   if (timeout > absl::ZeroDuration()) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat("the timeout is ", absl::FormatDuration(timeout), " and must be positive"));
+}
+
+RetryLimit RetryLimitOf(const WaitOptions& wait, absl::Duration default_timeout) {
+  return {.timeout = wait.timeout.value_or(default_timeout),
+          .given_up = [&wait, caller = std::this_thread::get_id()] {
+            return wait.interrupted && std::this_thread::get_id() == caller && wait.interrupted();
+          }};
 }
 
 absl::Duration Patience::Idle() {

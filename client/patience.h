@@ -6,6 +6,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "client/options.h"
+#include "store/retry_scope.h"
 
 namespace tiepoint {
 
@@ -14,6 +15,9 @@ inline constexpr absl::Duration kPollInterval = absl::Milliseconds(50);
 
 // kInvalidArgument unless it is positive.
 absl::Status CheckTimeout(absl::Duration timeout);
+
+// For the storage requests of one call. `wait` must outlive the result.
+RetryLimit RetryLimitOf(const WaitOptions& wait, absl::Duration default_timeout);
 
 // The clock of one wait: the time since the last progress, and the caller's interrupt. Time in
 // which this process did not run hardly counts, so a thawed rank first reads what has come.

@@ -4,23 +4,30 @@
 
 #include <array>
 #include <climits>
+#include <filesystem>
+#include <memory>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "client/patience.h"
 #include "client/target.h"
+#include "rpc/process_setup.h"
 #include "rpc/status.h"
 #include "shard/status_macros.h"
 #include "shard/status_proto.h"
+#include "shard/text.h"
+#include "store/commit.h"
 #include "store/names.h"
 #include "store/open_storage.h"
 #include "store/posix.h"
 #include "store/retention.h"
+#include "store/retry_scope.h"
+#include "store/warnings.h"
 
 namespace tiepoint {
 namespace {
@@ -45,19 +52,54 @@ std::string AdvertisedHost(const JobOptions& options) {
     gethostname(name.data(), HOST_NAME_MAX);
     return name.data();
   }
-  const std::string& host = options.advertised_host;
-  return absl::StrContains(host, ':') && !host.starts_with('[') ? absl::StrCat("[", host, "]")
-                                                                : host;
+  return Address::HostOf(options.advertised_host);
+}
+
+// So that what is wrong with the store shows now, and not at the first save. A job may only load,
+// so what hinders saving alone is a warning.
+absl::Status CheckStore(const std::shared_ptr<Storage>& storage, const ConnectOptions& options) {
+  const RetryScope retries({.timeout = options.timeout});
+  const Catalogue run(storage, "");
+  if (storage->bucket() != nullptr) TP_RETURN_IF_ERROR(storage->List(kPrivateFolder).status());
+  TP_RETURN_IF_ERROR(run.CheckIsRun());
+  if (const std::filesystem::path path = storage->Locate("");
+      storage->bucket() == nullptr && path.filename() == kLatest) {
+    std::error_code ignored;
+    if (!exists(path, ignored) && exists(path.parent_path() / kClaimFolder, ignored))
+      return NotARunError(path.native());
+  }
+  if (const absl::Status fit = CheckFit(run); !fit.ok()) {
+    OncePerTopic(options.on_warning)(
+        "", absl::StrCat("saves to ", Quote(storage->Locate("")), " will fail: ", fit.message()));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Server>> StartEnlistedWriter(const Rendezvous& meeting) {
+  constexpr absl::Duration kLongestWait = absl::Seconds(10);
+  ServerOptions options{.root_is_run = true,
+                        .listen = {"[::]"},
+                        .token = meeting.token,
+                        .writer_of = meeting.connection.address()};
+  TP_RETURN_IF_ERROR(AllowConnectionsFrom(meeting.join.world_size()));
+  TP_ASSIGN_OR_RETURN(options.storage, OpenStorage(meeting.target));
+  TP_ASSIGN_OR_RETURN(auto server, Server::Start(std::move(options)));
+  // So that the first save has it already.
+  for (const absl::Time end = absl::Now() + kLongestWait;
+       IsConnectionLost(server->Enlisted()) && absl::Now() < end;) {
+    absl::SleepFor(absl::Milliseconds(10));
+  }
+  TP_RETURN_IF_ERROR(server->Enlisted());
+  return server;
 }
 
 // Starts rank 0's server, and says in the invitation how to reach it.
 absl::Status StartServer(const std::string& root, const JobOptions& options, Rendezvous& meeting,
                          v1::Invitation& invitation) {
   ServerOptions server{.root_is_run = true, .token = RandomId()};
+  TP_RETURN_IF_ERROR(AllowConnectionsFrom(options.world_size));
   TP_ASSIGN_OR_RETURN(server.storage, OpenStorage(root));
-  // So that wrong credentials or a missing bucket show now, and not at the first save.
-  if (server.storage->bucket() != nullptr)
-    TP_RETURN_IF_ERROR(server.storage->List(kPrivateFolder).status());
+  TP_RETURN_IF_ERROR(CheckStore(server.storage, options.connect));
   std::string host = server.listen.host;
   if (!options.coordinator.empty()) {
     TP_ASSIGN_OR_RETURN(server.listen, Address::Parse(options.coordinator));
@@ -99,7 +141,7 @@ absl::StatusOr<Target> Prepare(std::string_view text, const JobOptions& options,
 }  // namespace
 
 absl::StatusOr<Rendezvous> Rendezvous::Meet(std::string_view text, const JobOptions& options) {
-  Rendezvous meeting;
+  Rendezvous meeting{.target = std::string(text)};
   v1::Invitation invitation;
   const absl::StatusOr<Target> target = Prepare(text, options, meeting, invitation);
   if (options.broadcast) {
@@ -128,7 +170,6 @@ absl::StatusOr<Rendezvous> Rendezvous::Meet(std::string_view text, const JobOpti
     return meeting;
   }
 
-  meeting.root = target->run;
   meeting.peer = Session::Peer::kRankZero;
   meeting.token = invitation.token();
   if (options.rank != 0 && !options.broadcast) {
@@ -142,20 +183,18 @@ absl::StatusOr<Rendezvous> Rendezvous::Meet(std::string_view text, const JobOpti
   return meeting;
 }
 
-void Rendezvous::StartWriter() {
+void Rendezvous::StartWriter(const ConnectOptions& options) {
   // Without a token, rank 0 listens on loopback, and so must all.
   if (token.empty()) return;
-  ServerOptions options{
-      .root_is_run = true, .listen = {"[::]"}, .token = token, .writer_of = connection.address()};
-  options.storage = OpenStorage(root).value_or(nullptr);
-  if (options.storage == nullptr) return;
-  server = Server::Start(std::move(options)).value_or(nullptr);
-  // So that the first save has it already.
-  for (int waited = 0; server != nullptr && IsConnectionLost(server->Enlisted()) && waited < 1000;
-       ++waited) {
-    absl::SleepFor(absl::Milliseconds(10));
+  absl::StatusOr<std::unique_ptr<Server>> writer = StartEnlistedWriter(*this);
+  if (writer.ok()) {
+    server = *std::move(writer);
+    return;
   }
-  if (server != nullptr && !server->Enlisted().ok()) server.reset();
+  OncePerTopic(options.on_warning)(
+      "", absl::StrCat("the host of rank ", join.rank(),
+                       " has no writer, so its bytes go over the network to the other hosts: ",
+                       writer.status().message()));
 }
 
 }  // namespace tiepoint

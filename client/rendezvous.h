@@ -21,16 +21,16 @@ struct Rendezvous {
   // Calls options.broadcast exactly once, whatever fails, so that no other rank waits in vain.
   static absl::StatusOr<Rendezvous> Meet(std::string_view target, const JobOptions& options);
 
-  // Sets `server` to a writer for rank 0, unless this host does not see its store.
-  void StartWriter();
+  // Sets `server` to a writer for rank 0, or warns why this host cannot have one.
+  void StartWriter(const ConnectOptions& options);
 
   std::unique_ptr<Server> server;
   Connection connection;
   v1::Join join;
   Session::Peer peer = Session::Peer::kDaemon;
   v1::Retention retention;
+  std::string target;
   // Unless there is a daemon.
-  std::string root;
   std::string token;
 };
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "shard/errors.h"
 #include "shard/status_macros.h"
 #include "store/names.h"
+#include "store/retry_scope.h"
 
 namespace tiepoint {
 
@@ -22,15 +24,17 @@ absl::StatusOr<RunClient> RunClient::Connect(std::string_view target,
   TP_RETURN_IF_ERROR(CheckTimeout(options.timeout));
   TP_ASSIGN_OR_RETURN(Target parsed, Target::ParseRun(target));
   if (!parsed.daemon) {
-    TP_ASSIGN_OR_RETURN(auto backend, MakeStorageBackend(parsed.run));
+    TP_ASSIGN_OR_RETURN(auto backend, MakeStorageBackend(parsed.run, options));
     return RunClient(std::move(backend));
   }
   TP_ASSIGN_OR_RETURN(const Connection connection,
                       Connection::To(*parsed.daemon, kDaemonRole, options.token));
-  return RunClient(MakeServerBackend(connection, options, std::move(parsed.run)));
+  return RunClient(
+      MakeServerBackend(connection, options, std::string(target), std::move(parsed.run)));
 }
 
 absl::StatusOr<std::vector<Info>> RunClient::List() const {
+  const RetryScope retries({.timeout = backend_->timeout()});
   TP_ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> summaries, backend_->List());
   std::vector<Info> infos;
   infos.reserve(summaries.size());
@@ -39,6 +43,7 @@ absl::StatusOr<std::vector<Info>> RunClient::List() const {
 }
 
 absl::StatusOr<std::optional<Info>> RunClient::Latest() const {
+  const RetryScope retries({.timeout = backend_->timeout()});
   const absl::StatusOr<v1::Checkpoint> latest = backend_->Get(kLatest);
   if (latest.ok()) return ToInfo(*latest);
   if (absl::IsNotFound(latest.status()) && KindOf(latest.status()) == ErrorKind::kNone) {
@@ -49,11 +54,11 @@ absl::StatusOr<std::optional<Info>> RunClient::Latest() const {
 
 absl::StatusOr<Checkpoint> RunClient::Open(std::string_view name) const {
   TP_RETURN_IF_ERROR(CheckNameOrLatest(name));
+  const RetryScope retries({.timeout = backend_->timeout()});
   for (std::string tried;;) {
     TP_ASSIGN_OR_RETURN(const v1::Checkpoint summary, backend_->Get(name));
     const std::string& id = summary.manifest().id();
-    auto reader = backend_->Open(
-        summary, std::make_shared<Holds>([backend = backend_, id] { return backend->Hold(id); }));
+    auto reader = backend_->Open(summary, /*holds=*/true, {});
     if (reader.ok()) return Checkpoint(*std::move(reader));
     // It may have been pruned or replaced before the hold was there.
     if (!absl::IsNotFound(reader.status()) || std::exchange(tried, id) == id)
@@ -64,6 +69,7 @@ absl::StatusOr<Checkpoint> RunClient::Open(std::string_view name) const {
 absl::Status RunClient::Verify(std::string_view name, const WaitOptions& wait,
                                const std::function<void(int64_t, int64_t)>& progress) const {
   TP_RETURN_IF_ERROR(CheckNameOrLatest(name));
+  const RetryScope retries(RetryLimitOf(wait, backend_->timeout()));
   Patience patience(wait, absl::InfiniteDuration());
   return backend_->Verify(name, wait, [&](int64_t done, int64_t total) {
     if (progress) progress(done, total);
@@ -73,16 +79,25 @@ absl::Status RunClient::Verify(std::string_view name, const WaitOptions& wait,
 
 absl::Status RunClient::Delete(std::string_view name) const {
   TP_RETURN_IF_ERROR(CheckNameOrLatest(name));
+  const RetryScope retries({.timeout = backend_->timeout()});
   return backend_->Delete(name);
+}
+
+absl::Status RunClient::Prune(std::string_view name) const {
+  TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
+  const RetryScope retries({.timeout = backend_->timeout()});
+  return backend_->Prune(name);
 }
 
 absl::Status RunClient::Pin(std::string_view name) const {
   TP_RETURN_IF_ERROR(CheckNameOrLatest(name));
+  const RetryScope retries({.timeout = backend_->timeout()});
   return backend_->SetPinned(name, true);
 }
 
 absl::Status RunClient::Unpin(std::string_view name) const {
   TP_RETURN_IF_ERROR(CheckNameOrLatest(name));
+  const RetryScope retries({.timeout = backend_->timeout()});
   return backend_->SetPinned(name, false);
 }
 

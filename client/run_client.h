@@ -30,15 +30,15 @@ class RunClient {
 
   explicit RunClient(std::shared_ptr<RunBackend> backend) : backend_(std::move(backend)) {}
 
-  // Oldest first, after any that are damaged.
+  // The run's own commits, oldest first. Before them come those whose manifests cannot be read, and
+  // then copies from other runs.
   absl::StatusOr<std::vector<Info>> List() const;
 
-  // The last one committed, or nothing in a new run. Fails if any manifest is unreadable, because
-  // that one might be the last.
+  // The last one that the run committed, or the newest in a run that holds only copies, or nothing
+  // in a new run. Fails if any manifest is unreadable, because that one might be the last.
   absl::StatusOr<std::optional<Info>> Latest() const;
 
-  // kNotFound if there is no such checkpoint. It is not pruned until the result and its copies have
-  // been destroyed or their first Load has ended, nor during a later Load or Read.
+  // kNotFound if there is no such checkpoint.
   absl::StatusOr<Checkpoint> Open(std::string_view name) const;
 
   // Reads every byte, on the host that holds the store. kDataLoss names the damaged files and
@@ -46,8 +46,11 @@ class RunClient {
   absl::Status Verify(std::string_view name, const WaitOptions& wait = {},
                       const std::function<void(int64_t, int64_t)>& progress = nullptr) const;
 
-  // kFailedPrecondition if it is pinned.
+  // Removes its whole folder, with whatever else is in it. kFailedPrecondition if it is pinned.
   absl::Status Delete(std::string_view name) const;
+  // Removes it as retention would, for a caller with a rule of its own. So it does nothing to one
+  // that is absent, pinned, copied or open, and leaves the files that others have put into it.
+  absl::Status Prune(std::string_view name) const;
 
   // A pinned checkpoint is not pruned, deleted or overwritten.
   absl::Status Pin(std::string_view name) const;

@@ -15,15 +15,18 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
 #include "client/daemon.h"
 #include "client/patience.h"
 #include "client/run_backend.h"
 #include "rpc/client_stream.h"
 #include "rpc/connection.h"
 #include "rpc/status.h"
+#include "shard/errors.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"
 #include "store/open_storage.h"
+#include "store/retry_scope.h"
 #include "tiepoint/v1/admin.grpc.pb.h"
 #include "tiepoint/v1/reader.grpc.pb.h"
 
@@ -104,6 +107,9 @@ class RemoteHold : public Lease {
   // Waits, so that a save which follows can prune.
   ~RemoteHold() override { Exchange({}, absl::Seconds(1)); }
 
+  bool lost() const override { return stream_.End().has_value(); }
+  absl::Status refusal() const { return stream_.End().value_or(absl::OkStatus()); }
+
  private:
   void Exchange(v1::HoldRequest request, absl::Duration limit) {
     stream_.Send(std::move(request));
@@ -120,8 +126,10 @@ class RemoteHold : public Lease {
 
 class ServerBackend : public RunBackend {
  public:
-  ServerBackend(const Connection& connection, const ConnectOptions& options, std::string run)
-      : line_{connection, options.timeout},
+  ServerBackend(const Connection& connection, const ConnectOptions& options, std::string target,
+                std::string run)
+      : RunBackend(std::move(target), options),
+        line_{connection, options.timeout},
         transport_(options.transport),
         admin_(connection.channel()),
         run_(std::move(run)) {}
@@ -143,18 +151,20 @@ class ServerBackend : public RunBackend {
     request.set_page_size(-1);
     TP_ASSIGN_OR_RETURN(const auto response,
                         Ask(line_, admin_, &Admin::DescribeCheckpoint, request));
+    for (const std::string& warning : response.warnings()) warn()(warning, warning);
     return response.checkpoint();
   }
 
-  absl::StatusOr<std::shared_ptr<const CheckpointReader>> Open(
-      const v1::Checkpoint& summary, std::shared_ptr<Holds> holds) override {
+  absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenFiles(
+      const v1::Checkpoint& summary, const CheckpointReader::Setting& setting) override {
     const auto storage =
         transport_ == Transport::kAuto ? OpenStorage(summary.path()).value_or(nullptr) : nullptr;
     if (storage != nullptr) {
       // The id in the manifest tells the server's folder from another at the same path.
+      const absl::Time start = absl::Now();
       auto direct = CheckpointReader::Open(summary, OpenerFor(storage, ""),
-                                           /*nearby=*/storage->bucket() == nullptr, holds);
-      if (direct.ok()) return direct;
+                                           /*nearby=*/storage->bucket() == nullptr, setting);
+      if (direct.ok() || absl::Now() - start >= RetryScope::Current().timeout * 0.9) return direct;
     }
     return CheckpointReader::Open(
         summary,
@@ -166,14 +176,20 @@ class ServerBackend : public RunBackend {
           TP_RETURN_IF_ERROR(file->Open());
           return file;
         },
-        /*nearby=*/false, std::move(holds));
+        /*nearby=*/false, setting);
   }
 
-  std::unique_ptr<Lease> Hold(const std::string& id) override {
+  std::unique_ptr<Lease> Hold(const std::string& id, const std::string& name) override {
     v1::HoldRequest request;
     request.set_run(run_);
     request.set_id(id);
-    return std::make_unique<RemoteHold>(line_, std::move(request));
+    request.set_name(name);
+    auto hold = std::make_unique<RemoteHold>(line_, std::move(request));
+    if (const absl::Status refusal = hold->refusal(); !refusal.ok() && !IsConnectionLost(refusal)) {
+      warn()("hold", absl::StrCat("checkpoint ", Quote(name),
+                                  " may be pruned while it is open: ", refusal.message()));
+    }
+    return hold;
   }
 
   absl::Status Verify(std::string_view name, const WaitOptions& wait,
@@ -227,6 +243,20 @@ class ServerBackend : public RunBackend {
     return Ask(line_, admin_, &Admin::SetPin, request).status();
   }
 
+  absl::Status Prune(std::string_view name) override {
+    const auto response =
+        Ask(line_, admin_, &Admin::PruneCheckpoint, About<v1::PruneCheckpointRequest>(name));
+    if (absl::IsUnimplemented(response.status()) && KindOf(response.status()) == ErrorKind::kNone) {
+      return absl::UnimplementedError(
+          absl::StrCat(line_.connection.peer(),
+                       " lacks the call PruneCheckpoint; upgrade it, or give it a "
+                       "rule such as keep_last"));
+    }
+    TP_RETURN_IF_ERROR(response.status());
+    for (const std::string& warning : response->warnings()) warn()(warning, warning);
+    return absl::OkStatus();
+  }
+
  private:
   template <typename Request>
   Request About(std::string_view name) const {
@@ -245,8 +275,9 @@ class ServerBackend : public RunBackend {
 }  // namespace
 
 std::shared_ptr<RunBackend> MakeServerBackend(const Connection& connection,
-                                              const ConnectOptions& options, std::string run) {
-  return std::make_shared<ServerBackend>(connection, options, std::move(run));
+                                              const ConnectOptions& options, std::string target,
+                                              std::string run) {
+  return std::make_shared<ServerBackend>(connection, options, std::move(target), std::move(run));
 }
 
 absl::StatusOr<std::vector<std::string>> ListDaemonRuns(const Address& daemon,

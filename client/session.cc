@@ -9,6 +9,7 @@
 #include "absl/time/time.h"
 #include "client/exchange.h"
 #include "client/patience.h"
+#include "rpc/capabilities.h"
 #include "rpc/status.h"
 #include "shard/status_macros.h"
 #include "shard/status_proto.h"
@@ -26,8 +27,9 @@ Session::Session(const Connection& connection, v1::Join join, const ConnectOptio
                  Peer peer)
     : options_(options),
       peer_(peer),
+      warn_(OncePerTopic(options.on_warning)),
       writers_{connection, join.rank(), options.transport},
-      attendance_(connection, std::move(join), peer == Peer::kStartingRankZero),
+      attendance_(connection, std::move(join), peer == Peer::kStartingRankZero, warn_),
       keeper_([this] { Keep(); }) {}
 
 Session::~Session() {
@@ -55,6 +57,11 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Join(const Connection& connect
   session->start_writer_ = attendance.joined().start_writer();
   session->SetBusy(false);
   return session;
+}
+
+bool Session::CoordinatorHas(v1::Capability capability) {
+  const absl::MutexLock lock(mutex_);
+  return HasCapability(attendance_.joined(), capability);
 }
 
 void Session::SetBusy(bool busy) {
@@ -91,6 +98,12 @@ absl::StatusOr<v1::Verdict> Session::Call(v1::Arrive arrive, const WaitOptions& 
 
 absl::StatusOr<v1::Verdict> Session::Save(v1::Save save, const Declaration& declaration,
                                           const WaitOptions& wait) {
+  if (save.overwrite() && rank() == 0 && !CoordinatorHas(v1::CAPABILITY_KEEPS_OTHERS_FILES)) {
+    warn_("overwrite",
+          absl::StrCat(writers_.coordinator.peer(),
+                       " lacks the capability KEEPS_OTHERS_FILES, so an overwrite also "
+                       "removes what others have put into the checkpoint; upgrade it"));
+  }
   v1::Arrive arrive;
   *arrive.mutable_save() = std::move(save);
   return Run(std::move(arrive), &declaration, wait);

@@ -38,6 +38,10 @@ class Session {
   // As in v1::Joined.
   bool start_writer() const { return start_writer_; }
 
+  int rank() const { return writers_.rank; }
+  // Of the coordinator that was reached last.
+  bool CoordinatorHas(v1::Capability capability);
+
   // Returns the verdict, or the failure in it.
   absl::StatusOr<v1::Verdict> Call(v1::Arrive arrive, const WaitOptions& wait);
   absl::StatusOr<v1::Verdict> Save(v1::Save save, const Declaration& declaration,
@@ -75,6 +79,7 @@ class Session {
 
   const ConnectOptions options_;
   const Peer peer_;
+  const WarningSink warn_;
   WriterLinks writers_;
   bool start_writer_ = false;
   std::string uploaded_layout_;

@@ -9,6 +9,7 @@
 #include "shard/status_macros.h"
 #include "store/catalogue.h"
 #include "store/commit.h"
+#include "store/names.h"
 #include "store/open_storage.h"
 
 namespace tiepoint {
@@ -16,7 +17,9 @@ namespace {
 
 class StorageBackend : public RunBackend {
  public:
-  explicit StorageBackend(std::shared_ptr<Storage> storage) : run_(std::move(storage), "") {}
+  StorageBackend(const std::shared_ptr<Storage>& storage, const ConnectOptions& options)
+      : RunBackend(storage->Locate(""), options),
+        run_(Catalogue(storage, "").WithWarnings(warn())) {}
 
   absl::StatusOr<std::vector<v1::Checkpoint>> List() override {
     TP_ASSIGN_OR_RETURN(std::vector<Listed> listed, run_.List());
@@ -31,22 +34,24 @@ class StorageBackend : public RunBackend {
     return std::move(found.summary);
   }
 
-  absl::StatusOr<std::shared_ptr<const CheckpointReader>> Open(
-      const v1::Checkpoint& summary, std::shared_ptr<Holds> holds) override {
+  absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenFiles(
+      const v1::Checkpoint& summary, const CheckpointReader::Setting& setting) override {
     // An interrupted overwrite may have left it elsewhere than under its name.
     const std::string_view folder =
         absl::StripPrefix(absl::StripPrefix(summary.path(), run_.storage().Locate("")), "/");
     return CheckpointReader::Open(summary, OpenerFor(run_.shared_storage(), std::string(folder)),
-                                  /*nearby=*/run_.storage().bucket() == nullptr, std::move(holds));
+                                  /*nearby=*/run_.storage().bucket() == nullptr, setting);
   }
 
-  std::unique_ptr<Lease> Hold(const std::string& id) override { return run_.Hold(id); }
+  std::unique_ptr<Lease> Hold(const std::string& id, const std::string& name) override {
+    return run_.Hold(id, name);
+  }
 
   absl::Status Verify(std::string_view name, const WaitOptions& /*wait*/,
                       const ProgressFn& progress) override {
     TP_ASSIGN_OR_RETURN(const v1::Checkpoint summary, Get(name));
-    const auto hold = Hold(summary.manifest().id());
-    TP_ASSIGN_OR_RETURN(const auto reader, Open(summary, nullptr));
+    const auto hold = Hold(summary.manifest().id(), summary.name());
+    TP_ASSIGN_OR_RETURN(const auto reader, OpenFiles(summary, {}));
     return tiepoint::Verify(reader->stored(), progress);
   }
 
@@ -56,15 +61,21 @@ class StorageBackend : public RunBackend {
     return tiepoint::SetPinned(run_, name, pinned);
   }
 
+  absl::Status Prune(std::string_view name) override { return PruneNamed(run_, name); }
+
  private:
   const Catalogue run_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<RunBackend>> MakeStorageBackend(std::string_view root) {
+absl::StatusOr<std::shared_ptr<RunBackend>> MakeStorageBackend(std::string_view root,
+                                                               const ConnectOptions& options) {
   TP_ASSIGN_OR_RETURN(auto storage, OpenStorage(root));
-  return std::make_shared<StorageBackend>(std::move(storage));
+  // Release 1 saved into a checkpoint's folder if it was told to, and what is there must open.
+  if (storage->bucket() == nullptr && !storage->Exists(kPrivateFolder).value_or(true))
+    TP_RETURN_IF_ERROR(Catalogue(storage, "").CheckIsRun());
+  return std::make_shared<StorageBackend>(storage, options);
 }
 
 }  // namespace tiepoint

@@ -35,6 +35,12 @@ absl::StatusOr<Target> Target::Parse(std::string_view text) {
   target.daemon->tls = tls;
   if (slash == std::string_view::npos) return target;
   target.run = rest.substr(slash + 1);
+  if (const size_t last = rest.rfind('/'); last != slash && last == rest.find('/', slash + 1)) {
+    return InContext(absl::StrCat("give ", Quote(text.substr(0, rest.data() - text.data() + last)),
+                                  " as the target, and ", Quote(rest.substr(last + 1)),
+                                  " as the checkpoint's name"),
+                     CheckName("run", target.run));
+  }
   TP_RETURN_IF_ERROR(CheckName("run", target.run));
   return target;
 }

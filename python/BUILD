@@ -19,6 +19,7 @@
             "binding/exports.lds",
             "//client",
             "//shard",
+            "//store",
             "@python_%s//:nanobind" % abi,
         ],
     )

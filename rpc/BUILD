@@ -14,6 +14,7 @@ cc_library(
     ),
     hdrs = glob(["*.h"]),
     deps = [
+        "//proto:coordinator",
         "//shard",
         "//store",
         "@system//:absl",

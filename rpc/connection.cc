@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "rpc/process_setup.h"
 #include "shard/status_macros.h"
 
 namespace tiepoint {
@@ -42,6 +43,7 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> TlsFromEnvironment() {
 
 absl::StatusOr<Connection> Connection::To(const Address& address, std::string_view role,
                                           std::string token) {
+  InitializeGrpc();
   Connection connection;
   TP_ASSIGN_OR_RETURN(connection.token_, ChooseToken(std::move(token)));
   connection.credentials_ = grpc::InsecureChannelCredentials();

@@ -50,6 +50,11 @@ absl::StatusOr<Address> Address::Parse(std::string_view text) {
   return address;
 }
 
+std::string Address::HostOf(std::string_view host) {
+  const bool is_bare = absl::StrContains(host, ':') && !host.starts_with('[');
+  return is_bare ? absl::StrCat("[", host, "]") : std::string(host);
+}
+
 std::string Address::ToString() const { return absl::StrCat(host, ":", port); }
 
 bool Address::IsLoopback() const {

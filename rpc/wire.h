@@ -30,6 +30,9 @@ absl::StatusOr<std::string> ReadCredentials(const std::string& path);
 struct Address {
   static absl::StatusOr<Address> Parse(std::string_view text);
 
+  // Puts the brackets around an IPv6 address that has none.
+  static std::string HostOf(std::string_view host);
+
   std::string ToString() const;
   bool IsLoopback() const;
 

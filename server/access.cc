@@ -4,6 +4,8 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
 #include "rpc/wire.h"
 
 namespace tiepoint {
@@ -33,6 +35,12 @@ absl::Status CheckAccess(const ServerOptions& options, const grpc::ServerContext
   if (!Carries(header->second, options.read_only_token))
     return absl::UnauthenticatedError("the token is wrong");
   return needed == Access::kRead ? absl::OkStatus() : ReadOnlyError();
+}
+
+RetryLimit RetryLimitOf(const grpc::ServerContextBase& context) {
+  // Early enough for the store's own words to reach the caller.
+  return {.timeout = (absl::FromChrono(context.deadline()) - absl::Now()) * 0.9,
+          .given_up = [&context] { return context.IsCancelled(); }};
 }
 
 absl::Status ReadOnlyError() { return absl::PermissionDeniedError("the token is read-only"); }

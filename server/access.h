@@ -6,6 +6,7 @@
 #include "grpcpp/support/status.h"
 #include "rpc/status.h"
 #include "server/options.h"
+#include "store/retry_scope.h"
 
 namespace tiepoint {
 
@@ -18,12 +19,17 @@ absl::Status CheckAccess(const ServerOptions& options, const grpc::ServerContext
 
 absl::Status ReadOnlyError();
 
-// Runs `handle`, which returns an absl::Status, for a caller that has the access.
+RetryLimit RetryLimitOf(const grpc::ServerContextBase& context);
+
+// Runs `handle`, which returns an absl::Status, for a caller that has the access. Requests that a
+// store turns away are repeated until just before the caller's deadline.
 template <typename Handle>
 grpc::Status WithAccess(const ServerOptions& options, const grpc::ServerContextBase* context,
                         Access needed, Handle handle) {
   const absl::Status admitted = CheckAccess(options, *context, needed);
-  return ToGrpc(admitted.ok() ? handle() : admitted);
+  if (!admitted.ok()) return ToGrpc(admitted);
+  const RetryScope retries(RetryLimitOf(*context));
+  return ToGrpc(handle());
 }
 
 }  // namespace tiepoint

@@ -5,6 +5,7 @@
 #include <iterator>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -42,8 +43,8 @@ void FillPage(const Items& items, const Request& request, Response& response, Ke
 
 class AdminService final : public v1::AdminService::Service {
  public:
-  AdminService(const ServerOptions& options, const Coordinator& coordinator)
-      : options_(options), coordinator_(coordinator) {}
+  AdminService(const ServerOptions& options, RunCache& runs, const Coordinator& coordinator)
+      : options_(options), runs_(runs), coordinator_(coordinator) {}
 
   grpc::Status ListRuns(grpc::ServerContext* context, const v1::ListRunsRequest* request,
                         v1::ListRunsResponse* response) override {
@@ -61,12 +62,9 @@ class AdminService final : public v1::AdminService::Service {
                                const v1::ListCheckpointsRequest* request,
                                v1::ListCheckpointsResponse* response) override {
     return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
-      TP_ASSIGN_OR_RETURN(const Catalogue run, OpenRun(options_, request->run()));
+      TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
       TP_ASSIGN_OR_RETURN(const auto checkpoints, run.List());
-      const auto key_of = [](const Listed& listed) {
-        return absl::StrFormat("%020d/%s", listed.summary.manifest().sequence(),
-                               listed.summary.name());
-      };
+      const auto key_of = [](const Listed& listed) { return listed.position; };
       FillPage(checkpoints, *request, *response, key_of, [&](const Listed& listed) {
         return (*response->add_checkpoints() = listed.summary).ByteSizeLong();
       });
@@ -78,7 +76,8 @@ class AdminService final : public v1::AdminService::Service {
                                   const v1::DescribeCheckpointRequest* request,
                                   v1::DescribeCheckpointResponse* response) override {
     return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
-      TP_ASSIGN_OR_RETURN(const Listed found, Find(*request));
+      TP_ASSIGN_OR_RETURN(const Catalogue run, OpenWithWarnings(request->run(), *response));
+      TP_ASSIGN_OR_RETURN(const Listed found, run.GetReadable(request->name()));
       if (request->page_token().empty()) *response->mutable_checkpoint() = found.summary;
       if (request->page_size() < 0) return absl::OkStatus();
       TP_ASSIGN_OR_RETURN(const StoredCheckpoint checkpoint, Open(found));
@@ -108,8 +107,9 @@ class AdminService final : public v1::AdminService::Service {
                                 const v1::VerifyCheckpointRequest* request,
                                 grpc::ServerWriter<v1::VerifyCheckpointResponse>* writer) override {
     return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
-      TP_ASSIGN_OR_RETURN(const Listed found, Find(*request));
-      const auto hold = OpenRun(options_, request->run())->Hold(found.summary.manifest().id());
+      TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
+      TP_ASSIGN_OR_RETURN(const Listed found, run.GetReadable(request->name()));
+      const auto hold = run.Hold(found.summary.manifest().id(), found.summary.name());
       TP_ASSIGN_OR_RETURN(const StoredCheckpoint checkpoint, Open(found));
       return Verify(checkpoint, [&](int64_t done, int64_t total) {
         v1::VerifyCheckpointResponse progress;
@@ -125,15 +125,24 @@ class AdminService final : public v1::AdminService::Service {
                                 const v1::DeleteCheckpointRequest* request,
                                 v1::DeleteCheckpointResponse* /*response*/) override {
     return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
-      TP_ASSIGN_OR_RETURN(const Catalogue run, OpenRun(options_, request->run()));
+      TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
       return Delete(run, request->name());
+    });
+  }
+
+  grpc::Status PruneCheckpoint(grpc::ServerContext* context,
+                               const v1::PruneCheckpointRequest* request,
+                               v1::PruneCheckpointResponse* response) override {
+    return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
+      TP_ASSIGN_OR_RETURN(const Catalogue run, OpenWithWarnings(request->run(), *response));
+      return PruneNamed(run, request->name());
     });
   }
 
   grpc::Status SetPin(grpc::ServerContext* context, const v1::SetPinRequest* request,
                       v1::SetPinResponse* /*response*/) override {
     return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
-      TP_ASSIGN_OR_RETURN(const Catalogue run, OpenRun(options_, request->run()));
+      TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
       return SetPinned(run, request->name(), request->pinned());
     });
   }
@@ -147,10 +156,12 @@ class AdminService final : public v1::AdminService::Service {
   }
 
  private:
-  template <typename Request>
-  absl::StatusOr<Listed> Find(const Request& request) const {
-    TP_ASSIGN_OR_RETURN(const Catalogue run, OpenRun(options_, request.run()));
-    return run.GetReadable(request.name());
+  template <typename Response>
+  absl::StatusOr<Catalogue> OpenWithWarnings(const std::string& name, Response& response) const {
+    TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(name));
+    return run.WithWarnings([&response](std::string_view, const std::string& message) {
+      response.add_warnings(message);
+    });
   }
 
   absl::StatusOr<StoredCheckpoint> Open(const Listed& found) const {
@@ -159,14 +170,15 @@ class AdminService final : public v1::AdminService::Service {
   }
 
   const ServerOptions& options_;
+  RunCache& runs_;
   const Coordinator& coordinator_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeAdminService(const ServerOptions& options,
+std::unique_ptr<grpc::Service> MakeAdminService(const ServerOptions& options, RunCache& runs,
                                                 const Coordinator& coordinator) {
-  return std::make_unique<AdminService>(options, coordinator);
+  return std::make_unique<AdminService>(options, runs, coordinator);
 }
 
 }  // namespace tiepoint

@@ -56,6 +56,7 @@ bool Call::Arrive(int rank, Arrival arrival) {
   Waiter& waiter = entry->second;
   waiter.outbox = arrival.outbox;
   waiter.tag = arrival.tag;
+  waiter.takes_void = arrival.takes_void;
   if (purpose_.empty()) purpose_ = PurposeOf(arrival.request);
   if (verdict_) {
     v1::AttendResponse response;
@@ -156,8 +157,8 @@ bool Call::Tick(absl::Duration elapsed) {
     stalled_ = absl::ZeroDuration();
   }
   if (stalled_ > timeout_) {
-    Decide(FailedVerdict(TimeoutError()));
-    return true;
+    Decide(committed_ ? *committed_ : FailedVerdict(TimeoutError()));
+    return !committed_;
   }
   silent_ += elapsed;
   if (silent_ > std::min(timeout_ / 4, kLongestSilence)) {
@@ -178,9 +179,13 @@ std::vector<int> Call::AwaitedRanks() const {
 
 absl::Status Call::TimeoutError() const {
   const std::string waited = absl::StrCat("waited ", absl::FormatDuration(timeout_), " for ");
+  const absl::Status fault =
+      dispatch_ && storage_fault_.ok() ? dispatch_->storage_fault() : storage_fault_;
+  const std::string cause = fault.ok() ? "" : absl::StrCat(": ", fault.message());
   if (phase_ == v1::SaveProgress::PHASE_COMMITTING) {
     return OutcomeUnknownError(absl::StrCat(waited, "the storage to finish the commit of ",
-                                            purpose_, "; list the run to see whether it did"));
+                                            purpose_, "; list the run to see whether it did",
+                                            cause));
   }
   const std::vector<int> ranks = AwaitedRanks();
   if (ranks.empty()) {
@@ -189,7 +194,8 @@ absl::Status Call::TimeoutError() const {
       awaited = "other saves to free memory (see --memory)";
     if (phase_ == v1::SaveProgress::PHASE_WAITING_FOR_WRITERS)
       awaited = "a writer to join (see --writer-of)";
-    return absl::DeadlineExceededError(absl::StrCat(waited, awaited, " in order to ", purpose_));
+    return absl::DeadlineExceededError(
+        absl::StrCat(waited, awaited, " in order to ", purpose_, cause));
   }
   const bool declaring = phase_ == v1::SaveProgress::PHASE_DECLARING;
   return absl::DeadlineExceededError(absl::StrCat(waited, declaring ? "" : "data from ",
@@ -254,6 +260,35 @@ void Call::Assign(int rank, v1::Assignment assignment) {
   Waiter& waiter = waiters_[rank];
   *waiter.assignment.emplace().mutable_assignment() = std::move(assignment);
   SendTo(*waiter.outbox, waiter.tag, *waiter.assignment);
+}
+
+void Call::VoidAttempt() {
+  const absl::MutexLock lock(mutex_);
+  if (verdict_) return;
+  // It is the storage that is waited for now, and no rank.
+  phase_ = v1::SaveProgress::PHASE_PLANNING;
+  stalled_ = absl::ZeroDuration();
+  for (auto& [rank, waiter] : waiters_) {
+    if (!waiter.takes_void) continue;
+    waiter.assignment.emplace().set_void_attempt(attempt_);
+    SendTo(*waiter.outbox, waiter.tag, *waiter.assignment);
+  }
+}
+
+void Call::NoteStorageTry(const absl::Status& status) {
+  const absl::MutexLock lock(mutex_);
+  storage_fault_ = status;
+  if (status.ok()) stalled_ = absl::ZeroDuration();
+}
+
+void Call::NoteCommitted(const v1::Checkpoint& checkpoint) {
+  const absl::MutexLock lock(mutex_);
+  *committed_.emplace().mutable_checkpoint() = checkpoint;
+}
+
+absl::Duration Call::timeout() const {
+  const absl::MutexLock lock(mutex_);
+  return timeout_;
 }
 
 absl::StatusOr<std::vector<std::vector<uint64_t>>> Call::AwaitReports() {

@@ -33,6 +33,7 @@ struct Arrival {
   std::shared_ptr<const std::string> layout;
   std::string values;
   std::string host;
+  bool takes_void = false;  // it knows AttendResponse.void_attempt
 };
 
 // What a rank is doing, as in "save 'step-1'". Empty for a failure, which fits any call.
@@ -88,7 +89,14 @@ class Call {
   // as progress.
   void Watch(std::string attempt, std::shared_ptr<Dispatch> dispatch, int64_t total_bytes);
   void Assign(int rank, v1::Assignment assignment);
+  // Tells the ranks to stop waiting for the writers of the attempt.
+  void VoidAttempt();
   absl::StatusOr<std::vector<std::vector<uint64_t>>> AwaitReports();
+  // Takes how a request to the store has ended: progress, or the cause of a timeout to come.
+  void NoteStorageTry(const absl::Status& status);
+  // From now on the deadline too gives a success.
+  void NoteCommitted(const v1::Checkpoint& checkpoint);
+  absl::Duration timeout() const;
   // Returns the status of the verdict that stands.
   absl::Status Finish(v1::Verdict verdict);
   absl::Time start() const { return start_; }
@@ -97,6 +105,8 @@ class Call {
   struct Waiter {
     std::shared_ptr<SessionOutbox> outbox;
     uint64_t tag = 0;
+    bool takes_void = false;
+    // The last that it was told of an attempt.
     std::optional<v1::AttendResponse> assignment;
   };
 
@@ -125,6 +135,8 @@ class Call {
   absl::Duration timeout_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
   absl::Duration stalled_ ABSL_GUARDED_BY(mutex_);
   absl::Duration silent_ ABSL_GUARDED_BY(mutex_);
+  absl::Status storage_fault_ ABSL_GUARDED_BY(mutex_);
+  std::optional<v1::Verdict> committed_ ABSL_GUARDED_BY(mutex_);
   std::optional<v1::Verdict> verdict_ ABSL_GUARDED_BY(mutex_);
 };
 

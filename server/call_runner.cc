@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,11 +13,11 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "server/agreement.h"
 #include "server/dispatch.h"
+#include "server/read_back.h"
 #include "shard/state.h"
 #include "shard/status_macros.h"
 #include "shard/status_proto.h"
@@ -26,6 +27,7 @@
 #include "store/manifest.h"
 #include "store/names.h"
 #include "store/retention.h"
+#include "store/retry_scope.h"
 
 namespace tiepoint {
 namespace {
@@ -42,6 +44,10 @@ void CallRunner::Run(Call& call) {
   const std::vector<Arrival> arrivals = call.TakeArrivals();
   if (arrivals.empty()) return;
   const v1::Arrive& request = arrivals.front().request;
+  // The call's own deadline ends the repeating.
+  const RetryScope retries({.timeout = absl::InfiniteDuration(),
+                            .given_up = [&] { return call.decided(); },
+                            .on_try = std::bind_front(&Call::NoteStorageTry, &call)});
   if (!request.has_agree() || request.agree().ends_load()) loading_.reset();
   const absl::Time start = absl::Now();
   record_ = {run_.Path(""), request.save().name(), static_cast<int>(arrivals.size())};
@@ -59,9 +65,6 @@ void CallRunner::Run(Call& call) {
   record_.status = status.ok() ? status : told;
   record_.total = absl::Now() - start;
   if (options_.on_save) options_.on_save(record_);
-  if (const absl::Status emptied = EmptyTrash(run_); !emptied.ok() && status.ok()) {
-    LOG(WARNING) << "could not empty the trash: " << emptied.message();
-  }
 }
 
 absl::Status CallRunner::Decide(Call& call, const std::vector<Arrival>& arrivals,
@@ -85,7 +88,7 @@ absl::StatusOr<v1::Checkpoint> CallRunner::Open(const std::string& name) {
   for (;;) {
     TP_ASSIGN_OR_RETURN(Listed found, run_.GetReadable(name));
     const std::string& id = found.summary.manifest().id();
-    loading_ = run_.Hold(id);
+    loading_ = run_.Hold(id, found.summary.name());
     // Another job may have pruned or replaced it before the lease was there.
     TP_ASSIGN_OR_RETURN(const std::optional<Listed> still, run_.Find(found.summary.name()));
     if (still && still->summary.manifest().id() == id) return std::move(found.summary);
@@ -107,6 +110,8 @@ absl::StatusOr<v1::Checkpoint> CallRunner::Save(Call& call, const std::vector<Ar
   TP_ASSIGN_OR_RETURN(v1::Value values, MergeRankValues(arrivals));
 
   const auto& [merge, files] = *plan_;
+  // The room of what was pruned last may be needed.
+  cleaner_.AwaitIdle(CleanerWait(call));
   TP_ASSIGN_OR_RETURN(Streamed streamed, Stream(call, arrivals, save));
   TP_ASSIGN_OR_RETURN(const auto digests, call.AwaitReports());
   TP_ASSIGN_OR_RETURN(const auto checksums, TensorChecksums(merge, files, streamed.written));
@@ -119,13 +124,15 @@ absl::StatusOr<v1::Checkpoint> CallRunner::Save(Call& call, const std::vector<Ar
   contents.manifest.set_world_size(record_.world_size);
   TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_COMMITTING));
   TP_ASSIGN_OR_RETURN(v1::Checkpoint committed, streamed.attempt->Commit(std::move(contents)));
-  streamed.attempt.reset();
-
-  // The old ones leave the listing before the ranks hear, and their files go afterwards.
-  const absl::Status pruned =
-      Prune(run_, HasRule(save.retention()) ? save.retention() : options_.retention);
-  LOG_IF(WARNING, !pruned.ok()) << "could not prune: " << pruned.message();
+  call.NoteCommitted(committed);
+  cleaner_.Add({std::move(streamed.attempt), save.name(),
+                HasRule(save.retention()) ? save.retention() : options_.retention, call.timeout()});
+  cleaner_.AwaitPruned(CleanerWait(call));
   return committed;
+}
+
+absl::Duration CallRunner::CleanerWait(const Call& call) const {
+  return std::min(options_.prune_wait, call.timeout() / 4);
 }
 
 absl::Status CallRunner::CheckSize() const {
@@ -184,6 +191,7 @@ absl::StatusOr<Roster::Writers> CallRunner::ChooseWriters(Call& call,
     TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_WAITING_FOR_WRITERS));
     absl::SleepFor(absl::Milliseconds(20));
   }
+  if (one_writer_only_) writers.resize(1);
   std::vector<std::string> hosts;
   for (const auto& writer : writers) hosts.push_back(writer->host);
   if (spread_ == nullptr || hosts != spread_hosts_) {
@@ -211,11 +219,30 @@ absl::StatusOr<CallRunner::Streamed> CallRunner::Stream(Call& call,
     const auto dispatch = std::make_shared<Dispatch>(options_, roster_, writers, *spread_);
     call.Watch(attempt->id(), dispatch, plan_->files.bytes);
     absl::StatusOr<std::vector<WrittenFile>> written = dispatch->Run(
-        *attempt, id_, [&] { Assign(call, attempt->id(), writers, record_.world_size); });
-    if (written.ok()) return Streamed{std::move(attempt), *std::move(written)};
-    if (!dispatch->lost_a_writer() || tries == kMostAttempts) return written.status();
-    LOG(WARNING) << written.status().message() << "; saving " << Quote(save.name()) << " again";
+        *attempt, id_, [&] { Assign(call, attempt->id(), writers, record_.world_size); },
+        [&] { call.VoidAttempt(); });
+    if (!written.ok()) {
+      if (!dispatch->lost_a_writer() || tries == kMostAttempts) return written.status();
+      const std::string_view loss = written.status().message();
+      run_.Warn(loss, absl::StrCat(loss, "; saving ", Quote(save.name()), " again without it"));
+      continue;
+    }
+    Streamed streamed{std::move(attempt), *std::move(written)};
+    const absl::Status kept = ReadBack(writers, streamed);
+    if (kept.ok()) return streamed;
+    if (!absl::IsDataLoss(kept) || writers.size() == 1) return kept;
+    one_writer_only_ = true;
+    run_.Warn("one writer", absl::StrCat(kept.message(), "; saving ", Quote(save.name()),
+                                         " again, and from now on, with one writer"));
   }
+}
+
+absl::Status CallRunner::ReadBack(const Roster::Writers& writers, const Streamed& streamed) const {
+  const bool only_own = writers.size() == 1 && writers.front()->address.empty();
+  // An object store has checked each part.
+  if (only_own || run_.storage().bucket() != nullptr) return absl::OkStatus();
+  return ReadBackShares(run_.storage(), *spread_, streamed.attempt->files(), streamed.written,
+                        options_.block_size);
 }
 
 void CallRunner::Assign(Call& call, const std::string& attempt, const Roster::Writers& writers,

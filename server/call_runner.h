@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "server/call.h"
+#include "server/cleaner.h"
 #include "server/options.h"
 #include "server/roster.h"
 #include "server/spread.h"
@@ -22,17 +23,17 @@
 namespace tiepoint {
 
 // Carries out a job's calls, once all ranks have arrived at each. A save goes: plan, stream,
-// compare the copies, commit, prune. Use it from one thread.
+// compare the copies, commit, clean up. Use it from one thread.
 class CallRunner {
  public:
   // `saves` counts those of all jobs.
   CallRunner(const ServerOptions& options, Roster& roster, std::atomic<int>& saves, Catalogue run)
-      : options_(options), roster_(roster), saves_(saves), run_(std::move(run)) {}
+      : options_(options), roster_(roster), saves_(saves), run_(std::move(run)), cleaner_(run_) {}
   CallRunner(const CallRunner&) = delete;
   CallRunner& operator=(const CallRunner&) = delete;
   ~CallRunner() { roster_.Forget(id_); }
 
-  // Gives the call its verdict, unless it has failed meanwhile, and then tidies up.
+  // Gives the call its verdict, unless it has failed meanwhile.
   void Run(Call& call);
 
  private:
@@ -51,6 +52,8 @@ class CallRunner {
   absl::StatusOr<Roster::Writers> ChooseWriters(Call& call, const std::vector<Arrival>& arrivals);
   absl::StatusOr<Streamed> Stream(Call& call, const std::vector<Arrival>& arrivals,
                                   const v1::Save& save);
+  absl::Status ReadBack(const Roster::Writers& writers, const Streamed& streamed) const;
+  absl::Duration CleanerWait(const Call& call) const;
   void Assign(Call& call, const std::string& attempt, const Roster::Writers& writers,
               int world_size) const;
 
@@ -58,6 +61,7 @@ class CallRunner {
   Roster& roster_;
   std::atomic<int>& saves_;
   const Catalogue run_;
+  Cleaner cleaner_;
   const std::string id_ = RandomId();
 
   // The last plan and spread, and what they were made from.
@@ -66,6 +70,8 @@ class CallRunner {
   int64_t planned_file_size_ = 0;
   std::unique_ptr<const Spread> spread_;
   std::vector<std::string> spread_hosts_;
+  // The file system has lost bytes of several writers.
+  bool one_writer_only_ = false;
 
   std::unique_ptr<Lease> loading_;  // on the checkpoint that the job opened last
   SaveRecord record_;               // of the save under way

@@ -1,6 +1,7 @@
 #include "server/coordinator.h"
 
 #include <algorithm>
+#include <functional>
 #include <iterator>
 #include <memory>
 #include <optional>
@@ -11,11 +12,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "rpc/capabilities.h"
+#include "rpc/process_setup.h"
 #include "server/access.h"
 #include "shard/limits.h"
 #include "shard/status_macros.h"
 #include "shard/status_proto.h"
-#include "store/names.h"
 
 namespace tiepoint {
 namespace {
@@ -27,14 +29,8 @@ absl::Status Stopping() { return absl::UnavailableError("the coordinator is shut
 
 }  // namespace
 
-absl::StatusOr<Catalogue> OpenRun(const ServerOptions& options, const std::string& run) {
-  if (options.root_is_run) return Catalogue(options.storage, "");
-  TP_RETURN_IF_ERROR(CheckName("run", run));
-  return Catalogue(options.storage, run);
-}
-
-Coordinator::Coordinator(const ServerOptions& options, Roster& roster)
-    : options_(options), roster_(roster), clock_([this] { KeepTime(); }) {}
+Coordinator::Coordinator(const ServerOptions& options, RunCache& runs, Roster& roster)
+    : options_(options), runs_(runs), roster_(roster), clock_([this] { KeepTime(); }) {}
 
 void Coordinator::Drain() {
   const absl::MutexLock lock(mutex_);
@@ -73,7 +69,7 @@ absl::StatusOr<std::shared_ptr<Job>> Coordinator::Join(
     return absl::InvalidArgumentError(
         absl::StrCat("there is no rank ", join.rank(), " in a world of ", join.world_size()));
   }
-  TP_ASSIGN_OR_RETURN(Catalogue run, OpenRun(options_, join.run()));
+  TP_ASSIGN_OR_RETURN(Catalogue run, runs_.Open(join.run()));
 
   constexpr size_t kLongestId = 1024;
   if (std::max({join.job_id().size(), join.host().size(), join.resume().job().size()}) >
@@ -99,8 +95,12 @@ absl::StatusOr<std::shared_ptr<Job>> Coordinator::Join(
     return absl::ResourceExhaustedError(
         absl::StrCat("the limit of ", options_.max_jobs, " jobs has been reached"));
   }
+  TP_RETURN_IF_ERROR(AllowConnectionsFrom(join.world_size()));
+  auto warnings = std::make_shared<JobWarnings>(/*always_log=*/!options_.root_is_run);
+  run = run.WithWarnings(OncePerTopic(std::bind_front(&JobWarnings::Show, warnings)));
   auto job = std::make_shared<Job>(
-      options_, join, std::make_unique<CallRunner>(options_, roster_, saves_, std::move(run)));
+      options_, join, std::make_unique<CallRunner>(options_, roster_, saves_, std::move(run)),
+      std::move(warnings));
   jobs_.emplace(key, job);
   TP_RETURN_IF_ERROR(
       job->Admit(join, outbox).value_or(absl::InternalError("a new job took no rank")));
@@ -131,6 +131,14 @@ absl::Status Coordinator::Stream::Receive(v1::AttendRequest request) {
   if (job_ != nullptr) return job_->Receive(rank_, outbox_.get(), std::move(request));
   if (!request.has_join()) return absl::InvalidArgumentError("the first message must be a Join");
   rank_ = request.join().rank();
+  if (const absl::Status& unfit = coordinator_.options_.unfit;
+      !unfit.ok() && may_save_ && rank_ == 0 && !request.join().has_resume() &&
+      HasCapability(request.join(), v1::CAPABILITY_WARNINGS)) {
+    v1::AttendResponse response;
+    response.set_warning(
+        absl::StrCat("the daemon found at its start that saves would fail: ", unfit.message()));
+    outbox_->Send(std::move(response));
+  }
   TP_ASSIGN_OR_RETURN(job_, coordinator_.Join(request.join(), may_save_, outbox_));
   return absl::OkStatus();
 }

@@ -18,18 +18,15 @@
 #include "server/job.h"
 #include "server/options.h"
 #include "server/roster.h"
-#include "store/catalogue.h"
+#include "server/run_cache.h"
 
 namespace tiepoint {
-
-// The catalogue of a run that a client has named. kInvalidArgument for an unfit name.
-absl::StatusOr<Catalogue> OpenRun(const ServerOptions& options, const std::string& run);
 
 // The control plane: it sorts ranks into jobs and keeps their clocks. It has one thread for that
 // and one for each job, and none for a rank. Threads may share it.
 class Coordinator {
  public:
-  Coordinator(const ServerOptions& options, Roster& roster);
+  Coordinator(const ServerOptions& options, RunCache& runs, Roster& roster);
   ~Coordinator() { Stop(); }
 
   // Takes no new job or call. The ranks keep trying, and so reach this coordinator's successor.
@@ -63,6 +60,7 @@ class Coordinator {
   void KeepTime();
 
   const ServerOptions& options_;
+  RunCache& runs_;
   Roster& roster_;
   std::atomic<int> saves_ = 0;
   mutable absl::Mutex mutex_;

@@ -40,11 +40,13 @@ Dispatch::Dispatch(const ServerOptions& options, Roster& roster, const Roster::W
 
 absl::StatusOr<std::vector<WrittenFile>> Dispatch::Run(const Attempt& attempt,
                                                        const std::string& job,
-                                                       const std::function<void()>& on_ready) {
+                                                       const std::function<void()>& on_ready,
+                                                       const std::function<void()>& on_loss) {
   attempt_ = attempt.id();
   roster_.Subscribe(attempt_, writers_, std::bind_front(&Dispatch::Post, this));
   for (int writer = 0; writer < std::ssize(writers_); ++writer) SendShare(writer, attempt, job);
   const absl::Status status = Gather(on_ready);
+  if (lost_a_writer_) on_loss();
   if (!status.ok()) WindDown();
   roster_.Unsubscribe(attempt_);
   TP_RETURN_IF_ERROR(status);
@@ -63,6 +65,11 @@ std::vector<int> Dispatch::AwaitedRanks() const {
   return {ranks.begin(), ranks.end()};
 }
 
+absl::Status Dispatch::storage_fault() const {
+  const absl::MutexLock lock(mutex_);
+  return storage_fault_;
+}
+
 void Dispatch::Post(const Enlisted* from, v1::EnlistRequest* note) {
   const auto found =
       std::ranges::find(writers_, from, [](const auto& writer) { return writer.get(); });
@@ -73,7 +80,10 @@ void Dispatch::Post(const Enlisted* from, v1::EnlistRequest* note) {
     news_.push_back({writer});
   } else if (note->has_awaiting()) {
     awaited_[writer].assign(note->awaiting().ranks().begin(), note->awaiting().ranks().end());
+  } else if (note->has_retrying()) {
+    storage_fault_ = FromProto(note->retrying());
   } else {
+    if (note->has_written()) storage_fault_ = absl::OkStatus();
     if (note->has_done()) awaited_[writer].clear();
     news_.push_back({writer, std::move(*note)});
   }

@@ -31,11 +31,12 @@ class Dispatch {
   Dispatch(const ServerOptions& options, Roster& roster, const Roster::Writers& writers,
            const Spread& spread);
 
-  // Calls `on_ready` when ranks may attach. Returns once every writer has synced and closed the
-  // files, or after a failure, once they have let go of them or been given up. The result matches
-  // the plan's files. Call it once.
+  // Calls `on_ready` when ranks may attach, and `on_loss` as soon as a writer is lost. Returns once
+  // every writer has synced and closed the files, or after a failure, once they have let go of them
+  // or been given up. The result matches the plan's files. Call it once.
   absl::StatusOr<std::vector<WrittenFile>> Run(const Attempt& attempt, const std::string& job,
-                                               const std::function<void()>& on_ready);
+                                               const std::function<void()>& on_ready,
+                                               const std::function<void()>& on_loss);
 
   // Makes Run fail with `cause`, unless it has failed already.
   void Cancel(const absl::Status& cause);
@@ -44,6 +45,8 @@ class Dispatch {
   bool lost_a_writer() const { return lost_a_writer_; }
   int64_t bytes_written() const { return bytes_written_; }
   std::vector<int> AwaitedRanks() const;
+  // Why the store is holding a writer up, if it is.
+  absl::Status storage_fault() const;
 
  private:
   struct News {
@@ -83,6 +86,7 @@ class Dispatch {
   mutable absl::Mutex mutex_;
   std::deque<News> news_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::vector<int>> awaited_ ABSL_GUARDED_BY(mutex_);  // by writer
+  absl::Status storage_fault_ ABSL_GUARDED_BY(mutex_);
   absl::Status cancelled_ ABSL_GUARDED_BY(mutex_);
 };
 

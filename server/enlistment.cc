@@ -14,6 +14,7 @@
 #include "shard/status_macros.h"
 #include "shard/text.h"
 #include "store/posix.h"
+#include "store/shared_file_probe.h"
 #include "tiepoint/v1/roster.grpc.pb.h"
 
 namespace tiepoint {
@@ -49,7 +50,8 @@ void Enlistment::Become(const absl::Status& state) {
 
 absl::Status Enlistment::Prove(const v1::EnlistResponse::Challenge& challenge) const {
   TP_ASSIGN_OR_RETURN(const bool seen, options_.storage->Exists(challenge.path()));
-  if (seen) return absl::OkStatus();
+  if (seen && challenge.shared_path().empty()) return absl::OkStatus();
+  if (seen) return SharedFileProbe::WriteSecondHalf(*options_.storage, challenge.shared_path());
   return absl::FailedPreconditionError(absl::StrCat(
       Quote(options_.storage->Locate("")), " is not the store of ", coordinator_.peer(),
       ", which has ", Quote(challenge.root()), "; a writer must see the same files"));
@@ -89,7 +91,7 @@ absl::Status Enlistment::Serve() {
       doorbell.Wait(absl::Milliseconds(50));
     } else if (order->has_challenge()) {
       TP_RETURN_IF_ERROR(Prove(order->challenge()));
-      request.mutable_proof();
+      request.mutable_proof()->set_wrote(!order->challenge().shared_path().empty());
       notify(request);
     } else if (order->has_enlisted()) {
       Become(absl::OkStatus());

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "rpc/capabilities.h"
 #include "shard/errors.h"
 #include "shard/status_macros.h"
 #include "shard/status_proto.h"
@@ -28,10 +29,12 @@ absl::Status FailureOf(int rank, int world_size, const v1::Status& sent) {
 
 }  // namespace
 
-Job::Job(const ServerOptions& options, const v1::Join& first, std::unique_ptr<CallRunner> runner)
+Job::Job(const ServerOptions& options, const v1::Join& first, std::unique_ptr<CallRunner> runner,
+         std::shared_ptr<JobWarnings> warnings)
     : options_(options),
       run_(first.run()),
       world_size_(first.world_size()),
+      warnings_(std::move(warnings)),
       members_(options, first),
       thread_(&Job::RunCalls, this, std::move(runner)) {}
 
@@ -41,8 +44,14 @@ std::optional<absl::Status> Job::Admit(const v1::Join& join,
                                        const std::shared_ptr<SessionOutbox>& outbox) {
   const absl::MutexLock lock(mutex_);
   const std::optional<absl::Status> admitted = members_.Admit(join, outbox);
-  if (admitted && !admitted->ok()) FailAll(*admitted);
-  if (admitted && admitted->ok() && join.has_resume()) Resume(join.resume(), join.rank());
+  if (!admitted) return admitted;
+  if (!admitted->ok()) {
+    FailAll(*admitted);
+    return admitted;
+  }
+  if (join.rank() == 0 && HasCapability(join, v1::CAPABILITY_WARNINGS))
+    warnings_->SetListener(outbox);
+  if (join.has_resume()) Resume(join.resume(), join.rank());
   return admitted;
 }
 
@@ -79,6 +88,7 @@ absl::Status Job::Receive(int rank, const SessionOutbox* stream, v1::AttendReque
       if (member->call != nullptr) member->call->Fail(FailureOf(rank, world_size_, {}));
       first_to_leave_ = first_to_leave_.value_or(rank);
       for (const auto& [number, call] : calls_) call->FailWithout(rank);
+      if (rank == 0) warnings_->SetListener(nullptr);
       members_.Leave(rank);
       return absl::OkStatus();
     default:
@@ -108,6 +118,7 @@ absl::Status Job::Arrive(int rank, v1::AttendRequest request) {
     arrival.layout = member.layout;
     arrival.values = std::move(*upload.mutable_values());
     arrival.host = member.host;
+    arrival.takes_void = member.takes_void;
   } else if (arrival.request.purpose_case() == v1::Arrive::PURPOSE_NOT_SET) {
     return absl::UnimplementedError("this coordinator does not know that kind of call");
   }
@@ -158,7 +169,9 @@ absl::Status Job::GaveUp() const {
 
 void Job::Disconnect(int rank, const SessionOutbox* stream) {
   const absl::MutexLock lock(mutex_);
-  if (members_.Find(rank, stream) != nullptr) members_.Disconnect(rank);
+  if (members_.Find(rank, stream) == nullptr) return;
+  if (rank == 0) warnings_->SetListener(nullptr);
+  members_.Disconnect(rank);
 }
 
 void Job::FailAll(const absl::Status& cause) {
@@ -211,18 +224,23 @@ std::vector<v1::SaveProgress> Job::Saves() const {
   return saves;
 }
 
+std::shared_ptr<Call> Job::NextReady() {
+  const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return !ready_.empty() || !stopped_.ok() || members_.deserted();
+  };
+  const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
+  if (ready_.empty()) return nullptr;
+  std::shared_ptr<Call> call = std::move(ready_.front());
+  ready_.pop_front();
+  return call;
+}
+
+// The runner waits for the storage, also when it is destroyed. The clock of all jobs needs the
+// mutex, so that is never held meanwhile.
 void Job::RunCalls(std::unique_ptr<CallRunner> runner) {
-  const auto has_news = [&] { return !ready_.empty() || !stopped_.ok() || members_.deserted(); };
-  const absl::MutexLock lock(mutex_);
-  for (mutex_.Await(absl::Condition(&has_news)); !ready_.empty();
-       mutex_.Await(absl::Condition(&has_news))) {
-    const std::shared_ptr<Call> call = std::move(ready_.front());
-    ready_.pop_front();
-    mutex_.unlock();
-    runner->Run(*call);
-    mutex_.lock();
-  }
+  while (const std::shared_ptr<Call> call = NextReady()) runner->Run(*call);
   runner.reset();
+  const absl::MutexLock lock(mutex_);
   ended_ = true;
 }
 

@@ -16,6 +16,7 @@
 #include "absl/time/time.h"
 #include "server/call.h"
 #include "server/call_runner.h"
+#include "server/job_warnings.h"
 #include "server/members.h"
 #include "server/options.h"
 #include "tiepoint/v1/admin.pb.h"
@@ -27,7 +28,8 @@ namespace tiepoint {
 // carries them out in order. Threads may share it.
 class Job {
  public:
-  Job(const ServerOptions& options, const v1::Join& first, std::unique_ptr<CallRunner> runner);
+  Job(const ServerOptions& options, const v1::Join& first, std::unique_ptr<CallRunner> runner,
+      std::shared_ptr<JobWarnings> warnings);
   // The job must have ended.
   ~Job();
 
@@ -64,11 +66,14 @@ class Job {
   void Pass(int rank, uint64_t number) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status GaveUp() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void FailAll(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Waits for a call that is complete. Null once there will be none.
+  std::shared_ptr<Call> NextReady();
   void RunCalls(std::unique_ptr<CallRunner> runner);
 
   const ServerOptions& options_;
   const std::string run_;
   const int world_size_;
+  const std::shared_ptr<JobWarnings> warnings_;
 
   mutable absl::Mutex mutex_;
   Members members_ ABSL_GUARDED_BY(mutex_);

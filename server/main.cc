@@ -24,6 +24,7 @@
 #include "absl/strings/strip.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
+#include "rpc/process_setup.h"
 #include "rpc/status.h"
 #include "rpc/wire.h"
 #include "server/monitor.h"
@@ -31,6 +32,7 @@
 #include "server/server.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"
+#include "store/commit.h"
 #include "store/open_storage.h"
 
 namespace tiepoint {
@@ -141,8 +143,9 @@ absl::Status SetAccess(const Flags& flags, ServerOptions& options) {
 }
 
 absl::StatusOr<ServerOptions> OptionsOf(const Flags& flags) {
-  ServerOptions options{
-      .advertised_host = flags.advertise, .writes = !flags.coordinate_only, .memory = flags.memory};
+  ServerOptions options{.advertised_host = Address::HostOf(flags.advertise),
+                        .writes = !flags.coordinate_only,
+                        .memory = flags.memory};
   TP_ASSIGN_OR_RETURN(options.listen, Address::Parse(flags.listen));
   TP_RETURN_IF_ERROR(SetAccess(flags, options));
   options.retention.set_keep_last(flags.keep_last);
@@ -164,6 +167,8 @@ absl::StatusOr<ServerOptions> OptionsOf(const Flags& flags) {
   if (!options.writer_of) TP_RETURN_IF_ERROR(options.storage->MakeDirectories(""));
   // So that wrong credentials or a missing bucket show now, and not at the first save.
   TP_RETURN_IF_ERROR(options.storage->List("").status());
+  if (!options.writer_of) options.unfit = CheckFit(Catalogue(options.storage, ""));
+  LOG_IF(WARNING, !options.unfit.ok()) << "saves will fail: " << options.unfit.message();
   return options;
 }
 
@@ -200,6 +205,7 @@ absl::Status Serve(const Flags& flags) {
   TP_ASSIGN_OR_RETURN(ServerOptions options, OptionsOf(flags));
   const auto monitor = std::make_shared<Monitor>();
   options.on_save = [monitor](const SaveRecord& record) { monitor->Record(record); };
+  InitializeGrpc();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   TP_ASSIGN_OR_RETURN(const auto server, Server::Start(options));

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "rpc/capabilities.h"
 #include "shard/limits.h"
 #include "store/names.h"
 #include "store/posix.h"
@@ -46,6 +47,7 @@ std::optional<absl::Status> Members::Admit(const v1::Join& join,
     old->Close(absl::UnavailableError("the rank has joined again"));
   }
   member.host = join.host();
+  member.takes_void = HasCapability(join, v1::CAPABILITY_VOID_ATTEMPTS);
   TakeUpload(member, /*has_layout=*/false);
   away_.erase(join.rank());
   dead_.erase(join.rank());
@@ -54,6 +56,7 @@ std::optional<absl::Status> Members::Admit(const v1::Join& join,
   response.mutable_joined()->set_job(key_);
   response.mutable_joined()->set_incarnation(incarnation_);
   response.mutable_joined()->set_start_writer(WantsWriter(join));
+  AddOwnCapabilities(*response.mutable_joined());
   outbox->Send(std::move(response));
   return absl::OkStatus();
 }

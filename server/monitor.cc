@@ -93,9 +93,11 @@ void Monitor::NoteCommit(const std::string& run, absl::Time time) {
 
 void Monitor::Survey(const std::shared_ptr<Storage>& root) {
   for (const std::string& run : ListRuns(root).value_or(std::vector<std::string>())) {
-    const std::vector<Listed> listed = Catalogue(root, run).List().value_or(std::vector<Listed>());
-    if (listed.empty() || listed.back().summary.has_damage()) continue;
-    NoteCommit(run, absl::FromUnixSeconds(listed.back().summary.manifest().time().seconds()));
+    const absl::StatusOr<Catalogue::Scanned> scanned = Catalogue(root, run).Scan();
+    if (!scanned.ok() || scanned->checkpoints.empty()) continue;
+    const v1::Checkpoint& last = scanned->checkpoints.back()->summary;
+    if (last.has_manifest())
+      NoteCommit(run, absl::FromUnixSeconds(last.manifest().time().seconds()));
   }
 }
 

@@ -58,6 +58,8 @@ struct ServerOptions {
   int64_t memory = 256 << 20;
   // For saves that give no rule.
   v1::Retention retention;
+  // What the storage was found to lack at the start. Each job that may save is warned of it.
+  absl::Status unfit;
   // Called for each save, from any thread. It must not block.
   std::function<void(const SaveRecord&)> on_save;
 
@@ -73,6 +75,9 @@ struct ServerOptions {
   int max_saves = 256;
   // How long a rank whose stream has broken has to come back, before it is taken for dead.
   absl::Duration rank_grace = absl::Seconds(2);
+  // How long a verdict waits for pruning, so that the run usually lists as pruned once a save has
+  // returned. A quarter of the call's timeout, if that is less.
+  absl::Duration prune_wait = absl::Seconds(2);
   // How long a writer may be silent.
   absl::Duration writer_grace = absl::Seconds(10);
 };

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -9,13 +8,14 @@
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "rpc/server_stream.h"
 #include "rpc/wire.h"
 #include "server/access.h"
+#include "server/reader_leases.h"
 #include "server/services.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"
@@ -83,9 +83,11 @@ class ReadBuffers : public std::enable_shared_from_this<ReadBuffers> {
   int64_t changes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
-class ReaderService final : public v1::ReaderService::Service {
+class ReaderService final
+    : public v1::ReaderService::WithCallbackMethod_Hold<v1::ReaderService::Service> {
  public:
-  explicit ReaderService(const ServerOptions& options) : options_(options) {}
+  ReaderService(const ServerOptions& options, RunCache& runs)
+      : options_(options), runs_(runs), leases_(runs) {}
 
   grpc::Status ReadFile(grpc::ServerContext* context, const v1::ReadFileRequest* request,
                         v1::ReadFileResponse* response) override {
@@ -105,29 +107,15 @@ class ReaderService final : public v1::ReaderService::Service {
     });
   }
 
-  grpc::Status Hold(grpc::ServerContext* context,
-                    grpc::ServerReaderWriter<v1::HoldResponse, v1::HoldRequest>* stream) override {
-    return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
-      // Each has a thread.
-      constexpr int kMostHolds = 128;
-      const absl::Cleanup count_out = [&] { --holds_; };
-      if (++holds_ > kMostHolds) {
-        return absl::ResourceExhaustedError(
-            absl::StrCat("the limit of ", kMostHolds, " holds has been reached"));
-      }
-      v1::HoldRequest request;
-      if (!stream->Read(&request)) return absl::OkStatus();
-      TP_ASSIGN_OR_RETURN(const Catalogue run, OpenRun(options_, request.run()));
-      const auto lease = run.Hold(request.id());
-      stream->Write({});
-      stream->Read(&request);
-      return absl::OkStatus();
-    });
+  grpc::ServerBidiReactor<v1::HoldRequest, v1::HoldResponse>* Hold(
+      grpc::CallbackServerContext* context) override {
+    return ServerStream<v1::HoldRequest, v1::HoldResponse>::Serve<ReaderLeases::Stream>(
+        CheckAccess(options_, *context, Access::kRead), leases_);
   }
 
  private:
   absl::StatusOr<std::unique_ptr<ReadableFile>> Open(const v1::ReadFileRequest& request) const {
-    TP_ASSIGN_OR_RETURN(const Catalogue run, OpenRun(options_, request.run()));
+    TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request.run()));
     TP_RETURN_IF_ERROR(CheckName("checkpoint", request.name()));
     TP_RETURN_IF_ERROR(CheckFilePath(request.path()));
     // Only from a checkpoint, not from whatever else lies under the root.
@@ -140,14 +128,15 @@ class ReaderService final : public v1::ReaderService::Service {
   }
 
   const ServerOptions& options_;
-  std::atomic<int> holds_ = 0;
+  RunCache& runs_;
+  ReaderLeases leases_;
   const std::shared_ptr<ReadBuffers> buffers_ = std::make_shared<ReadBuffers>();
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeReaderService(const ServerOptions& options) {
-  return std::make_unique<ReaderService>(options);
+std::unique_ptr<grpc::Service> MakeReaderService(const ServerOptions& options, RunCache& runs) {
+  return std::make_unique<ReaderService>(options, runs);
 }
 
 }  // namespace tiepoint

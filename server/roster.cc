@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include "shard/status_macros.h"
 #include "store/names.h"
 #include "store/posix.h"
+#include "store/shared_file_probe.h"
 
 namespace tiepoint {
 namespace {
@@ -125,7 +127,16 @@ absl::StatusOr<std::string> Roster::Probe() {
   return probe_path_;
 }
 
-absl::Status Roster::Stream::Challenge(const v1::EnlistRequest::Hello& hello) {
+Roster::Stream::~Stream() {
+  {
+    const absl::MutexLock lock(mutex_);
+    ended_ = true;
+  }
+  if (examiner_.joinable()) examiner_.join();
+  roster_.Lose(writer_.get());
+}
+
+absl::Status Roster::Stream::Greet(const v1::EnlistRequest::Hello& hello) {
   const ServerOptions& options = roster_.options_;
   if (hello.window_size() != options.window_size) {
     return absl::FailedPreconditionError(absl::StrCat(
@@ -136,24 +147,52 @@ absl::Status Roster::Stream::Challenge(const v1::EnlistRequest::Hello& hello) {
   writer_ = std::make_shared<Enlisted>(
       std::move(address), hello.host(),
       [outbox = outbox_](v1::EnlistResponse order) { outbox->Send(std::move(order)); });
-  v1::EnlistResponse response;
-  // Writing it blocks a thread of gRPC's, but only for the first writer.
-  TP_ASSIGN_OR_RETURN(*response.mutable_challenge()->mutable_path(), roster_.Probe());
-  response.mutable_challenge()->set_root(options.storage->Locate(""));
-  outbox_->Send(std::move(response));
+  examiner_ = std::thread([this] {
+    if (const absl::Status status = Examine(); !status.ok()) outbox_->Close(status);
+  });
   return absl::OkStatus();
+}
+
+absl::Status Roster::Stream::Examine() {
+  Storage& storage = *roster_.options_.storage;
+  v1::EnlistResponse response;
+  v1::EnlistResponse::Challenge& challenge = *response.mutable_challenge();
+  TP_ASSIGN_OR_RETURN(*challenge.mutable_path(), roster_.Probe());
+  challenge.set_root(storage.Locate(""));
+  std::unique_ptr<SharedFileProbe> shared;
+  if (storage.bucket() == nullptr) {
+    TP_ASSIGN_OR_RETURN(shared, SharedFileProbe::Begin(storage));
+    challenge.set_shared_path(shared->path());
+  }
+  outbox_->Send(std::move(response));
+
+  bool wrote = false;
+  {
+    const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return proof_ || ended_; };
+    const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
+    if (ended_) return absl::OkStatus();
+    wrote = proof_->wrote();
+  }
+  if (shared != nullptr && wrote) TP_RETURN_IF_ERROR(shared->Finish());
+  shared.reset();
+  return Admit();
 }
 
 absl::Status Roster::Stream::Receive(v1::EnlistRequest request) {
   if (writer_ == nullptr) {
-    return request.has_hello() ? Challenge(request.hello())
+    return request.has_hello() ? Greet(request.hello())
                                : absl::InvalidArgumentError("the first message must be a Hello");
   }
-  if (proved_ || !request.has_proof()) {
+  if (request.has_proof()) {
+    const absl::MutexLock lock(mutex_);
+    proof_ = request.proof();
+  } else {
     roster_.Route(writer_.get(), std::move(request));
-    return absl::OkStatus();
   }
-  proved_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status Roster::Stream::Admit() {
   const absl::MutexLock lock(roster_.mutex_);
   if (roster_.stopped_) return absl::UnavailableError("the coordinator is shutting down");
   if (roster_.members_.size() >= kMostWriters) {

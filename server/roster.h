@@ -4,7 +4,9 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -62,17 +64,23 @@ class Roster {
     // `peer` is what gRPC calls the other end.
     Stream(std::shared_ptr<Outbox<v1::EnlistResponse>> outbox, Roster& roster, std::string peer)
         : outbox_(std::move(outbox)), roster_(roster), peer_(std::move(peer)) {}
-    ~Stream() override { roster_.Lose(writer_.get()); }
+    ~Stream() override;
     absl::Status Receive(v1::EnlistRequest request) override;
 
    private:
-    absl::Status Challenge(const v1::EnlistRequest::Hello& hello);
+    absl::Status Greet(const v1::EnlistRequest::Hello& hello);
+    // On a thread of its own, as it waits for the storage.
+    absl::Status Examine();
+    absl::Status Admit();
 
     const std::shared_ptr<Outbox<v1::EnlistResponse>> outbox_;
     Roster& roster_;
     const std::string peer_;
     std::shared_ptr<Enlisted> writer_;
-    bool proved_ = false;
+    absl::Mutex mutex_;
+    std::optional<v1::EnlistRequest::Proof> proof_ ABSL_GUARDED_BY(mutex_);
+    bool ended_ ABSL_GUARDED_BY(mutex_) = false;
+    std::thread examiner_;
   };
 
  private:

@@ -15,6 +15,7 @@
 #include "absl/time/clock.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/resource_quota.h"
+#include "rpc/process_setup.h"
 #include "rpc/server_stream.h"
 #include "rpc/shared_memory.h"
 #include "server/access.h"
@@ -43,8 +44,8 @@ constexpr int kPingTimeoutMs = 30 * 60 * 1000;
 class CoordinatorService final
     : public v1::CoordinatorService::WithCallbackMethod_Attend<v1::CoordinatorService::Service> {
  public:
-  CoordinatorService(const ServerOptions& options, Coordinator& coordinator)
-      : options_(options), coordinator_(coordinator) {}
+  CoordinatorService(const ServerOptions& options, RunCache& runs, Coordinator& coordinator)
+      : options_(options), runs_(runs), coordinator_(coordinator) {}
 
   grpc::ServerBidiReactor<v1::AttendRequest, v1::AttendResponse>* Attend(
       grpc::CallbackServerContext* context) override {
@@ -56,7 +57,7 @@ class CoordinatorService final
   grpc::Status Recall(grpc::ServerContext* context, const v1::RecallRequest* request,
                       v1::RecallResponse* response) override {
     return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
-      TP_ASSIGN_OR_RETURN(const Catalogue run, OpenRun(options_, request->run()));
+      TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
       TP_ASSIGN_OR_RETURN(std::optional<v1::Checkpoint> committed,
                           tiepoint::Recall(run, request->name(), request->attempt()));
       if (committed) *response->mutable_checkpoint() = *std::move(committed);
@@ -66,6 +67,7 @@ class CoordinatorService final
 
  private:
   const ServerOptions& options_;
+  RunCache& runs_;
   Coordinator& coordinator_;
 };
 
@@ -117,18 +119,20 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const std::optional<TlsOp
 struct Server::Parts {
   Parts(ServerOptions given, std::unique_ptr<MemoryDoor> door)
       : options(std::move(given)),
+        runs(options),
         writer(options, std::move(door)),
         roster(options, writer),
-        coordinator(options, roster) {
+        coordinator(options, runs, roster) {
     if (options.writes) services.push_back(std::make_unique<WriterService>(options, writer));
     if (options.writer_of) return;
-    services.push_back(std::make_unique<CoordinatorService>(options, coordinator));
+    services.push_back(std::make_unique<CoordinatorService>(options, runs, coordinator));
     services.push_back(std::make_unique<RosterService>(options, roster));
-    services.push_back(MakeReaderService(options));
-    services.push_back(MakeAdminService(options, coordinator));
+    services.push_back(MakeReaderService(options, runs));
+    services.push_back(MakeAdminService(options, runs, coordinator));
   }
 
   ServerOptions options;
+  RunCache runs;
   Writer writer;
   Roster roster;
   Coordinator coordinator;
@@ -138,6 +142,7 @@ struct Server::Parts {
 };
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
+  InitializeGrpc();
   if (options.storage->bucket() != nullptr && options.window_size < kSmallestPart)
     options.window_size = 8 << 20;
   if (options.memory < PoolBudget::CostOfWindow(options)) {

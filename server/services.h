@@ -13,9 +13,9 @@ class Service;
 namespace tiepoint {
 
 // The services that answer each call by itself. Their arguments must outlive them.
-std::unique_ptr<grpc::Service> MakeAdminService(const ServerOptions& options,
+std::unique_ptr<grpc::Service> MakeAdminService(const ServerOptions& options, RunCache& runs,
                                                 const Coordinator& coordinator);
-std::unique_ptr<grpc::Service> MakeReaderService(const ServerOptions& options);
+std::unique_ptr<grpc::Service> MakeReaderService(const ServerOptions& options, RunCache& runs);
 
 }  // namespace tiepoint
 

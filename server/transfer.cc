@@ -14,7 +14,9 @@
 #include "absl/time/time.h"
 #include "shard/checksum.h"
 #include "shard/status_macros.h"
+#include "shard/status_proto.h"
 #include "store/parallel.h"
+#include "store/retry_scope.h"
 
 namespace tiepoint {
 namespace {
@@ -48,6 +50,20 @@ absl::Status Transfer::Run(PoolBudget& budget) {
   v1::EnlistRequest ready;
   ready.mutable_ready();
   notify_(std::move(ready));
+  // The coordinator knows the job's timeout, and cancels the share when that has passed.
+  const RetryScope retries({.timeout = absl::InfiniteDuration(),
+                            .given_up =
+                                [this] {
+                                  const absl::MutexLock lock(mutex_);
+                                  return !failure_.ok();
+                                },
+                            .on_try =
+                                [this](const absl::Status& outcome) {
+                                  if (outcome.ok()) return;
+                                  v1::EnlistRequest note;
+                                  *note.mutable_retrying() = ToProto(outcome);
+                                  notify_(std::move(note));
+                                }});
   const absl::Status status = ParallelFor(
       windows_, pool->windows(),
       [&](size_t, int slot) {

@@ -1,6 +1,7 @@
 #ifndef TIEPOINT_STORE_CATALOGUE_H_
 #define TIEPOINT_STORE_CATALOGUE_H_
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,34 +11,37 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "store/lineage.h"
+#include "store/listed.h"
+#include "store/scan_cache.h"
 #include "store/storage.h"
-#include "tiepoint/v1/common.pb.h"
+#include "store/warnings.h"
 
 namespace tiepoint {
 
-// A checkpoint as the catalogue finds it.
-struct Listed {
-  std::string folder;  // in the storage
-  v1::Checkpoint summary;
-
-  // False if somebody has copied, renamed or linked it to this name.
-  bool IsOriginal() const { return summary.manifest().name() == summary.name(); }
-};
-
-// The checkpoints of one run. It keeps no state: the storage is the only record, so threads and
-// processes may use one run at the same time. Folders that Tiepoint did not write are never listed
-// or touched. "latest" works as any name, and a name is checked before it becomes a path.
+// The checkpoints of one run. The storage is the only record, so threads and processes may use one
+// run at the same time. Copies share a cache of manifests. Folders that Tiepoint did not write are
+// never listed or touched. "latest" works as any name, and a name is checked before it becomes a
+// path.
 class Catalogue {
  public:
   // `run` is a checked name, or empty if the storage's root is the run.
   Catalogue(std::shared_ptr<Storage> storage, std::string run)
       : storage_(std::move(storage)), run_(std::move(run)) {}
 
-  // The damaged ones by name, then the others by sequence number.
+  // A copy whose warnings go to `sink` and not to the log.
+  Catalogue WithWarnings(WarningSink sink) const;
+  void Warn(std::string_view topic, const std::string& message) const;
+
+  // kInvalidArgument if the run's folder is itself a checkpoint.
+  absl::Status CheckIsRun() const;
+
+  // In the order of Lineage::PositionsOf. One that has a file of the wrong length is marked as
+  // damaged too.
   absl::StatusOr<std::vector<Listed>> List() const;
 
   // Nothing if there is no such checkpoint. One that is asked for by name may be damaged; "latest"
-  // fails instead if any is, because that one might be the last.
+  // fails instead if any manifest is, because that one might be the last.
   absl::StatusOr<std::optional<Listed>> Find(std::string_view name) const;
   // The same, but kNotFound for nothing.
   absl::StatusOr<Listed> Get(std::string_view name) const;
@@ -47,11 +51,26 @@ class Catalogue {
   // What lies in `folder`, taken to be called `name`. Nothing if that is no checkpoint.
   absl::StatusOr<std::optional<Listed>> Examine(std::string_view name, std::string folder) const;
 
+  // One look at the whole run. It reads only the manifests that are new or have changed.
+  struct Scanned {
+    Listing checkpoints;  // in order
+    Lineage lineage;
+    std::vector<Subfolder> subfolders;
+  };
+  absl::StatusOr<Scanned> Scan() const;
+  // The run's own commits, oldest first, without those that may yet be undone. After a commit, give
+  // its name: the commit has just scanned the run, and that is not done again.
+  absl::StatusOr<Listing> ListSettled(std::string_view just_committed = {}) const;
+
   // Keeps the checkpoint with this id from being pruned while the lease exists. The caller must
-  // then see that it is still there. Null if no lease can be written, as on a read-only mount.
-  std::unique_ptr<Lease> Hold(std::string_view id) const;
+  // then see that it is still there. Null if no lease can be written, as on a read-only mount. If
+  // `name` is a link, the lease is taken in the run that it leads to.
+  std::unique_ptr<Lease> Hold(std::string_view id, std::string_view name = {}) const;
   // Also removes the leases of dead readers.
   absl::StatusOr<bool> IsHeld(std::string_view id) const;
+
+  // Whether the storage has passed CheckFit.
+  std::atomic<bool>& known_fit() const { return shared_->known_fit; }
 
   Storage& storage() const { return *storage_; }
   const std::shared_ptr<Storage>& shared_storage() const { return storage_; }
@@ -61,18 +80,36 @@ class Catalogue {
   }
 
  private:
-  absl::StatusOr<std::vector<std::string>> ListNames() const;
-  absl::StatusOr<std::vector<Listed>> FindAll(const std::vector<std::string>& names) const;
-  // As List, but looks again if the run may have changed meanwhile.
-  absl::StatusOr<std::vector<Listed>> ListSteadily() const;
-  absl::StatusOr<std::optional<Listed>> FindNamed(std::string_view name) const;
+  struct Shared {
+    ScanCache cache;
+    std::atomic<bool> known_fit = false;
+  };
+
+  // In catalogue_scan.cc.
+  absl::StatusOr<Listing> ReadSubfolders(const std::vector<Subfolder>& subfolders) const;
+  absl::Status DropUnreadableStrangers(Listing& found, const Lineage& lineage) const;
+  absl::StatusOr<std::optional<Listed>> FindLatest() const;
+
+  // These leave `pinned` and `copied` unset.
+  absl::StatusOr<std::optional<Listed>> ReadNamed(std::string_view name) const;
+  absl::StatusOr<std::optional<Listed>> ReadFolder(std::string_view name, std::string folder) const;
+
+  absl::StatusOr<std::optional<Listed>> WithFlags(std::optional<Listed> checkpoint) const;
 
   std::shared_ptr<Storage> storage_;
   std::string run_;
+  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+  WarningSink warn_;
 };
 
 // The names of the runs under a root, sorted.
 absl::StatusOr<std::vector<std::string>> ListRuns(const std::shared_ptr<Storage>& storage);
+
+// The damage in its summary, with its path.
+absl::Status DamageOf(const v1::Checkpoint& summary);
+
+// kInvalidArgument, naming the run and the checkpoint that `path` stands for.
+absl::Status NotARunError(std::string_view path);
 
 // kFailedPrecondition, saying that the checkpoint is pinned.
 absl::Status PinnedError(std::string_view name);

@@ -4,14 +4,12 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/util/time_util.h"
 #include "shard/errors.h"
@@ -21,6 +19,7 @@
 #include "store/commit_protocol.h"
 #include "store/manifest.h"
 #include "store/names.h"
+#include "store/own_files.h"
 #include "store/retention.h"
 
 namespace tiepoint {
@@ -28,65 +27,18 @@ namespace {
 
 bool HasObjects(const Catalogue& run) { return run.storage().bucket() != nullptr; }
 
-absl::StatusOr<std::set<int64_t>> ListClaims(const Catalogue& run) {
-  TP_ASSIGN_OR_RETURN(const auto names, run.storage().List(run.Path(kClaimFolder)));
-  std::set<int64_t> claims;
-  for (const std::string& name : names) {
-    if (int64_t number = 0; absl::SimpleAtoi(name, &number)) claims.insert(number);
-  }
-  return claims;
-}
-
-absl::StatusOr<int64_t> ClaimSequence(const Catalogue& run) {
-  TP_ASSIGN_OR_RETURN(const std::vector<Listed> listed, run.List());
-  int64_t number = listed.empty() ? 0 : listed.back().summary.manifest().sequence();
-  const auto claim_path = [&](int64_t n) { return run.Path(kClaimFolder, absl::StrCat(n)); };
-  TP_ASSIGN_OR_RETURN(std::set<int64_t> claims, ListClaims(run));
-  for (bool won = false; !won;) {
-    number = std::max(number, claims.empty() ? 0 : *claims.rbegin()) + 1;
-    // It needs no sync: if a power cut loses it, the manifest that it went into still counts.
-    const absl::Status created = run.storage().Mark(claim_path(number));
-    if (!absl::IsAlreadyExists(created)) TP_RETURN_IF_ERROR(created);
-    // Old claims are removed, so creating one proves nothing unless it is still the highest.
-    TP_ASSIGN_OR_RETURN(claims, ListClaims(run));
-    won = created.ok() && claims.upper_bound(number) == claims.end();
-  }
-  for (const int64_t claim : claims) {
-    if (claim < number) run.storage().Remove(claim_path(claim)).IgnoreError();
-  }
-  return number;
-}
-
 absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal) {
   const std::string fingerprint = FingerprintOf(checkpoint.summary.manifest().id());
   TP_RETURN_IF_ERROR(CheckMayGo(run, checkpoint, fingerprint, removal));
   return (HasObjects(run) ? objects::Unlist : folder::Unlist)(run, checkpoint, removal);
 }
 
-// In a folder, a commit is listed before it is durable, and is undone if its sync fails. Until its
-// attempt has ended, it must not stand in for another checkpoint.
-absl::StatusOr<std::vector<Listed>> ListSettled(const Catalogue& run) {
-  TP_ASSIGN_OR_RETURN(std::vector<Listed> listed, run.List());
-  if (HasObjects(run)) return listed;
-  TP_ASSIGN_OR_RETURN(const auto leases, run.storage().List(run.Path(kLeaseFolder)));
-  std::set<std::string> live;
-  for (const std::string& id : leases) {
-    TP_ASSIGN_OR_RETURN(const bool leased, run.storage().IsLeased(run.Path(kLeaseFolder, id)));
-    if (leased) live.insert(id);
-  }
-  // The attempt may have undone its commit and ended since the first look.
-  TP_ASSIGN_OR_RETURN(const std::vector<Listed> again, run.List());
-  std::set<std::string> still_there;
-  for (const Listed& checkpoint : again) {
-    if (checkpoint.IsOriginal()) still_there.insert(checkpoint.summary.manifest().id());
-  }
-  std::erase_if(listed, [&](const Listed& checkpoint) {
-    const std::string& id = checkpoint.summary.manifest().id();
-    return live.contains(id) || !still_there.contains(id);
-  });
-  // Or it may have died before its sync.
-  TP_RETURN_IF_ERROR(run.storage().SyncDirectory(run.Path("")));
-  return listed;
+// What is in use goes after a later save, and another process may be pruning too.
+absl::Status PruneOne(const Catalogue& run, const Listed& checkpoint) {
+  const absl::Status status = Unlist(run, checkpoint, Removal::kPrune);
+  const bool is_spared = KindOf(status) == ErrorKind::kNone &&
+                         (absl::IsAborted(status) || absl::IsFailedPrecondition(status));
+  return is_spared || absl::IsNotFound(status) ? absl::OkStatus() : status;
 }
 
 }  // namespace
@@ -97,11 +49,18 @@ Attempt::Attempt(Catalogue run, std::string name)
 absl::StatusOr<std::unique_ptr<Attempt>> Attempt::Begin(const Catalogue& run, std::string name,
                                                         bool overwrite, const FilePlan& plan) {
   TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
+  TP_RETURN_IF_ERROR(run.CheckIsRun());
   return (HasObjects(run) ? objects::Begin : folder::Begin)(run, std::move(name), overwrite, plan);
 }
 
 absl::StatusOr<std::string> Attempt::Stamp(v1::Manifest& manifest) const {
-  TP_ASSIGN_OR_RETURN(const int64_t sequence, ClaimSequence(run_));
+  TP_ASSIGN_OR_RETURN(const Catalogue::Scanned scanned, run_.Scan());
+  // Above other runs' checkpoints too, since release 1 goes by the number alone.
+  int64_t highest = 0;
+  for (const auto& checkpoint : scanned.checkpoints)
+    highest = std::max(highest, checkpoint->summary.manifest().sequence());
+  TP_ASSIGN_OR_RETURN(*manifest.mutable_run_id(), scanned.lineage.TakeRunId());
+  TP_ASSIGN_OR_RETURN(const int64_t sequence, scanned.lineage.ClaimSequence(highest));
   manifest.set_sequence(sequence);
   manifest.set_id(id_);
   manifest.set_name(name_);
@@ -118,8 +77,17 @@ v1::Checkpoint Attempt::Summarise(v1::Manifest manifest) const {
 }
 
 absl::Status Attempt::NameTaken(std::string_view advice) const {
-  return absl::AlreadyExistsError(
-      absl::StrCat(Quote(storage_.Locate(run_.Path(name_))), " exists; ", advice));
+  const std::string path = Quote(storage_.Locate(run_.Path(name_)));
+  if (const std::optional<Listed> old = run_.Find(name_).value_or(std::nullopt)) {
+    absl::Status damage = FromProto(old->summary.damage());
+    damage.Update(CheckFileSizes(storage_, *old));
+    if (absl::IsDataLoss(damage)) {
+      return absl::AlreadyExistsError(
+          absl::StrCat(path, " exists and is damaged: ", damage.message(),
+                       "; clear the way with `tiepoint rm ", path, "`"));
+    }
+  }
+  return absl::AlreadyExistsError(absl::StrCat(path, " exists; ", advice));
 }
 
 absl::StatusOr<std::optional<v1::Checkpoint>> Recall(const Catalogue& run, std::string_view name,
@@ -164,6 +132,8 @@ absl::Status CheckMayGo(const Catalogue& run, const Listed& found, std::string_v
   if (found.summary.pinned()) return PinnedError(found.summary.name());
   if (FingerprintOf(id) != wanted) return absl::AbortedError(label + " has just been replaced");
   if (removal == Removal::kDelete) return absl::OkStatus();
+  if (found.summary.copied() || found.summary.has_damage())
+    return absl::AbortedError(label + " is a copy, or cannot be read");
   TP_ASSIGN_OR_RETURN(const bool held, run.IsHeld(id));
   return held ? absl::AbortedError(label + " is being loaded") : absl::OkStatus();
 }
@@ -178,17 +148,25 @@ absl::Status Delete(const Catalogue& run, std::string_view name) {
   return EmptyTrash(run);
 }
 
-absl::Status Prune(const Catalogue& run, const v1::Retention& retention) {
+absl::Status Prune(const Catalogue& run, const v1::Retention& retention,
+                   std::string_view just_committed) {
   if (!HasRule(retention)) return absl::OkStatus();
-  TP_ASSIGN_OR_RETURN(const std::vector<Listed> listed, ListSettled(run));
-  TP_ASSIGN_OR_RETURN(const std::vector<const Listed*> expired, FindExpired(listed, retention));
+  TP_ASSIGN_OR_RETURN(const Listing settled, run.ListSettled(just_committed));
+  TP_ASSIGN_OR_RETURN(const std::vector<const Listed*> expired, FindExpired(settled, retention));
   absl::Status status;
-  for (const Listed* checkpoint : expired) {
-    const absl::Status unlisted = Unlist(run, *checkpoint, Removal::kPrune);
-    // What is in use goes after a later save, and another process may be pruning too.
-    if (!absl::IsAborted(unlisted) && !absl::IsNotFound(unlisted)) status.Update(unlisted);
-  }
+  for (const Listed* checkpoint : expired) status.Update(PruneOne(run, *checkpoint));
   return status;
+}
+
+absl::Status PruneNamed(const Catalogue& run, std::string_view name) {
+  TP_ASSIGN_OR_RETURN(const std::optional<Listed> checkpoint, run.Find(name));
+  if (!checkpoint) return absl::OkStatus();
+  TP_RETURN_IF_ERROR(PruneOne(run, *checkpoint));
+  return EmptyTrash(run);
+}
+
+absl::Status CheckFit(const Catalogue& run) {
+  return (HasObjects(run) ? objects::CheckFit : folder::CheckFit)(run);
 }
 
 absl::Status ClearDeadAttempts(const Catalogue& run) {

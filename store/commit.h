@@ -21,7 +21,8 @@ namespace tiepoint {
 // object_commit.cc. Any number of threads and processes may change one run at the same time.
 
 // One try at a save: files that either become the checkpoint or are discarded, which the destructor
-// does. The caller should then empty the trash. Use it from one thread.
+// does. It also takes apart the checkpoint that was overwritten, which can take long. The caller
+// should then empty the trash. Use it from one thread at a time.
 class Attempt {
  public:
   // Begins the planned files. kAlreadyExists if the name is taken and may not be overwritten.
@@ -69,7 +70,16 @@ absl::Status Delete(const Catalogue& run, std::string_view name);
 // Unlists what `retention` does not keep, unless it is being read. Files that somebody else has put
 // into a checkpoint stay where they are. A checkpoint counts only once its Attempt has ended. The
 // caller should then empty the trash.
-absl::Status Prune(const Catalogue& run, const v1::Retention& retention);
+absl::Status Prune(const Catalogue& run, const v1::Retention& retention,
+                   std::string_view just_committed = {});
+
+// Prunes one checkpoint, for a caller with a rule of its own, and empties the trash. It is no
+// failure if the checkpoint is absent or is spared, as one that is pinned, copied or being read is.
+absl::Status PruneNamed(const Catalogue& run, std::string_view name);
+
+// Tries what a commit needs of the storage, and leaves nothing behind. The failure says what it
+// lacks.
+absl::Status CheckFit(const Catalogue& run);
 
 // Undoes or finishes what dead processes left half done. Live ones are left alone.
 absl::Status ClearDeadAttempts(const Catalogue& run);

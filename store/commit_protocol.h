@@ -35,12 +35,21 @@ absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string
 absl::Status Fence(const Catalogue& run, std::string_view attempt);
 absl::Status ClearDead(const Catalogue& run);
 
+// In folder_probe.cc.
+absl::Status CheckFit(const Catalogue& run);
+
 // In folder_removal.cc.
 absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal);
 // Finishes an Unlist from its folder in kLeavingFolder.
 absl::Status FinishLeaving(const Catalogue& run, std::string_view holder, Removal removal);
-// Moves a folder, if it exists, into the trash.
+// Moves a file or folder, if it exists, into the trash.
 absl::Status Discard(const Catalogue& run, std::string_view path);
+
+// In folder_retirement.cc. The first takes `path`, which was the checkpoint `name` and has durably
+// left the listing. The second finishes all that was begun under one lease.
+absl::Status BeginRetiring(const Catalogue& run, std::string_view lease, std::string_view name,
+                           const std::string& path);
+absl::Status FinishRetiring(const Catalogue& run, std::string_view lease);
 
 }  // namespace folder
 

@@ -13,7 +13,11 @@
 //    not offered, first move the old one to where readers look when the name is absent.
 // 7. Sync the run's folder, which makes the commit durable. If that fails, undo step 6, so that an
 //    error means "not saved". If that fails too, the outcome is unknown.
-// 8. Only now discard what was replaced.
+// 8. Only now retire what was replaced (folder_retirement.cc).
+//
+// After an exchange, staging holds the old checkpoint and whatever people have put into it. So an
+// overwrite first leaves a durable note, overwrites/ID/NAME, and staging that has one is retired
+// instead of discarded.
 
 #include <memory>
 #include <optional>
@@ -23,7 +27,6 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
-#include "absl/log/log.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "shard/errors.h"
@@ -35,8 +38,29 @@
 namespace tiepoint::folder {
 namespace {
 
-// Puts back or discards what an interrupted overwrite left aside.
-absl::Status ResolveReplaced(const Catalogue& run, std::string_view name) {
+// Takes an attempt's staging away, so that it cannot be committed any more.
+absl::Status RemoveStaging(const Catalogue& run, std::string_view id) {
+  Storage& storage = run.storage();
+  const std::string staging = run.Path(kStagingFolder, id);
+  const std::string fenced = staging + ".fenced";
+  const std::string note = run.Path(kOverwriteFolder, id);
+  // Before looking for the note, which a live attempt may be about to write.
+  const absl::Status moved = storage.Rename(staging, fenced);
+  if (!absl::IsNotFound(moved)) TP_RETURN_IF_ERROR(moved);
+  // It may have committed just now, and what it replaced must outlast that until it is durable.
+  TP_RETURN_IF_ERROR(storage.SyncDirectory(run.Path("")));
+  TP_ASSIGN_OR_RETURN(const auto names, storage.List(note));
+  if (names.empty()) {
+    TP_RETURN_IF_ERROR(Discard(run, fenced));
+  } else {
+    TP_RETURN_IF_ERROR(BeginRetiring(run, id, names.front(), fenced));
+    TP_RETURN_IF_ERROR(storage.SyncDirectory(run.Path(kStagingFolder)));
+  }
+  return storage.Remove(note);
+}
+
+// Puts back or retires what an interrupted overwrite left aside.
+absl::Status ResolveReplaced(const Catalogue& run, std::string_view name, std::string_view lease) {
   Storage& storage = run.storage();
   const std::string aside = run.Path(kReplacedFolder, name);
   const absl::Status restored = storage.Rename(aside, run.Path(name));
@@ -44,7 +68,9 @@ absl::Status ResolveReplaced(const Catalogue& run, std::string_view name) {
   if (!absl::IsAlreadyExists(restored)) TP_RETURN_IF_ERROR(restored);
   TP_RETURN_IF_ERROR(storage.SyncDirectory(run.Path("")));
   TP_ASSIGN_OR_RETURN(const std::optional<Listed> current, run.Find(name));
-  return current && current->folder != aside ? Discard(run, aside) : absl::OkStatus();
+  if (!current || current->folder == aside) return absl::OkStatus();
+  TP_RETURN_IF_ERROR(BeginRetiring(run, lease, name, aside));
+  return FinishRetiring(run, lease);
 }
 
 class FolderAttempt : public Attempt {
@@ -56,18 +82,29 @@ class FolderAttempt : public Attempt {
 
   ~FolderAttempt() override {
     if (lease_ == nullptr || !may_discard_) return;
-    // On a full disk the rename can fail where removing still works.
-    if (!Discard(run_, staging_).ok()) storage_.Remove(staging_).IgnoreError();
+    if (!replaces_) {
+      // On a full disk the rename can fail where removing still works.
+      if (!Discard(run_, staging_).ok()) storage_.Remove(staging_).IgnoreError();
+      return;
+    }
+    absl::Status status = RemoveStaging(run_, id_);
+    status.Update(FinishRetiring(run_, id_));
+    if (!status.ok()) {
+      run_.Warn("overwrite", absl::StrCat("could not clear up after overwriting ", Quote(name_),
+                                          ": ", status.message()));
+    }
   }
 
   absl::Status Begin(const FilePlan& plan) {
+    TP_RETURN_IF_ERROR(folder::CheckFit(run_));
     // Before writing, as the room may be needed. Somebody else's leftovers must not stop this save.
     if (const absl::Status cleared = ClearDead(run_); !cleared.ok()) {
-      LOG(WARNING) << "could not clear dead attempts: " << cleared.message();
+      run_.Warn("dead attempts",
+                absl::StrCat("could not clear up after earlier saves: ", cleared.message()));
     }
     TP_RETURN_IF_ERROR(CheckTarget().status());
     for (const std::string_view folder :
-         {kLeaseFolder, kStagingFolder, kClaimFolder, kTrashFolder}) {
+         {kLeaseFolder, kStagingFolder, kClaimFolder, kTrashFolder, kCommittedFolder}) {
       TP_RETURN_IF_ERROR(storage_.MakeDirectories(run_.Path(folder)));
     }
     TP_ASSIGN_OR_RETURN(lease_, storage_.TakeLease(run_.Path(kLeaseFolder, id_)));
@@ -93,8 +130,10 @@ class FolderAttempt : public Attempt {
       TP_RETURN_IF_ERROR(storage_.SyncDirectory(JoinPath(staging_, folder)));
     }
     TP_RETURN_IF_ERROR(storage_.SyncDirectory(staging_));
-    TP_ASSIGN_OR_RETURN(const bool replaces, CheckTarget());
-    TP_RETURN_IF_ERROR(replaces ? Replace() : Publish());
+    TP_ASSIGN_OR_RETURN(replaces_, CheckTarget());
+    // It matters only to somebody who may not enter the checkpoint's folder.
+    storage_.Mark(run_.Path(kCommittedFolder, name_)).IgnoreError();
+    TP_RETURN_IF_ERROR(replaces_ ? Replace() : Publish());
     return Summarise(std::move(contents.manifest));
   }
 
@@ -129,7 +168,8 @@ class FolderAttempt : public Attempt {
   }
 
   absl::Status Replace() {
-    TP_RETURN_IF_ERROR(ResolveReplaced(run_, name_));
+    TP_RETURN_IF_ERROR(ResolveReplaced(run_, name_, id_));
+    TP_RETURN_IF_ERROR(storage_.MakeDirectories(JoinPath(run_.Path(kOverwriteFolder, id_), name_)));
     const std::string target = run_.Path(name_);
     const absl::Status exchanged = storage_.Exchange(staging_, target);
     if (exchanged.ok()) return Settle([&] { return storage_.Exchange(staging_, target); });
@@ -141,7 +181,8 @@ class FolderAttempt : public Attempt {
     const absl::Status status = Publish();
     if (KindOf(status) == ErrorKind::kOutcomeUnknown) return status;
     // Readers find the right one whether or not this works, and the next attempt does it again.
-    (status.ok() ? Discard(run_, aside) : storage_.Rename(aside, target)).IgnoreError();
+    (status.ok() ? BeginRetiring(run_, id_, name_, aside) : storage_.Rename(aside, target))
+        .IgnoreError();
     return status;
   }
 
@@ -161,6 +202,7 @@ class FolderAttempt : public Attempt {
   const std::string staging_;
   std::set<std::string> folders_;
   std::unique_ptr<Lease> lease_;
+  bool replaces_ = false;
   bool may_discard_ = true;
 };
 
@@ -174,11 +216,10 @@ absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string
 }
 
 absl::Status Fence(const Catalogue& run, std::string_view attempt) {
-  // Its staging may hold a checkpoint whose replacement is not durable yet.
-  TP_RETURN_IF_ERROR(run.storage().SyncDirectory(run.Path("")));
-  TP_RETURN_IF_ERROR(Discard(run, run.Path(kStagingFolder, attempt)));
-  // It may have committed just now.
-  return run.storage().SyncDirectory(run.Path(""));
+  TP_RETURN_IF_ERROR(RemoveStaging(run, attempt));
+  // The next save tries this again, and reports a failure.
+  FinishRetiring(run, attempt).IgnoreError();
+  return absl::OkStatus();
 }
 
 absl::Status ClearDead(const Catalogue& run) {
@@ -187,17 +228,21 @@ absl::Status ClearDead(const Catalogue& run) {
   TP_ASSIGN_OR_RETURN(const auto replaced, storage.List(run.Path(kReplacedFolder)));
   std::set<std::string> ids;
   for (const std::string& holder : holders) ids.insert(holder.substr(0, holder.find('-')));
-  for (const std::string_view folder : {kStagingFolder, kLeaseFolder}) {
+  for (const std::string_view folder :
+       {kStagingFolder, kOverwriteFolder, kRetiringFolder, kLeaseFolder}) {
     TP_ASSIGN_OR_RETURN(const auto names, storage.List(run.Path(folder)));
-    ids.insert(names.begin(), names.end());
+    for (const std::string& name : names) ids.insert(name.substr(0, name.find('.')));
   }
+  // Such as a file browser's hidden files.
+  std::erase_if(ids, [](const std::string& id) { return !CheckName("", id).ok(); });
   bool any_live = false;
   absl::Status status;
   for (const std::string& id : ids) {
     TP_ASSIGN_OR_RETURN(const bool live, storage.IsLeased(run.Path(kLeaseFolder, id)));
     any_live |= live;
     if (live) continue;
-    status.Update(Fence(run, id));
+    status.Update(RemoveStaging(run, id));
+    status.Update(FinishRetiring(run, id));
     for (const std::string& holder : holders) {
       if (!holder.starts_with(id)) continue;
       const absl::Status left = FinishLeaving(run, holder, Removal::kPrune);
@@ -207,7 +252,7 @@ absl::Status ClearDead(const Catalogue& run) {
   }
   // A live attempt may be in the middle of an overwrite.
   if (!any_live) {
-    for (const std::string& name : replaced) status.Update(ResolveReplaced(run, name));
+    for (const std::string& name : replaced) status.Update(ResolveReplaced(run, name, RandomId()));
   }
   status.Update(EmptyTrash(run));
   return status;

@@ -5,12 +5,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <memory>
 #include <string>
 #include <thread>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
@@ -44,29 +46,39 @@ class FolderLease : public Lease {
   std::thread renewer_;
 };
 
+// Equal for two openings of a file only if each sees the other's lock.
+std::string LockDomain(const struct stat& status) {
+  return absl::StrCat(BootId(), " ", status.st_dev);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Lease>> TakeFolderLease(Place place) {
   Descriptor fd = place.Open(O_WRONLY | O_CREAT | O_EXCL);
   if (!fd.valid()) return place.Failed("create");
+  place.ShareLikeParent(fd);
   // The id goes in only once the lock is held. Without either, the lease goes by its time alone.
-  if (flock(fd.get(), LOCK_EX | LOCK_NB) == 0) {
-    const std::string id = BootId();
+  struct stat status{};
+  if (fstat(fd.get(), &status) == 0 && flock(fd.get(), LOCK_EX | LOCK_NB) == 0) {
+    const std::string id = LockDomain(status);
     [[maybe_unused]] const ssize_t written = write(fd.get(), id.data(), id.size());
   }
   return std::make_unique<FolderLease>(std::move(place), std::move(fd));
 }
 
 absl::StatusOr<bool> IsFolderLeaseLive(const Place& place) {
-  const Descriptor fd = place.Open(O_RDONLY | O_NONBLOCK);
+  Descriptor fd = place.Open(O_RDONLY | O_NONBLOCK);
+  // One that we may not read goes by its time alone.
+  if (!fd.valid() && errno == EACCES) fd = place.Open(O_PATH);
   if (!fd.valid() && errno == ENOENT) return false;
   struct stat status{};
   if (!fd.valid() || fstat(fd.get(), &status) != 0) return place.Failed("examine");
   if (absl::Now() - absl::TimeFromTimespec(status.st_mtim) > kExpiry) return false;
-  std::string id(64, '\0');
-  const ssize_t length = read(fd.get(), id.data(), id.size());
-  const bool same_kernel = length > 0 && id.substr(0, length) == BootId();
-  return !same_kernel || flock(fd.get(), LOCK_SH | LOCK_NB) != 0;
+  std::string id(128, '\0');
+  id.resize(std::max<ssize_t>(read(fd.get(), id.data(), id.size()), 0));
+  // Release 1 wrote the boot id alone.
+  const bool sees_lock = !id.empty() && (id == LockDomain(status) || id == BootId());
+  return !sees_lock || flock(fd.get(), LOCK_SH | LOCK_NB) != 0;
 }
 
 }  // namespace tiepoint

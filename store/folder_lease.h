@@ -13,9 +13,9 @@ namespace tiepoint {
 //
 // A lease is a file whose holder renews its mtime, and it expires ten minutes after the last
 // renewal. Waiting that long would keep a dead attempt's gigabytes on the disk while the restarted
-// job needs the room. So the holder also locks the file and writes its kernel's boot id into it:
-// under that same kernel, a free lock proves that it is dead. Locks are not trusted across hosts,
-// as cluster file systems are often mounted with local ones.
+// job needs the room. So the holder also locks the file and writes its kernel's boot id and the
+// file's device into it: under that same kernel and mount, a free lock proves that it is dead.
+// Locks are not trusted across hosts or mounts, as cluster file systems often have local ones.
 absl::StatusOr<std::unique_ptr<Lease>> TakeFolderLease(Place place);
 absl::StatusOr<bool> IsFolderLeaseLive(const Place& place);
 

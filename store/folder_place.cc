@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <string>
@@ -54,12 +55,28 @@ Descriptor Place::Open(int flags) const {
   }));
 }
 
+void Place::ShareLikeParent(const Descriptor& made) const {
+  struct stat parent{};
+  struct stat own{};
+  const std::string above = real_.substr(0, real_.rfind('/') + 1);
+  // In a sticky folder, such as /tmp, everybody keeps to their own.
+  if (stat(above.c_str(), &parent) != 0 || fstat(made.get(), &own) != 0 ||
+      (parent.st_mode & S_ISVTX) != 0) {
+    return;
+  }
+  // Only root may give a file away, and some file systems have no owners.
+  if (fchown(made.get(), parent.st_uid, parent.st_gid) != 0) {
+    [[maybe_unused]] const int grouped = fchown(made.get(), own.st_uid, parent.st_gid);
+  }
+  fchmod(made.get(), S_ISDIR(own.st_mode) ? (parent.st_mode & 02777) | S_IRWXU
+                                          : (parent.st_mode & 0666) | S_IRUSR | S_IWUSR);
+}
+
 absl::Status Place::Failed(std::string_view verb) const {
   if (errno != ELOOP || real_ == shown_) return StorageError(errno, verb, shown_);
-  return WithKind(
-      absl::PermissionDeniedError(absl::StrCat("cannot ", verb, " ", Quote(shown_),
-                                               ": the daemon follows no symbolic link")),
-      ErrorKind::kStorage);
+  return WithKind(absl::PermissionDeniedError(absl::StrCat("cannot ", verb, " ", Quote(shown_),
+                                                           ": that would follow a symbolic link")),
+                  ErrorKind::kStorage);
 }
 
 }  // namespace tiepoint

@@ -35,6 +35,10 @@ class Place {
   // Invalid, with errno set, on a failure.
   Descriptor Open(int flags) const;
 
+  // Gives what was just made here the owner, group and permissions of its folder, as far as that is
+  // allowed. Otherwise one visit by root, or under a strict umask, would lock a run's owner out.
+  void ShareLikeParent(const Descriptor& made) const;
+
   // A storage error for errno.
   absl::Status Failed(std::string_view verb) const;
 

@@ -16,11 +16,14 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"
 #include "store/folder_files.h"
 #include "store/folder_lease.h"
+#include "store/folder_listing.h"
+#include "store/names.h"
 #include "store/posix.h"
 
 namespace tiepoint {
@@ -41,6 +44,16 @@ absl::Status Sync(const Place& directory) {
   return absl::OkStatus();
 }
 
+FileStatus::Kind KindOfFile(mode_t mode) {
+  if (S_ISREG(mode)) return FileStatus::Kind::kFile;
+  if (S_ISDIR(mode)) return FileStatus::Kind::kFolder;
+  return S_ISLNK(mode) ? FileStatus::Kind::kLink : FileStatus::Kind::kOther;
+}
+
+bool IsPrivate(std::string_view path) {
+  return absl::StrContains(absl::StrCat("/", path, "/"), absl::StrCat("/", kPrivateFolder, "/"));
+}
+
 int Mkdir(const char* path) { return mkdir(path, 0777); }
 
 int RenameWith(const Place& from, const Place& to, unsigned flags) {
@@ -57,32 +70,45 @@ class FolderStorage : public Storage {
   std::string Locate(std::string_view path) const override { return JoinPath(root_, path); }
 
   absl::StatusOr<bool> Exists(std::string_view path) override {
-    const Place place = At(path);
+    TP_ASSIGN_OR_RETURN(const FileStatus status, Stat(path));
+    return status.kind != FileStatus::Kind::kAbsent;
+  }
+
+  absl::StatusOr<FileStatus> Stat(std::string_view path) override {
+    const Place place = Look(path);
     struct stat status{};
-    if (place.With([&](const char* real) { return lstat(real, &status); }) == 0) return true;
-    if (errno == ENOENT || errno == ENOTDIR || errno == ELOOP) return false;
-    return place.Failed("examine");
+    if (place.With([&](const char* real) { return lstat(real, &status); }) != 0) {
+      if (errno == ENOENT || errno == ENOTDIR || errno == ELOOP) return FileStatus();
+      return place.Failed("examine");
+    }
+    return FileStatus{KindOfFile(status.st_mode), status.st_size,
+                      absl::TimeFromTimespec(status.st_mtim),
+                      absl::TimeFromTimespec(status.st_ctim)};
   }
 
   absl::StatusOr<std::vector<std::string>> List(std::string_view directory) override {
-    const Place place = At(directory);
-    const Descriptor fd = place.Open(O_PATH | O_DIRECTORY);
-    if (!fd.valid() && errno != ENOENT) return place.Failed("list");
     std::vector<std::string> names;
-    if (!fd.valid()) return names;
-    std::error_code error;
-    for (fs::directory_iterator entry(absl::StrCat("/proc/self/fd/", fd.get()), error), end;
-         !error && entry != end; entry.increment(error)) {
-      names.push_back(entry->path().filename());
-    }
-    if (error && error.value() != ENOENT) return StorageError(error.value(), "list", place.shown());
+    TP_RETURN_IF_ERROR(ForEachEntry(
+        Look(directory), [&](int, const dirent& entry) { names.emplace_back(entry.d_name); }));
     std::ranges::sort(names);
     return names;
   }
 
+  absl::StatusOr<std::vector<Subfolder>> Survey(std::string_view directory,
+                                                std::string_view file) override {
+    return SurveyFolder(Look(directory), file);
+  }
+
+  std::shared_ptr<Storage> AroundTargetOf(std::string_view link) override {
+    std::error_code error;
+    if (links_ == Links::kRefuse || !fs::is_symlink(Locate(link), error)) return nullptr;
+    const fs::path target = fs::canonical(Locate(link), error);
+    return error ? nullptr : std::make_shared<FolderStorage>(target.parent_path(), links_);
+  }
+
   absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view path,
                                                      Caching caching) override {
-    return OpenFolderFile(At(path), caching);
+    return OpenFolderFile(Look(path), caching);
   }
 
   absl::StatusOr<std::unique_ptr<WritableFile>> Create(std::string_view path,
@@ -92,11 +118,19 @@ class FolderStorage : public Storage {
 
   absl::StatusOr<std::unique_ptr<WritableFile>> Reopen(const SharedFile& file,
                                                        int64_t /*window_size*/) override {
-    return ReopenFolderFile(At(file.path), file.size);
+    return ReopenFolderFile(Look(file.path), file.size);
+  }
+
+  absl::Status Mark(std::string_view path) override {
+    const Place place = At(path);
+    const Descriptor fd = place.Open(O_WRONLY | O_CREAT | O_EXCL);
+    if (!fd.valid()) return place.Failed("create");
+    place.ShareLikeParent(fd);
+    return absl::OkStatus();
   }
 
   absl::Status MakeDirectories(std::string_view directory) override {
-    const Place place = At(directory);
+    const Place place = Look(directory);
     if (place.Open(O_PATH | O_DIRECTORY).valid()) return absl::OkStatus();
     if (errno != ENOENT) return place.Failed("make the folder");
     if (directory.empty()) {
@@ -108,6 +142,10 @@ class FolderStorage : public Storage {
     TP_RETURN_IF_ERROR(MakeDirectories(parent));
     const absl::Status made = MakeDirectory(directory);
     if (!absl::IsAlreadyExists(made)) TP_RETURN_IF_ERROR(made);
+    if (made.ok() && IsPrivate(directory)) {
+      const Place fresh = At(directory);
+      fresh.ShareLikeParent(fresh.Open(O_RDONLY | O_DIRECTORY | O_NOFOLLOW));
+    }
     const absl::Status synced = SyncDirectory(parent);
     // The next caller would take it for durable.
     if (!synced.ok() && made.ok()) At(directory).With(rmdir);
@@ -122,20 +160,26 @@ class FolderStorage : public Storage {
   absl::Status SyncDirectory(std::string_view directory) override { return Sync(At(directory)); }
 
   absl::Status Rename(std::string_view from, std::string_view to) override {
-    const Place source = At(from);
-    const Place target = At(to);
+    const Place source = WithoutLinks(from);
+    const Place target = WithoutLinks(to);
     int result = RenameWith(source, target, RENAME_NOREPLACE);
-    // A plain rename of a directory can replace only an empty one, so it loses nothing either.
-    if (result != 0 && RenameFlagRefused(errno)) result = RenameWith(source, target, 0);
+    if (result != 0 && RenameFlagRefused(errno)) {
+      // A plain rename cannot replace a directory that has contents, but would replace a file.
+      TP_ASSIGN_OR_RETURN(const FileStatus there, Stat(to));
+      errno = EEXIST;
+      if (there.kind == FileStatus::Kind::kAbsent || there.kind == FileStatus::Kind::kFolder)
+        result = RenameWith(source, target, 0);
+    }
     if (result == 0) return absl::OkStatus();
+    if (errno == ELOOP) return target.Failed(absl::StrCat("rename ", Quote(source.shown()), " to"));
     const int error = errno == ENOTEMPTY || errno == ENOTDIR ? EEXIST : errno;
     return StorageError(error, absl::StrCat("rename ", Quote(source.shown()), " to"),
                         target.shown());
   }
 
   absl::Status Exchange(std::string_view a, std::string_view b) override {
-    const Place first = At(a);
-    const Place second = At(b);
+    const Place first = WithoutLinks(a);
+    const Place second = WithoutLinks(b);
     if (RenameWith(first, second, RENAME_EXCHANGE) == 0) return absl::OkStatus();
     const int error = RenameFlagRefused(errno) ? ENOSYS : errno;
     return StorageError(error, absl::StrCat("exchange ", Quote(first.shown()), " with"),
@@ -143,7 +187,7 @@ class FolderStorage : public Storage {
   }
 
   absl::Status Remove(std::string_view path) override {
-    const Place place = At(path);
+    const Place place = WithoutLinks(path);
     const int result = place.With([](const char* real) {
       std::error_code error;
       fs::remove_all(real, error);
@@ -154,16 +198,34 @@ class FolderStorage : public Storage {
     return result == 0 || errno == ENOENT ? absl::OkStatus() : place.Failed("remove");
   }
 
+  absl::StatusOr<bool> RemoveIfEmpty(std::string_view directory) override {
+    const Place place = WithoutLinks(directory);
+    if (place.With(rmdir) == 0 || errno == ENOENT) return true;
+    if (errno == ENOTEMPTY || errno == EEXIST) return false;
+    return place.Failed("remove");
+  }
+
   absl::StatusOr<std::unique_ptr<Lease>> TakeLease(std::string_view path) override {
     return TakeFolderLease(At(path));
   }
 
   absl::StatusOr<bool> IsLeased(std::string_view path) override {
-    return IsFolderLeaseLive(At(path));
+    return IsFolderLeaseLive(Look(path));
   }
 
  private:
   Place At(std::string_view path) const { return {root_, path, links_}; }
+  Place WithoutLinks(std::string_view path) const { return {root_, path, Links::kRefuse}; }
+
+  // For a path that another host may just have made.
+  Place Look(std::string_view path) const {
+    Place place = At(path);
+    struct stat status{};
+    if (place.With([&](const char* real) { return lstat(real, &status); }) == 0 || errno != ENOENT)
+      return place;
+    ForgetAbsence(place.shown());
+    return At(path);
+  }
 
   std::string root_;
   Links links_;
@@ -177,6 +239,8 @@ absl::StatusOr<std::shared_ptr<Storage>> OpenFolderStorage(std::string_view root
   }
   std::error_code error;
   fs::path path = fs::absolute(root, error);
+  if (!error && !fs::exists(path, error)) ForgetAbsence(path);
+  error.clear();
   if (!error) path = fs::weakly_canonical(path, error);
   if (error) return StorageError(error.value(), "resolve", root);
   if (!path.has_filename()) path = path.parent_path();

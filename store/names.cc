@@ -69,6 +69,14 @@ bool LooksLikeTensorFile(std::string_view stem, std::string_view name) {
          (name.starts_with(absl::StrCat(stem, "-")) && name.ends_with(".safetensors"));
 }
 
+std::string DisplacedName(std::string_view name, int number) {
+  // Leaves room for the ending, and cuts no character in two.
+  if (name.size() > 230) {
+    for (name = name.substr(0, 230); name.size() > 226 && !IsUtf8(name);) name.remove_suffix(1);
+  }
+  return absl::StrCat(name, ".replaced", number == 1 ? "" : absl::StrCat("-", number));
+}
+
 std::string FingerprintOf(std::string_view id) { return FormatChecksum(Checksum(id)); }
 
 std::string RandomId() {

@@ -21,19 +21,25 @@ inline constexpr std::string_view kPerRankFile = "state/per_rank.bin";
 
 // Within a run.
 inline constexpr std::string_view kPrivateFolder = ".tiepoint";
-inline constexpr std::string_view kStagingFolder = ".tiepoint/staging";    // by attempt id
-inline constexpr std::string_view kLeaseFolder = ".tiepoint/leases";       // by attempt id
-inline constexpr std::string_view kTrashFolder = ".tiepoint/trash";        // by a random id
-inline constexpr std::string_view kReplacedFolder = ".tiepoint/replaced";  // by checkpoint name
-inline constexpr std::string_view kLeavingFolder = ".tiepoint/leaving";  // by lease and checkpoint
-inline constexpr std::string_view kReaderFolder =
-    ".tiepoint/readers";                                            // by checkpoint, then at random
-inline constexpr std::string_view kNameFolder = ".tiepoint/names";  // by checkpoint name
-inline constexpr std::string_view kPinFolder = ".tiepoint/pins";    // by checkpoint name
-inline constexpr std::string_view kClaimFolder = ".tiepoint/claims";  // by sequence number
-
-// Within a root.
-inline constexpr std::string_view kProbeFolder = ".tiepoint/probes";  // by a random id
+// By the id of a lease.
+inline constexpr std::string_view kLeaseFolder = ".tiepoint/leases";
+inline constexpr std::string_view kStagingFolder = ".tiepoint/staging";
+inline constexpr std::string_view kOverwriteFolder = ".tiepoint/overwrites";
+inline constexpr std::string_view kLeavingFolder = ".tiepoint/leaving";
+inline constexpr std::string_view kRetiringFolder = ".tiepoint/retiring";
+// By the name of a checkpoint.
+inline constexpr std::string_view kCommittedFolder = ".tiepoint/committed";
+inline constexpr std::string_view kReplacedFolder = ".tiepoint/replaced";
+inline constexpr std::string_view kNameFolder = ".tiepoint/names";
+inline constexpr std::string_view kPinFolder = ".tiepoint/pins";
+// By the fingerprint of a checkpoint, and then a random id.
+inline constexpr std::string_view kReaderFolder = ".tiepoint/readers";
+// By sequence number.
+inline constexpr std::string_view kClaimFolder = ".tiepoint/claims";
+// By a random id.
+inline constexpr std::string_view kRunIdFolder = ".tiepoint/ids";
+inline constexpr std::string_view kTrashFolder = ".tiepoint/trash";
+inline constexpr std::string_view kProbeFolder = ".tiepoint/probes";  // also in a daemon's root
 
 // Checks the name of a run, checkpoint or part, or a file stem; `what` says which in the error.
 // It must be one visible path component of printable UTF-8, and not "latest".
@@ -52,6 +58,9 @@ std::string TensorFileName(std::string_view stem, int number, int count);
 std::string IndexFileName(std::string_view stem);
 // Whether a loader could take `name` for one of the two above.
 bool LooksLikeTensorFile(std::string_view stem, std::string_view name);
+
+// What somebody's file is renamed to when a save has taken its name. `number` counts from 1.
+std::string DisplacedName(std::string_view name, int number);
 
 // 128 bits from the kernel's random source, as hex digits. Fit to be a secret.
 std::string RandomId();

@@ -16,6 +16,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
@@ -153,6 +154,35 @@ class ObjectStorage : public Storage {
     return !below.empty();
   }
 
+  absl::StatusOr<FileStatus> Stat(std::string_view path) override {
+    const absl::StatusOr<Bucket::Object> object = bucket_->Head(path);
+    if (absl::IsNotFound(object.status())) return FileStatus();
+    TP_RETURN_IF_ERROR(object.status());
+    return FileStatus{FileStatus::Kind::kFile, object->size, object->modified, object->modified};
+  }
+
+  absl::StatusOr<std::vector<Subfolder>> Survey(std::string_view directory,
+                                                std::string_view file) override {
+    TP_ASSIGN_OR_RETURN(const Bucket::Tree tree, bucket_->ListTree(directory));
+    std::vector<Subfolder> found;
+    for (const auto& [key, object] : tree.objects) {
+      const auto [name, path] =
+          std::pair<std::string, std::string>(absl::StrSplit(key, absl::MaxSplits('/', 1)));
+      if (path.empty() || tree.skipped.contains(name)) continue;
+      if (found.empty() || found.back().name != name) found.emplace_back(name).sizes.emplace();
+      found.back().sizes->emplace(path, object.size);
+      if (path == file) found.back().version = object.version;
+    }
+    std::erase_if(found,
+                  [&](const Subfolder& one) { return !one.sizes->contains(std::string(file)); });
+    for (const std::string& name : tree.skipped) {
+      const auto object = bucket_->Head(JoinPath(JoinPath(directory, name), file));
+      if (object.ok()) found.push_back({name, object->version});
+      if (!absl::IsNotFound(object.status())) TP_RETURN_IF_ERROR(object.status());
+    }
+    return found;
+  }
+
   absl::StatusOr<std::vector<std::string>> List(std::string_view directory) override {
     TP_ASSIGN_OR_RETURN(std::vector<std::string> names, bucket_->List(directory));
     for (std::string& name : names) {
@@ -195,6 +225,11 @@ class ObjectStorage : public Storage {
     TP_ASSIGN_OR_RETURN(const std::vector<std::string> names, List(path));
     for (const std::string& name : names) TP_RETURN_IF_ERROR(Remove(JoinPath(path, name)));
     return bucket_->Delete(path);
+  }
+
+  absl::StatusOr<bool> RemoveIfEmpty(std::string_view directory) override {
+    TP_ASSIGN_OR_RETURN(const std::vector<std::string> names, bucket_->List(directory));
+    return names.empty();
   }
 
   absl::StatusOr<std::unique_ptr<Lease>> TakeLease(std::string_view path) override {

@@ -1,7 +1,14 @@
 #include "store/open_storage.h"
 
+#include <pwd.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
 #include <memory>
+#include <string>
 #include <string_view>
+#include <system_error>
 #include <utility>
 
 #include "absl/status/status.h"
@@ -10,10 +17,30 @@
 #include "shard/status_macros.h"
 #include "shard/text.h"
 #include "store/folder_storage.h"
+#include "store/names.h"
 #include "store/object_storage.h"
 #include "store/s3_bucket.h"
 
 namespace tiepoint {
+
+std::string ExpandHome(std::string_view path) {
+  std::error_code ignored;
+  if (!path.starts_with('~') || std::filesystem::exists(JoinPath(path, kPrivateFolder), ignored))
+    return std::string(path);
+  const std::string user(path.substr(1, path.find('/') - 1));
+  const std::string_view rest = path.substr(user.size() + 1);
+  const char* home = std::getenv("HOME");
+  if (user.empty() && home != nullptr && *home != '\0') return absl::StrCat(home, rest);
+  passwd entry{};
+  passwd* found = nullptr;
+  std::string buffer(16 << 10, '\0');
+  if (user.empty()) {
+    getpwuid_r(getuid(), &entry, buffer.data(), buffer.size(), &found);
+  } else {
+    getpwnam_r(user.c_str(), &entry, buffer.data(), buffer.size(), &found);
+  }
+  return found == nullptr ? std::string(path) : absl::StrCat(found->pw_dir, rest);
+}
 
 absl::StatusOr<std::shared_ptr<Storage>> OpenStorage(std::string_view root, Links links) {
   if (root.starts_with(kS3Scheme)) {
@@ -25,7 +52,7 @@ absl::StatusOr<std::shared_ptr<Storage>> OpenStorage(std::string_view root, Link
     return absl::InvalidArgumentError(
         absl::StrCat(Quote(root), " is neither a folder nor of the form s3://BUCKET/PREFIX"));
   }
-  return OpenFolderStorage(root, links);
+  return OpenFolderStorage(ExpandHome(root), links);
 }
 
 }  // namespace tiepoint

@@ -49,6 +49,8 @@ class Descriptor {
 
   int get() const { return fd_; }
   bool valid() const { return fd_ >= 0; }
+  // Hands it over to the caller.
+  int Release() { return std::exchange(fd_, -1); }
   // False, with errno set, if the kernel reports a delayed write error.
   bool Close();
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
-#include <span>
 #include <utility>
 #include <vector>
 
@@ -32,13 +31,8 @@ absl::Status CheckRetention(const v1::Retention& retention) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<const Listed*>> FindExpired(std::span<const Listed> listed,
+absl::StatusOr<std::vector<const Listed*>> FindExpired(const Listing& ours,
                                                        const v1::Retention& retention) {
-  std::vector<const Listed*> ours;  // oldest first
-  for (const Listed& checkpoint : listed) {
-    if (checkpoint.IsOriginal()) ours.push_back(&checkpoint);
-  }
-
   // The best first, and among equals the newest.
   std::set<std::pair<double, int>> ranked;
   for (int i = 0; i < std::ssize(ours) && retention.keep_best() > 0; ++i) {
@@ -62,7 +56,7 @@ absl::StatusOr<std::vector<const Listed*>> FindExpired(std::span<const Listed> l
     const bool is_milestone = retention.keep_every() > 0 && manifest.has_step() &&
                               manifest.step() % retention.keep_every() == 0;
     if (!is_milestone && !best.contains(i) && !ours[i]->summary.pinned())
-      expired.push_back(ours[i]);
+      expired.push_back(ours[i].get());
   }
   return expired;
 }

@@ -1,12 +1,11 @@
 #ifndef TIEPOINT_STORE_RETENTION_H_
 #define TIEPOINT_STORE_RETENTION_H_
 
-#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "store/catalogue.h"
+#include "store/listed.h"
 #include "tiepoint/v1/common.pb.h"
 
 namespace tiepoint {
@@ -16,10 +15,10 @@ bool HasRule(const v1::Retention& retention);
 // kInvalidArgument for a negative number, or for keep_best and best_metric without each other.
 absl::Status CheckRetention(const v1::Retention& retention);
 
-// Those of a run's listing that may be pruned. The newest, the pinned, the damaged and copies under
-// other names never are. kFailedPrecondition if no checkpoint has the metric of keep_best, since a
+// Those of a run's own commits, oldest first, that may be pruned. The newest and the pinned never
+// are. kFailedPrecondition if no checkpoint has the metric of keep_best, since a
 // misspelt name would otherwise cost the very ones that were meant to be kept.
-absl::StatusOr<std::vector<const Listed*>> FindExpired(std::span<const Listed> listed,
+absl::StatusOr<std::vector<const Listed*>> FindExpired(const Listing& ours,
                                                        const v1::Retention& retention);
 
 }  // namespace tiepoint

@@ -5,11 +5,22 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "shard/status_macros.h"
 
 namespace tiepoint {
+
+absl::StatusOr<std::vector<Subfolder>> Storage::Survey(std::string_view directory,
+                                                       std::string_view /*file*/) {
+  TP_ASSIGN_OR_RETURN(std::vector<std::string> names, List(directory));
+  std::vector<Subfolder> subfolders;
+  subfolders.reserve(names.size());
+  for (std::string& name : names) subfolders.push_back({std::move(name)});
+  return subfolders;
+}
 
 absl::Status WriteFile(Storage& storage, std::string_view path, std::string_view contents) {
   TP_ASSIGN_OR_RETURN(const auto file, storage.Create(path, std::ssize(contents)));

@@ -3,7 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -11,6 +13,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 
 namespace tiepoint {
 
@@ -49,12 +52,34 @@ struct SharedFile {
   std::string upload;  // in an object store
 };
 
+// What lies at a path. A symbolic link there is not followed.
+struct FileStatus {
+  enum class Kind { kAbsent, kFile, kFolder, kLink, kOther };
+
+  Kind kind = Kind::kAbsent;
+  int64_t size = 0;
+  absl::Time written;
+  // Unlike `written`, this cannot be set, and it moves when the file is renamed.
+  absl::Time changed;
+};
+
+// An entry of a directory that may be a folder with a certain file in it.
+struct Subfolder {
+  std::string name;
+  // Differs whenever that file does. Empty if that cannot be promised.
+  std::string version;
+  // The size of each file below it, where listing has told that at no cost.
+  std::optional<std::map<std::string, int64_t>> sizes;
+};
+
 class Bucket;
 
 // A sign of life that others can see. It is renewed for as long as the object exists.
 class Lease {
  public:
   virtual ~Lease() = default;
+  // It is known to protect nothing any more.
+  virtual bool lost() const { return false; }
 };
 
 // Every storage call goes through this interface. Paths are relative to its root, joined by '/',
@@ -70,6 +95,12 @@ class Storage {
   virtual std::string Locate(std::string_view path) const = 0;
 
   virtual absl::StatusOr<bool> Exists(std::string_view path) = 0;
+  virtual absl::StatusOr<FileStatus> Stat(std::string_view path) = 0;
+  // Those entries that may hold `file`, in any order. It reads no file.
+  virtual absl::StatusOr<std::vector<Subfolder>> Survey(std::string_view directory,
+                                                        std::string_view file);
+  // The folder that holds what a symbolic link leads to. Null if that is not followed.
+  virtual std::shared_ptr<Storage> AroundTargetOf(std::string_view /*link*/) { return nullptr; }
   // The names in a directory, sorted; none if it is absent.
   virtual absl::StatusOr<std::vector<std::string>> List(std::string_view directory) = 0;
   virtual absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view path,
@@ -92,12 +123,17 @@ class Storage {
   // Makes the names in a directory durable.
   virtual absl::Status SyncDirectory(std::string_view directory) = 0;
 
-  // Atomically moves a directory, never onto one that has contents.
+  // The next four refuse a path that leads through a symbolic link, and act on a link at its end
+  // itself.
+
+  // Atomically moves a file or directory, never onto a file or onto a directory that has contents.
   virtual absl::Status Rename(std::string_view from, std::string_view to) = 0;
   // Atomically swaps two directories. kUnimplemented where that is not offered.
   virtual absl::Status Exchange(std::string_view a, std::string_view b) = 0;
-  // Removes a file or a whole directory, following no symbolic link. It may be absent.
+  // Removes a file or a whole directory. It may be absent.
   virtual absl::Status Remove(std::string_view path) = 0;
+  // False if the directory is still there, as it has contents.
+  virtual absl::StatusOr<bool> RemoveIfEmpty(std::string_view directory) = 0;
 
   virtual absl::StatusOr<std::unique_ptr<Lease>> TakeLease(std::string_view path) = 0;
   // False if the lease is absent or has expired, or if its holder is known to be dead.

@@ -41,6 +41,12 @@ class PowerCutTest : public ::testing::TestWithParam<Scenario> {
     if (const std::string& path = GetParam().foreign_file; !path.empty()) {
       EXPECT_TRUE(Must(storage->Exists(path)));
     }
+    for (const auto& [path, bytes] : GetParam().foreign_files) {
+      const std::string now = Must(storage->Exists(path)) ? path : path + ".replaced";
+      const auto file = storage->Open(now, Caching::kCached);
+      ASSERT_OK(file);
+      EXPECT_EQ(Must(ReadAll(**file, 99)), bytes);
+    }
   }
 };
 
@@ -119,8 +125,8 @@ TEST(SyncTest, ACommitNeedsEveryOneOfItsSyncs) {
     EXPECT_THAT(states, ::testing::Contains(::testing::Ne("a=1")))
         << "without the sync of " << skipped;
   }
-  // Four files, two staging folders and the run.
-  EXPECT_EQ(syncs, 7);
+  // Four files, the run's id, two staging folders and the run.
+  EXPECT_EQ(syncs, 8);
 }
 
 }  // namespace

@@ -119,13 +119,16 @@ TEST_F(RetentionTest, ACheckpointThatAJobIsLoadingGoesOnlyAfterwards) {
   Holding holding(Holding::kDestination);
   holding.Add(w_);
   const auto loader = Must(Checkpointer::Join(Target()));
-  const Checkpoint checkpoint = Must(loader->Open("latest"));
+  std::optional<Checkpoint> checkpoint = Must(loader->Open("latest"));
   SaveMore(2);
   EXPECT_THAT(Listed(), ElementsAre("1", "3"));
-  ASSERT_OK(loader->Load(checkpoint, holding.state));
-  EXPECT_TRUE(holding.IsLoaded());
+  ASSERT_OK(loader->Load(*checkpoint, {}, {.strict = false}));
   SaveMore(1);
-  EXPECT_THAT(Listed(), ElementsAre("4"));
+  ASSERT_OK(loader->Load(*checkpoint, holding.state));
+  EXPECT_TRUE(holding.IsLoaded());
+  checkpoint.reset();
+  SaveMore(1);
+  EXPECT_THAT(Listed(), ElementsAre("5"));
 }
 
 TEST_F(RetentionTest, SoDoesOneThatALoneReaderHasOpened) {
@@ -134,14 +137,19 @@ TEST_F(RetentionTest, SoDoesOneThatALoneReaderHasOpened) {
     SaveMore(1);
     Holding holding(Holding::kDestination);
     holding.Add(w_);
-    const Checkpoint checkpoint =
+    std::optional<Checkpoint> checkpoint =
         Must(Must(RunClient::Connect(target, {.transport = Transport::kGrpc})).Open("latest"));
     SaveMore(1);
-    ASSERT_OK(checkpoint.Load(holding.state));
+    ASSERT_OK(checkpoint->Load({}, {.strict = false}));
+    SaveMore(1);
+    ASSERT_OK(checkpoint->Load(holding.state));
     EXPECT_TRUE(holding.IsLoaded());
+    checkpoint.reset();
     SaveMore(1);
     EXPECT_THAT(Listed(), ElementsAre(std::to_string(step_)));
-    EXPECT_THAT(checkpoint.Load(holding.state), Fails(Code::kNotFound, "deleted"));
+    checkpoint = Must(Must(RunClient::Connect(target)).Open("latest"));
+    ASSERT_OK(Client().Delete("latest"));
+    EXPECT_THAT(checkpoint->Load(holding.state), Fails(Code::kNotFound, "deleted"));
   }
 }
 

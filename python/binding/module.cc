@@ -27,9 +27,11 @@
 #include "python/binding/calls.h"
 #include "python/binding/state.h"
 #include "python/binding/values.h"
+#include "python/binding/warnings.h"
 #include "shard/dtype.h"
 #include "shard/state.h"
 #include "shard/value.h"
+#include "store/open_storage.h"
 
 namespace tiepoint::python {
 namespace {
@@ -38,11 +40,26 @@ using Timeout = std::optional<double>;
 
 void BindOptions(nb::module_& module) {
   nb::class_<ConnectOptions>(module, "ConnectOptions")
-      .def("__init__", [](ConnectOptions* self, double timeout, bool grpc_only, std::string token) {
-        new (self) ConnectOptions{.timeout = absl::Seconds(timeout),
-                                  .transport = grpc_only ? Transport::kGrpc : Transport::kAuto,
-                                  .token = std::move(token)};
+      .def("__init__",
+           [](ConnectOptions* self, double timeout, bool grpc_only, std::string token) {
+             new (self) ConnectOptions{.timeout = absl::Seconds(timeout),
+                                       .transport = grpc_only ? Transport::kGrpc : Transport::kAuto,
+                                       .token = std::move(token),
+                                       .on_warning = WarningQueue()};
+           })
+      .def("take_warnings", [](const ConnectOptions& self) {
+        nb::list messages;
+        if (const auto* queue = self.on_warning.target<WarningQueue>()) {
+          for (const std::string& text : queue->Take())
+            messages.append(nb::bytes(text.data(), text.size()));
+        }
+        return messages;
       });
+
+  module.def("expand_home", [](const nb::bytes& path) {
+    const std::string expanded = ExpandHome({path.c_str(), path.size()});
+    return nb::bytes(expanded.data(), expanded.size());
+  });
 
   nb::class_<JobOptions>(module, "JobOptions")
       .def(nb::init<>())
@@ -92,6 +109,7 @@ void BindResults(nb::module_& module) {
       .def_ro("parts", &Info::parts)
       .def_ro("ties", &Info::ties)
       .def_ro("pinned", &Info::pinned)
+      .def_ro("copied", &Info::copied)
       .def_prop_ro("damage",
                    [](const Info& i) { return nb::bytes(i.damage.data(), i.damage.size()); });
 
@@ -151,6 +169,8 @@ void BindRunClient(nb::module_& module) {
            })
       .def("delete", [](const RunClient& self,
                         const std::string& name) { Run([&] { return self.Delete(name); }); })
+      .def("prune", [](const RunClient& self,
+                       const std::string& name) { Run([&] { return self.Prune(name); }); })
       .def("pin", [](const RunClient& self,
                      const std::string& name) { Run([&] { return self.Pin(name); }); })
       .def("unpin", [](const RunClient& self, const std::string& name) {

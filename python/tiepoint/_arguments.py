@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from tiepoint import _native
-from tiepoint._errors import UsageError
+from tiepoint._errors import UsageError, warn
 from tiepoint._state import STATE_PART
 
 Target = str | os.PathLike[str]
@@ -66,6 +66,13 @@ def target(value: Target) -> str:
     if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
         raise UsageError(f"the target must be a folder, or a grpc:// or s3:// URL, not {value!r}")
     name = os.fsdecode(value)
+    if name.startswith("~"):
+        name = os.fsdecode(_native.expand_home(os.fsencode(name)))
+        if name.partition("/")[0] == "~":
+            warn(
+                f"{name!r} is a run in a folder named '~' in {os.getcwd()!r}, so that is used; "
+                "move it to your home folder"
+            )
     # The process may change its working directory later.
     return name if ":/" in name else os.path.join(os.getcwd(), name)
 

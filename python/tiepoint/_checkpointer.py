@@ -70,7 +70,8 @@ class Checkpointer(Run):
         token: str | None = None,
     ) -> None:
         options = _native.JobOptions()
-        options.connect = _arguments.connect_options(timeout, transport, token)
+        self._connect_options = _arguments.connect_options(timeout, transport, token)
+        options.connect = self._connect_options
         options.job_id = _arguments.text(job_id or "", "job_id")
         options.coordinator = _arguments.text(coordinator or "", "coordinator")
         if keep_last is not None:
@@ -87,13 +88,17 @@ class Checkpointer(Run):
         self._native: _native.Checkpointer | None = _job.join(
             self._target, launch, options, float(timeout)
         )
-        self._connect_options = options.connect
         self._process = os.getpid()
         self._busy = threading.Lock()
         self._buffers = Buffers()
         # The pending save, after those whose failures nobody has collected.
         self._saves: list[SaveFuture] = []
         atexit.register(self._close_at_exit)
+        try:
+            self._issue_warnings()
+        except BaseException:  # Warnings may have been turned into errors.
+            self.close(timeout=_FAREWELL_SECONDS)
+            raise
 
     @property
     def rank(self) -> int:
@@ -199,6 +204,7 @@ class Checkpointer(Run):
         if self._native is not None:
             with self._exclusive() as native:
                 native.wait()
+        self._issue_warnings()
 
     def latest(self, *, timeout: float | None = None) -> Info | None:
         """The last checkpoint committed, the same on all ranks, or None in a new run."""
@@ -270,7 +276,7 @@ class Checkpointer(Run):
             )
 
     def delete(self, name: str | Info) -> None:
-        """Deletes a checkpoint, unless it is pinned."""
+        """Deletes a checkpoint's whole folder, with whatever else is in it, unless it is pinned."""
         self._client().delete(checkpoint_name(name))
 
     def pin(self, name: str | Info) -> None:
@@ -302,6 +308,7 @@ class Checkpointer(Run):
             finally:
                 if failure := self._take_failure(self._saves):
                     raise failure
+        self._issue_warnings()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -372,6 +379,7 @@ class Checkpointer(Run):
                 # An interrupt can come between the start of a save and the making of its Future.
                 native.wait()
             yield native
+        self._issue_warnings()
 
     def _join_saves(self) -> None:
         for save in self._saves:

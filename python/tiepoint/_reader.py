@@ -17,6 +17,7 @@ from tiepoint._source import Source
 from tiepoint._state import Buffers
 
 _LONGEST_PAUSE_SECONDS = 2.0
+_REST_PER_LOOK = 50
 
 
 class Reader(Run):
@@ -30,7 +31,7 @@ class Reader(Run):
         transport: _arguments.Transport = "auto",
         token: str | None = None,
     ) -> None:
-        options = _arguments.connect_options(timeout, transport, token)
+        options = self._connect_options = _arguments.connect_options(timeout, transport, token)
         self._target = _arguments.target(target)
         self._timeout = float(timeout)
         self._run = _native.RunClient.connect(os.fsencode(self._target), options)
@@ -41,6 +42,7 @@ class Reader(Run):
     def latest(self) -> Info | None:
         """The last checkpoint committed, or None in a new run."""
         info = self._run.latest()
+        self._issue_warnings()
         return None if info is None else info_from(info)
 
     def wait(self, after: Info | None = None, *, timeout: float | None = None) -> Info:
@@ -53,14 +55,18 @@ class Reader(Run):
         limit = _arguments.seconds(timeout) or self._timeout
         deadline, pause = time.monotonic() + limit, 0.01
         while True:
+            asked = time.monotonic()
             latest = self.latest()
             if latest is not None and after is None:
                 return latest
-            if latest is not None and after is not None and latest.sequence > after.sequence:
-                return next((i for i in self.list() if i.sequence > after.sequence), latest)
+            if latest is not None and after is not None and _follows(latest, after):
+                own = (info for info in self.list() if info.sequence and not info.copied)
+                return next((info for info in own if _follows(info, after)), latest)
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"no new checkpoint appeared in {self._target} for {limit:g} s")
-            time.sleep(min(pause, left))
+            # A long run takes longer to look at, and is looked at less often.
+            rest = min(_REST_PER_LOOK * (time.monotonic() - asked), _LONGEST_PAUSE_SECONDS)
+            time.sleep(min(max(pause, rest), left))
             pause = min(pause * 1.2, _LONGEST_PAUSE_SECONDS)
 
     def load(
@@ -109,16 +115,25 @@ class Reader(Run):
             only=None if only is None else _arguments.matcher(only, "only"),
             dtype=None if dtype is None else _float_dtype_name(dtype),
         )
-        return _load.run(
+        loaded = _load.run(
             Source(self._run.open(checkpoint_name(name)), self._run.open),
             request,
             0,
             Buffers(),
             lambda checkpoint, state, is_strict: checkpoint.load(state, is_strict, limit),
         )
+        self._issue_warnings()
+        return loaded
 
     def __repr__(self) -> str:
         return f"<Reader for {self._target!r}>"
+
+
+def _follows(info: Info, earlier: Info) -> bool:
+    """A copy's sequence number is that of another run."""
+    if (info.copied or earlier.copied) and info.id != earlier.id and info.time > earlier.time:
+        return True
+    return info.sequence > earlier.sequence and not (info.copied and info.time < earlier.time)
 
 
 def _float_dtype_name(dtype: Any) -> str:

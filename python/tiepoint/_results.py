@@ -27,7 +27,9 @@ class Info:
         parts: The names of the further models.
         ties: Lists of names for one tensor, the kept name first. A part's read "PART/NAME".
         pinned: Whether it is protected from pruning and deletion.
-        damage: In a listing, why the manifest is unreadable. Only name, path and pinned hold then.
+        damage: In a listing, the file that is missing or has the wrong length, or why the manifest
+            is unreadable. In that last case, only name, path and pinned hold.
+        copied: Whether it was copied, renamed or linked to this name. It is then never pruned.
     """
 
     name: str
@@ -43,6 +45,7 @@ class Info:
     ties: list[list[str]]
     pinned: bool
     damage: str | None
+    copied: bool = False
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -89,4 +92,5 @@ def info_from(native: _native.Info) -> Info:
         ties=[[qualified(tie.part, name) for name in tie.names] for tie in native.ties],
         pinned=native.pinned,
         damage=native.damage.decode(errors="backslashreplace") or None,
+        copied=native.copied,
     )

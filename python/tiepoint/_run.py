@@ -6,6 +6,7 @@ import abc
 import builtins
 
 from tiepoint import _arguments, _native
+from tiepoint._errors import warn
 from tiepoint._results import Info, info_from
 
 
@@ -14,8 +15,20 @@ def checkpoint_name(name: str | Info) -> str:
 
 
 class Run(abc.ABC):
+    _connect_options: _native.ConnectOptions
+
     @abc.abstractmethod
     def _client(self) -> _native.RunClient: ...
+
+    def _issue_warnings(self) -> None:
+        """Those that C++ has had since the last call."""
+        for message in self._connect_options.take_warnings():
+            warn(message.decode(errors="backslashreplace"))
+
+    def _prune(self, name: str) -> None:
+        """Removes a checkpoint as retention would, with its exceptions."""
+        self._client().prune(name)
+        self._issue_warnings()
 
     def list(self) -> builtins.list[Info]:
         """The run's checkpoints, oldest first."""
@@ -24,8 +37,14 @@ class Run(abc.ABC):
     def verify(self, name: str | Info = "latest", *, timeout: float | None = None) -> None:
         """Reads every byte. Raises a CorruptionError that names the damaged files and tensors."""
         self._client().verify(checkpoint_name(name), _arguments.seconds(timeout))
+        self._issue_warnings()
 
     def read_file(self, name: str | Info, path: str) -> bytes:
         """The checked contents of a file that was attached to a checkpoint."""
         checkpoint = self._client().open(checkpoint_name(name))
-        return checkpoint.read_file(_arguments.text(path, "the path"))
+        try:
+            self._issue_warnings()
+            return checkpoint.read_file(_arguments.text(path, "the path"))
+        finally:
+            # An open checkpoint holds off pruning, and a traceback would keep it open.
+            del checkpoint

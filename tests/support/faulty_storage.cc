@@ -41,6 +41,7 @@ class HookedStorage : public Storage {
 
   std::string Locate(std::string_view path) const override { return real_->Locate(path); }
   absl::StatusOr<bool> Exists(std::string_view path) override { return real_->Exists(path); }
+  absl::StatusOr<FileStatus> Stat(std::string_view path) override { return real_->Stat(path); }
   absl::StatusOr<bool> IsLeased(std::string_view path) override { return real_->IsLeased(path); }
 
   absl::StatusOr<std::vector<std::string>> List(std::string_view directory) override {
@@ -93,6 +94,11 @@ class HookedStorage : public Storage {
   absl::Status Remove(std::string_view path) override {
     TP_RETURN_IF_ERROR(hook_("remove", path));
     return real_->Remove(path);
+  }
+
+  absl::StatusOr<bool> RemoveIfEmpty(std::string_view directory) override {
+    TP_RETURN_IF_ERROR(hook_("rmdir", directory));
+    return real_->RemoveIfEmpty(directory);
   }
 
   absl::StatusOr<std::unique_ptr<Lease>> TakeLease(std::string_view path) override {

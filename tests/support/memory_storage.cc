@@ -20,6 +20,7 @@ namespace {
 struct Node {
   std::string bytes;
   std::string synced_bytes;
+  bool is_folder = false;
 };
 
 // Directories' entries: the node that a name in a directory leads to. The root is node 0.
@@ -94,6 +95,15 @@ class Memory : public MemoryStorage {
     return Find(path) != kNone;
   }
 
+  absl::StatusOr<FileStatus> Stat(std::string_view path) override {
+    const std::scoped_lock lock(mutex_);
+    TP_RETURN_IF_ERROR(Call("stat", path));
+    if (Find(path) == kNone) return FileStatus();
+    const Node& node = nodes_[Find(path)];
+    return FileStatus{node.is_folder ? FileStatus::Kind::kFolder : FileStatus::Kind::kFile,
+                      std::ssize(node.bytes)};
+  }
+
   absl::StatusOr<std::vector<std::string>> List(std::string_view directory) override {
     const std::scoped_lock lock(mutex_);
     TP_RETURN_IF_ERROR(Call("list", directory));
@@ -134,7 +144,7 @@ class Memory : public MemoryStorage {
 
   absl::Status MakeDirectory(std::string_view directory) override {
     const std::scoped_lock lock(mutex_);
-    return Add("mkdir", directory, {});
+    return Add("mkdir", directory, {.is_folder = true});
   }
 
   absl::Status SyncDirectory(std::string_view directory) override {
@@ -171,6 +181,14 @@ class Memory : public MemoryStorage {
     TP_RETURN_IF_ERROR(Call("remove", path));
     if (Find(path) != kNone) Record({{EntryOf(path), kNone}});
     return absl::OkStatus();
+  }
+
+  absl::StatusOr<bool> RemoveIfEmpty(std::string_view directory) override {
+    const std::scoped_lock lock(mutex_);
+    TP_RETURN_IF_ERROR(Call("rmdir", directory));
+    if (!Names(live_, Find(directory)).empty()) return false;
+    if (Find(directory) != kNone) Record({{EntryOf(directory), kNone}});
+    return true;
   }
 
   absl::StatusOr<std::unique_ptr<Lease>> TakeLease(std::string_view path) override {
@@ -253,11 +271,13 @@ class Memory : public MemoryStorage {
     return names;
   }
 
-  // Equal for trees that differ only in what can never become a checkpoint again.
+  // Equal for trees that differ only in what can never come back into the run. Staging can, once an
+  // overwrite has left its note.
   std::string Looks(const Tree& tree, int node) const {
     std::string looks = absl::StrCat(node, ":", nodes_[node].synced_bytes.size(), "(");
     for (const std::string& name : Names(tree, node)) {
-      if (name == "trash" || name == "leases" || name == "claims" || name == "staging") continue;
+      if (name == "trash" || name == "leases" || name == "claims" || name == "probes") continue;
+      if (name == "staging" && !tree.contains({node, "overwrites"})) continue;
       absl::StrAppend(&looks, name, Looks(tree, tree.at({node, name})));
     }
     return looks + ")";
@@ -320,7 +340,7 @@ class Memory : public MemoryStorage {
 
   std::recursive_mutex mutex_;
   Hook hook_;
-  std::vector<Node> nodes_ = {Node()};
+  std::vector<Node> nodes_ = {{.is_folder = true}};
   Tree live_;
   Tree durable_;
   std::vector<Change> pending_;

@@ -1,6 +1,7 @@
 #include "tests/support/scenarios.h"
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -105,8 +106,25 @@ std::vector<Scenario> Scenarios(bool with_overwrite) {
        {"a=1"}},
   };
   if (with_overwrite) {
+    const std::map<std::string, std::string> files = {
+        {"run/a/eval/results.json", "precious"},
+        {"run/a/state/notes.txt", "dear"},
+        {"run/a/model.safetensors.index.json", "in the way"}};
+    const auto furnished = [=](const Store& storage) {
+      one(storage);
+      ASSERT_OK(storage->MakeDirectory("run/a/eval"));
+      for (const auto& [path, bytes] : files) ASSERT_OK(WriteFile(*storage, path, bytes));
+    };
     for (const char* name : {"Overwrite", "OverwriteWithoutExchange"}) {
       scenarios.push_back({name, one, Saving("a", 0), "a=1", {"a=2"}, true});
+      scenarios.push_back({absl::StrCat("AroundForeignFiles", name),
+                           furnished,
+                           Saving("a", 0),
+                           "a=1",
+                           {"a=2"},
+                           true,
+                           "",
+                           files});
     }
   }
   return scenarios;
@@ -114,10 +132,14 @@ std::vector<Scenario> Scenarios(bool with_overwrite) {
 
 absl::Status SaveStep(const Store& storage, const std::string& name, int step, int keep_last,
                       const std::function<void(const absl::Status&)>& answered) {
-  const auto server = Must(Server::Start(
-      {.storage = storage, .block_size = 4096, .window_size = 8192, .windows_per_save = 1}));
+  const auto server = Must(Server::Start({.storage = storage,
+                                          .block_size = 4096,
+                                          .window_size = 8192,
+                                          .windows_per_save = 1,
+                                          .prune_wait = absl::Minutes(1)}));
   const auto checkpointer = Must(Checkpointer::Join(
-      "grpc://" + server->address().ToString() + "/run", {.keep_last = keep_last}));
+      "grpc://" + server->address().ToString() + "/run",
+      {.connect = {.on_warning = [](const std::string&) {}}, .keep_last = keep_last}));
   const std::string bytes = BytesOf(step);
   State state;
   state.model.Add("w", Tensor::Whole(DType::kU8, {kBytes}, bytes.data()));
@@ -134,7 +156,7 @@ std::string StateOf(const Store& storage) {
     words.push_back(
         absl::StrCat(listed.summary.name(), "=",
                      whole.ok() ? absl::StrCat(listed.summary.manifest().step()) : whole.ToString(),
-                     listed.summary.pinned() ? "*" : ""));
+                     listed.summary.pinned() ? "*" : "", listed.summary.copied() ? "?" : ""));
   }
   return absl::StrJoin(words, " ");
 }
@@ -143,8 +165,8 @@ std::vector<std::string> LeftAfterClearing(const Store& storage) {
   const Catalogue run(storage, "run");
   EXPECT_OK(ClearDeadAttempts(run));
   std::vector<std::string> left;
-  for (const auto folder :
-       {kStagingFolder, kTrashFolder, kLeaseFolder, kReplacedFolder, kLeavingFolder, kNameFolder}) {
+  for (const auto folder : {kStagingFolder, kTrashFolder, kLeaseFolder, kReplacedFolder,
+                            kLeavingFolder, kNameFolder, kRetiringFolder, kOverwriteFolder}) {
     for (const std::string& name : Must(storage->List(run.Path(folder))))
       left.push_back(JoinPath(folder, name));
   }

@@ -2,6 +2,7 @@
 #define TIEPOINT_TESTS_SUPPORT_SCENARIOS_H_
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <ostream>
 #include <string>
@@ -15,6 +16,7 @@ namespace tiepoint::testing {
 // One way to change the run "run", for tests that interrupt it at every point.
 //
 // The states of a run are written as in "a=1* b=2": the checkpoint a is of step 1 and pinned.
+// A copy has a "?".
 struct Scenario {
   std::string name;
   std::function<void(const std::shared_ptr<Storage>&)> prepare;
@@ -29,6 +31,8 @@ struct Scenario {
   bool is_save = false;
   // Somebody else's, which must outlast it.
   std::string foreign_file;
+  // More of them, with their contents. One that is in a save's way may be renamed.
+  std::map<std::string, std::string> foreign_files;
 
   // What may be found if the scenario was cut short, or has ended with `answer`.
   std::vector<std::string> Allowed() const;

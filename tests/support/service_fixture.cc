@@ -37,14 +37,24 @@ ServiceTest::ServiceTest() {
   server_options_.block_size = 4096;
   server_options_.window_size = 8192;
   server_options_.windows_per_save = 3;
+  server_options_.prune_wait = absl::Seconds(15);
   server_options_.listen.port = SparePort();
   job_options_.connect.timeout = absl::Seconds(60);
+  job_options_.connect.on_warning = [this](const std::string& message) {
+    const absl::MutexLock lock(warnings_mutex_);
+    warnings_.push_back(message);
+  };
   Restart();
 }
 
 void ServiceTest::Restart() {
   server_.reset();
   server_ = Must(Server::Start(server_options_));
+}
+
+std::vector<std::string> ServiceTest::TakeWarnings() {
+  const absl::MutexLock lock(warnings_mutex_);
+  return std::exchange(warnings_, {});
 }
 
 std::vector<std::string> ServiceTest::Listed() const {
@@ -149,8 +159,8 @@ void ServiceTest::ExpectStored(const std::string& name, const std::vector<Whole>
 }
 
 void ServiceTest::ExpectNoLeftovers() const {
-  for (const auto folder :
-       {kStagingFolder, kTrashFolder, kLeaseFolder, kReplacedFolder, kLeavingFolder}) {
+  for (const auto folder : {kStagingFolder, kTrashFolder, kLeaseFolder, kReplacedFolder,
+                            kLeavingFolder, kRetiringFolder, kOverwriteFolder}) {
     EXPECT_TRUE(Eventually([&] { return NamesIn(PathOf(std::string(folder))).empty(); })) << folder;
   }
 }

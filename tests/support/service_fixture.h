@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/synchronization/mutex.h"
 #include "client/checkpointer.h"
 #include "server/server.h"
 #include "tests/support/naive.h"
@@ -31,6 +32,8 @@ class ServiceTest : public ::testing::Test {
   std::string PathOf(const std::string& name) const { return root_ / ("run/" + name); }
   RunClient Client() const { return Must(RunClient::Connect(Target(), job_options_.connect)); }
   std::vector<std::string> Listed() const;
+  // What jobs and clients with `job_options_` have been told since the last call.
+  std::vector<std::string> TakeWarnings();
 
   // Joins a new job on each rank's thread, and closes it after `work`.
   void RunJob(int world_size, const std::function<void(int, Checkpointer&)>& work);
@@ -63,6 +66,8 @@ class ServiceTest : public ::testing::Test {
     return {static_cast<size_t>(world_size), Holding(Holding::kDestination)};
   }
 
+  absl::Mutex warnings_mutex_;
+  std::vector<std::string> warnings_;
   Random random_;
   TempFolder root_;
   ServerOptions server_options_;

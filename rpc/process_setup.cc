@@ -1,0 +1,41 @@
+#include "rpc/process_setup.h"
+
+#include <grpc/grpc.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "absl/base/call_once.h"
+#include "absl/strings/str_cat.h"
+
+namespace tiepoint {
+
+void InitializeGrpc() {
+  static absl::once_flag once;
+  absl::call_once(once, [] {
+    // gRPC has no other switch for this, and reads it once. Another copy of gRPC in this process,
+    // and its children, should not inherit it.
+    constexpr const char* kVariable = "GRPC_DNS_RESOLVER";
+    const bool is_chosen = std::getenv(kVariable) != nullptr;
+    if (!is_chosen) setenv(kVariable, "native", /*replace=*/0);
+    grpc_init();
+    if (!is_chosen) unsetenv(kVariable);
+  });
+}
+
+absl::Status AllowConnectionsFrom(int ranks) {
+  // Each rank has one connection for control and one for data. The rest is for files.
+  const rlim_t needed = (2 * static_cast<rlim_t>(ranks)) + 64;
+  // The program that we are part of needs some too.
+  const rlim_t wanted = needed + 768;
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= wanted) return absl::OkStatus();
+  limit.rlim_cur = std::min(limit.rlim_max, 2 * wanted);
+  if (setrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur >= needed) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat("serving ", ranks, " ranks takes ", needed,
+                   " file descriptors, and the limit (ulimit -Hn) is ", limit.rlim_max));
+}
+
+}  // namespace tiepoint

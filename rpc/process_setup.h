@@ -1,0 +1,19 @@
+#ifndef TIEPOINT_RPC_PROCESS_SETUP_H_
+#define TIEPOINT_RPC_PROCESS_SETUP_H_
+
+#include "absl/status/status.h"
+
+namespace tiepoint {
+
+// Call it before any use of gRPC. It has host names resolved as every other program does it, since
+// gRPC's own resolver skips the system's modules, such as nss_slurm. GRPC_DNS_RESOLVER overrides
+// it.
+void InitializeGrpc();
+
+// Raises this process's soft limit on descriptors, if serving that many ranks needs it.
+// kResourceExhausted if the hard limit is too low.
+absl::Status AllowConnectionsFrom(int ranks);
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_RPC_PROCESS_SETUP_H_
