@@ -12,12 +12,13 @@ from tiepoint._errors import UsageError
 _INT32_MAX = 2**31 - 1
 
 # A launch may make one Checkpointer after another for a run, and each is a job of its own.
-_jobs_begun: collections.Counter[tuple[str, int]] = collections.Counter()
+_jobs_begun: collections.Counter[tuple[str, str, int]] = collections.Counter()
 
 
 def identify(rank: int | None, world_size: int | None) -> _launch.Launch:
     """What the launcher says, as far as the caller does not say otherwise."""
     launch = _launch.detect()
+    is_explicit = rank is not None or world_size is not None
     if world_size is not None:
         world_size = _arguments.integer(world_size, "world_size", 1, _INT32_MAX)
         if world_size != launch.world_size:
@@ -28,7 +29,7 @@ def identify(rank: int | None, world_size: int | None) -> _launch.Launch:
         raise UsageError(f"rank={rank!r} is not the launcher's; pass world_size= too")
     given = launch.rank if rank is None else rank
     checked = _arguments.integer(given, "rank", 0, launch.world_size - 1)
-    return dataclasses.replace(launch, rank=checked)
+    return dataclasses.replace(launch, rank=checked, is_explicit=is_explicit)
 
 
 def join(
@@ -41,15 +42,19 @@ def join(
     options.advertised_host = launch.host
     is_daemon = target.startswith(("grpc://", "grpcs://"))
     broadcast = None
-    if world_size == 1 or (options.job_id and is_daemon):
+    # Ranks that the caller numbers and names need not be the launcher's. The launcher's meet even
+    # if they have an id, since a restart repeats the arguments.
+    if world_size == 1 or (options.job_id and is_daemon and launch.is_explicit):
         pass
     elif launch.store is not None:
-        broadcast = _rendezvous.through_store(launch.store, rank, world_size, timeout)
+        broadcast = _rendezvous.through_store(
+            launch.store, target, options.job_id, rank, world_size, timeout
+        )
     elif not is_daemon and not options.coordinator and "://" not in target:
         job_id = options.job_id or launch.job_id
         broadcast = _rendezvous.through_folder(target, job_id, rank, world_size, timeout)
-    elif launch.job_id and not options.job_id:
-        key = target if is_daemon else options.coordinator, rank
+    elif launch.job_id and not (options.job_id and launch.is_explicit):
+        key = target if is_daemon else options.coordinator, options.job_id, rank
         _jobs_begun[key] += 1
-        options.job_id = f"{launch.job_id}-{_jobs_begun[key]}"
+        options.job_id += f"{launch.job_id}-{_jobs_begun[key]}"
     return _native.Checkpointer.join(os.fsencode(target), options, broadcast)

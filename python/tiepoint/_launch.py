@@ -13,6 +13,9 @@ from tiepoint._errors import UsageError
 # Slurm numbers its batch, extern and interactive steps from here. They have no tasks of their own.
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
 
+# Connections to torchrun's store, by process, host and port. A forked child makes its own.
+_agent_stores: dict[tuple[int, str, int], Any] = {}
+
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
@@ -21,7 +24,9 @@ class Launch:
     job_id: The launcher's name for this launch, if it has one that the next will not reuse.
     single_host: Whether all ranks are known to share a host.
     host: The address at which the others reach rank 0, if the launcher gives one.
-    store: Opens a key-value store that all ranks share, if there is one.
+    store: Gives the key-value store that all ranks share, if there is one. It may hold what
+        earlier launches left.
+    is_explicit: Whether the caller gave the rank or the world size.
     """
 
     rank: int = 0
@@ -30,6 +35,7 @@ class Launch:
     single_host: bool = False
     host: str = ""
     store: Callable[[], Any] | None = None
+    is_explicit: bool = False
 
 
 def detect(environment: Mapping[str, str] = os.environ) -> Launch:
@@ -72,13 +78,21 @@ def _ranks(environment: Mapping[str, str], rank: str, size: str, local_size: str
 
 def _torchrun(environment: Mapping[str, str]) -> Launch | None:
     launch = _ranks(environment, "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-    if launch is None or environment.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    shares_store = environment.get("TORCHELASTIC_USE_AGENT_STORE")
+    if launch is None or shares_store is None:
         return launch
+    if shares_store != "True":
+        # The agents then agree on a new port for each restart. Their restart counts differ.
+        return dataclasses.replace(launch, job_id=f"torchrun-{environment.get('MASTER_PORT')}")
 
     def agent_store() -> Any:
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-        return TCPStore(environment["MASTER_ADDR"], _number(environment, "MASTER_PORT"))
+        host, port = environment["MASTER_ADDR"], _number(environment, "MASTER_PORT")
+        key = os.getpid(), host, port
+        if key not in _agent_stores:
+            _agent_stores.setdefault(key, TCPStore(host, port))
+        return _agent_stores[key]
 
     return dataclasses.replace(launch, store=agent_store)
 

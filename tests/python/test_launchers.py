@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import os
-import socket
 import stat
 import sys
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import tiepoint
+from agents import Agents, free_port
 from checks import numbered
 from ranks import command, on_threads, torchrun
 from tiepoint import _launch, _rendezvous
@@ -22,11 +22,6 @@ NUMPY_JOB = JOBS / "numpy_job.py"
 def assert_both_jobs_committed(target, world_size):
     saved = [(info.name, info.world_size) for info in tiepoint.open(target).list()]
     assert saved == [("first", world_size), ("second", world_size)]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def test_one_plain_process_needs_no_torch(folder):
@@ -72,6 +67,13 @@ def test_a_killed_rank_fails_the_other_and_the_restart_commits(folder, tmp_path,
     assert tiepoint.open(folder).load("step-20").model["w"].tolist() == [1, 1, 1, 1]
 
 
+def test_agents_that_count_restarts_differently_meet_again(folder, tmp_path):
+    with Agents("c10d", folder, tmp_path) as agents:
+        agents.run_first_launch()
+        agents.crash(1)
+        assert agents.assert_resumed() == [0, 1]
+
+
 def test_accelerate_launch_with_a_plain_module_around_roberta(folder):
     environment = os.environ | {"PYTHONPATH": f"{JOBS.parent}:{os.environ['PYTHONPATH']}"}
     # --multi_gpu only selects the launcher that starts several processes; the job asks for the CPU.
@@ -110,6 +112,24 @@ def test_a_coordinator_address_needs_no_rendezvous(folder):
 def test_what_a_launchers_environment_says(variables, expected):
     launch = _launch.detect(dict(pair.split("=") for pair in variables.split()))
     assert (launch.rank, launch.world_size, launch.single_host, launch.host) == expected
+
+
+@pytest.mark.parametrize(
+    ("common", "launches"),
+    [
+        (
+            "SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_JOB_ID=7",
+            ["SLURM_STEP_ID=0", "SLURM_STEP_ID=1", "SLURM_STEP_ID=0 SLURM_RESTART_COUNT=1"],
+        ),
+        (
+            "RANK=0 WORLD_SIZE=2 TORCHELASTIC_USE_AGENT_STORE=False TORCHELASTIC_RESTART_COUNT=0",
+            ["MASTER_PORT=4001", "MASTER_PORT=4002"],
+        ),
+    ],
+)
+def test_a_restart_has_another_job_id(common, launches):
+    environments = [dict(p.split("=") for p in f"{common} {own}".split()) for own in launches]
+    assert len({_launch.detect(environment).job_id for environment in environments}) == len(launches)
 
 
 def test_a_variable_that_is_no_number_is_named():
