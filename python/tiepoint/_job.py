@@ -42,18 +42,19 @@ def join(
     options.advertised_host = launch.host
     is_daemon = target.startswith(("grpc://", "grpcs://"))
     broadcast = None
-    # Ranks that the caller numbers and names need not be the launcher's. The launcher's meet even
-    # if they have an id, since a restart repeats the arguments.
-    if world_size == 1 or (options.job_id and is_daemon and launch.is_explicit):
+    # Ranks that the caller both numbers and names need not be of one launch. For any others the
+    # caller's id is not enough, since a restart repeats the arguments.
+    is_callers = bool(options.job_id) and launch.is_explicit
+    if world_size == 1 or (is_callers and is_daemon):
         pass
     elif launch.store is not None:
         broadcast = _rendezvous.through_store(
             launch.store, target, options.job_id, rank, world_size, timeout
         )
     elif not is_daemon and not options.coordinator and "://" not in target:
-        job_id = options.job_id or launch.job_id
+        job_id = options.job_id if is_callers else options.job_id + launch.job_id
         broadcast = _rendezvous.through_folder(target, job_id, rank, world_size, timeout)
-    elif launch.job_id and not (options.job_id and launch.is_explicit):
+    elif launch.job_id and not is_callers:
         key = target if is_daemon else options.coordinator, options.job_id, rank
         _jobs_begun[key] += 1
         options.job_id += f"{launch.job_id}-{_jobs_begun[key]}"

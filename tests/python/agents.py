@@ -63,7 +63,9 @@ class Agents(contextlib.ExitStack):
 
     def crash(self, node):
         self.kill_worker(node)
-        self.tell_survivor(1 - node)
+        # A static agent restarts only when its own worker fails.
+        if self.backend == "static":
+            self.fail_worker(1 - node)
 
     def replace(self, node):
         self.agents[node].kill()
@@ -71,13 +73,11 @@ class Agents(contextlib.ExitStack):
         with contextlib.suppress(ProcessLookupError):
             self.kill_worker(node)
         self.start(node)
-        # The survivor's next collective would fail.
-        (self.signals / f"fail-{1 - node}").touch()
+        self.fail_worker(1 - node)
 
-    def tell_survivor(self, node):
-        # A static agent restarts only when its own worker fails.
-        if self.backend == "static":
-            (self.signals / f"fail-{node}").touch()
+    def fail_worker(self, node):
+        """As its next collective would."""
+        (self.signals / f"fail-{node}").touch()
 
     def assert_resumed(self):
         """Returns the restart counts that the last workers were given."""

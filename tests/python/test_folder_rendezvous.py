@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import errno
+import hashlib
 import io
 import os
 import stat
@@ -31,7 +32,7 @@ def private_folders(folder):
 
 
 def stem(rank, name):
-    return f"{_rendezvous._digest('2 job')}-{rank}-{name}"
+    return f"{hashlib.sha256(b'2 job').hexdigest()[:16]}-{rank}-{name}"
 
 
 class NameCache(threading.local):

@@ -129,7 +129,9 @@ def test_what_a_launchers_environment_says(variables, expected):
 )
 def test_a_restart_has_another_job_id(common, launches):
     environments = [dict(p.split("=") for p in f"{common} {own}".split()) for own in launches]
-    assert len({_launch.detect(environment).job_id for environment in environments}) == len(launches)
+    assert len({_launch.detect(environment).job_id for environment in environments}) == len(
+        launches
+    )
 
 
 def test_a_variable_that_is_no_number_is_named():

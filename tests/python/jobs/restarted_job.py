@@ -22,6 +22,13 @@ if "--group" in sys.argv:
     import torch.distributed as dist
 
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    # In a store that outlives the workers, gloo would dial the addresses of the dead ones.
+    dist.barrier()
+    if dist.get_rank() == 0:
+        store = dist.distributed_c10d._get_default_store()
+        for key in store.list_keys():
+            if not key.startswith("tiepoint/"):
+                store.delete_key(key)
 
 
 def save(ckpt, step):
