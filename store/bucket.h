@@ -21,11 +21,15 @@ namespace tiepoint {
 inline constexpr int64_t kSmallestPart = 5 << 20;
 inline constexpr int64_t kMostParts = 10'000;
 
-// The calls of an object store, with keys relative to a prefix. Each is retried by itself, so a
-// failure may also mean that an earlier try has worked. Threads may share it.
+// How many requests about single objects are made at once.
+inline constexpr int kRequestsAtOnce = 16;
+
+// The calls of an object store, with keys relative to a prefix. Each is retried by itself within
+// the thread's RetryScope, so a failure may also mean that an earlier try has worked. Threads may
+// share it.
 //
-// Failures have ErrorKind::kStorage, with kNotFound for an absent key or upload and kAlreadyExists
-// for a condition that does not hold.
+// Failures have ErrorKind::kStorage, with kNotFound for an absent key or upload, kAlreadyExists for
+// a condition that does not hold, and kUnavailable where a later try might work.
 class Bucket {
  public:
   struct Object {
@@ -75,7 +79,8 @@ class Bucket {
   // Parts count from 1. The store checks the bytes. Returns a receipt.
   virtual absl::StatusOr<std::string> UploadPart(std::string_view key, std::string_view upload,
                                                  int number, std::span<const std::byte> bytes) = 0;
-  // Makes the object appear, unless the key is taken. Takes the receipts of all parts, in order.
+  // Makes the object appear. Takes the receipts of all parts, in order. Most stores refuse if the
+  // key is taken, but Google's replaces the object.
   virtual absl::Status CompleteUpload(std::string_view key, std::string_view upload,
                                       std::span<const std::string> receipts) = 0;
   // Afterwards it cannot be completed. It may have ended already.

@@ -56,7 +56,8 @@ absl::Status FinishRetiring(const Catalogue& run, std::string_view lease);
 namespace objects {
 
 // In condition_probe.cc. Tries whether the store can take a save safely, and leaves nothing behind.
-// A failure names the fault. Once a bucket has passed, this makes no request. Begin calls it too.
+// A failure names the fault. Once a bucket has passed, this makes no request. A folder passes.
+// Begin calls it too.
 absl::Status CheckFit(const Catalogue& run);
 
 absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,

@@ -92,10 +92,10 @@ absl::Status Probe(const Catalogue& run) {
 }  // namespace
 
 absl::Status CheckFit(const Catalogue& run) {
-  Bucket& bucket = *run.storage().bucket();
-  if (bucket.known_fit()) return absl::OkStatus();
+  Bucket* const bucket = run.storage().bucket();
+  if (bucket == nullptr || bucket->known_fit()) return absl::OkStatus();
   const absl::Status status = Probe(run);
-  if (status.ok()) bucket.set_known_fit();
+  if (status.ok()) bucket->set_known_fit();
   if (!absl::IsPermissionDenied(status)) return status;
   return WithKind(
       absl::PermissionDeniedError(absl::StrCat(

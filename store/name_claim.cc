@@ -1,19 +1,22 @@
 #include "store/name_claim.h"
 
 #include <algorithm>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"
+#include "store/backoff.h"
 #include "store/bucket.h"
 #include "store/names.h"
 #include "store/parallel.h"
+#include "store/retry_scope.h"
 
 namespace tiepoint::objects {
 namespace {
@@ -23,6 +26,33 @@ constexpr absl::Duration kLongestWait = absl::Minutes(4);
 
 std::string KeyOf(const Catalogue& run, const v1::Journal& journal, size_t file) {
   return run.Path(journal.name(), journal.files(static_cast<int>(file)).path());
+}
+
+absl::Status CheckOwner(const Catalogue& run, const v1::Journal& journal) {
+  const absl::StatusOr<v1::Journal> there = ReadJournal(run, run.Path(kNameFolder, journal.name()));
+  if (there.ok() && there->owner() == journal.owner()) return absl::OkStatus();
+  if (!absl::IsNotFound(there.status())) TP_RETURN_IF_ERROR(there.status());
+  return absl::AbortedError(
+      absl::StrCat("another process has taken over checkpoint ", Quote(journal.name())));
+}
+
+absl::Status DeleteOnce(Bucket& bucket, std::string_view key) {
+  RetryLimit once = RetryScope::Current();
+  once.timeout = absl::ZeroDuration();
+  const RetryScope scope(std::move(once));
+  return bucket.Delete(key);
+}
+
+// Removes the journal's files, unless there is a manifest.
+absl::Status RemoveUnlisted(const Catalogue& run, const v1::Journal& journal) {
+  // Only the claim's owner makes a manifest, so none can appear between this and the removal.
+  const absl::Status manifest =
+      run.storage().bucket()->Head(run.Path(journal.name(), kManifestFile)).status();
+  if (!absl::IsNotFound(manifest)) return manifest;
+  std::vector<std::string> keys;
+  keys.reserve(journal.files_size());
+  for (int file = 0; file < journal.files_size(); ++file) keys.push_back(KeyOf(run, journal, file));
+  return RemoveClaimed(run, journal, keys);
 }
 
 }  // namespace
@@ -49,44 +79,48 @@ absl::Status AbortUploads(const Catalogue& run, const v1::Journal& journal) {
   });
 }
 
+absl::Status RemoveClaimed(const Catalogue& run, const v1::Journal& journal,
+                           std::span<const std::string> keys) {
+  TP_RETURN_IF_ERROR(CheckOwner(run, journal));
+  return ParallelFor(keys.size(), kRequestsAtOnce, [&](size_t i, int) -> absl::Status {
+    for (Backoff backoff;;) {
+      const absl::Status status = DeleteOnce(*run.storage().bucket(), keys[i]);
+      if (!absl::IsUnavailable(status) || !backoff.Wait(RetryScope::Current().timeout)) {
+        return status;
+      }
+      TP_RETURN_IF_ERROR(CheckOwner(run, journal));
+    }
+  });
+}
+
 absl::Status Claim(const Catalogue& run, const v1::Journal& journal) {
   const std::string key = run.Path(kNameFolder, journal.name());
-  absl::Duration pause = absl::Milliseconds(10);
-  for (absl::Duration waited; waited < kLongestWait; waited += pause) {
-    const absl::Status put =
-        run.storage().bucket()->Put(key, journal.SerializeAsString(), Bucket::kIfAbsent);
-    if (!absl::IsAlreadyExists(put)) return put;
+  Backoff backoff;
+  bool free = true;
+  do {
+    if (free) {
+      const absl::Status put =
+          run.storage().bucket()->Put(key, journal.SerializeAsString(), Bucket::kIfAbsent);
+      if (!absl::IsAlreadyExists(put)) return put;
+    }
     // The first of two tries may have worked.
-    const absl::StatusOr<v1::Journal> there = ReadJournal(run, key);
-    if (there.ok() && there->owner() == journal.owner()) return absl::OkStatus();
-    TP_ASSIGN_OR_RETURN(const bool free, ResolveClaim(run, journal.name(), journal.owner()));
-    pause = std::min(2 * pause, absl::Seconds(1));
-    if (!free) absl::SleepFor(pause);
-  }
-  return absl::AbortedError(absl::StrCat("another process has been changing checkpoint ",
-                                         Quote(journal.name()), " for ",
-                                         absl::FormatDuration(kLongestWait)));
+    if (CheckOwner(run, journal).ok()) return absl::OkStatus();
+    TP_ASSIGN_OR_RETURN(free, ResolveClaim(run, journal.name(), journal.owner()));
+  } while (backoff.Wait(kLongestWait));
+  return absl::AbortedError(
+      absl::StrCat("another process has been changing checkpoint ", Quote(journal.name()), " for ",
+                   absl::FormatDuration(absl::Trunc(backoff.elapsed(), absl::Seconds(1)))));
 }
 
 absl::Status Release(const Catalogue& run, const v1::Journal& journal, bool undo) {
-  Bucket& bucket = *run.storage().bucket();
-  if (undo) TP_RETURN_IF_ERROR(AbortUploads(run, journal));
-  const std::string key = run.Path(kNameFolder, journal.name());
-  const absl::StatusOr<v1::Journal> there = ReadJournal(run, key);
-  if (absl::IsNotFound(there.status())) return absl::OkStatus();
-  TP_RETURN_IF_ERROR(there.status());
-  if (there->owner() != journal.owner()) return absl::OkStatus();
+  absl::Status status;
   if (undo) {
-    const absl::Status manifest = bucket.Head(run.Path(journal.name(), kManifestFile)).status();
-    if (!absl::IsNotFound(manifest)) {
-      TP_RETURN_IF_ERROR(manifest);
-    } else {
-      TP_RETURN_IF_ERROR(ParallelFor(journal.files_size(), kRequestsAtOnce, [&](size_t file, int) {
-        return bucket.Delete(KeyOf(run, journal, file));
-      }));
-    }
+    TP_RETURN_IF_ERROR(AbortUploads(run, journal));
+    status = RemoveUnlisted(run, journal);
   }
-  return bucket.Delete(key);
+  const std::string key = run.Path(kNameFolder, journal.name());
+  if (status.ok()) status = RemoveClaimed(run, journal, {&key, 1});
+  return absl::IsAborted(status) ? absl::OkStatus() : status;
 }
 
 absl::StatusOr<bool> ResolveClaim(const Catalogue& run, std::string_view name,

@@ -1,6 +1,7 @@
 #ifndef TIEPOINT_STORE_NAME_CLAIM_H_
 #define TIEPOINT_STORE_NAME_CLAIM_H_
 
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -27,14 +28,17 @@ absl::Status Release(const Catalogue& run, const v1::Journal& journal, bool undo
 absl::StatusOr<bool> ResolveClaim(const Catalogue& run, std::string_view name,
                                   std::string_view taker, std::string_view fenced = {});
 
+// Removes objects that the claim covers. kAborted if the journal's owner has lost it, which is
+// checked first and before each retry, as the store may turn requests away for longer than a lease
+// lasts.
+absl::Status RemoveClaimed(const Catalogue& run, const v1::Journal& journal,
+                           std::span<const std::string> keys);
+
 absl::Status AbortUploads(const Catalogue& run, const v1::Journal& journal);
 
 // kNotFound if there is none. Sets `version` if that is given.
 absl::StatusOr<v1::Journal> ReadJournal(const Catalogue& run, const std::string& key,
                                         std::string* version = nullptr);
-
-// How many requests about single files are made at once.
-inline constexpr int kRequestsAtOnce = 16;
 
 }  // namespace tiepoint::objects
 

@@ -1,14 +1,15 @@
 // How a checkpoint comes to be in an object store, which cannot rename.
 //
 // 1. Take a lease under a fresh id. Write a journal of the tensor files, start a multipart upload
-//    for each under its final key, and add the uploads to the journal. Nothing shows yet, and jobs
-//    that race for the name each have their own uploads.
+//    for each under its final key, and write a second journal that has the uploads. Nothing shows
+//    yet, and jobs that race for the name each have their own uploads.
 // 2. The writers upload parts.
-// 3. Start uploads for the side files and the manifest in the same way.
+// 3. Write a journal of the side files and the manifest, and start their uploads. Each journal has
+//    a key of its own, as stores limit how often one key is written.
 // 4. Claim the name with a conditional put, and see that nothing lies under it.
 // 5. Complete all uploads but the manifest's.
 // 6. Claim a sequence number, and complete the manifest's upload. This is the commit.
-// 7. Remove the claim, the journal and the lease.
+// 7. Remove the claim, the journals and the lease.
 //
 // Every object thus comes from an upload that the claim names, and aborting those fences an attempt
 // for good, even one that was only frozen. Whoever finds a claim without a live lease takes it
@@ -47,10 +48,7 @@ namespace {
 class ObjectAttempt : public Attempt {
  public:
   ObjectAttempt(const Catalogue& run, std::string name, bool overwrite)
-      : Attempt(run, std::move(name)),
-        overwrite_(overwrite),
-        bucket_(*storage_.bucket()),
-        journal_key_(run_.Path(kStagingFolder, id_)) {
+      : Attempt(run, std::move(name)), overwrite_(overwrite), bucket_(*storage_.bucket()) {
     journal_.set_owner(id_);
     journal_.set_name(name_);
   }
@@ -58,7 +56,10 @@ class ObjectAttempt : public Attempt {
   // What fails here is left to whoever next finds the lease gone.
   ~ObjectAttempt() override {
     if (lease_ == nullptr || (!committed_ && !AbortUploads(run_, journal_).ok())) return;
-    if (all_uploads_known_) bucket_.Delete(journal_key_).IgnoreError();
+    if (!all_uploads_known_) return;
+    ParallelFor(journal_keys_.size(), kRequestsAtOnce, [&](size_t i, int) {
+      return bucket_.Delete(journal_keys_[i]);
+    }).IgnoreError();
   }
 
   absl::Status Begin(const FilePlan& plan) {
@@ -69,18 +70,18 @@ class ObjectAttempt : public Attempt {
     TP_RETURN_IF_ERROR(CheckTarget(/*claimed=*/false));
     TP_ASSIGN_OR_RETURN(lease_, storage_.TakeLease(run_.Path(kLeaseFolder, id_)));
     for (const PlannedFile& file : plan.files) journal_.add_files()->set_path(file.path);
-    TP_RETURN_IF_ERROR(StartUploads(0));
+    TP_RETURN_IF_ERROR(StartUploads(0, ".tensors"));
     for (int i = 0; i < journal_.files_size(); ++i) {
       files_.push_back({KeyOf(i), plan.files[i].size, journal_.files(i).upload()});
     }
-    return absl::OkStatus();
+    return WriteJournal("", journal_);
   }
 
   absl::StatusOr<v1::Checkpoint> Commit(Contents contents) override {
     const int first = journal_.files_size();
     for (const auto& [path, bytes] : contents.side_files) journal_.add_files()->set_path(path);
     journal_.add_files()->set_path(kManifestFile);
-    TP_RETURN_IF_ERROR(StartUploads(first));
+    TP_RETURN_IF_ERROR(StartUploads(first, ".rest"));
 
     absl::Status status = Claim(run_, journal_);
     if (status.ok()) status = CheckTarget(/*claimed=*/true);
@@ -114,9 +115,17 @@ class ObjectAttempt : public Attempt {
                          : "choose another name, or remove it");
   }
 
-  absl::Status StartUploads(int first) {
+  absl::Status WriteJournal(std::string_view suffix, const v1::Journal& journal) {
+    journal_keys_.push_back(run_.Path(kStagingFolder, absl::StrCat(id_, suffix)));
+    return bucket_.Put(journal_keys_.back(), journal.SerializeAsString(), Bucket::kAlways);
+  }
+
+  absl::Status StartUploads(int first, std::string_view suffix) {
+    // It names no upload, because release 1 takes a journal with a suffix for a dead attempt's.
+    v1::Journal planned = journal_;
+    planned.mutable_files()->DeleteSubrange(0, first);
+    TP_RETURN_IF_ERROR(WriteJournal(suffix, planned));
     all_uploads_known_ = false;
-    TP_RETURN_IF_ERROR(bucket_.Put(journal_key_, journal_.SerializeAsString(), Bucket::kAlways));
     TP_RETURN_IF_ERROR(ParallelFor(
         journal_.files_size() - first, kRequestsAtOnce, [&](size_t i, int) -> absl::Status {
           const int file = first + static_cast<int>(i);
@@ -125,7 +134,7 @@ class ObjectAttempt : public Attempt {
           return absl::OkStatus();
         }));
     all_uploads_known_ = true;
-    return bucket_.Put(journal_key_, journal_.SerializeAsString(), Bucket::kAlways);
+    return absl::OkStatus();
   }
 
   // Step 5. Returns the text of the manifest.
@@ -136,7 +145,8 @@ class ObjectAttempt : public Attempt {
       return Send(file, contents.side_files.at(journal_.files(file).path()));
     }));
     // A pin outlives objects that were removed by hand, and is not meant for their successor.
-    TP_RETURN_IF_ERROR(bucket_.Delete(run_.Path(kPinFolder, name_)));
+    const std::string pin = run_.Path(kPinFolder, name_);
+    TP_RETURN_IF_ERROR(RemoveClaimed(run_, journal_, {&pin, 1}));
     return Stamp(contents.manifest);
   }
 
@@ -174,7 +184,7 @@ class ObjectAttempt : public Attempt {
 
   const bool overwrite_;
   Bucket& bucket_;
-  const std::string journal_key_;
+  std::vector<std::string> journal_keys_;
   v1::Journal journal_;
   std::unique_ptr<Lease> lease_;
   bool all_uploads_known_ = true;
@@ -189,16 +199,27 @@ absl::Status WithLease(const Catalogue& run,
   return work(id);
 }
 
-// Calls work() while it has the claim on the journal's name.
+// Calls work(journal) while it has the claim on the journal's name.
 absl::Status WithClaim(const Catalogue& run, v1::Journal journal,
-                       absl::FunctionRef<absl::Status()> work) {
+                       absl::FunctionRef<absl::Status(const v1::Journal&)> work) {
   return WithLease(run, [&](const std::string& id) {
     journal.set_owner(id);
     absl::Status status = Claim(run, journal);
-    if (status.ok()) status = work();
+    if (status.ok()) status = work(journal);
     status.Update(Release(run, journal, /*undo=*/true));
     return status;
   });
+}
+
+absl::Status RemoveTree(const Catalogue& run, const v1::Journal& claim, const std::string& folder) {
+  TP_ASSIGN_OR_RETURN(const Bucket::Tree tree, run.storage().bucket()->ListTree(folder));
+  for (const std::string& name : tree.skipped) {
+    TP_RETURN_IF_ERROR(RemoveTree(run, claim, JoinPath(folder, name)));
+  }
+  std::vector<std::string> keys;
+  keys.reserve(tree.objects.size());
+  for (const auto& [key, object] : tree.objects) keys.push_back(JoinPath(folder, key));
+  return RemoveClaimed(run, claim, keys);
 }
 
 // A journal is named for its lease, which a dot and more may follow.
@@ -227,7 +248,8 @@ absl::Status ClearJournal(const Catalogue& run, const std::string& id) {
   TP_RETURN_IF_ERROR(journal.status());
   TP_RETURN_IF_ERROR(AbortUploads(run, *journal));
 
-  // It may have died between starting uploads and recording them. Those have no parts.
+  // It may have died between starting uploads and recording them in a journal or a claim. Those
+  // have no parts.
   v1::Journal strays;
   strays.set_name(journal->name());
   for (const v1::Journal::File& file : journal->files()) {
@@ -280,7 +302,7 @@ absl::Status ClearDead(const Catalogue& run) {
   TP_RETURN_IF_ERROR(SortAttempts(run, live, dead));
   for (const std::string& id : dead) {
     status.Update(ClearJournal(run, id));
-    status.Update(run.storage().bucket()->Delete(run.Path(kLeaseFolder, id)));
+    status.Update(run.storage().bucket()->Delete(LeaseOf(run, id)));
   }
   return status;
 }
@@ -292,20 +314,21 @@ absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal remo
   for (const v1::StoredFile& file : checkpoint.summary.manifest().files()) {
     journal.add_files()->set_path(file.path());
   }
-  return WithClaim(run, std::move(journal), [&]() -> absl::Status {
+  return WithClaim(run, std::move(journal), [&](const v1::Journal& claim) -> absl::Status {
     TP_ASSIGN_OR_RETURN(const Listed found, run.Get(name));
     TP_RETURN_IF_ERROR(
         CheckMayGo(run, found, FingerprintOf(checkpoint.summary.manifest().id()), removal));
-    TP_RETURN_IF_ERROR(run.storage().bucket()->Delete(run.Path(name, kManifestFile)));
+    const std::string manifest = run.Path(name, kManifestFile);
+    TP_RETURN_IF_ERROR(RemoveClaimed(run, claim, {&manifest, 1}));
     // Also what the manifest does not list, or cannot be read to list.
-    return removal == Removal::kDelete ? run.storage().Remove(run.Path(name)) : absl::OkStatus();
+    return removal == Removal::kDelete ? RemoveTree(run, claim, run.Path(name)) : absl::OkStatus();
   });
 }
 
 absl::Status SetPinned(const Catalogue& run, std::string_view name, bool pinned) {
   v1::Journal journal;
   journal.set_name(name);
-  return WithClaim(run, std::move(journal), [&]() -> absl::Status {
+  return WithClaim(run, std::move(journal), [&](const v1::Journal&) -> absl::Status {
     TP_ASSIGN_OR_RETURN(const Listed found, run.Get(name));
     return WritePin(run, found, pinned);
   });

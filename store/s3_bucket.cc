@@ -1,7 +1,5 @@
 #include "store/s3_bucket.h"
 
-#include <aws/core/Aws.h>
-#include <aws/core/client/DefaultRetryStrategy.h>
 #include <aws/core/utils/stream/PreallocatedStreamBuf.h>
 #include <aws/s3/S3Client.h>
 #include <aws/s3/model/AbortMultipartUploadRequest.h>
@@ -16,13 +14,12 @@
 #include <aws/s3/model/UploadPartRequest.h>
 #include <isa-l/crc.h>
 #include <netinet/in.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
-#include <cstdlib>
 #include <iterator>
 #include <memory>
+#include <set>
 #include <span>
 #include <sstream>
 #include <string>
@@ -30,7 +27,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/base/no_destructor.h"
 #include "absl/status/status.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
@@ -41,13 +37,16 @@
 #include "shard/status_macros.h"
 #include "shard/text.h"
 #include "store/names.h"
+#include "store/parallel.h"
+#include "store/s3_connection.h"
 #include "store/storage.h"
 
 namespace tiepoint {
 namespace {
 
 namespace s3 = Aws::S3::Model;
-using Http = Aws::Http::HttpResponseCode;
+using Aws::Http::HeaderValueCollection;
+using Aws::S3::S3Client;
 
 // Lets the SDK read from or write to our memory, without a copy.
 class SpanStream : public Aws::IOStream {
@@ -68,62 +67,6 @@ std::string Crc32c(std::span<const std::byte> bytes) {
   return absl::Base64Escape({reinterpret_cast<const char*>(&crc), sizeof(crc)});
 }
 
-// The libraries that we ship look for certificates where they were built.
-std::string CertificateFile() {
-  for (const char* variable : {"AWS_CA_BUNDLE", "SSL_CERT_FILE"}) {
-    if (const char* path = std::getenv(variable)) return path;
-  }
-  constexpr const char* kRedHat = "/etc/pki/tls/certs/ca-bundle.crt";
-  return access(kRedHat, R_OK) == 0 ? kRedHat : "/etc/ssl/certs/ca-certificates.crt";
-}
-
-std::unique_ptr<Aws::S3::S3Client> MakeClient() {
-  // Never shut down, as threads may still be in a call when the process exits.
-  static const absl::NoDestructor<Aws::SDKOptions> sdk([] {
-    Aws::SDKOptions options;
-    options.httpOptions.compliantRfc3986Encoding = true;
-    Aws::InitAPI(options);
-    return options;
-  }());
-  Aws::S3::S3ClientConfiguration settings;
-  settings.caFile = CertificateFile();
-  settings.maxConnections = 64;
-  settings.connectTimeoutMs = 5'000;
-  // The longest silence. Completing a large upload can take a while.
-  settings.requestTimeoutMs = 60'000;
-  // The SDK's usual setting, AWS_MAX_ATTEMPTS, takes precedence over 8 retries in about 6 s.
-  if (std::getenv("AWS_MAX_ATTEMPTS") == nullptr) {
-    settings.retryStrategy = std::make_shared<Aws::Client::DefaultRetryStrategy>(8);
-  }
-  // We give the checksums of parts ourselves, and check what we read against our own.
-  settings.checksumConfig.requestChecksumCalculation =
-      Aws::Client::RequestChecksumCalculation::WHEN_REQUIRED;
-  settings.checksumConfig.responseChecksumValidation =
-      Aws::Client::ResponseChecksumValidation::WHEN_REQUIRED;
-  // Stores other than Amazon's seldom have a host name for each bucket.
-  settings.useVirtualAddressing =
-      std::getenv("AWS_ENDPOINT_URL") == nullptr && std::getenv("AWS_ENDPOINT_URL_S3") == nullptr;
-  return std::make_unique<Aws::S3::S3Client>(settings);
-}
-
-absl::StatusCode CodeOf(const Aws::S3::S3Error& error) {
-  if (error.GetExceptionName() == "NoSuchBucket") return absl::StatusCode::kFailedPrecondition;
-  switch (error.GetResponseCode()) {
-    case Http::NOT_FOUND:
-      return absl::StatusCode::kNotFound;
-    case Http::PRECONDITION_FAILED:
-    case Http::CONFLICT:
-      return absl::StatusCode::kAlreadyExists;
-    case Http::UNAUTHORIZED:
-    case Http::FORBIDDEN:
-      return absl::StatusCode::kPermissionDenied;
-    case Http::NOT_IMPLEMENTED:
-      return absl::StatusCode::kUnimplemented;
-    default:
-      return absl::StatusCode::kUnavailable;
-  }
-}
-
 // Listings have milliseconds, and headers do not.
 absl::Time TimeOf(const Aws::Utils::DateTime& time) {
   return absl::FromUnixSeconds(time.Seconds());
@@ -135,34 +78,32 @@ std::string_view TopFolderOf(std::string_view key) {
   return key.substr(0, slash == std::string_view::npos ? 0 : slash);
 }
 
+std::string_view Unquoted(std::string_view etag) {
+  return absl::StripSuffix(absl::StripPrefix(etag, "\""), "\"");
+}
+
 class S3Bucket : public Bucket {
  public:
   S3Bucket(std::string name, std::string prefix)
-      : name_(std::move(name)), prefix_(std::move(prefix)), client_(MakeClient()) {}
+      : name_(std::move(name)),
+        prefix_(std::move(prefix)),
+        is_express_(name_.ends_with("--x-s3") || name_.ends_with("--xa-s3")) {}
 
   std::string Locate(std::string_view key) const override {
     return JoinPath(absl::StrCat("s3://", name_), JoinPath(prefix_, key));
   }
 
-  absl::StatusOr<Object> Head(std::string_view key) override {
-    const auto outcome = client_->HeadObject(About<s3::HeadObjectRequest>(key));
-    TP_RETURN_IF_ERROR(Check(outcome, "examine", key));
-    const auto& result = outcome.GetResult();
-    return Object{result.GetContentLength(), result.GetETag(), TimeOf(result.GetLastModified())};
-  }
+  absl::StatusOr<Object> Head(std::string_view key) override { return Head(key, nullptr); }
 
   absl::StatusOr<Object> Get(std::string_view key) override {
-    auto request = About<s3::GetObjectRequest>(key);
-    std::string date;
-    request.SetHeadersReceivedEventHandler([&](const auto*, Aws::Http::HttpResponse* response) {
-      if (response->HasHeader("date")) date = response->GetHeader("date");
-    });
-    auto outcome = client_->GetObject(request);
-    TP_RETURN_IF_ERROR(Check(outcome, "read", key));
-    const auto& result = outcome.GetResult();
+    HeaderValueCollection headers;
+    TP_ASSIGN_OR_RETURN(const auto result,
+                        connection_.Send(&S3Client::GetObject, About<s3::GetObjectRequest>(key),
+                                         What("read", key), &headers));
     const Aws::Utils::DateTime now =
-        date.empty() ? Aws::Utils::DateTime::Now()
-                     : Aws::Utils::DateTime(date, Aws::Utils::DateFormat::RFC822);
+        headers.contains("date")
+            ? Aws::Utils::DateTime(headers["date"], Aws::Utils::DateFormat::RFC822)
+            : Aws::Utils::DateTime::Now();
     return Object{result.GetContentLength(),
                   result.GetETag(),
                   TimeOf(result.GetLastModified()),
@@ -178,46 +119,59 @@ class S3Bucket : public Bucket {
     // The text of an error goes to the same stream, and must fit.
     const bool direct = out.size() >= (64 << 10);
     if (direct) request.SetResponseStreamFactory([out] { return Aws::New<SpanStream>("", out); });
-    auto outcome = client_->GetObject(request);
-    const absl::Status status = Check(outcome, "read", key);
-    if (absl::IsAlreadyExists(status))
+    const auto result = connection_.Send(&S3Client::GetObject, request, What("read", key));
+    if (absl::IsAlreadyExists(result.status())) {
       return Failure(absl::StatusCode::kNotFound, "read", key, "it has been replaced");
-    TP_RETURN_IF_ERROR(status);
-    if (outcome.GetResult().GetContentLength() != std::ssize(out)) {
+    }
+    TP_RETURN_IF_ERROR(result.status());
+    if (result->GetContentLength() != std::ssize(out)) {
       return Failure(absl::StatusCode::kUnimplemented, "read", key, "the store ignored the range");
     }
-    if (!direct)
-      outcome.GetResult().GetBody().read(reinterpret_cast<char*>(out.data()), std::ssize(out));
+    if (!direct) result->GetBody().read(reinterpret_cast<char*>(out.data()), std::ssize(out));
     return absl::OkStatus();
   }
 
   absl::Status Put(std::string_view key, std::string_view contents,
                    std::string_view condition) override {
     auto request = About<s3::PutObjectRequest>(key);
-    request.SetBody(std::make_shared<std::stringstream>(std::string(contents)));
+    const auto send = [&] {
+      request.SetBody(std::make_shared<std::stringstream>(std::string(contents)));
+      return connection_.Send(&S3Client::PutObject, request, What("write", key)).status();
+    };
+    if (condition == kAlways) return send();
+    TP_ASSIGN_OR_RETURN(const bool google, IsGoogle(key));
+    if (google) {
+      TP_ASSIGN_OR_RETURN(const std::string generation, GenerationFor(key, condition));
+      connection_.AddGoogleHeader(request, "x-goog-if-generation-match", generation);
+      return send();
+    }
     if (condition == kIfAbsent) {
       request.SetIfNoneMatch("*");
-    } else if (condition != kAlways) {
-      request.SetIfMatch(std::string(condition));
+      return send();
     }
-    return Check(client_->PutObject(request), "write", key);
+    request.SetIfMatch(std::string(condition));
+    const absl::Status status = send();
+    if (!absl::IsAlreadyExists(status)) return status;
+    // Older versions of Ceph compare the quotes too, and so refuse the right version.
+    TP_ASSIGN_OR_RETURN(const Object there, Head(key));
+    if (there.version != condition) return status;
+    request.SetIfMatch(std::string(Unquoted(condition)));
+    return send();
   }
 
   absl::Status Delete(std::string_view key) override {
     return UnlessAbsent(
-        Check(client_->DeleteObject(About<s3::DeleteObjectRequest>(key)), "remove", key));
+        connection_
+            .Send(&S3Client::DeleteObject, About<s3::DeleteObjectRequest>(key), What("remove", key))
+            .status());
   }
 
   absl::StatusOr<std::vector<std::string>> List(std::string_view directory) override {
-    std::string prefix = JoinPath(prefix_, directory);
-    if (!prefix.empty()) prefix += '/';
-    s3::ListObjectsV2Request request;
-    request.WithBucket(name_).WithPrefix(prefix).SetDelimiter("/");
+    const std::string prefix = PrefixOf(directory);
+    auto request = Below(prefix).WithDelimiter("/");
     std::vector<std::string> names;
     for (bool more = true; more;) {
-      const auto outcome = client_->ListObjectsV2(request);
-      TP_RETURN_IF_ERROR(Check(outcome, "list", directory));
-      const auto& page = outcome.GetResult();
+      TP_ASSIGN_OR_RETURN(const auto page, ListPage(request, directory));
       for (const auto& object : page.GetContents()) {
         names.emplace_back(absl::StripPrefix(object.GetKey(), prefix));
       }
@@ -227,35 +181,35 @@ class S3Bucket : public Bucket {
       more = page.GetIsTruncated();
       request.SetContinuationToken(page.GetNextContinuationToken());
     }
-    // Consoles make an object of this name to show an empty folder.
+    if (is_express_) TP_RETURN_IF_ERROR(BlankEmptyFolders(directory, names));
+    // Consoles also make an object of this name, to show an empty folder.
     std::erase(names, "");
     std::ranges::sort(names);
     return names;
   }
 
   absl::StatusOr<Tree> ListTree(std::string_view directory) override {
-    std::string prefix = JoinPath(prefix_, directory);
-    if (!prefix.empty()) prefix += '/';
-    const auto from_start = s3::ListObjectsV2Request().WithBucket(name_).WithPrefix(prefix);
-    s3::ListObjectsV2Request request = from_start;
+    const std::string prefix = PrefixOf(directory);
+    auto request = Below(prefix);
     Tree tree;
     for (bool more = true; more;) {
-      const auto outcome = client_->ListObjectsV2(request);
-      TP_RETURN_IF_ERROR(Check(outcome, "list", directory));
-      const auto& page = outcome.GetResult();
+      TP_ASSIGN_OR_RETURN(const auto page, ListPage(request, directory));
       std::set<std::string> folders;
       for (const auto& object : page.GetContents()) {
         const std::string key(absl::StripPrefix(object.GetKey(), prefix));
         folders.emplace(TopFolderOf(key));
         if (key.empty()) continue;
-        tree.objects[key] = {object.GetSize(), object.GetETag(), TimeOf(object.GetLastModified())};
+        // Some stores leave the quotes out here, though not in headers.
+        tree.objects[key] = {object.GetSize(), absl::StrCat("\"", Unquoted(object.GetETag()), "\""),
+                             TimeOf(object.GetLastModified())};
       }
       more = page.GetIsTruncated();
-      if (more && !name_.ends_with("--x-s3") && folders.size() == 1 && !folders.contains("") &&
-          std::ssize(page.GetContents()) >= page.GetMaxKeys() &&
-          tree.skipped.insert(*folders.begin()).second) {
-        request = from_start;
-        request.SetStartAfter(absl::StrCat(prefix, *folders.begin(), "/\U0010FFFF"));
+      const bool filled = more && std::ssize(page.GetContents()) >= page.GetMaxKeys() &&
+                          folders.size() == 1 && !folders.contains("");
+      // S3 Express lists in no order, and cannot start after a key.
+      if (filled && !is_express_ && tree.skipped.insert(*folders.begin()).second) {
+        // The last character of Unicode.
+        request = Below(prefix).WithStartAfter(prefix + *folders.begin() + "/\U0010FFFF");
       } else {
         request.SetContinuationToken(page.GetNextContinuationToken());
       }
@@ -268,58 +222,77 @@ class S3Bucket : public Bucket {
 
   absl::StatusOr<std::string> StartUpload(std::string_view key) override {
     auto request = About<s3::CreateMultipartUploadRequest>(key);
-    request.SetChecksumAlgorithm(s3::ChecksumAlgorithm::CRC32C);
+    TP_ASSIGN_OR_RETURN(const bool google, IsGoogle(key));
+    if (!google) request.SetChecksumAlgorithm(s3::ChecksumAlgorithm::CRC32C);
     request.SetContentType("application/octet-stream");
-    const auto outcome = client_->CreateMultipartUpload(request);
-    TP_RETURN_IF_ERROR(Check(outcome, "start the upload of", key));
-    return outcome.GetResult().GetUploadId();
+    TP_ASSIGN_OR_RETURN(const auto result,
+                        connection_.Send(&S3Client::CreateMultipartUpload, request,
+                                         What("start the upload of", key)));
+    return result.GetUploadId();
   }
 
   absl::StatusOr<std::string> UploadPart(std::string_view key, std::string_view upload, int number,
                                          std::span<const std::byte> bytes) override {
     const std::string checksum = Crc32c(bytes);
     auto request = About<s3::UploadPartRequest>(key);
-    request.WithUploadId(std::string(upload)).WithPartNumber(number).SetChecksumCRC32C(checksum);
+    request.WithUploadId(std::string(upload)).SetPartNumber(number);
+    TP_ASSIGN_OR_RETURN(const bool google, IsGoogle(key));
+    if (google) {
+      connection_.AddGoogleHeader(request, "x-goog-hash", "crc32c=" + checksum);
+    } else {
+      request.SetChecksumCRC32C(checksum);
+    }
     request.SetContentLength(std::ssize(bytes));
     request.SetBody(std::make_shared<SpanStream>(bytes));
-    const auto outcome = client_->UploadPart(request);
-    TP_RETURN_IF_ERROR(Check(outcome, "upload", key));
-    return absl::StrCat(checksum, " ", outcome.GetResult().GetETag());
+    TP_ASSIGN_OR_RETURN(const auto result,
+                        connection_.Send(&S3Client::UploadPart, request, What("upload", key)));
+    return absl::StrCat(checksum, " ", result.GetETag());
   }
 
   absl::Status CompleteUpload(std::string_view key, std::string_view upload,
                               std::span<const std::string> receipts) override {
+    TP_ASSIGN_OR_RETURN(const bool google, IsGoogle(key));
     s3::CompletedMultipartUpload parts;
     for (int number = 0; const std::string& receipt : receipts) {
       const std::pair<std::string, std::string> halves =
           absl::StrSplit(receipt, absl::MaxSplits(' ', 1));
-      parts.AddParts(s3::CompletedPart()
-                         .WithPartNumber(++number)
-                         .WithChecksumCRC32C(halves.first)
-                         .WithETag(halves.second));
+      auto part = s3::CompletedPart().WithPartNumber(++number).WithETag(halves.second);
+      if (!google) part.SetChecksumCRC32C(halves.first);
+      parts.AddParts(std::move(part));
     }
     auto request = About<s3::CompleteMultipartUploadRequest>(key);
-    request.WithUploadId(std::string(upload))
-        .WithIfNoneMatch("*")
-        .SetMultipartUpload(std::move(parts));
-    return Check(client_->CompleteMultipartUpload(request), "complete the upload of", key);
+    request.WithUploadId(std::string(upload)).SetMultipartUpload(std::move(parts));
+    // Google refuses any condition here.
+    if (!google) request.SetIfNoneMatch("*");
+    return connection_
+        .Send(&S3Client::CompleteMultipartUpload, request, What("complete the upload of", key))
+        .status();
   }
 
   absl::Status AbortUpload(std::string_view key, std::string_view upload) override {
     auto request = About<s3::AbortMultipartUploadRequest>(key);
     request.SetUploadId(std::string(upload));
-    return UnlessAbsent(Check(client_->AbortMultipartUpload(request), "abort the upload of", key));
+    return UnlessAbsent(
+        connection_.Send(&S3Client::AbortMultipartUpload, request, What("abort the upload of", key))
+            .status());
   }
 
   absl::StatusOr<std::vector<std::string>> ListUploads(std::string_view key) override {
     const std::string full = JoinPath(prefix_, key);
-    // The key itself sorts first under this prefix, so one page holds its uploads.
-    const auto outcome = client_->ListMultipartUploads(
-        s3::ListMultipartUploadsRequest().WithBucket(name_).WithPrefix(full));
-    TP_RETURN_IF_ERROR(Check(outcome, "list the uploads of", key));
+    // S3 Express takes only a prefix that ends in '/', and MinIO only a whole key.
+    auto request = s3::ListMultipartUploadsRequest().WithBucket(name_).WithPrefix(
+        is_express_ ? full.substr(0, full.rfind('/') + 1) : full);
     std::vector<std::string> uploads;
-    for (const auto& upload : outcome.GetResult().GetUploads()) {
-      if (upload.GetKey() == full) uploads.push_back(upload.GetUploadId());
+    for (bool more = true; more;) {
+      TP_ASSIGN_OR_RETURN(const auto page,
+                          connection_.Send(&S3Client::ListMultipartUploads, request,
+                                           What("list the uploads of", key)));
+      for (const auto& upload : page.GetUploads()) {
+        if (upload.GetKey() == full) uploads.push_back(upload.GetUploadId());
+      }
+      // Elsewhere the key itself sorts first, so one page holds its uploads.
+      more = is_express_ && page.GetIsTruncated();
+      request.SetKeyMarker(page.GetNextKeyMarker());
     }
     return uploads;
   }
@@ -332,32 +305,81 @@ class S3Bucket : public Bucket {
     return request;
   }
 
+  std::string PrefixOf(std::string_view directory) const {
+    const std::string path = JoinPath(prefix_, directory);
+    return path.empty() ? path : path + '/';
+  }
+
+  s3::ListObjectsV2Request Below(const std::string& prefix) const {
+    return s3::ListObjectsV2Request().WithBucket(name_).WithPrefix(prefix);
+  }
+
+  absl::StatusOr<s3::ListObjectsV2Result> ListPage(const s3::ListObjectsV2Request& request,
+                                                   std::string_view directory) {
+    return connection_.Send(&S3Client::ListObjectsV2, request, What("list", directory));
+  }
+
+  // S3 Express also lists a folder that holds only unfinished uploads.
+  absl::Status BlankEmptyFolders(std::string_view directory, std::vector<std::string>& names) {
+    return ParallelFor(names.size(), kRequestsAtOnce, [&](size_t i, int) -> absl::Status {
+      if (!names[i].ends_with('/')) return absl::OkStatus();
+      auto request = Below(PrefixOf(directory) + names[i]).WithMaxKeys(1);
+      for (bool more = true; more;) {
+        TP_ASSIGN_OR_RETURN(const auto page, ListPage(request, directory));
+        if (!page.GetContents().empty()) return absl::OkStatus();
+        more = page.GetIsTruncated();
+        request.SetContinuationToken(page.GetNextContinuationToken());
+      }
+      names[i].clear();
+      return absl::OkStatus();
+    });
+  }
+
+  absl::StatusOr<Object> Head(std::string_view key, HeaderValueCollection* headers) {
+    TP_ASSIGN_OR_RETURN(const auto result,
+                        connection_.Send(&S3Client::HeadObject, About<s3::HeadObjectRequest>(key),
+                                         What("examine", key), headers));
+    return Object{result.GetContentLength(), result.GetETag(), TimeOf(result.GetLastModified())};
+  }
+
+  // Any answer tells, so this seldom needs a request of its own.
+  absl::StatusOr<bool> IsGoogle(std::string_view key) {
+    if (!connection_.has_answered()) {
+      const absl::Status status = Head(key).status();
+      if (!connection_.has_answered()) TP_RETURN_IF_ERROR(status);
+    }
+    return connection_.is_google();
+  }
+
+  // Google's writes ignore ETags, and can demand the number that it gives each write instead.
+  absl::StatusOr<std::string> GenerationFor(std::string_view key, std::string_view condition) {
+    if (condition == kIfAbsent) return "0";
+    HeaderValueCollection headers;
+    TP_ASSIGN_OR_RETURN(const Object there, Head(key, &headers));
+    // For another version we send a number that no object has. The refusal is then the store's
+    // own, and so the probe sees whether it enforces them.
+    const std::string& generation = headers["x-goog-generation"];
+    return there.version == condition && !generation.empty() ? generation : "1";
+  }
+
   static absl::Status UnlessAbsent(const absl::Status& status) {
     return absl::IsNotFound(status) ? absl::OkStatus() : status;
   }
 
-  absl::Status Failure(absl::StatusCode code, std::string_view verb, std::string_view key,
-                       std::string_view why) const {
-    return WithKind({code, absl::StrCat("cannot ", verb, " ", Quote(Locate(key)), ": ", why)},
-                    ErrorKind::kStorage);
+  std::string What(std::string_view verb, std::string_view key) const {
+    return absl::StrCat(verb, " ", Quote(Locate(key)));
   }
 
-  template <typename Outcome>
-  absl::Status Check(const Outcome& outcome, std::string_view verb, std::string_view key) const {
-    if (outcome.IsSuccess()) return absl::OkStatus();
-    const Aws::S3::S3Error& error = outcome.GetError();
-    const absl::StatusCode code = CodeOf(error);
-    std::string why = Printable(error.GetMessage());
-    if (!error.GetExceptionName().empty())
-      absl::StrAppend(&why, " (", Printable(error.GetExceptionName()), ")");
-    if (code == absl::StatusCode::kPermissionDenied)
-      why += "; check the AWS credentials and what they allow";
-    return Failure(code, verb, key, why);
+  absl::Status Failure(absl::StatusCode code, std::string_view verb, std::string_view key,
+                       std::string_view why) const {
+    return WithKind({code, absl::StrCat("cannot ", What(verb, key), ": ", why)},
+                    ErrorKind::kStorage);
   }
 
   const std::string name_;
   const std::string prefix_;
-  const std::unique_ptr<Aws::S3::S3Client> client_;
+  const bool is_express_;
+  S3Connection connection_;
 };
 
 }  // namespace
