@@ -61,6 +61,10 @@ gtest(
 # `./dev test s3` runs it, beside the store that it needs.
 gtest(
     name = "s3_test",
+    srcs = [
+        "s3_client_test.cc",
+        "s3_test.cc",
+    ],
     tags = ["s3"],
     deps = ["//tests/support:service"],
 )

@@ -17,12 +17,14 @@
 #include "gtest/gtest.h"
 #include "shard/status_macros.h"
 #include "store/commit.h"
+#include "store/commit_protocol.h"
 #include "store/names.h"
 #include "store/object_storage.h"
 #include "store/open_storage.h"
 #include "store/s3_bucket.h"
 #include "tests/support/scenarios.h"
 #include "tests/support/service_fixture.h"
+#include "tiepoint/v1/journal.pb.h"
 
 namespace tiepoint::testing {
 namespace {
@@ -30,6 +32,7 @@ namespace {
 using ::testing::AnyOfArray;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
+using ::testing::UnorderedElementsAreArray;
 
 std::string NewRoot() { return JoinPath(std::getenv("TIEPOINT_TEST_S3"), RandomId()); }
 
@@ -50,9 +53,12 @@ class HookedBucket : public Bucket {
   }
   absl::Status Put(std::string_view key, std::string_view contents,
                    std::string_view condition) override {
-    return Hooked(&Bucket::Put, key, contents, ignores_conditions ? kAlways : condition);
+    return Hooked(&Bucket::Put, key, contents, condition);
   }
-  absl::Status Delete(std::string_view key) override { return Hooked(&Bucket::Delete, key); }
+  absl::Status Delete(std::string_view key) override {
+    if (before_delete) TP_RETURN_IF_ERROR(before_delete(key));
+    return Hooked(&Bucket::Delete, key);
+  }
   absl::StatusOr<std::vector<std::string>> List(std::string_view directory) override {
     return Hooked(&Bucket::List, directory);
   }
@@ -77,7 +83,7 @@ class HookedBucket : public Bucket {
     return Hooked(&Bucket::ListUploads, key);
   }
 
-  bool ignores_conditions = false;
+  std::function<absl::Status(std::string_view key)> before_delete;
 
  private:
   template <typename Result, typename... Parameters, typename... Arguments>
@@ -92,10 +98,14 @@ class HookedBucket : public Bucket {
   const Hook hook_;
 };
 
-// A run under a new prefix.
+// A run under a new prefix. It skips the probe, which has tests of its own.
 struct Place {
+  Place() { bucket->set_known_fit(); }
+
   std::shared_ptr<Storage> With(HookedBucket::Hook hook) const {
-    return MakeObjectStorage(std::make_shared<HookedBucket>(bucket, std::move(hook)));
+    auto hooked = std::make_shared<HookedBucket>(bucket, std::move(hook));
+    hooked->set_known_fit();
+    return MakeObjectStorage(std::move(hooked));
   }
 
   // After clearing, nothing is left but listed checkpoints and `foreign`.
@@ -202,14 +212,84 @@ TEST(S3Test, OfJobsThatRaceForANameOneWinsWhole) {
   }
 }
 
-TEST(S3Test, AStoreThatIgnoresConditionsIsRefused) {
+TEST(S3Test, AProbeThatIsCutShortIsClearedLikeAnAttempt) {
+  for (int nth = 0; !HasFailure(); ++nth) {
+    const Place place;
+    std::atomic<int> left = nth;
+    const auto dying = std::make_shared<HookedBucket>(place.bucket, [&](bool done) {
+      return done || left-- > 0 ? absl::OkStatus() : StorageError(EIO, "reach", "the store");
+    });
+    const absl::Status fit = objects::CheckFit({MakeObjectStorage(dying), "run"});
+    if (left >= 0) {
+      EXPECT_OK(fit);
+      EXPECT_THAT(Must(place.bucket->ListTree("")).objects, IsEmpty());
+      break;
+    }
+    EXPECT_FALSE(absl::IsUnimplemented(fit)) << fit;
+    EXPECT_THAT(LeftAfterClearing(place.storage), IsEmpty());
+  }
+}
+
+TEST(S3Test, TheClaimOfADeadProcessIsTakenOver) {
   const Place place;
-  const auto careless =
-      std::make_shared<HookedBucket>(place.bucket, [](bool) { return absl::OkStatus(); });
-  careless->ignores_conditions = true;
-  EXPECT_THAT(SaveStep(MakeObjectStorage(careless), "a", 1),
-              Fails(ErrorKind::kStorage, "no conditional puts"));
+  v1::Journal journal;
+  journal.set_owner("dead");
+  journal.set_name("a");
+  journal.add_files()->set_path("model.safetensors");
+  ASSERT_OK(WriteFile(*place.storage, "run/.tiepoint/names/a", journal.SerializeAsString()));
+  ASSERT_OK(WriteFile(*place.storage, "run/a/model.safetensors", "half a commit"));
+  ASSERT_OK(SaveStep(place.storage, "a", 1));
+  EXPECT_EQ(StateOf(place.storage), "a=1");
   place.ExpectTidy();
+}
+
+// The store turns a removal away for so long that another process clears up and saves the name.
+TEST(S3Test, ARemovalThatIsRetriedLateHarmsNoSuccessor) {
+  const Place place;
+  ASSERT_OK(SaveStep(place.storage, "a", 1));
+  const auto slow =
+      std::make_shared<HookedBucket>(place.bucket, [](bool) { return absl::OkStatus(); });
+  slow->before_delete = [&, first = true](std::string_view key) mutable {
+    if (key != "run/a/tiepoint.json" || !std::exchange(first, false)) return absl::OkStatus();
+    EXPECT_OK(place.storage->Remove(JoinPath("run", kLeaseFolder)));
+    EXPECT_OK(Delete({place.storage, "run"}, "a"));
+    EXPECT_OK(SaveStep(place.storage, "a", 2));
+    return absl::UnavailableError("slow down");
+  };
+  EXPECT_THAT(Delete({MakeObjectStorage(slow), "run"}, "a"), Fails(Code::kAborted, "taken over"));
+  EXPECT_EQ(StateOf(place.storage), "a=2");
+  place.ExpectTidy();
+}
+
+TEST(S3Test, ATreeHasWhatHeadAndGetSay) {
+  const Place place;
+  ASSERT_OK(SaveStep(place.storage, "a", 1));
+  ASSERT_OK(WriteFile(*place.storage, "run/notes", "text"));
+  ASSERT_OK(WriteFile(*place.storage, "runs", "beside it"));
+  ASSERT_OK(place.bucket->StartUpload("run/b/unfinished"));
+  const Bucket::Tree tree = Must(place.bucket->ListTree("run"));
+  EXPECT_THAT(tree.skipped, IsEmpty());
+  EXPECT_TRUE(tree.objects.contains("notes") && tree.objects.contains("a/state/table.pb"));
+  for (const auto& [key, listed] : tree.objects) {
+    for (const auto& found : {place.bucket->Head("run/" + key), place.bucket->Get("run/" + key)}) {
+      ASSERT_OK(found);
+      EXPECT_EQ(listed.size, found->size);
+      EXPECT_EQ(listed.version, found->version);
+      EXPECT_EQ(listed.modified, found->modified);
+    }
+    EXPECT_GT(listed.modified, absl::UnixEpoch());
+  }
+  EXPECT_THAT(Must(place.bucket->List("run")), ElementsAre(".tiepoint/", "a/", "notes"));
+}
+
+TEST(S3Test, TheUploadsOfAKeyAreFoundAmongItsNeighbours) {
+  const Place place;
+  std::vector<std::string> uploads;
+  for (int i = 0; i < 4; ++i) {
+    uploads.push_back(Must(place.bucket->StartUpload("a/file")));
+    ASSERT_OK(place.bucket->StartUpload("a/file2"));
+  }
+  EXPECT_THAT(Must(place.bucket->ListUploads("a/file")), UnorderedElementsAreArray(uploads));
 }
 
 TEST(S3Test, ObjectsOfOthersUnderANameAreNotTouched) {

@@ -1,13 +1,41 @@
 # shellcheck shell=bash
-# The storage, fault, chaos and Python tests on a MinIO server, which it starts on loopback.
+# The storage, fault, chaos and Python tests on a MinIO server, which it starts on loopback, and on
+# the stores that tests/python/s3_proxy makes of it. --short leaves out what takes minutes.
+short=false
+if [[ ${1:-} == --short ]]; then
+  short=true
+  shift
+fi
 use_package
 build //store:store_test //tests:s3_test //tests/chaos
 use_minio
 cd "$ROOT/bazel-bin" || exit
+
+# Runs the tests that the filter selects in two halves, behind the words that follow it.
+s3_test() {
+  local test=("${@:2}" tests/s3_test --gtest_brief=1 "--gtest_filter=$1") first_half status=0
+  GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=0 "${test[@]}" &
+  first_half=$!
+  GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=1 "${test[@]}" || status=$?
+  wait "$first_half" && return "$status"
+}
+
+# Runs them on one of the proxy's stores.
+s3_test_on() {
+  echo "store: $1"
+  s3_test "$2" env PYTHONPATH="$ROOT/tests/python" python -m s3_proxy --store="$1"
+}
+
 store/store_test --gtest_brief=1
-GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=0 tests/s3_test --gtest_brief=1 &
-first_half=$!
-GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=1 tests/s3_test --gtest_brief=1
-wait "$first_half"
+if $short; then
+  s3_test_on plain 'S3ClientTest.*:-*AnyAnswer'
+  s3_test 'S3Test.*:S3ServiceTest.*:*AFailureOfAnyCall*/2:-*Frozen*'
+  for store in google ceph express; do s3_test_on "$store" 'S3Test.*:-*Frozen*:*Race*:*Probe*'; done
+  cd "$ROOT" && python -m pytest -q tests/python/slow/test_s3_stores.py -k 'not a_minute' "$@"
+  exit
+fi
+s3_test_on plain 'S3ClientTest.*'
+s3_test '-S3ClientTest.*'
+for store in r2 google ceph express redirect virtual path; do s3_test_on "$store" '-S3ClientTest.*'; done
 tests/chaos/chaos --bucket="$TIEPOINT_TEST_S3" --rounds=60 --lanes=4
-cd "$ROOT" && python -m pytest -q tests/python/slow/test_s3.py "$@"
+cd "$ROOT" && python -m pytest -q tests/python/slow/test_s3{,_stores}.py "$@"
