@@ -193,9 +193,7 @@ absl::Status ImportCommand(const Invocation& call) {
                         return Import(source, named.target, named.name, call.connect, call.save,
                                       progress);
                       }));
-  for (const std::string& path : source.left_out) {
-    std::cerr << "tiepoint: left out " << Quote(path) << '\n';
-  }
+  for (const std::string& line : source.others.left_out) std::cerr << "tiepoint: " << line << '\n';
   call.report->Done("imported", info.name);
   return absl::OkStatus();
 }

@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <array>
+#include <csignal>
 #include <cstdint>
 #include <iostream>
 #include <map>
@@ -11,6 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "cli/commands.h"
+#include "cli/output.h"
 #include "cli/report.h"
 
 namespace {
@@ -91,6 +93,8 @@ void AddConversionOptions(CLI::App& app, tiepoint::Invocation& call) {
 // NOLINTNEXTLINE(bugprone-exception-escape): CLI11 throws only for a wrongly defined option.
 int main(int argc, char** argv) {
   absl::InitializeLog();
+  // A file-size limit then fails the write, and the command can clear up after itself.
+  std::signal(SIGXFSZ, SIG_IGN);
   CLI::App app("Looks at Tiepoint checkpoints and looks after them.", "tiepoint");
   app.footer(
       "A TARGET is a folder, s3://BUCKET/PREFIX or DAEMON/RUN. A DAEMON is grpc[s]://HOST:PORT.\n"
@@ -122,12 +126,18 @@ int main(int argc, char** argv) {
       json ? tiepoint::MakeJsonReport(std::cout) : tiepoint::MakeTextReport(std::cout);
   call.report = report.get();
   call.connect.timeout = absl::Seconds(timeout);
-  absl::Status status;
+  // Other commands end quietly when their reader does, as in `tiepoint ls | head`.
+  const bool converts = app.got_subcommand("import") || app.got_subcommand("export");
+  if (converts) std::signal(SIGPIPE, SIG_IGN);
+  absl::Status status = converts ? tiepoint::CheckOutputIsOpen() : absl::OkStatus();
   for (const Command& command : kCommands) {
-    if (!app.got_subcommand(command.name)) continue;
-    status = command.run(call);
+    if (status.ok() && app.got_subcommand(command.name)) status = command.run(call);
   }
-  if (!std::cout.flush()) status.Update(absl::UnavailableError("cannot write the output"));
+  if (!std::cout.flush() || (converts && !std::cerr)) {
+    status.Update(absl::UnavailableError(converts
+                                             ? "cannot write the output, though the result is whole"
+                                             : "cannot write the output"));
+  }
   if (status.ok()) return 0;
   if (status.message().empty()) return kFailure;
   report->Failed(status);

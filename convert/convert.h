@@ -23,7 +23,7 @@ namespace tiepoint {
 // Is told the bytes done and the total, on the calling thread. A failure ends the work.
 using Progress = std::function<absl::Status(int64_t done, int64_t total)>;
 
-// Saves `source` as the checkpoint `name` of the run `target`.
+// Saves `source` as the checkpoint `name` of the run `target`. A source without tensors is refused.
 absl::StatusOr<Info> Import(const ModelFolder& source, const std::string& target,
                             const std::string& name, const ConnectOptions& connect,
                             const SaveOptions& options, const Progress& progress);

@@ -1,6 +1,3 @@
-// An export is written to a hidden folder and synced. Only then does it get its name, so a folder
-// that a loader can open is whole.
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -9,20 +6,15 @@
 #include <set>
 #include <span>
 #include <string>
-#include <system_error>
 #include <utility>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_cat.h"
 #include "convert/convert.h"
 #include "convert/elements.h"
 #include "convert/export_plan.h"
+#include "convert/staged_folder.h"
 #include "shard/geometry.h"
 #include "shard/status_macros.h"
-#include "shard/text.h"
-#include "store/folder_storage.h"
-#include "store/names.h"
 #include "store/storage.h"
 
 namespace tiepoint {
@@ -49,7 +41,9 @@ class Exporter {
     }
     for (const auto& file : plan_.tensor_files) TP_RETURN_IF_ERROR(WriteTensors(file));
     for (const std::string& folder : folders_) TP_RETURN_IF_ERROR(storage_.SyncDirectory(folder));
-    return absl::OkStatus();
+    TP_RETURN_IF_ERROR(storage_.SyncDirectory(""));
+    // The last chance to be stopped.
+    return progress_(done_, total_);
   }
 
  private:
@@ -124,50 +118,16 @@ class Exporter {
   std::unique_ptr<std::byte[]> out_ = std::make_unique_for_overwrite<std::byte[]>(kBufferBytes);
 };
 
-// For a folder that exists, and may be a mount point or somebody's working directory.
-absl::Status MoveContents(Storage& folder, const std::string& staging) {
-  TP_ASSIGN_OR_RETURN(std::vector<std::string> names, folder.List(staging));
-  // Loaders begin with an index or a single file, which sort after the shards.
-  std::ranges::stable_partition(names, [](const std::string& name) {
-    return name.find(".safetensors") == std::string::npos;
-  });
-  for (const std::string& name : names) {
-    std::error_code error;
-    fs::rename(folder.Locate(JoinPath(staging, name)), folder.Locate(name), error);
-    if (error) return absl::ErrnoToStatus(error.value(), absl::StrCat("cannot move ", Quote(name)));
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::StatusOr<std::vector<std::string>> Export(const Checkpoint& checkpoint,
                                                 const std::string& folder,
                                                 const ExportOptions& options,
                                                 const Progress& progress) {
-  if (folder.empty() || folder.find("://") != std::string::npos) {
-    return absl::InvalidArgumentError(absl::StrCat(Quote(folder), " is not a folder's path"));
-  }
-  std::error_code error;
-  fs::path path = fs::absolute(folder, error);
-  while (!path.has_filename() && path.has_relative_path()) path = path.parent_path();
-  const bool exists = fs::exists(path, error);
-  if (exists && !(fs::is_directory(path, error) && fs::is_empty(path, error))) {
-    return absl::AlreadyExistsError(
-        absl::StrCat(Quote(folder), " exists; export to a new folder or an empty one"));
-  }
   TP_ASSIGN_OR_RETURN(ExportPlan plan, ExportPlan::Of(checkpoint, options));
-  TP_ASSIGN_OR_RETURN(const auto around,
-                      OpenFolderStorage((exists ? path : path.parent_path()).string()));
-  const std::string staging = absl::StrCat(".tiepoint-export-", RandomId());
-  const absl::Cleanup clear = [&] { around->Remove(staging).IgnoreError(); };
-  TP_RETURN_IF_ERROR(around->MakeDirectories(staging));
-  TP_ASSIGN_OR_RETURN(const auto staged, OpenFolderStorage(around->Locate(staging)));
-  TP_RETURN_IF_ERROR(Exporter(checkpoint, plan, *staged, progress).WriteAll());
-  TP_RETURN_IF_ERROR(staged->SyncDirectory(""));
-  TP_RETURN_IF_ERROR(exists ? MoveContents(*around, staging)
-                            : around->Rename(staging, path.filename().string()));
-  TP_RETURN_IF_ERROR(around->SyncDirectory(""));
+  TP_RETURN_IF_ERROR(WriteStagedFolder(folder, [&](Storage& storage) {
+    return Exporter(checkpoint, plan, storage, progress).WriteAll();
+  }));
   return std::move(plan.remarks);
 }
 

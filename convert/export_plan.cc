@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -12,10 +13,12 @@
 #include <variant>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "convert/elements.h"
 #include "convert/paddle.h"
+#include "convert/python_json.h"
 #include "shard/geometry.h"
 #include "shard/state.h"
 #include "shard/status_macros.h"
@@ -42,20 +45,6 @@ std::string_view TorchName(DType dtype) {
   if (dtype == DType::kF16) return "float16";
   if (dtype == DType::kBF16) return "bfloat16";
   return dtype == DType::kF32 ? "float32" : "float64";
-}
-
-// from_pretrained would cast the weights back to the dtype of the config, or of a config in it.
-void SetDType(nlohmann::ordered_json& config, DType dtype, int depth = 0) {
-  bool is_set = false;
-  for (auto& [key, value] : config.get_ref<nlohmann::ordered_json::object_t&>()) {
-    if ((key == "dtype" || key == "torch_dtype") && (value.is_string() || depth == 0)) {
-      value = TorchName(dtype);
-      is_set = true;
-    } else if (value.is_object() && value.contains("model_type") && depth < 8) {
-      SetDType(value, dtype, depth + 1);
-    }
-  }
-  if (depth == 0 && !is_set) config["dtype"] = TorchName(dtype);
 }
 
 class Planner {
@@ -209,14 +198,17 @@ class Planner {
     const std::string path = JoinPath(part, "config.json");
     if (!HasFile(path)) return absl::OkStatus();
     TP_ASSIGN_OR_RETURN(const std::string text, checkpoint_.ReadFile(path));
-    auto config = nlohmann::ordered_json::parse(text, nullptr, /*allow_exceptions=*/false);
-    if (!config.is_object()) {
-      plan_.remarks.push_back(absl::StrCat(Quote(path), " keeps its dtype: it is not strict JSON"));
-      return absl::OkStatus();
+    if (std::optional<std::string> changed = SetConfigDType(text, TorchName(*options_.dtype))) {
+      plan_.texts[path] = *std::move(changed);
+      std::erase(plan_.copies, path);
+    } else if (absl::StrContains(text, "dtype") || absl::StrContains(text, '\0')) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "cannot set the dtype in ", Quote(path), ", which is not a JSON object; export without ",
+          "--dtype, repair that file, and import and export the folder again"));
+    } else {
+      plan_.remarks.push_back(
+          absl::StrCat(Quote(path), " was given no dtype: it is not a JSON object"));
     }
-    SetDType(config, *options_.dtype);
-    plan_.texts[path] = config.dump(2) + "\n";
-    std::erase(plan_.copies, path);
     return absl::OkStatus();
   }
 

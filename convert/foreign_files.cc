@@ -16,6 +16,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "convert/python_json.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"
 #include "store/folder_storage.h"
@@ -64,14 +65,6 @@ int64_t DataBytes(const Json& header) {
     }
   }
   return bytes;
-}
-
-// The parser skips a UTF-8 byte order mark by itself. PowerShell writes UTF-16.
-Json ParseText(std::string_view bytes) {
-  if (!bytes.starts_with("\xff\xfe")) return Json::parse(bytes, nullptr, false);
-  std::u16string text((bytes.size() - 2) / 2, u'\0');
-  std::memcpy(text.data(), bytes.substr(2).data(), text.size() * 2);
-  return Json::parse(text, nullptr, false);
 }
 
 // A path that leaves the folder belongs to the machine that wrote the index.
@@ -138,7 +131,7 @@ absl::StatusOr<TensorFile> ReadTensorFile(const fs::path& path) {
 absl::StatusOr<ShardIndex> ReadShardIndex(const fs::path& path) {
   TP_ASSIGN_OR_RETURN(const auto file, OpenForeignFile(path));
   TP_ASSIGN_OR_RETURN(const std::string text, ReadSome(*file, 0, 4 * kMaxSafetensorsHeader));
-  const Json json = ParseText(text);
+  const Json json = Json::parse(ToStrictJson(text), nullptr, /*allow_exceptions=*/false);
   if (!json.is_object()) return Fault(path, "is not a JSON object; it may be truncated");
   const auto map = json.find("weight_map");
   if (map == json.end() || !map->is_object()) {

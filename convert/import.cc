@@ -7,11 +7,15 @@
 #include <string>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
 #include "client/checkpointer.h"
 #include "convert/convert.h"
-#include "convert/foreign_files.h"
+#include "convert/new_folders.h"
+#include "convert/other_files.h"
 #include "shard/state.h"
 #include "shard/status_macros.h"
+#include "shard/text.h"
 
 namespace tiepoint {
 namespace {
@@ -45,10 +49,13 @@ StateDict& PartOf(State& state, const std::string& part) {
 absl::StatusOr<Info> Import(const ModelFolder& source, const std::string& target,
                             const std::string& name, const ConnectOptions& connect,
                             const SaveOptions& options, const Progress& progress) {
+  if (source.tensors.empty()) {
+    return absl::NotFoundError(
+        absl::StrCat(Quote(source.path), " holds no tensors, so there is nothing to import"));
+  }
   State state{.values = source.values};
-  for (const auto& [attached, path] : source.attachments) {
-    TP_ASSIGN_OR_RETURN(const auto file, OpenForeignFile(path));
-    TP_ASSIGN_OR_RETURN(state.files[attached], ReadAll(*file, file->size()));
+  for (const auto& [attached, path] : source.others.attachments) {
+    TP_ASSIGN_OR_RETURN(state.files[attached], ReadAttachment(path));
   }
   for (const auto& [part, stem] : source.stems) PartOf(state, part).file_stem = stem;
   std::atomic<int64_t> done = 0;
@@ -71,9 +78,11 @@ absl::StatusOr<Info> Import(const ModelFolder& source, const std::string& target
     stopped.Update(progress(done, total));
     return !stopped.ok();
   };
+  absl::Cleanup clear = [folders = NewFolders::OfRun(target)] { folders.RemoveIfEmpty(); };
   TP_ASSIGN_OR_RETURN(const auto checkpointer, Checkpointer::Join(target, {.connect = connect}));
   absl::StatusOr<Info> info = checkpointer->Save(name, state, watched);
   if (absl::IsCancelled(info.status())) TP_RETURN_IF_ERROR(stopped);
+  if (info.ok()) std::move(clear).Cancel();
   return info;
 }
 

@@ -6,7 +6,6 @@
 #include <filesystem>
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -19,6 +18,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "convert/foreign_files.h"
+#include "convert/other_files.h"
 #include "convert/paddle.h"
 #include "shard/state.h"
 #include "shard/status_macros.h"
@@ -36,35 +36,18 @@ constexpr std::string_view kIndexEnding = ".safetensors.index.json";
 // In the order of preference.
 constexpr auto kStems = std::to_array<std::string_view>(
     {"model", "adapter_model", kPaddleAdapterStem, "diffusion_pytorch_model"});
-constexpr auto kOtherWeights = std::to_array<std::string_view>(
-    {"pytorch_model", "adapter_model", "diffusion_pytorch_model", "tf_model", "flax_model",
-     "rust_model", "model_state", "consolidated"});
-constexpr auto kOtherEndings = std::to_array<std::string_view>(
-    {kEnding, kIndexEnding, ".onnx", ".onnx_data", ".tflite", ".gguf", ".mlpackage", ".distcp"});
-// Attachments are held in memory.
-constexpr int64_t kLargestAttachment = 64 << 20;
-constexpr int64_t kAllAttachments = 256 << 20;
-// Ends a cycle of symbolic links.
-constexpr int kDeepestFolder = 8;
 
-using Names = std::set<std::string, std::less<>>;
+using Names = FileNames;
 
 bool Exists(const fs::path& path) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
-absl::StatusOr<Names> List(const fs::path& folder) {
-  Names names;
-  std::error_code error;
-  for (fs::directory_iterator it(folder, error); !error && it != fs::directory_iterator();
-       it.increment(error)) {
-    if (std::string name = it->path().filename(); !name.starts_with('.')) {
-      names.insert(std::move(name));
-    }
-  }
-  if (!error) return names;
-  return absl::ErrnoToStatus(error.value(), absl::StrCat("cannot list ", Quote(folder.string())));
+absl::StatusOr<Names> ListVisible(const fs::path& folder) {
+  TP_ASSIGN_OR_RETURN(Names names, ListFolder(folder));
+  std::erase_if(names, [](const std::string& name) { return name.starts_with('.'); });
+  return names;
 }
 
 // STEM-00002-of-00005.safetensors, or any other name as its only shard.
@@ -189,21 +172,41 @@ absl::StatusOr<Weights> ReadWeights(const fs::path& folder, const Names& names,
   return weights;
 }
 
+// An optimizer's index may be empty, but not a model's.
+absl::Status CheckIndexListsTensors(const fs::path& index, const Weights& model) {
+  if (!model.index.file_by_tensor.empty()) return absl::OkStatus();
+  return absl::DataLossError(absl::StrCat(
+      Quote(index.string()), " has an empty weight_map, so there are no tensors to import"));
+}
+
 class FolderReader {
  public:
-  explicit FolderReader(std::optional<FolderFormat> format) : format_(format) {}
+  FolderReader(const std::string& path, std::optional<FolderFormat> format)
+      : format_(format), result_{.path = path} {}
 
-  absl::StatusOr<ModelFolder> ReadFile(const fs::path& path) && {
+  absl::StatusOr<ModelFolder> ReadFile() && {
+    const fs::path path = result_.path;
     Weights weights;
-    const std::string name = path.filename();
-    TP_RETURN_IF_ERROR(name.ends_with(".json") ? AddIndexed(path.parent_path(), name, weights)
-                                               : AddFile(path.parent_path(), name, weights));
+    if (const std::string name = path.filename(); name.ends_with(".json")) {
+      TP_RETURN_IF_ERROR(AddIndexed(path.parent_path(), name, weights));
+      TP_RETURN_IF_ERROR(CheckIndexListsTensors(path, weights));
+    } else {
+      TP_RETURN_IF_ERROR(AddFile(path.parent_path(), name, weights));
+    }
     AddModel("", kStems[0], weights, format_ == FolderFormat::kPaddle);
     return std::move(result_);
   }
 
-  absl::StatusOr<ModelFolder> ReadFolder(const fs::path& path) && {
-    TP_RETURN_IF_ERROR(Visit(path, "", 0));
+  absl::StatusOr<ModelFolder> ReadBeside(const Names& read) && {
+    read_ = read;
+    TP_RETURN_IF_ERROR(TakePartsAndOtherFiles());
+    return std::move(result_);
+  }
+
+  absl::StatusOr<ModelFolder> ReadFolder() && {
+    const fs::path path = result_.path;
+    TP_RETURN_IF_ERROR(TakeModel(path, ""));
+    TP_RETURN_IF_ERROR(TakePartsAndOtherFiles());
     if (!optimizers_.empty()) {
       result_.values = Value::Dict({{kOptimizerKey, Value::Dict(std::move(optimizers_))}});
     }
@@ -220,53 +223,46 @@ class FolderReader {
   }
 
  private:
-  absl::Status Visit(const fs::path& folder, const std::string& inside, int depth) {
-    TP_ASSIGN_OR_RETURN(Names names, List(folder));
-    const std::optional<std::string> stem = depth <= 1 ? FindStem(names) : std::nullopt;
-    if (stem) TP_RETURN_IF_ERROR(TakeModel(folder, inside, *stem, names));
+  absl::Status TakePartsAndOtherFiles() {
+    const fs::path folder = result_.path;
+    TP_ASSIGN_OR_RETURN(const Names names, ListVisible(folder));
     for (const std::string& name : names) {
-      const fs::path path = folder / name;
-      const std::string attached = JoinPath(inside, name);
-      std::error_code error;
-      const bool is_folder = fs::is_directory(path, error);
-      // A link to nowhere is attached, so that reading it says what is wrong.
-      const int64_t size = fs::is_regular_file(path, error) ? fs::file_size(path, error) : 0;
-      if (IsLeftOut(path, attached, is_folder) || depth == kDeepestFolder ||
-          size > std::min(kLargestAttachment, kAllAttachments - attached_bytes_)) {
-        result_.left_out.push_back(attached);
-      } else if (is_folder) {
-        TP_RETURN_IF_ERROR(Visit(path, attached, depth + 1));
-      } else {
-        result_.attachments[attached] = path;
-        attached_bytes_ += size;
+      std::error_code ignored;
+      if (fs::is_directory(folder / name, ignored) && CheckName("part", name).ok() &&
+          WhyNotEntered(folder / name, name).empty()) {
+        TP_RETURN_IF_ERROR(TakeModel(folder / name, name));
       }
     }
+    TP_ASSIGN_OR_RETURN(result_.others, OtherFiles::Of(folder, read_));
     return absl::OkStatus();
   }
 
-  static bool IsLeftOut(const fs::path& path, const std::string& attached, bool is_folder) {
-    const std::string name = path.filename();
-    const auto begins = [&](std::string_view start) { return name.starts_with(start); };
-    const auto ends = [&](std::string_view ending) { return name.ends_with(ending); };
-    if (is_folder && (begins("checkpoint-") || Exists(path / kManifestFile))) return true;
-    return std::ranges::any_of(kOtherWeights, begins) || std::ranges::any_of(kOtherEndings, ends) ||
-           attached == kStatePart || !CheckFilePath(attached).ok();
-  }
-
-  // Takes the files that it reads out of `names`.
-  absl::Status TakeModel(const fs::path& folder, const std::string& part, const std::string& stem,
-                         Names& names) {
+  // If the folder has one.
+  absl::Status TakeModel(const fs::path& folder, const std::string& part) {
+    TP_ASSIGN_OR_RETURN(Names names, ListVisible(folder));
+    // An index may list shards in a subfolder.
+    std::erase_if(names,
+                  [&](const std::string& name) { return read_.contains(JoinPath(part, name)); });
+    const std::optional<std::string> found = FindStem(names);
+    if (!found) return absl::OkStatus();
+    const std::string& stem = *found;
     const auto has_index = [&](std::string_view of) {
       return names.contains(absl::StrCat(of, kIndexEnding));
     };
     const auto take = [&](std::string_view of, bool prefers_index) -> absl::StatusOr<Weights> {
       TP_ASSIGN_OR_RETURN(Weights weights, ReadWeights(folder, names, of, prefers_index));
-      for (const std::string& file : weights.files) names.erase(file);
+      for (const std::string& file : weights.files) {
+        names.erase(file);
+        read_.insert(JoinPath(part, file));
+      }
       return weights;
     };
     bool is_paddle = format_ ? format_ == FolderFormat::kPaddle
                              : has_index(kPaddleOptimizerStem) || stem == kPaddleAdapterStem;
     TP_ASSIGN_OR_RETURN(const Weights model, take(stem, is_paddle));
+    if (const std::string index = IndexFileName(stem); model.files.contains(index)) {
+      TP_RETURN_IF_ERROR(CheckIndexListsTensors(folder / index, model));
+    }
     is_paddle |= !format_ && model.is_from_numpy && names.contains("config.json");
     AddModel(part, stem, model, is_paddle);
     if (!is_paddle || !has_index(kPaddleOptimizerStem)) return absl::OkStatus();
@@ -351,7 +347,7 @@ class FolderReader {
   const std::optional<FolderFormat> format_;
   ModelFolder result_;
   Value::Entries optimizers_;
-  int64_t attached_bytes_ = 0;
+  Names read_;  // by path within the source
 };
 
 }  // namespace
@@ -364,9 +360,14 @@ absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path,
         Quote(path), " is a checkpoint already; copy its folder into the run, or export it"));
   }
   std::error_code ignored;
-  FolderReader reader(format);
-  return fs::is_directory(path, ignored) ? std::move(reader).ReadFolder(path)
-                                         : std::move(reader).ReadFile(path);
+  FolderReader reader(path, format);
+  return fs::is_directory(path, ignored) ? std::move(reader).ReadFolder()
+                                         : std::move(reader).ReadFile();
+}
+
+absl::StatusOr<ModelFolder> ModelFolder::OpenBeside(const std::string& folder,
+                                                    const FileNames& read) {
+  return FolderReader(folder, FolderFormat::kHuggingFace).ReadBeside(read);
 }
 
 absl::Status ModelFolder::Read(const TensorInfo& tensor, int64_t offset, std::span<std::byte> out) {

@@ -12,6 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/info.h"
+#include "convert/other_files.h"
 #include "shard/value.h"
 
 namespace tiepoint {
@@ -25,19 +26,20 @@ struct ModelFolder {
   static absl::StatusOr<ModelFolder> Open(const std::string& path,
                                           std::optional<FolderFormat> format = std::nullopt);
 
+  // All else in a folder whose own model the caller reads, from the files `read`.
+  static absl::StatusOr<ModelFolder> OpenBeside(const std::string& folder, const FileNames& read);
+
   // Reads a stretch of one of `tensors`. Threads may call it at once.
   static absl::Status Read(const TensorInfo& tensor, int64_t offset, std::span<std::byte> out);
 
+  std::string path;
   // Their `file` is a path that can be opened, and they have no checksum.
   std::vector<TensorInfo> tensors;
   // What each model's files are named for, by part.
   std::map<std::string, std::string> stems;
   // An optimizer's entries, which refer to the tensors of the state part.
   Value values;
-  // Configs, tokenizers and the like: their paths here, by their paths in a checkpoint.
-  std::map<std::string, std::string> attachments;
-  // Other copies of the weights, and what is too large to attach.
-  std::vector<std::string> left_out;
+  OtherFiles others;
 };
 
 }  // namespace tiepoint

@@ -18,6 +18,7 @@
         deps = [
             "binding/exports.lds",
             "//client",
+            "//convert",
             "//shard",
             "//store",
             "@python_%s//:nanobind" % abi,

@@ -25,6 +25,7 @@
 #include "client/options.h"
 #include "client/run_client.h"
 #include "python/binding/calls.h"
+#include "python/binding/convert.h"
 #include "python/binding/state.h"
 #include "python/binding/values.h"
 #include "python/binding/warnings.h"
@@ -266,6 +267,7 @@ NB_MODULE(_native, module) {
   tiepoint::python::BindOptions(module);
   tiepoint::python::BindResults(module);
   tiepoint::python::BindState(module);
+  tiepoint::python::BindConvert(module);
   tiepoint::python::BindCheckpoint(module);
   tiepoint::python::BindRunClient(module);
   tiepoint::python::BindCheckpointer(module);

@@ -1,7 +1,7 @@
 """Reads what torch.save wrote, without PyTorch and without running anything that a pickle names.
 
 Every name in a pickle becomes a Record, which only notes what it is given. The Records of tensors
-and of a few plain types are then read as values. Tensors stay in their file.
+and of the common types are then read as values. Tensors stay in their file.
 """
 
 from __future__ import annotations
@@ -20,14 +20,15 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, ClassVar
+from typing import IO, Any
 
 import numpy as np
 
-from tiepoint import _dtypes
+from tiepoint import _dtypes, _records
 from tiepoint._errors import CorruptionError, Error, LayoutError, NotFoundError, StorageError
 from tiepoint._layout import Described, Layout, Piece
 from tiepoint._memory import IndirectMemory
+from tiepoint._records import Opaque, Record
 from tiepoint._shard import Shape
 
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
@@ -39,46 +40,13 @@ _STORAGE_DTYPES = {
 _STEP_BYTES = 4 << 20
 
 
-class Record:
-    """What a pickle asked to be called or constructed."""
-
-    name: ClassVar[str]
-    arguments: tuple[Any, ...]
-    entries: list[tuple[Any, Any]]
-    items: list[Any]
-    state: Any
-
-    def __new__(cls, *arguments: Any, **_: Any) -> Record:
-        record = super().__new__(cls)
-        record.arguments, record.entries, record.items, record.state = arguments, [], [], None
-        return record
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.entries.append((key, value))
-
-    def append(self, item: Any) -> None:
-        self.items.append(item)
-
-    add = append
-
-
-class Opaque:
-    """An object that only its own code could rebuild."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-
 class _Unpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes], storage_of: Callable[[Any], Any] | None = None) -> None:
         super().__init__(file, encoding="utf-8")
         self._storage_of = storage_of
 
-    def find_class(self, module: str, name: str) -> type:
-        return type("Record", (Record,), {"name": f"{module}.{name}"})
+    def find_class(self, module: str, name: str) -> Any:
+        return _records.stand_in(module, name)
 
     def persistent_load(self, identity: Any) -> Any:
         if self._storage_of is None:
@@ -229,6 +197,14 @@ class Loader:
     def __init__(self) -> None:
         self.tensors: list[FileTensor] = []
 
+    def packed(self, path: Path, offset: int, dtype: str, shape: Shape) -> Described:
+        """A tensor whose elements lie in row-major order, as in a safetensors file."""
+        storage = _Storage(path, dtype, math.prod(shape) * _dtypes.ITEM_SIZE[dtype])
+        storage.offset = offset
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        self.tensors.append(tensor := FileTensor(storage, dtype, 0, shape, strides))
+        return _described(tensor)
+
     def load(self, path: Path, offset: int = 0, size: int | None = None) -> Any:
         """What torch.save wrote to the file, or to a stretch of it."""
         storages: dict[str, _Storage] = {}
@@ -253,6 +229,11 @@ class Loader:
             if any(s.offset < 0 or s.offset + s.size > end for s in storages.values()):
                 raise CorruptionError(f"{str(path)!r} is truncated: a tensor's bytes are missing")
             return _Values(self.tensors).of(saved)
+
+
+def _described(tensor: FileTensor) -> Described:
+    whole = Piece(tensor, (0,) * len(tensor.shape), tensor.shape)
+    return Described(Layout(tensor.dtype, tensor.shape, [whole]))
 
 
 def _read_archive(
@@ -299,36 +280,64 @@ def _read_old(file: IO[bytes], storages: dict[str, _Storage], storage_of: Any) -
     return saved
 
 
+def _are_distinct(keys: list[Any]) -> bool:
+    """A path and its text, for one, become the same key."""
+    try:
+        return len(set(keys)) == len(keys) and not any(isinstance(key, Opaque) for key in keys)
+    except TypeError:
+        return False
+
+
 class _Values:
     """Turns Records into what they stand for."""
 
     def __init__(self, tensors: list[FileTensor]) -> None:
         self._tensors = tensors
         self._views: dict[tuple[Any, ...], Described] = {}
+        self._enclosing: set[int] = set()
 
     def of(self, saved: Any) -> Any:
+        if saved is None or type(saved) in (bool, int, float, str, bytes):
+            return saved
+        if id(saved) in self._enclosing:
+            return Opaque("a reference to what holds it")
+        self._enclosing.add(id(saved))
+        value = self._read(saved)
+        self._enclosing.remove(id(saved))
+        return value
+
+    def _read(self, saved: Any) -> Any:
         kind = type(saved)
-        if kind is dict:
-            return {self.of(key): self.of(value) for key, value in saved.items()}
-        if kind in (list, tuple, set, frozenset):
+        if kind in (list, tuple):
             return kind(map(self.of, saved))
+        if kind in (dict, set, frozenset):
+            keys = [self.of(key) for key in saved]
+            if not _are_distinct(keys):
+                return Opaque(f"a {kind.__name__} whose keys are not distinct plain values")
+            return kind(
+                zip(keys, map(self.of, saved.values()), strict=True) if kind is dict else keys
+            )
         if isinstance(saved, Record):
             return self._called(saved, *saved.name.rpartition(".")[::2])
         if isinstance(saved, type):
             name = saved.name  # type: ignore[attr-defined]
-            is_dtype = name.startswith("torch.") and name[6:] in _dtypes.STORED_NAME
-            return getattr(importlib.import_module("torch"), name[6:]) if is_dtype else Opaque(name)
-        return Opaque("storage") if kind is _Storage else saved
+            if name.startswith("torch.") and name[6:] in _dtypes.STORED_NAME:
+                return getattr(importlib.import_module("torch"), name[6:])
+            return _records.plain_class(saved)
+        if kind is _Storage or callable(saved):
+            return Opaque("storage" if kind is _Storage else "function")
+        return bytes(saved) if kind is bytearray else saved
 
     def _called(self, record: Record, module: str, name: str) -> Any:
         given = record.arguments
         if module == "collections" and name in ("OrderedDict", "defaultdict", "Counter"):
             first = dict(given[0]) if given and name != "defaultdict" else {}
             entries = self.of(first | dict(record.entries))
-            return entries if name == "defaultdict" else getattr(collections, name)(entries)
-        if module in ("builtins", "__builtin__") and name in ("set", "frozenset", "bytes"):
+            is_done = name == "defaultdict" or isinstance(entries, Opaque)
+            return entries if is_done else getattr(collections, name)(entries)
+        if module == "builtins" and name in ("set", "frozenset", "bytes"):
             kind = {"set": set, "frozenset": frozenset}.get(name)
-            return kind(self.of(given[0])) if kind else b""
+            return self.of(kind(given[0])) if kind else b""
         if record.name == "_codecs.encode" and given[1] == "latin1":
             return given[0].encode("latin1")
         if record.name == "_io.BytesIO":
@@ -344,7 +353,7 @@ class _Values:
             return self.of(given[0](*given[2])) if is_plain else Opaque(given[1].name)
         if module == "torch._utils" and name.startswith("_rebuild_tensor"):
             return self._tensor(given, has_dtype=name.endswith("v3"))
-        return Opaque(record.name)
+        return _records.plain_object(record, self.of)
 
     def _from_numpy(self, record: Record, name: str) -> Any:
         if name not in ("scalar", "_reconstruct"):
@@ -354,6 +363,8 @@ class _Values:
         else:
             _, shape, kind, is_fortran, data = record.state
         dtype = np.dtype(kind.arguments[0]).newbyteorder(kind.state[1])
+        if name == "scalar" and dtype.kind == "U":
+            return str(np.frombuffer(self.of(data), dtype)[0]) if dtype.itemsize else ""
         if dtype.kind not in "biufc":
             return Opaque(f"NumPy array of {dtype}")
         array = np.frombuffer(self.of(data), dtype).reshape(shape, order="F" if is_fortran else "C")
@@ -369,6 +380,5 @@ class _Values:
         view = storage, dtype, start, tuple(shape), tuple(strides)
         if view not in self._views or 0 in shape:
             self._tensors.append(tensor := FileTensor(*view))
-            whole = Piece(tensor, (0,) * len(shape), tensor.shape)
-            self._views[view] = Described(Layout(dtype, tensor.shape, [whole]))
+            self._views[view] = _described(tensor)
         return self._views[view]

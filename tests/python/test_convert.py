@@ -3,11 +3,15 @@
 import json
 import os
 import shutil
+import signal
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
@@ -15,8 +19,8 @@ import tiepoint
 import training
 from checks import assert_same, numbered, weights
 from models import FAMILIES, Tied, from_pretrained, tiny
-from programs import differences, on_terminal, refused, run
-from ranks import in_processes
+from programs import IN_PYTHON, differences, on_terminal, refused, run
+from ranks import command, in_processes
 from tiepoint import _dtypes
 
 INDEX = "model.safetensors.index.json"
@@ -226,6 +230,81 @@ def test_other_things_that_cannot_be_imported(source, folder, tmp_path):
     assert [info.name for info in tiepoint.open(folder).list()] == ["a"]
 
 
+def write_files(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+
+
+def save_weights(kind, source, tensors):
+    source.mkdir()
+    if kind == "safetensors":
+        save_file(tensors, source / "model.safetensors")
+    elif kind == "bin":
+        torch.save(tensors, source / "pytorch_model.bin")
+    else:
+        dcp.save({"model": tensors}, checkpoint_id=source, no_dist=True)
+    return source
+
+
+KEPT = ["bpe.codes", "1_Pooling/config.json", "2_Dense/pytorch_model.bin", "model_state_notes.md"]
+LEFT_OUT = {
+    ".env": "hidden", "big.json": "larger than 64 MiB", "checkpoint-5": "a checkpoint of its own",
+    "flax_model.msgpack": "other weights", "lora/adapter_model.bin": "other weights",
+    "logs/3": "256 MiB in all", "logs/up": "a link to a folder that holds it", "pipe": "a pipe",
+    "state": "needs that name", "tab\t": "control character",
+}  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("kind", ["safetensors", "bin", "dcp"])
+def test_one_rule_decides_on_a_folders_other_files(kind, ckpt, folder, tmp_path):
+    source = save_weights(kind, tmp_path / "source", {"w": numbered(2)})
+    others = [".env", "flax_model.msgpack", "lora/adapter_model.bin", "state", "tab\t"]
+    others += ["checkpoint-5/a.json", ".gitattributes", ".git/HEAD"]
+    write_files(source, {name: name.encode() for name in KEPT + others})
+    save_file({"a": numbered(2, 3)}, source / "lora/adapter_model.safetensors")
+    os.mkfifo(source / "pipe")
+    sizes = {"big.json": (64 << 20) + 1}
+    if kind == "bin":
+        sizes |= {f"logs/{number}": 64 << 20 for number in range(4)}
+    write_files(source, dict.fromkeys([*sizes, "logs/empty"], b""))
+    for name, size in sizes.items():
+        os.truncate(source / name, size)
+    (source / "logs/up").symlink_to("..")
+
+    lines = run("import", source, folder / "a", program=IN_PYTHON).stderr.splitlines()
+    expected = {n: cause for n, cause in LEFT_OUT.items() if n != "logs/3" or n in sizes}
+    for line, name in zip(lines, sorted(expected), strict=True):
+        assert line.startswith(f"tiepoint: left out '{name.strip()}") and expected[name] in line
+    assert [ckpt.read_file("a", name).decode() for name in KEPT] == KEPT
+    assert_same(load_file(folder / "a/lora/adapter_model.safetensors"), {"a": numbered(2, 3)})
+    if kind == "dcp":
+        with pytest.warns(tiepoint.CheckpointWarning) as warned:
+            tiepoint.import_torch(source, folder / "b")
+        assert [f"tiepoint: {one.message}".rpartition(" (")[0] for one in warned] == lines
+
+
+def test_an_index_may_hold_whatever_python_writes(source, published, folder):
+    index = json.loads((source / INDEX).read_text())
+    index["metadata"] = {"a": [float("nan"), -float("inf"), 10**400], "b": "\udce9 \U0001f600"}
+    (source / INDEX).write_text(json.dumps(index))
+    run("import", source, folder / "a")
+    assert not differences(published, folder / "a")
+
+
+@pytest.mark.parametrize(
+    "name", [INDEX, "pytorch_model.bin.index.json", "model.safetensors", "pytorch_model.bin"]
+)
+def test_an_import_of_nothing_is_refused(name, folder, tmp_path):
+    write_files(source := tmp_path / "source", {name: b'{"weight_map": {}}', "config.json": b"{}"})
+    if not name.endswith(".json"):
+        (torch.save if name.endswith(".bin") else save_file)({}, source / name)
+    for given in (source, source / name):
+        assert "no tensors" in refused("import", given, folder / "a", program=IN_PYTHON)
+    assert not folder.exists()
+
+
 def test_the_ties_that_safetensors_notes_are_imported(folder, tmp_path):
     model = Tied()
     safetensors.torch.save_model(model, tmp_path / "tied.safetensors")
@@ -295,6 +374,47 @@ def test_an_export_has_the_parts_the_files_and_the_copies_but_no_state(ckpt, fol
     assert contents(tmp_path / "again") == contents(out)
 
 
+# Each @ is a dtype that must change.
+CONFIG = r"""{"limit": [0.0, Infinity, -Infinity, NaN, 1e999, 0.1000000000000000055511, 1E-5],
+    "seed" : HUGE, "note": "é \udce9 \ud83d\ude00 \"dtype\": \"float32\" NaN \\", "torch_dtype":@,
+  "text_config": {"dtype": @, "inner": [{"dtype" : @, "model_type": "x"}]},
+  "vision_config": {"model_type": "y", "dtype": null}, "cache": {"dtype": "float32"},
+  "quantization_config": {"torch_dtype": "float32"}, "d\u0074ype": @ }
+""".replace("HUGE", "9" * 400).replace("\n", "\r\n")
+
+
+def exported_config(ckpt, out, config):
+    path = ckpt.save(out.name, {"w": numbered(2)}, files={"config.json": config}).path
+    run("export", path, out, "--dtype=bf16")
+    return (out / "config.json").read_bytes()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_cast_changes_only_the_dtype_in_a_config(encoding, ckpt, tmp_path):
+    old, new = (CONFIG.replace("@", name).encode(encoding) for name in ('"float32"', '"bfloat16"'))
+    assert json.loads(old)["dtype"] == "float32"
+    assert exported_config(ckpt, tmp_path / "out", old) == new
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b"{}", b'{"dtype": "bfloat16"}'),
+        (b'{\r\n  "a": NaN\r\n}', b'{\r\n  "a": NaN,\r\n  "dtype": "bfloat16"\r\n}'),
+        (b'{"dtype": null}', b'{"dtype": "bfloat16"}'),
+        (b'{"dtype": {"text_config": {"dtype": "float16"}}}', b'{"dtype": "bfloat16"}'),
+    ],
+)
+def test_a_config_without_one_dtype_is_given_it(old, new, ckpt, tmp_path):
+    assert exported_config(ckpt, tmp_path / "out", old) == new
+
+
+def test_a_config_that_would_keep_its_dtype_refuses_the_cast(ckpt, tmp_path):
+    path = ckpt.save("a", {"w": numbered(2)}, files={"config.json": '{"dtype": "float32",'}).path
+    assert "'config.json'" in refused("export", path, tmp_path / "out", "--dtype=bf16")
+    assert os.listdir(tmp_path) == ["run"]
+
+
 def test_aliases_are_copied_on_request(ckpt, tmp_path):
     model = Tied()
     path = ckpt.save("a", model).path
@@ -312,6 +432,50 @@ def test_a_failed_export_leaves_nothing_and_replaces_nothing(ckpt, folder, tmp_p
     file.write_bytes(file.read_bytes()[:-1] + b"\1")
     assert "'w'" in refused("export", folder / "a", tmp_path / "out")
     assert os.listdir(tmp_path) == ["run"]
+
+
+@pytest.mark.parametrize("fault", ["file size", "closed pipe"])
+@pytest.mark.parametrize("work", ["export", "export in Python", "safetensors", "bin"])
+def test_a_limit_or_a_closed_pipe_is_an_error_that_leaves_nothing(fault, work, ckpt, tmp_path):
+    tensors = {"w": numbered(1 << 18)}
+    if work.startswith("export"):
+        words = ["export", ckpt.save("a", tensors).path]
+    else:
+        words = ["import", save_weights(work, tmp_path / "source", tensors)]
+    program = IN_PYTHON if work in ("export in Python", "bin") else ["tiepoint"]
+    words = [*program, *words, tmp_path / "new/folders/a"]
+    before = os.listdir(tmp_path)
+    if fault == "file size":
+        result = command("sh", "-c", 'ulimit -f 100 && exec "$@"', "sh", *words, check=False)
+    else:
+        reader, writer = os.pipe()
+        os.close(reader)
+        with open(writer, "wb") as pipe:
+            result = subprocess.run(words, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    (message,) = result.stderr.splitlines()
+    assert result.returncode == 1 and ("too large" in message or "pipe is closed" in message)
+    assert os.listdir(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "notes"])
+def test_an_export_keeps_what_appears_in_its_folder_meanwhile(name, ckpt, tmp_path):
+    files = {"a/b.txt": "ours", "config.json": "{}", "notes/c.txt": "ours"}
+    path = ckpt.save("a", {"w": torch.zeros(1 << 24)}, files=files).path
+    (out := tmp_path / "out").mkdir()
+    write_files(tmp_path, {"theirs/c.txt": b"theirs"})
+    with subprocess.Popen(["tiepoint", "export", path, out], stderr=subprocess.PIPE) as process:
+        while not os.listdir(out) and process.poll() is None:
+            time.sleep(0.001)
+        process.send_signal(signal.SIGSTOP)
+        try:
+            if os.path.lexists(out / name):
+                pytest.skip("the export ended before it could be stopped")
+            (out / name).symlink_to(tmp_path / "theirs")
+        finally:
+            process.send_signal(signal.SIGCONT)
+        assert b"appeared during the export" in process.stderr.read()
+    assert process.returncode == 1 and os.listdir(out) == [name]
+    assert contents(out / name) == {Path("c.txt"): b"theirs"}
 
 
 def test_diff_says_which_tensors_differ_and_by_how_much(ckpt, folder):

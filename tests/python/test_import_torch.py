@@ -1,10 +1,18 @@
 import argparse
 import collections
+import datetime
+import decimal
+import enum
+import fractions
 import io
 import json
 import os
 import pickle
 import random
+import types
+import uuid
+import zoneinfo
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -78,11 +86,11 @@ class MakesFolder:
 
 
 def test_no_code_of_a_pickle_runs(file, folder, tmp_path):
-    objects = {"arguments": argparse.Namespace(), "list": [1, MakesFolder(tmp_path / "ran")]}
+    objects = {"arguments": argparse.HelpFormatter, "list": [1, MakesFolder(tmp_path / "ran")]}
     torch.save({"state_dict": {"w": numbered(2)}} | objects, file)
     dcp.save({"model": {"w": numbered(2)}} | objects, checkpoint_id=tmp_path / "dcp")
     for name, source in (("a", file), ("b", tmp_path / "dcp")):
-        with pytest.raises(tiepoint.LayoutError, match=r"argparse.Namespace.*list.1 \(posix.mkdir"):
+        with pytest.raises(tiepoint.LayoutError, match=r"HelpFormatter.*list.1 \(posix.mkdir"):
             tiepoint.import_torch(source, folder / name)
         with pytest.warns(tiepoint.CheckpointWarning, match="None in place of 'arguments"):
             tiepoint.import_torch(source, folder / name, drop_objects=True)
@@ -91,6 +99,81 @@ def test_no_code_of_a_pickle_runs(file, folder, tmp_path):
     with pytest.raises(tiepoint.CorruptionError, match=".metadata"):
         tiepoint.import_torch(tmp_path / "dcp", folder / "c")
     assert not (tmp_path / "ran").exists()
+
+
+class Mode(enum.Enum):
+    TRAIN = "train"
+
+
+class Trainer:
+    class Stage(enum.IntEnum):
+        TUNE = 2
+
+
+class Settings(dict):
+    pass
+
+
+NOON = datetime.datetime(2024, 7, 1, 12, 0, 0, 5)
+ARGUMENTS = {
+    "nested": (types.SimpleNamespace(empty=argparse.Namespace()), {"empty": {}}),
+    "paths": ([Path("/data/é"), Path(), PureWindowsPath("C:/a/b")], ["/data/é", ".", "C:\\a\\b"]),
+    "latin": (Path(os.fsdecode(b"\xe9")), b"\xe9"),
+    "by_path": ({Path("a"): 1, Mode.TRAIN: 2}, {"a": 1, "train": 2}),
+    "enums": ((Mode.TRAIN, Trainer.Stage.TUNE), ("train", 2)),
+    "devices": ([torch.device("cpu"), torch.device("cuda", 1)], ["cpu", "cuda:1"]),
+    "time": ([NOON, NOON.date(), NOON.time()], [NOON.isoformat(), "2024-07-01", "12:00:00.000005"]),
+    "utc": (NOON.replace(tzinfo=datetime.timezone.utc), f"{NOON.isoformat()}+00:00"),
+    "zone": (NOON.replace(tzinfo=zoneinfo.ZoneInfo("Europe/Paris")), f"{NOON.isoformat()}+02:00"),
+    "elapsed": (datetime.timedelta(days=1, milliseconds=500), 86400.5),
+    "milestones": (range(9, 0, -4), [9, 5, 1]),
+    "losses": (collections.deque([0.5, Path("a")], maxlen=3), [0.5, "a"]),
+    "exact": ([decimal.Decimal("0.10"), fractions.Fraction(1, 3)], ["0.10", "1/3"]),
+    "id": (uuid.UUID(int=1), "00000000-0000-0000-0000-000000000001"),
+    "bytes": ([bytearray(b"\xff"), bytearray()], [b"\xff", b""]),
+    "settings": (Settings(rate=Settings(peak=0.1)), {"rate": {"peak": 0.1}}),
+    "np": ([np.dtype("f2"), np.float32, np.str_("é"), 1j], [np.dtype("f2"), np.float32, "é", 1j]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("protocol", [1, 2, 5, "dcp"])
+def test_a_scripts_arguments_become_plain_values(protocol, file, folder):
+    arguments = argparse.Namespace(**{name: saved for name, (saved, _) in ARGUMENTS.items()})
+    state = {"model": {"w": numbered(2)}, "args": arguments}
+    if protocol == "dcp":
+        dcp.save(state, checkpoint_id=file)
+    else:
+        torch.save(state, file, pickle_protocol=protocol)
+    tiepoint.import_torch(file, folder / "a")
+    expected = {name: plain for name, (_, plain) in ARGUMENTS.items()}
+    assert tiepoint.open(folder).load("a").extra["args"] == expected
+
+
+@pytest.mark.parametrize(
+    ("pickled", "plain"),
+    [
+        (b"cpathlib\nPosixPath\n(V/\nVa\nVb\ntR", "/a/b"),
+        (b"cpathlib._local\nPosixPath\n(V/a\nVb\ntR", "/a/b"),
+        (b"cpathlib\nWindowsPath\n(VC:/\nVa\ntR", "C:\\a"),
+        (b"c__builtin__\ngetattr\n(ctrain\nMode\nVEVAL\ntR", "EVAL"),
+    ],
+)
+def test_what_other_pythons_pickle_is_read(pickled, plain, file, folder):
+    torch.save({"w": numbered(2), "value": "X"}, file, _use_new_zipfile_serialization=False)
+    file.write_bytes(file.read_bytes().replace(b"X\1\0\0\0X", pickled))
+    tiepoint.import_torch(file, folder / "a")
+    assert tiepoint.open(folder).load("a").extra["value"] == plain
+
+
+def test_what_has_no_one_plain_value_is_refused_by_name(file, folder):
+    args = argparse.Namespace(clash={Path("a"): 1, "a": 2}, steps=range(10**30), rate=0.1)
+    args.error, args.itself = OSError("a"), args
+    torch.save({"w": numbered(2), "args": args}, file)
+    with pytest.raises(tiepoint.LayoutError, match="args.clash.*args.steps.*args.error.*itself"):
+        tiepoint.import_torch(file, folder / "a")
+    with pytest.warns(tiepoint.CheckpointWarning):
+        tiepoint.import_torch(file, folder / "a", drop_objects=True)
+    assert tiepoint.open(folder).load("a").extra["args"]["rate"] == 0.1
 
 
 def test_the_model_is_found_or_named(file, folder):

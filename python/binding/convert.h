@@ -1,0 +1,13 @@
+#ifndef TIEPOINT_PYTHON_BINDING_CONVERT_H_
+#define TIEPOINT_PYTHON_BINDING_CONVERT_H_
+
+#include <nanobind/nanobind.h>
+
+namespace tiepoint::python {
+
+// Defines what an import of PyTorch's formats shares with the `tiepoint` program's import.
+void BindConvert(nanobind::module_& module);
+
+}  // namespace tiepoint::python
+
+#endif  // TIEPOINT_PYTHON_BINDING_CONVERT_H_
