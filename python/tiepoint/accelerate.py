@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,9 +17,10 @@ from accelerate.data_loader import SeedableRandomSampler
 from accelerate.utils import broadcast_object_list
 
 from tiepoint import _arguments, _layout, _versions
-from tiepoint._adapters import torch_random
+from tiepoint._adapters import stock_folders, torch_random
+from tiepoint._adapters.numbered_run import NumberedRun
 from tiepoint._checkpointer import Checkpointer
-from tiepoint._errors import Error, LayoutError, NotFoundError, UsageError, warn
+from tiepoint._errors import LayoutError, NotFoundError, UsageError
 from tiepoint._model import Model
 from tiepoint._per_rank import PerRank
 from tiepoint._place import Place, files_in, is_folder
@@ -29,7 +29,7 @@ __all__ = ["load_state", "save_state"]
 
 _versions.require(accelerate)
 
-_NAME = re.compile(r"checkpoint_(\d+)")
+_PREFIX = "checkpoint_"
 # What each counted kind of object is called, and where an Accelerator keeps them.
 _KINDS = {
     "optimizers": "_optimizers",
@@ -51,7 +51,7 @@ def save_state(
     _check(accelerator)
     project = accelerator.project_configuration
     if project.automatic_checkpoint_naming:
-        place = Place(_automatic_run(accelerator), f"checkpoint_{project.iteration}")
+        place = Place(_automatic_run(accelerator), f"{_PREFIX}{project.iteration}")
     elif output_dir is None:
         raise UsageError("give output_dir, or turn automatic_checkpoint_naming on")
     else:
@@ -75,11 +75,15 @@ def save_state(
             # A hook may have written model.safetensors itself.
             arguments["model"] = Model({})
             arguments["model"].file_stem = "no_model"
-        place.remove_if_empty()
+        place.prepare_save()
         overwrite = not project.automatic_checkpoint_naming
-        checkpointer.save(place.name, extra=extra, files=files, overwrite=overwrite, **arguments)
-        if not overwrite and project.total_limit is not None and checkpointer.rank == 0:
-            _prune(checkpointer, project.total_limit, place.name)
+        with contextlib.ExitStack() as after:
+            if not overwrite and checkpointer.rank == 0:
+                with checkpointer._preparing():
+                    after.enter_context(_numbered(checkpointer, place, project.total_limit))
+            checkpointer.save(
+                place.name, extra=extra, files=files, overwrite=overwrite, **arguments
+            )
     project.iteration += 1
     return Path(str(place)) if is_folder(place.run) else str(place)
 
@@ -95,8 +99,8 @@ def load_state(
     """Restores what `save_state` saved. A folder that accelerate wrote is left to accelerate.
 
     Args:
-        input_dir: The checkpoint. With automatic naming, the one of the highest number by default,
-            and the next save takes the number after it.
+        input_dir: The checkpoint. With automatic naming, the run's own of the highest number by
+            default, and the next save takes a number above all that are there.
         strict: As for Checkpointer.load.
         on_resize: As for PerRank, for stateful data loaders on another number of ranks.
         options: For the Checkpointer.
@@ -105,7 +109,7 @@ def load_state(
     if input_dir is None:
         place = _continue_numbering(accelerator, options)
     else:
-        place = Place.of(os.path.expanduser(input_dir))
+        place = Place.to_load(os.path.expanduser(input_dir))
     if place.is_foreign():
         accelerator.load_state(str(place), **({} if strict else {"strict": False}))
         return
@@ -144,34 +148,34 @@ def _automatic_run(accelerator: Any) -> str:
 
 
 def _continue_numbering(accelerator: Any, options: dict[str, Any]) -> Place:
-    """Returns the checkpoint of the highest number, and makes the next save's higher still."""
+    """Returns the checkpoint to resume from, and gives the next save a number that is free."""
     project = accelerator.project_configuration
     if not project.automatic_checkpoint_naming:
         raise UsageError("give input_dir, or turn automatic_checkpoint_naming on")
     run = _automatic_run(accelerator)
-    # Not every rank need see the folder, and accelerate's own checkpoints are not listed.
     with Checkpointer(run, **options) as checkpointer:
-        names = [info.name for info in checkpointer.list()]
-    names += [path.name for path in Path(run).glob("*")]
-    numbers = [int(m[1]) for name in names if (m := _NAME.fullmatch(name))]
-    if not numbers:
-        raise NotFoundError(f"there is no checkpoint in {run!r}")
-    project.iteration = max(project.iteration, max(numbers) + 1)
-    return Place(run, f"checkpoint_{max(numbers)}")
+        numbered = NumberedRun(checkpointer, _PREFIX, stock_folders.is_accelerates)
+        if (name := numbered.to_resume()) is None:
+            raise NotFoundError(f"there is no checkpoint in {run!r}")
+        project.iteration = max(project.iteration, numbered.next_number())
+    return Place(run, name)
 
 
-def _prune(checkpointer: Checkpointer, limit: int, newest: str) -> None:
+@contextlib.contextmanager
+def _numbered(checkpointer: Checkpointer, place: Place, limit: int | None) -> Iterator[None]:
+    """Around the first rank's save under an automatic name. No checkpoint is replaced, but files
+    that pruning left under the name join the new one."""
+    run = NumberedRun(checkpointer, _PREFIX, stock_folders.is_accelerates)
+    run.recover()
+    folder = Path(str(place))
+    is_left_over = not folder.is_symlink() and not stock_folders.is_accelerates(folder)
+    aside = run.make_way(place.name) if is_left_over else None
     try:
-        names = [
-            info.name
-            for info in checkpointer.list()
-            if _NAME.fullmatch(info.name)
-            and not (info.pinned or info.damage or info.name == newest)
-        ]
-        for name in names[: max(len(names) + 1 - limit, 0)]:
-            checkpointer.delete(name)
-    except Error as error:
-        warn(f"could not delete a checkpoint beyond total_limit: {error}")
+        yield
+    finally:
+        run.settle(aside)
+    if limit is not None:
+        run.prune(limit, {place.name})
 
 
 def _counts(accelerator: Any) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from tiepoint._checkpointer import Checkpointer
 from tiepoint._encode import Encoder
 from tiepoint._errors import AbortedError, LayoutError, UsageError
 from tiepoint._model import Model, describe, joined, without_wrappers
-from tiepoint._place import Place
+from tiepoint._place import Place, absolute
 from tiepoint._reader import Reader
 from tiepoint._restore import Restorer
 from tiepoint._shard import Shard
@@ -58,12 +58,12 @@ class _Storage:
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id:
-            self._path = _arguments.target(checkpoint_id)
+            self._path = absolute(checkpoint_id)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         try:
-            Place.of(checkpoint_id)
+            Place.to_load(checkpoint_id)
         except UsageError:
             return False
         return True
@@ -95,7 +95,7 @@ class StorageWriter(_Storage, storage.StorageWriter):
         allow_pickle: bool = False,
         **options: Any,
     ) -> None:
-        self._path = _arguments.target(path)
+        self._path = absolute(path)
         self._model_key, self._allow_pickle = model_key, allow_pickle
         self._save = {key: options.pop(key) for key in _SAVE_ARGUMENTS if key in options}
         self._save["overwrite"] = overwrite
@@ -130,7 +130,7 @@ class StorageWriter(_Storage, storage.StorageWriter):
         with Checkpointer(place.run, **(ranks | self._options)) as checkpointer:
             with checkpointer._preparing():
                 arguments = self._gather(plan, planner)
-            place.remove_if_empty()
+            place.prepare_save()
             checkpointer.save(place.name, **(self._save | arguments))
         return _finished([WriteResult(item.index, _size_of(item), None) for item in plan.items])
 
@@ -233,7 +233,7 @@ class StorageReader(_Storage, storage.StorageReader):
         allow_pickle: bool = False,
         **options: Any,
     ) -> None:
-        self._path = _arguments.target(path)
+        self._path = absolute(path)
         self._model_key, self._allow_pickle, self._options = model_key, allow_pickle, options
         self._source: Source | None = None
         # For each flat name: its path, and its node or its part and stored name.
@@ -241,7 +241,7 @@ class StorageReader(_Storage, storage.StorageReader):
         self._tensors: dict[str, tuple[str, str]] = {}
 
     def read_metadata(self) -> described.Metadata:
-        place = Place.of(self._path)
+        place = Place.to_load(self._path)
         run = Reader(place.run, **self._options)._client()
         source = self._source = Source(run.open(place.name), run.open)
         prefix = tuple(source.values.get(_flat_state.MODEL_KEY, ["model"]))

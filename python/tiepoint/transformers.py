@@ -21,15 +21,17 @@ import torch
 import transformers
 from transformers.trainer_callback import ExportableState
 
-from tiepoint import _layout, _versions
-from tiepoint._adapters import model_folder, torch_random
-from tiepoint._adapters.trainer_run import STATE_FILE, TrainerRun, name_of
+from tiepoint import _arguments, _layout, _versions
+from tiepoint._adapters import model_folder, torch_random, trainer_batch
+from tiepoint._adapters.stock_folders import STATE_FILE
+from tiepoint._adapters.trainer_run import TrainerRun, name_of
 from tiepoint._checkpointer import Checkpointer
 from tiepoint._errors import NotFoundError, UsageError, warn
 from tiepoint._model import Model, describe
 from tiepoint._per_rank import PerRank
 from tiepoint._place import Place, files_in, is_folder
 from tiepoint._reader import Reader
+from tiepoint._results import Loaded
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -77,6 +79,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.__opened: contextlib.ExitStack | None = None
         self.__resume: _Resume | None = None
         self.__hidden_limit: int | None = None
+        self.__saved_batch: int | None = None
         super().__init__(*given, **named)
         for is_used, what in (
             (self.is_deepspeed_enabled, "DeepSpeed"),
@@ -93,7 +96,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                     resume_from_checkpoint = self.__begin_resume(resume_from_checkpoint, opened)
                 result = super().train(resume_from_checkpoint, *given, **named)
             finally:
-                self.__resume = None
+                self.__resume = self.__saved_batch = None
                 if self.__hidden_limit is not None:
                     self.args.save_total_limit, self.__hidden_limit = self.__hidden_limit, None
             best = self.__best_name()
@@ -113,7 +116,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         """Writes a folder for from_pretrained. All ranks must call it if the model is sharded."""
-        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        given = self.args.output_dir if output_dir is None else output_dir
+        folder = Path(_arguments.target(given or "."))
         model = describe(self.model)
         is_sharded = not all(map(_layout.is_whole, model.tensors.values()))
         is_writer = self.is_world_process_zero() if is_sharded else self.args.should_save
@@ -161,10 +165,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 if (limit := self.args.save_total_limit or 0) > 0:
                     run.prune(limit, protected)
 
-            state: dict[str, Any] = {}
+            state: dict[str, Any] = {"extra": {"global_batch": self.__global_batch()}}
             if not self.args.save_only_model and self.optimizer is not None:
                 random = PerRank(torch_random.capture(self.args.device))
-                state = {"optimizer": self.optimizer, "extra": self.__extra() | {"random": random}}
+                state["optimizer"] = self.optimizer
+                state["extra"] |= self.__extra() | {"random": random}
             run.save(
                 name,
                 self.model,
@@ -178,12 +183,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self.__resuming(resume_from_checkpoint):
             return  # The model is read with its optimizer, which does not exist yet.
-        if (place := Place.of(resume_from_checkpoint)).is_foreign():
+        if (place := Place.to_load(resume_from_checkpoint)).is_foreign():
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         else:
             self.__source(place).load(place.name, self.model if model is None else model, cast=True)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        self.__compare_batches()
         resume = self.__resuming(checkpoint)
         if resume is None:
             super()._load_optimizer_and_scheduler(checkpoint)
@@ -219,7 +225,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _load_best_model(self) -> None:
         if self.__run is not None:
             self.__run.wait()
-        if (place := Place.of(self.state.best_model_checkpoint)).is_foreign():
+        if (place := Place.to_load(self.state.best_model_checkpoint)).is_foreign():
             super()._load_best_model()
         else:
             self.__source(place).load(place.name, self.model, cast=True)
@@ -246,13 +252,21 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 checkpointer, target = self.__target, self.__target._target
             else:
                 target = os.fspath(self.__target or self.args.output_dir)
+                if target.startswith("~"):
+                    target = _arguments.target(target)
             if folder != self.args.output_dir:
                 if isinstance(self.__target, Checkpointer):
                     raise UsageError("each trial of a search is a run; give checkpointer= a target")
                 target += ("/" if is_folder(target) else "-") + os.path.basename(folder)
             if not isinstance(self.__target, Checkpointer):
                 checkpointer = self.__opened.enter_context(Checkpointer(target, **self.__options))
-            self.__run = TrainerRun(checkpointer, target, asynchronous=self.__asynchronous)
+            self.__run = TrainerRun(
+                checkpointer,
+                target,
+                asynchronous=self.__asynchronous,
+                processor_files=self.__processor_files,
+            )
+            self.__opened.callback(self.__run.finish)
         return self.__run
 
     def __source(self, place: Place) -> Checkpointer | Reader:
@@ -265,14 +279,18 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """Returns the folder that the stock Trainer is to be given."""
         # A search resumes a trial from its own folder, whose run is not known yet.
         run = self.__open_run() if self.hp_search_backend is None or wanted is True else None
+        if run is not None:
+            run.put_back()
         if run is not None and wanted is True:
-            if (name := run.highest_step()) is None:
+            if (name := run.to_resume()) is None:
                 raise ValueError(f"No valid checkpoint found in {run.path('')}")
             wanted = run.path(name)
-        if (place := Place.of(wanted)).is_foreign():
-            return str(os.fspath(wanted))
+        if (place := Place.to_load(wanted)).is_foreign():
+            self.__saved_batch = trainer_batch.of_stock_folder(Path(str(place)))
+            return str(place if os.fspath(wanted).startswith("~") else os.fspath(wanted))
         source = self.__source(place)
-        info = source.load(place.name, extra={}).info
+        found = source.load(place.name, extra={})
+        info = found.info
         try:
             state = source.read_file(info, STATE_FILE)
         except NotFoundError:
@@ -280,6 +298,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 f"{str(place)!r} has no {STATE_FILE}, so no Trainer saved it; load it into the "
                 "model, and train without resume_from_checkpoint"
             ) from None
+        self.__saved_batch = self.__batch_of(source, found, state)
         folder = opened.enter_context(tempfile.TemporaryDirectory())
         Path(folder, STATE_FILE).write_bytes(state)
         best = json.loads(state).get("best_model_checkpoint")
@@ -292,6 +311,31 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.__resume = _Resume(source, info.name, folder, best)
         return folder
 
+    def __global_batch(self) -> int:
+        if self.accelerator.split_batches:
+            return int(self._train_batch_size * self.args.gradient_accumulation_steps)
+        return int(self.get_total_train_batch_size(self.args))
+
+    def __batch_of(self, source: Checkpointer | Reader, found: Loaded, state: bytes) -> int | None:
+        if "global_batch" in found.extra:
+            return int(found.extra["global_batch"])
+        with contextlib.suppress(*trainer_batch.UNKNOWN):
+            arguments = json.loads(source.read_file(found.info, "training_args.json"))
+            # A model can be split by its own plan, of which the arguments say nothing.
+            if arguments.get("parallelism_config") or self.get_tp_size() == 1:
+                ranks = found.info.world_size
+                return trainer_batch.from_arguments(arguments, json.loads(state), ranks)
+        return None
+
+    def __compare_batches(self) -> None:
+        saved, self.__saved_batch = self.__saved_batch, None
+        if saved and saved != (now := self.__global_batch()) and self.is_world_process_zero():
+            warn(
+                f"the checkpoint was trained with a global batch of {saved}, and this run has "
+                f"{now}. The Trainer finds its place in the data by steps, so it will repeat or "
+                "skip examples; keep per-device batch x accumulation x data-parallel ranks the same"
+            )
+
     def __resuming(self, checkpoint: str | None) -> _Resume | None:
         return self.__resume if self.__resume and self.__resume.folder == checkpoint else None
 
@@ -299,7 +343,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """Of the best checkpoint, if that is in this run."""
         if self.__run is None or self.state.best_model_checkpoint is None:
             return None
-        place = Place.of(self.state.best_model_checkpoint)
+        place = Place.to_load(self.state.best_model_checkpoint)
         return place.name if self.__run.place(place.name) == place else None
 
     def __extra(self) -> dict[str, Any]:

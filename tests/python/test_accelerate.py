@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 from pathlib import Path
 
 import accelerate
@@ -212,3 +213,61 @@ def test_other_registered_objects_are_refused_before_anything_changes(folder):
     ):
         load_state(other.accelerator, folder / "a")
     assert_same(other.state(), before)
+
+
+def numbering(project, **options):
+    """An Accelerator with automatic names, and the one object that it saves."""
+    settings = ProjectConfiguration(project, automatic_checkpoint_naming=True, **options)
+    accelerator, counter = accelerate.Accelerator(cpu=True, project_config=settings), Counter()
+    accelerator.register_for_checkpointing(counter)
+    return accelerator, counter
+
+
+def test_the_limit_waits_for_a_reader_and_what_it_leaves_blocks_nothing(tmp_path):
+    run, (accelerator, _) = tmp_path / "checkpoints", numbering(tmp_path, total_limit=1)
+    notes = save_state(accelerator) / "notes.txt"
+    notes.write_text("mine")
+    held = tiepoint.open(run)._client().open("checkpoint_0")
+    save_state(accelerator)
+    assert len(tiepoint.open(run).list()) == 2
+    del held
+    save_state(accelerator)
+    assert os.listdir(notes.parent) == ["notes.txt"]
+    (run / "checkpoint_7").mkdir()
+    (run / "checkpoint_7" / "notes.txt").write_text("mine")
+    load_state(accelerator)
+    assert save_state(numbering(tmp_path)[0]) == notes.parent
+    assert notes.read_text() == "mine"
+
+
+@pytest.mark.parametrize("bring", [shutil.copytree, os.symlink])
+def test_automatic_naming_resumes_a_copy_only_in_a_run_with_none_of_its_own(tmp_path, bring):
+    other, counter = numbering(tmp_path / "other", iteration=50)
+    counter.count = 50
+    run = tmp_path / "checkpoints"
+    run.mkdir()
+    bring(save_state(other), run / "checkpoint_50")
+    accelerator, counter = numbering(tmp_path, total_limit=1)
+    load_state(accelerator)
+    assert counter.count == 50
+    accelerator.project_configuration.iteration, counter.count = 3, 3
+    save_state(accelerator)
+    with pytest.warns(tiepoint.CheckpointWarning, match="passed over 'checkpoint_50'"):
+        load_state(accelerator)
+    assert counter.count == 3
+    newest = save_state(accelerator)
+    assert [info.name for info in tiepoint.open(run).list()] == ["checkpoint_50", "checkpoint_51"]
+    os.truncate(newest / "state" / "table.pb", 1)
+    with pytest.raises(tiepoint.CorruptionError):
+        load_state(accelerator)
+
+
+def test_automatic_naming_resumes_accelerates_own_folder_and_never_replaces_it(tmp_path):
+    accelerator, counter = numbering(tmp_path)
+    counter.count = 5
+    accelerator.save_state()
+    resumed, counter = numbering(tmp_path)
+    with pytest.raises(tiepoint.ExistsError):
+        save_state(resumed)
+    load_state(resumed)
+    assert counter.count == 5

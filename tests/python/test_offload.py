@@ -133,3 +133,19 @@ def test_a_device_map_that_cannot_work_is_refused_before_anything_is_read(ckpt, 
     with pytest.raises(tiepoint.StorageError, match="offload folder"):
         ckpt.load("a", model, device_map=DEVICE_MAP, offload_folder=tmp_path / "file" / "sub")
     assert all(parameter.is_meta for parameter in model.parameters())
+
+
+def test_a_users_index_and_links_in_the_offload_folder_are_kept(ckpt, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    ckpt.save("a", tiny("gpt2"))
+    offload = tmp_path / "offload"
+    offload.mkdir()
+    (offload / "index.json").write_text('{"pages": 3}')
+    (tmp_path / "mine").write_text("mine")
+    (offload / "transformer.wpe.weight.dat").symlink_to(tmp_path / "mine")
+    with pytest.warns(tiepoint.CheckpointWarning, match="replaced"):
+        ckpt.load("a", empty("gpt2"), device_map=DEVICE_MAP, offload_folder="~/offload")
+    ckpt.load("a", empty("gpt2"), device_map=DEVICE_MAP, offload_folder=offload)
+    assert (offload / "index.json.replaced").read_text() == '{"pages": 3}'
+    assert (offload / "transformer.wpe.weight.dat.replaced").read_text() == "mine"

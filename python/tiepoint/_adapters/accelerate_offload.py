@@ -19,11 +19,11 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from accelerate.utils import check_device_map
 
-from tiepoint import _dtypes
+from tiepoint import _arguments, _dtypes, _files
 from tiepoint._adapters import torch_tensors
 from tiepoint._adapters.torch_modules import Modules
 from tiepoint._arguments import Target
-from tiepoint._errors import LayoutError, StorageError, UsageError
+from tiepoint._errors import LayoutError, StorageError, UsageError, warn
 from tiepoint._layout import Layout, Piece
 from tiepoint._memory import IndirectMemory
 from tiepoint._model import Model
@@ -43,6 +43,18 @@ def _write(path: Path, offset: int, data: Any) -> None:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.seek(offset)
             file.write(data)
+
+
+def _may_replace(path: Path) -> bool:
+    """Whether nothing is there but an earlier offload. A weight's name speaks for itself."""
+    if path.is_symlink():
+        return False
+    if path.name != "index.json" or not path.exists():
+        return True
+    try:
+        return all({"dtype", "shape"} <= e.keys() for e in json.loads(path.read_bytes()).values())
+    except (ValueError, AttributeError):
+        return False
 
 
 class _WeightFile(IndirectMemory):
@@ -77,7 +89,7 @@ class Dispatch:
         }
         if "disk" in self._device_map.values() and folder is None:
             raise UsageError("the device_map puts weights on 'disk'; pass offload_folder=")
-        self._folder = None if folder is None else Path(folder).absolute()
+        self._folder = None if folder is None else Path(_arguments.target(folder or "."))
         self._suffix = f".{uuid.uuid4().hex}.partial"
         self._index: dict[str, dict[str, Any]] = {}
 
@@ -108,8 +120,7 @@ class Dispatch:
         return Layout(dtype, shape, [Piece(file, (0,) * len(shape), shape)])
 
     def finish(self) -> None:
-        if self._folder is not None:
-            self._publish_files(self._folder)
+        warnings = [] if self._folder is None else self._publish_files(self._folder)
         self._remove_hooks()
         with self._unloaded_tensors_hidden():
             accelerate.dispatch_model(
@@ -123,6 +134,8 @@ class Dispatch:
             for name, value in self._module.state_dict(keep_vars=True).items()
             if name in self._model.tensors
         )
+        for message in warnings:
+            warn(message)
 
     def _remove_hooks(self) -> None:
         """Those of an earlier dispatch put back what they have offloaded, even over new values."""
@@ -140,16 +153,21 @@ class Dispatch:
     def _offloaded_ids(self) -> set[int]:
         return {id(self._module.get_parameter(name)) for name in self._index}
 
-    def _publish_files(self, folder: Path) -> None:
+    def _publish_files(self, folder: Path) -> list[str]:
+        """Returns a warning for each thing of somebody else's that had to be renamed."""
         for name in self._disk_names - self._index.keys():
             # The checkpoint lacks it, as it does a new head, and it keeps its present value.
             if not (value := self._model.tensors[name]).is_meta:
                 self.offloaded(name, torch_tensors.dtype_name(value.dtype), repr(name))
                 _write(self._partial(name + ".dat"), 0, torch_tensors.to_bytes(value))
         _write(self._partial("index.json"), 0, json.dumps(self._index, indent=2).encode())
+        warnings = []
         with _storage_errors():
             for file_name in self._file_names():
+                if not _may_replace(folder / file_name):
+                    warnings.append(_files.displace(folder / file_name))
                 self._partial(file_name).replace(folder / file_name)
+        return warnings
 
     def _file_names(self) -> list[str]:
         return [*(name + ".dat" for name in self._index), "index.json"]

@@ -6,49 +6,65 @@ import os
 import re
 from pathlib import Path
 
+from tiepoint._errors import warn
+from tiepoint._files import displace, sync
+
 _WEIGHTS = re.compile(
-    r"(adapter_model|model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"(?P<stem>adapter_model|model|pytorch_model)(?P<shard>-\d{5}-of-\d{5})?"
+    r"\.(?P<format>safetensors|bin)(?P<index>\.index\.json)?"
 )
 _CHECKPOINT_ONLY = ("tiepoint.json", "state")
 
 
 def publish(staged: Path, folder: Path) -> None:
-    """Moves the files durably. A crash leaves the old weights, the new or none, and never a mix."""
+    """Moves the files durably. A crash leaves the old weights, the new or none, and never a mix.
+
+    Only files of the same names, and earlier weights of the same format, are replaced. A link that
+    is in the way is renamed and never followed.
+    """
     files = [
         path.relative_to(staged)
         for path in staged.rglob("*")
         if path.is_file() and path.relative_to(staged).parts[0] not in _CHECKPOINT_ONLY
     ]
     for file in files:
-        _sync(staged / file)
+        sync(staged / file)
     weights = {file.name: m for file in files if (m := _WEIGHTS.fullmatch(str(file)))}
-    is_adapter = {match[1] == "adapter_model" for match in weights.values()}
-    old = {
-        path: match
-        for path in folder.iterdir()
-        if (match := _WEIGHTS.fullmatch(path.name)) and (match[1] == "adapter_model") in is_adapter
-    }
+    kinds = {match.group("stem", "format") for match in weights.values()}
+    present = {path: m for path in folder.iterdir() if (m := _WEIGHTS.fullmatch(path.name))}
+    old = {path: m for path, m in present.items() if m.group("stem", "format") in kinds}
+    warnings = []
+
+    def remove(path: Path) -> None:
+        if path.is_symlink():
+            warnings.append(displace(path))
+        else:
+            path.unlink(missing_ok=True)
+
     # Loaders start from a single file or an index. An old index must not meet new shards.
-    if any(match[2] for match in weights.values()):
-        for path in [path for path, match in old.items() if match[4]]:
-            path.unlink()
-        _sync(folder)
-    entries = [file for file in files if str(file) in weights and not weights[file.name][2]]
+    if any(match["shard"] for match in weights.values()):
+        for path in [path for path, match in old.items() if match["index"]]:
+            remove(path)
+        sync(folder)
+    entries = [file for file in files if str(file) in weights and not weights[file.name]["shard"]]
     for batch in ([file for file in files if file not in entries], entries):
         for file in batch:
+            for step in (*reversed(file.parents[:-1]), file):
+                if (folder / step).is_symlink():
+                    remove(folder / step)
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             os.replace(staged / file, folder / file)
         for parent in {(folder / file).parent for file in batch}:
-            _sync(parent)
+            sync(parent)
     for path in old:
         if path.name not in weights:
-            path.unlink(missing_ok=True)
-    _sync(folder)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+            remove(path)
+    # Loaders prefer safetensors, and would take those for the new model.
+    preferred = {stem.removeprefix("pytorch_") for stem, form in kinds if form == "bin"}
+    for path, match in present.items():
+        is_entry = match["format"] == "safetensors" and not match["shard"]
+        if is_entry and match["stem"] in preferred and path not in old:
+            warnings.append(displace(path))
+    sync(folder)
+    for message in warnings:
+        warn(message)

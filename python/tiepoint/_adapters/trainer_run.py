@@ -2,134 +2,90 @@
 
 from __future__ import annotations
 
-import contextlib
-import heapq
 import os
-import re
-import shutil
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from tiepoint._adapters import stock_folders
+from tiepoint._adapters.numbered_run import NumberedRun
+from tiepoint._adapters.set_aside import SetAside
 from tiepoint._checkpointer import Checkpointer
-from tiepoint._errors import Error, warn
-from tiepoint._place import Place, is_folder
 
-STATE_FILE = "trainer_state.json"
-_NAME = re.compile(r"checkpoint-(\d+)")
-# The stock Trainer writes one of these before all else, or its state after all else.
-_STOCK_FILE = re.compile(
-    r"(adapter_|pytorch_)?model([-._].*)?|(adapter_)?config\.json|trainer_state\.json"
-)
+_PREFIX = "checkpoint-"
 
 
 def name_of(step: int) -> str:
-    return f"checkpoint-{step}"
+    return f"{_PREFIX}{step}"
 
 
-def _clear(aside: Path, checkpoint: Path) -> None:
-    """Removes the folder that a checkpoint has replaced. If the stock Trainer had not begun it, a
-    callback has put files there for this very step, and they join the checkpoint."""
-    try:
-        entries = list(aside.iterdir())
-        if not any(_STOCK_FILE.fullmatch(entry.name) for entry in entries):
-            for entry in entries:
-                if not (checkpoint / entry.name).exists():
-                    entry.rename(checkpoint / entry.name)
-            aside.rmdir()
-        else:
-            shutil.rmtree(aside)
-    except OSError as error:
-        warn(f"what lay in {str(checkpoint)!r} is left in {str(aside)!r}: {error}")
-
-
-class TrainerRun:
-    """Every rank has one. Only the first changes the run, apart from saving."""
-
-    def __init__(self, checkpointer: Checkpointer, shown: str, *, asynchronous: bool) -> None:
-        """`shown` is the run's target as the user wrote it."""
-        self.checkpointer = checkpointer
+class TrainerRun(NumberedRun):
+    def __init__(
+        self,
+        checkpointer: Checkpointer,
+        shown: str,
+        *,
+        asynchronous: bool,
+        processor_files: Callable[[], Collection[str]] = tuple,
+    ) -> None:
+        """`shown` is the run's target as the user wrote it. `processor_files` names what the stock
+        Trainer writes for the tokenizer."""
+        super().__init__(checkpointer, _PREFIX, stock_folders.is_trainers)
         self._shown = shown
         self._asynchronous = asynchronous
+        self._processor_files = processor_files
         self._pending: tuple[Any, Callable[[], None]] | None = None
-
-    def place(self, name: str) -> Place:
-        target = self.checkpointer._target
-        return Place(os.path.realpath(target) if is_folder(target) else target.rstrip("/"), name)
+        self._aside: SetAside | None = None
+        if checkpointer.rank == 0:
+            self.recover()
 
     def path(self, name: str) -> str:
         return os.path.join(self._shown, name)
 
-    def names(self) -> list[str]:
-        """Oldest first."""
-        ours = [
-            (info.time.timestamp(), info.name)
-            for info in self.checkpointer.list()
-            if _NAME.fullmatch(info.name)
-        ]
-        # The stock Trainer writes its state last.
-        states = Path(self._shown).glob(f"checkpoint-*/{STATE_FILE}")
-        stock = [
-            (state.stat().st_mtime, state.parent.name)
-            for state in (states if is_folder(self._shown) else ())
-            if _NAME.fullmatch(state.parent.name) and self.place(state.parent.name).is_foreign()
-        ]
-        return [name for _, name in heapq.merge(ours, sorted(stock))]
-
-    def highest_step(self) -> str | None:
-        return max(self.names(), key=lambda name: int(name.rpartition("-")[2]), default=None)
-
     def save(self, name: str, model: Any, then: Callable[[], None], **arguments: Any) -> None:
-        """Replaces any folder of that name. The first rank calls `then` once it is durable."""
+        """Replaces any checkpoint of that name. The first rank calls `then` once it is durable."""
         self.poll(wait=True)
-        aside = self._make_way(name) if self.checkpointer.rank == 0 else None
-
-        def committed() -> None:
-            if aside is not None:
-                _clear(Path(aside), Path(str(self.place(name))))
-            if self.checkpointer.rank == 0:
-                then()
-
+        if self.checkpointer.rank == 0:
+            with self.checkpointer._preparing():
+                self._aside = self.make_way(name)
         if self._asynchronous:
             future = self.checkpointer.save_async(name, model, overwrite=True, **arguments)
-            self._pending = future, committed
+            self._pending = future, then
         else:
             self.checkpointer.save(name, model, overwrite=True, **arguments)
-            committed()
+            self._follow_up(then)
 
     def poll(self, *, wait: bool = False) -> None:
         """Follows up an asynchronous save that has ended. A failure is left to the Checkpointer,
         which raises it on all ranks at the same call."""
-        if self._pending is not None and self._pending[0].join(None if wait else 0):
-            (future, committed), self._pending = self._pending, None
-            if future.failure() is None:
-                committed()
+        if self._pending is None:
+            self.finish()
+        elif self._pending[0].join(None if wait else 0):
+            (future, then), self._pending = self._pending, None
+            self._follow_up(then if future.failure() is None else None)
 
     def wait(self) -> None:
         self.poll(wait=True)
         self.checkpointer.wait()
 
-    def prune(self, limit: int, protected: set[str]) -> None:
-        """Deletes the oldest until `limit` are left. Pinned and damaged ones do not count."""
-        try:
-            kept = {info.name for info in self.checkpointer.list() if info.pinned or info.damage}
-            names = [name for name in self.names() if name not in kept]
-            spare = [name for name in names if name not in protected]
-            for name in spare[: max(len(names) - limit, 0)]:
-                if (aside := self._make_way(name)) is not None:
-                    shutil.rmtree(aside)
-                else:
-                    self.checkpointer.delete(name)
-        except (Error, OSError) as error:
-            warn(f"could not delete a checkpoint beyond save_total_limit: {error}")
+    def finish(self) -> None:
+        """Leaves nothing set aside, even if an exception came before the follow-up of a save."""
+        if self._aside is not None:
+            self.checkpointer._join_saves()
+            self._follow_up(None)
 
-    def _make_way(self, name: str) -> str | None:
-        """Moves a folder that is not ours to a name that no Trainer resumes from."""
-        place = self.place(name)
-        if not place.is_foreign():
-            return None
-        aside = tempfile.mkdtemp(prefix=f"replaced-{name}-", dir=place.run)
-        with contextlib.suppress(FileNotFoundError):
-            os.rename(str(place), aside)
-        return aside
+    def _follow_up(self, then: Callable[[], None] | None) -> None:
+        aside, self._aside = self._aside, None
+        self.settle(aside)
+        if then is not None and self.checkpointer.rank == 0:
+            then()
+
+    def _counted_stock(self) -> list[tuple[float, str]]:
+        return [
+            ((path / stock_folders.STATE_FILE).lstat().st_mtime, path.name)
+            for path in self._stock()
+            if not path.is_symlink()
+        ]
+
+    def _remove_stock_files(self, folder: Path) -> None:
+        stock_folders.remove_trainers_files(folder, self._processor_files)

@@ -1,0 +1,77 @@
+"""What the stock Trainer and accelerate write into a checkpoint's folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+STATE_FILE = "trainer_state.json"
+ARGUMENTS_FILE = "training_args.bin"
+# It says that a save is under way, and may be all that a folder holds.
+_MARKER = "checkpoint-is-incomplete.txt"
+_SAFETENSORS = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_PICKLES = re.compile(r"(adapter|pytorch)_model(-\d{5}-of-\d{5})?\.bin(\.index\.json)?")
+_FSDP = re.compile(r"pytorch_model_fsdp(_rank\d+)?\.bin|pytorch_model_fsdp_0")
+_OTHERS = re.compile(
+    r"(adapter_|generation_)?config\.json|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
+    r"|optimizer(_0_rank\d+)?\.bin|(pytorch_model_fsdp|optimizer)_0/(\.metadata|__\d+_\d+\.distcp)"
+    r"|global_step\d+/\w+_(model|optim)_states\.pt"
+)
+_ACCELERATE = re.compile(r"random_states_\d+\.pkl|(optimizer|scheduler)(_\d+)?\.bin")
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def is_accelerates(folder: Path) -> bool:
+    return any(map(_ACCELERATE.fullmatch, _names_in(folder)))
+
+
+def is_trainers(folder: Path) -> bool:
+    """Whether the stock Trainer finished a checkpoint here. It writes its state last."""
+    names = _names_in(folder)
+    return STATE_FILE in names and _is_begun(names)
+
+
+def _is_begun(names: list[str]) -> bool:
+    """One sign alone may be a user's file, or one that was changed and so outlived pruning."""
+    has_weights = any(k.fullmatch(name) for k in (_SAFETENSORS, _PICKLES, _FSDP) for name in names)
+    return has_weights + (STATE_FILE in names) + (ARGUMENTS_FILE in names) >= 2
+
+
+def remove_trainers_files(folder: Path, processor_files: Callable[[], Collection[str]]) -> None:
+    """Leaves all else, and every link. After a crash it can be repeated."""
+    (folder / _MARKER).unlink(missing_ok=True)
+    names = _names_in(folder)
+    if not _is_begun(names):
+        return
+    # The Trainer writes one format, so weights in a second are somebody's conversion.
+    weights = _SAFETENSORS if any(map(_SAFETENSORS.fullmatch, names)) else _PICKLES
+    found = [
+        path.relative_to(folder).as_posix()
+        for parent, _, files in os.walk(folder)
+        for path in (Path(parent, file) for file in files)
+        if not path.is_symlink()
+    ]
+    known = set(processor_files())
+    if "README.md" in found and b"library_name: peft" in (folder / "README.md").read_bytes():
+        known.add("README.md")
+    if any(name.startswith("global_step") and _OTHERS.fullmatch(name) for name in found):
+        known |= {"latest", "zero_to_fp32.py"}
+    # The signs go last.
+    for name in (
+        *(name for name in found if name in known or _OTHERS.fullmatch(name)),
+        *(name for name in found if weights.fullmatch(name) or _FSDP.fullmatch(name)),
+        *(name for name in (ARGUMENTS_FILE, STATE_FILE) if name in found),
+    ):
+        (folder / name).unlink(missing_ok=True)
+        for parent in Path(name).parents[:-1]:
+            with contextlib.suppress(OSError):
+                (folder / parent).rmdir()
