@@ -31,7 +31,7 @@ def save(request, tmp_path):
         elif request.param == "dcp":
             dcp.save({"model": layer(value).state_dict()}, storage_writer=StorageWriter(path))
         else:
-            torch.save(layer(value).state_dict(), tmp_path / "saved.pt")
+            torch.save({"model": layer(value).state_dict()}, tmp_path / "saved.pt")
             tiepoint.import_torch(tmp_path / "saved.pt", path, overwrite=True)
 
     return run
