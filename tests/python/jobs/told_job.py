@@ -1,11 +1,13 @@
 """A rank that saves or loads as each line of its input says, and prints the outcome."""
 
 import sys
+import warnings
 
 import numpy as np
 
 import tiepoint
 
+warnings.simplefilter("always", tiepoint.CheckpointWarning)
 target, rank, world_size, coordinator = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
 whole = np.arange(12_000_000, dtype=np.int64).reshape(-1, 1200)
 width = whole.shape[1] // world_size

@@ -161,7 +161,7 @@ def test_without_a_daemon_each_host_that_shares_the_folder_writes(network, tmp_p
     assert fingerprint(tmp_path / "run/a") == fingerprint(tmp_path / "run/b")
 
 
-def test_a_host_that_does_not_share_it_saves_and_loads_through_rank_0(network, tmp_path):
+def test_a_host_that_does_not_share_it_saves_and_loads_through_rank_0(network, tmp_path, capfd):
     first, second = network.add_host(), network.add_host()
     second.hide(tmp_path)
     ranks = launch([first, second], tmp_path / "run", f"{first.address}:{PORT}")
@@ -170,3 +170,6 @@ def test_a_host_that_does_not_share_it_saves_and_loads_through_rank_0(network, t
     assert shares == pytest.approx([0.5, 0], abs=0.04)
     assert received_during([second], ranks, "load a replica") == pytest.approx([1], abs=0.04)
     tiepoint.open(tmp_path / "run").verify("a")
+    [warning] = [line for line in capfd.readouterr().err.splitlines() if "Warning: " in line]
+    assert "the host of rank 1 has no writer" in warning
+    assert "a writer must see the same files" in warning
