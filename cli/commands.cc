@@ -16,6 +16,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "cli/output.h"
 #include "cli/progress.h"
 #include "client/daemon.h"
 #include "client/run_client.h"
@@ -77,7 +78,8 @@ absl::Status CheckIsRun(const std::string& folder) {
   if (!fs::exists(folder, ignored)) {
     return absl::NotFoundError(absl::StrCat("there is no folder ", Quote(folder)));
   }
-  if (fs::exists(fs::path(folder) / kManifestFile, ignored)) {
+  if (fs::exists(fs::path(folder) / kManifestFile, ignored) &&
+      !fs::exists(fs::path(folder) / kClaimFolder, ignored)) {
     return absl::InvalidArgumentError(
         absl::StrCat(Quote(folder), " is a checkpoint; use `show`, or list the folder above it"));
   }
@@ -110,11 +112,16 @@ auto Watched(Work work) {
   struct sigaction action{};
   action.sa_handler = [](int) { is_interrupted = true; };
   action.sa_flags = SA_RESETHAND | SA_RESTART;
-  for (const int number : {SIGINT, SIGTERM}) sigaction(number, &action, nullptr);
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    // Under nohup it stays ignored.
+    if (struct sigaction before{}; sigaction(number, &action, &before) == 0 && number == SIGHUP &&
+                                   before.sa_handler == SIG_IGN)
+      sigaction(number, &before, nullptr);
+  }
   ProgressBar bar;
   return work([&](int64_t done, int64_t total) {
     bar.Draw(done, total);
-    return is_interrupted ? absl::CancelledError("interrupted") : absl::OkStatus();
+    return is_interrupted ? absl::CancelledError("interrupted") : CheckOutputIsOpen();
   });
 }
 

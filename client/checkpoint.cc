@@ -24,7 +24,7 @@ const TensorInfo* Checkpoint::Find(std::string_view part, std::string_view name)
   return position < 0 ? nullptr : &tensors()[position];
 }
 
-const Value& Checkpoint::values() const { return reader_->stored().values(); }
+const Value& Checkpoint::values() const { return reader_->stored().values()->root(); }
 
 absl::StatusOr<Value> Checkpoint::ReadPerRank(const Value::Path& path,
                                               const Value::Key& key) const {
@@ -55,7 +55,9 @@ absl::StatusOr<Loaded> Checkpoint::Load(const State& destination,
   TP_RETURN_IF_ERROR(ballot.Count(ballot.Cast(match, options.strict), loaded));
   Patience patience(options.wait, absl::InfiniteDuration());
   TP_RETURN_IF_ERROR(reader_->Reading(options.wait, [&]() -> absl::Status {
-    TP_ASSIGN_OR_RETURN(loaded.values, ballot.ReadValues(loaded.resized));
+    if (options.with_values) {
+      TP_ASSIGN_OR_RETURN(loaded.values, ballot.ReadValues(loaded.resized));
+    }
     return reader_->Fill(match, /*in_company=*/false,
                          [&](int64_t, int64_t) { return patience.CheckInterrupt(); });
   }));

@@ -55,6 +55,7 @@ class Checkpoint {
   const TensorInfo* Find(std::string_view part, std::string_view name) const;
 
   // The plain values: None or a dict. A per-rank value has an entry for each saved key, all None.
+  // The first call decodes them.
   const Value& values() const;
   // What was saved under `key` for the per-rank value at `path`, or kNotFound.
   absl::StatusOr<Value> ReadPerRank(const Value::Path& path, const Value::Key& key) const;
@@ -71,6 +72,7 @@ class Checkpoint {
 
  private:
   friend class Checkpointer;
+  friend class CheckpointReader;
   std::shared_ptr<const CheckpointReader> reader_;
 };
 

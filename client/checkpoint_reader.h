@@ -12,6 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "client/checkpoint.h"
 #include "client/info.h"
 #include "client/match.h"
 #include "client/open_hold.h"
@@ -49,6 +50,8 @@ class CheckpointReader {
                                                                       FileOpener opener,
                                                                       bool nearby, Setting setting);
   CheckpointReader(Info info, StoredCheckpoint stored, bool nearby, Setting setting);
+
+  static const CheckpointReader& Of(const Checkpoint& checkpoint) { return *checkpoint.reader_; }
 
   // Reads what `match` wants into its memory, and zeroes the padding. `in_company` says that other
   // ranks are loading too, and perhaps the same blocks.

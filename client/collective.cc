@@ -123,7 +123,9 @@ absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size,
   loaded.split_ties = match->split_ties;
 
   const auto fill = [&]() -> absl::Status {
-    TP_ASSIGN_OR_RETURN(loaded.values, ballot.ReadValues(loaded.resized));
+    if (options.with_values) {
+      TP_ASSIGN_OR_RETURN(loaded.values, ballot.ReadValues(loaded.resized));
+    }
     Patience patience(options.wait, absl::InfiniteDuration());
     return reader.Fill(*match, world_size > 1,
                        [&, seen = int64_t{0}](int64_t done, int64_t) mutable {

@@ -27,7 +27,7 @@ constexpr size_t kFirstSavedKey = 3;
 
 LoadBallot::LoadBallot(const StoredCheckpoint& stored, const Value& destination_values)
     : stored_(stored),
-      saved_(FindPerRankValues(stored.values())),
+      saved_(stored.values()->per_rank()),
       given_(FindPerRankValues(destination_values)),
       strict_flag_(stored.table().size()),
       count_(strict_flag_ + 1) {
@@ -35,7 +35,7 @@ LoadBallot::LoadBallot(const StoredCheckpoint& stored, const Value& destination_
   for (const std::string& part : stored.manifest().parts()) part_flags_[part] = count_++;
   for (const auto& [path, value] : saved_) {
     per_rank_flags_[path] = count_;
-    count_ += kFirstSavedKey + value->entries().size();
+    count_ += kFirstSavedKey + value.extents.size();
   }
 }
 
@@ -50,7 +50,7 @@ std::string LoadBallot::Cast(const Match& match, bool strict) const {
   for (const auto& [path, given] : given_) {
     if (!saved_.contains(path)) continue;
     const size_t first = per_rank_flags_.at(path);
-    const Value::Entries& saved = saved_.at(path)->entries();
+    const Value::Entries& saved = saved_.at(path).keys.entries();
     const auto own = std::ranges::find(saved, given->entries().front().first,
                                        &Value::Entries::value_type::first);
     set(first + kAsked, true);
@@ -81,7 +81,7 @@ absl::Status LoadBallot::Count(std::string_view flags, Loaded& loaded) const {
   }
 
   for (const auto& [path, first] : per_rank_flags_) {
-    const size_t keys = saved_.at(path)->entries().size();
+    const size_t keys = saved_.at(path).extents.size();
     bool same_keys = !is_set(first + kNewKey);
     for (size_t key = 0; key < keys; ++key) same_keys &= is_set(first + kFirstSavedKey + key);
     if (same_keys || !is_set(first + kAsked)) continue;
@@ -105,9 +105,9 @@ absl::StatusOr<Value> LoadBallot::ReadValues(const std::vector<Value::Path>& res
       TP_ASSIGN_OR_RETURN(value, stored_.ReadPerRank(path, key));
     }
     own[path] = Value::PerRank(std::move(key), std::move(value), given->on_resize())
-                    .WithTag(saved_.at(path)->tag());
+                    .WithTag(saved_.at(path).keys.tag());
   }
-  return ValueCodec::Replace(stored_.values(), std::move(own));
+  return ValueCodec::Replace(stored_.values()->root(), std::move(own));
 }
 
 }  // namespace tiepoint

@@ -33,7 +33,7 @@ class LoadBallot {
 
  private:
   const StoredCheckpoint& stored_;
-  const std::map<Value::Path, const Value*> saved_;
+  const std::map<Value::Path, StoredValues::PerRank>& saved_;
   const std::map<Value::Path, const Value*> given_;
   // The positions of flags. Table entries come first, each at its own number.
   size_t strict_flag_ = 0;

@@ -87,6 +87,8 @@ struct LoadOptions {
   // Refuse a load that has missing or unexpected names.
   bool strict = true;
   WaitOptions wait;
+  // Without this, Loaded::values is None, and the saved plain values are not decoded.
+  bool with_values = true;
 };
 
 }  // namespace tiepoint

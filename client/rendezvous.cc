@@ -71,6 +71,10 @@ absl::Status CheckStore(const std::shared_ptr<Storage>& storage, const ConnectOp
   if (const absl::Status fit = CheckFit(run); !fit.ok()) {
     OncePerTopic(options.on_warning)(
         "", absl::StrCat("saves to ", Quote(storage->Locate("")), " will fail: ", fit.message()));
+  } else if (storage->bucket() == nullptr) {
+    // The job may resume from a checkpoint whose overwrite crashed before the user's files were
+    // back. The first save tries again, and reports a failure.
+    ClearDeadAttempts(run.WithWarnings(OncePerTopic(options.on_warning))).IgnoreError();
   }
   return absl::OkStatus();
 }

@@ -10,6 +10,7 @@
 #include "absl/strings/match.h"
 #include "client/target.h"
 #include "store/names.h"
+#include "store/open_storage.h"
 
 namespace tiepoint {
 
@@ -30,7 +31,7 @@ NewFolders NewFolders::UpTo(const fs::path& folder) {
 NewFolders NewFolders::OfRun(std::string_view target) {
   const absl::StatusOr<Target> parsed = Target::Parse(target);
   if (!parsed.ok() || parsed->daemon || absl::StrContains(parsed->run, "://")) return {};
-  NewFolders result = UpTo(fs::path(parsed->run) / kPrivateFolder);
+  NewFolders result = UpTo(fs::path(ExpandHome(parsed->run)) / kPrivateFolder);
   result.is_run_ = true;
   return result;
 }

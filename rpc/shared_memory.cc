@@ -53,9 +53,7 @@ absl::Status Failed(std::string_view what) {
 }
 
 // Spares each process a fault for each page during its first save. Old kernels refuse it.
-void Prefault(std::span<std::byte> bytes) {
-  madvise(bytes.data(), bytes.size(), kPopulateWrite);
-}
+void Prefault(std::span<std::byte> bytes) { madvise(bytes.data(), bytes.size(), kPopulateWrite); }
 
 }  // namespace
 

@@ -66,6 +66,7 @@ class Value {
   friend bool operator==(const Value&, const Value&);
 
  private:
+  friend class StoredValues;
   friend class ValueCodec;
   explicit Value(Kind kind) : kind_(kind) {}
 

@@ -32,10 +32,41 @@ void FindPerRankValues(const Value& value, Value::Path& path,
   for (const auto& [key, child] : value.entries()) descend(key, child);
 }
 
+// As the coordinator counts them.
+int64_t CountItems(const Value& value) {
+  int64_t count = 0;
+  for (const Value& item : value.items()) count += 1 + CountItems(item);
+  for (const auto& [key, item] : value.entries()) count += 2 + CountItems(item);
+  return count;
+}
+
+// Extends `path` to the largest entry, and on while one entry has most of the `items`. Returns how
+// many lie there.
+int64_t FindBulk(const Value& value, int64_t items, Value::Path& path) {
+  const std::pair<Value::Key, Value>* largest = nullptr;
+  int64_t most = 0;
+  for (const auto& entry : value.entries()) {
+    if (const int64_t count = CountItems(entry.second); count >= most) {
+      largest = &entry;
+      most = count;
+    }
+  }
+  if (largest == nullptr || (!path.empty() && most < items / 2)) return items;
+  path.push_back(largest->first);
+  return FindBulk(largest->second, most, path);
+}
+
 }  // namespace
 
 absl::Status ValueCodec::Encode(const Value& value, v1::Value& out) {
   Value::Path path;
+  if (const int64_t items = CountItems(value); items > kMaxDeclarationItems) {
+    const int64_t there = FindBulk(value, items, path);
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the plain values have ", items, " items and keys, more than the limit of ",
+                     kMaxDeclarationItems, "; the value at ", FormatPath(path), " has ", there,
+                     " of them. Save it as an array or a tensor"));
+  }
   return Encode(value, path, out);
 }
 
@@ -61,32 +92,6 @@ absl::Status ValueCodec::Encode(const Value& value, Value::Path& path, v1::Value
     path.pop_back();
   }
   return absl::OkStatus();
-}
-
-absl::StatusOr<Value> ValueCodec::Decode(const v1::Value& message) {
-  if (!v1::Value::Kind_IsValid(message.kind())) {
-    return absl::DataLossError(absl::StrCat("a value has the unknown kind ", message.kind()));
-  }
-  Value value(static_cast<Value::Kind>(message.kind()));
-  value.number_ = message.number();
-  value.text_ = message.text();
-  value.tag_ = message.tag();
-  if (value.kind_ == Value::Kind::kList) {
-    for (const v1::Value& item : message.items()) {
-      TP_ASSIGN_OR_RETURN(value.items_.emplace_back(), Decode(item));
-    }
-    return value;
-  }
-  const bool stored_apart = value.kind_ == Value::Kind::kPerRank && message.items().empty();
-  if (message.keys_size() != (stored_apart ? message.extents_size() : message.items_size())) {
-    return absl::DataLossError("a value has not as many keys as items");
-  }
-  for (int i = 0; i < message.keys_size(); ++i) {
-    Value& item = value.entries_.emplace_back(DecodeKey(message.keys(i)), Value()).second;
-    if (stored_apart) continue;
-    TP_ASSIGN_OR_RETURN(item, Decode(message.items(i)));
-  }
-  return value;
 }
 
 v1::Key ValueCodec::EncodeKey(const Value::Key& key) {

@@ -4,21 +4,16 @@
 #include <map>
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "shard/value.h"
 #include "tiepoint/v1/value.pb.h"
 
 namespace tiepoint {
 
-// Between a Value and its protobuf form.
+// From a Value to its protobuf form. StoredValues is the way back.
 class ValueCodec {
  public:
-  // Refuses a tree that nests too deep.
+  // Refuses a tree that nests too deep or has too many nodes, and names the place.
   static absl::Status Encode(const Value& value, v1::Value& out);
-
-  // A stored per-rank value comes back with its keys, each holding None. kDataLoss if the message
-  // is not a well-formed tree.
-  static absl::StatusOr<Value> Decode(const v1::Value& message);
 
   static v1::Key EncodeKey(const Value::Key& key);
   static Value::Key DecodeKey(const v1::Key& key);

@@ -35,7 +35,8 @@ absl::Status Catalogue::CheckIsRun() const {
   const auto has = [&](std::string_view file) {
     return storage_->Stat(Path(file)).value_or(FileStatus()).kind != FileStatus::Kind::kAbsent;
   };
-  if (!has(kManifestFile) || !has(kTableFile)) return absl::OkStatus();
+  // Release 1 let a job save inside a checkpoint, and those saves must stay in reach.
+  if (!has(kManifestFile) || !has(kTableFile) || has(kClaimFolder)) return absl::OkStatus();
   return NotARunError(storage_->Locate(run_));
 }
 

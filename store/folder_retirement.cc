@@ -103,15 +103,19 @@ class Retirement {
       return storage_.SyncDirectory(run_.Path(""));
     }
     if (successor.kind != Kind::kFolder) return MoveAside(held_, run_.Path(""), name_);
-    return MoveBack("", nullptr);
+    const absl::Status moved = MoveBack("", nullptr);
+    // A folder that we may not write to cannot be given another parent.
+    return absl::IsPermissionDenied(moved) ? MoveAside(held_, run_.Path(""), name_) : moved;
   }
 
   // Moves the entries of one folder, except the `spared`, into the same folder of the successor.
   absl::Status MoveBack(const std::string& folder, const OwnPaths* spared) const {
     const std::string from = JoinPath(held_, folder);
     const std::string to = JoinPath(home_, folder);
-    TP_ASSIGN_OR_RETURN(const std::vector<std::string> entries, storage_.List(from));
+    TP_ASSIGN_OR_RETURN(std::vector<std::string> entries, storage_.List(from));
     TP_ASSIGN_OR_RETURN(const std::vector<std::string> taken, storage_.List(to));
+    // Backwards, so that NAME.replaced has its place before NAME needs one.
+    std::ranges::reverse(entries);
     absl::Status status;
     bool moved = false;
     for (const std::string& entry : entries) {
@@ -148,7 +152,7 @@ class Retirement {
       TP_RETURN_IF_ERROR(renamed);
       const std::string message =
           absl::StrCat(Quote(storage_.Locate(JoinPath(folder, name))),
-                       " was not as a save had written it, and was in the way of the new "
+                       " was not as a save had written it, and could not stay in the new "
                        "checkpoint; it is now ",
                        Quote(other));
       run_.Warn(message, message);

@@ -30,7 +30,6 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "absl/log/log.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "shard/errors.h"
@@ -40,6 +39,7 @@
 #include "store/commit_protocol.h"
 #include "store/name_claim.h"
 #include "store/names.h"
+#include "store/own_files.h"
 #include "store/parallel.h"
 
 namespace tiepoint::objects {
@@ -63,9 +63,10 @@ class ObjectAttempt : public Attempt {
   }
 
   absl::Status Begin(const FilePlan& plan) {
-    TP_RETURN_IF_ERROR(CheckFit(run_));
+    TP_RETURN_IF_ERROR(objects::CheckFit(run_));
     if (const absl::Status cleared = ClearDead(run_); !cleared.ok()) {
-      LOG(WARNING) << "could not clear dead attempts: " << cleared.message();
+      run_.Warn("dead attempts",
+                absl::StrCat("could not clear up after earlier saves: ", cleared.message()));
     }
     TP_RETURN_IF_ERROR(CheckTarget(/*claimed=*/false));
     TP_ASSIGN_OR_RETURN(lease_, storage_.TakeLease(run_.Path(kLeaseFolder, id_)));
@@ -311,15 +312,20 @@ absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal remo
   const std::string& name = checkpoint.summary.name();
   v1::Journal journal;
   journal.set_name(name);
-  for (const v1::StoredFile& file : checkpoint.summary.manifest().files()) {
-    journal.add_files()->set_path(file.path());
+  const v1::Manifest& listed = checkpoint.summary.manifest();
+  OwnFiles own;
+  if (removal == Removal::kPrune) {
+    TP_ASSIGN_OR_RETURN(own, OwnFiles::Find(run.storage(), run.Path(name), listed));
+    for (const std::string& path : own.intact) journal.add_files()->set_path(path);
+  } else {
+    for (const v1::StoredFile& file : listed.files()) journal.add_files()->set_path(file.path());
   }
   return WithClaim(run, std::move(journal), [&](const v1::Journal& claim) -> absl::Status {
     TP_ASSIGN_OR_RETURN(const Listed found, run.Get(name));
-    TP_RETURN_IF_ERROR(
-        CheckMayGo(run, found, FingerprintOf(checkpoint.summary.manifest().id()), removal));
+    TP_RETURN_IF_ERROR(CheckMayGo(run, found, FingerprintOf(listed.id()), removal));
     const std::string manifest = run.Path(name, kManifestFile);
     TP_RETURN_IF_ERROR(RemoveClaimed(run, claim, {&manifest, 1}));
+    WarnOfChangedFiles(run, name, own);
     // Also what the manifest does not list, or cannot be read to list.
     return removal == Removal::kDelete ? RemoveTree(run, claim, run.Path(name)) : absl::OkStatus();
   });

@@ -28,6 +28,8 @@ using Kind = FileStatus::Kind;
 constexpr std::array kSideFiles = {kTableFile, kBlocksFile, kValuesFile, kPerRankFile};
 // Reading these costs less than trusting their times would risk.
 constexpr int64_t kSmallFile = 1 << 20;
+// How far the storage's clock may be ahead of the coordinator's before large files are read too.
+constexpr absl::Duration kClockSkew = absl::Seconds(1);
 
 std::string ParentOf(const std::string& path) {
   const size_t slash = path.rfind('/');
@@ -71,6 +73,13 @@ OwnPaths::OwnPaths(const v1::Manifest& manifest) : files(kSideFiles.begin(), kSi
 
 absl::StatusOr<OwnFiles> OwnFiles::Find(Storage& storage, const std::string& top,
                                         const v1::Manifest& manifest) {
+  TP_ASSIGN_OR_RETURN(const FileStatus last, storage.Stat(JoinPath(top, kManifestFile)));
+  // Copying a run gives the manifest a new time, which may be later than an edit's.
+  const absl::Time saved =
+      std::min(last.written, absl::FromUnixSeconds(manifest.time().seconds()) +
+                                 absl::Nanoseconds(manifest.time().nanos()) + kClockSkew);
+  // Renaming a folder into place leaves the times of its files alone.
+  std::set<std::string> touched_folders;
   OwnFiles own;
   const auto is_reached = [&](const std::string& path) {
     return std::ranges::binary_search(own.folders, ParentOf(path));
@@ -80,6 +89,8 @@ absl::StatusOr<OwnFiles> OwnFiles::Find(Storage& storage, const std::string& top
       if (!is_reached(folder)) continue;
       TP_ASSIGN_OR_RETURN(const FileStatus status, storage.Stat(JoinPath(top, folder)));
       if (status.kind != Kind::kFolder) continue;
+      if (status.changed > saved || touched_folders.contains(ParentOf(folder)))
+        touched_folders.insert(folder);
     }
     own.folders.push_back(folder);
   }
@@ -89,14 +100,15 @@ absl::StatusOr<OwnFiles> OwnFiles::Find(Storage& storage, const std::string& top
     TP_ASSIGN_OR_RETURN(const FileStatus status, storage.Stat(JoinPath(top, path)));
     if (status.kind == Kind::kFile) own.intact.push_back(path);
   }
-  TP_ASSIGN_OR_RETURN(const FileStatus last, storage.Stat(JoinPath(top, kManifestFile)));
   for (const v1::StoredFile& file : manifest.files()) {
     if (!is_reached(file.path()) || std::ranges::count(kSideFiles, file.path()) > 0) continue;
     const std::string path = JoinPath(top, file.path());
     TP_ASSIGN_OR_RETURN(const FileStatus status, storage.Stat(path));
     if (status.kind == Kind::kAbsent) continue;
     absl::StatusOr<bool> is_intact = status.kind == Kind::kFile && status.size == file.size();
-    if (*is_intact && (status.size <= kSmallFile || status.changed > last.written))
+    const bool is_touched =
+        status.changed > saved || touched_folders.contains(ParentOf(file.path()));
+    if (*is_intact && (status.size <= kSmallFile || is_touched))
       is_intact = HasChecksum(storage, path, ChecksumOf(file));
     // Another process may be removing them too.
     if (absl::IsNotFound(is_intact.status())) continue;

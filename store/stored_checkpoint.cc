@@ -9,7 +9,6 @@
 #include <string>
 #include <string_view>
 #include <utility>
-#include <variant>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -17,7 +16,6 @@
 #include "shard/geometry.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"
-#include "shard/value_codec.h"
 #include "store/manifest.h"
 #include "store/names.h"
 
@@ -43,18 +41,6 @@ absl::StatusOr<TableEntry> ParseEntry(const v1::StoredTensor& stored,
   entry.bytes = {stored.offset(), stored.offset() + grid.bytes};
   entry.checksum = stored.checksum();
   return entry;
-}
-
-// The position of `key` among a node's items or extents, or -1.
-int64_t PositionOf(const v1::Value& node, const Value::Key& key) {
-  if (node.kind() == v1::Value::KIND_LIST) {
-    const auto* position = std::get_if<int64_t>(&key);
-    return position != nullptr && *position < node.items_size() ? *position : -1;
-  }
-  for (int i = 0; i < node.keys_size(); ++i) {
-    if (ValueCodec::DecodeKey(node.keys(i)) == key) return i;
-  }
-  return -1;
 }
 
 }  // namespace
@@ -131,10 +117,11 @@ absl::Status StoredCheckpoint::ReadBlockChecksums() {
 }
 
 absl::Status StoredCheckpoint::ReadValues() {
-  if (FindFile(kValuesFile) < 0) return absl::OkStatus();
-  TP_ASSIGN_OR_RETURN(const std::string bytes, ReadSideFile(kValuesFile));
-  if (!stored_values_.ParseFromString(bytes)) return Damaged(kValuesFile, "cannot be parsed");
-  absl::StatusOr<Value> values = ValueCodec::Decode(stored_values_);
+  std::string bytes;
+  if (FindFile(kValuesFile) >= 0) {
+    TP_ASSIGN_OR_RETURN(bytes, ReadSideFile(kValuesFile));
+  }
+  auto values = StoredValues::Parse(std::move(bytes));
   if (!values.ok())
     return Damaged(kValuesFile, absl::StrCat("is wrong: ", values.status().message()));
   values_ = *std::move(values);
@@ -161,15 +148,12 @@ absl::StatusOr<Value> StoredCheckpoint::ReadPerRank(const Value::Path& path,
     return absl::NotFoundError(absl::StrCat(label_, " has no per-rank value at ", FormatPath(path),
                                             " with the key ", FormatPath({key})));
   };
-  const v1::Value* node = &stored_values_;
-  for (const Value::Key& step : path) {
-    const int64_t position = PositionOf(*node, step);
-    if (position < 0 || position >= node->items_size()) return absent();
-    node = &node->items(static_cast<int>(position));
-  }
-  const int64_t position = PositionOf(*node, key);
-  if (position < 0 || position >= node->extents_size()) return absent();
-  const v1::Extent& extent = node->extents(static_cast<int>(position));
+  const auto saved = values_->per_rank().find(path);
+  if (saved == values_->per_rank().end()) return absent();
+  const Value::Entries& keys = saved->second.keys.entries();
+  const auto own = std::ranges::find(keys, key, &Value::Entries::value_type::first);
+  if (own == keys.end()) return absent();
+  const v1::Extent& extent = saved->second.extents[own - keys.begin()];
   if (extent.size() == 0) return Value();
 
   const int file = FindFile(kPerRankFile);
@@ -181,12 +165,12 @@ absl::StatusOr<Value> StoredCheckpoint::ReadPerRank(const Value::Path& path,
   std::string bytes(extent.size(), '\0');
   TP_RETURN_IF_ERROR(
       UnlessGone(source->ReadAt(extent.offset(), std::as_writable_bytes(std::span(bytes)))));
-  v1::Value value;
-  if (Checksum(bytes) != extent.checksum() || !value.ParseFromString(bytes)) {
+  if (Checksum(bytes) != extent.checksum()) {
     return Damaged(kPerRankFile,
                    absl::StrCat("fails its checksum in the value at ", FormatPath(path)));
   }
-  return ValueCodec::Decode(value);
+  TP_ASSIGN_OR_RETURN(const auto value, StoredValues::Parse(std::move(bytes)));
+  return value->root();
 }
 
 absl::StatusOr<std::string> StoredCheckpoint::ReadSideFile(std::string_view path) const {

@@ -15,10 +15,10 @@
 #include "shard/dtype.h"
 #include "shard/piece.h"
 #include "shard/runs.h"
+#include "shard/stored_values.h"
 #include "shard/value.h"
 #include "store/storage.h"
 #include "tiepoint/v1/manifest.pb.h"
-#include "tiepoint/v1/value.pb.h"
 
 namespace tiepoint {
 
@@ -58,8 +58,7 @@ class StoredCheckpoint {
   // The position in table(), or -1.
   int Find(std::string_view part, std::string_view name) const;
 
-  // A per-rank value has its keys, each holding None.
-  const Value& values() const { return values_; }
+  const std::shared_ptr<const StoredValues>& values() const { return values_; }
   absl::StatusOr<Value> ReadPerRank(const Value::Path& path, const Value::Key& key) const;
 
   // A whole file. kNotFound if the manifest has none of this path.
@@ -92,8 +91,7 @@ class StoredCheckpoint {
   std::vector<TableEntry> table_;
   std::string block_checksums_;
   std::vector<int64_t> first_block_;  // by file
-  v1::Value stored_values_;
-  Value values_;
+  std::shared_ptr<const StoredValues> values_;
 };
 
 }  // namespace tiepoint

@@ -20,6 +20,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/checkpoint.h"
+#include "client/checkpoint_reader.h"
 #include "client/checkpointer.h"
 #include "client/info.h"
 #include "client/options.h"
@@ -31,6 +32,7 @@
 #include "python/binding/warnings.h"
 #include "shard/dtype.h"
 #include "shard/state.h"
+#include "shard/stored_values.h"
 #include "shard/value.h"
 #include "store/open_storage.h"
 
@@ -131,11 +133,31 @@ nb::list TensorRows(const Checkpoint& checkpoint) {
   return rows;
 }
 
+// It may outlive its Checkpoint, and does not hold off pruning.
+struct SavedValues {
+  std::shared_ptr<const StoredValues> stored;
+};
+
 void BindCheckpoint(nb::module_& module) {
+  nb::class_<SavedValues>(module, "Values")
+      .def("keys",
+           [](const SavedValues& self) {
+             nb::list rows;
+             for (const StoredValues::Entry& entry : self.stored->entries())
+               rows.append(nb::make_tuple(entry.key, entry.is_plain));
+             return rows;
+           })
+      .def("decode", [](const SavedValues& self, size_t position) {
+        return TreeFromValue(StoredValues::Decode(self.stored->entries().at(position)));
+      });
+
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def("info", [](const Checkpoint& self) { return self.info(); })
       .def("tensors", &TensorRows)
-      .def("values", [](const Checkpoint& self) { return TreeFromValue(self.values()); })
+      .def("values",
+           [](const Checkpoint& self) {
+             return SavedValues{CheckpointReader::Of(self).stored().values()};
+           })
       .def("read_per_rank",
            [](const Checkpoint& self, const Value::Path& path, const Value::Key& key) {
              return TreeFromValue(Run([&] { return self.ReadPerRank(path, key); }));
@@ -147,7 +169,7 @@ void BindCheckpoint(nb::module_& module) {
            })
       .def("load", [](const Checkpoint& self, const State& state, bool strict, Timeout timeout) {
         return RunInterruptibly(timeout, [&](const WaitOptions& wait) {
-          return self.Load(state, {.strict = strict, .wait = wait});
+          return self.Load(state, {.strict = strict, .wait = wait, .with_values = false});
         });
       });
 }
@@ -242,7 +264,8 @@ void BindCheckpointer(nb::module_& module) {
            [](Checkpointer& self, const Checkpoint& checkpoint, const State& state, bool strict,
               Timeout timeout) {
              return RunInterruptibly(timeout, [&](const WaitOptions& wait) {
-               return self.Load(checkpoint, state, {.strict = strict, .wait = wait});
+               return self.Load(checkpoint, state,
+                                {.strict = strict, .wait = wait, .with_values = false});
              });
            })
       .def(

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from tiepoint._errors import LayoutError, NotFoundError, UsageError, listing
 from tiepoint._load_model import Context, ModelLoad, plan_whole
 from tiepoint._model import describe, optimizer_adapter
 from tiepoint._restore import Finish, Restorer
-from tiepoint._results import Loaded, qualified
+from tiepoint._results import Deferred, Loaded, qualified
 from tiepoint._source import Source, Wanted
 from tiepoint._state import STATE_PART, Buffers, Purpose, StateBuilder, without_garbage_collection
 
@@ -66,6 +67,21 @@ def run(
         found = load(source.checkpoint, plan.state.native, strict)
         with without_garbage_collection():
             return plan.finish(found)
+
+
+def _whole_extra(
+    source: Source, saved: list[_tree.Key], given: dict[Any, Any], restored: dict[Any, Any]
+) -> dict[Any, Any]:
+    """Adds the plain values that the load was not asked for, which may be many."""
+    restorer = Restorer(source, Wanted(source, cast=False), 0)
+    with without_garbage_collection():
+        return given | {
+            key: restored[key]
+            if key in restored
+            else restorer.plan(source.values[key], None, (key,))()
+            for key in saved
+            if key in restored or key in source.values.plain
+        }
 
 
 class _Plan:
@@ -181,20 +197,21 @@ class _Plan:
 
     def _plan_extra(self) -> Finish:
         given = _arguments.mapping(self._request.extra, "extra")
-        saved = {k: v for k, v in self._source.values.items() if k not in _tree.RESERVED_KEYS}
+        source = self._source
+        saved = [key for key in source.values if key not in _tree.RESERVED_KEYS]
         finishes = {
-            key: self._restorer.plan(node, given.get(key), (key,))
-            for key, node in saved.items()
-            if self._request.takes_all_extra or key in given or _tree.is_plain(node)
+            key: self._restorer.plan(source.values[key], given.get(key), (key,))
+            for key in saved
+            if key in given or (self._request.takes_all_extra and key not in source.values.plain)
         }
         self._restorer.missing += [_tree.label_of((key,)) for key in given if key not in saved]
 
-        def finish() -> dict[Any, Any]:
+        def finish() -> Deferred:
             restored = {key: entry() for key, entry in finishes.items()}
             if isinstance(given, dict):
                 for key in given.keys() & restored.keys():
                     given[key] = restored[key]
-            return {**given, **restored}
+            return Deferred(functools.partial(_whole_extra, source, saved, {**given}, restored))
 
         return finish
 

@@ -60,8 +60,9 @@ class Reader(Run):
             if latest is not None and after is None:
                 return latest
             if latest is not None and after is not None and _follows(latest, after):
-                own = (info for info in self.list() if info.sequence and not info.copied)
-                return next((info for info in own if _follows(info, after)), latest)
+                # Copies count only in a run that has nothing else.
+                line = (i for i in self.list() if i.sequence and (latest.copied or not i.copied))
+                return next((info for info in line if _follows(info, after)), latest)
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"no new checkpoint appeared in {self._target} for {limit:g} s")
             # A long run takes longer to look at, and is looked at less often.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import os
+from collections.abc import Callable
 from typing import Any
 
 from tiepoint import _native
@@ -51,6 +52,16 @@ class Info:
         return hash(self.id)
 
 
+class Deferred:
+    """Stands for a dict that is made when somebody first looks at it."""
+
+    def __init__(self, make: Callable[[], dict[Any, Any]]) -> None:
+        self.make = make
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.make(),)
+
+
 @dataclasses.dataclass(frozen=True)
 class Loaded:
     """What a load found.
@@ -70,6 +81,20 @@ class Loaded:
     extra: dict[Any, Any] = dataclasses.field(repr=False)
     missing: list[str]
     unexpected: list[str]
+
+
+def _get_extra(loaded: Loaded) -> Any:
+    if isinstance(extra := vars(loaded)["extra"], Deferred):
+        extra = vars(loaded)["extra"] = extra.make()
+    return extra
+
+
+def _set_extra(loaded: Loaded, extra: Any) -> None:
+    vars(loaded)["extra"] = extra
+
+
+# Set afterwards, so that the dataclass still has a field of this name.
+Loaded.extra = property(_get_extra, _set_extra)  # type: ignore[assignment,misc]
 
 
 def qualified(part: str, name: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tiepoint import _dtypes, _native, _tree
@@ -24,10 +24,37 @@ class Stored(NamedTuple):
     checksum: int
 
 
+class SavedValues(Mapping[_tree.Key, _tree.Node]):
+    """The top of the plain tree. An entry is decoded when it is first looked up."""
+
+    def __init__(self, native: _native.Values) -> None:
+        self._native = native
+        rows = native.keys()
+        self._positions = {key: position for position, (key, _) in enumerate(rows)}
+        self._decoded: dict[_tree.Key, _tree.Node] = {}
+        # The keys for which _tree.is_plain holds.
+        self.plain = {key for key, is_plain in rows if is_plain}
+
+    def __getitem__(self, key: _tree.Key) -> _tree.Node:
+        if key not in self._decoded:
+            self._decoded[key] = self._native.decode(self._positions[key])
+        return self._decoded[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._positions
+
+    def __iter__(self) -> Iterator[_tree.Key]:
+        return iter(self._positions)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+
 class Source:
     def __init__(self, checkpoint: _native.Checkpoint, open_by_name: Opener) -> None:
         self.checkpoint = checkpoint
         self.info = info_from(checkpoint.info())
+        self.values = SavedValues(checkpoint.values())
         # For whatever outlives the load.
         self.reopen: Callable[[], Source] = functools.partial(
             _reopen, open_by_name, self.info.name, self.info.id
@@ -36,10 +63,6 @@ class Source:
     def close(self) -> None:
         """An open checkpoint holds off pruning, which must not last as long as a traceback."""
         del self.checkpoint
-
-    @functools.cached_property
-    def values(self) -> dict[_tree.Key, _tree.Node]:
-        return _tree.untagged(self.checkpoint.values())[1] or {}
 
     @functools.cached_property
     def tensors(self) -> dict[str, dict[str, Stored]]:

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_split.h"
 #include "shard/merge_plan.h"
+#include "shard/stored_values.h"
 #include "shard/value_codec.h"
 #include "shard/value_merge.h"
 #include "store/file_plan.h"
@@ -133,7 +134,7 @@ void Plan(const std::vector<std::string_view>& layouts) {
 void Merge(const std::vector<std::string_view>& values) {
   const auto merged = MergeValues(values, [](std::string_view name) { return name == "a"; });
   // What is committed must open.
-  if (Accepted(merged.status())) CHECK_OK(ValueCodec::Decode(*merged));
+  if (Accepted(merged.status())) CHECK_OK(StoredValues::Parse(merged->SerializeAsString()));
 }
 
 void Fuzz(std::string_view input) {

@@ -44,7 +44,8 @@ void Open(const Files& files) {
     CHECK_EQ(checkpoint->table().at(entry.kept).part, entry.part);
     Accepted(checkpoint->OpenFile(entry.file, Caching::kCached).status());
   }
-  for (const auto& [path, value] : FindPerRankValues(checkpoint->values())) {
+  CHECK_GE(checkpoint->values()->root().entries().size(), checkpoint->values()->entries().size());
+  for (const auto& [path, value] : checkpoint->values()->per_rank()) {
     Accepted(checkpoint->ReadPerRank(path, int64_t{0}).status());
   }
 }
