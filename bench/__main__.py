@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import machine, native, network, report, shapes
+from bench import long_run, machine, native, network, report, shapes
 from bench.results import Row
 from bench.settings import Settings
 
@@ -42,7 +42,12 @@ def _run_hosts(settings: Settings) -> list[Row]:
     return rows
 
 
-_OTHERS = {"mpi": native.save_mpi, "plan": native.plan, "writers": _run_hosts}
+_OTHERS = {
+    "mpi": native.save_mpi,
+    "plan": native.plan,
+    "writers": _run_hosts,
+    "long-run": long_run.save_long_run,
+}
 
 
 def main() -> None:

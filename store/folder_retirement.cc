@@ -104,7 +104,7 @@ class Retirement {
     }
     if (successor.kind != Kind::kFolder) return MoveAside(held_, run_.Path(""), name_);
     const absl::Status moved = MoveBack("", nullptr);
-    // A folder that we may not write to cannot be given another parent.
+    // Another user's folder that we may not write to cannot be given another parent.
     return absl::IsPermissionDenied(moved) ? MoveAside(held_, run_.Path(""), name_) : moved;
   }
 

@@ -56,11 +56,30 @@ bool IsPrivate(std::string_view path) {
 
 int Mkdir(const char* path) { return mkdir(path, 0777); }
 
-int RenameWith(const Place& from, const Place& to, unsigned flags) {
+int RenameOnce(const Place& from, const Place& to, unsigned flags) {
   return from.With([&](const char* source) {
     return to.With(
         [&](const char* target) { return renameat2(AT_FDCWD, source, AT_FDCWD, target, flags); });
   });
+}
+
+// Moving a folder rewrites its "..", so one of ours that is read-only is writable for that moment.
+int RenameWith(const Place& from, const Place& to, unsigned flags) {
+  if (RenameOnce(from, to, flags) == 0) return 0;
+  if (errno != EACCES) return -1;
+  const Descriptor folder = from.Open(O_PATH | O_DIRECTORY | O_NOFOLLOW);
+  const std::string handle = absl::StrCat("/proc/self/fd/", folder.get());
+  struct stat status{};
+  if (fstat(folder.get(), &status) != 0 || (status.st_mode & S_IWUSR) != 0 ||
+      chmod(handle.c_str(), status.st_mode | S_IWUSR) != 0) {
+    errno = EACCES;
+    return -1;
+  }
+  const int result = RenameOnce(from, to, flags);
+  const int error = errno;
+  chmod(handle.c_str(), status.st_mode);
+  errno = error;
+  return result;
 }
 
 class FolderStorage : public Storage {

@@ -12,6 +12,7 @@ gtest(
         "power_cut_test.cc",
         "reconnect_test.cc",
         "retention_test.cc",
+        "slow_storage_test.cc",
         "state_test.cc",
         "storage_faults_test.cc",
         "ties_test.cc",

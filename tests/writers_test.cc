@@ -8,9 +8,12 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <utility>
 #include <vector>
 
+#include "absl/base/call_once.h"
+#include "absl/strings/match.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "gmock/gmock.h"
@@ -18,6 +21,7 @@
 #include "server/spread.h"
 #include "shard/declaration.h"
 #include "store/folder_storage.h"
+#include "store/names.h"
 #include "tests/support/faulty_storage.h"
 #include "tests/support/proxy.h"
 #include "tests/support/service_fixture.h"
@@ -154,6 +158,35 @@ TEST_F(WritersTest, ALostWritersSaveIsTriedAgainAndItCannotTouchTheResult) {
   EXPECT_EQ(std::filesystem::last_write_time(PathOf("a/model.safetensors")), modified);
   ExpectStored("a", tensors_);
   ExpectNoLeftovers();
+}
+
+// A rank whose stream to a writer broke waits 15 s to hear what becomes of the attempt.
+TEST_F(WritersTest, RanksOutwaitASlowClearingOfALostWritersStaging) {
+  const auto was_slow = std::make_shared<std::atomic<bool>>();
+  const std::shared_ptr<Storage> plain = server_options_.storage;
+  server_options_.storage = WithObserver(plain, [was_slow](auto call, std::string_view path) {
+    if (call == "rename" && absl::StrContains(path, kTrashFolder) && !was_slow->exchange(true))
+      absl::SleepFor(absl::Seconds(16));
+  });
+  Restart();
+  server_options_.storage = plain;
+  job_options_.connect.timeout = absl::Minutes(2);
+  absl::Notification writing;
+  absl::once_flag once;
+  ASSERT_OK(AddWriter());
+  ASSERT_OK(AddWriter([&](std::string_view call, std::string_view) {
+    if (call != "write") return absl::OkStatus();
+    absl::call_once(once, [&] { writing.Notify(); });
+    absl::SleepFor(absl::Milliseconds(300));
+    return absl::OkStatus();
+  }));
+  const std::jthread killer([&] {
+    writing.WaitForNotification();
+    writers_.pop_back();
+  });
+  EXPECT_OK(Save("a", ranks_));
+  EXPECT_TRUE(*was_slow);
+  ExpectStored("a", tensors_);
 }
 
 TEST_F(WritersTest, ReplicasComeFromTheWritersOwnHost) {

@@ -2,7 +2,10 @@
 
 import collections
 import copy
+import dataclasses
+import pickle
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -145,6 +148,28 @@ def test_tensors_that_were_not_asked_for_are_not_read(ckpt):
     ckpt.save("a", {"w": numbered(2)}, extra={"epoch": 2, "big": numbered(9), "own": PerRank(1)})
     assert ckpt.load("a", {"w": torch.zeros(2)}).extra == {"epoch": 2}
     assert_same(ckpt.load("a", extra={"big": None}).extra, {"big": numbered(9), "epoch": 2})
+
+
+def test_plain_values_are_decoded_only_when_somebody_looks(ckpt):
+    seen = list(range(1000, 201_000))
+    ckpt.save("a", {"w": numbered(2)}, extra={"seen": seen, "epoch": 2})
+    tracemalloc.start()
+    try:
+        loaded = ckpt.load("a", {"w": torch.zeros(2)}, extra={"epoch": 0})
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < len(seen) * 8
+    ckpt.delete("a")
+    expected = {"epoch": 2, "seen": seen}
+    assert pickle.loads(pickle.dumps(loaded)).extra == expected
+    assert loaded.extra == expected and loaded.extra is loaded.extra
+    assert dataclasses.replace(loaded, missing=["x"]).extra == expected
+
+
+def test_too_many_plain_values_are_refused_by_their_key(ckpt):
+    with pytest.raises(tiepoint.LimitError, match=r"\['loader'\]\['seen'\].*array"):
+        ckpt.save("a", extra={"epoch": 2, "loader": {"seen": [None] * 2_100_000}})
 
 
 @pytest.mark.parametrize(

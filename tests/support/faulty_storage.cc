@@ -111,7 +111,48 @@ class HookedStorage : public Storage {
   StorageHook hook_;
 };
 
+class ObservedLease : public Lease {
+ public:
+  ObservedLease(std::unique_ptr<Lease> lease, std::string_view path, StorageObserver observer)
+      : lease_(std::move(lease)), path_(path), observer_(std::move(observer)) {}
+  ~ObservedLease() override { observer_("release", path_); }
+
+ private:
+  std::unique_ptr<Lease> lease_;
+  std::string path_;
+  StorageObserver observer_;
+};
+
+class ObservedStorage : public HookedStorage {
+ public:
+  ObservedStorage(std::shared_ptr<Storage> real, StorageObserver observer)
+      : HookedStorage(std::move(real),
+                      [observer](std::string_view call, std::string_view path) {
+                        observer(call, path);
+                        return absl::OkStatus();
+                      }),
+        observer_(std::move(observer)) {}
+
+  absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view path,
+                                                     Caching caching) override {
+    observer_("open", path);
+    return HookedStorage::Open(path, caching);
+  }
+
+  absl::StatusOr<std::unique_ptr<Lease>> TakeLease(std::string_view path) override {
+    TP_ASSIGN_OR_RETURN(auto lease, HookedStorage::TakeLease(path));
+    return std::make_unique<ObservedLease>(std::move(lease), path, observer_);
+  }
+
+ private:
+  StorageObserver observer_;
+};
+
 }  // namespace
+
+std::shared_ptr<Storage> WithObserver(std::shared_ptr<Storage> storage, StorageObserver observer) {
+  return std::make_shared<ObservedStorage>(std::move(storage), std::move(observer));
+}
 
 std::shared_ptr<Storage> WithHook(std::shared_ptr<Storage> storage, StorageHook hook) {
   return std::make_shared<HookedStorage>(std::move(storage), std::move(hook));

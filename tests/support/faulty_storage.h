@@ -18,6 +18,11 @@ using StorageHook = std::function<absl::Status(std::string_view call, std::strin
 
 std::shared_ptr<Storage> WithHook(std::shared_ptr<Storage> storage, StorageHook hook);
 
+// Is told the same calls, and also "open", and the "release" of a lease. It can only delay them.
+using StorageObserver = std::function<void(std::string_view call, std::string_view path)>;
+
+std::shared_ptr<Storage> WithObserver(std::shared_ptr<Storage> storage, StorageObserver observer);
+
 }  // namespace tiepoint::testing
 
 #endif  // TIEPOINT_TESTS_SUPPORT_FAULTY_STORAGE_H_

@@ -2,4 +2,4 @@
 use_package
 build //bench:all
 use_minio
-PYTHONPATH=$ROOT:$PYTHONPATH python -m bench "$@"
+PYTHONPATH=$ROOT:$ROOT/tests/python:$PYTHONPATH python -m bench "$@"

@@ -1,6 +1,7 @@
 """The wheel and the tarball, used outside the checkout with the system's Python and compiler."""
 
 import os
+import re
 import shutil
 import sys
 import tarfile
@@ -73,6 +74,16 @@ def test_a_clone_installs_with_numpy_alone(tmp_path):
 )
 def test_the_one_wheel_serves_other_pythons(tmp_path, python):
     assert_works(new_venv(tmp_path / "venv", WHEEL, python=python), tmp_path)
+
+
+def test_the_wheel_runs_on_glibc_2_28():
+    assert "manylinux_2_28_" in WHEEL.name
+    versions = set()
+    with zipfile.ZipFile(WHEEL) as wheel:
+        for name in wheel.namelist():
+            if (contents := wheel.read(name)).startswith(b"\x7fELF"):
+                versions |= set(map(int, re.findall(rb"\0GLIBC_2\.(\d+)", contents)))
+    assert max(versions) <= 28
 
 
 def test_the_wheel_has_its_types_and_licenses():
