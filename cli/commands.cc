@@ -80,8 +80,8 @@ absl::Status CheckIsRun(const std::string& folder) {
   }
   if (fs::exists(fs::path(folder) / kManifestFile, ignored) &&
       !fs::exists(fs::path(folder) / kClaimFolder, ignored)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(Quote(folder), " is a checkpoint; use `show`, or list the folder above it"));
+    return absl::InvalidArgumentError(absl::StrCat(
+        Quote(folder), " is a checkpoint, not a run; use `show`, or list the folder above it"));
   }
   return absl::OkStatus();
 }
@@ -93,12 +93,13 @@ absl::StatusOr<Checkpoint> Open(const std::string& argument, const ConnectOption
 
 // A checkpoint, or whatever can be imported.
 absl::StatusOr<Operand> OpenOperand(const std::string& argument, const Invocation& call) {
+  const std::string path = ExpandHome(argument);
   std::error_code ignored;
   const auto has = [&](std::string_view file) {
-    return fs::exists(fs::path(argument) / file, ignored);
+    return fs::exists(fs::path(path) / file, ignored);
   };
-  if (fs::exists(argument, ignored) && !has(kManifestFile) && !has(kTableFile)) {
-    return ModelFolder::Open(argument);
+  if (fs::exists(path, ignored) && !has(kManifestFile) && !has(kTableFile)) {
+    return ModelFolder::Open(path);
   }
   return Open(argument, call.connect);
 }
@@ -195,7 +196,8 @@ absl::Status StatusCommand(const Invocation& call) {
 
 absl::Status ImportCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Named named, Locate(call.second, call.connect));
-  TP_ASSIGN_OR_RETURN(const ModelFolder source, ModelFolder::Open(call.argument, call.format));
+  TP_ASSIGN_OR_RETURN(const ModelFolder source,
+                      ModelFolder::Open(ExpandHome(call.argument), call.format));
   TP_ASSIGN_OR_RETURN(const Info info, Watched([&](const Progress& progress) {
                         return Import(source, named.target, named.name, call.connect, call.save,
                                       progress);
@@ -211,7 +213,7 @@ absl::Status ExportCommand(const Invocation& call) {
   options.format = call.format.value_or(options.format);
   options.max_file_size = call.save.max_file_size;
   TP_ASSIGN_OR_RETURN(const auto remarks, Watched([&](const Progress& progress) {
-                        return Export(checkpoint, call.second, options, progress);
+                        return Export(checkpoint, ExpandHome(call.second), options, progress);
                       }));
   for (const std::string& remark : remarks) std::cerr << "tiepoint: " << remark << '\n';
   call.report->Done("exported", checkpoint.info().name);

@@ -126,6 +126,9 @@ int main(int argc, char** argv) {
       json ? tiepoint::MakeJsonReport(std::cout) : tiepoint::MakeTextReport(std::cout);
   call.report = report.get();
   call.connect.timeout = absl::Seconds(timeout);
+  call.connect.on_warning = [](const std::string& message) {
+    std::cerr << "tiepoint: " + message + "\n";
+  };
   // Other commands end quietly when their reader does, as in `tiepoint ls | head`.
   const bool converts = app.got_subcommand("import") || app.got_subcommand("export");
   if (converts) std::signal(SIGPIPE, SIG_IGN);

@@ -151,9 +151,11 @@ absl::StatusOr<Rendezvous> Rendezvous::Meet(std::string_view text, const JobOpti
   if (options.broadcast) {
     invitation.set_job_id(RandomId());
     *invitation.mutable_failure() = ToProto(target.status());
-    TP_ASSIGN_OR_RETURN(const std::string received,
-                        options.broadcast(invitation.SerializeAsString()));
-    if (!invitation.ParseFromString(received) || invitation.job_id().empty()) {
+    const absl::StatusOr<std::string> received = options.broadcast(invitation.SerializeAsString());
+    // This rank's own failure may be why the others never came.
+    TP_RETURN_IF_ERROR(target.status());
+    TP_RETURN_IF_ERROR(received.status());
+    if (!invitation.ParseFromString(*received) || invitation.job_id().empty()) {
       return absl::InvalidArgumentError("the broadcast did not deliver rank 0's message");
     }
   }

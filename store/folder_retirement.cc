@@ -21,6 +21,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "absl/time/time.h"
 #include "shard/errors.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"
@@ -145,16 +146,18 @@ class Retirement {
   // Moves `path` into `folder`, under a free name that is made from `name`.
   absl::Status MoveAside(const std::string& path, const std::string& folder,
                          const std::string& name) const {
+    TP_ASSIGN_OR_RETURN(const FileStatus theirs, storage_.Stat(path));
     for (int number = 1;; ++number) {
       const std::string other = DisplacedName(name, number);
       const absl::Status renamed = storage_.Rename(path, JoinPath(folder, other));
       if (absl::IsAlreadyExists(renamed)) continue;
       TP_RETURN_IF_ERROR(renamed);
-      const std::string message =
-          absl::StrCat(Quote(storage_.Locate(JoinPath(folder, name))),
-                       " was not as a save had written it, and could not stay in the new "
-                       "checkpoint; it is now ",
-                       Quote(other));
+      // The time also keeps the next such warning from being taken for a repetition.
+      const std::string message = absl::StrCat(
+          Quote(storage_.Locate(JoinPath(folder, name))), ", last changed at ",
+          absl::FormatTime("%Y-%m-%d %H:%M:%E3S UTC", theirs.changed, absl::UTCTimeZone()),
+          ", was not as a save had written it and could not stay in the new checkpoint; it is now ",
+          Quote(other));
       run_.Warn(message, message);
       return storage_.SyncDirectory(folder);
     }

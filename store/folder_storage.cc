@@ -56,7 +56,7 @@ bool IsPrivate(std::string_view path) {
 
 int Mkdir(const char* path) { return mkdir(path, 0777); }
 
-int RenameOnce(const Place& from, const Place& to, unsigned flags) {
+int RenameWith(const Place& from, const Place& to, unsigned flags) {
   return from.With([&](const char* source) {
     return to.With(
         [&](const char* target) { return renameat2(AT_FDCWD, source, AT_FDCWD, target, flags); });
@@ -64,8 +64,8 @@ int RenameOnce(const Place& from, const Place& to, unsigned flags) {
 }
 
 // Moving a folder rewrites its "..", so one of ours that is read-only is writable for that moment.
-int RenameWith(const Place& from, const Place& to, unsigned flags) {
-  if (RenameOnce(from, to, flags) == 0) return 0;
+int RenameReadOnlyToo(const Place& from, const Place& to, unsigned flags) {
+  if (RenameWith(from, to, flags) == 0) return 0;
   if (errno != EACCES) return -1;
   const Descriptor folder = from.Open(O_PATH | O_DIRECTORY | O_NOFOLLOW);
   const std::string handle = absl::StrCat("/proc/self/fd/", folder.get());
@@ -75,7 +75,7 @@ int RenameWith(const Place& from, const Place& to, unsigned flags) {
     errno = EACCES;
     return -1;
   }
-  const int result = RenameOnce(from, to, flags);
+  const int result = RenameWith(from, to, flags);
   const int error = errno;
   chmod(handle.c_str(), status.st_mode);
   errno = error;
@@ -181,13 +181,15 @@ class FolderStorage : public Storage {
   absl::Status Rename(std::string_view from, std::string_view to) override {
     const Place source = WithoutLinks(from);
     const Place target = WithoutLinks(to);
-    int result = RenameWith(source, target, RENAME_NOREPLACE);
+    // What is on its way back to its owner must arrive. Elsewhere, read-only means what it says.
+    const auto move = IsPrivate(from) && !IsPrivate(to) ? RenameReadOnlyToo : RenameWith;
+    int result = move(source, target, RENAME_NOREPLACE);
     if (result != 0 && RenameFlagRefused(errno)) {
       // A plain rename cannot replace a directory that has contents, but would replace a file.
       TP_ASSIGN_OR_RETURN(const FileStatus there, Stat(to));
       errno = EEXIST;
       if (there.kind == FileStatus::Kind::kAbsent || there.kind == FileStatus::Kind::kFolder)
-        result = RenameWith(source, target, 0);
+        result = move(source, target, 0);
     }
     if (result == 0) return absl::OkStatus();
     if (errno == ELOOP) return target.Failed(absl::StrCat("rename ", Quote(source.shown()), " to"));

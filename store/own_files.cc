@@ -28,8 +28,6 @@ using Kind = FileStatus::Kind;
 constexpr std::array kSideFiles = {kTableFile, kBlocksFile, kValuesFile, kPerRankFile};
 // Reading these costs less than trusting their times would risk.
 constexpr int64_t kSmallFile = 1 << 20;
-// How far the storage's clock may be ahead of the coordinator's before large files are read too.
-constexpr absl::Duration kClockSkew = absl::Seconds(1);
 
 std::string ParentOf(const std::string& path) {
   const size_t slash = path.rfind('/');
@@ -63,7 +61,7 @@ absl::StatusOr<std::optional<int64_t>> SizeOf(Storage& storage, const std::strin
 
 }  // namespace
 
-OwnPaths::OwnPaths(const v1::Manifest& manifest) : files(kSideFiles.begin(), kSideFiles.end()) {
+OwnPaths::OwnPaths(const v1::Manifest& manifest) : folders{""} {
   for (const v1::StoredFile& file : manifest.files()) files.insert(file.path());
   for (const std::string& file : files) {
     for (std::string folder = ParentOf(file); folders.insert(folder).second;)
@@ -74,10 +72,10 @@ OwnPaths::OwnPaths(const v1::Manifest& manifest) : files(kSideFiles.begin(), kSi
 absl::StatusOr<OwnFiles> OwnFiles::Find(Storage& storage, const std::string& top,
                                         const v1::Manifest& manifest) {
   TP_ASSIGN_OR_RETURN(const FileStatus last, storage.Stat(JoinPath(top, kManifestFile)));
-  // Copying a run gives the manifest a new time, which may be later than an edit's.
-  const absl::Time saved =
-      std::min(last.written, absl::FromUnixSeconds(manifest.time().seconds()) +
-                                 absl::Nanoseconds(manifest.time().nanos()) + kClockSkew);
+  // Copying a run gives the manifest a new time, which may be later than an edit's. If the
+  // storage's clock is ahead of the coordinator's, that costs only a read.
+  const absl::Time saved = std::min(last.written, absl::FromUnixSeconds(manifest.time().seconds()) +
+                                                      absl::Nanoseconds(manifest.time().nanos()));
   // Renaming a folder into place leaves the times of its files alone.
   std::set<std::string> touched_folders;
   OwnFiles own;
@@ -94,17 +92,16 @@ absl::StatusOr<OwnFiles> OwnFiles::Find(Storage& storage, const std::string& top
     }
     own.folders.push_back(folder);
   }
-  for (const std::string_view side_file : kSideFiles) {
-    const std::string path(side_file);
-    if (!is_reached(path)) continue;
-    TP_ASSIGN_OR_RETURN(const FileStatus status, storage.Stat(JoinPath(top, path)));
-    if (status.kind == Kind::kFile) own.intact.push_back(path);
-  }
   for (const v1::StoredFile& file : manifest.files()) {
-    if (!is_reached(file.path()) || std::ranges::count(kSideFiles, file.path()) > 0) continue;
+    if (!is_reached(file.path())) continue;
     const std::string path = JoinPath(top, file.path());
     TP_ASSIGN_OR_RETURN(const FileStatus status, storage.Stat(path));
     if (status.kind == Kind::kAbsent) continue;
+    // A damaged one is of no use to anybody, and alone would pass for a broken checkpoint.
+    if (status.kind == Kind::kFile && std::ranges::count(kSideFiles, file.path()) > 0) {
+      own.intact.push_back(file.path());
+      continue;
+    }
     absl::StatusOr<bool> is_intact = status.kind == Kind::kFile && status.size == file.size();
     const bool is_touched =
         status.changed > saved || touched_folders.contains(ParentOf(file.path()));

@@ -19,8 +19,7 @@ namespace tiepoint {
 // Apart from a delete by name, Tiepoint removes only what it wrote, and never through a symbolic
 // link. This tells which files of a checkpoint those are.
 
-// What a manifest accounts for, by path within the checkpoint. The side files, which are of no use
-// to anyone else, count even without one.
+// What a manifest accounts for, by path within the checkpoint.
 struct OwnPaths {
   explicit OwnPaths(const v1::Manifest& manifest);
 

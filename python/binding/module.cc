@@ -223,7 +223,9 @@ std::unique_ptr<Checkpointer> Join(const nb::bytes& target, JobOptions options,
     const nb::gil_scoped_release released;
     return Checkpointer::Join(text, options);
   }();
-  if (failure) throw std::move(*failure);
+  // An earlier failure of this rank comes first, but not before Ctrl-C.
+  if (failure && (absl::IsAborted(joined.status()) || !failure->matches(PyExc_Exception)))
+    throw std::move(*failure);
   return Unwrap(std::move(joined));
 }
 

@@ -214,14 +214,15 @@ def test_the_owner_goes_on_pruning_after_root_has_been_in_the_run(tmp_path):
 RANKS = 200
 
 
-def be_a_rank(folder, rank):
-    with tiepoint.Checkpointer(folder, rank=rank, world_size=RANKS, job_id="j", timeout=60) as ckpt:
+def be_a_rank(folder, rank, timeout=60):
+    job = {"rank": rank, "world_size": RANKS, "job_id": "j", "timeout": timeout}
+    with tiepoint.Checkpointer(folder, **job) as ckpt:
         return ckpt.save("a", state(1)).world_size
 
 
-def be_rank_zero(folder, hard_limit):
+def be_rank_zero(folder, hard_limit, timeout=60):
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, int(hard_limit)))
-    be_a_rank(folder, 0)
+    be_a_rank(folder, 0, int(timeout))
 
 
 def test_rank_zero_serves_more_ranks_than_its_soft_limit_on_descriptors(folder, many_descriptors):
@@ -233,5 +234,5 @@ def test_rank_zero_serves_more_ranks_than_its_soft_limit_on_descriptors(folder, 
 
 
 def test_a_hard_limit_on_descriptors_is_named(folder):
-    errors = command(*calling(be_rank_zero, folder, 256), check=False).stderr
+    errors = command(*calling(be_rank_zero, folder, 256, 1), check=False).stderr
     assert "file descriptors" in errors and "ulimit" in errors

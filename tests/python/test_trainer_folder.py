@@ -164,6 +164,7 @@ def test_a_link_at_the_step_being_saved_gives_way(folder, run, request):
     assert (folder / "checkpoint-2.replaced").readlink() == behind
 
 
+@pytest.mark.filterwarnings("ignore:could not clear up after earlier saves")
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_a_failed_save_puts_the_stock_folder_back(stock, asynchronous):
     before = contents(stock / "checkpoint-2")
