@@ -41,12 +41,13 @@ class TextReport : public Report {
   explicit TextReport(std::ostream& out) : out_(out) {}
 
   void List(const std::vector<Listing>& listings) override {
-    Rows rows = {{"NAME", "STEP", "TIME", "SIZE", "RANKS", "TIES", "PIN", "NOTE"}};
+    Rows rows = {{"NAME", "STEP", "TIME", "SIZE", "RANKS", "TIES", "PIN"}};
     for (const auto& [run, info] : listings) {
       const std::string name = Printable(run ? absl::StrCat(*run, "/", info.name) : info.name);
       const std::string pin = info.pinned ? "pinned" : "";
       const char* note = info.copied ? "copy" : "";
       if (!info.damage.empty()) note = "damaged";
+      if (*note != '\0' && rows.front().back() == "PIN") rows.front().emplace_back("NOTE");
       if (info.sequence > 0) {
         rows.push_back({name, StepOf(info), TimeOf(info), FormatBytes(info.size),
                         absl::StrCat(info.world_size), absl::StrCat(info.ties.size()), pin, note});

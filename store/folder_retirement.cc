@@ -66,15 +66,18 @@ class Retirement {
       if (read.ok()) manifest = *std::move(read);
     }
     TP_ASSIGN_OR_RETURN(const FileStatus successor, storage_.Stat(home_));
+    bool all_moved = true;
     if (successor.kind == Kind::kFolder) {
       OwnPaths spared(manifest);
       spared.files.emplace(kManifestFile);
       // What cannot be moved must not keep the large files on the disk. Step 4 reports it.
-      MoveBack("", &spared).IgnoreError();
+      all_moved = MoveBack("", &spared).ok();
     }
-    TP_ASSIGN_OR_RETURN(const OwnFiles own, OwnFiles::Find(storage_, held_, manifest));
+    TP_ASSIGN_OR_RETURN(OwnFiles own, OwnFiles::Find(storage_, held_, manifest));
     if (successor.kind == Kind::kAbsent) WarnOfChangedFiles(run_, name_, own);
     TP_RETURN_IF_ERROR(DiscardOwn(own, last.kind == Kind::kFile));
+    // What has left them may not be durable in its new place.
+    if (!all_moved) own.folders.clear();
     return ReturnRest(own);
   }
 
@@ -118,7 +121,6 @@ class Retirement {
     // Backwards, so that NAME.replaced has its place before NAME needs one.
     std::ranges::reverse(entries);
     absl::Status status;
-    bool moved = false;
     for (const std::string& entry : entries) {
       const std::string path = JoinPath(folder, entry);
       if (spared != nullptr && spared->files.contains(path)) continue;
@@ -132,11 +134,10 @@ class Retirement {
           renamed = storage_.Rename(JoinPath(from, entry), JoinPath(to, entry));
         status.Update(absl::IsAlreadyExists(renamed) ? MoveAside(JoinPath(from, entry), to, entry)
                                                      : renamed);
-        moved = true;
       }
     }
-    // Before the folder that they came from goes.
-    if (moved) TP_RETURN_IF_ERROR(storage_.SyncDirectory(to));
+    // Before the folder that they came from goes. An earlier try may have moved them.
+    TP_RETURN_IF_ERROR(storage_.SyncDirectory(to));
     TP_RETURN_IF_ERROR(status);
     if (spared != nullptr) return absl::OkStatus();
     TP_ASSIGN_OR_RETURN(const bool gone, storage_.RemoveIfEmpty(from));

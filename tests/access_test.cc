@@ -97,7 +97,7 @@ TEST_F(TokenTest, EveryRpcRefusesAMissingOrWrongTokenAndEveryChangeAReadOnlyOne)
                                                     : grpc::PERMISSION_DENIED);
     }
   }
-  EXPECT_EQ(methods, 13);
+  EXPECT_EQ(methods, 14);
 }
 
 TEST_F(TokenTest, AReadOnlyJobLoadsAndCannotSaveOrGetIntoAnother) {

@@ -8,6 +8,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -83,6 +84,8 @@ TEST_F(SlowStorageTest, ASaveWithRetentionReadsNoManifestThatItKnows) {
   job_options_.keep_every = 2;
   const auto job = Must(Checkpointer::Join(Target(), job_options_));
   for (int i = 0; i < 20; ++i) ASSERT_OK(job->Save("old" + std::to_string(i), {}, {.step = 2 * i}));
+  // A manifest counts as known only once the file system's clock has moved on.
+  absl::SleepFor(absl::Milliseconds(50));
   for (const char* name : {"a", "b"}) ASSERT_OK(job->Save(name, {}, {.step = 1}));
   EXPECT_GT(old_reads->exchange(0), 0);
   for (const char* name : {"c", "d"}) ASSERT_OK(job->Save(name, {}, {.step = 1}));

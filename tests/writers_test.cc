@@ -45,14 +45,16 @@ class WritersTest : public ServiceTest {
     }
   }
 
-  // Returns once it has been taken or refused.
+  // Returns once it has been taken or refused. The hook sees nothing of its joining.
   absl::Status AddWriter(const StorageHook& hook = nullptr,
                          const std::function<void(ServerOptions&)>& adjust = nullptr) {
     ServerOptions options = server_options_;
     options.writes = true;
     options.listen.port = 0;
     options.writer_of = server_->address();
-    if (hook) options.storage = WithHook(options.storage, hook);
+    options.storage = WithHook(options.storage, [hook](auto call, std::string_view path) {
+      return hook && !path.starts_with(kProbeFolder) ? hook(call, path) : absl::OkStatus();
+    });
     if (adjust) adjust(options);
     const Server& writer = *writers_.emplace_back(Must(Server::Start(options)));
     Eventually([&] { return !absl::IsUnavailable(writer.Enlisted()); });

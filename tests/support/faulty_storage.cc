@@ -48,6 +48,11 @@ class HookedStorage : public Storage {
     return real_->List(directory);
   }
 
+  absl::StatusOr<std::vector<Subfolder>> Survey(std::string_view directory,
+                                                std::string_view file) override {
+    return real_->Survey(directory, file);
+  }
+
   absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view path,
                                                      Caching caching) override {
     return real_->Open(path, caching);
