@@ -9,12 +9,15 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "shard/checksum.h"
 #include "store/commit.h"
 #include "store/commit_protocol.h"
+#include "store/manifest.h"
 #include "store/names.h"
 #include "store/object_storage.h"
 #include "store/open_storage.h"
@@ -138,7 +141,9 @@ TEST_F(S3ClientTest, AStoreThatCannotBeMadeSafeIsRefusedWithItsFault) {
     EXPECT_THAT(SaveStep(storage, "a", 1), Fails(ErrorKind::kStorage, fault));
     EXPECT_THAT(Must(bucket->ListTree("")).objects, IsEmpty());
     TearDown();
-    EXPECT_OK(objects::CheckFit({storage, "run"}));
+    // A client that has met Google goes on speaking its dialect.
+    EXPECT_OK(
+        objects::CheckFit({absl::StrContains(switches, "google") ? storage_ : storage, "run"}));
   }
 }
 
@@ -154,8 +159,12 @@ TEST_F(S3ClientTest, ASaveWritesNoKeyTwice) {
   // Just short of a lease's renewal.
   Switch(R"("write_interval": 19)");
   const RetryScope scope({.timeout = absl::ZeroDuration()});
+  Contents contents;
+  contents.manifest.set_format_version(kFormatVersion);
+  contents.manifest.set_checksum_algorithm(kChecksumAlgorithm);
+  contents.manifest.set_block_size(4096);
   const auto attempt = Must(Attempt::Begin({storage_, "run"}, "a", false, {}));
-  EXPECT_OK(attempt->Commit({}));
+  EXPECT_OK(attempt->Commit(contents));
 }
 
 TEST_F(S3ClientTest, ConditionsHoldEvenInAClientsFirstRequest) {

@@ -24,7 +24,11 @@ def identify(rank: int | None, world_size: int | None) -> _launch.Launch:
         if world_size != launch.world_size:
             if rank is None and world_size > 1:
                 raise UsageError(f"world_size={world_size} is not the launcher's; pass rank= too")
-            launch = _launch.Launch(world_size=world_size, single_host=launch.single_host)
+            # Within a larger launch, MASTER_ADDR need not be the host of this job's rank 0.
+            host = launch.host if launch.world_size == 1 else ""
+            launch = _launch.Launch(
+                world_size=world_size, single_host=launch.single_host, host=host
+            )
     elif rank is not None and rank != launch.rank:
         raise UsageError(f"rank={rank!r} is not the launcher's; pass world_size= too")
     given = launch.rank if rank is None else rank

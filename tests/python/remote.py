@@ -41,7 +41,7 @@ class Job:
     def __call__(self, line, rank=None):
         """The value, which must be the same on all ranks."""
         outcomes = self.outcomes(line, rank)
-        assert outcomes == [(outcomes[0][0], None)] * len(outcomes)
+        assert outcomes == [(outcomes[0][0], None)] * len(outcomes), outcomes
         return outcomes[0][0]
 
     def refused(self, line, rank=None):
