@@ -81,7 +81,9 @@ absl::StatusOr<std::string> Lineage::TakeRunId() const {
   const std::string folder = JoinPath(run_, kRunIdFolder);
   std::string id = RandomId();
   TP_RETURN_IF_ERROR(storage_->MakeDirectories(folder));
-  TP_RETURN_IF_ERROR(storage_->Mark(JoinPath(folder, id)));
+  // Nobody else has this id, so if it exists, a first try has worked and lost its answer.
+  const absl::Status marked = storage_->Mark(JoinPath(folder, id));
+  if (!absl::IsAlreadyExists(marked)) TP_RETURN_IF_ERROR(marked);
   const absl::Status synced = storage_->SyncDirectory(folder);
   if (synced.ok()) return id;
   // The next commit would take it for durable.
