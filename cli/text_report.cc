@@ -14,6 +14,7 @@
 #include "absl/time/time.h"
 #include "cli/report.h"
 #include "cli/table.h"
+#include "shard/describe.h"
 #include "shard/text.h"
 
 namespace tiepoint {

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "shard/describe.h"
 #include "shard/errors.h"
 #include "shard/status_macros.h"
-#include "shard/text.h"
 #include "shard/value_codec.h"
 
 namespace tiepoint {

@@ -10,6 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
+#include "shard/describe.h"
 #include "shard/errors.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"

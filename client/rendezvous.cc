@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "base/random_id.h"
 #include "client/patience.h"
 #include "client/target.h"
 #include "rpc/process_setup.h"

@@ -19,6 +19,7 @@
 #include "convert/elements.h"
 #include "convert/paddle.h"
 #include "convert/python_json.h"
+#include "shard/describe.h"
 #include "shard/geometry.h"
 #include "shard/state.h"
 #include "shard/status_macros.h"

@@ -24,11 +24,11 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "base/random_id.h"
 #include "convert/new_folders.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"
 #include "store/folder_storage.h"
-#include "store/names.h"
 #include "store/posix.h"
 
 namespace tiepoint {

@@ -18,8 +18,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/random_id.h"
 #include "shard/status_macros.h"
-#include "store/names.h"
 
 namespace tiepoint {
 namespace {

@@ -4,10 +4,15 @@
 #include <netinet/in.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstddef>
+#include <cstdint>
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <string>
 #include <string_view>
+#include <system_error>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -15,7 +20,7 @@
 #include "absl/strings/str_cat.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"
-#include "store/folder_files.h"
+#include "store/posix.h"
 
 namespace tiepoint {
 
@@ -29,9 +34,16 @@ absl::StatusOr<std::string> ChooseToken(std::string given) {
 }
 
 absl::StatusOr<std::string> ReadCredentials(const std::string& path) {
-  TP_ASSIGN_OR_RETURN(const auto file,
-                      OpenFolderFile({"", path, Links::kFollow}, Caching::kCached));
-  return ReadAll(*file, 16 << 20);
+  constexpr uintmax_t kLongest = 16 << 20;
+  std::error_code error;
+  // It fails for what is not a regular file, such as a FIFO, which would hang us.
+  const uintmax_t size = std::filesystem::file_size(path, error);
+  if (error) return StorageError(error.value(), "open", path);
+  if (size > kLongest) return StorageError(EFBIG, "read", path);
+  std::string contents(size, '\0');
+  if (!std::ifstream(path).read(contents.data(), std::ssize(contents)))
+    return StorageError(errno, "read", path);
+  return contents;
 }
 
 absl::StatusOr<Address> Address::Parse(std::string_view text) {

@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "base/random_id.h"
 #include "server/call.h"
 #include "server/cleaner.h"
 #include "server/options.h"
@@ -18,7 +19,6 @@
 #include "store/catalogue.h"
 #include "store/commit.h"
 #include "store/contents.h"
-#include "store/names.h"
 
 namespace tiepoint {
 

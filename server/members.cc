@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/random_id.h"
 #include "rpc/capabilities.h"
 #include "shard/limits.h"
-#include "store/names.h"
 #include "store/posix.h"
 
 namespace tiepoint {

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "base/random_id.h"
 #include "rpc/wire.h"
 #include "shard/status_macros.h"
 #include "store/names.h"

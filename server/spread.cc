@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "shard/text.h"
+#include "shard/describe.h"
 
 namespace tiepoint {
 

@@ -11,6 +11,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "shard/checksum.h"
+#include "shard/describe.h"
 #include "shard/errors.h"
 #include "shard/merge_plan.h"
 #include "shard/parts.h"

@@ -18,6 +18,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
+#include "shard/describe.h"
 #include "shard/errors.h"
 #include "shard/limits.h"
 #include "shard/status_macros.h"

@@ -12,6 +12,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/arena.h"
+#include "shard/describe.h"
 #include "shard/errors.h"
 #include "shard/limits.h"
 #include "shard/parts.h"

@@ -8,11 +8,11 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "shard/describe.h"
 #include "shard/errors.h"
 #include "shard/limits.h"
 #include "shard/runs.h"
 #include "shard/status_macros.h"
-#include "shard/text.h"
 
 namespace tiepoint {
 

@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/arena.h"
 #include "shard/bounded_parse.h"
+#include "shard/describe.h"
 #include "shard/errors.h"
 #include "shard/limits.h"
 #include "shard/status_macros.h"

@@ -8,15 +8,12 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "shard/parts.h"
-#include "shard/state.h"
 
 namespace tiepoint {
 namespace {
@@ -43,26 +40,6 @@ std::string Quote(std::string_view text) {
                       text.size() > kLongest ? "...'" : "'");
 }
 
-std::string DescribeTensor(std::string_view part, std::string_view name) {
-  if (part == kModelPart) return absl::StrCat("tensor ", Quote(name));
-  if (part == kStatePart) return absl::StrCat("state tensor ", Quote(name));
-  if (part == kFilesPart) return absl::StrCat("attached file ", Quote(name));
-  return absl::StrCat("tensor ", Quote(name), " of part ", Quote(part));
-}
-
-std::string FormatShape(std::span<const int64_t> shape) {
-  return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
-}
-
-std::string FormatBox(const Box& box) {
-  std::vector<std::string> axes;
-  axes.reserve(box.size.size());
-  for (size_t axis = 0; axis < box.size.size(); ++axis) {
-    axes.push_back(absl::StrCat(box.offset[axis], ":", box.offset[axis] + box.size[axis]));
-  }
-  return absl::StrCat("[", absl::StrJoin(axes, ", "), "]");
-}
-
 std::string FormatRanks(std::vector<int> ranks) {
   std::ranges::sort(ranks);
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
@@ -76,16 +53,6 @@ std::string FormatRanks(std::vector<int> ranks) {
     first = last + 1;
   }
   return absl::StrCat(ranks.size() == 1 ? "rank " : "ranks ", FormatList(spans));
-}
-
-std::string FormatPath(const Value::Path& path) {
-  std::string text;
-  for (const Value::Key& key : path) {
-    const auto* name = std::get_if<std::string>(&key);
-    absl::StrAppend(&text, "[",
-                    name != nullptr ? Quote(*name) : absl::StrCat(std::get<int64_t>(key)), "]");
-  }
-  return text;
 }
 
 std::string FormatList(const std::vector<std::string>& items, std::string_view separator) {

@@ -2,13 +2,9 @@
 #define TIEPOINT_SHARD_TEXT_H_
 
 #include <cstdint>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
-
-#include "shard/piece.h"
-#include "shard/value.h"
 
 namespace tiepoint {
 
@@ -22,20 +18,8 @@ std::string Printable(std::string_view text);
 // 'text', printable, and shortened if it is very long.
 std::string Quote(std::string_view text);
 
-// "tensor 'w'", "tensor 'w' of part 'ema'", "state tensor 'm'" or "attached file 'a.json'".
-std::string DescribeTensor(std::string_view part, std::string_view name);
-
-// "[5, 3]"
-std::string FormatShape(std::span<const int64_t> shape);
-
-// "[0:2, 0:3]"
-std::string FormatBox(const Box& box);
-
 // "rank 3", or "ranks 1, 2, 5-9".
 std::string FormatRanks(std::vector<int> ranks);
-
-// "['data'][0]"
-std::string FormatPath(const Value::Path& path);
 
 // The first few items, then "and N more".
 std::string FormatList(const std::vector<std::string>& items, std::string_view separator = ", ");

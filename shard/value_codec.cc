@@ -7,9 +7,9 @@
 #include <variant>
 
 #include "absl/strings/str_cat.h"
+#include "shard/describe.h"
 #include "shard/limits.h"
 #include "shard/status_macros.h"
-#include "shard/text.h"
 
 namespace tiepoint {
 namespace {

@@ -13,11 +13,11 @@
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/arena.h"
 #include "shard/bounded_parse.h"
+#include "shard/describe.h"
 #include "shard/errors.h"
 #include "shard/limits.h"
 #include "shard/state.h"
 #include "shard/status_macros.h"
-#include "shard/text.h"
 #include "shard/value_codec.h"
 
 namespace tiepoint {

@@ -9,6 +9,7 @@
 
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
+#include "base/random_id.h"
 #include "shard/errors.h"
 #include "shard/state.h"
 #include "shard/status_macros.h"

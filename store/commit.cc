@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "base/random_id.h"
 #include "google/protobuf/util/time_util.h"
 #include "shard/errors.h"
 #include "shard/status_macros.h"

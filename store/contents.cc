@@ -11,10 +11,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "shard/checksum.h"
+#include "shard/describe.h"
 #include "shard/errors.h"
 #include "shard/parts.h"
 #include "shard/status_macros.h"
-#include "shard/text.h"
 #include "store/manifest.h"
 #include "store/names.h"
 

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "shard/checksum.h"
+#include "shard/describe.h"
 #include "shard/text.h"
 #include "store/manifest.h"
 #include "store/names.h"

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "shard/describe.h"
 #include "shard/parts.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"

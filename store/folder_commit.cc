@@ -29,6 +29,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "base/random_id.h"
 #include "shard/errors.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"

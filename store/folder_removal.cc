@@ -14,6 +14,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "base/random_id.h"
 #include "shard/errors.h"
 #include "shard/status_macros.h"
 #include "shard/status_proto.h"

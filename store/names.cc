@@ -1,17 +1,12 @@
 #include "store/names.h"
 
-#include <sys/random.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstddef>
 #include <string>
 #include <string_view>
 
-#include "absl/log/check.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
@@ -78,12 +73,5 @@ std::string DisplacedName(std::string_view name, int number) {
 }
 
 std::string FingerprintOf(std::string_view id) { return FormatChecksum(Checksum(id)); }
-
-std::string RandomId() {
-  std::string bytes(16, '\0');
-  // A request this small is never cut short.
-  CHECK_EQ(TEMP_FAILURE_RETRY(getrandom(bytes.data(), bytes.size(), 0)), std::ssize(bytes));
-  return absl::BytesToHexString(bytes);
-}
 
 }  // namespace tiepoint

@@ -62,9 +62,6 @@ bool LooksLikeTensorFile(std::string_view stem, std::string_view name);
 // What somebody's file is renamed to when a save has taken its name. `number` counts from 1.
 std::string DisplacedName(std::string_view name, int number);
 
-// 128 bits from the kernel's random source, as hex digits. Fit to be a secret.
-std::string RandomId();
-
 // Stands for a manifest's id, which may be any text, in a file's name.
 std::string FingerprintOf(std::string_view id);
 

@@ -20,9 +20,9 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
+#include "base/random_id.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"
-#include "store/names.h"
 #include "store/posix.h"
 
 namespace tiepoint {

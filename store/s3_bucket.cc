@@ -36,7 +36,6 @@
 #include "shard/errors.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"
-#include "store/names.h"
 #include "store/parallel.h"
 #include "store/s3_connection.h"
 #include "store/storage.h"

@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "base/random_id.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"
 #include "store/names.h"

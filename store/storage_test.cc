@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "store/names.h"
+#include "base/random_id.h"
 #include "store/open_storage.h"
 #include "store/parallel.h"
 #include "store/posix.h"

@@ -13,6 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "shard/checksum.h"
+#include "shard/describe.h"
 #include "shard/geometry.h"
 #include "shard/status_macros.h"
 #include "shard/text.h"

@@ -13,6 +13,7 @@
 
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
+#include "base/random_id.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "shard/status_macros.h"

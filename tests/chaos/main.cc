@@ -15,7 +15,7 @@
 #include "absl/flags/parse.h"
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
-#include "store/names.h"
+#include "base/random_id.h"
 #include "tests/chaos/lane.h"
 #include "tests/chaos/rank.h"
 

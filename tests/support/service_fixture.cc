@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/random_id.h"
 #include "store/folder_storage.h"
 #include "store/names.h"
 #include "store/safetensors.h"
