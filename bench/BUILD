@@ -3,8 +3,8 @@ cc_library(
     srcs = ["disk_limit.cc"],
     hdrs = ["disk_limit.h"],
     deps = [
-        "//shard",
-        "//store",
+        "//base",
+        "@system//:absl",
     ],
 )
 
@@ -13,8 +13,12 @@ cc_binary(
     srcs = ["limits.cc"],
     deps = [
         ":disk_limit",
-        "//client",
+        "//base",
         "//proto:writer_grpc",
+        "//rpc",
+        "//store:open",
+        "//store/s3",
+        "@system//:absl",
         "@system//:absl_flags",
     ],
 )
@@ -24,7 +28,9 @@ cc_binary(
     srcs = ["mpi_save.cc"],
     deps = [
         ":disk_limit",
+        "//base",
         "//client/mpi",
+        "@system//:absl",
         "@system//:absl_flags",
     ],
 )
@@ -33,8 +39,9 @@ cc_binary(
     name = "many_ranks",
     srcs = ["many_ranks.cc"],
     deps = [
+        "//base",
         "//client",
-        "//store",
+        "@system//:absl",
         "@system//:absl_flags",
     ],
 )

@@ -11,9 +11,9 @@
 #include <string>
 
 #include "absl/time/clock.h"
-#include "shard/status_macros.h"
-#include "store/parallel.h"
-#include "store/posix.h"
+#include "base/parallel.h"
+#include "base/posix.h"
+#include "base/status_macros.h"
 
 namespace tiepoint::bench {
 namespace {

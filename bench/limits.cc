@@ -21,14 +21,14 @@
 #include "absl/flags/parse.h"
 #include "absl/strings/cord.h"
 #include "absl/time/clock.h"
+#include "base/parallel.h"
+#include "base/posix.h"
+#include "base/status_macros.h"
 #include "bench/disk_limit.h"
 #include "rpc/connection.h"
 #include "rpc/status.h"
-#include "shard/status_macros.h"
-#include "store/bucket.h"
 #include "store/open_storage.h"
-#include "store/parallel.h"
-#include "store/posix.h"
+#include "store/s3/bucket.h"
 #include "tiepoint/v1/writer.grpc.pb.h"
 
 ABSL_FLAG(std::string, path, "", "The file to write or read, or s3://BUCKET/PREFIX");

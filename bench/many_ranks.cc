@@ -16,8 +16,8 @@
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "base/parallel.h"
 #include "client/checkpointer.h"
-#include "store/parallel.h"
 
 ABSL_FLAG(std::string, target, "", "The run to save to");
 ABSL_FLAG(int, ranks, 1024, "The number of ranks");

@@ -18,9 +18,9 @@
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "absl/time/clock.h"
+#include "base/status_macros.h"
 #include "bench/disk_limit.h"
 #include "client/mpi/mpi.h"
-#include "shard/status_macros.h"
 
 ABSL_FLAG(std::string, target, "", "The run to save to");
 ABSL_FLAG(std::string, shapes, "", "The file of shapes");

@@ -7,10 +7,15 @@ cc_binary(
     copts = ["-O1"],
     visibility = ["//visibility:public"],
     deps = [
+        "//base",
         "//client",
+        "//client/run",
         "//convert",
         "//proto:admin",
         "//shard",
+        "//shard/geometry",
         "//store",
+        "//store:open",
+        "@system//:absl",
     ],
 )

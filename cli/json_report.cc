@@ -8,7 +8,7 @@
 
 #include "absl/time/time.h"
 #include "cli/report.h"
-#include "shard/checksum.h"
+#include "shard/geometry/checksum.h"
 
 namespace tiepoint {
 namespace {

@@ -8,7 +8,7 @@
 #include <iostream>
 #include <string>
 
-#include "shard/text.h"
+#include "base/text.h"
 
 namespace tiepoint {
 

@@ -12,10 +12,10 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "base/text.h"
 #include "cli/report.h"
 #include "cli/table.h"
 #include "shard/describe.h"
-#include "shard/text.h"
 
 namespace tiepoint {
 namespace {

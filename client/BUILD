@@ -1,33 +1,61 @@
-# With //shard:public_headers, the interface that later releases keep. The rest may change.
-filegroup(
-    name = "public_headers",
-    srcs = [
-        "checkpoint.h",
-        "checkpointer.h",
-        "info.h",
-        "options.h",
-        "run_client.h",
+PUBLIC_HEADERS = [
+    "checkpoint.h",
+    "checkpointer.h",
+    "info.h",
+    "options.h",
+    "run_client.h",
+]
+
+# As "tiepoint/client/NAME.h".
+cc_library(
+    name = "prefixed_headers",
+    hdrs = PUBLIC_HEADERS,
+    include_prefix = "tiepoint",
+)
+
+# Also as "client/NAME.h", which release 1 had.
+cc_library(
+    name = "headers",
+    hdrs = PUBLIC_HEADERS,
+    visibility = [
+        "//:programs",
+        "//client:__subpackages__",
     ],
-    visibility = ["//:__subpackages__"],
+    deps = [
+        ":prefixed_headers",
+        "//shard:headers",
+        "@system//:absl",
+    ],
 )
 
 cc_library(
-    name = "client",
-    srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
-    visibility = ["//visibility:public"],
+    name = "implementation",
+    srcs = [
+        "checkpointer.cc",
+        "collective.cc",
+    ],
+    hdrs = ["collective.h"],
     deps = [
-        "//proto:admin_grpc",
-        "//proto:coordinator_grpc",
-        "//proto:reader_grpc",
-        "//proto:writer_grpc",
-        "//rpc",
-        "//server",
+        ":headers",
+        "//base",
+        "//client/embedded",
+        "//client/load",
+        "//client/run",
+        "//client/save",
+        "//client/session",
         "//shard",
+        "//shard:headers",
+        "//shard/plan",
         "//store",
         "@system//:absl",
-        "@system//:grpc",
     ],
-    # libtiepoint.so keeps what nothing in it calls.
     alwayslink = True,
+)
+
+# What users depend on. They see only the public headers.
+cc_library(
+    name = "client",
+    implementation_deps = [":implementation"],
+    visibility = ["//visibility:public"],
+    deps = [":headers"],
 )

@@ -16,14 +16,14 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
+#include "base/status_macros.h"
+#include "base/text.h"
 #include "client/collective.h"
-#include "client/patience.h"
-#include "client/rendezvous.h"
-#include "client/save_outcome.h"
-#include "client/session.h"
-#include "client/snapshot.h"
-#include "shard/status_macros.h"
-#include "shard/text.h"
+#include "client/embedded/rendezvous.h"
+#include "client/save/save_outcome.h"
+#include "client/save/snapshot.h"
+#include "client/session/patience.h"
+#include "client/session/session.h"
 
 namespace tiepoint {
 

@@ -8,13 +8,13 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/load_ballot.h"
-#include "client/match.h"
-#include "client/patience.h"
+#include "base/status_macros.h"
+#include "base/status_proto.h"
+#include "base/text.h"
+#include "client/load/load_ballot.h"
+#include "client/load/match.h"
+#include "client/session/patience.h"
 #include "shard/limits.h"
-#include "shard/status_macros.h"
-#include "shard/status_proto.h"
-#include "shard/text.h"
 #include "store/names.h"
 
 namespace tiepoint {

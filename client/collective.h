@@ -7,12 +7,12 @@
 
 #include "absl/status/statusor.h"
 #include "client/checkpoint.h"
-#include "client/checkpoint_reader.h"
 #include "client/info.h"
+#include "client/load/checkpoint_reader.h"
 #include "client/options.h"
-#include "client/run_backend.h"
-#include "client/session.h"
-#include "shard/declaration.h"
+#include "client/run/run_backend.h"
+#include "client/session/session.h"
+#include "shard/plan/declaration.h"
 #include "shard/state.h"
 
 namespace tiepoint {

@@ -5,9 +5,16 @@ cc_library(
     hdrs = glob(["*.h"]),
     visibility = ["//:programs"],
     deps = [
-        "//client",
+        "//base",
+        "//client:headers",
+        "//client/run",
         "//shard",
+        "//shard:headers",
+        "//shard/geometry",
         "//store",
+        "//store:open",
+        "//store/folder",
+        "//store/format",
         "@system//:absl",
     ],
 )

@@ -11,11 +11,11 @@
 #include <variant>
 #include <vector>
 
+#include "base/status_macros.h"
 #include "convert/convert.h"
 #include "convert/elements.h"
-#include "shard/geometry.h"
+#include "shard/geometry/geometry.h"
 #include "shard/state.h"
-#include "shard/status_macros.h"
 
 namespace tiepoint {
 namespace {

@@ -9,12 +9,12 @@
 #include <utility>
 #include <vector>
 
+#include "base/status_macros.h"
 #include "convert/convert.h"
 #include "convert/elements.h"
 #include "convert/export_plan.h"
 #include "convert/staged_folder.h"
-#include "shard/geometry.h"
-#include "shard/status_macros.h"
+#include "shard/geometry/geometry.h"
 #include "store/storage.h"
 
 namespace tiepoint {

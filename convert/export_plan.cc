@@ -16,16 +16,16 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+#include "base/text.h"
 #include "convert/elements.h"
 #include "convert/paddle.h"
 #include "convert/python_json.h"
 #include "shard/describe.h"
-#include "shard/geometry.h"
+#include "shard/geometry/geometry.h"
 #include "shard/state.h"
-#include "shard/status_macros.h"
-#include "shard/text.h"
+#include "store/format/safetensors.h"
 #include "store/names.h"
-#include "store/safetensors.h"
 
 namespace tiepoint {
 namespace {

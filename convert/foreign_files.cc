@@ -16,10 +16,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "base/status_macros.h"
+#include "base/text.h"
 #include "convert/python_json.h"
-#include "shard/status_macros.h"
-#include "shard/text.h"
-#include "store/folder_storage.h"
+#include "store/folder/folder_storage.h"
 
 namespace tiepoint {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "store/safetensors.h"
+#include "store/format/safetensors.h"
 #include "store/storage.h"
 
 namespace tiepoint {

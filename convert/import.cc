@@ -9,13 +9,13 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "base/text.h"
 #include "client/checkpointer.h"
 #include "convert/convert.h"
 #include "convert/new_folders.h"
 #include "convert/other_files.h"
 #include "shard/state.h"
-#include "shard/status_macros.h"
-#include "shard/text.h"
 
 namespace tiepoint {
 namespace {

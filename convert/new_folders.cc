@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/match.h"
-#include "client/target.h"
+#include "client/run/target.h"
 #include "store/names.h"
 #include "store/open_storage.h"
 

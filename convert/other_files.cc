@@ -16,10 +16,10 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "base/text.h"
 #include "convert/foreign_files.h"
 #include "shard/state.h"
-#include "shard/status_macros.h"
-#include "shard/text.h"
 #include "store/names.h"
 #include "store/storage.h"
 

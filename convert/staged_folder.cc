@@ -24,12 +24,12 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "base/posix.h"
 #include "base/random_id.h"
+#include "base/status_macros.h"
+#include "base/text.h"
 #include "convert/new_folders.h"
-#include "shard/status_macros.h"
-#include "shard/text.h"
-#include "store/folder_storage.h"
-#include "store/posix.h"
+#include "store/folder/folder_storage.h"
 
 namespace tiepoint {
 namespace {

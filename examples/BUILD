@@ -1,4 +1,4 @@
-package(default_visibility = ["//tests:__pkg__"])
+package(default_visibility = ["//tests/process:__pkg__"])
 
 cc_binary(
     name = "demo",
@@ -8,9 +8,14 @@ cc_binary(
         "demo_model.h",
     ],
     deps = [
+        "//base",
         "//client/mpi",
         "//shard",
+        "//shard/geometry",
         "//store",
+        "//store/folder",
+        "//store/format",
+        "@system//:absl",
         "@system//:absl_flags",
     ],
 )

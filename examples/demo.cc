@@ -18,12 +18,12 @@
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "base/text.h"
 #include "client/mpi/mpi.h"
 #include "examples/demo_model.h"
-#include "shard/geometry.h"
-#include "shard/runs.h"
-#include "shard/status_macros.h"
-#include "shard/text.h"
+#include "shard/geometry/geometry.h"
+#include "shard/geometry/runs.h"
 
 ABSL_FLAG(std::string, model, "",
           "A folder of safetensors weights to use instead of the small model");

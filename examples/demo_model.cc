@@ -12,13 +12,13 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "shard/geometry.h"
-#include "shard/status_macros.h"
-#include "shard/text.h"
-#include "store/folder_storage.h"
+#include "base/posix.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "shard/geometry/geometry.h"
+#include "store/folder/folder_storage.h"
+#include "store/format/safetensors.h"
 #include "store/names.h"
-#include "store/posix.h"
-#include "store/safetensors.h"
 
 namespace tiepoint::demo {
 namespace {

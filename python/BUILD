@@ -18,9 +18,12 @@
         deps = [
             "binding/exports.lds",
             "//client",
+            "//client/load",
             "//convert",
             "//shard",
-            "//store",
+            "//shard/value",
+            "//store:open",
+            "@system//:absl",
             "@python_%s//:nanobind" % abi,
         ],
     )

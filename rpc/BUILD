@@ -1,11 +1,6 @@
 load("//tools/bazel:rules.bzl", "gtest")
 
-package(default_visibility = [
-    "//:programs",
-    "//client:__subpackages__",
-    "//server:__pkg__",
-])
-
+# What both ends of a connection share.
 cc_library(
     name = "rpc",
     srcs = glob(
@@ -13,10 +8,15 @@ cc_library(
         exclude = ["*_test.cc"],
     ),
     hdrs = glob(["*.h"]),
+    visibility = [
+        "//:programs",
+        "//client:__subpackages__",
+        "//server:__subpackages__",
+    ],
     deps = [
+        "//base",
         "//proto:coordinator",
-        "//shard",
-        "//store",
+        "//shard:headers",
         "@system//:absl",
         "@system//:grpc",
     ],

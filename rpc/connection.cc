@@ -13,8 +13,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "base/status_macros.h"
 #include "rpc/process_setup.h"
-#include "shard/status_macros.h"
 
 namespace tiepoint {
 

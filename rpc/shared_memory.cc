@@ -19,7 +19,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/random_id.h"
-#include "shard/status_macros.h"
+#include "base/status_macros.h"
 
 namespace tiepoint {
 namespace {

@@ -4,9 +4,9 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "base/status_proto.h"
+#include "base/text.h"
 #include "shard/errors.h"
-#include "shard/status_proto.h"
-#include "shard/text.h"
 
 namespace tiepoint {
 

@@ -18,9 +18,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "shard/status_macros.h"
-#include "shard/text.h"
-#include "store/posix.h"
+#include "base/posix.h"
+#include "base/status_macros.h"
+#include "base/text.h"
 
 namespace tiepoint {
 

@@ -1,33 +1,42 @@
-package(default_visibility = ["//:programs"])
+cc_library(
+    name = "options",
+    srcs = ["access.cc"],
+    hdrs = [
+        "access.h",
+        "options.h",
+    ],
+    visibility = ["//server:__subpackages__"],
+    deps = [
+        "//base",
+        "//proto:common",
+        "//rpc",
+        "//store",
+        "@system//:absl",
+        "@system//:grpc",
+    ],
+)
 
 cc_library(
     name = "server",
-    srcs = glob(
-        ["*.cc"],
-        exclude = [
-            "*_test.cc",
-            "main.cc",
-            "monitor.cc",
-        ],
-    ),
-    hdrs = glob(
-        ["*.h"],
-        exclude = ["monitor.h"],
-    ),
-    # With a folder target, rank 0 runs a server.
+    srcs = ["server.cc"],
+    hdrs = ["server.h"],
     visibility = [
         "//:programs",
-        "//client:__pkg__",
+        "//client:__subpackages__",
+        "//server:__subpackages__",
     ],
     deps = [
-        "//proto:admin_grpc",
+        ":options",
+        "//base",
         "//proto:coordinator_grpc",
-        "//proto:reader_grpc",
         "//proto:roster_grpc",
         "//proto:writer_grpc",
         "//rpc",
-        "//shard",
-        "//store",
+        "//server/coordinator",
+        "//server/services",
+        "//server/writer",
+        "//store/catalogue",
+        "//store/s3",
         "@system//:absl",
         "@system//:grpc",
     ],
@@ -35,17 +44,6 @@ cc_library(
 
 cc_binary(
     name = "tiepointd",
-    srcs = [
-        "main.cc",
-        "monitor.cc",
-        "monitor.h",
-    ],
-    copts = ["-O1"],
     visibility = ["//visibility:public"],
-    deps = [
-        ":server",
-        "//shard",
-        "//store",
-        "@system//:prometheus",
-    ],
+    deps = ["//server/daemon"],
 )

@@ -2,11 +2,11 @@
 #define TIEPOINT_SERVER_ACCESS_H_
 
 #include "absl/status/status.h"
+#include "base/retry_scope.h"
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/status.h"
 #include "rpc/status.h"
 #include "server/options.h"
-#include "store/retry_scope.h"
 
 namespace tiepoint {
 

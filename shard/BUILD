@@ -1,8 +1,3 @@
-load("//tools/bazel:rules.bzl", "gtest")
-
-package(default_visibility = ["//:__subpackages__"])
-
-# Part of the client library's public interface.
 PUBLIC_HEADERS = [
     "dtype.h",
     "errors.h",
@@ -11,35 +6,56 @@ PUBLIC_HEADERS = [
     "value.h",
 ]
 
-filegroup(
-    name = "public_headers",
-    srcs = PUBLIC_HEADERS,
+# As "tiepoint/shard/NAME.h".
+cc_library(
+    name = "prefixed_headers",
+    hdrs = PUBLIC_HEADERS,
+    include_prefix = "tiepoint",
+)
+
+# Also as "shard/NAME.h", which release 1 had.
+cc_library(
+    name = "headers",
+    hdrs = PUBLIC_HEADERS,
+    visibility = [
+        "//:programs",
+        "//base:__subpackages__",
+        "//client:__subpackages__",
+        "//rpc:__subpackages__",
+        "//server:__subpackages__",
+        "//shard:__subpackages__",
+        "//store:__subpackages__",
+    ],
+    deps = [
+        ":prefixed_headers",
+        "@system//:absl",
+    ],
 )
 
 cc_library(
     name = "shard",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*_test.cc"],
-    ),
-    hdrs = glob(["*.h"]),
+    srcs = [
+        "describe.cc",
+        "dtype.cc",
+        "piece.cc",
+        "value.cc",
+    ],
+    hdrs = [
+        "describe.h",
+        "limits.h",
+        "parts.h",
+    ],
+    visibility = [
+        "//:programs",
+        "//client:__subpackages__",
+        "//server:__subpackages__",
+        "//shard:__subpackages__",
+        "//store:__subpackages__",
+    ],
     deps = [
-        "//proto:common",
-        "//proto:layout",
-        "//proto:value",
+        ":headers",
+        "//base",
         "@system//:absl",
-        "@system//:isal",
-        "@system//:protobuf",
     ],
-    # libtiepoint.so keeps what nothing in it calls.
     alwayslink = True,
-)
-
-gtest(
-    name = "shard_test",
-    srcs = glob(["*_test.cc"]),
-    deps = [
-        ":shard",
-        "//tests/support",
-    ],
 )

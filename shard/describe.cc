@@ -10,9 +10,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "base/text.h"
 #include "shard/parts.h"
 #include "shard/state.h"
-#include "shard/text.h"
 
 namespace tiepoint {
 

@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "base/text.h"
 #include "shard/errors.h"
-#include "shard/text.h"
 
 namespace tiepoint {
 namespace {

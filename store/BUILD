@@ -1,29 +1,47 @@
 load("//tools/bazel:rules.bzl", "gtest")
 
-package(default_visibility = [
-    "//:programs",
-    "//client:__subpackages__",
-    "//rpc:__pkg__",
-    "//server:__pkg__",
-])
-
+# The interface to a storage, and the names in it.
 cc_library(
     name = "store",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*_test.cc"],
-    ),
-    hdrs = glob(["*.h"]),
+    srcs = [
+        "names.cc",
+        "shared_file_probe.cc",
+        "storage.cc",
+    ],
+    hdrs = [
+        "names.h",
+        "shared_file_probe.h",
+        "storage.h",
+    ],
+    visibility = [
+        "//:programs",
+        "//client:__subpackages__",
+        "//server:__subpackages__",
+        "//store:__subpackages__",
+    ],
     deps = [
-        "//proto:common",
-        "//proto:journal",
-        "//proto:manifest",
-        "//proto:value",
-        "//shard",
+        "//base",
+        "//shard/geometry",
         "@system//:absl",
-        "@system//:isal",
-        "@system//:protobuf",
-        "@system//:s3",
+    ],
+)
+
+# Chooses the storage for a path or a URL.
+cc_library(
+    name = "open",
+    srcs = ["open_storage.cc"],
+    hdrs = ["open_storage.h"],
+    visibility = [
+        "//:programs",
+        "//client:__subpackages__",
+        "//server:__subpackages__",
+    ],
+    deps = [
+        ":store",
+        "//base",
+        "//store/folder",
+        "//store/s3",
+        "@system//:absl",
     ],
 )
 
@@ -32,7 +50,10 @@ gtest(
     srcs = glob(["*_test.cc"]),
     linkopts = ["-Wl,--wrap=fsync,--wrap=pwrite"],
     deps = [
+        ":open",
         ":store",
+        "//base",
+        "//store/folder",
         "//tests/support",
     ],
 )

@@ -10,8 +10,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "shard/checksum.h"
-#include "shard/text.h"
+#include "base/text.h"
+#include "shard/geometry/checksum.h"
 
 namespace tiepoint {
 namespace {

@@ -14,12 +14,12 @@
 #include "absl/status/status.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "shard/status_macros.h"
-#include "shard/text.h"
-#include "store/folder_storage.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "store/folder/folder_storage.h"
 #include "store/names.h"
-#include "store/object_storage.h"
-#include "store/s3_bucket.h"
+#include "store/s3/object_storage.h"
+#include "store/s3/s3_bucket.h"
 
 namespace tiepoint {
 

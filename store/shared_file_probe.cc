@@ -10,11 +10,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "base/posix.h"
 #include "base/random_id.h"
-#include "shard/status_macros.h"
-#include "shard/text.h"
+#include "base/status_macros.h"
+#include "base/text.h"
 #include "store/names.h"
-#include "store/posix.h"
 
 namespace tiepoint {
 namespace {

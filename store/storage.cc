@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "shard/status_macros.h"
+#include "base/status_macros.h"
 
 namespace tiepoint {
 

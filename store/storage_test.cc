@@ -11,10 +11,10 @@
 #include <string>
 #include <vector>
 
+#include "base/parallel.h"
+#include "base/posix.h"
 #include "base/random_id.h"
 #include "store/open_storage.h"
-#include "store/parallel.h"
-#include "store/posix.h"
 #include "tests/support/testing.h"
 
 namespace tiepoint::testing {

@@ -11,7 +11,7 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "store/folder_storage.h"
+#include "store/folder/folder_storage.h"
 #include "tests/support/testing.h"
 
 namespace {

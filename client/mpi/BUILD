@@ -4,8 +4,9 @@ cc_library(
     hdrs = ["mpi.h"],
     visibility = ["//visibility:public"],
     deps = [
+        "//base",
         "//client",
-        "//shard",
+        "@system//:absl",
         "@system//:mpi",
     ],
 )

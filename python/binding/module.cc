@@ -20,9 +20,9 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/checkpoint.h"
-#include "client/checkpoint_reader.h"
 #include "client/checkpointer.h"
 #include "client/info.h"
+#include "client/load/checkpoint_reader.h"
 #include "client/options.h"
 #include "client/run_client.h"
 #include "python/binding/calls.h"
@@ -32,8 +32,8 @@
 #include "python/binding/warnings.h"
 #include "shard/dtype.h"
 #include "shard/state.h"
-#include "shard/stored_values.h"
 #include "shard/value.h"
+#include "shard/value/stored_values.h"
 #include "store/open_storage.h"
 
 namespace tiepoint::python {

@@ -7,9 +7,13 @@ cc_binary(
     ]),
     copts = ["-O1"],
     deps = [
+        "//base",
         "//client",
+        "//shard",
         "//store",
+        "//store:open",
         "//tests/support",
+        "@system//:absl",
         "@system//:absl_flags",
     ],
 )

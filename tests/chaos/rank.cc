@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
 #include "client/checkpointer.h"
 #include "shard/errors.h"
-#include "shard/status_macros.h"
 
 namespace tiepoint::testing {
 namespace {

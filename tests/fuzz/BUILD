@@ -12,9 +12,15 @@ cc_library(
     ],
     linkstatic = True,
     deps = [
-        "//client",
+        "//base",
+        "//client/run",
+        "//proto:layout",
         "//rpc",
-        "//shard",
+        "//shard/geometry",
+        "//shard/plan",
+        "//shard/value",
         "//store",
+        "//store/format",
+        "@system//:absl",
     ],
 )

@@ -7,13 +7,13 @@
 #include <vector>
 
 #include "absl/strings/str_split.h"
-#include "shard/merge_plan.h"
-#include "shard/stored_values.h"
-#include "shard/value_codec.h"
-#include "shard/value_merge.h"
-#include "store/file_plan.h"
+#include "shard/plan/merge_plan.h"
+#include "shard/value/stored_values.h"
+#include "shard/value/value_codec.h"
+#include "shard/value/value_merge.h"
+#include "store/format/file_plan.h"
+#include "store/format/safetensors.h"
 #include "store/names.h"
-#include "store/safetensors.h"
 #include "tests/fuzz/input.h"
 #include "tiepoint/v1/layout.pb.h"
 

@@ -12,7 +12,7 @@
 #include "absl/log/check.h"
 #include "absl/status/status.h"
 #include "absl/strings/ascii.h"
-#include "shard/text.h"
+#include "base/text.h"
 #include "store/storage.h"
 
 // Each target defines this, and libFuzzer calls it.

@@ -1,7 +1,7 @@
 // The input is a manifest, a table, values and per-rank values. Their checksums are put right, as a
 // forger would, and a checkpoint that then opens must point only into its own files.
 
-#include "store/manifest.h"
+#include "store/format/manifest.h"
 
 #include <map>
 #include <memory>
@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "absl/strings/str_split.h"
-#include "shard/checksum.h"
-#include "shard/value_codec.h"
+#include "shard/geometry/checksum.h"
+#include "shard/value/value_codec.h"
+#include "store/format/stored_checkpoint.h"
 #include "store/names.h"
-#include "store/stored_checkpoint.h"
 #include "tests/fuzz/input.h"
 
 namespace tiepoint::fuzz {

@@ -4,7 +4,7 @@
 
 #include <filesystem>
 
-#include "client/target.h"
+#include "client/run/target.h"
 #include "rpc/wire.h"
 #include "tests/fuzz/input.h"
 

@@ -1,6 +1,6 @@
 // A header that is accepted tiles its file, and survives being written and read again.
 
-#include "store/safetensors.h"
+#include "store/format/safetensors.h"
 
 #include <cstring>
 #include <string>

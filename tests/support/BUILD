@@ -19,8 +19,9 @@ cc_library(
     ],
     copts = ["-O1"],
     deps = [
+        "//base",
         "//shard",
-        "//store",
+        "@system//:absl",
         "@system//:gtest",
     ],
 )
@@ -45,8 +46,14 @@ cc_library(
     ],
     deps = [
         ":support",
+        "//base",
         "//client",
         "//server",
+        "//shard",
         "//store",
+        "//store/catalogue",
+        "//store/folder",
+        "//store/format",
+        "@system//:absl",
     ],
 )

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "shard/status_macros.h"
+#include "base/status_macros.h"
 
 namespace tiepoint::testing {
 namespace {

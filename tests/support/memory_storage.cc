@@ -11,8 +11,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "shard/status_macros.h"
-#include "store/posix.h"
+#include "base/posix.h"
+#include "base/status_macros.h"
 
 namespace tiepoint::testing {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <thread>
 
-#include "store/posix.h"
+#include "base/posix.h"
 
 namespace tiepoint::testing {
 

@@ -8,14 +8,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "base/status_macros.h"
+#include "base/status_proto.h"
 #include "client/checkpointer.h"
 #include "server/server.h"
 #include "shard/errors.h"
-#include "shard/status_macros.h"
-#include "shard/status_proto.h"
-#include "store/commit.h"
+#include "store/catalogue/commit.h"
+#include "store/format/stored_checkpoint.h"
 #include "store/names.h"
-#include "store/stored_checkpoint.h"
 #include "tests/support/testing.h"
 
 namespace tiepoint::testing {

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "base/random_id.h"
-#include "store/folder_storage.h"
+#include "store/folder/folder_storage.h"
+#include "store/format/safetensors.h"
 #include "store/names.h"
-#include "store/safetensors.h"
 #include "tests/support/proxy.h"
 
 namespace tiepoint::testing {

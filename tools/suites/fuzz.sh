@@ -17,9 +17,9 @@ clang=("$fuzz_env/bin/clang++" --no-default-config -w -std=c++20 -O1 -gline-tabl
   -DNDEBUG -I. -Ibazel-bin/proto -isystem "$BUILD_ENV/include"
   -include tests/fuzz/as_uninstrumented.h)
 mkdir -p "$out/objects"
-sources=(bazel-bin/proto/tiepoint/v1/{common,layout,manifest,value}.pb.cc client/target.cc rpc/wire.cc
+sources=(bazel-bin/proto/tiepoint/v1/{common,layout,manifest,value}.pb.cc client/run/target.cc rpc/wire.cc
   store/{damage,file_plan,folder_files,folder_place,manifest,names,posix,safetensors,storage}.cc
-  store/stored_checkpoint.cc)
+  store/format/stored_checkpoint.cc)
 for source in shard/*.cc; do [[ $source == *_test.cc ]] || sources+=("$source"); done
 for source in "${sources[@]}" tests/fuzz/*.cc; do
   object=$out/objects/${source//\//-}.o

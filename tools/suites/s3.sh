@@ -7,13 +7,13 @@ if [[ ${1:-} == --short ]]; then
   shift
 fi
 use_package
-build //store:store_test //tests:s3_test //tests/chaos
+build //store:store_test //tests/s3:s3_test //tests/chaos
 use_minio
 cd "$ROOT/bazel-bin" || exit
 
 # Runs the tests that the filter selects in two halves, behind the words that follow it.
 s3_test() {
-  local test=("${@:2}" tests/s3_test --gtest_brief=1 "--gtest_filter=$1") first_half status=0
+  local test=("${@:2}" tests/s3/s3_test --gtest_brief=1 "--gtest_filter=$1") first_half status=0
   GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=0 "${test[@]}" &
   first_half=$!
   GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=1 "${test[@]}" || status=$?

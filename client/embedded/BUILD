@@ -1,0 +1,20 @@
+# Finds the coordinator. Where there is no daemon, it starts the servers in the ranks.
+cc_library(
+    name = "embedded",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//client:__subpackages__"],
+    deps = [
+        "//base",
+        "//client:headers",
+        "//client/run",
+        "//client/session",
+        "//proto:coordinator",
+        "//rpc",
+        "//server",
+        "//store",
+        "//store:open",
+        "//store/catalogue",
+        "@system//:absl",
+    ],
+)

@@ -1,0 +1,26 @@
+# Reading an open checkpoint into memory.
+cc_library(
+    name = "load",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = [
+        "//:programs",
+        "//client:__subpackages__",
+    ],
+    deps = [
+        "//base",
+        "//client:headers",
+        "//client/session",
+        "//proto:common",
+        "//shard",
+        "//shard:headers",
+        "//shard/geometry",
+        "//shard/plan",
+        "//shard/value",
+        "//store",
+        "//store:open",
+        "//store/format",
+        "@system//:absl",
+    ],
+    alwayslink = True,
+)

@@ -1,0 +1,67 @@
+#include "client/checkpoint.h"
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/status_macros.h"
+#include "client/load/checkpoint_reader.h"
+#include "client/load/load_ballot.h"
+#include "client/load/match.h"
+#include "client/session/patience.h"
+
+namespace tiepoint {
+
+const Info& Checkpoint::info() const { return reader_->info(); }
+
+const std::vector<FileInfo>& Checkpoint::files() const { return reader_->files(); }
+
+const std::vector<TensorInfo>& Checkpoint::tensors() const { return reader_->tensors(); }
+
+const TensorInfo* Checkpoint::Find(std::string_view part, std::string_view name) const {
+  const int position = reader_->stored().Find(part, name);
+  return position < 0 ? nullptr : &tensors()[position];
+}
+
+const Value& Checkpoint::values() const { return reader_->stored().values()->root(); }
+
+absl::StatusOr<Value> Checkpoint::ReadPerRank(const Value::Path& path,
+                                              const Value::Key& key) const {
+  return reader_->Reading({}, [&] { return reader_->stored().ReadPerRank(path, key); });
+}
+
+absl::StatusOr<std::string> Checkpoint::ReadFile(std::string_view path) const {
+  return reader_->Reading({}, [&] { return reader_->stored().ReadFile(path); });
+}
+
+absl::Status Checkpoint::Read(const State& destination, const WaitOptions& wait) const {
+  TP_ASSIGN_OR_RETURN(const Match match, Match::Of(reader_->stored(), destination));
+  TP_RETURN_IF_ERROR(match.RefuseMissing(reader_->stored()));
+  Patience patience(wait, absl::InfiniteDuration());
+  return reader_->Reading(wait, [&] {
+    return reader_->Fill(match, /*in_company=*/false,
+                         [&](int64_t, int64_t) { return patience.CheckInterrupt(); });
+  });
+}
+
+absl::StatusOr<Loaded> Checkpoint::Load(const State& destination,
+                                        const LoadOptions& options) const {
+  const StoredCheckpoint& stored = reader_->stored();
+  TP_ASSIGN_OR_RETURN(const Match match, Match::Of(stored, destination));
+  if (options.strict) TP_RETURN_IF_ERROR(match.RefuseMissing(stored));
+  Loaded loaded{.info = info(), .missing = match.missing, .split_ties = match.split_ties};
+  const LoadBallot ballot(stored, destination.values);
+  TP_RETURN_IF_ERROR(ballot.Count(ballot.Cast(match, options.strict), loaded));
+  Patience patience(options.wait, absl::InfiniteDuration());
+  TP_RETURN_IF_ERROR(reader_->Reading(options.wait, [&]() -> absl::Status {
+    if (options.with_values) {
+      TP_ASSIGN_OR_RETURN(loaded.values, ballot.ReadValues(loaded.resized));
+    }
+    return reader_->Fill(match, /*in_company=*/false,
+                         [&](int64_t, int64_t) { return patience.CheckInterrupt(); });
+  }));
+  return loaded;
+}
+
+}  // namespace tiepoint

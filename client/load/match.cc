@@ -1,0 +1,160 @@
+#include "client/load/match.h"
+
+#include <cstddef>
+#include <map>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "shard/describe.h"
+#include "shard/errors.h"
+#include "shard/plan/tie_groups.h"
+
+namespace tiepoint {
+namespace {
+
+// Matches one StateDict. Its names go by position, followed by those that only its ties mention.
+class PartMatcher {
+ public:
+  PartMatcher(const StoredCheckpoint& stored, std::string_view part, const StateDict& dict,
+              const ReducedDict& reduced, Match& match)
+      : stored_(stored), part_(part), dict_(dict), reduced_(reduced), match_(match) {}
+
+  absl::Status Run() {
+    // How many of the destination's own groups draw on each recorded tie.
+    std::map<int, int> draws;
+    for (const std::vector<int>& group : GroupNames()) {
+      TP_ASSIGN_OR_RETURN(const int source, FindSource(group));
+      std::set<int> drawn;
+      for (const int number : group) {
+        if (number >= std::ssize(dict_.tensors)) continue;
+        // A name that the checkpoint lacks takes the value of one that it is tied to here.
+        const int own = stored_.Find(part_, names_[number]);
+        const int entry = own >= 0 ? own : source;
+        if (entry < 0) {
+          match_.missing.push_back({std::string(part_), std::string(names_[number])});
+          continue;
+        }
+        TP_RETURN_IF_ERROR(AddWants(number, stored_.table()[entry]));
+        drawn.insert(stored_.table()[entry].kept);
+      }
+      for (const int kept : drawn) ++draws[kept];
+    }
+    for (const v1::TieGroup& tie : stored_.manifest().ties()) {
+      if (tie.part() != part_ || draws[stored_.Find(part_, tie.names(0))] < 2) continue;
+      match_.split_ties.push_back({tie.part(), {tie.names().begin(), tie.names().end()}});
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  std::vector<std::vector<int>> GroupNames() {
+    std::vector<NumberedTie> ties;
+    absl::flat_hash_map<std::string_view, int> numbers;
+    for (int i = 0; i < std::ssize(dict_.tensors); ++i) {
+      names_.emplace_back(dict_.tensors[i].first);
+      if (!dict_.ties.empty()) numbers[names_.back()] = i;
+      if (reduced_.entries[i].first_view != i)
+        ties.push_back({{reduced_.entries[i].first_view, i}});
+    }
+    for (const Tie& tie : dict_.ties) {
+      NumberedTie& numbered = ties.emplace_back();
+      for (const std::string& name : tie.names) {
+        const auto [entry, is_new] = numbers.try_emplace(name, names_.size());
+        if (is_new) names_.emplace_back(name);
+        numbered.names.push_back(entry->second);
+      }
+    }
+    return JoinTies(names_.size(), ties);
+  }
+
+  // The entry of any name of the group, once all are known to hold the same; -1 if there is none.
+  absl::StatusOr<int> FindSource(const std::vector<int>& group) const {
+    int source = -1;
+    for (const int number : group) {
+      const int entry = stored_.Find(part_, names_[number]);
+      if (entry < 0) continue;
+      if (source < 0) source = entry;
+      const TableEntry& a = stored_.table()[source];
+      const TableEntry& b = stored_.table()[entry];
+      if (a.checksum != b.checksum || a.dtype != b.dtype || a.shape != b.shape) {
+        return MismatchError(absl::StrCat("the destination ties ", DescribeTensor(part_, a.name),
+                                          " to ", Quote(b.name), ", and ", stored_.label(),
+                                          " holds different values for them; untie them first"));
+      }
+    }
+    return source;
+  }
+
+  absl::Status AddWants(int number, const TableEntry& entry) {
+    const auto& [name, tensor] = dict_.tensors[number];
+    if (tensor.dtype != entry.dtype || tensor.shape != entry.shape) {
+      return LayoutError(absl::StrCat(DescribeTensor(part_, name), " is ", DTypeName(entry.dtype),
+                                      " ", FormatShape(entry.shape), " in ", stored_.label(),
+                                      " and ", DTypeName(tensor.dtype), " ",
+                                      FormatShape(tensor.shape), " in the destination"));
+    }
+    match_.wanted[entry.kept] = true;
+    const ReducedDict::Entry& reduced = reduced_.entries[number];
+    if (reduced.first_view != number) return absl::OkStatus();
+    for (const Fragment& fragment : reduced.fragments.held) {
+      TP_RETURN_IF_ERROR(CheckWritable(name, fragment.view));
+      match_.wants.push_back({&fragment, entry.file, entry.bytes.begin});
+    }
+    for (const View& padding : reduced.fragments.padding) {
+      TP_RETURN_IF_ERROR(CheckWritable(name, padding));
+      match_.padding.push_back(&padding);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckWritable(std::string_view name, const View& view) const {
+    if (view.memory.writable && !view.runs.Repeats()) return absl::OkStatus();
+    return LayoutError(absl::StrCat(DescribeTensor(part_, name), " cannot be loaded into: ",
+                                    view.memory.writable
+                                        ? "its elements share memory, as after a broadcast"
+                                        : "it is read-only"));
+  }
+
+  const StoredCheckpoint& stored_;
+  const std::string_view part_;
+  const StateDict& dict_;
+  const ReducedDict& reduced_;
+  Match& match_;
+  std::vector<std::string_view> names_;
+};
+
+}  // namespace
+
+absl::StatusOr<Match> Match::Of(const StoredCheckpoint& stored, const State& destination) {
+  Match match;
+  match.wanted.resize(stored.table().size());
+  TP_ASSIGN_OR_RETURN(const auto parts, PartsOf(destination));
+  for (const auto& [part, dict] : parts) {
+    if (dict->tensors.empty()) continue;
+    match.parts_given.emplace(part);
+    TP_ASSIGN_OR_RETURN(match.dicts.emplace_back(), ReducedDict::Of(part, *dict));
+    TP_RETURN_IF_ERROR(PartMatcher(stored, part, *dict, match.dicts.back(), match).Run());
+  }
+  return match;
+}
+
+absl::Status Match::RefuseMissing(const StoredCheckpoint& stored) const {
+  if (missing.empty()) return absl::OkStatus();
+  return LayoutError(absl::StrCat(stored.label(), " lacks ", FormatTensorNames(missing)));
+}
+
+std::string FormatTensorNames(const std::vector<TensorName>& names) {
+  std::vector<std::string> described;
+  described.reserve(names.size());
+  for (const TensorName& name : names) described.push_back(DescribeTensor(name.part, name.name));
+  return FormatList(described);
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,29 @@
+# Listing, opening and changing a run, in storage or through a server.
+cc_library(
+    name = "run",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = [
+        "//:programs",
+        "//client:__subpackages__",
+    ],
+    deps = [
+        "//base",
+        "//client:headers",
+        "//client/load",
+        "//client/session",
+        "//proto:admin",
+        "//proto:admin_grpc",
+        "//proto:common",
+        "//proto:reader_grpc",
+        "//rpc",
+        "//shard:headers",
+        "//store",
+        "//store:open",
+        "//store/catalogue",
+        "//store/format",
+        "@system//:absl",
+        "@system//:grpc",
+    ],
+    alwayslink = True,
+)

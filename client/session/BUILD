@@ -1,0 +1,21 @@
+# A rank's streams to the coordinator and the writers.
+cc_library(
+    name = "session",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//client:__subpackages__"],
+    deps = [
+        "//base",
+        "//client:headers",
+        "//proto:coordinator",
+        "//proto:coordinator_grpc",
+        "//proto:writer",
+        "//proto:writer_grpc",
+        "//rpc",
+        "//shard:headers",
+        "//shard/geometry",
+        "//shard/plan",
+        "@system//:absl",
+        "@system//:grpc",
+    ],
+)

@@ -1,0 +1,77 @@
+#ifndef TIEPOINT_CLIENT_SESSION_ATTENDANCE_H_
+#define TIEPOINT_CLIENT_SESSION_ATTENDANCE_H_
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "base/warnings.h"
+#include "rpc/client_stream.h"
+#include "rpc/connection.h"
+#include "tiepoint/v1/coordinator.pb.h"
+
+namespace tiepoint {
+
+// A rank's stream to its coordinator, which it opens again whenever it breaks. No call blocks. Use
+// it from one thread at a time.
+class Attendance {
+ public:
+  // With `wait_for_server`, a refused first connection is tried again too.
+  Attendance(Connection connection, v1::Join join, bool wait_for_server, WarningSink warn);
+
+  // The rank's own count of its calls.
+  uint64_t call() const { return call_; }
+  void BeginCall() { ++call_; }
+  void EndCall();
+  // Remembers the success of the present call, for ranks that may not have heard of it.
+  void NoteSuccess(v1::Verdict verdict);
+
+  // Under the present call's number. It is lost if the stream breaks.
+  void Send(v1::AttendRequest request);
+  // The next response to the present call. Calling it is also what keeps the stream up.
+  std::optional<v1::AttendResponse> Receive();
+  // Until there may be another.
+  void Wait(absl::Duration limit) { doorbell_.Wait(limit); }
+  Doorbell& doorbell() { return doorbell_; }
+
+  bool connected() const { return lost_.ok(); }
+  // Counts the streams on which the rank has joined. What was sent on one is to be sent on the
+  // next.
+  uint64_t epoch() const { return epoch_; }
+  const v1::Joined& joined() const { return joined_; }
+  // Why it is not connected.
+  const absl::Status& lost() const { return lost_; }
+  // It will not connect again.
+  bool ended() const { return ended_; }
+  // Connections have been failing for this long.
+  bool RefusedFor(absl::Duration duration) const;
+
+  const Connection& connection() const { return connection_; }
+  const v1::Join& join() const { return join_; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void Open(bool wait_for_server);
+
+  const Connection connection_;
+  v1::Join join_;
+  const WarningSink warn_;
+  Doorbell doorbell_;
+  std::unique_ptr<ClientStream<v1::AttendRequest, v1::AttendResponse>> stream_;
+  v1::Joined joined_;
+  uint64_t epoch_ = 0;
+  absl::Status lost_;
+  bool ended_ = false;
+  Clock::time_point lost_at_;
+  Clock::time_point opened_at_;
+  uint64_t call_ = 0;
+  v1::Resume resume_;
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_CLIENT_SESSION_ATTENDANCE_H_

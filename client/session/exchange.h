@@ -1,0 +1,65 @@
+#ifndef TIEPOINT_CLIENT_SESSION_EXCHANGE_H_
+#define TIEPOINT_CLIENT_SESSION_EXCHANGE_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/options.h"
+#include "client/session/attendance.h"
+#include "client/session/patience.h"
+#include "client/session/sender.h"
+#include "client/session/session.h"
+#include "shard/plan/declaration.h"
+#include "tiepoint/v1/coordinator.pb.h"
+
+namespace tiepoint {
+
+// One call of a session, from its Arrive to its verdict, over as many streams and coordinators as
+// that takes.
+class Session::Exchange {
+ public:
+  // `declaration` is null unless it is a save.
+  Exchange(Session& session, v1::Arrive arrive, const Declaration* declaration,
+           const WaitOptions& wait);
+
+  absl::StatusOr<v1::Verdict> Run();
+
+ private:
+  std::optional<v1::Verdict> ReadNews();
+  // Says everything on the present stream, unless that has been done. Returns the verdict if an
+  // earlier coordinator turns out to have committed the save.
+  absl::StatusOr<std::optional<v1::Verdict>> CatchUp();
+  absl::StatusOr<std::optional<v1::Verdict>> Recall();
+  void SendArrive();
+  void SendReport();
+  // False if there was nothing to do.
+  bool Work();
+  void Abort(const absl::Status& cause);
+  void SendAbort();
+  absl::Status Silence() const;
+  absl::Status WithoutVerdict(const absl::Status& cause) const;
+
+  Session& session_;
+  Attendance& attendance_;
+  v1::Arrive arrive_;
+  const Declaration* const declaration_;
+  Patience patience_;
+
+  uint64_t epoch_ = 0;  // of the stream that has heard everything
+  std::string incarnation_;
+  int restarts_ = 0;
+  std::string attempt_;
+  std::unique_ptr<Sender> sender_;
+  std::optional<v1::Report> report_;
+  // Nothing is committed without this rank's report, so until one is sent a failure is certain.
+  std::string reported_attempt_;
+  absl::Status aborted_;
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_CLIENT_SESSION_EXCHANGE_H_

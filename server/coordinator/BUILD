@@ -1,0 +1,30 @@
+# Matches up the ranks, plans each save and commits it.
+cc_library(
+    name = "coordinator",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = [
+        "//:programs",
+        "//server:__subpackages__",
+    ],
+    deps = [
+        "//base",
+        "//proto:admin",
+        "//proto:common",
+        "//proto:coordinator",
+        "//proto:roster",
+        "//rpc",
+        "//server:options",
+        "//server/writer",
+        "//shard",
+        "//shard:headers",
+        "//shard/geometry",
+        "//shard/plan",
+        "//shard/value",
+        "//store",
+        "//store/catalogue",
+        "//store/format",
+        "//store/s3",
+        "@system//:absl",
+    ],
+)

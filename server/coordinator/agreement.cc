@@ -1,0 +1,92 @@
+#include "server/coordinator/agreement.h"
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "shard/errors.h"
+#include "shard/limits.h"
+#include "store/catalogue/retention.h"
+
+namespace tiepoint {
+namespace {
+
+// A mismatch error if the ranks give different descriptions. An empty one abstains.
+absl::Status CheckAgreement(const std::vector<Arrival>& arrivals, std::string_view subject,
+                            absl::FunctionRef<std::string(const v1::Arrive&)> describe) {
+  std::map<std::string, std::vector<int>> ranks_by_choice;
+  for (int rank = 0; rank < std::ssize(arrivals); ++rank) {
+    ranks_by_choice[describe(arrivals[rank].request)].push_back(rank);
+  }
+  ranks_by_choice.erase("");
+  if (ranks_by_choice.size() <= 1) return absl::OkStatus();
+  std::vector<std::string> choices;
+  choices.reserve(ranks_by_choice.size());
+  for (const auto& [choice, ranks] : ranks_by_choice) {
+    choices.push_back(absl::StrCat(choice, " on ", FormatRanks(ranks)));
+  }
+  return MismatchError(
+      absl::StrCat("the ranks disagree on ", subject, ": ", FormatList(choices, "; ")));
+}
+
+std::string DescribeRetention(const v1::Arrive& request) {
+  const v1::Retention& retention = request.save().retention();
+  if (!HasRule(retention)) return "";
+  return absl::StrCat("keep_last=", retention.keep_last(), " keep_best=", retention.keep_best(),
+                      " by the ", retention.best_is_highest() ? "highest " : "lowest ",
+                      Quote(retention.best_metric()), " keep_every=", retention.keep_every());
+}
+
+}  // namespace
+
+absl::Status CheckSamePurpose(const std::vector<Arrival>& arrivals) {
+  TP_RETURN_IF_ERROR(CheckAgreement(arrivals, "what to do", PurposeOf));
+  return CheckAgreement(arrivals, "the kind of call", [](const v1::Arrive& request) {
+    return absl::StrCat(request.purpose_case());
+  });
+}
+
+absl::StatusOr<v1::Save> JoinSaveOptions(const std::vector<Arrival>& arrivals) {
+  TP_RETURN_IF_ERROR(CheckAgreement(arrivals, "the step", [](const v1::Arrive& request) {
+    return request.save().has_step() ? absl::StrCat(request.save().step()) : "";
+  }));
+  TP_RETURN_IF_ERROR(CheckAgreement(arrivals, "the options", [](const v1::Arrive& request) {
+    const v1::Save& save = request.save();
+    return absl::StrCat("overwrite=", save.overwrite() ? "true" : "false",
+                        " max_file_size=", save.max_file_size());
+  }));
+  TP_RETURN_IF_ERROR(CheckAgreement(arrivals, "what to keep", DescribeRetention));
+
+  v1::Save joined = arrivals.front().request.save();
+  for (const Arrival& arrival : arrivals) {
+    const v1::Save& save = arrival.request.save();
+    if (save.has_step()) joined.set_step(save.step());
+    if (HasRule(save.retention())) *joined.mutable_retention() = save.retention();
+    joined.mutable_metrics()->insert(save.metrics().begin(), save.metrics().end());
+    if (joined.metrics_size() > kMaxMetrics) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("there are more metrics than the limit of ", kMaxMetrics));
+    }
+  }
+  TP_RETURN_IF_ERROR(CheckRetention(joined.retention()));
+  return joined;
+}
+
+absl::StatusOr<std::string> JoinFlags(const std::vector<Arrival>& arrivals) {
+  TP_RETURN_IF_ERROR(CheckAgreement(arrivals, "the number of flags", [](const v1::Arrive& request) {
+    return absl::StrCat(request.agree().flags().size());
+  }));
+  std::string joined = arrivals.front().request.agree().flags();
+  for (const Arrival& arrival : arrivals) {
+    const std::string& flags = arrival.request.agree().flags();
+    for (size_t i = 0; i < flags.size(); ++i) joined[i] = static_cast<char>(joined[i] | flags[i]);
+  }
+  return joined;
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,22 @@
+#ifndef TIEPOINT_SERVER_COORDINATOR_AGREEMENT_H_
+#define TIEPOINT_SERVER_COORDINATOR_AGREEMENT_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "server/coordinator/call.h"
+
+namespace tiepoint {
+
+// One request out of what all ranks have brought to a call. Each gives a mismatch error, naming the
+// ranks, for what must be equal and is not.
+
+absl::Status CheckSamePurpose(const std::vector<Arrival>& arrivals);
+absl::StatusOr<v1::Save> JoinSaveOptions(const std::vector<Arrival>& arrivals);
+absl::StatusOr<std::string> JoinFlags(const std::vector<Arrival>& arrivals);
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_SERVER_COORDINATOR_AGREEMENT_H_

@@ -1,0 +1,304 @@
+#include "server/coordinator/call.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "base/status_proto.h"
+#include "base/text.h"
+#include "google/protobuf/util/time_util.h"
+#include "shard/errors.h"
+
+namespace tiepoint {
+namespace {
+
+constexpr absl::Duration kLongestSilence = absl::Seconds(5);
+
+v1::Verdict FailedVerdict(const absl::Status& cause) {
+  v1::Verdict verdict;
+  *verdict.mutable_status() = ToProto(cause);
+  return verdict;
+}
+
+void SendTo(SessionOutbox& outbox, uint64_t tag, v1::AttendResponse response) {
+  response.set_call(tag);
+  outbox.Send(std::move(response));
+}
+
+template <typename Map>
+std::vector<int> RanksNotIn(const Map& present, int world_size) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < world_size; ++rank) {
+    if (!present.contains(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+}  // namespace
+
+std::string PurposeOf(const v1::Arrive& request) {
+  if (request.has_save()) return absl::StrCat("save ", Quote(request.save().name()));
+  if (request.has_agree()) return Printable(request.agree().topic());
+  if (!request.has_resolve()) return "";
+  if (request.resolve().allow_none()) return "look for the latest checkpoint";
+  return absl::StrCat("open ", Quote(request.resolve().name()));
+}
+
+bool Call::Arrive(int rank, Arrival arrival) {
+  const absl::MutexLock lock(mutex_);
+  const auto [entry, is_new] = waiters_.try_emplace(rank);
+  Waiter& waiter = entry->second;
+  waiter.outbox = arrival.outbox;
+  waiter.tag = arrival.tag;
+  waiter.takes_void = arrival.takes_void;
+  if (purpose_.empty()) purpose_ = PurposeOf(arrival.request);
+  if (verdict_) {
+    v1::AttendResponse response;
+    *response.mutable_verdict() = *verdict_;
+    SendTo(*waiter.outbox, waiter.tag, std::move(response));
+  } else if (is_new) {
+    if (arrival.request.has_save() && !save_name_) save_name_ = arrival.request.save().name();
+    timeout_ = std::min(timeout_, absl::Milliseconds(arrival.request.timeout_ms()));
+    stalled_ = absl::ZeroDuration();
+    arrivals_[rank] = std::move(arrival);
+  } else if (waiter.assignment) {
+    SendTo(*waiter.outbox, waiter.tag, *waiter.assignment);
+  }
+  return is_new && std::ssize(waiters_) == world_size_;
+}
+
+void Call::Report(int rank, const v1::Report& report) {
+  const absl::MutexLock lock(mutex_);
+  if (attempt_.empty() || report.attempt() != attempt_) return;
+  if (reports_.try_emplace(rank, report.digests().begin(), report.digests().end()).second) {
+    stalled_ = absl::ZeroDuration();
+  }
+}
+
+void Call::NoteProgress() {
+  const absl::MutexLock lock(mutex_);
+  stalled_ = absl::ZeroDuration();
+}
+
+void Call::NoteUpload(int rank) {
+  const absl::MutexLock lock(mutex_);
+  if (!waiters_.contains(rank)) stalled_ = absl::ZeroDuration();
+}
+
+void Call::Adopt(const v1::Verdict& verdict) {
+  const absl::MutexLock lock(mutex_);
+  if (!started_) Decide(verdict);
+}
+
+void Call::Fail(const absl::Status& cause) {
+  const absl::MutexLock lock(mutex_);
+  FailLocked(cause);
+}
+
+void Call::FailWithout(int rank) {
+  const absl::MutexLock lock(mutex_);
+  if (verdict_ || waiters_.contains(rank)) return;
+  // The deadline's error, without the wait for it.
+  FailLocked(absl::DeadlineExceededError(
+      absl::StrCat(FormatRanks(AwaitedRanks()), " did not come to ", purpose_, ", and rank ", rank,
+                   " has left the job; every rank must make the same calls")));
+}
+
+void Call::FailLocked(const absl::Status& cause) {
+  if (phase_ != v1::SaveProgress::PHASE_COMMITTING) Decide(FailedVerdict(cause));
+}
+
+void Call::Drop(const absl::Status& cause) {
+  const absl::MutexLock lock(mutex_);
+  silenced_ = !verdict_ && phase_ != v1::SaveProgress::PHASE_COMMITTING;
+  FailLocked(cause);
+}
+
+absl::Status Call::Finish(v1::Verdict verdict) {
+  const absl::MutexLock lock(mutex_);
+  Decide(std::move(verdict));
+  return FromProto(verdict_->status());
+}
+
+void Call::Decide(v1::Verdict verdict) {
+  if (verdict_) return;
+  verdict.set_number(number_);
+  const absl::Status status = FromProto(verdict.status());
+  if (save_name_ && !started_ && !status.ok()) {
+    on_unstarted_({.name = *save_name_,
+                   .world_size = world_size_,
+                   .status = status,
+                   .waiting = absl::Now() - start_});
+  }
+  v1::AttendResponse response;
+  *response.mutable_verdict() = verdict;
+  for (auto& [rank, waiter] : waiters_) {
+    if (!silenced_) SendTo(*waiter.outbox, waiter.tag, response);
+    waiter.assignment.reset();
+  }
+  if (dispatch_ && !status.ok()) dispatch_->Cancel(status);
+  verdict_ = std::move(verdict);
+  dispatch_.reset();
+  arrivals_.clear();
+}
+
+bool Call::Tick(absl::Duration elapsed) {
+  const absl::MutexLock lock(mutex_);
+  if (verdict_) return false;
+  stalled_ += elapsed;
+  if (dispatch_ && dispatch_->bytes_written() != bytes_done_) {
+    bytes_done_ = dispatch_->bytes_written();
+    stalled_ = absl::ZeroDuration();
+  }
+  if (stalled_ > timeout_) {
+    Decide(committed_ ? *committed_ : FailedVerdict(TimeoutError()));
+    return !committed_;
+  }
+  silent_ += elapsed;
+  if (silent_ > std::min(timeout_ / 4, kLongestSilence)) {
+    silent_ = absl::ZeroDuration();
+    v1::AttendResponse response;
+    response.mutable_progress();
+    for (const auto& [rank, waiter] : waiters_) SendTo(*waiter.outbox, waiter.tag, response);
+  }
+  return false;
+}
+
+std::vector<int> Call::AwaitedRanks() const {
+  if (phase_ == v1::SaveProgress::PHASE_DECLARING) return RanksNotIn(waiters_, world_size_);
+  if (phase_ != v1::SaveProgress::PHASE_STREAMING || dispatch_ == nullptr) return {};
+  if (dispatch_->bytes_written() < bytes_total_) return dispatch_->AwaitedRanks();
+  return RanksNotIn(reports_, world_size_);
+}
+
+absl::Status Call::TimeoutError() const {
+  const std::string waited = absl::StrCat("waited ", absl::FormatDuration(timeout_), " for ");
+  const absl::Status fault =
+      dispatch_ && storage_fault_.ok() ? dispatch_->storage_fault() : storage_fault_;
+  const std::string cause = fault.ok() ? "" : absl::StrCat(": ", fault.message());
+  if (phase_ == v1::SaveProgress::PHASE_COMMITTING) {
+    return OutcomeUnknownError(absl::StrCat(waited, "the storage to finish the commit of ",
+                                            purpose_, "; list the run to see whether it did",
+                                            cause));
+  }
+  const std::vector<int> ranks = AwaitedRanks();
+  if (ranks.empty()) {
+    std::string_view awaited = "the storage";
+    if (phase_ == v1::SaveProgress::PHASE_WAITING_FOR_MEMORY)
+      awaited = "other saves to free memory (see --memory)";
+    if (phase_ == v1::SaveProgress::PHASE_WAITING_FOR_WRITERS)
+      awaited = "a writer to join (see --writer-of)";
+    return absl::DeadlineExceededError(
+        absl::StrCat(waited, awaited, " in order to ", purpose_, cause));
+  }
+  const bool declaring = phase_ == v1::SaveProgress::PHASE_DECLARING;
+  return absl::DeadlineExceededError(absl::StrCat(waited, declaring ? "" : "data from ",
+                                                  FormatRanks(ranks), " of ", world_size_, " to ",
+                                                  purpose_));
+}
+
+bool Call::decided() const {
+  const absl::MutexLock lock(mutex_);
+  return verdict_.has_value();
+}
+
+bool Call::Fits(const v1::Arrive& request) const {
+  const absl::MutexLock lock(mutex_);
+  return !verdict_ || purpose_.empty() || request.has_failure() || PurposeOf(request) == purpose_;
+}
+
+std::optional<v1::SaveProgress> Call::Progress() const {
+  const absl::MutexLock lock(mutex_);
+  if (verdict_ || !save_name_) return std::nullopt;
+  v1::SaveProgress progress;
+  progress.set_name(*save_name_);
+  progress.set_world_size(world_size_);
+  progress.set_phase(phase_);
+  *progress.mutable_start_time() =
+      google::protobuf::util::TimeUtil::MicrosecondsToTimestamp(absl::ToUnixMicros(start_));
+  progress.set_bytes_done(dispatch_ ? dispatch_->bytes_written() : 0);
+  progress.set_bytes_total(bytes_total_);
+  for (const int rank : AwaitedRanks()) progress.add_missing_ranks(rank);
+  return progress;
+}
+
+std::vector<Arrival> Call::TakeArrivals() {
+  const absl::MutexLock lock(mutex_);
+  started_ = !verdict_;
+  std::vector<Arrival> arrivals;
+  for (auto& [rank, arrival] : std::exchange(arrivals_, {})) arrivals.push_back(std::move(arrival));
+  return arrivals;
+}
+
+absl::Status Call::Enter(Phase phase) {
+  const absl::MutexLock lock(mutex_);
+  if (verdict_) return FromProto(verdict_->status());
+  if (std::exchange(phase_, phase) != phase) stalled_ = absl::ZeroDuration();
+  return absl::OkStatus();
+}
+
+void Call::Watch(std::string attempt, std::shared_ptr<Dispatch> dispatch, int64_t total_bytes) {
+  const absl::MutexLock lock(mutex_);
+  if (verdict_) return dispatch->Cancel(FromProto(verdict_->status()));
+  attempt_ = std::move(attempt);
+  dispatch_ = std::move(dispatch);
+  bytes_total_ = total_bytes;
+  reports_.clear();
+  for (auto& [rank, waiter] : waiters_) waiter.assignment.reset();
+}
+
+void Call::Assign(int rank, v1::Assignment assignment) {
+  const absl::MutexLock lock(mutex_);
+  if (verdict_) return;
+  assignment.set_number(number_);
+  Waiter& waiter = waiters_[rank];
+  *waiter.assignment.emplace().mutable_assignment() = std::move(assignment);
+  SendTo(*waiter.outbox, waiter.tag, *waiter.assignment);
+}
+
+void Call::VoidAttempt() {
+  const absl::MutexLock lock(mutex_);
+  if (verdict_) return;
+  // It is the storage that is waited for now, and no rank.
+  phase_ = v1::SaveProgress::PHASE_PLANNING;
+  stalled_ = absl::ZeroDuration();
+  for (auto& [rank, waiter] : waiters_) {
+    if (!waiter.takes_void) continue;
+    waiter.assignment.emplace().set_void_attempt(attempt_);
+    SendTo(*waiter.outbox, waiter.tag, *waiter.assignment);
+  }
+}
+
+void Call::NoteStorageTry(const absl::Status& status) {
+  const absl::MutexLock lock(mutex_);
+  storage_fault_ = status;
+  if (status.ok()) stalled_ = absl::ZeroDuration();
+}
+
+void Call::NoteCommitted(const v1::Checkpoint& checkpoint) {
+  const absl::MutexLock lock(mutex_);
+  *committed_.emplace().mutable_checkpoint() = checkpoint;
+}
+
+absl::Duration Call::timeout() const {
+  const absl::MutexLock lock(mutex_);
+  return timeout_;
+}
+
+absl::StatusOr<std::vector<std::vector<uint64_t>>> Call::AwaitReports() {
+  const auto settled = [&] { return verdict_ || std::ssize(reports_) == world_size_; };
+  const absl::MutexLock lock(mutex_, absl::Condition(&settled));
+  if (verdict_) return FromProto(verdict_->status());
+  std::vector<std::vector<uint64_t>> reports;
+  reports.reserve(reports_.size());
+  for (auto& [rank, digests] : reports_) reports.push_back(std::move(digests));
+  return reports;
+}
+
+}  // namespace tiepoint

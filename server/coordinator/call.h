@@ -1,0 +1,145 @@
+#ifndef TIEPOINT_SERVER_COORDINATOR_CALL_H_
+#define TIEPOINT_SERVER_COORDINATOR_CALL_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "rpc/outbox.h"
+#include "server/coordinator/dispatch.h"
+#include "server/options.h"
+#include "tiepoint/v1/admin.pb.h"
+#include "tiepoint/v1/coordinator.pb.h"
+
+namespace tiepoint {
+
+using SessionOutbox = Outbox<v1::AttendResponse>;
+
+// What one rank brings to a call.
+struct Arrival {
+  std::shared_ptr<SessionOutbox> outbox;
+  uint64_t tag = 0;  // the rank's own number for the call
+  v1::Arrive request;
+  std::shared_ptr<const std::string> layout;
+  std::string values;
+  std::string host;
+  bool takes_void = false;  // it knows AttendResponse.void_attempt
+};
+
+// What a rank is doing, as in "save 'step-1'". Empty for a failure, which fits any call.
+std::string PurposeOf(const v1::Arrive& request);
+
+// One collective call of a job: who has arrived, the deadline, and the one verdict that every rank
+// gets, whenever it arrives. Threads may share it.
+class Call {
+ public:
+  using Phase = v1::SaveProgress::Phase;
+
+  // Is told how a save has ended, if it has failed without a thread having taken it up.
+  using OnUnstarted = std::function<void(SaveRecord)>;
+
+  Call(int world_size, uint64_t number, OnUnstarted on_unstarted)
+      : world_size_(world_size), number_(number), on_unstarted_(std::move(on_unstarted)) {}
+
+  // From the ranks.
+  // A rank that arrives again, on a new stream, is told what it has missed. True for the arrival
+  // that makes the call complete.
+  bool Arrive(int rank, Arrival arrival);
+  void Report(int rank, const v1::Report& report);
+  void NoteProgress();
+  // It is progress unless the rank has arrived, and only repeats itself on a new connection.
+  void NoteUpload(int rank);
+  // Takes an earlier coordinator's verdict, unless this one is carrying the call out.
+  void Adopt(const v1::Verdict& verdict);
+
+  // Gives the verdict, unless there is one or the commit has begun.
+  void Fail(const absl::Status& cause);
+  // The same, for a rank that has left in good order. It does nothing if the rank had arrived.
+  void FailWithout(int rank);
+
+  // Enforces the deadline, and tells waiting ranks that it is being watched. True if it has passed.
+  bool Tick(absl::Duration elapsed);
+
+  // Fails it like Fail, and tells no rank, so that they try again with the next coordinator.
+  void Drop(const absl::Status& cause);
+
+  bool decided() const;
+  // Whether a latecomer is making this call, or has skipped it and is making the next.
+  bool Fits(const v1::Arrive& request) const;
+  // Of a save that is under way.
+  std::optional<v1::SaveProgress> Progress() const;
+
+  // For the thread that carries the call out, once it is complete.
+
+  // By rank. Empty if the call has failed meanwhile.
+  std::vector<Arrival> TakeArrivals();
+  // Fails if the call has. From PHASE_COMMITTING on, nothing but the deadline can decide it.
+  absl::Status Enter(Phase phase);
+  // Starts on another attempt. Has its dispatch cancelled if the call fails, and counts its writes
+  // as progress.
+  void Watch(std::string attempt, std::shared_ptr<Dispatch> dispatch, int64_t total_bytes);
+  void Assign(int rank, v1::Assignment assignment);
+  // Tells the ranks to stop waiting for the writers of the attempt.
+  void VoidAttempt();
+  absl::StatusOr<std::vector<std::vector<uint64_t>>> AwaitReports();
+  // Takes how a request to the store has ended: progress, or the cause of a timeout to come.
+  void NoteStorageTry(const absl::Status& status);
+  // From now on the deadline too gives a success.
+  void NoteCommitted(const v1::Checkpoint& checkpoint);
+  absl::Duration timeout() const;
+  // Returns the status of the verdict that stands.
+  absl::Status Finish(v1::Verdict verdict);
+  absl::Time start() const { return start_; }
+
+ private:
+  struct Waiter {
+    std::shared_ptr<SessionOutbox> outbox;
+    uint64_t tag = 0;
+    bool takes_void = false;
+    // The last that it was told of an attempt.
+    std::optional<v1::AttendResponse> assignment;
+  };
+
+  void FailLocked(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Decide(v1::Verdict verdict) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::vector<int> AwaitedRanks() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status TimeoutError() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const int world_size_;
+  const uint64_t number_;
+  const OnUnstarted on_unstarted_;
+  const absl::Time start_ = absl::Now();
+  mutable absl::Mutex mutex_;
+  std::map<int, Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, Arrival> arrivals_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, std::vector<uint64_t>> reports_ ABSL_GUARDED_BY(mutex_);
+  std::string purpose_ ABSL_GUARDED_BY(mutex_);
+  std::optional<std::string> save_name_ ABSL_GUARDED_BY(mutex_);
+  Phase phase_ ABSL_GUARDED_BY(mutex_) = v1::SaveProgress::PHASE_DECLARING;
+  bool started_ ABSL_GUARDED_BY(mutex_) = false;
+  bool silenced_ ABSL_GUARDED_BY(mutex_) = false;
+  std::string attempt_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Dispatch> dispatch_ ABSL_GUARDED_BY(mutex_);
+  int64_t bytes_done_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t bytes_total_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Duration timeout_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
+  absl::Duration stalled_ ABSL_GUARDED_BY(mutex_);
+  absl::Duration silent_ ABSL_GUARDED_BY(mutex_);
+  absl::Status storage_fault_ ABSL_GUARDED_BY(mutex_);
+  std::optional<v1::Verdict> committed_ ABSL_GUARDED_BY(mutex_);
+  std::optional<v1::Verdict> verdict_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_SERVER_COORDINATOR_CALL_H_

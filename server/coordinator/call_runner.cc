@@ -1,0 +1,262 @@
+#include "server/coordinator/call_runner.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "base/retry_scope.h"
+#include "base/status_macros.h"
+#include "base/status_proto.h"
+#include "base/text.h"
+#include "server/coordinator/agreement.h"
+#include "server/coordinator/dispatch.h"
+#include "server/coordinator/read_back.h"
+#include "shard/state.h"
+#include "shard/value/value_merge.h"
+#include "store/catalogue/retention.h"
+#include "store/format/manifest.h"
+#include "store/names.h"
+#include "store/s3/bucket.h"
+
+namespace tiepoint {
+namespace {
+
+// 70 TB with the usual window size. What is kept for each window is not within the memory budget.
+constexpr int64_t kMaxWindows = 1 << 24;
+
+// Each lost writer costs one.
+constexpr int kMostAttempts = 8;
+
+}  // namespace
+
+void CallRunner::Run(Call& call) {
+  const std::vector<Arrival> arrivals = call.TakeArrivals();
+  if (arrivals.empty()) return;
+  const v1::Arrive& request = arrivals.front().request;
+  // The call's own deadline ends the repeating.
+  const RetryScope retries({.timeout = absl::InfiniteDuration(),
+                            .given_up = [&] { return call.decided(); },
+                            .on_try = std::bind_front(&Call::NoteStorageTry, &call)});
+  if (!request.has_agree() || request.agree().ends_load()) loading_.reset();
+  const absl::Time start = absl::Now();
+  record_ = {run_.Path(""), request.save().name(), static_cast<int>(arrivals.size())};
+  record_.waiting = start - call.start();
+
+  v1::Verdict verdict;
+  const absl::Status status = Decide(call, arrivals, verdict);
+  *verdict.mutable_status() = ToProto(status);
+  record_.bytes = TotalSize(verdict.checkpoint().manifest());
+  // After a failure the ranks may try again at once, and need the room.
+  if (request.has_save() && !status.ok()) EmptyTrash(run_).IgnoreError();
+  const absl::Status told = call.Finish(std::move(verdict));
+  if (!request.has_save()) return;
+
+  record_.status = status.ok() ? status : told;
+  record_.total = absl::Now() - start;
+  if (options_.on_save) options_.on_save(record_);
+}
+
+absl::Status CallRunner::Decide(Call& call, const std::vector<Arrival>& arrivals,
+                                v1::Verdict& verdict) {
+  TP_RETURN_IF_ERROR(CheckSamePurpose(arrivals));
+  const v1::Arrive& request = arrivals.front().request;
+  if (request.has_save()) {
+    TP_ASSIGN_OR_RETURN(*verdict.mutable_checkpoint(), Save(call, arrivals));
+  } else if (request.has_agree()) {
+    TP_ASSIGN_OR_RETURN(*verdict.mutable_flags(), JoinFlags(arrivals));
+  } else if (request.resolve().allow_none()) {
+    TP_ASSIGN_OR_RETURN(std::optional<Listed> latest, run_.Find(kLatest));
+    if (latest) *verdict.mutable_checkpoint() = std::move(latest->summary);
+  } else {
+    TP_ASSIGN_OR_RETURN(*verdict.mutable_checkpoint(), Open(request.resolve().name()));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Checkpoint> CallRunner::Open(const std::string& name) {
+  for (;;) {
+    TP_ASSIGN_OR_RETURN(Listed found, run_.GetReadable(name));
+    const std::string& id = found.summary.manifest().id();
+    loading_ = run_.Hold(id, found.summary.name());
+    // Another job may have pruned or replaced it before the lease was there.
+    TP_ASSIGN_OR_RETURN(const std::optional<Listed> still, run_.Find(found.summary.name()));
+    if (still && still->summary.manifest().id() == id) return std::move(found.summary);
+  }
+}
+
+absl::StatusOr<v1::Checkpoint> CallRunner::Save(Call& call, const std::vector<Arrival>& arrivals) {
+  const absl::Cleanup count_out = [&] { --saves_; };
+  if (++saves_ > options_.max_saves) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the limit of ", options_.max_saves, " saves at once has been reached"));
+  }
+  TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_PLANNING));
+  TP_ASSIGN_OR_RETURN(const v1::Save save, JoinSaveOptions(arrivals));
+  const absl::Time start = absl::Now();
+  TP_RETURN_IF_ERROR(Plan(arrivals, save.max_file_size()));
+  record_.planning = absl::Now() - start;
+  TP_RETURN_IF_ERROR(CheckSize());
+  TP_ASSIGN_OR_RETURN(v1::Value values, MergeRankValues(arrivals));
+
+  const auto& [merge, files] = *plan_;
+  // The room of what was pruned last may be needed.
+  cleaner_.AwaitIdle(CleanerWait(call));
+  TP_ASSIGN_OR_RETURN(Streamed streamed, Stream(call, arrivals, save));
+  TP_ASSIGN_OR_RETURN(const auto digests, call.AwaitReports());
+  TP_ASSIGN_OR_RETURN(const auto checksums, TensorChecksums(merge, files, streamed.written));
+  TP_RETURN_IF_ERROR(merge.CompareCopies(digests, checksums));
+
+  TP_ASSIGN_OR_RETURN(Contents contents, Contents::Of(merge, files, streamed.written,
+                                                      options_.block_size, std::move(values)));
+  if (save.has_step()) contents.manifest.set_step(save.step());
+  *contents.manifest.mutable_metrics() = save.metrics();
+  contents.manifest.set_world_size(record_.world_size);
+  TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_COMMITTING));
+  TP_ASSIGN_OR_RETURN(v1::Checkpoint committed, streamed.attempt->Commit(std::move(contents)));
+  call.NoteCommitted(committed);
+  cleaner_.Add({std::move(streamed.attempt), save.name(),
+                HasRule(save.retention()) ? save.retention() : options_.retention, call.timeout()});
+  cleaner_.AwaitPruned(CleanerWait(call));
+  return committed;
+}
+
+absl::Duration CallRunner::CleanerWait(const Call& call) const {
+  return std::min(options_.prune_wait, call.timeout() / 4);
+}
+
+absl::Status CallRunner::CheckSize() const {
+  const auto too_large = [&](std::string_view what, int64_t bytes, int64_t windows) {
+    return absl::ResourceExhaustedError(absl::StrCat(what, " would take ", FormatBytes(bytes),
+                                                     ", more than the limit of ",
+                                                     FormatBytes(windows * options_.window_size)));
+  };
+  const FilePlan& files = plan_->files;
+  if (files.bytes / options_.window_size > kMaxWindows)
+    return too_large("the checkpoint", files.bytes, kMaxWindows);
+  for (const PlannedFile& file : files.files) {
+    if (run_.storage().bucket() != nullptr && file.size > kMostParts * options_.window_size) {
+      return too_large(absl::StrCat("the object ", Quote(file.path)), file.size, kMostParts);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CallRunner::Plan(const std::vector<Arrival>& arrivals, int64_t max_file_size) {
+  if (plan_ != nullptr && max_file_size == planned_file_size_ &&
+      std::ranges::equal(arrivals, planned_layouts_, {}, &Arrival::layout)) {
+    return absl::OkStatus();
+  }
+  plan_.reset();
+  spread_.reset();
+  planned_layouts_.clear();
+  planned_file_size_ = max_file_size;
+  std::vector<std::string_view> layouts;
+  for (const Arrival& arrival : arrivals) {
+    planned_layouts_.push_back(arrival.layout);
+    layouts.emplace_back(*arrival.layout);
+  }
+  TP_ASSIGN_OR_RETURN(MergePlan merge, MergePlan::Of(layouts));
+  TP_ASSIGN_OR_RETURN(FilePlan files, FilePlan::Of(merge, max_file_size));
+  plan_ = std::make_shared<SavePlan>(std::move(merge), std::move(files));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Value> CallRunner::MergeRankValues(const std::vector<Arrival>& arrivals) const {
+  absl::flat_hash_set<std::string_view> state_names;
+  for (const MergedTensor& tensor : plan_->merge.tensors()) {
+    if (tensor.part != kStatePart) continue;
+    for (const MergedTensor::Name& name : tensor.names) state_names.insert(name.name);
+  }
+  std::vector<std::string_view> values;
+  values.reserve(arrivals.size());
+  for (const Arrival& arrival : arrivals) values.emplace_back(arrival.values);
+  return MergeValues(values, [&](std::string_view name) { return state_names.contains(name); });
+}
+
+absl::StatusOr<Roster::Writers> CallRunner::ChooseWriters(Call& call,
+                                                          const std::vector<Arrival>& arrivals) {
+  Roster::Writers writers;
+  while ((writers = roster_.Present()).empty()) {
+    TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_WAITING_FOR_WRITERS));
+    absl::SleepFor(absl::Milliseconds(20));
+  }
+  if (one_writer_only_) writers.resize(1);
+  std::vector<std::string> hosts;
+  for (const auto& writer : writers) hosts.push_back(writer->host);
+  if (spread_ == nullptr || hosts != spread_hosts_) {
+    const absl::Time start = absl::Now();
+    std::vector<std::string> rank_hosts;
+    rank_hosts.reserve(arrivals.size());
+    for (const Arrival& arrival : arrivals) rank_hosts.push_back(arrival.host);
+    spread_ = std::make_unique<Spread>(plan_, options_.window_size, hosts, rank_hosts);
+    spread_hosts_ = std::move(hosts);
+    record_.planning += absl::Now() - start;
+  }
+  writers.resize(spread_->shares().size());
+  record_.writers = static_cast<int>(writers.size());
+  return writers;
+}
+
+absl::StatusOr<CallRunner::Streamed> CallRunner::Stream(Call& call,
+                                                        const std::vector<Arrival>& arrivals,
+                                                        const v1::Save& save) {
+  for (int tries = 1;; ++tries) {
+    TP_ASSIGN_OR_RETURN(const Roster::Writers writers, ChooseWriters(call, arrivals));
+    TP_ASSIGN_OR_RETURN(auto attempt,
+                        Attempt::Begin(run_, save.name(), save.overwrite(), plan_->files));
+    TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_WAITING_FOR_MEMORY));
+    const auto dispatch = std::make_shared<Dispatch>(options_, roster_, writers, *spread_);
+    call.Watch(attempt->id(), dispatch, plan_->files.bytes);
+    absl::StatusOr<std::vector<WrittenFile>> written = dispatch->Run(
+        *attempt, id_, [&] { Assign(call, attempt->id(), writers, record_.world_size); },
+        [&] { call.VoidAttempt(); });
+    if (!written.ok()) {
+      if (!dispatch->lost_a_writer() || tries == kMostAttempts) return written.status();
+      const std::string_view loss = written.status().message();
+      run_.Warn(loss, absl::StrCat(loss, "; saving ", Quote(save.name()), " again without it"));
+      continue;
+    }
+    Streamed streamed{std::move(attempt), *std::move(written)};
+    const absl::Status kept = ReadBack(writers, streamed);
+    if (kept.ok()) return streamed;
+    if (!absl::IsDataLoss(kept) || writers.size() == 1) return kept;
+    one_writer_only_ = true;
+    run_.Warn("one writer", absl::StrCat(kept.message(), "; saving ", Quote(save.name()),
+                                         " again, and from now on, with one writer"));
+  }
+}
+
+absl::Status CallRunner::ReadBack(const Roster::Writers& writers, const Streamed& streamed) const {
+  const bool only_own = writers.size() == 1 && writers.front()->address.empty();
+  // An object store has checked each part.
+  if (only_own || run_.storage().bucket() != nullptr) return absl::OkStatus();
+  return ReadBackShares(run_.storage(), *spread_, streamed.attempt->files(), streamed.written,
+                        options_.block_size);
+}
+
+void CallRunner::Assign(Call& call, const std::string& attempt, const Roster::Writers& writers,
+                        int world_size) const {
+  if (!call.Enter(v1::SaveProgress::PHASE_STREAMING).ok()) return;
+  for (int rank = 0; rank < world_size; ++rank) {
+    v1::Assignment assignment;
+    assignment.set_attempt(attempt);
+    for (const int writer : spread_->WritersOf(rank))
+      assignment.add_writers(writers[writer]->address);
+    const std::vector<int32_t>& witness = plan_->merge.Witness(rank);
+    assignment.mutable_witness()->Assign(witness.begin(), witness.end());
+    call.Assign(rank, std::move(assignment));
+  }
+}
+
+}  // namespace tiepoint

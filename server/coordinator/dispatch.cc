@@ -1,0 +1,228 @@
+#include "server/coordinator/dispatch.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "base/status_macros.h"
+#include "base/status_proto.h"
+#include "rpc/status.h"
+#include "shard/geometry/checksum.h"
+
+namespace tiepoint {
+namespace {
+
+// How many windows a writer is told of before it has written them.
+constexpr int64_t kPlansAhead = 64;
+
+std::string NameOf(const Enlisted& writer) {
+  return absl::StrCat("the writer at ", writer.address);
+}
+
+}  // namespace
+
+Dispatch::Dispatch(const ServerOptions& options, Roster& roster, const Roster::Writers& writers,
+                   const Spread& spread)
+    : options_(options),
+      roster_(roster),
+      writers_(writers),
+      spread_(spread),
+      progress_(writers.size()),
+      written_(spread.places().size()),
+      awaited_(writers.size()) {}
+
+absl::StatusOr<std::vector<WrittenFile>> Dispatch::Run(const Attempt& attempt,
+                                                       const std::string& job,
+                                                       const std::function<void()>& on_ready,
+                                                       const std::function<void()>& on_loss) {
+  attempt_ = attempt.id();
+  roster_.Subscribe(attempt_, writers_, std::bind_front(&Dispatch::Post, this));
+  for (int writer = 0; writer < std::ssize(writers_); ++writer) SendShare(writer, attempt, job);
+  const absl::Status status = Gather(on_ready);
+  if (lost_a_writer_) on_loss();
+  if (!status.ok()) WindDown();
+  roster_.Unsubscribe(attempt_);
+  TP_RETURN_IF_ERROR(status);
+  return Assemble();
+}
+
+void Dispatch::Cancel(const absl::Status& cause) {
+  const absl::MutexLock lock(mutex_);
+  cancelled_.Update(cause);
+}
+
+std::vector<int> Dispatch::AwaitedRanks() const {
+  const absl::MutexLock lock(mutex_);
+  std::set<int> ranks;
+  for (const std::vector<int>& some : awaited_) ranks.insert(some.begin(), some.end());
+  return {ranks.begin(), ranks.end()};
+}
+
+absl::Status Dispatch::storage_fault() const {
+  const absl::MutexLock lock(mutex_);
+  return storage_fault_;
+}
+
+void Dispatch::Post(const Enlisted* from, v1::EnlistRequest* note) {
+  const auto found =
+      std::ranges::find(writers_, from, [](const auto& writer) { return writer.get(); });
+  if (found == writers_.end()) return;
+  const int writer = static_cast<int>(found - writers_.begin());
+  const absl::MutexLock lock(mutex_);
+  if (note == nullptr) {
+    news_.push_back({writer});
+  } else if (note->has_awaiting()) {
+    awaited_[writer].assign(note->awaiting().ranks().begin(), note->awaiting().ranks().end());
+  } else if (note->has_retrying()) {
+    storage_fault_ = FromProto(note->retrying());
+  } else {
+    if (note->has_written()) storage_fault_ = absl::OkStatus();
+    if (note->has_done()) awaited_[writer].clear();
+    news_.push_back({writer, std::move(*note)});
+  }
+}
+
+void Dispatch::Send(int writer, v1::EnlistResponse order) const {
+  order.set_attempt(attempt_);
+  writers_[writer]->send(std::move(order));
+}
+
+void Dispatch::SendShare(int writer, const Attempt& attempt, const std::string& job) {
+  const auto [first, end] = spread_.shares()[writer];
+  v1::EnlistResponse order;
+  v1::Share& share = *order.mutable_share();
+  share.set_job(job);
+  share.set_block_size(options_.block_size);
+  v1::Share::File* file = nullptr;
+  for (int64_t window = first; window < end; ++window) {
+    const Spread::Place& place = spread_.places()[window];
+    if (file == nullptr || place.range.begin == 0) {
+      const SharedFile& shared = attempt.files()[place.file];
+      file = share.add_files();
+      file->set_path(shared.path);
+      file->set_size(shared.size);
+      file->set_upload(shared.upload);
+    }
+    file->set_windows(file->windows() + 1);
+  }
+  Send(writer, std::move(order));
+  progress_[writer].next = first;
+  SendPlans(writer);
+}
+
+void Dispatch::SendPlans(int writer) {
+  const auto [first, end] = spread_.shares()[writer];
+  Progress& progress = progress_[writer];
+  for (; progress.next < std::min(first + progress.written + kPlansAhead, end); ++progress.next) {
+    v1::EnlistResponse order;
+    *order.mutable_window() = spread_.Describe(writer, progress.next);
+    Send(writer, std::move(order));
+  }
+}
+
+absl::Status Dispatch::Gather(const std::function<void()>& on_ready) {
+  const auto has_news = [&] { return !news_.empty() || !cancelled_.ok(); };
+  for (bool told = false; ended_ < std::ssize(writers_);) {
+    News news;
+    {
+      const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
+      TP_RETURN_IF_ERROR(cancelled_);
+      news = std::move(news_.front());
+      news_.pop_front();
+    }
+    TP_RETURN_IF_ERROR(Take(std::move(news)));
+    if (ready_ == std::ssize(writers_) && !std::exchange(told, true)) on_ready();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Dispatch::Take(News news) {
+  const Enlisted& writer = *writers_[news.writer];
+  Progress& progress = progress_[news.writer];
+  if (progress.ended) return absl::OkStatus();
+  if (news.note && news.note->has_written())
+    return Record(news.writer, *news.note->mutable_written());
+  if (news.note && !news.note->has_done()) {
+    if (news.note->has_ready() && !std::exchange(progress.ready, true)) ++ready_;
+    return absl::OkStatus();
+  }
+  progress.ended = true;
+  ++ended_;
+  // A writer that is stopping says so before its stream ends.
+  const absl::Status done = news.note ? FromProto(news.note->done()) : absl::OkStatus();
+  if (!news.note || (!writer.address.empty() && IsConnectionLost(done))) {
+    lost_a_writer_ = true;
+    return absl::UnavailableError(absl::StrCat(NameOf(writer), " has died or been cut off"));
+  }
+  if (!done.ok()) return writer.address.empty() ? done : InContext(NameOf(writer), done);
+  const auto [first, end] = spread_.shares()[news.writer];
+  if (progress.ready && progress.written == end - first) return absl::OkStatus();
+  return absl::InternalError(absl::StrCat(NameOf(writer), " stopped short of its share"));
+}
+
+absl::Status Dispatch::Record(int writer, v1::Written& written) {
+  const int64_t window = written.window();
+  const auto unfit = [&] {
+    return absl::InternalError(
+        absl::StrCat(NameOf(*writers_[writer]), " wrote what it was not given"));
+  };
+  if (window < spread_.shares()[writer].first || window >= progress_[writer].next ||
+      written_[window])
+    return unfit();
+  const Spread::Place& place = spread_.places()[window];
+  if (written.blocks_size() !=
+          (place.range.size() + options_.block_size - 1) / options_.block_size ||
+      written.segments_size() != std::ssize(spread_.SegmentsOf(place))) {
+    return unfit();
+  }
+  written_[window] = std::move(written);
+  bytes_written_ += place.range.size();
+  ++progress_[writer].written;
+  SendPlans(writer);
+  return absl::OkStatus();
+}
+
+// So that the room is free when the ranks hear. A writer that goes on regardless can harm only the
+// files of this attempt, which will never be committed.
+void Dispatch::WindDown() {
+  v1::EnlistResponse order;
+  order.mutable_cancel();
+  for (int writer = 0; writer < std::ssize(writers_); ++writer) Send(writer, order);
+  const auto has_news = [&] { return !news_.empty(); };
+  const absl::MutexLock lock(mutex_);
+  while (ended_ < std::ssize(writers_) &&
+         mutex_.AwaitWithTimeout(absl::Condition(&has_news), options_.writer_grace)) {
+    const News& news = news_.front();
+    if ((!news.note || news.note->has_done()) && !std::exchange(progress_[news.writer].ended, true))
+      ++ended_;
+    news_.pop_front();
+  }
+}
+
+std::vector<WrittenFile> Dispatch::Assemble() {
+  std::vector<WrittenFile> files;
+  for (const PlannedFile& planned : spread_.plan().files.files) {
+    files.emplace_back().placements.resize(planned.placements.size());
+  }
+  for (size_t window = 0; window < written_.size(); ++window) {
+    const Spread::Place& place = spread_.places()[window];
+    const v1::Written written = *std::exchange(written_[window], std::nullopt);
+    WrittenFile& file = files[place.file];
+    file.blocks.insert(file.blocks.end(), written.blocks().begin(), written.blocks().end());
+    if (!written.receipt().empty()) file.receipts.push_back(written.receipt());
+    for (int i = 0; const Spread::Segment& segment : spread_.SegmentsOf(place)) {
+      uint64_t& checksum = file.placements[segment.placement];
+      checksum = JoinChecksums(checksum, written.segments(i++), segment.in_tensor.size());
+    }
+  }
+  return files;
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,95 @@
+#ifndef TIEPOINT_SERVER_COORDINATOR_DISPATCH_H_
+#define TIEPOINT_SERVER_COORDINATOR_DISPATCH_H_
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/coordinator/roster.h"
+#include "server/coordinator/spread.h"
+#include "server/options.h"
+#include "store/catalogue/commit.h"
+#include "store/format/contents.h"
+#include "tiepoint/v1/roster.pb.h"
+
+namespace tiepoint {
+
+// The coordinator's side of streaming one attempt: it feeds each writer the plans of its windows, a
+// few ahead, and gathers the checksums. Threads may share it.
+class Dispatch {
+ public:
+  // `writers` match the spread's shares. All arguments must last until Run returns.
+  Dispatch(const ServerOptions& options, Roster& roster, const Roster::Writers& writers,
+           const Spread& spread);
+
+  // Calls `on_ready` when ranks may attach, and `on_loss` as soon as a writer is lost. Returns once
+  // every writer has synced and closed the files, or after a failure, once they have let go of them
+  // or been given up. The result matches the plan's files. Call it once.
+  absl::StatusOr<std::vector<WrittenFile>> Run(const Attempt& attempt, const std::string& job,
+                                               const std::function<void()>& on_ready,
+                                               const std::function<void()>& on_loss);
+
+  // Makes Run fail with `cause`, unless it has failed already.
+  void Cancel(const absl::Status& cause);
+
+  // After Run: it failed because a writer was lost, and might work on the others.
+  bool lost_a_writer() const { return lost_a_writer_; }
+  int64_t bytes_written() const { return bytes_written_; }
+  std::vector<int> AwaitedRanks() const;
+  // Why the store is holding a writer up, if it is.
+  absl::Status storage_fault() const;
+
+ private:
+  struct News {
+    int writer = 0;
+    std::optional<v1::EnlistRequest> note;  // nothing if it has been lost
+  };
+  // What is known of one writer.
+  struct Progress {
+    int64_t next = 0;  // the first window that it has no plan of
+    int64_t written = 0;
+    bool ready = false;
+    bool ended = false;
+  };
+
+  void Post(const Enlisted* from, v1::EnlistRequest* note);
+  void Send(int writer, v1::EnlistResponse order) const;
+  void SendShare(int writer, const Attempt& attempt, const std::string& job);
+  void SendPlans(int writer);
+  absl::Status Gather(const std::function<void()>& on_ready);
+  absl::Status Take(News news);
+  absl::Status Record(int writer, v1::Written& written);
+  void WindDown();
+  std::vector<WrittenFile> Assemble();
+
+  const ServerOptions& options_;
+  Roster& roster_;
+  const Roster::Writers& writers_;
+  const Spread& spread_;
+  std::string attempt_;
+  std::vector<Progress> progress_;
+  std::vector<std::optional<v1::Written>> written_;  // by window
+  int ready_ = 0;
+  int ended_ = 0;
+  bool lost_a_writer_ = false;
+  std::atomic<int64_t> bytes_written_ = 0;
+
+  mutable absl::Mutex mutex_;
+  std::deque<News> news_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::vector<int>> awaited_ ABSL_GUARDED_BY(mutex_);  // by writer
+  absl::Status storage_fault_ ABSL_GUARDED_BY(mutex_);
+  absl::Status cancelled_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_SERVER_COORDINATOR_DISPATCH_H_

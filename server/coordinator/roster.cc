@@ -1,0 +1,210 @@
+#include "server/coordinator/roster.h"
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "base/posix.h"
+#include "base/random_id.h"
+#include "base/status_macros.h"
+#include "rpc/wire.h"
+#include "store/names.h"
+#include "store/shared_file_probe.h"
+
+namespace tiepoint {
+namespace {
+
+constexpr size_t kMostWriters = 1024;
+
+// Puts the host of `peer`, such as "ipv6:%5B::1%5D:80", into an address that has none.
+absl::StatusOr<std::string> Complete(const std::string& address, std::string_view peer) {
+  if (!address.starts_with(':')) {
+    TP_RETURN_IF_ERROR(Address::Parse(address).status());
+    return address;
+  }
+  peer = peer.substr(0, peer.rfind(':')).substr(peer.find(':') + 1);
+  TP_ASSIGN_OR_RETURN(
+      const Address seen,
+      Address::Parse(absl::StrReplaceAll(peer, {{"%5B", "["}, {"%5D", "]"}}) + address));
+  // It is then on the coordinator's host, by whatever name a rank knows that.
+  return seen.IsLoopback() ? address : seen.ToString();
+}
+
+}  // namespace
+
+Roster::Roster(const ServerOptions& options, Writer& own) : options_(options) {
+  if (!options.writes) return;
+  auto writer = std::make_shared<Enlisted>("", HostId());
+  writer->send = [&own,
+                  notify = Transfer::Notify([this, from = writer.get()](v1::EnlistRequest note) {
+                    Route(from, std::move(note));
+                  })](v1::EnlistResponse order) { own.Obey(std::move(order), notify); };
+  members_.push_back({std::move(writer)});
+}
+
+Roster::Writers Roster::Present() const {
+  const absl::MutexLock lock(mutex_);
+  Writers writers;
+  for (const Member& member : members_) writers.push_back(member.writer);
+  return writers;
+}
+
+void Roster::Subscribe(const std::string& attempt, const Writers& writers, Subscriber subscriber) {
+  const absl::MutexLock lock(mutex_);
+  for (const auto& writer : writers) {
+    if (std::ranges::count(members_, writer, &Member::writer) == 0)
+      subscriber(writer.get(), nullptr);
+  }
+  subscribers_[attempt] = std::move(subscriber);
+}
+
+void Roster::Unsubscribe(const std::string& attempt) {
+  const absl::MutexLock lock(mutex_);
+  subscribers_.erase(attempt);
+}
+
+void Roster::Forget(const std::string& job) const {
+  v1::EnlistResponse order;
+  order.set_forget(job);
+  for (const auto& writer : Present()) writer->send(order);
+}
+
+void Roster::Route(const Enlisted* from, v1::EnlistRequest note) {
+  const absl::MutexLock lock(mutex_);
+  const auto member =
+      std::ranges::find(members_, from, [](const Member& m) { return m.writer.get(); });
+  if (member == members_.end()) return;
+  member->silent = absl::ZeroDuration();
+  if (const auto found = subscribers_.find(note.attempt()); found != subscribers_.end()) {
+    found->second(from, &note);
+  }
+}
+
+void Roster::Tick(absl::Duration elapsed) {
+  const absl::MutexLock lock(mutex_);
+  for (Member& member : members_) member.silent += elapsed;
+  LoseIf([&](const Member& member) { return member.silent > options_.writer_grace; });
+}
+
+void Roster::Stop() {
+  const absl::MutexLock lock(mutex_);
+  stopped_ = true;
+  LoseIf([](const Member&) { return true; });
+}
+
+void Roster::Lose(const Enlisted* writer) {
+  const absl::MutexLock lock(mutex_);
+  LoseIf([&](const Member& member) { return member.writer.get() == writer; });
+}
+
+void Roster::LoseIf(const std::function<bool(const Member&)>& lost) {
+  std::erase_if(members_, [&](const Member& member) {
+    if (member.outbox == nullptr || !lost(member)) return false;
+    member.outbox->Close(absl::UnavailableError("the coordinator has given this writer up"));
+    for (const auto& [attempt, subscriber] : subscribers_) subscriber(member.writer.get(), nullptr);
+    return true;
+  });
+}
+
+absl::StatusOr<std::string> Roster::Probe() {
+  const absl::MutexLock lock(probe_mutex_);
+  Storage& storage = *options_.storage;
+  if (probe_ != nullptr && storage.IsLeased(probe_path_).value_or(false)) return probe_path_;
+  TP_RETURN_IF_ERROR(storage.MakeDirectories(kProbeFolder));
+  TP_ASSIGN_OR_RETURN(const std::vector<std::string> older, storage.List(kProbeFolder));
+  for (const std::string& name : older) {
+    const std::string path = JoinPath(kProbeFolder, name);
+    if (!storage.IsLeased(path).value_or(true)) storage.Remove(path).IgnoreError();
+  }
+  probe_path_ = JoinPath(kProbeFolder, RandomId());
+  TP_ASSIGN_OR_RETURN(probe_, storage.TakeLease(probe_path_));
+  return probe_path_;
+}
+
+Roster::Stream::~Stream() {
+  {
+    const absl::MutexLock lock(mutex_);
+    ended_ = true;
+  }
+  if (examiner_.joinable()) examiner_.join();
+  roster_.Lose(writer_.get());
+}
+
+absl::Status Roster::Stream::Greet(const v1::EnlistRequest::Hello& hello) {
+  const ServerOptions& options = roster_.options_;
+  if (hello.window_size() != options.window_size) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the writer does not have the coordinator's kind of store: its windows are of ",
+        hello.window_size(), " bytes instead of ", options.window_size));
+  }
+  TP_ASSIGN_OR_RETURN(std::string address, Complete(hello.address(), peer_));
+  writer_ = std::make_shared<Enlisted>(
+      std::move(address), hello.host(),
+      [outbox = outbox_](v1::EnlistResponse order) { outbox->Send(std::move(order)); });
+  examiner_ = std::thread([this] {
+    if (const absl::Status status = Examine(); !status.ok()) outbox_->Close(status);
+  });
+  return absl::OkStatus();
+}
+
+absl::Status Roster::Stream::Examine() {
+  Storage& storage = *roster_.options_.storage;
+  v1::EnlistResponse response;
+  v1::EnlistResponse::Challenge& challenge = *response.mutable_challenge();
+  TP_ASSIGN_OR_RETURN(*challenge.mutable_path(), roster_.Probe());
+  challenge.set_root(storage.Locate(""));
+  std::unique_ptr<SharedFileProbe> shared;
+  if (storage.bucket() == nullptr) {
+    TP_ASSIGN_OR_RETURN(shared, SharedFileProbe::Begin(storage));
+    challenge.set_shared_path(shared->path());
+  }
+  outbox_->Send(std::move(response));
+
+  bool wrote = false;
+  {
+    const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return proof_ || ended_; };
+    const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
+    if (ended_) return absl::OkStatus();
+    wrote = proof_->wrote();
+  }
+  if (shared != nullptr && wrote) TP_RETURN_IF_ERROR(shared->Finish());
+  shared.reset();
+  return Admit();
+}
+
+absl::Status Roster::Stream::Receive(v1::EnlistRequest request) {
+  if (writer_ == nullptr) {
+    return request.has_hello() ? Greet(request.hello())
+                               : absl::InvalidArgumentError("the first message must be a Hello");
+  }
+  if (request.has_proof()) {
+    const absl::MutexLock lock(mutex_);
+    proof_ = request.proof();
+  } else {
+    roster_.Route(writer_.get(), std::move(request));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Roster::Stream::Admit() {
+  const absl::MutexLock lock(roster_.mutex_);
+  if (roster_.stopped_) return absl::UnavailableError("the coordinator is shutting down");
+  if (roster_.members_.size() >= kMostWriters) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the limit of ", kMostWriters, " writers has been reached"));
+  }
+  v1::EnlistResponse response;
+  response.mutable_enlisted();
+  outbox_->Send(std::move(response));
+  roster_.members_.push_back({writer_, outbox_});
+  return absl::OkStatus();
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,21 @@
+# The admin and reader services.
+cc_library(
+    name = "services",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//server:__subpackages__"],
+    deps = [
+        "//base",
+        "//proto:admin_grpc",
+        "//proto:reader",
+        "//proto:reader_grpc",
+        "//rpc",
+        "//server:options",
+        "//server/coordinator",
+        "//store",
+        "//store/catalogue",
+        "//store/format",
+        "@system//:absl",
+        "@system//:grpc",
+    ],
+)

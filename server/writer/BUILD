@@ -1,0 +1,18 @@
+# Fetches windows from the ranks and writes them.
+cc_library(
+    name = "writer",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//server:__subpackages__"],
+    deps = [
+        "//base",
+        "//proto:roster",
+        "//proto:roster_grpc",
+        "//proto:writer",
+        "//rpc",
+        "//server:options",
+        "//shard/geometry",
+        "//store",
+        "@system//:absl",
+    ],
+)

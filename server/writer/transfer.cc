@@ -1,0 +1,234 @@
+#include "server/writer/transfer.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <set>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/time/time.h"
+#include "base/parallel.h"
+#include "base/retry_scope.h"
+#include "base/status_macros.h"
+#include "base/status_proto.h"
+#include "shard/geometry/checksum.h"
+
+namespace tiepoint {
+namespace {
+
+void SendAsk(Transfer::RankOutbox& outbox, const v1::Ask& ask) {
+  v1::TransferResponse response;
+  *response.mutable_ask() = ask;
+  outbox.Send(std::move(response));
+}
+
+}  // namespace
+
+Transfer::Transfer(const ServerOptions& options, v1::Share share, Notify notify)
+    : options_(options),
+      share_(std::move(share)),
+      notify_(std::move(notify)),
+      files_(share_.files_size()),
+      most_filling_(std::max(2, static_cast<int>(std::thread::hardware_concurrency()))) {
+  for (int i = 0; i < share_.files_size(); ++i) {
+    files_[i].windows_left = share_.files(i).windows();
+    windows_ += files_[i].windows_left;
+  }
+  unfilled_ = windows_;
+}
+
+absl::Status Transfer::Run(PoolBudget& budget) {
+  if (share_.block_size() < 1 || options_.window_size % share_.block_size() != 0 || windows_ < 1) {
+    return absl::InvalidArgumentError("the share is malformed");
+  }
+  TP_ASSIGN_OR_RETURN(std::unique_ptr<WindowPool> pool, AwaitPool(budget));
+  v1::EnlistRequest ready;
+  ready.mutable_ready();
+  notify_(std::move(ready));
+  // The coordinator knows the job's timeout, and cancels the share when that has passed.
+  const RetryScope retries({.timeout = absl::InfiniteDuration(),
+                            .given_up =
+                                [this] {
+                                  const absl::MutexLock lock(mutex_);
+                                  return !failure_.ok();
+                                },
+                            .on_try =
+                                [this](const absl::Status& outcome) {
+                                  if (outcome.ok()) return;
+                                  v1::EnlistRequest note;
+                                  *note.mutable_retrying() = ToProto(outcome);
+                                  notify_(std::move(note));
+                                }});
+  const absl::Status status = ParallelFor(
+      windows_, pool->windows(),
+      [&](size_t, int slot) {
+        const absl::Status result = WriteWindow(*pool, slot);
+        if (!result.ok()) Cancel(result);
+        return result;
+      },
+      [&] {
+        TellAwaited();
+        return absl::OkStatus();
+      });
+  files_.clear();
+  // After a failure, a rank that never answered might yet copy into the pool, so it is retired.
+  if (status.ok()) budget.Keep(share_.job(), std::move(pool));
+  return status;
+}
+
+absl::StatusOr<std::unique_ptr<WindowPool>> Transfer::AwaitPool(PoolBudget& budget) {
+  const auto failed = [&] { return !failure_.ok(); };
+  for (;;) {
+    TP_ASSIGN_OR_RETURN(std::unique_ptr<WindowPool> pool, budget.TryTake(share_.job(), windows_));
+    const absl::MutexLock lock(mutex_);
+    if (pool != nullptr) {
+      slots_.resize(pool->windows());
+      offer_.mutable_pool()->set_socket(pool->memory().socket_name());
+      offer_.mutable_pool()->set_secret(pool->memory().secret());
+      return pool;
+    }
+    if (mutex_.AwaitWithTimeout(absl::Condition(&failed), absl::Milliseconds(10))) return failure_;
+  }
+}
+
+void Transfer::Add(v1::WindowPlan plan) {
+  const absl::MutexLock lock(mutex_);
+  plans_.push_back(std::move(plan));
+}
+
+absl::Status Transfer::WriteWindow(const WindowPool& pool, int slot) {
+  TP_ASSIGN_OR_RETURN(const v1::WindowPlan plan, TakePlan());
+  const int64_t pool_offset = slot * options_.window_size;
+  TP_ASSIGN_OR_RETURN(
+      Window window,
+      Window::Of(plan, pool.memory().bytes().subspan(pool_offset, options_.window_size),
+                 pool_offset));
+  TP_RETURN_IF_ERROR(Fill(window, plan.number(), slot));
+  v1::EnlistRequest note;
+  note.mutable_written()->set_window(plan.number());
+  TP_RETURN_IF_ERROR(window.Check(share_.block_size(), *note.mutable_written()));
+  TP_RETURN_IF_ERROR(Store(plan, window, *note.mutable_written()));
+  notify_(std::move(note));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::WindowPlan> Transfer::TakePlan() {
+  const auto may_start = [&] {
+    return (!plans_.empty() && filling_ < most_filling_) || !failure_.ok();
+  };
+  const absl::MutexLock lock(mutex_, absl::Condition(&may_start));
+  TP_RETURN_IF_ERROR(failure_);
+  ++filling_;
+  v1::WindowPlan plan = std::move(plans_.front());
+  plans_.pop_front();
+  if (plan.file() >= 0 && plan.file() < share_.files_size()) return plan;
+  return absl::InvalidArgumentError("a window lies in no file of the share");
+}
+
+absl::Status Transfer::Fill(Window& window, int64_t number, int slot_number) {
+  const absl::MutexLock lock(mutex_);
+  Slot& slot = slots_[slot_number];
+  slot.window = number;
+  const absl::Cleanup vacate = [&] {
+    slot = {};
+    --filling_;
+  };
+  for (const auto& [rank, ask] : window.asks()) {
+    slot.awaited[rank] = &ask;
+    if (const auto found = ranks_.find(rank); found != ranks_.end()) SendAsk(*found->second, ask);
+  }
+  const auto has_news = [&] { return !slot.answers.empty() || !failure_.ok(); };
+  while (!slot.awaited.empty() || !slot.answers.empty()) {
+    mutex_.Await(absl::Condition(&has_news));
+    TP_RETURN_IF_ERROR(failure_);
+    auto [rank, answer] = std::move(slot.answers.front());
+    slot.answers.pop_front();
+    mutex_.unlock();
+    const absl::Status accepted = window.Accept(rank, answer);
+    answer.Clear();
+    mutex_.lock();
+    TP_RETURN_IF_ERROR(accepted);
+  }
+  if (--unfilled_ == 0) DismissRanks();
+  return absl::OkStatus();
+}
+
+absl::Status Transfer::Store(const v1::WindowPlan& plan, const Window& window,
+                             v1::Written& written) {
+  const v1::Share::File& shared = share_.files(plan.file());
+  OpenFile& open = files_[plan.file()];
+  {
+    const absl::MutexLock lock(open.mutex);
+    if (open.file == nullptr) {
+      TP_ASSIGN_OR_RETURN(open.file,
+                          options_.storage->Reopen({shared.path(), shared.size(), shared.upload()},
+                                                   options_.window_size));
+    }
+  }
+  TP_RETURN_IF_ERROR(open.file->WriteAt(plan.offset(), window.bytes()));
+  written.set_receipt(open.file->Receipt(plan.offset()));
+  const absl::MutexLock lock(open.mutex);
+  return --open.windows_left == 0 ? open.file->Finish() : absl::OkStatus();
+}
+
+void Transfer::Cancel(const absl::Status& cause) {
+  const absl::MutexLock lock(mutex_);
+  failure_.Update(cause);
+  DismissRanks();
+}
+
+void Transfer::DismissRanks() {
+  for (const auto& [rank, outbox] : ranks_) outbox->Close(absl::OkStatus());
+  ranks_.clear();
+}
+
+void Transfer::Attach(int rank, const std::shared_ptr<RankOutbox>& outbox) {
+  const absl::MutexLock lock(mutex_);
+  if (slots_.empty() || unfilled_ == 0 || !failure_.ok()) return outbox->Close(absl::OkStatus());
+  if (const auto old = std::exchange(ranks_[rank], outbox)) {
+    old->Close(absl::UnavailableError("the rank has attached again"));
+  }
+  outbox->Send(offer_);
+  for (const Slot& slot : slots_) {
+    if (const auto found = slot.awaited.find(rank); found != slot.awaited.end()) {
+      SendAsk(*outbox, *found->second);
+    }
+  }
+}
+
+void Transfer::Deliver(int rank, const RankOutbox* from, v1::Answer answer) {
+  const absl::MutexLock lock(mutex_);
+  // What a replaced stream delivers late has been asked again. If it counted, the rank would copy
+  // its second answer into a buffer that has gone on to another window.
+  if (const auto found = ranks_.find(rank); found == ranks_.end() || found->second.get() != from)
+    return;
+  if (!answer.payload().empty()) most_filling_ = static_cast<int>(slots_.size());
+  for (Slot& slot : slots_) {
+    if (slot.window == answer.window() && slot.awaited.erase(rank) > 0) {
+      slot.answers.emplace_back(rank, std::move(answer));
+      return;
+    }
+  }
+}
+
+void Transfer::TellAwaited() {
+  std::set<int> ranks;
+  {
+    const absl::MutexLock lock(mutex_);
+    for (const Slot& slot : slots_) {
+      for (const auto& [rank, ask] : slot.awaited) ranks.insert(rank);
+    }
+  }
+  if (std::ranges::equal(ranks, told_awaited_)) return;
+  told_awaited_.assign(ranks.begin(), ranks.end());
+  v1::EnlistRequest note;
+  note.mutable_awaiting()->mutable_ranks()->Assign(ranks.begin(), ranks.end());
+  notify_(std::move(note));
+}
+
+}  // namespace tiepoint

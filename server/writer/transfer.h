@@ -1,0 +1,97 @@
+#ifndef TIEPOINT_SERVER_WRITER_TRANSFER_H_
+#define TIEPOINT_SERVER_WRITER_TRANSFER_H_
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "rpc/outbox.h"
+#include "server/options.h"
+#include "server/writer/window.h"
+#include "server/writer/window_pool.h"
+#include "store/storage.h"
+#include "tiepoint/v1/roster.pb.h"
+#include "tiepoint/v1/writer.pb.h"
+
+namespace tiepoint {
+
+// One writer's share of an attempt: it fetches the windows from the ranks and writes them.
+//
+// Each buffer of the pool has a thread that takes the next window, asks, waits, checks and writes.
+// So while some windows are on their way to the disk, the ranks are filling others.
+// Threads may share this class.
+class Transfer {
+ public:
+  using RankOutbox = Outbox<v1::TransferResponse>;
+  // Sends a message to the coordinator, without blocking.
+  using Notify = std::function<void(v1::EnlistRequest)>;
+
+  Transfer(const ServerOptions& options, v1::Share share, Notify notify);
+
+  // Waits for memory. Returns once every file is written, synced and closed, or after a failure,
+  // once no thread touches the files or the pool any more. Call it once.
+  absl::Status Run(PoolBudget& budget);
+
+  // Takes the next window's plan.
+  void Add(v1::WindowPlan plan);
+  // Makes Run fail with `cause`, unless it has failed already.
+  void Cancel(const absl::Status& cause);
+
+  void Attach(int rank, const std::shared_ptr<RankOutbox>& outbox);
+  // An answer that is not awaited is dropped.
+  void Deliver(int rank, const RankOutbox* from, v1::Answer answer);
+
+ private:
+  // One buffer of the pool.
+  struct Slot {
+    int64_t window = -1;
+    std::map<int, const v1::Ask*> awaited;
+    std::deque<std::pair<int, v1::Answer>> answers;
+  };
+  struct OpenFile {
+    absl::Mutex mutex;
+    std::unique_ptr<WritableFile> file;
+    int64_t windows_left = 0;
+  };
+
+  absl::StatusOr<std::unique_ptr<WindowPool>> AwaitPool(PoolBudget& budget);
+  absl::Status WriteWindow(const WindowPool& pool, int slot);
+  absl::StatusOr<v1::WindowPlan> TakePlan();
+  absl::Status Fill(Window& window, int64_t number, int slot_number);
+  absl::Status Store(const v1::WindowPlan& plan, const Window& window, v1::Written& written);
+  void TellAwaited();
+  void DismissRanks() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const ServerOptions& options_;
+  const v1::Share share_;
+  const Notify notify_;
+  std::vector<OpenFile> files_;
+  int64_t windows_ = 0;
+  std::vector<int> told_awaited_;
+
+  mutable absl::Mutex mutex_;
+  v1::TransferResponse offer_ ABSL_GUARDED_BY(mutex_);
+  std::deque<v1::WindowPlan> plans_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<int, std::shared_ptr<RankOutbox>> ranks_ ABSL_GUARDED_BY(mutex_);
+  // The disk completes writes in batches. If all the windows that this frees were filled at once,
+  // they would share the cores and be ready late, all together, with the disk idle meanwhile.
+  // Where bytes cross a network it is the other way round, and the limit is lifted.
+  int most_filling_ ABSL_GUARDED_BY(mutex_);
+  int filling_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t unfilled_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_SERVER_WRITER_TRANSFER_H_

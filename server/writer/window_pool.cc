@@ -1,0 +1,63 @@
+#include "server/writer/window_pool.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "base/status_macros.h"
+
+namespace tiepoint {
+
+WindowPool::~WindowPool() {
+  memory_.reset();
+  budget_.free_windows_ += windows_;
+  --budget_.pools_;
+}
+
+PoolBudget::PoolBudget(const ServerOptions& options, std::unique_ptr<MemoryDoor> door)
+    : window_size_(options.window_size),
+      windows_per_save_(options.windows_per_save),
+      door_(std::move(door)),
+      sure_saves_(options.memory / CostOfWindow(options) / 2),
+      free_windows_(options.memory / CostOfWindow(options)) {}
+
+int64_t PoolBudget::Allowance(int64_t free_windows, int64_t other_pools) const {
+  return std::min(free_windows / 2, free_windows - (sure_saves_ - other_pools - 1));
+}
+
+absl::StatusOr<std::unique_ptr<WindowPool>> PoolBudget::TryTake(Owner owner, int64_t wanted) {
+  wanted = std::min<int64_t>(wanted, windows_per_save_);
+  const absl::MutexLock lock(mutex_);
+  if (auto own = kept_.extract(owner); !own.empty()) {
+    const int windows = own.mapped()->windows();
+    const bool could_grow = Allowance(free_windows_ + windows, pools_ - 1) > windows;
+    if (windows >= wanted || !could_grow) return std::move(own.mapped());
+  }
+  while (Allowance(free_windows_, pools_) < wanted && !kept_.empty()) kept_.erase(kept_.begin());
+  if (free_windows_ == 0) return nullptr;
+  const int windows =
+      static_cast<int>(std::clamp<int64_t>(Allowance(free_windows_, pools_), 1, wanted));
+  free_windows_ -= windows;
+  ++pools_;
+  std::unique_ptr<WindowPool> pool(new WindowPool(*this, windows));
+  TP_ASSIGN_OR_RETURN(pool->memory_, SharedMemory::Create(*door_, windows * window_size_));
+  return pool;
+}
+
+void PoolBudget::Keep(Owner owner, std::unique_ptr<WindowPool> pool) {
+  const absl::MutexLock lock(mutex_);
+  kept_[owner] = std::move(pool);
+}
+
+void PoolBudget::Forget(Owner owner) {
+  const absl::MutexLock lock(mutex_);
+  kept_.erase(owner);
+}
+
+void PoolBudget::ForgetAll() {
+  const absl::MutexLock lock(mutex_);
+  kept_.clear();
+}
+
+}  // namespace tiepoint

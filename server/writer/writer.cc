@@ -1,0 +1,83 @@
+#include "server/writer/writer.h"
+
+#include <memory>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include "base/status_proto.h"
+
+namespace tiepoint {
+
+void Writer::Obey(v1::EnlistResponse order, const Transfer::Notify& notify) {
+  if (order.has_share()) return Begin(order.attempt(), std::move(*order.mutable_share()), notify);
+  if (order.has_forget()) return budget_.Forget(order.forget());
+  const std::shared_ptr<Transfer> transfer = Find(order.attempt());
+  if (transfer == nullptr) return;
+  if (order.has_window()) transfer->Add(std::move(*order.mutable_window()));
+  if (order.has_cancel()) transfer->Cancel(absl::CancelledError("the attempt was given up"));
+}
+
+void Writer::Begin(const std::string& attempt, v1::Share share, const Transfer::Notify& notify) {
+  const auto tell = [attempt, notify](v1::EnlistRequest note) {
+    note.set_attempt(attempt);
+    notify(std::move(note));
+  };
+  const auto transfer = std::make_shared<Transfer>(options_, std::move(share), tell);
+  const absl::MutexLock lock(mutex_);
+  if (running_.contains(attempt)) return;
+  running_[attempt] = {transfer, std::jthread([this, attempt, transfer, tell] {
+                         v1::EnlistRequest note;
+                         *note.mutable_done() = ToProto(transfer->Run(budget_));
+                         tell(std::move(note));
+                         std::jthread earlier;
+                         const absl::MutexLock ending(mutex_);
+                         earlier = std::exchange(
+                             last_ended_, std::move(running_.extract(attempt).mapped().thread));
+                       })};
+}
+
+std::shared_ptr<Transfer> Writer::Find(const std::string& attempt) const {
+  const absl::MutexLock lock(mutex_);
+  const auto found = running_.find(attempt);
+  return found == running_.end() ? nullptr : found->second.transfer;
+}
+
+void Writer::Reset() {
+  std::jthread last;
+  const auto all_ended = [&] { return running_.empty(); };
+  const absl::MutexLock lock(mutex_);
+  for (const auto& [attempt, running] : running_) {
+    running.transfer->Cancel(absl::UnavailableError("the writer has lost its coordinator"));
+  }
+  mutex_.Await(absl::Condition(&all_ended));
+  last = std::move(last_ended_);
+  budget_.ForgetAll();
+}
+
+bool Writer::idle() const {
+  const absl::MutexLock lock(mutex_);
+  return running_.empty();
+}
+
+absl::Status Writer::Stream::Receive(v1::TransferRequest request) {
+  if (rank_ < 0 ? !request.has_attach() || request.attach().rank() < 0 : !request.has_answer()) {
+    return absl::InvalidArgumentError("a transfer is one Attach and then Answers");
+  }
+  if (request.has_attach()) {
+    rank_ = request.attach().rank();
+    transfer_ = writer_.Find(request.attach().attempt());
+  }
+  const std::shared_ptr<Transfer> transfer = transfer_.lock();
+  if (transfer == nullptr) {
+    // The attempt is over. A holder of replicas may never have been needed.
+    outbox_->Close(absl::OkStatus());
+  } else if (request.has_attach()) {
+    transfer->Attach(rank_, outbox_);
+  } else {
+    transfer->Deliver(rank_, outbox_.get(), std::move(*request.mutable_answer()));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,92 @@
+#include "shard/geometry/checksum.h"
+
+#include <isa-l/crc64.h>
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "absl/strings/str_format.h"
+
+namespace tiepoint {
+namespace {
+
+// A CRC's state is a polynomial over GF(2), reflected: bit 63 is the coefficient of x^0.
+// Appending a zero byte multiplies it by x^8.
+constexpr uint64_t kPolynomial = 0x9a6c9329ac4bc9b5;
+constexpr uint64_t kOne = uint64_t{1} << 63;
+
+constexpr uint64_t TimesX(uint64_t a) { return (a >> 1) ^ (kPolynomial & -(a & 1)); }
+
+constexpr uint64_t Multiply(uint64_t a, uint64_t b) {
+  uint64_t product = 0;
+  for (; a != 0; a <<= 1, b = TimesX(b)) product ^= b & -(a >> 63);
+  return product;
+}
+
+// Entry n appends 2^n zero bytes.
+constexpr auto kZeroPowers = [] {
+  std::array<uint64_t, 63> powers{kOne >> 8};
+  for (size_t n = 1; n < powers.size(); ++n) powers[n] = Multiply(powers[n - 1], powers[n - 1]);
+  return powers;
+}();
+
+uint64_t AppendZeros(uint64_t state, int64_t count) {
+  for (auto bits = static_cast<uint64_t>(count); bits != 0 && state != 0; bits &= bits - 1) {
+    state = Multiply(state, kZeroPowers[std::countr_zero(bits)]);
+  }
+  return state;
+}
+
+}  // namespace
+
+uint64_t Checksum(std::span<const std::byte> bytes, uint64_t previous) {
+  return crc64_rocksoft_refl(previous, reinterpret_cast<const unsigned char*>(bytes.data()),
+                             bytes.size());
+}
+
+uint64_t JoinChecksums(uint64_t first, uint64_t second, int64_t second_length) {
+  return AppendZeros(first, second_length) ^ second;
+}
+
+std::string FormatChecksum(uint64_t checksum) { return absl::StrFormat("%016x", checksum); }
+
+uint64_t DigestOfChecksum(uint64_t checksum, int64_t length) {
+  const uint64_t checksum_of_zeros = ~AppendZeros(~uint64_t{0}, length);
+  return checksum ^ checksum_of_zeros;
+}
+
+void SparseDigest::Add(int64_t position, std::span<const std::byte> bytes) {
+  if (position != position_ && state_ != 0) Skip(position - position_);
+  // The checksum inverts its state on the way in and out.
+  state_ = ~Checksum(bytes, ~state_);
+  position_ = position + std::ssize(bytes);
+}
+
+uint64_t SparseDigest::Finish(int64_t end) const { return AppendZeros(state_, end - position_); }
+
+void SparseDigest::Skip(int64_t gap) {
+  if (gap != table_gap_) {
+    if (gap != last_gap_) {
+      last_gap_ = gap;
+      state_ = AppendZeros(state_, gap);
+      return;
+    }
+    uint64_t image = AppendZeros(kOne, gap);
+    for (int digit = 15; digit >= 0; --digit) {
+      auto& row = table_[digit];
+      row[0] = 0;
+      for (int bit = 8; bit > 0; bit >>= 1, image = TimesX(image)) row[bit] = image;
+      for (int n = 3; n < 16; ++n) row[n] = row[n & -n] ^ row[n & (n - 1)];
+    }
+    table_gap_ = gap;
+  }
+  uint64_t skipped = 0;
+  for (int digit = 0; digit < 16; ++digit) skipped ^= table_[digit][(state_ >> (4 * digit)) & 15];
+  state_ = skipped;
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,84 @@
+#include "shard/geometry/slice_copy.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+
+#include "base/status_macros.h"
+
+namespace tiepoint {
+namespace {
+
+// Host memory is read once: the copy finds in the cache what the digest has just read.
+constexpr int64_t kHostStep = 128 << 10;
+// A call to a device has a high fixed cost.
+constexpr int64_t kIndirectStep = 4 << 20;
+
+int64_t StepOf(const Fragment& fragment) {
+  return fragment.view.memory.indirect == nullptr ? kHostStep : kIndirectStep;
+}
+
+}  // namespace
+
+absl::Status SliceCopier::Export(const Fragment& fragment, ByteRange range, SparseDigest& digest,
+                                 std::byte* image) {
+  const ByteRange packed = fragment.in_tensor.Packed(range);
+  for (int64_t at = packed.begin; at < packed.end; at += StepOf(fragment)) {
+    const ByteRange step{at, std::min(at + StepOf(fragment), packed.end)};
+    std::span<std::byte> bytes = fragment.view.Direct(step);
+    if (bytes.empty()) {
+      bytes = Scratch(fragment, step.size());
+      TP_RETURN_IF_ERROR(fragment.view.Gather(at, bytes));
+    }
+    DigestPacked(fragment.in_tensor, at, bytes, digest);
+    if (image != nullptr) SpreadPacked(fragment.in_tensor, at, bytes, image, range.begin);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SliceCopier::Import(const Fragment& fragment, ByteRange range,
+                                 const std::byte* image) {
+  const ByteRange packed = fragment.in_tensor.Packed(range);
+  if (packed.empty()) return absl::OkStatus();
+  if (fragment.in_tensor.contiguous()) {
+    const int64_t first = fragment.in_tensor.AddressOf(packed.begin) - range.begin;
+    return fragment.view.Scatter(packed.begin, {image + first, static_cast<size_t>(packed.size())});
+  }
+  for (int64_t at = packed.begin; at < packed.end; at += StepOf(fragment)) {
+    const ByteRange step{at, std::min(at + StepOf(fragment), packed.end)};
+    const std::span<std::byte> direct = fragment.view.Direct(step);
+    const std::span<std::byte> bytes = direct.empty() ? Scratch(fragment, step.size()) : direct;
+    fragment.in_tensor.ForEach(step, [&, to = bytes.data()](int64_t from, int64_t length) mutable {
+      std::memcpy(to, image + (from - range.begin), length);
+      to += length;
+    });
+    if (direct.empty()) TP_RETURN_IF_ERROR(fragment.view.Scatter(at, bytes));
+  }
+  return absl::OkStatus();
+}
+
+std::span<std::byte> SliceCopier::Scratch(const Fragment& fragment, int64_t wanted) {
+  if (std::ssize(scratch_) < wanted) scratch_.resize(StepOf(fragment));
+  return std::span(scratch_).first(wanted);
+}
+
+void DigestPacked(const Runs& in_tensor, int64_t begin, std::span<const std::byte> bytes,
+                  SparseDigest& digest) {
+  in_tensor.ForEach({begin, begin + std::ssize(bytes)}, [&](int64_t address, int64_t length) {
+    digest.Add(address, bytes.first(length));
+    bytes = bytes.subspan(length);
+  });
+}
+
+void SpreadPacked(const Runs& in_tensor, int64_t begin, std::span<const std::byte> bytes,
+                  std::byte* image, int64_t image_begin) {
+  in_tensor.ForEach({begin, begin + std::ssize(bytes)},
+                    [&, from = bytes.data()](int64_t address, int64_t length) mutable {
+                      std::memcpy(image + (address - image_begin), from, length);
+                      from += length;
+                    });
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,44 @@
+#ifndef TIEPOINT_SHARD_PLAN_DECLARATION_H_
+#define TIEPOINT_SHARD_PLAN_DECLARATION_H_
+
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "shard/geometry/fragment.h"
+#include "shard/state.h"
+
+namespace tiepoint {
+
+// One rank's share of a save, ready to be sent. The fragments point into the state's memory.
+struct Declaration {
+  // Checks all that one rank can check alone.
+  static absl::StatusOr<Declaration> Of(const State& state);
+
+  std::string layout;               // a serialised v1::Layout
+  std::string values;               // a serialised v1::Value
+  std::vector<Fragment> fragments;  // as the layout numbers them
+};
+
+// The state's StateDicts by the names of their parts. Refuses a further model with the name of
+// another part.
+absl::StatusOr<std::vector<std::pair<std::string_view, const StateDict*>>> PartsOf(
+    const State& state);
+
+// One StateDict, checked and reduced.
+struct ReducedDict {
+  static absl::StatusOr<ReducedDict> Of(std::string_view part, const StateDict& dict);
+
+  struct Entry {
+    Fragments fragments;
+    // The position of the first tensor that is the identical view; its own if there is none.
+    int first_view = 0;
+  };
+  std::vector<Entry> entries;  // one for each of the dict's tensors
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_SHARD_PLAN_DECLARATION_H_

@@ -1,0 +1,62 @@
+#include "shard/plan/merge_plan.h"
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shard/plan/declaration.h"
+#include "shard/plan/tie_groups.h"
+#include "tests/support/naive.h"
+
+namespace tiepoint::testing {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
+
+absl::StatusOr<MergePlan> PlanOf(const std::vector<std::string>& layouts) {
+  return MergePlan::Of(std::vector<std::string_view>(layouts.begin(), layouts.end()));
+}
+
+std::string LayoutOf(int rank) {
+  static const std::string kBytes(64, 'x');
+  State state;
+  const Tensor rows = Tensor::Shard(DType::kU8, {4, 2}, Chunk({4, 2}, 0, rank, 2), kBytes.data());
+  state.model.Add("sharded", rows);
+  state.model.Add("alias", rows);
+  state.model.Add("replicated", Tensor::Whole(DType::kU8, {3}, &kBytes[20]));
+  return Must(Declaration::Of(state)).layout;
+}
+
+TEST(MergePlanTest, OnlyCopiesInOtherMemoryAreWitnessed) {
+  const MergePlan plan = Must(PlanOf({LayoutOf(0), LayoutOf(1), ""}));
+  EXPECT_THAT(plan.Witness(0), ElementsAre(1));
+  EXPECT_THAT(plan.Witness(2), IsEmpty());
+}
+
+TEST(MergePlanTest, ADamagedLayoutIsRefusedOrStillCoversItsTensors) {
+  Random random;
+  int refused = 0;
+  for (int round = 0; round < 5000; ++round) {
+    std::string layout = LayoutOf(1);
+    layout[random.Between(0, std::ssize(layout) - 1)] = random.Bytes(1)[0];
+    const absl::StatusOr<MergePlan> plan = PlanOf({LayoutOf(0), layout});
+    refused += plan.ok() ? 0 : 1;
+    if (!plan.ok()) continue;
+    for (const MergedTensor& tensor : plan->tensors()) {
+      int64_t elements = 0;
+      for (const Region& region : tensor.source.regions()) elements += Count(region.box.size);
+      ASSERT_EQ(elements * tensor.grid.unit, tensor.grid.bytes);
+    }
+  }
+  EXPECT_GT(refused, 1000);
+}
+
+TEST(TieGroupsTest, AChainOfDeclaredTiesKeepsItsHead) {
+  const std::vector<NumberedTie> ties = {{{1, 0}, Tie::Claim::kDeclared},
+                                         {{3, 1}, Tie::Claim::kDeclared}};
+  EXPECT_THAT(JoinTies(4, ties), ElementsAre(ElementsAre(3, 0, 1), ElementsAre(2)));
+}
+
+}  // namespace
+}  // namespace tiepoint::testing

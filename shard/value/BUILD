@@ -1,0 +1,36 @@
+load("//tools/bazel:rules.bzl", "gtest")
+
+# Plain values as they are sent, merged and stored.
+cc_library(
+    name = "value",
+    srcs = glob(
+        ["*.cc"],
+        exclude = ["*_test.cc"],
+    ),
+    hdrs = glob(["*.h"]),
+    visibility = [
+        "//:programs",
+        "//client:__subpackages__",
+        "//server:__subpackages__",
+        "//shard:__subpackages__",
+        "//store:__subpackages__",
+    ],
+    deps = [
+        "//base",
+        "//proto:value",
+        "//shard",
+        "//shard:headers",
+        "@system//:absl",
+        "@system//:protobuf",
+    ],
+)
+
+gtest(
+    name = "value_test",
+    srcs = glob(["*_test.cc"]),
+    deps = [
+        ":value",
+        "//shard",
+        "//tests/support",
+    ],
+)

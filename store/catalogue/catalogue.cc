@@ -1,0 +1,197 @@
+#include "store/catalogue/catalogue.h"
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/log/log.h"
+#include "absl/strings/str_cat.h"
+#include "base/random_id.h"
+#include "base/status_macros.h"
+#include "base/status_proto.h"
+#include "base/text.h"
+#include "shard/errors.h"
+#include "shard/state.h"
+#include "store/format/manifest.h"
+#include "store/names.h"
+
+namespace tiepoint {
+
+Catalogue Catalogue::WithWarnings(WarningSink sink) const {
+  Catalogue copy = *this;
+  copy.warn_ = std::move(sink);
+  return copy;
+}
+
+void Catalogue::Warn(std::string_view topic, const std::string& message) const {
+  if (warn_) return warn_(topic, message);
+  LOG(WARNING) << message;
+}
+
+absl::Status Catalogue::CheckIsRun() const {
+  // What cannot be read here fails elsewhere, with a better message.
+  const auto has = [&](std::string_view file) {
+    return storage_->Stat(Path(file)).value_or(FileStatus()).kind != FileStatus::Kind::kAbsent;
+  };
+  // Release 1 let a job save inside a checkpoint, and those saves must stay in reach.
+  if (!has(kManifestFile) || !has(kTableFile) || has(kClaimFolder)) return absl::OkStatus();
+  return NotARunError(storage_->Locate(run_));
+}
+
+absl::StatusOr<std::optional<Listed>> Catalogue::Find(std::string_view name) const {
+  if (name == kLatest) return FindLatest();
+  TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
+  TP_ASSIGN_OR_RETURN(std::optional<Listed> checkpoint, ReadNamed(name));
+  return WithFlags(std::move(checkpoint));
+}
+
+absl::StatusOr<Listed> Catalogue::Get(std::string_view name) const {
+  TP_ASSIGN_OR_RETURN(std::optional<Listed> checkpoint, Find(name));
+  if (checkpoint) return *std::move(checkpoint);
+  TP_RETURN_IF_ERROR(CheckIsRun());
+  return absl::NotFoundError(absl::StrCat("there is no checkpoint ",
+                                          name == kLatest ? "" : Quote(name) + " ", "in ",
+                                          Quote(storage_->Locate(run_))));
+}
+
+absl::StatusOr<Listed> Catalogue::GetReadable(std::string_view name) const {
+  TP_ASSIGN_OR_RETURN(Listed checkpoint, Get(name));
+  TP_RETURN_IF_ERROR(DamageOf(checkpoint.summary));
+  return checkpoint;
+}
+
+absl::StatusOr<std::optional<Listed>> Catalogue::Examine(std::string_view name,
+                                                         std::string folder) const {
+  TP_ASSIGN_OR_RETURN(std::optional<Listed> checkpoint, ReadFolder(name, std::move(folder)));
+  return WithFlags(std::move(checkpoint));
+}
+
+absl::StatusOr<std::optional<Listed>> Catalogue::WithFlags(std::optional<Listed> checkpoint) const {
+  if (!checkpoint) return checkpoint;
+  v1::Checkpoint& summary = checkpoint->summary;
+  TP_ASSIGN_OR_RETURN(const FileStatus pin, storage_->Stat(Path(kPinFolder, summary.name())));
+  summary.set_pinned(pin.kind != FileStatus::Kind::kAbsent);
+  TP_ASSIGN_OR_RETURN(const Lineage lineage, Lineage::Read(*storage_, run_));
+  summary.set_copied(lineage.IsCopy(*checkpoint));
+  return checkpoint;
+}
+
+absl::StatusOr<std::optional<Listed>> Catalogue::ReadNamed(std::string_view name) const {
+  if (storage_->bucket() != nullptr) return ReadFolder(name, Path(name));
+  // An overwrite that cannot exchange folders moves the old one aside for a moment, and a crash
+  // leaves it there. The third look catches an overwrite that ended between the first two.
+  for (const std::string& folder : {Path(name), Path(kReplacedFolder, name), Path(name)}) {
+    TP_ASSIGN_OR_RETURN(std::optional<Listed> checkpoint, ReadFolder(name, folder));
+    if (checkpoint) return checkpoint;
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<std::optional<Listed>> Catalogue::ReadFolder(std::string_view name,
+                                                            std::string folder) const {
+  const bool has_objects = storage_->bucket() != nullptr;
+  FileStatus top;
+  if (!has_objects) {
+    TP_ASSIGN_OR_RETURN(top, storage_->Stat(folder));
+    if (top.kind != FileStatus::Kind::kFolder && top.kind != FileStatus::Kind::kLink)
+      return std::nullopt;
+  }
+  // In an object store the manifest comes last and goes first, so a table alone is no damage. Nor
+  // is one behind a link, which pruning leaves.
+  const auto has_table = [&]() -> absl::StatusOr<bool> {
+    if (has_objects) return false;
+    TP_ASSIGN_OR_RETURN(const FileStatus state, storage_->Stat(JoinPath(folder, kStatePart)));
+    if (state.kind != FileStatus::Kind::kFolder) return false;
+    TP_ASSIGN_OR_RETURN(const FileStatus table, storage_->Stat(JoinPath(folder, kTableFile)));
+    return table.kind == FileStatus::Kind::kFile;
+  };
+  // The table first: a commit between the two looks then cannot pass for a lost manifest.
+  const bool had_table = has_table().value_or(false);
+  const auto file = storage_->Open(JoinPath(folder, kManifestFile), Caching::kCached);
+  absl::StatusOr<v1::Manifest> manifest = file.ok() ? ReadManifest(**file) : file.status();
+  if (absl::IsNotFound(manifest.status())) {
+    const absl::StatusOr<bool> still_has_table = has_table();
+    if (!absl::IsPermissionDenied(still_has_table.status()))
+      TP_RETURN_IF_ERROR(still_has_table.status());
+    if (!had_table || !still_has_table.value_or(false)) return std::nullopt;
+    manifest = absl::DataLossError(absl::StrCat(kManifestFile, " is missing"));
+  } else if (KindOf(manifest.status()) == ErrorKind::kStorage) {
+    // That says nothing of this checkpoint.
+    if (has_objects) return manifest.status();
+    // A symbolic link that is not followed, say.
+    TP_ASSIGN_OR_RETURN(const bool there, storage_->Exists(JoinPath(folder, kManifestFile)));
+    if (!there && !had_table) return std::nullopt;
+  }
+  Listed checkpoint{std::move(folder)};
+  v1::Checkpoint& summary = checkpoint.summary;
+  summary.set_name(name);
+  summary.set_path(storage_->Locate(checkpoint.folder));
+  if (!has_objects) {
+    TP_ASSIGN_OR_RETURN(const FileStatus status,
+                        storage_->Stat(JoinPath(checkpoint.folder, kManifestFile)));
+    checkpoint.linked =
+        top.kind == FileStatus::Kind::kLink || status.kind == FileStatus::Kind::kLink;
+  }
+  if (manifest.ok()) {
+    *summary.mutable_manifest() = *std::move(manifest);
+  } else {
+    *summary.mutable_damage() = ToProto(manifest.status());
+  }
+  return checkpoint;
+}
+
+std::unique_ptr<Lease> Catalogue::Hold(std::string_view id, std::string_view name) const {
+  if (CheckName("", name).ok()) {
+    if (auto other = storage_->AroundTargetOf(Path(name))) return Catalogue(other, "").Hold(id);
+  }
+  // A reader leaves no trace in a folder that nobody saves to.
+  if (!storage_->Exists(Path(kPrivateFolder)).value_or(false) ||
+      !storage_->MakeDirectories(Path(kReaderFolder)).ok()) {
+    return nullptr;
+  }
+  return storage_->TakeLease(Path(kReaderFolder, FingerprintOf(id) + RandomId())).value_or(nullptr);
+}
+
+absl::StatusOr<bool> Catalogue::IsHeld(std::string_view id) const {
+  TP_ASSIGN_OR_RETURN(const std::vector<std::string> leases, storage_->List(Path(kReaderFolder)));
+  bool held = false;
+  for (const std::string& lease : leases) {
+    TP_ASSIGN_OR_RETURN(const bool live, storage_->IsLeased(Path(kReaderFolder, lease)));
+    if (!live) storage_->Remove(Path(kReaderFolder, lease)).IgnoreError();
+    held |= live && lease.starts_with(FingerprintOf(id));
+  }
+  return held;
+}
+
+absl::StatusOr<std::vector<std::string>> ListRuns(const std::shared_ptr<Storage>& storage) {
+  TP_ASSIGN_OR_RETURN(std::vector<std::string> names, storage->List(""));
+  std::erase_if(names, [&](const std::string& name) {
+    if (!CheckName("", name).ok()) return true;
+    if (storage->Exists(JoinPath(name, kPrivateFolder)).value_or(false)) return false;
+    // A run that was put together by copying checkpoints has no private folder yet.
+    const auto scanned = Catalogue(storage, name).Scan();
+    return !scanned.ok() || scanned->checkpoints.empty();
+  });
+  return names;
+}
+
+absl::Status DamageOf(const v1::Checkpoint& summary) {
+  return InContext(absl::StrCat("checkpoint ", Quote(summary.path())), FromProto(summary.damage()));
+}
+
+absl::Status NotARunError(std::string_view path) {
+  const size_t slash = path.rfind('/');
+  return absl::InvalidArgumentError(absl::StrCat(
+      Quote(path), " is a checkpoint, not a run; give ", Quote(path.substr(0, slash)),
+      " as the target, and ", Quote(path.substr(slash + 1)), " as the checkpoint's name"));
+}
+
+absl::Status PinnedError(std::string_view name) {
+  return absl::FailedPreconditionError(
+      absl::StrCat("checkpoint ", Quote(name), " is pinned; unpin it first"));
+}
+
+}  // namespace tiepoint

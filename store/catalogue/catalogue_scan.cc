@@ -1,0 +1,274 @@
+// The part of Catalogue that looks at a whole run.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <numeric>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/time.h"
+#include "base/parallel.h"
+#include "base/status_macros.h"
+#include "base/status_proto.h"
+#include "base/text.h"
+#include "google/protobuf/util/time_util.h"
+#include "shard/errors.h"
+#include "store/catalogue/catalogue.h"
+#include "store/catalogue/own_files.h"
+#include "store/names.h"
+
+namespace tiepoint {
+namespace {
+
+// An object store answers many requests at once as quickly as one.
+int WorkersFor(Storage& storage) { return storage.bucket() == nullptr ? 1 : 16; }
+
+std::string WithoutDigits(std::string name) {
+  std::erase_if(name, absl::ascii_isdigit);
+  return name;
+}
+
+bool IsForbidden(const Listed& checkpoint) {
+  return checkpoint.summary.damage().code() ==
+         static_cast<int>(absl::StatusCode::kPermissionDenied);
+}
+
+Listing Sorted(const Listing& found, const Lineage& lineage) {
+  const std::vector<Lineage::Position> positions = lineage.PositionsOf(found);
+  std::vector<size_t> order(found.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, [&](size_t a, size_t b) {
+    const auto comparison = positions[a] <=> positions[b];
+    return comparison != 0 ? comparison < 0 : found[a]->summary.name() < found[b]->summary.name();
+  });
+  Listing sorted;
+  sorted.reserve(found.size());
+  for (const size_t i : order) sorted.push_back(found[i]);
+  return sorted;
+}
+
+// The other runs' checkpoints that somebody could take for newer than `latest`.
+std::vector<std::string> PassedOver(const Catalogue::Scanned& scanned, const Listed& latest) {
+  const v1::Manifest& chosen = latest.summary.manifest();
+  const bool is_own = scanned.lineage.Includes(latest);
+  std::vector<std::string> names;
+  for (const auto& other : scanned.checkpoints) {
+    const v1::Manifest& manifest = other->summary.manifest();
+    if (scanned.lineage.Includes(*other) || manifest.id() == chosen.id()) continue;
+    const bool is_later = manifest.time() > chosen.time();
+    if (manifest.sequence() > chosen.sequence() || (is_own && is_later))
+      names.push_back(Quote(other->summary.name()));
+  }
+  return names;
+}
+
+}  // namespace
+
+absl::StatusOr<Catalogue::Scanned> Catalogue::Scan() const {
+  const ScanCache::Clock::time_point start = ScanCache::Clock::now();
+  TP_ASSIGN_OR_RETURN(std::vector<Subfolder> subfolders, storage_->Survey(Path(""), kManifestFile));
+  TP_RETURN_IF_ERROR(CheckIsRun());
+  if (storage_->bucket() == nullptr) {
+    TP_ASSIGN_OR_RETURN(const auto replaced, storage_->List(Path(kReplacedFolder)));
+    for (const std::string& name : replaced) {
+      if (std::ranges::count(subfolders, name, &Subfolder::name) == 0) subfolders.push_back({name});
+    }
+  }
+  std::erase_if(subfolders, [](const Subfolder& one) { return !CheckName("", one.name).ok(); });
+  TP_ASSIGN_OR_RETURN(Listing found, ReadSubfolders(subfolders));
+  TP_ASSIGN_OR_RETURN(Lineage lineage, Lineage::Read(*storage_, run_));
+  TP_ASSIGN_OR_RETURN(const std::vector<std::string> pins, storage_->List(Path(kPinFolder)));
+  for (std::shared_ptr<const Listed>& checkpoint : found) {
+    if (checkpoint == nullptr) continue;
+    const bool pinned = std::ranges::binary_search(pins, checkpoint->summary.name());
+    const bool copied = lineage.IsCopy(*checkpoint);
+    if (pinned == checkpoint->summary.pinned() && copied == checkpoint->summary.copied()) continue;
+    const auto changed = std::make_shared<Listed>(*checkpoint);
+    changed->summary.set_pinned(pinned);
+    changed->summary.set_copied(copied);
+    checkpoint = changed;
+  }
+  shared_->cache.Remember(subfolders, found);
+  std::erase(found, nullptr);
+  TP_RETURN_IF_ERROR(DropUnreadableStrangers(found, lineage));
+  found = Sorted(found, lineage);
+  shared_->cache.SetLast(found, start);
+  return Scanned{std::move(found), std::move(lineage), std::move(subfolders)};
+}
+
+absl::StatusOr<Listing> Catalogue::ReadSubfolders(const std::vector<Subfolder>& subfolders) const {
+  Listing found = shared_->cache.Recall(subfolders);
+  std::vector<size_t> unknown;
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (found[i] == nullptr) unknown.push_back(i);
+  }
+  TP_RETURN_IF_ERROR(ParallelFor(unknown.size(), WorkersFor(*storage_), [&](size_t i, int) {
+    const std::string& name = subfolders[unknown[i]].name;
+    absl::StatusOr<std::optional<Listed>> read = ReadNamed(name);
+    // In an object store, a failure says nothing of this one checkpoint.
+    if (!read.ok() && storage_->bucket() != nullptr) return read.status();
+    if (!read.ok()) {
+      Listed unreadable{Path(name)};
+      unreadable.summary.set_name(name);
+      unreadable.summary.set_path(storage_->Locate(unreadable.folder));
+      *unreadable.summary.mutable_damage() = ToProto(read.status());
+      read = std::move(unreadable);
+    }
+    if (read->has_value()) found[unknown[i]] = std::make_shared<Listed>(**std::move(read));
+    return absl::OkStatus();
+  }));
+  return found;
+}
+
+// A folder that we may not enter is a checkpoint if a commit has left its mark for that name, or if
+// there is another sign of that. Otherwise it is somebody's logs, say.
+absl::Status Catalogue::DropUnreadableStrangers(Listing& found, const Lineage& lineage) const {
+  if (std::ranges::none_of(found, [](const auto& one) { return IsForbidden(*one); }))
+    return absl::OkStatus();
+  TP_ASSIGN_OR_RETURN(const auto committed, storage_->List(Path(kCommittedFolder)));
+  std::set<std::string> patterns;
+  int64_t highest = 0;
+  for (const auto& checkpoint : found) {
+    if (!checkpoint->summary.has_manifest()) continue;
+    patterns.insert(WithoutDigits(checkpoint->summary.name()));
+    highest = std::max(highest, checkpoint->summary.manifest().sequence());
+  }
+  std::erase_if(found, [&](const std::shared_ptr<const Listed>& one) {
+    const std::string& name = one->summary.name();
+    if (!IsForbidden(*one) ||
+        storage_->Exists(JoinPath(one->folder, kManifestFile)).value_or(false))
+      return false;
+    return name == "lost+found" ||
+           !(std::ranges::binary_search(committed, name) ||
+             patterns.contains(WithoutDigits(name)) || lineage.HasUnmarkedCommitAfter(highest));
+  });
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<Listed>> Catalogue::List() const {
+  TP_ASSIGN_OR_RETURN(const Scanned scanned, Scan());
+  const std::vector<Lineage::Position> positions = scanned.lineage.PositionsOf(scanned.checkpoints);
+  std::map<std::string_view, const std::map<std::string, int64_t>*> sizes;
+  for (const Subfolder& subfolder : scanned.subfolders) {
+    if (subfolder.sizes) sizes[subfolder.name] = &*subfolder.sizes;
+  }
+  std::vector<std::optional<Listed>> checked(positions.size());
+  TP_RETURN_IF_ERROR(
+      ParallelFor(checked.size(), WorkersFor(*storage_), [&](size_t i, int) -> absl::Status {
+        Listed checkpoint = *scanned.checkpoints[i];
+        const std::string& name = checkpoint.summary.name();
+        const auto known = sizes.find(name);
+        if (!CheckFileSizes(*storage_, checkpoint, known == sizes.end() ? nullptr : known->second)
+                 .ok()) {
+          // It may have been pruned or replaced since, and a listing may be older than a manifest.
+          const absl::Status whole = CheckFileSizes(*storage_, checkpoint);
+          TP_ASSIGN_OR_RETURN(const std::optional<Listed> now, ReadNamed(name));
+          if (!now) return absl::OkStatus();
+          if (!whole.ok() && now->summary.manifest().id() == checkpoint.summary.manifest().id())
+            *checkpoint.summary.mutable_damage() = ToProto(whole);
+        }
+        const auto [kind, time, sequence, is_original] = positions[i];
+        checkpoint.position =
+            absl::StrFormat("%d/%020d/%020d/%d/%s", kind, time, sequence, is_original, name);
+        checked[i] = std::move(checkpoint);
+        return absl::OkStatus();
+      }));
+  std::vector<Listed> checkpoints;
+  for (std::optional<Listed>& checkpoint : checked) {
+    if (checkpoint) checkpoints.push_back(*std::move(checkpoint));
+  }
+  return checkpoints;
+}
+
+absl::StatusOr<std::optional<Listed>> Catalogue::FindLatest() const {
+  // A name that proves to be no checkpoint may have just been pruned, in favour of one that came
+  // too late to be seen. Other programs' folders may come and go without end, hence the bound.
+  constexpr int kMostLooks = 8;
+  TP_ASSIGN_OR_RETURN(Scanned scanned, Scan());
+  for (int look = 1; scanned.checkpoints.size() < scanned.subfolders.size() && look < kMostLooks;
+       ++look) {
+    TP_ASSIGN_OR_RETURN(Scanned again, Scan());
+    std::swap(scanned, again);
+    if (scanned.checkpoints.size() == again.checkpoints.size() &&
+        std::ranges::equal(scanned.subfolders, again.subfolders, {}, &Subfolder::name,
+                           &Subfolder::name)) {
+      break;
+    }
+  }
+  if (scanned.checkpoints.empty()) return std::nullopt;
+  const Listed& first = *scanned.checkpoints.front();
+  const Listed& latest = *scanned.checkpoints.back();
+  if (first.summary.has_damage()) {
+    return InContext(absl::StrCat("cannot tell which checkpoint is the latest; name one",
+                                  latest.summary.has_damage()
+                                      ? ""
+                                      : absl::StrCat(", such as ", Quote(latest.summary.name())),
+                                  ", or remove this one with `tiepoint rm`"),
+                     DamageOf(first.summary));
+  }
+  if (const std::vector<std::string> others = PassedOver(scanned, latest); !others.empty()) {
+    const std::string names = FormatList(others);
+    Warn(names, absl::StrCat("the latest checkpoint of ", Quote(storage_->Locate(run_)), " is ",
+                             Quote(latest.summary.name()), "; passed over ", names,
+                             ", which this run did not commit under such a name. Name a "
+                             "checkpoint to load it"));
+  }
+  return latest;
+}
+
+absl::StatusOr<Listing> Catalogue::ListSettled(std::string_view just_committed) const {
+  std::optional<Listing> recent;
+  if (!just_committed.empty()) recent = shared_->cache.Last(absl::Seconds(1));
+  Listing listing;
+  if (recent) {
+    listing = *std::move(recent);
+    std::erase_if(listing, [&](const auto& one) { return one->summary.name() == just_committed; });
+    TP_ASSIGN_OR_RETURN(std::optional<Listed> newest, Find(just_committed));
+    if (newest) listing.push_back(std::make_shared<Listed>(*std::move(newest)));
+  } else {
+    TP_ASSIGN_OR_RETURN(Scanned scanned, Scan());
+    listing = std::move(scanned.checkpoints);
+  }
+  std::erase_if(listing,
+                [](const auto& one) { return one->summary.copied() || one->summary.has_damage(); });
+  const auto sequence_of = [](const auto& one) { return one->summary.manifest().sequence(); };
+  if (!std::ranges::is_sorted(listing, {}, sequence_of))
+    std::ranges::sort(listing, {}, sequence_of);
+  if (storage_->bucket() != nullptr) return listing;
+
+  // In a folder, a commit is listed before it is durable, and is undone if its sync fails. Until
+  // its attempt has ended, it must not stand in for another checkpoint.
+  TP_ASSIGN_OR_RETURN(const auto leases, storage_->List(Path(kLeaseFolder)));
+  absl::flat_hash_set<const Listed*> in_doubt;
+  for (const auto& checkpoint : shared_->cache.Unsettled(listing)) {
+    const std::string& id = checkpoint->summary.manifest().id();
+    bool live = std::ranges::binary_search(leases, id);
+    if (live) {
+      TP_ASSIGN_OR_RETURN(live, storage_->IsLeased(Path(kLeaseFolder, id)));
+    }
+    // The attempt may have undone its commit and ended since the first look.
+    TP_ASSIGN_OR_RETURN(const std::optional<Listed> now, ReadNamed(checkpoint->summary.name()));
+    if (!live && now && now->summary.manifest().id() == id) {
+      shared_->cache.Settle(*checkpoint);
+    } else {
+      in_doubt.insert(checkpoint.get());
+    }
+  }
+  std::erase_if(listing, [&](const auto& one) { return in_doubt.contains(one.get()); });
+  // Or it may have died before its sync.
+  TP_RETURN_IF_ERROR(storage_->SyncDirectory(Path("")));
+  return listing;
+}
+
+}  // namespace tiepoint

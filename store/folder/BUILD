@@ -1,0 +1,18 @@
+# A file system as the storage, and its commit protocol.
+cc_library(
+    name = "folder",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = [
+        "//:programs",
+        "//store:__subpackages__",
+    ],
+    deps = [
+        "//base",
+        "//shard:headers",
+        "//store",
+        "//store/catalogue",
+        "//store/format",
+        "@system//:absl",
+    ],
+)

@@ -1,0 +1,31 @@
+#ifndef TIEPOINT_STORE_FOLDER_FOLDER_LISTING_H_
+#define TIEPOINT_STORE_FOLDER_FOLDER_LISTING_H_
+
+#include <dirent.h>
+
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "store/folder/folder_place.h"
+#include "store/storage.h"
+
+namespace tiepoint {
+
+// Calls `visit` with the open directory and each of its entries. An absent directory has none.
+absl::Status ForEachEntry(const Place& directory,
+                          absl::FunctionRef<void(int directory, const dirent& entry)> visit);
+
+// As Storage::Survey. It costs one system call for each subfolder.
+absl::StatusOr<std::vector<Subfolder>> SurveyFolder(const Place& directory, std::string_view file);
+
+// NFS remembers for up to a minute that a name was absent, unless its folder is opened and read
+// (nfs(5), lookupcache). This does that for the absolute `path`, and for its parents if need be.
+void ForgetAbsence(const std::filesystem::path& path);
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_STORE_FOLDER_FOLDER_LISTING_H_

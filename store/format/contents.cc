@@ -1,0 +1,150 @@
+#include "store/format/contents.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "shard/describe.h"
+#include "shard/errors.h"
+#include "shard/geometry/checksum.h"
+#include "shard/parts.h"
+#include "store/format/manifest.h"
+#include "store/names.h"
+
+namespace tiepoint {
+namespace {
+
+absl::StatusOr<std::string> Serialize(std::string_view what,
+                                      const google::protobuf::Message& message) {
+  constexpr size_t kLimit = std::numeric_limits<int32_t>::max();
+  if (message.ByteSizeLong() >= kLimit) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat(what, " would pass the limit of ", kLimit, " bytes"));
+  }
+  return message.SerializeAsString();
+}
+
+// Moves the ranks' own values out of the tree, so that a rank need read only its own.
+absl::Status SetPerRankApart(v1::Value& value, std::string& per_rank) {
+  if (value.kind() != v1::Value::KIND_PER_RANK) {
+    for (v1::Value& item : *value.mutable_items())
+      TP_RETURN_IF_ERROR(SetPerRankApart(item, per_rank));
+    return absl::OkStatus();
+  }
+  for (const v1::Value& item : value.items()) {
+    TP_ASSIGN_OR_RETURN(const std::string bytes, Serialize("a per-rank value", item));
+    v1::Extent& extent = *value.add_extents();
+    extent.set_offset(std::ssize(per_rank));
+    extent.set_size(std::ssize(bytes));
+    extent.set_checksum(Checksum(bytes));
+    per_rank += bytes;
+  }
+  value.clear_items();
+  return absl::OkStatus();
+}
+
+v1::TensorTable TableOf(const MergePlan& merge, const FilePlan& files,
+                        const std::vector<WrittenFile>& written) {
+  v1::TensorTable table;
+  for (int f = 0; f < std::ssize(files.files); ++f) {
+    const std::vector<Placement>& placements = files.files[f].placements;
+    for (size_t p = 0; p < placements.size(); ++p) {
+      const MergedTensor& tensor = merge.tensors()[placements[p].tensor];
+      if (tensor.part == kFilesPart) continue;
+      v1::StoredTensor& stored = *table.add_tensors();
+      stored.set_part(tensor.part);
+      stored.set_name(tensor.names[placements[p].name].name);
+      stored.set_dtype(DTypeName(tensor.dtype));
+      stored.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
+      stored.set_file(f);
+      stored.set_offset(placements[p].offset);
+      stored.set_checksum(written[f].placements[p]);
+    }
+  }
+  return table;
+}
+
+void ListFile(std::string_view path, int64_t size, uint64_t checksum, bool has_blocks,
+              v1::Manifest& manifest) {
+  v1::StoredFile& file = *manifest.add_files();
+  file.set_path(path);
+  file.set_size(size);
+  file.set_checksum(FormatChecksum(checksum));
+  file.set_has_blocks(has_blocks);
+}
+
+}  // namespace
+
+absl::StatusOr<Contents> Contents::Of(const MergePlan& merge, const FilePlan& files,
+                                      const std::vector<WrittenFile>& written, int64_t block_size,
+                                      v1::Value values) {
+  Contents contents{.side_files = files.indexes};
+  v1::Manifest& manifest = contents.manifest;
+  manifest.set_format_version(kFormatVersion);
+  manifest.set_checksum_algorithm(kChecksumAlgorithm);
+  manifest.set_block_size(static_cast<int32_t>(block_size));
+  for (const auto& [part, stem] : merge.parts()) {
+    if (part != kModelPart && IsModelPart(part)) manifest.add_parts(part);
+  }
+  for (const MergedTensor& tensor : merge.tensors()) {
+    if (tensor.names.size() == 1) continue;
+    v1::TieGroup& tie = *manifest.add_ties();
+    tie.set_part(tensor.part);
+    for (const MergedTensor::Name& name : tensor.names) tie.add_names(name.name);
+  }
+
+  std::string& blocks = contents.side_files[std::string(kBlocksFile)];
+  for (size_t f = 0; f < files.files.size(); ++f) {
+    contents.receipts.push_back(written[f].receipts);
+    int64_t left = files.files[f].size;
+    uint64_t checksum = 0;
+    for (const uint64_t& block : written[f].blocks) {
+      checksum = JoinChecksums(checksum, block, std::min(left, block_size));
+      left -= block_size;
+      blocks.append(reinterpret_cast<const char*>(&block), sizeof(block));
+    }
+    ListFile(files.files[f].path, files.files[f].size, checksum, true, manifest);
+  }
+
+  std::string per_rank;
+  TP_RETURN_IF_ERROR(SetPerRankApart(values, per_rank));
+  if (values.kind() != v1::Value::KIND_UNSPECIFIED) {
+    TP_ASSIGN_OR_RETURN(contents.side_files[std::string(kValuesFile)],
+                        Serialize("the plain values", values));
+  }
+  if (!per_rank.empty()) contents.side_files[std::string(kPerRankFile)] = std::move(per_rank);
+  TP_ASSIGN_OR_RETURN(contents.side_files[std::string(kTableFile)],
+                      Serialize("the tensor table", TableOf(merge, files, written)));
+  for (const auto& [path, bytes] : contents.side_files) {
+    ListFile(path, std::ssize(bytes), Checksum(bytes), false, manifest);
+  }
+  return contents;
+}
+
+absl::StatusOr<std::vector<uint64_t>> TensorChecksums(const MergePlan& merge, const FilePlan& files,
+                                                      const std::vector<WrittenFile>& written) {
+  std::vector<uint64_t> checksums(merge.tensors().size());
+  std::vector<bool> seen(checksums.size());
+  for (size_t f = 0; f < files.files.size(); ++f) {
+    for (size_t p = 0; p < written[f].placements.size(); ++p) {
+      const int t = files.files[f].placements[p].tensor;
+      if (seen[t] && checksums[t] != written[f].placements[p]) {
+        const MergedTensor& tensor = merge.tensors()[t];
+        return MismatchError(absl::StrCat(DescribeTensor(tensor.part, tensor.names[0].name),
+                                          " changed while it was being saved"));
+      }
+      seen[t] = true;
+      checksums[t] = written[f].placements[p];
+    }
+  }
+  return checksums;
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,33 @@
+#ifndef TIEPOINT_STORE_FORMAT_MANIFEST_H_
+#define TIEPOINT_STORE_FORMAT_MANIFEST_H_
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "store/storage.h"
+#include "tiepoint/v1/manifest.pb.h"
+
+namespace tiepoint {
+
+// The newest stored format: the one that is written.
+inline constexpr int kFormatVersion = 1;
+
+// The text of tiepoint.json, with its own checksum in it.
+absl::StatusOr<std::string> EncodeManifest(v1::Manifest manifest);
+
+// Ignores unknown fields. kDataLoss if the text is damaged or makes no sense; kUnimplemented,
+// naming it, for a newer version, a required feature or a checksum that this release lacks.
+absl::StatusOr<v1::Manifest> DecodeManifest(std::string text);
+absl::StatusOr<v1::Manifest> ReadManifest(const ReadableFile& file);
+
+// Of a file in a decoded manifest.
+uint64_t ChecksumOf(const v1::StoredFile& file);
+
+// The bytes in all its files.
+int64_t TotalSize(const v1::Manifest& manifest);
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_STORE_FORMAT_MANIFEST_H_

@@ -1,0 +1,50 @@
+#ifndef TIEPOINT_STORE_FORMAT_SAFETENSORS_H_
+#define TIEPOINT_STORE_FORMAT_SAFETENSORS_H_
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "shard/dtype.h"
+#include "shard/geometry/runs.h"
+#include "shard/piece.h"
+#include "store/storage.h"
+
+namespace tiepoint {
+
+// The library refuses a longer header.
+inline constexpr int64_t kMaxSafetensorsHeader = 100'000'000;
+// The one key of a header that is not a tensor.
+inline constexpr std::string_view kSafetensorsMetadataKey = "__metadata__";
+
+struct SafetensorsEntry {
+  std::string name;
+  DType dtype = DType::kF32;
+  Shape shape;
+  ByteRange bytes;  // counted from the start of the data
+
+  friend bool operator==(const SafetensorsEntry&, const SafetensorsEntry&) = default;
+};
+
+struct SafetensorsHeader {
+  int64_t data_offset = 0;
+  std::vector<SafetensorsEntry> entries;  // in the order of their bytes
+};
+
+// All that comes before the data: the length, and JSON with "format": "pt", padded with spaces to
+// a multiple of 4096 bytes. The entries must tile the data, and their names must be UTF-8.
+std::string EncodeSafetensorsHeader(std::span<const SafetensorsEntry> entries);
+
+// Reads and validates the header of any safetensors file. kDataLoss says what is wrong with it.
+absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const ReadableFile& file);
+
+// The index by which transformers finds a model's tensors in several files.
+std::string EncodeSafetensorsIndex(const std::map<std::string, std::string>& file_by_tensor,
+                                   int64_t total_bytes);
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_STORE_FORMAT_SAFETENSORS_H_

@@ -1,0 +1,228 @@
+#include "store/format/stored_checkpoint.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "shard/describe.h"
+#include "shard/geometry/checksum.h"
+#include "shard/geometry/geometry.h"
+#include "store/format/manifest.h"
+#include "store/names.h"
+
+namespace tiepoint {
+namespace {
+
+using NameKey = std::pair<std::string_view, std::string_view>;
+NameKey KeyOf(const TableEntry& entry) { return {entry.part, entry.name}; }
+
+absl::StatusOr<TableEntry> ParseEntry(const v1::StoredTensor& stored,
+                                      const v1::Manifest& manifest) {
+  TableEntry entry{stored.part(), stored.name()};
+  TP_ASSIGN_OR_RETURN(entry.dtype, ParseDType(stored.dtype()));
+  entry.shape.assign(stored.shape().begin(), stored.shape().end());
+  TP_ASSIGN_OR_RETURN(const Grid grid, Grid::Of(entry.dtype, entry.shape));
+  entry.file = stored.file();
+  if (entry.file < 0 || entry.file >= manifest.files_size() ||
+      !manifest.files(entry.file).has_blocks() || stored.offset() < 0 ||
+      stored.offset() % grid.unit != 0 ||
+      stored.offset() > manifest.files(entry.file).size() - grid.bytes) {
+    return absl::DataLossError("it lies outside the files");
+  }
+  entry.bytes = {stored.offset(), stored.offset() + grid.bytes};
+  entry.checksum = stored.checksum();
+  return entry;
+}
+
+}  // namespace
+
+FileOpener OpenerFor(std::shared_ptr<Storage> storage, std::string folder) {
+  return [storage = std::move(storage), folder = std::move(folder)](std::string_view path,
+                                                                    Caching caching) {
+    return storage->Open(JoinPath(folder, path), caching);
+  };
+}
+
+absl::StatusOr<StoredCheckpoint> StoredCheckpoint::Open(FileOpener opener, std::string_view label,
+                                                        std::string_view id) {
+  StoredCheckpoint checkpoint;
+  checkpoint.opener_ = std::move(opener);
+  checkpoint.label_ = absl::StrCat("checkpoint ", Quote(label));
+  const auto file = checkpoint.opener_(kManifestFile, Caching::kCached);
+  absl::StatusOr<v1::Manifest> manifest = file.ok() ? ReadManifest(**file) : file.status();
+  if (absl::IsNotFound(manifest.status()) ||
+      (manifest.ok() && !id.empty() && manifest->id() != id)) {
+    return absl::NotFoundError(absl::StrCat(checkpoint.label_, " has been deleted or replaced"));
+  }
+  if (!manifest.ok()) return InContext(checkpoint.label_, manifest.status());
+  checkpoint.manifest_ = *std::move(manifest);
+  TP_RETURN_IF_ERROR(checkpoint.ReadTable());
+  TP_RETURN_IF_ERROR(checkpoint.ReadBlockChecksums());
+  TP_RETURN_IF_ERROR(checkpoint.ReadValues());
+  return checkpoint;
+}
+
+absl::Status StoredCheckpoint::ReadTable() {
+  TP_ASSIGN_OR_RETURN(const std::string bytes, ReadSideFile(kTableFile));
+  v1::TensorTable stored;
+  if (!stored.ParseFromString(bytes)) return Damaged(kTableFile, "cannot be parsed");
+  for (const v1::StoredTensor& tensor : stored.tensors()) {
+    absl::StatusOr<TableEntry> entry = ParseEntry(tensor, manifest_);
+    if (!entry.ok()) {
+      return Damaged(kTableFile,
+                     absl::StrCat("is wrong for ", DescribeTensor(tensor.part(), tensor.name()),
+                                  ": ", entry.status().message()));
+    }
+    table_.push_back(*std::move(entry));
+  }
+  std::ranges::sort(table_, {}, KeyOf);
+
+  std::vector<TableEntry> aliases;
+  for (const v1::TieGroup& tie : manifest_.ties()) {
+    const int kept = Find(tie.part(), tie.names(0));
+    if (kept < 0) return Damaged(kTableFile, absl::StrCat("lacks ", Quote(tie.names(0))));
+    for (const std::string& name : tie.names()) {
+      if (Find(tie.part(), name) < 0) aliases.emplace_back(table_[kept]).name = name;
+    }
+  }
+  table_.insert(table_.end(), aliases.begin(), aliases.end());
+  std::ranges::sort(table_, {}, KeyOf);
+  for (int i = 0; i < std::ssize(table_); ++i) table_[i].kept = i;
+  for (const v1::TieGroup& tie : manifest_.ties()) {
+    const int kept = Find(tie.part(), tie.names(0));
+    for (const std::string& name : tie.names()) table_[Find(tie.part(), name)].kept = kept;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StoredCheckpoint::ReadBlockChecksums() {
+  TP_ASSIGN_OR_RETURN(block_checksums_, ReadSideFile(kBlocksFile));
+  const int64_t block_size = manifest_.block_size();
+  int64_t blocks = 0;
+  for (const v1::StoredFile& file : manifest_.files()) {
+    first_block_.push_back(blocks);
+    if (file.has_blocks()) blocks += (file.size() + block_size - 1) / block_size;
+  }
+  if (block_checksums_.size() == blocks * sizeof(uint64_t)) return absl::OkStatus();
+  return Damaged(kBlocksFile, absl::StrCat("does not hold ", blocks, " checksums"));
+}
+
+absl::Status StoredCheckpoint::ReadValues() {
+  std::string bytes;
+  if (FindFile(kValuesFile) >= 0) {
+    TP_ASSIGN_OR_RETURN(bytes, ReadSideFile(kValuesFile));
+  }
+  auto values = StoredValues::Parse(std::move(bytes));
+  if (!values.ok())
+    return Damaged(kValuesFile, absl::StrCat("is wrong: ", values.status().message()));
+  values_ = *std::move(values);
+  return absl::OkStatus();
+}
+
+int StoredCheckpoint::Find(std::string_view part, std::string_view name) const {
+  const NameKey key(part, name);
+  const auto found = std::ranges::lower_bound(table_, key, {}, KeyOf);
+  return found != table_.end() && KeyOf(*found) == key ? static_cast<int>(found - table_.begin())
+                                                       : -1;
+}
+
+int StoredCheckpoint::FindFile(std::string_view path) const {
+  for (int i = 0; i < manifest_.files_size(); ++i) {
+    if (manifest_.files(i).path() == path) return i;
+  }
+  return -1;
+}
+
+absl::StatusOr<Value> StoredCheckpoint::ReadPerRank(const Value::Path& path,
+                                                    const Value::Key& key) const {
+  const auto absent = [&] {
+    return absl::NotFoundError(absl::StrCat(label_, " has no per-rank value at ", FormatPath(path),
+                                            " with the key ", FormatPath({key})));
+  };
+  const auto saved = values_->per_rank().find(path);
+  if (saved == values_->per_rank().end()) return absent();
+  const Value::Entries& keys = saved->second.keys.entries();
+  const auto own = std::ranges::find(keys, key, &Value::Entries::value_type::first);
+  if (own == keys.end()) return absent();
+  const v1::Extent& extent = saved->second.extents[own - keys.begin()];
+  if (extent.size() == 0) return Value();
+
+  const int file = FindFile(kPerRankFile);
+  if (file < 0 || extent.offset() < 0 || extent.size() < 0 ||
+      extent.offset() > manifest_.files(file).size() - extent.size()) {
+    return Damaged(kValuesFile, absl::StrCat("points outside ", kPerRankFile));
+  }
+  TP_ASSIGN_OR_RETURN(const auto source, OpenFile(file, Caching::kCached));
+  std::string bytes(extent.size(), '\0');
+  TP_RETURN_IF_ERROR(
+      UnlessGone(source->ReadAt(extent.offset(), std::as_writable_bytes(std::span(bytes)))));
+  if (Checksum(bytes) != extent.checksum()) {
+    return Damaged(kPerRankFile,
+                   absl::StrCat("fails its checksum in the value at ", FormatPath(path)));
+  }
+  TP_ASSIGN_OR_RETURN(const auto value, StoredValues::Parse(std::move(bytes)));
+  return value->root();
+}
+
+absl::StatusOr<std::string> StoredCheckpoint::ReadSideFile(std::string_view path) const {
+  if (FindFile(path) < 0) return Damaged(kManifestFile, absl::StrCat("does not list ", path));
+  return ReadFile(path);
+}
+
+absl::StatusOr<std::string> StoredCheckpoint::ReadFile(std::string_view path) const {
+  const int file = FindFile(path);
+  if (file < 0) return absl::NotFoundError(absl::StrCat(label_, " has no file ", Quote(path)));
+  TP_ASSIGN_OR_RETURN(const auto source, OpenFile(file, Caching::kCached));
+  absl::StatusOr<std::string> bytes = ReadAll(*source, source->size());
+  TP_RETURN_IF_ERROR(UnlessGone(bytes.status()));
+  if (Checksum(*bytes) != ChecksumOf(manifest_.files(file)))
+    return Damaged(path, "fails its checksum");
+  return bytes;
+}
+
+absl::StatusOr<std::unique_ptr<ReadableFile>> StoredCheckpoint::OpenFile(int file,
+                                                                         Caching caching) const {
+  const v1::StoredFile& listed = manifest_.files(file);
+  absl::StatusOr<std::unique_ptr<ReadableFile>> source = opener_(listed.path(), caching);
+  if (absl::IsNotFound(source.status())) {
+    return Damaged(listed.path(), "is missing" + NameTensorsIn(file, {0, listed.size()}, nullptr));
+  }
+  TP_RETURN_IF_ERROR(UnlessGone(source.status()));
+  if (const int64_t size = (*source)->size(); size != listed.size()) {
+    return Damaged(listed.path(),
+                   absl::StrCat("has ", size, " bytes instead of ", listed.size(),
+                                NameTensorsIn(file, {size, listed.size()}, nullptr)));
+  }
+  return source;
+}
+
+absl::Status StoredCheckpoint::ReadBlocks(int file, const ReadableFile& source, int64_t offset,
+                                          std::span<std::byte> out) const {
+  TP_RETURN_IF_ERROR(UnlessGone(source.ReadAt(offset, out)));
+  const int64_t block_size = manifest_.block_size();
+  std::vector<ByteRange> bad;
+  for (int64_t at = 0; at < std::ssize(out); at += block_size) {
+    const auto block = out.subspan(at, std::min(block_size, std::ssize(out) - at));
+    const int64_t number = first_block_[file] + ((offset + at) / block_size);
+    uint64_t expected = 0;
+    std::memcpy(&expected, &block_checksums_[number * sizeof(expected)], sizeof(expected));
+    if (Checksum(block) != expected) bad.push_back({offset + at, offset + at + std::ssize(block)});
+  }
+  if (bad.empty()) return absl::OkStatus();
+  const ByteRange span{bad.front().begin, bad.back().end};
+  return Damaged(manifest_.files(file).path(),
+                 absl::StrCat("fails its checksum within bytes ", span.begin, " to ", span.end,
+                              NameTensorsIn(file, span, &source)));
+}
+
+}  // namespace tiepoint

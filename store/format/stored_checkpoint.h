@@ -1,0 +1,99 @@
+#ifndef TIEPOINT_STORE_FORMAT_STORED_CHECKPOINT_H_
+#define TIEPOINT_STORE_FORMAT_STORED_CHECKPOINT_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "shard/dtype.h"
+#include "shard/geometry/runs.h"
+#include "shard/piece.h"
+#include "shard/value.h"
+#include "shard/value/stored_values.h"
+#include "store/storage.h"
+#include "tiepoint/v1/manifest.pb.h"
+
+namespace tiepoint {
+
+// Opens a file by its path within one checkpoint, in storage or through a daemon.
+using FileOpener =
+    std::function<absl::StatusOr<std::unique_ptr<ReadableFile>>(std::string_view, Caching)>;
+
+FileOpener OpenerFor(std::shared_ptr<Storage> storage, std::string folder);
+
+// One name in a checkpoint. An alias without a copy of its own points at the kept name's bytes.
+struct TableEntry {
+  std::string part;
+  std::string name;
+  DType dtype = DType::kF32;
+  Shape shape;
+  int file = 0;     // in the manifest
+  ByteRange bytes;  // in that file
+  uint64_t checksum = 0;
+  int kept = 0;  // the entry of its tie's kept name, or its own
+};
+
+// A committed checkpoint, open for reading. Nothing is returned unchecked. Threads may share it.
+//
+// Damage gives kDataLoss, naming the checkpoint, the file and the tensors. If the checkpoint has
+// been deleted or replaced since it was opened, that gives kNotFound instead.
+class StoredCheckpoint {
+ public:
+  // `label` names it in errors. If `id` is given, the manifest must have it.
+  static absl::StatusOr<StoredCheckpoint> Open(FileOpener opener, std::string_view label,
+                                               std::string_view id = {});
+
+  const v1::Manifest& manifest() const { return manifest_; }
+  const std::string& label() const { return label_; }
+
+  // Ordered by part, then name.
+  const std::vector<TableEntry>& table() const { return table_; }
+  // The position in table(), or -1.
+  int Find(std::string_view part, std::string_view name) const;
+
+  const std::shared_ptr<const StoredValues>& values() const { return values_; }
+  absl::StatusOr<Value> ReadPerRank(const Value::Path& path, const Value::Key& key) const;
+
+  // A whole file. kNotFound if the manifest has none of this path.
+  absl::StatusOr<std::string> ReadFile(std::string_view path) const;
+
+  // Opens the manifest's file at this position, and checks its length.
+  absl::StatusOr<std::unique_ptr<ReadableFile>> OpenFile(int file, Caching caching) const;
+  // Reads from a file that has blocks. `offset` is on a block's boundary, and `out` ends on one or
+  // at the end of the file.
+  absl::Status ReadBlocks(int file, const ReadableFile& source, int64_t offset,
+                          std::span<std::byte> out) const;
+
+ private:
+  StoredCheckpoint() = default;
+
+  absl::Status ReadTable();
+  absl::Status ReadBlockChecksums();
+  absl::Status ReadValues();
+  int FindFile(std::string_view path) const;
+  absl::StatusOr<std::string> ReadSideFile(std::string_view path) const;
+
+  // In damage.cc.
+  absl::Status Damaged(std::string_view path, std::string_view fault) const;
+  absl::Status UnlessGone(absl::Status status) const;
+  std::string NameTensorsIn(int file, ByteRange range, const ReadableFile* source) const;
+
+  FileOpener opener_;
+  std::string label_;
+  v1::Manifest manifest_;
+  std::vector<TableEntry> table_;
+  std::string block_checksums_;
+  std::vector<int64_t> first_block_;  // by file
+  std::shared_ptr<const StoredValues> values_;
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_STORE_FORMAT_STORED_CHECKPOINT_H_

@@ -1,0 +1,21 @@
+# An object store as the storage, and its commit protocol.
+cc_library(
+    name = "s3",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = [
+        "//:programs",
+        "//server:__subpackages__",
+        "//store:__subpackages__",
+    ],
+    deps = [
+        "//base",
+        "//proto:journal",
+        "//shard:headers",
+        "//store",
+        "//store/catalogue",
+        "@system//:absl",
+        "@system//:isal",
+        "@system//:s3",
+    ],
+)

@@ -1,0 +1,344 @@
+// How a checkpoint comes to be in an object store, which cannot rename.
+//
+// 1. Take a lease under a fresh id. Write a journal of the tensor files, start a multipart upload
+//    for each under its final key, and write a second journal that has the uploads. Nothing shows
+//    yet, and jobs that race for the name each have their own uploads.
+// 2. The writers upload parts.
+// 3. Write a journal of the side files and the manifest, and start their uploads. Each journal has
+//    a key of its own, as stores limit how often one key is written.
+// 4. Claim the name with a conditional put, and see that nothing lies under it.
+// 5. Complete all uploads but the manifest's.
+// 6. Claim a sequence number, and complete the manifest's upload. This is the commit.
+// 7. Remove the claim, the journals and the lease.
+//
+// Every object thus comes from an upload that the claim names, and aborting those fences an attempt
+// for good, even one that was only frozen. Whoever finds a claim without a live lease takes it
+// over, aborts its uploads and, unless the manifest is there, removes its files.
+//
+// To delete: claim the name with a list of the files, and remove the manifest. From there it is an
+// interrupted commit, and is undone as one.
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "base/parallel.h"
+#include "base/random_id.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "shard/errors.h"
+#include "store/catalogue/commit_protocol.h"
+#include "store/catalogue/own_files.h"
+#include "store/names.h"
+#include "store/s3/bucket.h"
+#include "store/s3/name_claim.h"
+
+namespace tiepoint::objects {
+namespace {
+
+class ObjectAttempt : public Attempt {
+ public:
+  ObjectAttempt(const Catalogue& run, std::string name, bool overwrite)
+      : Attempt(run, std::move(name)), overwrite_(overwrite), bucket_(*storage_.bucket()) {
+    journal_.set_owner(id_);
+    journal_.set_name(name_);
+  }
+
+  // What fails here is left to whoever next finds the lease gone.
+  ~ObjectAttempt() override {
+    if (lease_ == nullptr || (!committed_ && !AbortUploads(run_, journal_).ok())) return;
+    if (!all_uploads_known_) return;
+    ParallelFor(journal_keys_.size(), kRequestsAtOnce, [&](size_t i, int) {
+      return bucket_.Delete(journal_keys_[i]);
+    }).IgnoreError();
+  }
+
+  absl::Status Begin(const FilePlan& plan) {
+    TP_RETURN_IF_ERROR(objects::CheckFit(run_));
+    if (const absl::Status cleared = ClearDead(run_); !cleared.ok()) {
+      run_.Warn("dead attempts",
+                absl::StrCat("could not clear up after earlier saves: ", cleared.message()));
+    }
+    TP_RETURN_IF_ERROR(CheckTarget(/*claimed=*/false));
+    TP_ASSIGN_OR_RETURN(lease_, storage_.TakeLease(run_.Path(kLeaseFolder, id_)));
+    for (const PlannedFile& file : plan.files) journal_.add_files()->set_path(file.path);
+    TP_RETURN_IF_ERROR(StartUploads(0, ".tensors"));
+    for (int i = 0; i < journal_.files_size(); ++i) {
+      files_.push_back({KeyOf(i), plan.files[i].size, journal_.files(i).upload()});
+    }
+    return WriteJournal("", journal_);
+  }
+
+  absl::StatusOr<v1::Checkpoint> Commit(Contents contents) override {
+    const int first = journal_.files_size();
+    for (const auto& [path, bytes] : contents.side_files) journal_.add_files()->set_path(path);
+    journal_.add_files()->set_path(kManifestFile);
+    TP_RETURN_IF_ERROR(StartUploads(first, ".rest"));
+
+    absl::Status status = Claim(run_, journal_);
+    if (status.ok()) status = CheckTarget(/*claimed=*/true);
+    if (!status.ok()) {
+      // Whatever lies there is not ours to remove.
+      Release(run_, journal_, /*undo=*/false).IgnoreError();
+      return status;
+    }
+    const absl::StatusOr<std::string> text = CompleteFiles(contents, first);
+    status = text.ok() ? Send(journal_.files_size() - 1, *text) : text.status();
+    const absl::Status released = Release(run_, journal_, /*undo=*/!status.ok());
+    if (!status.ok() && text.ok()) status = Reconsider(status, released);
+    TP_RETURN_IF_ERROR(status);
+    committed_ = true;
+    return Summarise(std::move(contents.manifest));
+  }
+
+ private:
+  std::string KeyOf(int file) const { return run_.Path(name_, journal_.files(file).path()); }
+
+  absl::Status CheckTarget(bool claimed) const {
+    TP_ASSIGN_OR_RETURN(const std::vector<std::string> there, bucket_.List(run_.Path(name_)));
+    if (there.empty()) return absl::OkStatus();
+    if (!claimed && !std::ranges::binary_search(there, kManifestFile)) {
+      // Somebody may be half way through a commit or a removal, or have just ended it.
+      TP_ASSIGN_OR_RETURN(const bool busy, storage_.Exists(run_.Path(kNameFolder, name_)));
+      return busy ? absl::OkStatus() : CheckTarget(/*claimed=*/true);
+    }
+    return NameTaken(overwrite_
+                         ? "an object store cannot overwrite atomically, so choose another name"
+                         : "choose another name, or remove it");
+  }
+
+  absl::Status WriteJournal(std::string_view suffix, const v1::Journal& journal) {
+    journal_keys_.push_back(run_.Path(kStagingFolder, absl::StrCat(id_, suffix)));
+    return bucket_.Put(journal_keys_.back(), journal.SerializeAsString(), Bucket::kAlways);
+  }
+
+  absl::Status StartUploads(int first, std::string_view suffix) {
+    // It names no upload, because release 1 takes a journal with a suffix for a dead attempt's.
+    v1::Journal planned = journal_;
+    planned.mutable_files()->DeleteSubrange(0, first);
+    TP_RETURN_IF_ERROR(WriteJournal(suffix, planned));
+    all_uploads_known_ = false;
+    TP_RETURN_IF_ERROR(ParallelFor(
+        journal_.files_size() - first, kRequestsAtOnce, [&](size_t i, int) -> absl::Status {
+          const int file = first + static_cast<int>(i);
+          TP_ASSIGN_OR_RETURN(const std::string upload, bucket_.StartUpload(KeyOf(file)));
+          journal_.mutable_files(file)->set_upload(upload);
+          return absl::OkStatus();
+        }));
+    all_uploads_known_ = true;
+    return absl::OkStatus();
+  }
+
+  // Step 5. Returns the text of the manifest.
+  absl::StatusOr<std::string> CompleteFiles(Contents& contents, int first_side_file) {
+    TP_RETURN_IF_ERROR(ParallelFor(journal_.files_size() - 1, kRequestsAtOnce, [&](size_t i, int) {
+      const int file = static_cast<int>(i);
+      if (file < first_side_file) return Complete(file, contents.receipts[i], files_[i].size);
+      return Send(file, contents.side_files.at(journal_.files(file).path()));
+    }));
+    // A pin outlives objects that were removed by hand, and is not meant for their successor.
+    const std::string pin = run_.Path(kPinFolder, name_);
+    TP_RETURN_IF_ERROR(RemoveClaimed(run_, journal_, {&pin, 1}));
+    return Stamp(contents.manifest);
+  }
+
+  absl::Status Send(int file, std::string_view contents) {
+    constexpr size_t kPart = 64 << 20;
+    std::vector<std::string> receipts;
+    for (size_t at = 0; at == 0 || at < contents.size(); at += kPart) {
+      TP_ASSIGN_OR_RETURN(receipts.emplace_back(),
+                          bucket_.UploadPart(KeyOf(file), journal_.files(file).upload(),
+                                             static_cast<int>(at / kPart) + 1,
+                                             std::as_bytes(std::span(contents.substr(at, kPart)))));
+    }
+    return Complete(file, receipts, std::ssize(contents));
+  }
+
+  absl::Status Complete(int file, std::span<const std::string> receipts, int64_t size) {
+    const absl::Status status =
+        bucket_.CompleteUpload(KeyOf(file), journal_.files(file).upload(), receipts);
+    if (status.ok() || file == journal_.files_size() - 1) return status;
+    // The first of two tries may have worked. If the object is a successor's instead, that one has
+    // aborted our manifest's upload.
+    const absl::StatusOr<Bucket::Object> there = bucket_.Head(KeyOf(file));
+    return there.ok() && there->size == size ? absl::OkStatus() : status;
+  }
+
+  // The manifest may have appeared although its upload seemed to fail.
+  absl::Status Reconsider(const absl::Status& failure, const absl::Status& undone) const {
+    const absl::StatusOr<std::optional<Listed>> found = run_.Find(name_);
+    if (found.ok() && *found && (*found)->summary.manifest().id() == id_) return absl::OkStatus();
+    if (found.ok() && undone.ok()) return failure;
+    return OutcomeUnknownError(absl::StrCat(
+        "checkpoint ", Quote(name_),
+        " may or may not have been committed; list the run to see: ", failure.message()));
+  }
+
+  const bool overwrite_;
+  Bucket& bucket_;
+  std::vector<std::string> journal_keys_;
+  v1::Journal journal_;
+  std::unique_ptr<Lease> lease_;
+  bool all_uploads_known_ = true;
+  bool committed_ = false;
+};
+
+// Calls work(id) under a lease of that id.
+absl::Status WithLease(const Catalogue& run,
+                       absl::FunctionRef<absl::Status(const std::string&)> work) {
+  const std::string id = RandomId();
+  TP_ASSIGN_OR_RETURN(const auto lease, run.storage().TakeLease(run.Path(kLeaseFolder, id)));
+  return work(id);
+}
+
+// Calls work(journal) while it has the claim on the journal's name.
+absl::Status WithClaim(const Catalogue& run, v1::Journal journal,
+                       absl::FunctionRef<absl::Status(const v1::Journal&)> work) {
+  return WithLease(run, [&](const std::string& id) {
+    journal.set_owner(id);
+    absl::Status status = Claim(run, journal);
+    if (status.ok()) status = work(journal);
+    status.Update(Release(run, journal, /*undo=*/true));
+    return status;
+  });
+}
+
+absl::Status RemoveTree(const Catalogue& run, const v1::Journal& claim, const std::string& folder) {
+  TP_ASSIGN_OR_RETURN(const Bucket::Tree tree, run.storage().bucket()->ListTree(folder));
+  for (const std::string& name : tree.skipped) {
+    TP_RETURN_IF_ERROR(RemoveTree(run, claim, JoinPath(folder, name)));
+  }
+  std::vector<std::string> keys;
+  keys.reserve(tree.objects.size());
+  for (const auto& [key, object] : tree.objects) keys.push_back(JoinPath(folder, key));
+  return RemoveClaimed(run, claim, keys);
+}
+
+// A journal is named for its lease, which a dot and more may follow.
+std::string LeaseOf(const Catalogue& run, std::string_view journal) {
+  return run.Path(kLeaseFolder, journal.substr(0, journal.find('.')));
+}
+
+// The names of the journals and leases of live attempts, and of those that dead ones have left.
+absl::Status SortAttempts(const Catalogue& run, std::set<std::string>& live,
+                          std::set<std::string>& dead) {
+  for (const std::string_view folder : {kStagingFolder, kLeaseFolder}) {
+    TP_ASSIGN_OR_RETURN(const auto ids, run.storage().List(run.Path(folder)));
+    for (const std::string& id : ids) {
+      TP_ASSIGN_OR_RETURN(const bool leased, run.storage().IsLeased(LeaseOf(run, id)));
+      (leased ? live : dead).insert(id);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ClearJournal(const Catalogue& run, const std::string& id) {
+  Bucket& bucket = *run.storage().bucket();
+  const std::string key = run.Path(kStagingFolder, id);
+  absl::StatusOr<v1::Journal> journal = ReadJournal(run, key);
+  if (absl::IsNotFound(journal.status())) return absl::OkStatus();
+  TP_RETURN_IF_ERROR(journal.status());
+  TP_RETURN_IF_ERROR(AbortUploads(run, *journal));
+
+  // It may have died between starting uploads and recording them in a journal or a claim. Those
+  // have no parts.
+  v1::Journal strays;
+  strays.set_name(journal->name());
+  for (const v1::Journal::File& file : journal->files()) {
+    if (!file.upload().empty()) continue;
+    TP_ASSIGN_OR_RETURN(const auto uploads,
+                        bucket.ListUploads(run.Path(journal->name(), file.path())));
+    for (const std::string& upload : uploads) (*strays.add_files() = file).set_upload(upload);
+  }
+  if (strays.files_size() > 0) {
+    // An attempt has its lease before its uploads, so with no lease alive now these are nobody's.
+    std::set<std::string> live;
+    std::set<std::string> dead;
+    TP_RETURN_IF_ERROR(SortAttempts(run, live, dead));
+    if (!live.empty()) return absl::OkStatus();
+    TP_RETURN_IF_ERROR(AbortUploads(run, strays));
+  }
+  return bucket.Delete(key);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
+                                               bool overwrite, const FilePlan& plan) {
+  auto attempt = std::make_unique<ObjectAttempt>(run, std::move(name), overwrite);
+  TP_RETURN_IF_ERROR(attempt->Begin(plan));
+  return attempt;
+}
+
+absl::Status Fence(const Catalogue& run, std::string_view name, std::string_view attempt) {
+  // An upload that the journal lacks now will come too late: it could only be completed after the
+  // tensor files', which are aborted here unless the claim has been made.
+  const absl::StatusOr<v1::Journal> journal = ReadJournal(run, run.Path(kStagingFolder, attempt));
+  if (!absl::IsNotFound(journal.status())) {
+    TP_RETURN_IF_ERROR(journal.status());
+    TP_RETURN_IF_ERROR(AbortUploads(run, *journal));
+  }
+  return WithLease(
+      run, [&](const std::string& id) { return ResolveClaim(run, name, id, attempt).status(); });
+}
+
+absl::Status ClearDead(const Catalogue& run) {
+  TP_ASSIGN_OR_RETURN(const auto names, run.storage().List(run.Path(kNameFolder)));
+  absl::Status status;
+  for (const std::string& name : names) {
+    status.Update(WithLease(
+        run, [&](const std::string& id) { return ResolveClaim(run, name, id).status(); }));
+  }
+  std::set<std::string> live;
+  std::set<std::string> dead;
+  TP_RETURN_IF_ERROR(SortAttempts(run, live, dead));
+  for (const std::string& id : dead) {
+    status.Update(ClearJournal(run, id));
+    status.Update(run.storage().bucket()->Delete(LeaseOf(run, id)));
+  }
+  return status;
+}
+
+absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal) {
+  const std::string& name = checkpoint.summary.name();
+  v1::Journal journal;
+  journal.set_name(name);
+  const v1::Manifest& listed = checkpoint.summary.manifest();
+  OwnFiles own;
+  if (removal == Removal::kPrune) {
+    TP_ASSIGN_OR_RETURN(own, OwnFiles::Find(run.storage(), run.Path(name), listed));
+    for (const std::string& path : own.intact) journal.add_files()->set_path(path);
+  } else {
+    for (const v1::StoredFile& file : listed.files()) journal.add_files()->set_path(file.path());
+  }
+  return WithClaim(run, std::move(journal), [&](const v1::Journal& claim) -> absl::Status {
+    TP_ASSIGN_OR_RETURN(const Listed found, run.Get(name));
+    TP_RETURN_IF_ERROR(CheckMayGo(run, found, FingerprintOf(listed.id()), removal));
+    const std::string manifest = run.Path(name, kManifestFile);
+    TP_RETURN_IF_ERROR(RemoveClaimed(run, claim, {&manifest, 1}));
+    WarnOfChangedFiles(run, name, own);
+    // Also what the manifest does not list, or cannot be read to list.
+    return removal == Removal::kDelete ? RemoveTree(run, claim, run.Path(name)) : absl::OkStatus();
+  });
+}
+
+absl::Status SetPinned(const Catalogue& run, std::string_view name, bool pinned) {
+  v1::Journal journal;
+  journal.set_name(name);
+  return WithClaim(run, std::move(journal), [&](const v1::Journal&) -> absl::Status {
+    TP_ASSIGN_OR_RETURN(const Listed found, run.Get(name));
+    return WritePin(run, found, pinned);
+  });
+}
+
+}  // namespace tiepoint::objects

@@ -1,0 +1,346 @@
+// The commit in an object store, against the real one that TIEPOINT_TEST_S3 names.
+
+#include <atomic>
+#include <cerrno>
+#include <cstdlib>
+#include <functional>
+#include <memory>
+#include <set>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
+#include "base/random_id.h"
+#include "base/status_macros.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "store/catalogue/commit.h"
+#include "store/catalogue/commit_protocol.h"
+#include "store/names.h"
+#include "store/open_storage.h"
+#include "store/s3/object_storage.h"
+#include "store/s3/s3_bucket.h"
+#include "tests/support/scenarios.h"
+#include "tests/support/service_fixture.h"
+#include "tiepoint/v1/journal.pb.h"
+
+namespace tiepoint::testing {
+namespace {
+
+using ::testing::AnyOfArray;
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
+using ::testing::UnorderedElementsAreArray;
+
+std::string NewRoot() { return JoinPath(std::getenv("TIEPOINT_TEST_S3"), RandomId()); }
+
+// Asks a hook before and after each call. A failure afterwards is an answer that was lost.
+class HookedBucket : public Bucket {
+ public:
+  using Hook = std::function<absl::Status(bool done)>;
+
+  HookedBucket(std::shared_ptr<Bucket> real, Hook hook)
+      : real_(std::move(real)), hook_(std::move(hook)) {}
+
+  std::string Locate(std::string_view key) const override { return real_->Locate(key); }
+  absl::StatusOr<Object> Head(std::string_view key) override { return Hooked(&Bucket::Head, key); }
+  absl::StatusOr<Object> Get(std::string_view key) override { return Hooked(&Bucket::Get, key); }
+  absl::Status Read(std::string_view key, std::string_view version, int64_t offset,
+                    std::span<std::byte> out) override {
+    return Hooked(&Bucket::Read, key, version, offset, out);
+  }
+  absl::Status Put(std::string_view key, std::string_view contents,
+                   std::string_view condition) override {
+    return Hooked(&Bucket::Put, key, contents, condition);
+  }
+  absl::Status Delete(std::string_view key) override {
+    if (before_delete) TP_RETURN_IF_ERROR(before_delete(key));
+    return Hooked(&Bucket::Delete, key);
+  }
+  absl::StatusOr<std::vector<std::string>> List(std::string_view directory) override {
+    return Hooked(&Bucket::List, directory);
+  }
+  absl::StatusOr<Tree> ListTree(std::string_view directory) override {
+    return Hooked(&Bucket::ListTree, directory);
+  }
+  absl::StatusOr<std::string> StartUpload(std::string_view key) override {
+    return Hooked(&Bucket::StartUpload, key);
+  }
+  absl::StatusOr<std::string> UploadPart(std::string_view key, std::string_view upload, int number,
+                                         std::span<const std::byte> bytes) override {
+    return Hooked(&Bucket::UploadPart, key, upload, number, bytes);
+  }
+  absl::Status CompleteUpload(std::string_view key, std::string_view upload,
+                              std::span<const std::string> receipts) override {
+    return Hooked(&Bucket::CompleteUpload, key, upload, receipts);
+  }
+  absl::Status AbortUpload(std::string_view key, std::string_view upload) override {
+    return Hooked(&Bucket::AbortUpload, key, upload);
+  }
+  absl::StatusOr<std::vector<std::string>> ListUploads(std::string_view key) override {
+    return Hooked(&Bucket::ListUploads, key);
+  }
+
+  std::function<absl::Status(std::string_view key)> before_delete;
+
+ private:
+  template <typename Result, typename... Parameters, typename... Arguments>
+  Result Hooked(Result (Bucket::*method)(Parameters...), Arguments... arguments) {
+    TP_RETURN_IF_ERROR(hook_(/*done=*/false));
+    Result result = (*real_.*method)(arguments...);
+    TP_RETURN_IF_ERROR(hook_(/*done=*/true));
+    return result;
+  }
+
+  const std::shared_ptr<Bucket> real_;
+  const Hook hook_;
+};
+
+// A run under a new prefix. It skips the probe, which has tests of its own.
+struct Place {
+  Place() { bucket->set_known_fit(); }
+
+  std::shared_ptr<Storage> With(HookedBucket::Hook hook) const {
+    auto hooked = std::make_shared<HookedBucket>(bucket, std::move(hook));
+    hooked->set_known_fit();
+    return MakeObjectStorage(std::move(hooked));
+  }
+
+  // After clearing, nothing is left but listed checkpoints and `foreign`.
+  void ExpectTidy(const std::string& foreign = "") const {
+    EXPECT_THAT(LeftAfterClearing(storage), IsEmpty());
+    for (const std::string name : {"a", "b"}) {
+      const bool listed = Must(Catalogue(storage, "run").Find(name)).has_value();
+      for (const std::string path :
+           {"model.safetensors", "state/blocks.bin", "state/table.pb", "tiepoint.json"}) {
+        const std::string key = JoinPath(JoinPath("run", name), path);
+        EXPECT_THAT(Must(bucket->ListUploads(key)), IsEmpty()) << key;
+        EXPECT_EQ(bucket->Head(key).ok(), listed) << key;
+      }
+    }
+    EXPECT_TRUE(foreign.empty() || bucket->Head(foreign).ok());
+  }
+
+  const std::shared_ptr<Bucket> bucket = Must(OpenS3Bucket(NewRoot().substr(kS3Scheme.size())));
+  const std::shared_ptr<Storage> storage = MakeObjectStorage(bucket);
+};
+
+enum Fault { kRefused, kAnswerLost, kDeath };
+
+class S3FaultTest : public ::testing::TestWithParam<std::tuple<Scenario, Fault>> {};
+
+TEST_P(S3FaultTest, AFailureOfAnyCallLeavesWhatTheAnswerSays) {
+  const auto& [scenario, fault] = GetParam();
+  int failures = 0;
+  for (int nth = 0; !HasFailure(); ++nth) {
+    const Place place;
+    scenario.prepare(place.storage);
+    std::atomic<int> left = nth;
+    const auto faulty = place.With([&](bool done) {
+      if (done != (fault == kAnswerLost)) return absl::OkStatus();
+      const int now = left--;
+      return now == 0 || (now < 0 && fault == kDeath) ? StorageError(EIO, "reach", "the store")
+                                                      : absl::OkStatus();
+    });
+    const absl::Status answer = scenario.act(faulty, [](const absl::Status&) {});
+    if (left >= 0) break;
+    SCOPED_TRACE(::testing::Message() << "call " << nth << ": " << answer);
+    failures += answer.ok() ? 0 : 1;
+    EXPECT_TRUE(answer.ok() || KindOf(answer) != ErrorKind::kNone);
+    EXPECT_THAT(StateOf(place.storage), AnyOfArray(scenario.Allowed(answer)));
+    place.ExpectTidy(scenario.foreign_file);
+    EXPECT_THAT(StateOf(place.storage), AnyOfArray(scenario.Allowed(answer)));
+  }
+  EXPECT_GE(failures, 4);
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Changes, S3FaultTest,
+    ::testing::Combine(::testing::ValuesIn(Scenarios(/*with_overwrite=*/false)),
+                       ::testing::Values(kRefused, kAnswerLost, kDeath)));
+
+// One coordinator freezes at each call in turn, for longer than its lease. Another saves the name.
+TEST(S3Test, AFrozenSaverThatThawsHarmsNoWinner) {
+  std::set<std::string> outcomes;
+  for (int nth = 0; !HasFailure(); ++nth) {
+    SCOPED_TRACE(nth);
+    const Place place;
+    std::atomic<int> left = nth;
+    std::atomic<bool> ended = false;
+    absl::Notification thaw;
+    absl::Status first;
+    std::jthread frozen([&] {
+      first = SaveStep(place.With([&](bool done) {
+        if (!done && left-- <= 0) thaw.WaitForNotification();
+        return absl::OkStatus();
+      }),
+                       "a", 1);
+      ended = true;
+    });
+    ASSERT_TRUE(Eventually([&] { return left < 0 || ended; }));
+    if (ended) break;
+    absl::SleepFor(absl::Milliseconds(30));
+    EXPECT_OK(place.storage->Remove(JoinPath("run", kLeaseFolder)));
+    const absl::Status second = SaveStep(place.storage, "a", 2);
+    thaw.Notify();
+    frozen.join();
+    EXPECT_NE(first.ok(), second.ok()) << first << second;
+    EXPECT_EQ(StateOf(place.storage), first.ok() ? "a=1" : "a=2");
+    outcomes.insert(StateOf(place.storage));
+    place.ExpectTidy();
+  }
+  EXPECT_THAT(outcomes, ElementsAre("a=1", "a=2"));
+}
+
+TEST(S3Test, OfJobsThatRaceForANameOneWinsWhole) {
+  for (int round = 0; round < 10; ++round) {
+    const Place place;
+    std::atomic<int> winners = 0;
+    OnThreads(4, [&](int job) {
+      const absl::Status status = SaveStep(place.storage, "a", job);
+      winners += status.ok() ? 1 : 0;
+      if (status.ok()) {
+        EXPECT_EQ(StateOf(place.storage), "a=" + std::to_string(job));
+      } else {
+        EXPECT_THAT(status, Fails(Code::kAlreadyExists, "cannot overwrite"));
+      }
+    });
+    EXPECT_EQ(winners, 1);
+    place.ExpectTidy();
+  }
+}
+
+TEST(S3Test, AProbeThatIsCutShortIsClearedLikeAnAttempt) {
+  for (int nth = 0; !HasFailure(); ++nth) {
+    const Place place;
+    std::atomic<int> left = nth;
+    const auto dying = std::make_shared<HookedBucket>(place.bucket, [&](bool done) {
+      return done || left-- > 0 ? absl::OkStatus() : StorageError(EIO, "reach", "the store");
+    });
+    const absl::Status fit = objects::CheckFit({MakeObjectStorage(dying), "run"});
+    if (left >= 0) {
+      EXPECT_OK(fit);
+      EXPECT_THAT(Must(place.bucket->ListTree("")).objects, IsEmpty());
+      break;
+    }
+    EXPECT_FALSE(absl::IsUnimplemented(fit)) << fit;
+    EXPECT_THAT(LeftAfterClearing(place.storage), IsEmpty());
+  }
+}
+
+TEST(S3Test, TheClaimOfADeadProcessIsTakenOver) {
+  const Place place;
+  v1::Journal journal;
+  journal.set_owner("dead");
+  journal.set_name("a");
+  journal.add_files()->set_path("model.safetensors");
+  ASSERT_OK(WriteFile(*place.storage, "run/.tiepoint/names/a", journal.SerializeAsString()));
+  ASSERT_OK(WriteFile(*place.storage, "run/a/model.safetensors", "half a commit"));
+  ASSERT_OK(SaveStep(place.storage, "a", 1));
+  EXPECT_EQ(StateOf(place.storage), "a=1");
+  place.ExpectTidy();
+}
+
+// The store turns a removal away for so long that another process clears up and saves the name.
+TEST(S3Test, ARemovalThatIsRetriedLateHarmsNoSuccessor) {
+  const Place place;
+  ASSERT_OK(SaveStep(place.storage, "a", 1));
+  const auto slow =
+      std::make_shared<HookedBucket>(place.bucket, [](bool) { return absl::OkStatus(); });
+  slow->before_delete = [&, first = true](std::string_view key) mutable {
+    if (key != "run/a/tiepoint.json" || !std::exchange(first, false)) return absl::OkStatus();
+    EXPECT_OK(place.storage->Remove(JoinPath("run", kLeaseFolder)));
+    EXPECT_OK(Delete({place.storage, "run"}, "a"));
+    EXPECT_OK(SaveStep(place.storage, "a", 2));
+    return absl::UnavailableError("slow down");
+  };
+  EXPECT_THAT(Delete({MakeObjectStorage(slow), "run"}, "a"), Fails(Code::kAborted, "taken over"));
+  EXPECT_EQ(StateOf(place.storage), "a=2");
+  place.ExpectTidy();
+}
+
+TEST(S3Test, ATreeHasWhatHeadAndGetSay) {
+  const Place place;
+  ASSERT_OK(SaveStep(place.storage, "a", 1));
+  ASSERT_OK(WriteFile(*place.storage, "run/notes", "text"));
+  ASSERT_OK(WriteFile(*place.storage, "runs", "beside it"));
+  ASSERT_OK(place.bucket->StartUpload("run/b/unfinished"));
+  const Bucket::Tree tree = Must(place.bucket->ListTree("run"));
+  EXPECT_THAT(tree.skipped, IsEmpty());
+  EXPECT_TRUE(tree.objects.contains("notes") && tree.objects.contains("a/state/table.pb"));
+  for (const auto& [key, listed] : tree.objects) {
+    for (const auto& found : {place.bucket->Head("run/" + key), place.bucket->Get("run/" + key)}) {
+      ASSERT_OK(found);
+      EXPECT_EQ(listed.size, found->size);
+      EXPECT_EQ(listed.version, found->version);
+      EXPECT_EQ(listed.modified, found->modified);
+    }
+    EXPECT_GT(listed.modified, absl::UnixEpoch());
+  }
+  EXPECT_THAT(Must(place.bucket->List("run")), ElementsAre(".tiepoint/", "a/", "notes"));
+}
+
+TEST(S3Test, TheUploadsOfAKeyAreFoundAmongItsNeighbours) {
+  const Place place;
+  std::vector<std::string> uploads;
+  for (int i = 0; i < 4; ++i) {
+    uploads.push_back(Must(place.bucket->StartUpload("a/file")));
+    ASSERT_OK(place.bucket->StartUpload("a/file2"));
+  }
+  EXPECT_THAT(Must(place.bucket->ListUploads("a/file")), UnorderedElementsAreArray(uploads));
+}
+
+TEST(S3Test, ObjectsOfOthersUnderANameAreNotTouched) {
+  const Place place;
+  ASSERT_OK(WriteFile(*place.storage, "run/a/model.safetensors", "precious"));
+  EXPECT_THAT(SaveStep(place.storage, "a", 1), Fails(Code::kAlreadyExists));
+  EXPECT_EQ(Must(place.bucket->Get("run/a/model.safetensors")).contents, "precious");
+}
+
+using S3ServiceTest = ServiceTest;
+
+TEST_F(S3ServiceTest, SeveralWritersUploadTheSameBytesAsAFolderGets) {
+  const std::vector<Whole> tensors = {Make("big", {1100, 8000}), Make("small", {3, 3})};
+  std::vector<Holding> ranks(2);
+  for (int rank = 0; rank < 2; ++rank) {
+    for (const Whole& tensor : tensors) ranks[rank].Add(tensor, Chunk(tensor.shape, 1, rank, 2));
+    ranks[rank].state.files["empty file"] = "";
+  }
+  server_options_.window_size = 1 << 20;
+  Restart();
+  ASSERT_OK(Save("a", ranks));
+
+  const auto storage = server_options_.storage = Must(OpenStorage(NewRoot()));
+  Restart();
+  ServerOptions options = server_options_;
+  options.listen.port = 0;
+  options.writer_of = server_->address();
+  const auto writer = Must(Server::Start(options));
+  ASSERT_TRUE(Eventually([&] { return writer->Enlisted().ok(); }));
+  ASSERT_OK(Save("a", ranks));
+  for (const auto& [path, bytes] : FilesIn(PathOf("a"))) {
+    if (path == kManifestFile) continue;
+    EXPECT_TRUE(Must(ReadAll(*Must(storage->Open("run/a/" + path, Caching::kCached)), 1 << 30)) ==
+                bytes)
+        << path;
+  }
+  EXPECT_OK(Client().Verify("a"));
+  for (const Transport transport : {Transport::kAuto, Transport::kGrpc}) {
+    job_options_.connect.transport = transport;
+    ExpectLoads("a", tensors, {3});
+  }
+}
+
+TEST_F(S3ServiceTest, ATensorTooLargeForOneObjectIsRefused) {
+  const char byte = 0;
+  State state;
+  state.model.Add("w", {DType::kU8, {100'000'000'000}, {{All({100'000'000'000}), &byte, {0}}}});
+  EXPECT_THAT(Must(Checkpointer::Join(NewRoot()))->Save("a", state),
+              Fails(Code::kResourceExhausted, "'model.safetensors'", "83.9 GB"));
+}
+
+}  // namespace
+}  // namespace tiepoint::testing

@@ -1,0 +1,23 @@
+load("//tools/bazel:rules.bzl", "gtest")
+
+# Ranks are threads here, and the server is in the same process.
+gtest(
+    name = "service_test",
+    size = "medium",
+    srcs = glob(["*_test.cc"]),
+    data = ["//tests:formats"],
+    shard_count = 2,
+    deps = [
+        "//base",
+        "//client",
+        "//server/coordinator",
+        "//shard",
+        "//shard/plan",
+        "//store",
+        "//store/catalogue",
+        "//store/folder",
+        "//tests/support",
+        "//tests/support:service",
+        "@system//:absl",
+    ],
+)
