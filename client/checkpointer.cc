@@ -19,11 +19,11 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/collective.h"
-#include "client/embedded/rendezvous.h"
+#include "client/embedded/bootstrap.h"
 #include "client/save/save_outcome.h"
 #include "client/save/snapshot.h"
-#include "client/session/patience.h"
 #include "client/session/session.h"
+#include "client/session/stall_timer.h"
 
 namespace tiepoint {
 
@@ -31,13 +31,13 @@ namespace tiepoint {
 // caller's.
 class Checkpointer::Impl {
  public:
-  Impl(Rendezvous meeting, std::unique_ptr<Session> session, const JobOptions& options)
+  Impl(Bootstrap bootstrap, std::unique_ptr<Session> session, const JobOptions& options)
       : world_size_(options.world_size),
-        retention_(std::move(meeting.retention)),
+        retention_(std::move(bootstrap.retention)),
         timeout_(options.connect.timeout),
-        server_(std::move(meeting.server)),
-        backend_(MakeServerBackend(meeting.connection, options.connect, meeting.target,
-                                   meeting.join.run())),
+        server_(std::move(bootstrap.server)),
+        backend_(MakeServerBackend(bootstrap.connection, options.connect, bootstrap.target,
+                                   bootstrap.join.run())),
         run_(backend_),
         session_(std::move(session)) {}
 
@@ -119,10 +119,9 @@ class Checkpointer::Impl {
     session_->Leave();
     session_.reset();
     snapshot_ = {};
-    for (Patience patience(wait, timeout_);
-         server_ != nullptr && interrupted.ok() && !server_->Deserted() &&
-         patience.Idle() < patience.timeout();
-         interrupted = patience.CheckInterrupt()) {
+    for (StallTimer timer(wait, timeout_); server_ != nullptr && interrupted.ok() &&
+                                           !server_->Deserted() && timer.Idle() < timer.timeout();
+         interrupted = timer.CheckInterrupt()) {
       absl::SleepFor(absl::Milliseconds(2));
     }
     server_.reset();
@@ -150,8 +149,8 @@ class Checkpointer::Impl {
   // The save has a deadline of its own, so only an interrupt ends this wait early.
   absl::Status AwaitSaver(const WaitOptions& wait) {
     if (!saver_.joinable()) return absl::OkStatus();
-    for (Patience patience(wait, timeout_); !unreported_.back().second.Done(kPollInterval);) {
-      TP_RETURN_IF_ERROR(patience.CheckInterrupt());
+    for (StallTimer timer(wait, timeout_); !unreported_.back().second.Done(kPollInterval);) {
+      TP_RETURN_IF_ERROR(timer.CheckInterrupt());
     }
     saver_.join();
     return absl::OkStatus();
@@ -212,12 +211,12 @@ class Checkpointer::Impl {
 
 absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Join(std::string_view target,
                                                                  const JobOptions& options) {
-  TP_ASSIGN_OR_RETURN(Rendezvous meeting, Rendezvous::Meet(target, options));
-  TP_ASSIGN_OR_RETURN(
-      auto session, Session::Join(meeting.connection, meeting.join, options.connect, meeting.peer));
-  if (session->start_writer()) meeting.StartWriter(options.connect);
+  TP_ASSIGN_OR_RETURN(Bootstrap bootstrap, Bootstrap::Connect(target, options));
+  TP_ASSIGN_OR_RETURN(auto session, Session::Join(bootstrap.connection, bootstrap.join,
+                                                  options.connect, bootstrap.peer));
+  if (session->start_writer()) bootstrap.StartWriter(options.connect);
   return std::unique_ptr<Checkpointer>(
-      new Checkpointer(std::make_unique<Impl>(std::move(meeting), std::move(session), options)));
+      new Checkpointer(std::make_unique<Impl>(std::move(bootstrap), std::move(session), options)));
 }
 
 Checkpointer::Checkpointer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}

@@ -11,9 +11,9 @@
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "base/text.h"
-#include "client/load/load_ballot.h"
+#include "client/load/load_agreement.h"
 #include "client/load/match.h"
-#include "client/session/patience.h"
+#include "client/session/stall_timer.h"
 #include "shard/limits.h"
 #include "store/names.h"
 
@@ -110,27 +110,28 @@ absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size,
                                     const CheckpointReader& reader, const State& destination,
                                     const LoadOptions& options) {
   const StoredCheckpoint& stored = reader.stored();
-  const LoadBallot ballot(stored, destination.values);
+  const LoadAgreement agreement(stored, destination.values);
   absl::StatusOr<Match> match = Match::Of(stored, destination);
   absl::Status own = match.status();
   if (own.ok() && options.strict) own = match->RefuseMissing(stored);
-  TP_ASSIGN_OR_RETURN(const std::string flags,
-                      Agree(session, own, Topic("load", reader.info()),
-                            own.ok() ? ballot.Cast(*match, options.strict) : "", options.wait));
+  TP_ASSIGN_OR_RETURN(
+      const std::string flags,
+      Agree(session, own, Topic("load", reader.info()),
+            own.ok() ? agreement.OwnFlags(*match, options.strict) : "", options.wait));
   Loaded loaded{reader.info()};
-  TP_RETURN_IF_ERROR(ballot.Count(flags, loaded));
+  TP_RETURN_IF_ERROR(agreement.Conclude(flags, loaded));
   loaded.missing = match->missing;
   loaded.split_ties = match->split_ties;
 
   const auto fill = [&]() -> absl::Status {
     if (options.with_values) {
-      TP_ASSIGN_OR_RETURN(loaded.values, ballot.ReadValues(loaded.resized));
+      TP_ASSIGN_OR_RETURN(loaded.values, agreement.ReadValues(loaded.resized));
     }
-    Patience patience(options.wait, absl::InfiniteDuration());
+    StallTimer timer(options.wait, absl::InfiniteDuration());
     return reader.Fill(*match, world_size > 1,
                        [&, seen = int64_t{0}](int64_t done, int64_t) mutable {
                          if (std::exchange(seen, done) != done) session.NoteProgress();
-                         return patience.CheckInterrupt();
+                         return timer.CheckInterrupt();
                        });
   };
   own = session.Persist(options.wait, [&] { return reader.Reading(options.wait, fill); });

@@ -35,17 +35,17 @@ namespace {
 // A second name for the largest matrix, as a language model's head is for its embedding.
 constexpr const char* kAlias = "tied_head.weight";
 
-struct Place {
+struct RankInWorld {
   int rank = 0;
   int world_size = 1;
 };
 
-FlatRange ShareOf(int64_t length, Place place) {
+FlatRange ShareOf(int64_t length, RankInWorld place) {
   return {length * place.rank / place.world_size, length * (place.rank + 1) / place.world_size};
 }
 
 // A view of one rank's share of the weight. By `turn`, it is cut by rows, by columns or flat.
-Piece Cut(const Weight& weight, size_t turn, Place place) {
+Piece Cut(const Weight& weight, size_t turn, RankInWorld place) {
   Piece piece = Tensor::Whole(weight.dtype, weight.shape, weight.data).pieces[0];
   const int64_t unit = BitWidth(weight.dtype) / 8;
   if (weight.shape.empty() || unit == 0) return piece;  // Every rank has a replica.
@@ -70,9 +70,9 @@ const Weight& Largest(const Model& model) {
 }
 
 absl::Status Save(Checkpointer& checkpointer, const std::string& name, const Model& model,
-                  Place place) {
+                  RankInWorld place) {
   // The last of several ranks holds nothing.
-  const Place holder{place.rank, std::max(place.world_size - 1, 1)};
+  const RankInWorld holder{place.rank, std::max(place.world_size - 1, 1)};
   const Weight& tied = Largest(model);
   State state;
   for (size_t i = 0; i < model.weights.size() && holder.rank < holder.world_size; ++i) {
@@ -113,7 +113,8 @@ std::string Expected(const Weight& weight, const Piece& view) {
   return bytes;
 }
 
-absl::Status Load(Checkpointer& checkpointer, const std::string& name, Model model, Place place) {
+absl::Status Load(Checkpointer& checkpointer, const std::string& name, Model model,
+                  RankInWorld place) {
   model.weights.emplace_back(Weight(Largest(model))).name = kAlias;
   State state;
   std::deque<std::string> buffers;
@@ -139,7 +140,7 @@ absl::Status Load(Checkpointer& checkpointer, const std::string& name, Model mod
   return absl::OkStatus();
 }
 
-absl::Status Run(const std::vector<std::string>& words, Place place) {
+absl::Status Run(const std::vector<std::string>& words, RankInWorld place) {
   if (words.size() != 4 || (words[1] != "save" && words[1] != "load")) {
     return absl::InvalidArgumentError(
         "usage: demo save|load TARGET NAME [--model FOLDER] [--grpc]");
@@ -160,7 +161,7 @@ absl::Status Run(const std::vector<std::string>& words, Place place) {
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   const std::vector<char*> words = absl::ParseCommandLine(argc, argv);
-  tiepoint::demo::Place place;
+  tiepoint::demo::RankInWorld place;
   MPI_Comm_rank(MPI_COMM_WORLD, &place.rank);
   MPI_Comm_size(MPI_COMM_WORLD, &place.world_size);
   const absl::Status status = tiepoint::demo::Run({words.begin(), words.end()}, place);

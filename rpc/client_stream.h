@@ -19,34 +19,34 @@
 namespace tiepoint {
 
 // Lets one thread wait for news from several streams.
-class Doorbell {
+class WakeSignal {
  public:
-  void Ring() {
+  void Notify() {
     const absl::MutexLock lock(mutex_);
-    rung_ = true;
+    notified_ = true;
   }
 
-  // Returns at once if it has rung since the last call.
+  // Returns at once if it has been notified since the last call.
   void Wait(absl::Duration limit) {
     const absl::MutexLock lock(mutex_);
-    mutex_.AwaitWithTimeout(absl::Condition(&rung_), limit);
-    rung_ = false;
+    mutex_.AwaitWithTimeout(absl::Condition(&notified_), limit);
+    notified_ = false;
   }
 
  private:
   absl::Mutex mutex_;
-  bool rung_ ABSL_GUARDED_BY(mutex_) = false;
+  bool notified_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 // A client's two-way stream, of which no call blocks. Threads may share it.
 template <typename Out, typename In>
 class ClientStream {
  public:
-  // `open(context, reactor)` makes the stub's call. The doorbell, which must outlive the stream,
-  // rings for each message and for the end.
+  // `open(context, reactor)` makes the stub's call. `wake`, which must outlive the stream,
+  // is notified for each message and for the end.
   template <typename Open>
-  ClientStream(std::string peer, Doorbell& doorbell, Open open)
-      : call_(std::make_shared<Call>(std::move(peer), doorbell)) {
+  ClientStream(std::string peer, WakeSignal& wake, Open open)
+      : call_(std::make_shared<Call>(std::move(peer), wake)) {
     call_->self = call_;
     open(&call_->context, call_.get());
     // Writes start outside gRPC's callbacks, so the call is held open until reading has ended.
@@ -62,7 +62,7 @@ class ClientStream {
   ~ClientStream() {
     call_->context.TryCancel();
     const absl::MutexLock lock(call_->mutex);
-    call_->doorbell = nullptr;
+    call_->wake = nullptr;
     call_->writable = false;
     call_->mutex.AwaitWithTimeout(absl::Condition(&call_->done), absl::Seconds(1));
   }
@@ -91,14 +91,14 @@ class ClientStream {
 
  private:
   struct Call final : grpc::ClientBidiReactor<Out, In> {
-    Call(std::string peer, Doorbell& doorbell) : peer(std::move(peer)), doorbell(&doorbell) {}
+    Call(std::string peer, WakeSignal& wake) : peer(std::move(peer)), wake(&wake) {}
 
     void OnReadDone(bool ok) override {
       {
         const absl::MutexLock lock(mutex);
         if (ok) received.push_back(std::move(incoming));
         writable = writable && ok;
-        if (doorbell != nullptr) doorbell->Ring();
+        if (wake != nullptr) wake->Notify();
       }
       ok ? this->StartRead(&incoming) : this->RemoveHold();
     }
@@ -115,7 +115,7 @@ class ClientStream {
       const absl::MutexLock lock(mutex);
       status = FromGrpc(outcome, peer);
       done = true;
-      if (doorbell != nullptr) doorbell->Ring();
+      if (wake != nullptr) wake->Notify();
     }
 
     const std::string peer;
@@ -123,7 +123,7 @@ class ClientStream {
     grpc::ClientContext context;
     In incoming;
     absl::Mutex mutex;
-    Doorbell* doorbell ABSL_GUARDED_BY(mutex);
+    WakeSignal* wake ABSL_GUARDED_BY(mutex);
     std::deque<Out> outgoing ABSL_GUARDED_BY(mutex);  // the front is being written
     std::deque<In> received ABSL_GUARDED_BY(mutex);
     bool writable ABSL_GUARDED_BY(mutex) = true;

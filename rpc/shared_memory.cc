@@ -29,7 +29,7 @@ constexpr int kCollapse = 25;
 // MADV_POPULATE_WRITE, from Linux 5.14. The headers of glibc 2.28 have neither.
 constexpr int kPopulateWrite = 23;
 
-// Every door's name starts with this. So a secret is sent only where the door itself holds the
+// Every server's name starts with this. So a secret is sent only where the server itself holds the
 // name, and never to whoever has taken that name on another host.
 std::string HostPrefix() { return absl::StrCat("tiepoint-", HostId(), "-"); }
 
@@ -57,18 +57,18 @@ void Prefault(std::span<std::byte> bytes) { madvise(bytes.data(), bytes.size(), 
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<MemoryDoor>> MemoryDoor::Open() {
+absl::StatusOr<std::unique_ptr<FdServer>> FdServer::Open() {
   std::string name = HostPrefix() + RandomId();
   SocketAddress address(name);
   Descriptor fd(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   if (!fd.valid() || bind(fd.get(), address.get(), address.size) != 0) return Failed("offer");
-  return std::unique_ptr<MemoryDoor>(new MemoryDoor(std::move(name), std::move(fd)));
+  return std::unique_ptr<FdServer>(new FdServer(std::move(name), std::move(fd)));
 }
 
-MemoryDoor::MemoryDoor(std::string name, Descriptor socket)
-    : name_(std::move(name)), socket_(std::move(socket)), thread_([this] { AnswerKnocks(); }) {}
+FdServer::FdServer(std::string name, Descriptor socket)
+    : name_(std::move(name)), socket_(std::move(socket)), thread_([this] { Serve(); }) {}
 
-MemoryDoor::~MemoryDoor() {
+FdServer::~FdServer() {
   {
     const absl::MutexLock lock(mutex_);
     closing_ = true;
@@ -77,7 +77,7 @@ MemoryDoor::~MemoryDoor() {
   thread_.join();
 }
 
-void MemoryDoor::AnswerKnocks() {
+void FdServer::Serve() {
   for (;;) {
     std::array<char, 64> secret{};
     SocketAddress sender;
@@ -104,7 +104,8 @@ void MemoryDoor::AnswerKnocks() {
   }
 }
 
-absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Create(MemoryDoor& door, int64_t size) {
+absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Create(FdServer& fd_server,
+                                                                   int64_t size) {
   Descriptor fd(memfd_create("tiepoint-windows", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   // Allocated now, so that a lack of memory is an error here and not a signal in a rank.
   if (!fd.valid() || TEMP_FAILURE_RETRY(fallocate(fd.get(), 0, 0, size)) != 0 ||
@@ -114,19 +115,20 @@ absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Create(MemoryDoor& d
   TP_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Create(size, fd.get()));
   madvise(mapping.bytes().data(), size, kCollapse);
   Prefault(mapping.bytes());
-  return std::unique_ptr<SharedMemory>(new SharedMemory(door, std::move(fd), std::move(mapping)));
+  return std::unique_ptr<SharedMemory>(
+      new SharedMemory(fd_server, std::move(fd), std::move(mapping)));
 }
 
-SharedMemory::SharedMemory(MemoryDoor& door, Descriptor fd, Mapping mapping)
-    : door_(door), fd_(std::move(fd)), mapping_(std::move(mapping)), secret_(RandomId()) {
-  const absl::MutexLock lock(door_.mutex_);
-  door_.fd_by_secret_[secret_] = fd_.get();
+SharedMemory::SharedMemory(FdServer& fd_server, Descriptor fd, Mapping mapping)
+    : fd_server_(fd_server), fd_(std::move(fd)), mapping_(std::move(mapping)), secret_(RandomId()) {
+  const absl::MutexLock lock(fd_server_.mutex_);
+  fd_server_.fd_by_secret_[secret_] = fd_.get();
 }
 
 SharedMemory::~SharedMemory() {
   fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, std::ssize(bytes()));
-  const absl::MutexLock lock(door_.mutex_);
-  door_.fd_by_secret_.erase(secret_);
+  const absl::MutexLock lock(fd_server_.mutex_);
+  fd_server_.fd_by_secret_.erase(secret_);
 }
 
 absl::StatusOr<Mapping> MapSharedMemory(std::string_view socket_name, std::string_view secret) {
@@ -136,13 +138,13 @@ absl::StatusOr<Mapping> MapSharedMemory(std::string_view socket_name, std::strin
   const Descriptor fd(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   const timeval patience{.tv_sec = 2};
   SocketAddress any;  // Binding just the family makes the kernel choose a name for the reply.
-  SocketAddress door(socket_name);
+  SocketAddress fd_server(socket_name);
   Envelope reply;
   if (!fd.valid() ||
       setsockopt(fd.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience)) != 0 ||
       setsockopt(fd.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience)) != 0 ||
       bind(fd.get(), any.get(), sizeof(sa_family_t)) != 0 ||
-      connect(fd.get(), door.get(), door.size) != 0 ||
+      connect(fd.get(), fd_server.get(), fd_server.size) != 0 ||
       send(fd.get(), secret.data(), secret.size(), MSG_NOSIGNAL) < 0 ||
       recvmsg(fd.get(), &reply.header, MSG_CMSG_CLOEXEC) < 0) {
     return Failed("ask for");

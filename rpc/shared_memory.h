@@ -18,21 +18,21 @@
 namespace tiepoint {
 
 // Shared memory has no name in any file system, so none can be left behind or opened by a stranger.
-// A process on the same host gets its descriptor from a MemoryDoor, in return for a secret that it
+// A process on the same host gets its descriptor from a FdServer, in return for a secret that it
 // was told over gRPC.
 
 // An abstract Unix socket, with a thread that answers on it. Threads may share it.
-class MemoryDoor {
+class FdServer {
  public:
-  static absl::StatusOr<std::unique_ptr<MemoryDoor>> Open();
-  ~MemoryDoor();
+  static absl::StatusOr<std::unique_ptr<FdServer>> Open();
+  ~FdServer();
 
   const std::string& socket_name() const { return name_; }
 
  private:
   friend class SharedMemory;
-  MemoryDoor(std::string name, Descriptor socket);
-  void AnswerKnocks();
+  FdServer(std::string name, Descriptor socket);
+  void Serve();
 
   const std::string name_;
   const Descriptor socket_;
@@ -42,29 +42,30 @@ class MemoryDoor {
   std::thread thread_;
 };
 
-// Memory that is on offer at a door for as long as it exists. Its size is sealed, so that no
+// Memory that is on offer at an FdServer for as long as it exists. Its size is sealed, so that no
 // process that maps it can make another fault.
 class SharedMemory {
  public:
-  // The door must outlive it.
-  static absl::StatusOr<std::unique_ptr<SharedMemory>> Create(MemoryDoor& door, int64_t size);
+  // The server must outlive it.
+  static absl::StatusOr<std::unique_ptr<SharedMemory>> Create(FdServer& fd_server, int64_t size);
   // Frees the pages, even where other processes still map them.
   ~SharedMemory();
 
   std::span<std::byte> bytes() const { return mapping_.bytes(); }
-  const std::string& socket_name() const { return door_.socket_name(); }
+  const std::string& socket_name() const { return fd_server_.socket_name(); }
   const std::string& secret() const { return secret_; }
 
  private:
-  SharedMemory(MemoryDoor& door, Descriptor fd, Mapping mapping);
+  SharedMemory(FdServer& fd_server, Descriptor fd, Mapping mapping);
 
-  MemoryDoor& door_;
+  FdServer& fd_server_;
   const Descriptor fd_;
   const Mapping mapping_;
   const std::string secret_;
 };
 
-// The other side. It fails at once if the door is on another host or in another network namespace.
+// The other side. It fails at once if the server is on another host or in another network
+// namespace.
 absl::StatusOr<Mapping> MapSharedMemory(std::string_view socket_name, std::string_view secret);
 
 }  // namespace tiepoint

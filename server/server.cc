@@ -21,10 +21,10 @@
 #include "rpc/shared_memory.h"
 #include "server/access.h"
 #include "server/coordinator/coordinator.h"
-#include "server/coordinator/roster.h"
+#include "server/coordinator/writer_registry.h"
 #include "server/services/services.h"
-#include "server/writer/enlistment.h"
 #include "server/writer/writer.h"
+#include "server/writer/writer_registration.h"
 #include "store/catalogue/commit.h"
 #include "store/catalogue/retention.h"
 #include "store/s3/bucket.h"
@@ -73,19 +73,19 @@ class CoordinatorService final
 
 class RosterService final : public v1::RosterService::CallbackService {
  public:
-  RosterService(const ServerOptions& options, Roster& roster)
-      : options_(options), roster_(roster) {}
+  RosterService(const ServerOptions& options, WriterRegistry& registry)
+      : options_(options), registry_(registry) {}
 
   grpc::ServerBidiReactor<v1::EnlistRequest, v1::EnlistResponse>* Enlist(
       grpc::CallbackServerContext* context) override {
     const std::string peer = context->peer();
-    return ServerStream<v1::EnlistRequest, v1::EnlistResponse>::Serve<Roster::Stream>(
-        CheckAccess(options_, *context, Access::kWrite), roster_, peer);
+    return ServerStream<v1::EnlistRequest, v1::EnlistResponse>::Serve<WriterRegistry::Stream>(
+        CheckAccess(options_, *context, Access::kWrite), registry_, peer);
   }
 
  private:
   const ServerOptions& options_;
-  Roster& roster_;
+  WriterRegistry& registry_;
 };
 
 class WriterService final : public v1::WriterService::CallbackService {
@@ -117,16 +117,16 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const std::optional<TlsOp
 }  // namespace
 
 struct Server::Parts {
-  Parts(ServerOptions given, std::unique_ptr<MemoryDoor> door)
+  Parts(ServerOptions given, std::unique_ptr<FdServer> fd_server)
       : options(std::move(given)),
         runs(options),
-        writer(options, std::move(door)),
-        roster(options, writer),
-        coordinator(options, runs, roster) {
+        writer(options, std::move(fd_server)),
+        registry(options, writer),
+        coordinator(options, runs, registry) {
     if (options.writes) services.push_back(std::make_unique<WriterService>(options, writer));
     if (options.writer_of) return;
     services.push_back(std::make_unique<CoordinatorService>(options, runs, coordinator));
-    services.push_back(std::make_unique<RosterService>(options, roster));
+    services.push_back(std::make_unique<RosterService>(options, registry));
     services.push_back(MakeReaderService(options, runs));
     services.push_back(MakeAdminService(options, runs, coordinator));
   }
@@ -134,11 +134,11 @@ struct Server::Parts {
   ServerOptions options;
   RunCache runs;
   Writer writer;
-  Roster roster;
+  WriterRegistry registry;
   Coordinator coordinator;
   std::vector<std::unique_ptr<grpc::Service>> services;
   std::unique_ptr<grpc::Server> server;
-  std::unique_ptr<Enlistment> enlistment;
+  std::unique_ptr<WriterRegistration> registration;
 };
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
@@ -155,8 +155,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
     TP_ASSIGN_OR_RETURN(coordinator,
                         Connection::To(*options.writer_of, "the coordinator", options.token));
   }
-  TP_ASSIGN_OR_RETURN(auto door, MemoryDoor::Open());
-  auto parts = std::make_unique<Parts>(std::move(options), std::move(door));
+  TP_ASSIGN_OR_RETURN(auto fd_server, FdServer::Open());
+  auto parts = std::make_unique<Parts>(std::move(options), std::move(fd_server));
   const std::string wanted = parts->options.listen.ToString();
 
   grpc::ServerBuilder builder;
@@ -178,8 +178,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
         parts->options.tls ? ", or the TLS certificate and key may not fit" : ""));
   }
   if (parts->options.writer_of) {
-    parts->enlistment =
-        std::make_unique<Enlistment>(parts->options, std::move(coordinator), parts->writer);
+    parts->registration =
+        std::make_unique<WriterRegistration>(parts->options, std::move(coordinator), parts->writer);
   }
   return std::unique_ptr<Server>(new Server(std::move(parts)));
 }
@@ -187,7 +187,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
 Server::Server(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 
 Server::~Server() {
-  parts_->enlistment.reset();
+  parts_->registration.reset();
   parts_->coordinator.Stop();
   parts_->writer.Reset();
   // Long enough for the last verdicts to go out.
@@ -198,8 +198,8 @@ const Address& Server::address() const { return parts_->options.listen; }
 
 bool Server::Deserted() const { return parts_->coordinator.Deserted(); }
 
-absl::Status Server::Enlisted() const {
-  return parts_->enlistment == nullptr ? absl::OkStatus() : parts_->enlistment->state();
+absl::Status Server::Registered() const {
+  return parts_->registration == nullptr ? absl::OkStatus() : parts_->registration->state();
 }
 
 int Server::SavesUnderWay() const { return static_cast<int>(parts_->coordinator.Saves().size()); }

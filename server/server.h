@@ -26,8 +26,8 @@ class Server {
 
   // Whether no rank is connected or expected.
   bool Deserted() const;
-  // Of a writer: as Enlistment::state.
-  absl::Status Enlisted() const;
+  // Of a writer: as WriterRegistration::state.
+  absl::Status Registered() const;
   int SavesUnderWay() const;
 
   // Fails health checks, takes no new save, and waits until those under way have ended or `give_up`

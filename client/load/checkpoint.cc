@@ -7,9 +7,9 @@
 
 #include "base/status_macros.h"
 #include "client/load/checkpoint_reader.h"
-#include "client/load/load_ballot.h"
+#include "client/load/load_agreement.h"
 #include "client/load/match.h"
-#include "client/session/patience.h"
+#include "client/session/stall_timer.h"
 
 namespace tiepoint {
 
@@ -38,10 +38,10 @@ absl::StatusOr<std::string> Checkpoint::ReadFile(std::string_view path) const {
 absl::Status Checkpoint::Read(const State& destination, const WaitOptions& wait) const {
   TP_ASSIGN_OR_RETURN(const Match match, Match::Of(reader_->stored(), destination));
   TP_RETURN_IF_ERROR(match.RefuseMissing(reader_->stored()));
-  Patience patience(wait, absl::InfiniteDuration());
+  StallTimer timer(wait, absl::InfiniteDuration());
   return reader_->Reading(wait, [&] {
     return reader_->Fill(match, /*in_company=*/false,
-                         [&](int64_t, int64_t) { return patience.CheckInterrupt(); });
+                         [&](int64_t, int64_t) { return timer.CheckInterrupt(); });
   });
 }
 
@@ -51,15 +51,15 @@ absl::StatusOr<Loaded> Checkpoint::Load(const State& destination,
   TP_ASSIGN_OR_RETURN(const Match match, Match::Of(stored, destination));
   if (options.strict) TP_RETURN_IF_ERROR(match.RefuseMissing(stored));
   Loaded loaded{.info = info(), .missing = match.missing, .split_ties = match.split_ties};
-  const LoadBallot ballot(stored, destination.values);
-  TP_RETURN_IF_ERROR(ballot.Count(ballot.Cast(match, options.strict), loaded));
-  Patience patience(options.wait, absl::InfiniteDuration());
+  const LoadAgreement agreement(stored, destination.values);
+  TP_RETURN_IF_ERROR(agreement.Conclude(agreement.OwnFlags(match, options.strict), loaded));
+  StallTimer timer(options.wait, absl::InfiniteDuration());
   TP_RETURN_IF_ERROR(reader_->Reading(options.wait, [&]() -> absl::Status {
     if (options.with_values) {
-      TP_ASSIGN_OR_RETURN(loaded.values, ballot.ReadValues(loaded.resized));
+      TP_ASSIGN_OR_RETURN(loaded.values, agreement.ReadValues(loaded.resized));
     }
     return reader_->Fill(match, /*in_company=*/false,
-                         [&](int64_t, int64_t) { return patience.CheckInterrupt(); });
+                         [&](int64_t, int64_t) { return timer.CheckInterrupt(); });
   }));
   return loaded;
 }

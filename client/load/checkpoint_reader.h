@@ -18,7 +18,7 @@
 #include "client/load/match.h"
 #include "client/load/open_hold.h"
 #include "client/options.h"
-#include "client/session/patience.h"
+#include "client/session/stall_timer.h"
 #include "store/format/stored_checkpoint.h"
 #include "store/format/verify.h"
 #include "tiepoint/v1/common.pb.h"

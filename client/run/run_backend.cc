@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
-#include "client/session/patience.h"
+#include "client/session/stall_timer.h"
 #include "shard/errors.h"
 
 namespace tiepoint {

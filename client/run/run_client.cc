@@ -12,7 +12,7 @@
 #include "base/status_macros.h"
 #include "client/run/run_backend.h"
 #include "client/run/target.h"
-#include "client/session/patience.h"
+#include "client/session/stall_timer.h"
 #include "rpc/connection.h"
 #include "shard/errors.h"
 #include "store/names.h"
@@ -70,10 +70,10 @@ absl::Status RunClient::Verify(std::string_view name, const WaitOptions& wait,
                                const std::function<void(int64_t, int64_t)>& progress) const {
   TP_RETURN_IF_ERROR(CheckNameOrLatest(name));
   const RetryScope retries(RetryLimitOf(wait, backend_->timeout()));
-  Patience patience(wait, absl::InfiniteDuration());
+  StallTimer timer(wait, absl::InfiniteDuration());
   return backend_->Verify(name, wait, [&](int64_t done, int64_t total) {
     if (progress) progress(done, total);
-    return patience.CheckInterrupt();
+    return timer.CheckInterrupt();
   });
 }
 

@@ -21,7 +21,7 @@
 #include "base/text.h"
 #include "client/run/daemon.h"
 #include "client/run/run_backend.h"
-#include "client/session/patience.h"
+#include "client/session/stall_timer.h"
 #include "rpc/client_stream.h"
 #include "rpc/connection.h"
 #include "rpc/status.h"
@@ -96,11 +96,10 @@ class RemoteFile : public ReadableFile {
 class RemoteHold : public Lease {
  public:
   RemoteHold(const Line& line, v1::HoldRequest request)
-      : stream_(line.connection.peer(), doorbell_,
-                [&](grpc::ClientContext* context, auto* reactor) {
-                  line.connection.Authorize(*context);
-                  Reader(line.connection.channel()).async()->Hold(context, reactor);
-                }) {
+      : stream_(line.connection.peer(), wake_, [&](grpc::ClientContext* context, auto* reactor) {
+          line.connection.Authorize(*context);
+          Reader(line.connection.channel()).async()->Hold(context, reactor);
+        }) {
     Exchange(std::move(request), std::min(line.timeout, absl::Seconds(10)));
   }
 
@@ -114,13 +113,13 @@ class RemoteHold : public Lease {
   void Exchange(v1::HoldRequest request, absl::Duration limit) {
     stream_.Send(std::move(request));
     const WaitOptions wait;
-    for (Patience patience(wait, limit);
-         !stream_.Receive() && !stream_.End() && patience.Idle() < limit;) {
-      doorbell_.Wait(kPollInterval);
+    for (StallTimer timer(wait, limit);
+         !stream_.Receive() && !stream_.End() && timer.Idle() < limit;) {
+      wake_.Wait(kPollInterval);
     }
   }
 
-  Doorbell doorbell_;
+  WakeSignal wake_;
   ClientStream<v1::HoldRequest, v1::HoldResponse> stream_;
 };
 
@@ -211,18 +210,18 @@ class ServerBackend : public RunBackend {
       outcome = stream->Finish();
       ended.Notify();
     });
-    Patience patience(wait, line_.timeout);
+    StallTimer timer(wait, line_.timeout);
     absl::Status status;
     v1::VerifyCheckpointResponse seen;
     for (bool over = false; !over && status.ok();) {
       over = ended.WaitForNotificationWithTimeout(kPollInterval);
       {
         const absl::MutexLock lock(mutex);
-        if (latest.bytes_done() != seen.bytes_done()) patience.NoteProgress();
+        if (latest.bytes_done() != seen.bytes_done()) timer.NoteProgress();
         seen = latest;
       }
       status = progress(seen.bytes_done(), seen.bytes_total());
-      if (!over && patience.Idle() > patience.timeout()) {
+      if (!over && timer.Idle() > timer.timeout()) {
         status =
             absl::DeadlineExceededError(absl::StrCat("no progress from ", line_.connection.peer()));
       }

@@ -21,7 +21,7 @@ namespace tiepoint {
 namespace {
 
 // Short enough that an ask never waits long behind it.
-constexpr int64_t kWitnessStep = 4 << 20;
+constexpr int64_t kDigestStep = 4 << 20;
 // Below this, copying is cheaper than having gRPC keep track of one more slice.
 constexpr int64_t kSmallestLent = 16 << 10;
 
@@ -55,10 +55,10 @@ absl::Status Pack(const Fragment& fragment, ByteRange range, SparseDigest& diges
 
 }  // namespace
 
-Sender::Sender(WriterLinks& links, Doorbell& doorbell, std::span<const Fragment> fragments,
+Sender::Sender(WriterLinks& links, WakeSignal& wake, std::span<const Fragment> fragments,
                v1::Assignment assignment, absl::Duration timeout)
     : links_(links),
-      doorbell_(doorbell),
+      wake_(wake),
       fragments_(fragments),
       assignment_(std::move(assignment)),
       // Long enough for the coordinator to give a dead writer up, and short of its deadline.
@@ -92,7 +92,7 @@ void Sender::Attach(Attachment& attachment) {
   attachment.opened = Clock::now();
   if (!attachment.unanswered_since) attachment.unanswered_since = attachment.opened;
   attachment.stream = std::make_unique<ClientStream<v1::TransferRequest, v1::TransferResponse>>(
-      connection.peer(), doorbell_, [&](grpc::ClientContext* context, auto* reactor) {
+      connection.peer(), wake_, [&](grpc::ClientContext* context, auto* reactor) {
         connection.Authorize(*context);
         v1::WriterService::Stub(connection.channel()).async()->Transfer(context, reactor);
       });
@@ -113,7 +113,7 @@ absl::StatusOr<Sender::Step> Sender::Advance() {
     if (worked) return answered_.size() > answered ? Step::kWorked : Step::kRepeated;
   }
   if (report_.digests_size() < assignment_.witness_size()) {
-    TP_RETURN_IF_ERROR(Witness());
+    TP_RETURN_IF_ERROR(DigestCopies());
     return Step::kWorked;
   }
   return attachments_.empty() ? Step::kDone : Step::kIdle;
@@ -177,11 +177,11 @@ absl::Status Sender::Answer(const v1::Ask& ask, std::span<std::byte> pool, v1::A
   return absl::OkStatus();
 }
 
-absl::Status Sender::Witness() {
+absl::Status Sender::DigestCopies() {
   TP_ASSIGN_OR_RETURN(const Fragment* fragment,
                       FragmentAt(assignment_.witness(report_.digests_size())));
   const Runs& runs = fragment->in_tensor;
-  const int64_t end = std::min(digested_ + kWitnessStep, runs.bytes());
+  const int64_t end = std::min(digested_ + kDigestStep, runs.bytes());
   const ByteRange range{runs.AddressOf(digested_), runs.AddressOf(end - 1) + 1};
   TP_RETURN_IF_ERROR(copier_.Export(*fragment, range, digest_, nullptr));
   digested_ = end;

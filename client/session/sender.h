@@ -45,15 +45,15 @@ struct WriterLinks {
 };
 
 // A rank's share of one attempt: it answers the writers' asks, and while there are none, digests
-// the copies that it is to witness. It attaches again where a stream breaks. It works in short
+// the copies that it is to digest. It attaches again where a stream breaks. It works in short
 // steps on the caller's thread.
 class Sender {
  public:
   // kRepeated is work that brings the save no further, as after a broken stream.
   enum class Step { kWorked, kRepeated, kIdle, kDone };
 
-  // All but the assignment must outlive it. The doorbell rings when an idle sender has work again.
-  Sender(WriterLinks& links, Doorbell& doorbell, std::span<const Fragment> fragments,
+  // All but the assignment must outlive it. `wake` is notified when an idle sender has work again.
+  Sender(WriterLinks& links, WakeSignal& wake, std::span<const Fragment> fragments,
          v1::Assignment assignment, absl::Duration timeout);
 
   absl::StatusOr<Step> Advance();
@@ -79,11 +79,11 @@ class Sender {
   absl::StatusOr<bool> Serve(Attachment& attachment);
   absl::Status Handle(Attachment& attachment, const v1::TransferResponse& response);
   absl::Status Answer(const v1::Ask& ask, std::span<std::byte> pool, v1::Answer& answer);
-  absl::Status Witness();
+  absl::Status DigestCopies();
   absl::StatusOr<const Fragment*> FragmentAt(int number) const;
 
   WriterLinks& links_;
-  Doorbell& doorbell_;
+  WakeSignal& wake_;
   const std::span<const Fragment> fragments_;
   const v1::Assignment assignment_;
   const absl::Duration longest_unanswered_;
@@ -92,7 +92,7 @@ class Sender {
   absl::flat_hash_set<int64_t> answered_;  // windows
   SliceCopier copier_;
   v1::Report report_;
-  // Of the fragment that is being witnessed.
+  // Of the fragment that is being digested.
   SparseDigest digest_;
   int64_t digested_ = 0;
 };

@@ -9,8 +9,8 @@
 #include "absl/time/time.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
-#include "client/session/exchange.h"
-#include "client/session/patience.h"
+#include "client/session/collective_call.h"
+#include "client/session/stall_timer.h"
 #include "rpc/capabilities.h"
 #include "rpc/status.h"
 
@@ -29,7 +29,7 @@ Session::Session(const Connection& connection, v1::Join join, const ConnectOptio
       peer_(peer),
       warn_(OncePerTopic(options.on_warning)),
       writers_{connection, join.rank(), options.transport},
-      attendance_(connection, std::move(join), peer == Peer::kStartingRankZero, warn_),
+      stream_(connection, std::move(join), peer == Peer::kStartingRankZero, warn_),
       keeper_([this] { Keep(); }) {}
 
 Session::~Session() {
@@ -43,25 +43,25 @@ Session::~Session() {
 absl::StatusOr<std::unique_ptr<Session>> Session::Join(const Connection& connection, v1::Join join,
                                                        const ConnectOptions& options, Peer peer) {
   std::unique_ptr<Session> session(new Session(connection, std::move(join), options, peer));
-  Attendance& attendance = session->attendance_;
+  CoordinatorStream& stream = session->stream_;
   const WaitOptions wait;
-  Patience patience(wait, options.timeout);
-  for (attendance.Receive(); attendance.epoch() == 0; attendance.Receive()) {
-    if (attendance.ended()) return attendance.lost();
-    if (patience.Idle() > patience.timeout()) {
+  StallTimer timer(wait, options.timeout);
+  for (stream.Receive(); stream.epoch() == 0; stream.Receive()) {
+    if (stream.ended()) return stream.lost();
+    if (timer.Idle() > timer.timeout()) {
       return absl::DeadlineExceededError(absl::StrCat("no answer from ", connection.peer(), " for ",
-                                                      absl::FormatDuration(patience.timeout())));
+                                                      absl::FormatDuration(timer.timeout())));
     }
-    attendance.Wait(kPollInterval);
+    stream.Wait(kPollInterval);
   }
-  session->start_writer_ = attendance.joined().start_writer();
+  session->start_writer_ = stream.joined().start_writer();
   session->SetBusy(false);
   return session;
 }
 
 bool Session::CoordinatorHas(v1::Capability capability) {
   const absl::MutexLock lock(mutex_);
-  return HasCapability(attendance_.joined(), capability);
+  return HasCapability(stream_.joined(), capability);
 }
 
 void Session::SetBusy(bool busy) {
@@ -72,22 +72,22 @@ void Session::SetBusy(bool busy) {
 void Session::Keep() {
   const absl::MutexLock lock(mutex_);
   while (!mutex_.AwaitWithTimeout(absl::Condition(&closing_), kKeepInterval)) {
-    while (!busy_ && attendance_.Receive()) {
+    while (!busy_ && stream_.Receive()) {
     }
   }
 }
 
 bool Session::IsHopeless() const {
-  return attendance_.ended() ||
-         (peer_ != Peer::kDaemon && attendance_.RefusedFor(absl::Seconds(1)));
+  return stream_.ended() || (peer_ != Peer::kDaemon && stream_.RefusedFor(absl::Seconds(1)));
 }
 
 absl::StatusOr<v1::Verdict> Session::Run(v1::Arrive arrive, const Declaration* declaration,
                                          const WaitOptions& wait) {
   SetBusy(true);
-  attendance_.BeginCall();
-  absl::StatusOr<v1::Verdict> verdict = Exchange(*this, std::move(arrive), declaration, wait).Run();
-  attendance_.EndCall();
+  stream_.BeginCall();
+  absl::StatusOr<v1::Verdict> verdict =
+      CollectiveCall(*this, std::move(arrive), declaration, wait).Run();
+  stream_.EndCall();
   SetBusy(false);
   return verdict;
 }
@@ -111,11 +111,11 @@ absl::StatusOr<v1::Verdict> Session::Save(v1::Save save, const Declaration& decl
 
 void Session::Abandon(const absl::Status& cause) {
   const absl::MutexLock lock(mutex_);
-  attendance_.BeginCall();
+  stream_.BeginCall();
   v1::AttendRequest request;
   *request.mutable_arrive()->mutable_failure() = ToProto(cause);
-  attendance_.Send(std::move(request));
-  attendance_.EndCall();
+  stream_.Send(std::move(request));
+  stream_.EndCall();
 }
 
 void Session::NoteProgress() {
@@ -129,15 +129,15 @@ void Session::SendProgress() {
   last_progress_note_ = now;
   v1::AttendRequest request;
   request.mutable_progress();
-  attendance_.Send(std::move(request));
+  stream_.Send(std::move(request));
 }
 
 absl::Status Session::Persist(const WaitOptions& wait, absl::FunctionRef<absl::Status()> read) {
-  for (Patience patience(wait, options_.timeout);;) {
+  for (StallTimer timer(wait, options_.timeout);;) {
     const absl::Status status = read();
-    if (!IsConnectionLost(status) || patience.Idle() > patience.timeout()) return status;
+    if (!IsConnectionLost(status) || timer.Idle() > timer.timeout()) return status;
     if (const absl::MutexLock lock(mutex_); IsHopeless()) return status;
-    TP_RETURN_IF_ERROR(patience.CheckInterrupt());
+    TP_RETURN_IF_ERROR(timer.CheckInterrupt());
     absl::SleepFor(kPollInterval);
   }
 }
@@ -146,15 +146,14 @@ void Session::Leave() {
   SetBusy(true);
   const WaitOptions wait;
   uint64_t told = 0;
-  for (Patience patience(wait, kGrace); patience.Idle() < kGrace; attendance_.Wait(kPollInterval)) {
-    while (attendance_.Receive()) {
+  for (StallTimer timer(wait, kGrace); timer.Idle() < kGrace; stream_.Wait(kPollInterval)) {
+    while (stream_.Receive()) {
     }
-    if (attendance_.ended() || attendance_.RefusedFor(absl::ZeroDuration())) return;
-    if (!attendance_.connected() || std::exchange(told, attendance_.epoch()) == attendance_.epoch())
-      continue;
+    if (stream_.ended() || stream_.RefusedFor(absl::ZeroDuration())) return;
+    if (!stream_.connected() || std::exchange(told, stream_.epoch()) == stream_.epoch()) continue;
     v1::AttendRequest request;
     request.mutable_leave();
-    attendance_.Send(std::move(request));
+    stream_.Send(std::move(request));
   }
 }
 

@@ -13,7 +13,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "client/options.h"
-#include "client/session/attendance.h"
+#include "client/session/coordinator_stream.h"
 #include "client/session/sender.h"
 #include "rpc/connection.h"
 #include "shard/plan/declaration.h"
@@ -61,7 +61,7 @@ class Session {
   void Leave();
 
  private:
-  class Exchange;
+  class CollectiveCall;
 
   // The coordinator enforces the deadline, since it knows who is missing. A rank gives up by itself
   // only this much later, and waits this long for the answer to an Abort or a Leave.
@@ -88,7 +88,7 @@ class Session {
 
   absl::Mutex mutex_;
   // Under the mutex, or by whoever has set busy_.
-  Attendance attendance_;
+  CoordinatorStream stream_;
   bool busy_ ABSL_GUARDED_BY(mutex_) = true;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread keeper_;

@@ -6,7 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "server/coordinator/call.h"
+#include "server/coordinator/collective.h"
 
 namespace tiepoint {
 

@@ -29,8 +29,8 @@ absl::Status Stopping() { return absl::UnavailableError("the coordinator is shut
 
 }  // namespace
 
-Coordinator::Coordinator(const ServerOptions& options, RunCache& runs, Roster& roster)
-    : options_(options), runs_(runs), roster_(roster), clock_([this] { KeepTime(); }) {}
+Coordinator::Coordinator(const ServerOptions& options, RunCache& runs, WriterRegistry& registry)
+    : options_(options), runs_(runs), registry_(registry), clock_([this] { KeepTime(); }) {}
 
 void Coordinator::Drain() {
   const absl::MutexLock lock(mutex_);
@@ -46,7 +46,7 @@ void Coordinator::Stop() {
   clock_.join();
   const absl::MutexLock lock(mutex_);
   for (const auto& [key, job] : jobs_) job->Stop(Stopping());
-  roster_.Stop();
+  registry_.Stop();
   for (const auto& [key, job] : jobs_) job->AwaitEnd();
 }
 
@@ -54,7 +54,7 @@ void Coordinator::KeepTime() {
   const absl::MutexLock lock(mutex_);
   while (!mutex_.AwaitWithTimeout(absl::Condition(&stopping_), kTick)) {
     for (const auto& [key, job] : jobs_) job->Tick(kTick);
-    roster_.Tick(kTick);
+    registry_.Tick(kTick);
     std::erase_if(jobs_, [](const auto& entry) { return entry.second->ended(); });
   }
 }
@@ -99,7 +99,8 @@ absl::StatusOr<std::shared_ptr<Job>> Coordinator::Join(
   auto warnings = std::make_shared<JobWarnings>(/*always_log=*/!options_.root_is_run);
   run = run.WithWarnings(OncePerTopic(std::bind_front(&JobWarnings::Show, warnings)));
   auto job = std::make_shared<Job>(
-      options_, join, std::make_unique<CallRunner>(options_, roster_, saves_, std::move(run)),
+      options_, join,
+      std::make_unique<CollectiveRunner>(options_, registry_, saves_, std::move(run)),
       std::move(warnings));
   jobs_.emplace(key, job);
   TP_RETURN_IF_ERROR(

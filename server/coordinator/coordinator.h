@@ -16,8 +16,8 @@
 #include "absl/synchronization/mutex.h"
 #include "rpc/outbox.h"
 #include "server/coordinator/job.h"
-#include "server/coordinator/roster.h"
 #include "server/coordinator/run_cache.h"
+#include "server/coordinator/writer_registry.h"
 #include "server/options.h"
 
 namespace tiepoint {
@@ -26,7 +26,7 @@ namespace tiepoint {
 // and one for each job, and none for a rank. Threads may share it.
 class Coordinator {
  public:
-  Coordinator(const ServerOptions& options, RunCache& runs, Roster& roster);
+  Coordinator(const ServerOptions& options, RunCache& runs, WriterRegistry& registry);
   ~Coordinator() { Stop(); }
 
   // Takes no new job or call. The ranks keep trying, and so reach this coordinator's successor.
@@ -61,7 +61,7 @@ class Coordinator {
 
   const ServerOptions& options_;
   RunCache& runs_;
-  Roster& roster_;
+  WriterRegistry& registry_;
   std::atomic<int> saves_ = 0;
   mutable absl::Mutex mutex_;
   // By run, job id and whether the ranks may save, so that a reader cannot get into a saver's job.

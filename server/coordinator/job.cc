@@ -29,8 +29,8 @@ absl::Status FailureOf(int rank, int world_size, const v1::Status& sent) {
 
 }  // namespace
 
-Job::Job(const ServerOptions& options, const v1::Join& first, std::unique_ptr<CallRunner> runner,
-         std::shared_ptr<JobWarnings> warnings)
+Job::Job(const ServerOptions& options, const v1::Join& first,
+         std::unique_ptr<CollectiveRunner> runner, std::shared_ptr<JobWarnings> warnings)
     : options_(options),
       run_(first.run()),
       world_size_(first.world_size()),
@@ -96,14 +96,14 @@ absl::Status Job::Receive(int rank, const SessionOutbox* stream, v1::AttendReque
   }
 }
 
-const std::shared_ptr<Call>& Job::CallAt(uint64_t number) {
-  std::shared_ptr<Call>& call = calls_[number];
+const std::shared_ptr<Collective>& Job::CallAt(uint64_t number) {
+  std::shared_ptr<Collective>& call = calls_[number];
   if (call == nullptr) {
-    call = std::make_shared<Call>(world_size_, number,
-                                  [&options = options_, run = run_](SaveRecord record) {
-                                    record.run = run;
-                                    if (options.on_save) options.on_save(record);
-                                  });
+    call = std::make_shared<Collective>(world_size_, number,
+                                        [&options = options_, run = run_](SaveRecord record) {
+                                          record.run = run;
+                                          if (options.on_save) options.on_save(record);
+                                        });
   }
   return call;
 }
@@ -133,7 +133,7 @@ absl::Status Job::Arrive(int rank, v1::AttendRequest request) {
     ++member.skipped;
   member.call = nullptr;
   if (draining_ && !calls_.contains(number)) return absl::OkStatus();
-  const std::shared_ptr<Call> call = member.call = CallAt(number);
+  const std::shared_ptr<Collective> call = member.call = CallAt(number);
   Pass(rank, number);
 
   if (arrival.request.has_failure()) {
@@ -224,21 +224,21 @@ std::vector<v1::SaveProgress> Job::Saves() const {
   return saves;
 }
 
-std::shared_ptr<Call> Job::NextReady() {
+std::shared_ptr<Collective> Job::NextReady() {
   const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return !ready_.empty() || !stopped_.ok() || members_.deserted();
   };
   const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
   if (ready_.empty()) return nullptr;
-  std::shared_ptr<Call> call = std::move(ready_.front());
+  std::shared_ptr<Collective> call = std::move(ready_.front());
   ready_.pop_front();
   return call;
 }
 
 // The runner waits for the storage, also when it is destroyed. The clock of all jobs needs the
 // mutex, so that is never held meanwhile.
-void Job::RunCalls(std::unique_ptr<CallRunner> runner) {
-  while (const std::shared_ptr<Call> call = NextReady()) runner->Run(*call);
+void Job::RunCalls(std::unique_ptr<CollectiveRunner> runner) {
+  while (const std::shared_ptr<Collective> call = NextReady()) runner->Run(*call);
   runner.reset();
   const absl::MutexLock lock(mutex_);
   ended_ = true;

@@ -14,8 +14,8 @@
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "server/coordinator/call.h"
-#include "server/coordinator/call_runner.h"
+#include "server/coordinator/collective.h"
+#include "server/coordinator/collective_runner.h"
 #include "server/coordinator/job_warnings.h"
 #include "server/coordinator/members.h"
 #include "server/options.h"
@@ -28,7 +28,7 @@ namespace tiepoint {
 // carries them out in order. Threads may share it.
 class Job {
  public:
-  Job(const ServerOptions& options, const v1::Join& first, std::unique_ptr<CallRunner> runner,
+  Job(const ServerOptions& options, const v1::Join& first, std::unique_ptr<CollectiveRunner> runner,
       std::shared_ptr<JobWarnings> warnings);
   // The job must have ended.
   ~Job();
@@ -61,14 +61,14 @@ class Job {
  private:
   void Resume(const v1::Resume& resume, int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Arrive(int rank, v1::AttendRequest request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  const std::shared_ptr<Call>& CallAt(uint64_t number) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  const std::shared_ptr<Collective>& CallAt(uint64_t number) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // The rank is done with all calls before `number`, so those that are still open cannot succeed.
   void Pass(int rank, uint64_t number) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status GaveUp() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void FailAll(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Waits for a call that is complete. Null once there will be none.
-  std::shared_ptr<Call> NextReady();
-  void RunCalls(std::unique_ptr<CallRunner> runner);
+  std::shared_ptr<Collective> NextReady();
+  void RunCalls(std::unique_ptr<CollectiveRunner> runner);
 
   const ServerOptions& options_;
   const std::string run_;
@@ -78,11 +78,11 @@ class Job {
   mutable absl::Mutex mutex_;
   Members members_ ABSL_GUARDED_BY(mutex_);
   // Those that some rank has yet to reach or to hear the verdict of.
-  std::map<uint64_t, std::shared_ptr<Call>> calls_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, std::shared_ptr<Collective>> calls_ ABSL_GUARDED_BY(mutex_);
   uint64_t passed_ ABSL_GUARDED_BY(mutex_) = 0;
   int first_to_pass_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<int> first_to_leave_ ABSL_GUARDED_BY(mutex_);
-  std::deque<std::shared_ptr<Call>> ready_ ABSL_GUARDED_BY(mutex_);
+  std::deque<std::shared_ptr<Collective>> ready_ ABSL_GUARDED_BY(mutex_);
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status stopped_ ABSL_GUARDED_BY(mutex_);
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;

@@ -6,7 +6,7 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
-#include "server/coordinator/call.h"
+#include "server/coordinator/collective.h"
 
 namespace tiepoint {
 

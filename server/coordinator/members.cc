@@ -19,8 +19,8 @@ namespace {
 
 // A job that all have left waits for latecomers, to tell them why. Under an id that a restart may
 // use again it waits only briefly, and only if there is something to tell.
-constexpr absl::Duration kPatienceIfUnique = absl::Minutes(10);
-constexpr absl::Duration kPatienceAfterFailure = absl::Seconds(3);
+constexpr absl::Duration kLingerIfUnique = absl::Minutes(10);
+constexpr absl::Duration kLingerAfterFailure = absl::Seconds(3);
 // A rank may need a connection to each.
 constexpr size_t kMostEmbeddedWriters = 64;
 
@@ -34,7 +34,7 @@ Members::Members(const ServerOptions& options, const v1::Join& first)
       incarnation_(RandomId()),
       writer_hosts_({HostId()}),
       expected_joins_(world_size_),
-      patience_(id_is_unique_ ? kPatienceIfUnique : absl::ZeroDuration()) {}
+      linger_(id_is_unique_ ? kLingerIfUnique : absl::ZeroDuration()) {}
 
 std::optional<absl::Status> Members::Admit(const v1::Join& join,
                                            const std::shared_ptr<SessionOutbox>& outbox) {
@@ -148,7 +148,7 @@ void Members::Disconnect(int rank) {
 
 void Members::Depart(int rank) {
   declared_bytes_ -= std::exchange(members_.at(rank), {}).declared_bytes;
-  if (--connected_ == 0 && patience_ <= absl::ZeroDuration()) sealed_ = true;
+  if (--connected_ == 0 && linger_ <= absl::ZeroDuration()) sealed_ = true;
 }
 
 void Members::CloseAll(const absl::Status& cause) {
@@ -159,8 +159,8 @@ void Members::CloseAll(const absl::Status& cause) {
 
 bool Members::Tick(absl::Duration elapsed) {
   if (connected_ == 0) {
-    patience_ -= elapsed;
-    if (patience_ <= absl::ZeroDuration()) sealed_ = true;
+    linger_ -= elapsed;
+    if (linger_ <= absl::ZeroDuration()) sealed_ = true;
   }
   const size_t dead_before = dead_.size();
   for (auto& [rank, away] : away_) {
@@ -171,7 +171,7 @@ bool Members::Tick(absl::Duration elapsed) {
   return dead_.size() > dead_before;
 }
 
-void Members::LingerAfterFailure() { patience_ = std::max(patience_, kPatienceAfterFailure); }
+void Members::LingerAfterFailure() { linger_ = std::max(linger_, kLingerAfterFailure); }
 
 absl::Status Members::Fault() const {
   if (!broken_.ok() || dead_.empty()) return broken_;

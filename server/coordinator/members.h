@@ -10,7 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "server/coordinator/call.h"
+#include "server/coordinator/collective.h"
 #include "server/options.h"
 #include "tiepoint/v1/coordinator.pb.h"
 
@@ -22,9 +22,9 @@ class Members {
   struct Member {
     std::shared_ptr<SessionOutbox> outbox;  // null while it is not connected
     std::string host;
-    bool takes_void = false;     // as in Arrival
-    uint64_t skipped = 0;        // as in Resume
-    std::shared_ptr<Call> call;  // its last
+    bool takes_void = false;           // as in Arrival
+    uint64_t skipped = 0;              // as in Resume
+    std::shared_ptr<Collective> call;  // its last
     v1::Upload upload;
     std::shared_ptr<const std::string> layout;
     int64_t declared_bytes = 0;  // in both
@@ -85,7 +85,7 @@ class Members {
   int joins_ = 0;
   int expected_joins_;
   // How much longer it stays unsealed with no rank connected.
-  absl::Duration patience_;
+  absl::Duration linger_;
   absl::Status broken_;
 };
 

@@ -15,26 +15,27 @@
 
 namespace tiepoint {
 
-absl::Status ReadBackShares(Storage& storage, const Spread& spread,
+absl::Status ReadBackShares(Storage& storage, const WritePlan& write_plan,
                             const std::vector<SharedFile>& files,
                             const std::vector<WrittenFile>& written, int64_t block_size) {
   constexpr int kReadsAtOnce = 8;
-  return ParallelFor(2 * spread.shares().size(), kReadsAtOnce, [&](size_t i, int) -> absl::Status {
-    const Spread::Share& share = spread.shares()[i / 2];
-    const bool is_first = i % 2 == 0;
-    const auto& [number, range] = spread.places()[is_first ? share.first : share.end - 1];
-    if (range.empty()) return absl::OkStatus();
-    const int64_t block = (is_first ? range.begin : range.end - 1) / block_size;
-    const SharedFile& file = files[number];
-    std::string bytes(std::min(block_size, file.size - (block * block_size)), '\0');
-    TP_ASSIGN_OR_RETURN(const auto source, storage.Open(file.path, Caching::kCached));
-    TP_RETURN_IF_ERROR(
-        source->ReadAt(block * block_size, std::as_writable_bytes(std::span(bytes))));
-    if (Checksum(bytes) == written[number].blocks[block]) return absl::OkStatus();
-    return absl::DataLossError(
-        absl::StrCat("the file system has not kept what a writer wrote at byte ",
-                     block * block_size, " of ", Quote(storage.Locate(file.path))));
-  });
+  return ParallelFor(
+      2 * write_plan.shares().size(), kReadsAtOnce, [&](size_t i, int) -> absl::Status {
+        const WritePlan::Share& share = write_plan.shares()[i / 2];
+        const bool is_first = i % 2 == 0;
+        const auto& [number, range] = write_plan.windows()[is_first ? share.first : share.end - 1];
+        if (range.empty()) return absl::OkStatus();
+        const int64_t block = (is_first ? range.begin : range.end - 1) / block_size;
+        const SharedFile& file = files[number];
+        std::string bytes(std::min(block_size, file.size - (block * block_size)), '\0');
+        TP_ASSIGN_OR_RETURN(const auto source, storage.Open(file.path, Caching::kCached));
+        TP_RETURN_IF_ERROR(
+            source->ReadAt(block * block_size, std::as_writable_bytes(std::span(bytes))));
+        if (Checksum(bytes) == written[number].blocks[block]) return absl::OkStatus();
+        return absl::DataLossError(
+            absl::StrCat("the file system has not kept what a writer wrote at byte ",
+                         block * block_size, " of ", Quote(storage.Locate(file.path))));
+      });
 }
 
 }  // namespace tiepoint

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "server/coordinator/spread.h"
+#include "server/coordinator/write_plan.h"
 #include "store/format/contents.h"
 #include "store/storage.h"
 
@@ -14,7 +14,7 @@ namespace tiepoint {
 // Reads the first and the last block of each writer's share, which lie in the files that writers
 // have in common. kDataLoss if the file system has not kept one. `files` and `written` match the
 // plan's files.
-absl::Status ReadBackShares(Storage& storage, const Spread& spread,
+absl::Status ReadBackShares(Storage& storage, const WritePlan& write_plan,
                             const std::vector<SharedFile>& files,
                             const std::vector<WrittenFile>& written, int64_t block_size);
 

@@ -221,7 +221,7 @@ absl::Status Serve(const Flags& flags) {
   }
 
   for (bool announced = false; !Signalled(stop_signals, /*wait=*/announced || options.writer_of);) {
-    const absl::Status enlisted = server->Enlisted();
+    const absl::Status enlisted = server->Registered();
     if (IsConnectionLost(enlisted)) {
       LOG_EVERY_N_SEC(INFO, 10) << "waiting for the coordinator: " << enlisted.message();
       continue;

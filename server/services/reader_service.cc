@@ -47,13 +47,13 @@ class ReadBuffers : public std::enable_shared_from_this<ReadBuffers> {
   static constexpr int kBuffers = 8;
   // A frozen reader never returns its buffers. Once none has come back for this long, the others go
   // on with further ones.
-  static constexpr absl::Duration kPatience = absl::Seconds(2);
+  static constexpr absl::Duration kLongestStall = absl::Seconds(2);
 
   absl::StatusOr<Mapping> Take() {
     const auto has_room = [&] { return lent_ < kBuffers + written_off_; };
     const absl::MutexLock lock(mutex_);
-    for (int64_t seen = changes_; !mutex_.AwaitWithTimeout(absl::Condition(&has_room), kPatience);
-         seen = changes_) {
+    for (int64_t seen = changes_;
+         !mutex_.AwaitWithTimeout(absl::Condition(&has_room), kLongestStall); seen = changes_) {
       if (changes_ == seen) {
         written_off_ = lent_;
         ++changes_;

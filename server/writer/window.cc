@@ -75,8 +75,8 @@ absl::Status Window::Accept(int rank, const v1::Answer& answer) {
     if (payload.empty()) continue;
     for (ByteRange left = slices[i].runs.Packed(segment.in_tensor); !left.empty();) {
       const std::string_view chunk = absl::Cord::ChunkRemaining(cursor).substr(0, left.size());
-      SpreadPacked(slices[i].runs, left.begin, std::as_bytes(std::span(chunk)),
-                   &bytes_[segment.in_window], segment.in_tensor.begin);
+      ScatterPacked(slices[i].runs, left.begin, std::as_bytes(std::span(chunk)),
+                    &bytes_[segment.in_window], segment.in_tensor.begin);
       left.begin += std::ssize(chunk);
       absl::Cord::Advance(&cursor, chunk.size());
     }

@@ -15,10 +15,10 @@ WindowPool::~WindowPool() {
   --budget_.pools_;
 }
 
-PoolBudget::PoolBudget(const ServerOptions& options, std::unique_ptr<MemoryDoor> door)
+PoolBudget::PoolBudget(const ServerOptions& options, std::unique_ptr<FdServer> fd_server)
     : window_size_(options.window_size),
       windows_per_save_(options.windows_per_save),
-      door_(std::move(door)),
+      fd_server_(std::move(fd_server)),
       sure_saves_(options.memory / CostOfWindow(options) / 2),
       free_windows_(options.memory / CostOfWindow(options)) {}
 
@@ -41,7 +41,7 @@ absl::StatusOr<std::unique_ptr<WindowPool>> PoolBudget::TryTake(Owner owner, int
   free_windows_ -= windows;
   ++pools_;
   std::unique_ptr<WindowPool> pool(new WindowPool(*this, windows));
-  TP_ASSIGN_OR_RETURN(pool->memory_, SharedMemory::Create(*door_, windows * window_size_));
+  TP_ASSIGN_OR_RETURN(pool->memory_, SharedMemory::Create(*fd_server_, windows * window_size_));
   return pool;
 }
 

@@ -43,7 +43,7 @@ class PoolBudget {
   // Stands for a job.
   using Owner = const std::string&;
 
-  PoolBudget(const ServerOptions& options, std::unique_ptr<MemoryDoor> door);
+  PoolBudget(const ServerOptions& options, std::unique_ptr<FdServer> fd_server);
 
   // A window counts twice, since its bytes may be in gRPC's buffers as well.
   static int64_t CostOfWindow(const ServerOptions& options) { return 2 * options.window_size; }
@@ -66,7 +66,7 @@ class PoolBudget {
 
   const int64_t window_size_;
   const int windows_per_save_;
-  const std::unique_ptr<MemoryDoor> door_;
+  const std::unique_ptr<FdServer> fd_server_;
   const int64_t sure_saves_;
   std::atomic<int64_t> pools_ = 0;
   std::atomic<int64_t> free_windows_;  // lowered only under mutex_

@@ -9,26 +9,26 @@
 
 namespace tiepoint {
 
-void Writer::Obey(v1::EnlistResponse order, const Transfer::Notify& notify) {
+void Writer::TakeOrder(v1::EnlistResponse order, const ShareWriter::Notify& notify) {
   if (order.has_share()) return Begin(order.attempt(), std::move(*order.mutable_share()), notify);
   if (order.has_forget()) return budget_.Forget(order.forget());
-  const std::shared_ptr<Transfer> transfer = Find(order.attempt());
-  if (transfer == nullptr) return;
-  if (order.has_window()) transfer->Add(std::move(*order.mutable_window()));
-  if (order.has_cancel()) transfer->Cancel(absl::CancelledError("the attempt was given up"));
+  const std::shared_ptr<ShareWriter> share_writer = Find(order.attempt());
+  if (share_writer == nullptr) return;
+  if (order.has_window()) share_writer->Add(std::move(*order.mutable_window()));
+  if (order.has_cancel()) share_writer->Cancel(absl::CancelledError("the attempt was given up"));
 }
 
-void Writer::Begin(const std::string& attempt, v1::Share share, const Transfer::Notify& notify) {
+void Writer::Begin(const std::string& attempt, v1::Share share, const ShareWriter::Notify& notify) {
   const auto tell = [attempt, notify](v1::EnlistRequest note) {
     note.set_attempt(attempt);
     notify(std::move(note));
   };
-  const auto transfer = std::make_shared<Transfer>(options_, std::move(share), tell);
+  const auto share_writer = std::make_shared<ShareWriter>(options_, std::move(share), tell);
   const absl::MutexLock lock(mutex_);
   if (running_.contains(attempt)) return;
-  running_[attempt] = {transfer, std::jthread([this, attempt, transfer, tell] {
+  running_[attempt] = {share_writer, std::jthread([this, attempt, share_writer, tell] {
                          v1::EnlistRequest note;
-                         *note.mutable_done() = ToProto(transfer->Run(budget_));
+                         *note.mutable_done() = ToProto(share_writer->Run(budget_));
                          tell(std::move(note));
                          std::jthread earlier;
                          const absl::MutexLock ending(mutex_);
@@ -37,10 +37,10 @@ void Writer::Begin(const std::string& attempt, v1::Share share, const Transfer::
                        })};
 }
 
-std::shared_ptr<Transfer> Writer::Find(const std::string& attempt) const {
+std::shared_ptr<ShareWriter> Writer::Find(const std::string& attempt) const {
   const absl::MutexLock lock(mutex_);
   const auto found = running_.find(attempt);
-  return found == running_.end() ? nullptr : found->second.transfer;
+  return found == running_.end() ? nullptr : found->second.share_writer;
 }
 
 void Writer::Reset() {
@@ -48,7 +48,7 @@ void Writer::Reset() {
   const auto all_ended = [&] { return running_.empty(); };
   const absl::MutexLock lock(mutex_);
   for (const auto& [attempt, running] : running_) {
-    running.transfer->Cancel(absl::UnavailableError("the writer has lost its coordinator"));
+    running.share_writer->Cancel(absl::UnavailableError("the writer has lost its coordinator"));
   }
   mutex_.Await(absl::Condition(&all_ended));
   last = std::move(last_ended_);
@@ -66,16 +66,16 @@ absl::Status Writer::Stream::Receive(v1::TransferRequest request) {
   }
   if (request.has_attach()) {
     rank_ = request.attach().rank();
-    transfer_ = writer_.Find(request.attach().attempt());
+    share_writer_ = writer_.Find(request.attach().attempt());
   }
-  const std::shared_ptr<Transfer> transfer = transfer_.lock();
-  if (transfer == nullptr) {
+  const std::shared_ptr<ShareWriter> share_writer = share_writer_.lock();
+  if (share_writer == nullptr) {
     // The attempt is over. A holder of replicas may never have been needed.
     outbox_->Close(absl::OkStatus());
   } else if (request.has_attach()) {
-    transfer->Attach(rank_, outbox_);
+    share_writer->Attach(rank_, outbox_);
   } else {
-    transfer->Deliver(rank_, outbox_.get(), std::move(*request.mutable_answer()));
+    share_writer->Deliver(rank_, outbox_.get(), std::move(*request.mutable_answer()));
   }
   return absl::OkStatus();
 }

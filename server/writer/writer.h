@@ -13,7 +13,7 @@
 #include "rpc/outbox.h"
 #include "rpc/shared_memory.h"
 #include "server/options.h"
-#include "server/writer/transfer.h"
+#include "server/writer/share_writer.h"
 #include "server/writer/window_pool.h"
 #include "tiepoint/v1/roster.pb.h"
 #include "tiepoint/v1/writer.pb.h"
@@ -24,12 +24,12 @@ namespace tiepoint {
 // what a coordinator says, be that in this process or in another. Threads may share it.
 class Writer {
  public:
-  Writer(const ServerOptions& options, std::unique_ptr<MemoryDoor> door)
-      : options_(options), budget_(options, std::move(door)) {}
+  Writer(const ServerOptions& options, std::unique_ptr<FdServer> fd_server)
+      : options_(options), budget_(options, std::move(fd_server)) {}
   ~Writer() { Reset(); }
 
   // Does not block. What it has to say of a share goes to the `notify` that came with that.
-  void Obey(v1::EnlistResponse order, const Transfer::Notify& notify);
+  void TakeOrder(v1::EnlistResponse order, const ShareWriter::Notify& notify);
 
   // Gives up every share, and waits until that has been done.
   void Reset();
@@ -39,25 +39,25 @@ class Writer {
   // One rank's Transfer stream.
   class Stream : public Listener<v1::TransferRequest> {
    public:
-    Stream(std::shared_ptr<Transfer::RankOutbox> outbox, Writer& writer)
+    Stream(std::shared_ptr<ShareWriter::RankOutbox> outbox, Writer& writer)
         : outbox_(std::move(outbox)), writer_(writer) {}
     absl::Status Receive(v1::TransferRequest request) override;
 
    private:
-    const std::shared_ptr<Transfer::RankOutbox> outbox_;
+    const std::shared_ptr<ShareWriter::RankOutbox> outbox_;
     Writer& writer_;
-    std::weak_ptr<Transfer> transfer_;
+    std::weak_ptr<ShareWriter> share_writer_;
     int rank_ = -1;
   };
 
  private:
   struct Running {
-    std::shared_ptr<Transfer> transfer;
+    std::shared_ptr<ShareWriter> share_writer;
     std::jthread thread;
   };
 
-  void Begin(const std::string& attempt, v1::Share share, const Transfer::Notify& notify);
-  std::shared_ptr<Transfer> Find(const std::string& attempt) const;
+  void Begin(const std::string& attempt, v1::Share share, const ShareWriter::Notify& notify);
+  std::shared_ptr<ShareWriter> Find(const std::string& attempt) const;
 
   const ServerOptions& options_;
   PoolBudget budget_;

@@ -33,7 +33,7 @@ absl::Status SliceCopier::Export(const Fragment& fragment, ByteRange range, Spar
       TP_RETURN_IF_ERROR(fragment.view.Gather(at, bytes));
     }
     DigestPacked(fragment.in_tensor, at, bytes, digest);
-    if (image != nullptr) SpreadPacked(fragment.in_tensor, at, bytes, image, range.begin);
+    if (image != nullptr) ScatterPacked(fragment.in_tensor, at, bytes, image, range.begin);
   }
   return absl::OkStatus();
 }
@@ -72,8 +72,8 @@ void DigestPacked(const Runs& in_tensor, int64_t begin, std::span<const std::byt
   });
 }
 
-void SpreadPacked(const Runs& in_tensor, int64_t begin, std::span<const std::byte> bytes,
-                  std::byte* image, int64_t image_begin) {
+void ScatterPacked(const Runs& in_tensor, int64_t begin, std::span<const std::byte> bytes,
+                   std::byte* image, int64_t image_begin) {
   in_tensor.ForEach({begin, begin + std::ssize(bytes)},
                     [&, from = bytes.data()](int64_t address, int64_t length) mutable {
                       std::memcpy(image + (address - image_begin), from, length);

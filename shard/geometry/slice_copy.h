@@ -37,8 +37,8 @@ void DigestPacked(const Runs& in_tensor, int64_t begin, std::span<const std::byt
                   SparseDigest& digest);
 
 // Copies the same to their places in an image that starts at the tensor's byte `image_begin`.
-void SpreadPacked(const Runs& in_tensor, int64_t begin, std::span<const std::byte> bytes,
-                  std::byte* image, int64_t image_begin);
+void ScatterPacked(const Runs& in_tensor, int64_t begin, std::span<const std::byte> bytes,
+                   std::byte* image, int64_t image_begin);
 
 }  // namespace tiepoint
 

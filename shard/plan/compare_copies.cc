@@ -62,16 +62,16 @@ std::string RanksOf(const Cover& cover) {
 absl::Status CompareTensor(const MergedTensor& tensor, uint64_t checksum, DigestOf digest_of) {
   const uint64_t written = DigestOfChecksum(checksum, tensor.grid.bytes);
   uint64_t witnessed = 0;
-  bool all_witnessed = true;
+  bool all_digested = true;
   for (const Region& region : tensor.source.regions()) {
     if (region.holders.size() == 1) {
-      all_witnessed = false;
+      all_digested = false;
       continue;
     }
     TP_RETURN_IF_ERROR(CompareReplicas(tensor, region, digest_of));
     witnessed ^= digest_of(region.holders.front());
   }
-  if (all_witnessed && witnessed != written) {
+  if (all_digested && witnessed != written) {
     return MismatchError(absl::StrCat(DescribeTensor(tensor.part, tensor.names[0].name),
                                       " changed while it was being saved"));
   }
@@ -93,15 +93,15 @@ absl::Status CompareTensor(const MergedTensor& tensor, uint64_t checksum, Digest
 
 absl::Status MergePlan::CompareCopies(std::span<const std::vector<uint64_t>> digests,
                                       std::span<const uint64_t> checksums) const {
-  for (size_t rank = 0; rank < witness_.size(); ++rank) {
-    if (digests[rank].size() != witness_[rank].size()) {
+  for (size_t rank = 0; rank < copies_to_digest_.size(); ++rank) {
+    if (digests[rank].size() != copies_to_digest_[rank].size()) {
       return absl::InvalidArgumentError(absl::StrCat("rank ", rank, " reported ",
                                                      digests[rank].size(), " digests instead of ",
-                                                     witness_[rank].size()));
+                                                     copies_to_digest_[rank].size()));
     }
   }
   const auto digest_of = [&](const Holder& holder) {
-    const std::vector<int32_t>& fragments = witness_[holder.rank];
+    const std::vector<int32_t>& fragments = copies_to_digest_[holder.rank];
     return digests[holder.rank]
                   [std::ranges::lower_bound(fragments, holder.fragment) - fragments.begin()];
   };

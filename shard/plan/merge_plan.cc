@@ -300,10 +300,10 @@ class MergePlanner {
   }
 
   void AssignDuties() {
-    plan_.witness_.resize(layouts_.size());
+    plan_.copies_to_digest_.resize(layouts_.size());
     const auto witness = [&](const Region& region) {
       for (const Holder& holder : region.holders) {
-        plan_.witness_[holder.rank].push_back(holder.fragment);
+        plan_.copies_to_digest_[holder.rank].push_back(holder.fragment);
       }
     };
     for (const MergedTensor& tensor : plan_.tensors_) {
@@ -312,7 +312,7 @@ class MergePlanner {
       }
       for (const Cover& copy : tensor.other_copies) std::ranges::for_each(copy.regions(), witness);
     }
-    for (std::vector<int32_t>& fragments : plan_.witness_) {
+    for (std::vector<int32_t>& fragments : plan_.copies_to_digest_) {
       std::ranges::sort(fragments);
       fragments.erase(std::unique(fragments.begin(), fragments.end()), fragments.end());
     }

@@ -50,10 +50,10 @@ class MergePlan {
   const std::map<std::string, std::string, std::less<>>& parts() const { return parts_; }
 
   // The fragments of `rank` that have another copy to be compared with, ascending.
-  const std::vector<int32_t>& Witness(int rank) const { return witness_[rank]; }
+  const std::vector<int32_t>& CopiesToDigest(int rank) const { return copies_to_digest_[rank]; }
 
   // Compares replicas and tied copies with each other and with what was written. Takes each rank's
-  // digests of its Witness(), and the checksum that was written for each of tensors().
+  // digests of its CopiesToDigest(), and the checksum that was written for each of tensors().
   // A mismatch error names the tensor, the region and the ranks.
   absl::Status CompareCopies(std::span<const std::vector<uint64_t>> digests,
                              std::span<const uint64_t> checksums) const;
@@ -63,7 +63,7 @@ class MergePlan {
 
   std::vector<MergedTensor> tensors_;
   std::map<std::string, std::string, std::less<>> parts_;
-  std::vector<std::vector<int32_t>> witness_;
+  std::vector<std::vector<int32_t>> copies_to_digest_;
 };
 
 }  // namespace tiepoint

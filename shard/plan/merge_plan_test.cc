@@ -28,10 +28,10 @@ std::string LayoutOf(int rank) {
   return Must(Declaration::Of(state)).layout;
 }
 
-TEST(MergePlanTest, OnlyCopiesInOtherMemoryAreWitnessed) {
+TEST(MergePlanTest, OnlyCopiesInOtherMemoryAreDigested) {
   const MergePlan plan = Must(PlanOf({LayoutOf(0), LayoutOf(1), ""}));
-  EXPECT_THAT(plan.Witness(0), ElementsAre(1));
-  EXPECT_THAT(plan.Witness(2), IsEmpty());
+  EXPECT_THAT(plan.CopiesToDigest(0), ElementsAre(1));
+  EXPECT_THAT(plan.CopiesToDigest(2), IsEmpty());
 }
 
 TEST(MergePlanTest, ADamagedLayoutIsRefusedOrStillCoversItsTensors) {

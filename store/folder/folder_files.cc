@@ -114,7 +114,8 @@ class FolderWritableFile : public WritableFile {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ReadableFile>> OpenFolderFile(const Place& place, Caching caching) {
+absl::StatusOr<std::unique_ptr<ReadableFile>> OpenFolderFile(const RootedPath& place,
+                                                             Caching caching) {
   // O_NONBLOCK, so that a FIFO in a file's place cannot hang us. Regular files ignore it.
   Descriptor fd = place.Open(O_RDONLY | O_NONBLOCK);
   if (!fd.valid() && errno == ENOTDIR) errno = ENOENT;
@@ -128,7 +129,8 @@ absl::StatusOr<std::unique_ptr<ReadableFile>> OpenFolderFile(const Place& place,
                                               caching);
 }
 
-absl::StatusOr<std::unique_ptr<WritableFile>> CreateFolderFile(const Place& place, int64_t size) {
+absl::StatusOr<std::unique_ptr<WritableFile>> CreateFolderFile(const RootedPath& place,
+                                                               int64_t size) {
   Descriptor fd = place.Open(O_WRONLY | O_CREAT | O_EXCL);
   if (!fd.valid()) return place.Failed("create");
   // With the space set aside, a full disk shows at once and direct writes run side by side.
@@ -140,7 +142,8 @@ absl::StatusOr<std::unique_ptr<WritableFile>> CreateFolderFile(const Place& plac
   return std::make_unique<FolderWritableFile>(place.shown(), std::move(fd), size);
 }
 
-absl::StatusOr<std::unique_ptr<WritableFile>> ReopenFolderFile(const Place& place, int64_t size) {
+absl::StatusOr<std::unique_ptr<WritableFile>> ReopenFolderFile(const RootedPath& place,
+                                                               int64_t size) {
   Descriptor fd = place.Open(O_WRONLY | O_NONBLOCK);
   if (!fd.valid()) return place.Failed("open");
   return std::make_unique<FolderWritableFile>(place.shown(), std::move(fd), size);

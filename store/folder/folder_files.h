@@ -5,16 +5,19 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "store/folder/folder_place.h"
+#include "store/folder/rooted_path.h"
 #include "store/storage.h"
 
 namespace tiepoint {
 
 // The files of a folder storage. Aligned reads and writes go past the page cache where the file
 // system allows that, and the rest go through it.
-absl::StatusOr<std::unique_ptr<ReadableFile>> OpenFolderFile(const Place& place, Caching caching);
-absl::StatusOr<std::unique_ptr<WritableFile>> CreateFolderFile(const Place& place, int64_t size);
-absl::StatusOr<std::unique_ptr<WritableFile>> ReopenFolderFile(const Place& place, int64_t size);
+absl::StatusOr<std::unique_ptr<ReadableFile>> OpenFolderFile(const RootedPath& place,
+                                                             Caching caching);
+absl::StatusOr<std::unique_ptr<WritableFile>> CreateFolderFile(const RootedPath& place,
+                                                               int64_t size);
+absl::StatusOr<std::unique_ptr<WritableFile>> ReopenFolderFile(const RootedPath& place,
+                                                               int64_t size);
 
 }  // namespace tiepoint
 

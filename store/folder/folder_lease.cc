@@ -27,7 +27,7 @@ constexpr absl::Duration kExpiry = absl::Minutes(10);
 
 class FolderLease : public Lease {
  public:
-  FolderLease(Place place, Descriptor fd)
+  FolderLease(RootedPath place, Descriptor fd)
       : place_(std::move(place)), fd_(std::move(fd)), renewer_([this] {
           while (!released_.WaitForNotificationWithTimeout(kRenewal)) futimens(fd_.get(), nullptr);
         }) {}
@@ -40,7 +40,7 @@ class FolderLease : public Lease {
   }
 
  private:
-  Place place_;
+  RootedPath place_;
   Descriptor fd_;
   absl::Notification released_;
   std::thread renewer_;
@@ -53,7 +53,7 @@ std::string LockDomain(const struct stat& status) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Lease>> TakeFolderLease(Place place) {
+absl::StatusOr<std::unique_ptr<Lease>> TakeFolderLease(RootedPath place) {
   Descriptor fd = place.Open(O_WRONLY | O_CREAT | O_EXCL);
   if (!fd.valid()) return place.Failed("create");
   place.ShareLikeParent(fd);
@@ -66,7 +66,7 @@ absl::StatusOr<std::unique_ptr<Lease>> TakeFolderLease(Place place) {
   return std::make_unique<FolderLease>(std::move(place), std::move(fd));
 }
 
-absl::StatusOr<bool> IsFolderLeaseLive(const Place& place) {
+absl::StatusOr<bool> IsFolderLeaseLive(const RootedPath& place) {
   Descriptor fd = place.Open(O_RDONLY | O_NONBLOCK);
   // One that we may not read goes by its time alone.
   if (!fd.valid() && errno == EACCES) fd = place.Open(O_PATH);

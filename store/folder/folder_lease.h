@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "store/folder/folder_place.h"
+#include "store/folder/rooted_path.h"
 #include "store/storage.h"
 
 namespace tiepoint {
@@ -16,8 +16,8 @@ namespace tiepoint {
 // job needs the room. So the holder also locks the file and writes its kernel's boot id and the
 // file's device into it: under that same kernel and mount, a free lock proves that it is dead.
 // Locks are not trusted across hosts or mounts, as cluster file systems often have local ones.
-absl::StatusOr<std::unique_ptr<Lease>> TakeFolderLease(Place place);
-absl::StatusOr<bool> IsFolderLeaseLive(const Place& place);
+absl::StatusOr<std::unique_ptr<Lease>> TakeFolderLease(RootedPath place);
+absl::StatusOr<bool> IsFolderLeaseLive(const RootedPath& place);
 
 }  // namespace tiepoint
 

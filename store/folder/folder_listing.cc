@@ -45,7 +45,7 @@ std::string VersionOf(const dirent& folder, const struct stat& file, absl::Time 
 
 }  // namespace
 
-absl::Status ForEachEntry(const Place& directory,
+absl::Status ForEachEntry(const RootedPath& directory,
                           absl::FunctionRef<void(int, const dirent&)> visit) {
   Descriptor fd = directory.Open(O_RDONLY | O_DIRECTORY);
   if (!fd.valid()) return errno == ENOENT ? absl::OkStatus() : directory.Failed("list");
@@ -62,7 +62,8 @@ absl::Status ForEachEntry(const Place& directory,
   return errno == 0 || errno == ENOENT ? absl::OkStatus() : directory.Failed("list");
 }
 
-absl::StatusOr<std::vector<Subfolder>> SurveyFolder(const Place& directory, std::string_view file) {
+absl::StatusOr<std::vector<Subfolder>> SurveyFolder(const RootedPath& directory,
+                                                    std::string_view file) {
   const absl::Time now = absl::Now();
   std::vector<Subfolder> subfolders;
   std::string path;

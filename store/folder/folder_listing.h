@@ -10,17 +10,18 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "store/folder/folder_place.h"
+#include "store/folder/rooted_path.h"
 #include "store/storage.h"
 
 namespace tiepoint {
 
 // Calls `visit` with the open directory and each of its entries. An absent directory has none.
-absl::Status ForEachEntry(const Place& directory,
+absl::Status ForEachEntry(const RootedPath& directory,
                           absl::FunctionRef<void(int directory, const dirent& entry)> visit);
 
 // As Storage::Survey. It costs one system call for each subfolder.
-absl::StatusOr<std::vector<Subfolder>> SurveyFolder(const Place& directory, std::string_view file);
+absl::StatusOr<std::vector<Subfolder>> SurveyFolder(const RootedPath& directory,
+                                                    std::string_view file);
 
 // NFS remembers for up to a minute that a name was absent, unless its folder is opened and read
 // (nfs(5), lookupcache). This does that for the absolute `path`, and for its parents if need be.

@@ -36,7 +36,7 @@ bool RenameFlagRefused(int error) {
   return error == EINVAL || error == ENOSYS || error == EOPNOTSUPP;
 }
 
-absl::Status Sync(const Place& directory) {
+absl::Status Sync(const RootedPath& directory) {
   const Descriptor fd = directory.Open(O_RDONLY | O_DIRECTORY);
   if (!fd.valid()) return directory.Failed("open");
   // EINVAL: this file system has no such call, and keeps its directories by its own means.
@@ -56,7 +56,7 @@ bool IsPrivate(std::string_view path) {
 
 int Mkdir(const char* path) { return mkdir(path, 0777); }
 
-int RenameWith(const Place& from, const Place& to, unsigned flags) {
+int RenameWith(const RootedPath& from, const RootedPath& to, unsigned flags) {
   return from.With([&](const char* source) {
     return to.With(
         [&](const char* target) { return renameat2(AT_FDCWD, source, AT_FDCWD, target, flags); });
@@ -64,7 +64,7 @@ int RenameWith(const Place& from, const Place& to, unsigned flags) {
 }
 
 // Moving a folder rewrites its "..", so one of ours that is read-only is writable for that moment.
-int RenameReadOnlyToo(const Place& from, const Place& to, unsigned flags) {
+int RenameReadOnlyToo(const RootedPath& from, const RootedPath& to, unsigned flags) {
   if (RenameWith(from, to, flags) == 0) return 0;
   if (errno != EACCES) return -1;
   const Descriptor folder = from.Open(O_PATH | O_DIRECTORY | O_NOFOLLOW);
@@ -94,7 +94,7 @@ class FolderStorage : public Storage {
   }
 
   absl::StatusOr<FileStatus> Stat(std::string_view path) override {
-    const Place place = Look(path);
+    const RootedPath place = Look(path);
     struct stat status{};
     if (place.With([&](const char* real) { return lstat(real, &status); }) != 0) {
       if (errno == ENOENT || errno == ENOTDIR || errno == ELOOP) return FileStatus();
@@ -141,7 +141,7 @@ class FolderStorage : public Storage {
   }
 
   absl::Status Mark(std::string_view path) override {
-    const Place place = At(path);
+    const RootedPath place = At(path);
     const Descriptor fd = place.Open(O_WRONLY | O_CREAT | O_EXCL);
     if (!fd.valid()) return place.Failed("create");
     place.ShareLikeParent(fd);
@@ -149,7 +149,7 @@ class FolderStorage : public Storage {
   }
 
   absl::Status MakeDirectories(std::string_view directory) override {
-    const Place place = Look(directory);
+    const RootedPath place = Look(directory);
     if (place.Open(O_PATH | O_DIRECTORY).valid()) return absl::OkStatus();
     if (errno != ENOENT) return place.Failed("make the folder");
     if (directory.empty()) {
@@ -162,7 +162,7 @@ class FolderStorage : public Storage {
     const absl::Status made = MakeDirectory(directory);
     if (!absl::IsAlreadyExists(made)) TP_RETURN_IF_ERROR(made);
     if (made.ok() && IsPrivate(directory)) {
-      const Place fresh = At(directory);
+      const RootedPath fresh = At(directory);
       fresh.ShareLikeParent(fresh.Open(O_RDONLY | O_DIRECTORY | O_NOFOLLOW));
     }
     const absl::Status synced = SyncDirectory(parent);
@@ -172,15 +172,15 @@ class FolderStorage : public Storage {
   }
 
   absl::Status MakeDirectory(std::string_view directory) override {
-    const Place place = At(directory);
+    const RootedPath place = At(directory);
     return place.With(Mkdir) == 0 ? absl::OkStatus() : place.Failed("make the folder");
   }
 
   absl::Status SyncDirectory(std::string_view directory) override { return Sync(At(directory)); }
 
   absl::Status Rename(std::string_view from, std::string_view to) override {
-    const Place source = WithoutLinks(from);
-    const Place target = WithoutLinks(to);
+    const RootedPath source = WithoutLinks(from);
+    const RootedPath target = WithoutLinks(to);
     // What is on its way back to its owner must arrive. Elsewhere, read-only means what it says.
     const auto move = IsPrivate(from) && !IsPrivate(to) ? RenameReadOnlyToo : RenameWith;
     int result = move(source, target, RENAME_NOREPLACE);
@@ -199,8 +199,8 @@ class FolderStorage : public Storage {
   }
 
   absl::Status Exchange(std::string_view a, std::string_view b) override {
-    const Place first = WithoutLinks(a);
-    const Place second = WithoutLinks(b);
+    const RootedPath first = WithoutLinks(a);
+    const RootedPath second = WithoutLinks(b);
     if (RenameWith(first, second, RENAME_EXCHANGE) == 0) return absl::OkStatus();
     const int error = RenameFlagRefused(errno) ? ENOSYS : errno;
     return StorageError(error, absl::StrCat("exchange ", Quote(first.shown()), " with"),
@@ -208,7 +208,7 @@ class FolderStorage : public Storage {
   }
 
   absl::Status Remove(std::string_view path) override {
-    const Place place = WithoutLinks(path);
+    const RootedPath place = WithoutLinks(path);
     const int result = place.With([](const char* real) {
       std::error_code error;
       fs::remove_all(real, error);
@@ -220,7 +220,7 @@ class FolderStorage : public Storage {
   }
 
   absl::StatusOr<bool> RemoveIfEmpty(std::string_view directory) override {
-    const Place place = WithoutLinks(directory);
+    const RootedPath place = WithoutLinks(directory);
     if (place.With(rmdir) == 0 || errno == ENOENT) return true;
     if (errno == ENOTEMPTY || errno == EEXIST) return false;
     return place.Failed("remove");
@@ -235,12 +235,12 @@ class FolderStorage : public Storage {
   }
 
  private:
-  Place At(std::string_view path) const { return {root_, path, links_}; }
-  Place WithoutLinks(std::string_view path) const { return {root_, path, Links::kRefuse}; }
+  RootedPath At(std::string_view path) const { return {root_, path, links_}; }
+  RootedPath WithoutLinks(std::string_view path) const { return {root_, path, Links::kRefuse}; }
 
   // For a path that another host may just have made.
-  Place Look(std::string_view path) const {
-    Place place = At(path);
+  RootedPath Look(std::string_view path) const {
+    RootedPath place = At(path);
     struct stat status{};
     if (place.With([&](const char* real) { return lstat(real, &status); }) == 0 || errno != ENOENT)
       return place;

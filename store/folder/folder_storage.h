@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "store/folder/folder_place.h"
+#include "store/folder/rooted_path.h"
 #include "store/storage.h"
 
 namespace tiepoint {

@@ -100,8 +100,8 @@ class HookedBucket : public Bucket {
 };
 
 // A run under a new prefix. It skips the probe, which has tests of its own.
-struct Place {
-  Place() { bucket->set_known_fit(); }
+struct FreshRun {
+  FreshRun() { bucket->set_known_fit(); }
 
   std::shared_ptr<Storage> With(HookedBucket::Hook hook) const {
     auto hooked = std::make_shared<HookedBucket>(bucket, std::move(hook));
@@ -136,10 +136,10 @@ TEST_P(S3FaultTest, AFailureOfAnyCallLeavesWhatTheAnswerSays) {
   const auto& [scenario, fault] = GetParam();
   int failures = 0;
   for (int nth = 0; !HasFailure(); ++nth) {
-    const Place place;
-    scenario.prepare(place.storage);
+    const FreshRun fresh;
+    scenario.prepare(fresh.storage);
     std::atomic<int> left = nth;
-    const auto faulty = place.With([&](bool done) {
+    const auto faulty = fresh.With([&](bool done) {
       if (done != (fault == kAnswerLost)) return absl::OkStatus();
       const int now = left--;
       return now == 0 || (now < 0 && fault == kDeath) ? StorageError(EIO, "reach", "the store")
@@ -150,9 +150,9 @@ TEST_P(S3FaultTest, AFailureOfAnyCallLeavesWhatTheAnswerSays) {
     SCOPED_TRACE(::testing::Message() << "call " << nth << ": " << answer);
     failures += answer.ok() ? 0 : 1;
     EXPECT_TRUE(answer.ok() || KindOf(answer) != ErrorKind::kNone);
-    EXPECT_THAT(StateOf(place.storage), AnyOfArray(scenario.Allowed(answer)));
-    place.ExpectTidy(scenario.foreign_file);
-    EXPECT_THAT(StateOf(place.storage), AnyOfArray(scenario.Allowed(answer)));
+    EXPECT_THAT(StateOf(fresh.storage), AnyOfArray(scenario.Allowed(answer)));
+    fresh.ExpectTidy(scenario.foreign_file);
+    EXPECT_THAT(StateOf(fresh.storage), AnyOfArray(scenario.Allowed(answer)));
   }
   EXPECT_GE(failures, 4);
 }
@@ -167,13 +167,13 @@ TEST(S3Test, AFrozenSaverThatThawsHarmsNoWinner) {
   std::set<std::string> outcomes;
   for (int nth = 0; !HasFailure(); ++nth) {
     SCOPED_TRACE(nth);
-    const Place place;
+    const FreshRun fresh;
     std::atomic<int> left = nth;
     std::atomic<bool> ended = false;
     absl::Notification thaw;
     absl::Status first;
     std::jthread frozen([&] {
-      first = SaveStep(place.With([&](bool done) {
+      first = SaveStep(fresh.With([&](bool done) {
         if (!done && left-- <= 0) thaw.WaitForNotification();
         return absl::OkStatus();
       }),
@@ -183,96 +183,96 @@ TEST(S3Test, AFrozenSaverThatThawsHarmsNoWinner) {
     ASSERT_TRUE(Eventually([&] { return left < 0 || ended; }));
     if (ended) break;
     absl::SleepFor(absl::Milliseconds(30));
-    EXPECT_OK(place.storage->Remove(JoinPath("run", kLeaseFolder)));
-    const absl::Status second = SaveStep(place.storage, "a", 2);
+    EXPECT_OK(fresh.storage->Remove(JoinPath("run", kLeaseFolder)));
+    const absl::Status second = SaveStep(fresh.storage, "a", 2);
     thaw.Notify();
     frozen.join();
     EXPECT_NE(first.ok(), second.ok()) << first << second;
-    EXPECT_EQ(StateOf(place.storage), first.ok() ? "a=1" : "a=2");
-    outcomes.insert(StateOf(place.storage));
-    place.ExpectTidy();
+    EXPECT_EQ(StateOf(fresh.storage), first.ok() ? "a=1" : "a=2");
+    outcomes.insert(StateOf(fresh.storage));
+    fresh.ExpectTidy();
   }
   EXPECT_THAT(outcomes, ElementsAre("a=1", "a=2"));
 }
 
 TEST(S3Test, OfJobsThatRaceForANameOneWinsWhole) {
   for (int round = 0; round < 10; ++round) {
-    const Place place;
+    const FreshRun fresh;
     std::atomic<int> winners = 0;
     OnThreads(4, [&](int job) {
-      const absl::Status status = SaveStep(place.storage, "a", job);
+      const absl::Status status = SaveStep(fresh.storage, "a", job);
       winners += status.ok() ? 1 : 0;
       if (status.ok()) {
-        EXPECT_EQ(StateOf(place.storage), "a=" + std::to_string(job));
+        EXPECT_EQ(StateOf(fresh.storage), "a=" + std::to_string(job));
       } else {
         EXPECT_THAT(status, Fails(Code::kAlreadyExists, "cannot overwrite"));
       }
     });
     EXPECT_EQ(winners, 1);
-    place.ExpectTidy();
+    fresh.ExpectTidy();
   }
 }
 
 TEST(S3Test, AProbeThatIsCutShortIsClearedLikeAnAttempt) {
   for (int nth = 0; !HasFailure(); ++nth) {
-    const Place place;
+    const FreshRun fresh;
     std::atomic<int> left = nth;
-    const auto dying = std::make_shared<HookedBucket>(place.bucket, [&](bool done) {
+    const auto dying = std::make_shared<HookedBucket>(fresh.bucket, [&](bool done) {
       return done || left-- > 0 ? absl::OkStatus() : StorageError(EIO, "reach", "the store");
     });
     const absl::Status fit = objects::CheckFit({MakeObjectStorage(dying), "run"});
     if (left >= 0) {
       EXPECT_OK(fit);
-      EXPECT_THAT(Must(place.bucket->ListTree("")).objects, IsEmpty());
+      EXPECT_THAT(Must(fresh.bucket->ListTree("")).objects, IsEmpty());
       break;
     }
     EXPECT_FALSE(absl::IsUnimplemented(fit)) << fit;
-    EXPECT_THAT(LeftAfterClearing(place.storage), IsEmpty());
+    EXPECT_THAT(LeftAfterClearing(fresh.storage), IsEmpty());
   }
 }
 
 TEST(S3Test, TheClaimOfADeadProcessIsTakenOver) {
-  const Place place;
+  const FreshRun fresh;
   v1::Journal journal;
   journal.set_owner("dead");
   journal.set_name("a");
   journal.add_files()->set_path("model.safetensors");
-  ASSERT_OK(WriteFile(*place.storage, "run/.tiepoint/names/a", journal.SerializeAsString()));
-  ASSERT_OK(WriteFile(*place.storage, "run/a/model.safetensors", "half a commit"));
-  ASSERT_OK(SaveStep(place.storage, "a", 1));
-  EXPECT_EQ(StateOf(place.storage), "a=1");
-  place.ExpectTidy();
+  ASSERT_OK(WriteFile(*fresh.storage, "run/.tiepoint/names/a", journal.SerializeAsString()));
+  ASSERT_OK(WriteFile(*fresh.storage, "run/a/model.safetensors", "half a commit"));
+  ASSERT_OK(SaveStep(fresh.storage, "a", 1));
+  EXPECT_EQ(StateOf(fresh.storage), "a=1");
+  fresh.ExpectTidy();
 }
 
 // The store turns a removal away for so long that another process clears up and saves the name.
 TEST(S3Test, ARemovalThatIsRetriedLateHarmsNoSuccessor) {
-  const Place place;
-  ASSERT_OK(SaveStep(place.storage, "a", 1));
+  const FreshRun fresh;
+  ASSERT_OK(SaveStep(fresh.storage, "a", 1));
   const auto slow =
-      std::make_shared<HookedBucket>(place.bucket, [](bool) { return absl::OkStatus(); });
+      std::make_shared<HookedBucket>(fresh.bucket, [](bool) { return absl::OkStatus(); });
   slow->before_delete = [&, first = true](std::string_view key) mutable {
     if (key != "run/a/tiepoint.json" || !std::exchange(first, false)) return absl::OkStatus();
-    EXPECT_OK(place.storage->Remove(JoinPath("run", kLeaseFolder)));
-    EXPECT_OK(Delete({place.storage, "run"}, "a"));
-    EXPECT_OK(SaveStep(place.storage, "a", 2));
+    EXPECT_OK(fresh.storage->Remove(JoinPath("run", kLeaseFolder)));
+    EXPECT_OK(Delete({fresh.storage, "run"}, "a"));
+    EXPECT_OK(SaveStep(fresh.storage, "a", 2));
     return absl::UnavailableError("slow down");
   };
   EXPECT_THAT(Delete({MakeObjectStorage(slow), "run"}, "a"), Fails(Code::kAborted, "taken over"));
-  EXPECT_EQ(StateOf(place.storage), "a=2");
-  place.ExpectTidy();
+  EXPECT_EQ(StateOf(fresh.storage), "a=2");
+  fresh.ExpectTidy();
 }
 
 TEST(S3Test, ATreeHasWhatHeadAndGetSay) {
-  const Place place;
-  ASSERT_OK(SaveStep(place.storage, "a", 1));
-  ASSERT_OK(WriteFile(*place.storage, "run/notes", "text"));
-  ASSERT_OK(WriteFile(*place.storage, "runs", "beside it"));
-  ASSERT_OK(place.bucket->StartUpload("run/b/unfinished"));
-  const Bucket::Tree tree = Must(place.bucket->ListTree("run"));
+  const FreshRun fresh;
+  ASSERT_OK(SaveStep(fresh.storage, "a", 1));
+  ASSERT_OK(WriteFile(*fresh.storage, "run/notes", "text"));
+  ASSERT_OK(WriteFile(*fresh.storage, "runs", "beside it"));
+  ASSERT_OK(fresh.bucket->StartUpload("run/b/unfinished"));
+  const Bucket::Tree tree = Must(fresh.bucket->ListTree("run"));
   EXPECT_THAT(tree.skipped, IsEmpty());
   EXPECT_TRUE(tree.objects.contains("notes") && tree.objects.contains("a/state/table.pb"));
   for (const auto& [key, listed] : tree.objects) {
-    for (const auto& found : {place.bucket->Head("run/" + key), place.bucket->Get("run/" + key)}) {
+    for (const auto& found : {fresh.bucket->Head("run/" + key), fresh.bucket->Get("run/" + key)}) {
       ASSERT_OK(found);
       EXPECT_EQ(listed.size, found->size);
       EXPECT_EQ(listed.version, found->version);
@@ -280,24 +280,24 @@ TEST(S3Test, ATreeHasWhatHeadAndGetSay) {
     }
     EXPECT_GT(listed.modified, absl::UnixEpoch());
   }
-  EXPECT_THAT(Must(place.bucket->List("run")), ElementsAre(".tiepoint/", "a/", "notes"));
+  EXPECT_THAT(Must(fresh.bucket->List("run")), ElementsAre(".tiepoint/", "a/", "notes"));
 }
 
 TEST(S3Test, TheUploadsOfAKeyAreFoundAmongItsNeighbours) {
-  const Place place;
+  const FreshRun fresh;
   std::vector<std::string> uploads;
   for (int i = 0; i < 4; ++i) {
-    uploads.push_back(Must(place.bucket->StartUpload("a/file")));
-    ASSERT_OK(place.bucket->StartUpload("a/file2"));
+    uploads.push_back(Must(fresh.bucket->StartUpload("a/file")));
+    ASSERT_OK(fresh.bucket->StartUpload("a/file2"));
   }
-  EXPECT_THAT(Must(place.bucket->ListUploads("a/file")), UnorderedElementsAreArray(uploads));
+  EXPECT_THAT(Must(fresh.bucket->ListUploads("a/file")), UnorderedElementsAreArray(uploads));
 }
 
 TEST(S3Test, ObjectsOfOthersUnderANameAreNotTouched) {
-  const Place place;
-  ASSERT_OK(WriteFile(*place.storage, "run/a/model.safetensors", "precious"));
-  EXPECT_THAT(SaveStep(place.storage, "a", 1), Fails(Code::kAlreadyExists));
-  EXPECT_EQ(Must(place.bucket->Get("run/a/model.safetensors")).contents, "precious");
+  const FreshRun fresh;
+  ASSERT_OK(WriteFile(*fresh.storage, "run/a/model.safetensors", "precious"));
+  EXPECT_THAT(SaveStep(fresh.storage, "a", 1), Fails(Code::kAlreadyExists));
+  EXPECT_EQ(Must(fresh.bucket->Get("run/a/model.safetensors")).contents, "precious");
 }
 
 using S3ServiceTest = ServiceTest;
@@ -319,7 +319,7 @@ TEST_F(S3ServiceTest, SeveralWritersUploadTheSameBytesAsAFolderGets) {
   options.listen.port = 0;
   options.writer_of = server_->address();
   const auto writer = Must(Server::Start(options));
-  ASSERT_TRUE(Eventually([&] { return writer->Enlisted().ok(); }));
+  ASSERT_TRUE(Eventually([&] { return writer->Registered().ok(); }));
   ASSERT_OK(Save("a", ranks));
   for (const auto& [path, bytes] : FilesIn(PathOf("a"))) {
     if (path == kManifestFile) continue;

@@ -18,7 +18,7 @@
 #include "absl/time/clock.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "server/coordinator/spread.h"
+#include "server/coordinator/write_plan.h"
 #include "shard/plan/declaration.h"
 #include "store/folder/folder_storage.h"
 #include "store/names.h"
@@ -57,8 +57,8 @@ class WritersTest : public ServiceTest {
     });
     if (adjust) adjust(options);
     const Server& writer = *writers_.emplace_back(Must(Server::Start(options)));
-    Eventually([&] { return !absl::IsUnavailable(writer.Enlisted()); });
-    return writer.Enlisted();
+    Eventually([&] { return !absl::IsUnavailable(writer.Registered()); });
+    return writer.Registered();
   }
 
   const std::vector<Whole> tensors_ = {Make("rows", {100, 90}), Make("columns", {70, 130}),
@@ -199,12 +199,12 @@ TEST_F(WritersTest, ReplicasComeFromTheWritersOwnHost) {
   FilePlan files = Must(FilePlan::Of(merge, 1 << 20));
   const std::vector<std::string> writer_hosts = {"x", "y", "elsewhere"};
   const std::vector<std::string> rank_hosts = {"y", "y", "x", "z"};
-  const Spread spread(std::make_shared<SavePlan>(std::move(merge), std::move(files)), 4096,
-                      writer_hosts, rank_hosts);
-  EXPECT_THAT(spread.WritersOf(0), ElementsAre(1, 2));
-  EXPECT_THAT(spread.WritersOf(2), ElementsAre(0, 2));
-  EXPECT_THAT(spread.WritersOf(3), ElementsAre(2));
-  EXPECT_THAT(spread.Describe(0, 1).segments(0).ranks(), ElementsAre(2));
+  const WritePlan write_plan(std::make_shared<SavePlan>(std::move(merge), std::move(files)), 4096,
+                             writer_hosts, rank_hosts);
+  EXPECT_THAT(write_plan.WritersOf(0), ElementsAre(1, 2));
+  EXPECT_THAT(write_plan.WritersOf(2), ElementsAre(0, 2));
+  EXPECT_THAT(write_plan.WritersOf(3), ElementsAre(2));
+  EXPECT_THAT(write_plan.Describe(0, 1).segments(0).ranks(), ElementsAre(2));
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_SERVER_WRITER_TRANSFER_H_
-#define TIEPOINT_SERVER_WRITER_TRANSFER_H_
+#ifndef TIEPOINT_SERVER_WRITER_SHARE_WRITER_H_
+#define TIEPOINT_SERVER_WRITER_SHARE_WRITER_H_
 
 #include <cstdint>
 #include <deque>
@@ -29,13 +29,13 @@ namespace tiepoint {
 // Each buffer of the pool has a thread that takes the next window, asks, waits, checks and writes.
 // So while some windows are on their way to the disk, the ranks are filling others.
 // Threads may share this class.
-class Transfer {
+class ShareWriter {
  public:
   using RankOutbox = Outbox<v1::TransferResponse>;
   // Sends a message to the coordinator, without blocking.
   using Notify = std::function<void(v1::EnlistRequest)>;
 
-  Transfer(const ServerOptions& options, v1::Share share, Notify notify);
+  ShareWriter(const ServerOptions& options, v1::Share share, Notify notify);
 
   // Waits for memory. Returns once every file is written, synced and closed, or after a failure,
   // once no thread touches the files or the pool any more. Call it once.
@@ -94,4 +94,4 @@ class Transfer {
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_SERVER_WRITER_TRANSFER_H_
+#endif  // TIEPOINT_SERVER_WRITER_SHARE_WRITER_H_

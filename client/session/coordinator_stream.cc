@@ -1,4 +1,4 @@
-#include "client/session/attendance.h"
+#include "client/session/coordinator_stream.h"
 
 #include <chrono>
 #include <memory>
@@ -12,7 +12,8 @@
 
 namespace tiepoint {
 
-Attendance::Attendance(Connection connection, v1::Join join, bool wait_for_server, WarningSink warn)
+CoordinatorStream::CoordinatorStream(Connection connection, v1::Join join, bool wait_for_server,
+                                     WarningSink warn)
     : connection_(std::move(connection)),
       join_(std::move(join)),
       warn_(std::move(warn)),
@@ -21,10 +22,10 @@ Attendance::Attendance(Connection connection, v1::Join join, bool wait_for_serve
   Open(wait_for_server);
 }
 
-void Attendance::Open(bool wait_for_server) {
+void CoordinatorStream::Open(bool wait_for_server) {
   opened_at_ = Clock::now();
   stream_ = std::make_unique<ClientStream<v1::AttendRequest, v1::AttendResponse>>(
-      connection_.peer(), doorbell_, [&](grpc::ClientContext* context, auto* reactor) {
+      connection_.peer(), wake_, [&](grpc::ClientContext* context, auto* reactor) {
         connection_.Authorize(*context);
         context->set_wait_for_ready(wait_for_server);
         v1::CoordinatorService::Stub(connection_.channel()).async()->Attend(context, reactor);
@@ -35,19 +36,19 @@ void Attendance::Open(bool wait_for_server) {
   Send(std::move(request));
 }
 
-void Attendance::EndCall() { resume_.set_finished(call_); }
+void CoordinatorStream::EndCall() { resume_.set_finished(call_); }
 
-void Attendance::NoteSuccess(v1::Verdict verdict) {
+void CoordinatorStream::NoteSuccess(v1::Verdict verdict) {
   verdict.set_number(call_ + resume_.skipped());
   *resume_.mutable_success() = std::move(verdict);
 }
 
-void Attendance::Send(v1::AttendRequest request) {
+void CoordinatorStream::Send(v1::AttendRequest request) {
   request.set_call(call_);
   stream_->Send(std::move(request));
 }
 
-std::optional<v1::AttendResponse> Attendance::Receive() {
+std::optional<v1::AttendResponse> CoordinatorStream::Receive() {
   while (std::optional<v1::AttendResponse> response = stream_->Receive()) {
     if (response->has_joined()) {
       joined_ = response->joined();
@@ -77,7 +78,7 @@ std::optional<v1::AttendResponse> Attendance::Receive() {
   return std::nullopt;
 }
 
-bool Attendance::RefusedFor(absl::Duration duration) const {
+bool CoordinatorStream::RefusedFor(absl::Duration duration) const {
   return !connected() && absl::FromChrono(Clock::now() - lost_at_) > duration &&
          connection_.channel()->GetState(/*try_to_connect=*/false) ==
              GRPC_CHANNEL_TRANSIENT_FAILURE;

@@ -1,4 +1,4 @@
-#include "store/folder/folder_place.h"
+#include "store/folder/rooted_path.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -31,7 +31,7 @@ int ExplainRefusal(int directory, const char* name, int error) {
 
 }  // namespace
 
-Place::Place(const std::string& root, std::string_view path, Links links)
+RootedPath::RootedPath(const std::string& root, std::string_view path, Links links)
     : shown_(JoinPath(root, path)), real_(shown_) {
   if (links == Links::kFollow || path.empty()) return;
   const std::vector<std::string> components = absl::StrSplit(path, '/');
@@ -46,7 +46,7 @@ Place::Place(const std::string& root, std::string_view path, Links links)
   real_ = absl::StrCat("/proc/self/fd/", parent_.get(), "/", components.back());
 }
 
-Descriptor Place::Open(int flags) const {
+Descriptor RootedPath::Open(int flags) const {
   if (parent_.valid()) flags |= O_NOFOLLOW;
   return Descriptor(With([&](const char* path) {
     const int fd = open(path, flags | O_CLOEXEC, 0666);
@@ -55,7 +55,7 @@ Descriptor Place::Open(int flags) const {
   }));
 }
 
-void Place::ShareLikeParent(const Descriptor& made) const {
+void RootedPath::ShareLikeParent(const Descriptor& made) const {
   struct stat parent{};
   struct stat own{};
   const std::string above = real_.substr(0, real_.rfind('/') + 1);
@@ -72,7 +72,7 @@ void Place::ShareLikeParent(const Descriptor& made) const {
                                           : (parent.st_mode & 0666) | S_IRUSR | S_IWUSR);
 }
 
-absl::Status Place::Failed(std::string_view verb) const {
+absl::Status RootedPath::Failed(std::string_view verb) const {
   if (errno != ELOOP || real_ == shown_) return StorageError(errno, verb, shown_);
   return WithKind(absl::PermissionDeniedError(absl::StrCat("cannot ", verb, " ", Quote(shown_),
                                                            ": that would follow a symbolic link")),

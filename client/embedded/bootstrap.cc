@@ -1,4 +1,4 @@
-#include "client/embedded/rendezvous.h"
+#include "client/embedded/bootstrap.h"
 
 #include <unistd.h>
 
@@ -22,7 +22,7 @@
 #include "base/text.h"
 #include "base/warnings.h"
 #include "client/run/target.h"
-#include "client/session/patience.h"
+#include "client/session/stall_timer.h"
 #include "rpc/process_setup.h"
 #include "rpc/status.h"
 #include "store/catalogue/commit.h"
@@ -80,26 +80,26 @@ absl::Status CheckStore(const std::shared_ptr<Storage>& storage, const ConnectOp
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<Server>> StartEnlistedWriter(const Rendezvous& meeting) {
+absl::StatusOr<std::unique_ptr<Server>> StartRegisteredWriter(const Bootstrap& bootstrap) {
   constexpr absl::Duration kLongestWait = absl::Seconds(10);
   ServerOptions options{.root_is_run = true,
                         .listen = {"[::]"},
-                        .token = meeting.token,
-                        .writer_of = meeting.connection.address()};
-  TP_RETURN_IF_ERROR(AllowConnectionsFrom(meeting.join.world_size()));
-  TP_ASSIGN_OR_RETURN(options.storage, OpenStorage(meeting.target));
+                        .token = bootstrap.token,
+                        .writer_of = bootstrap.connection.address()};
+  TP_RETURN_IF_ERROR(AllowConnectionsFrom(bootstrap.join.world_size()));
+  TP_ASSIGN_OR_RETURN(options.storage, OpenStorage(bootstrap.target));
   TP_ASSIGN_OR_RETURN(auto server, Server::Start(std::move(options)));
   // So that the first save has it already.
   for (const absl::Time end = absl::Now() + kLongestWait;
-       IsConnectionLost(server->Enlisted()) && absl::Now() < end;) {
+       IsConnectionLost(server->Registered()) && absl::Now() < end;) {
     absl::SleepFor(absl::Milliseconds(10));
   }
-  TP_RETURN_IF_ERROR(server->Enlisted());
+  TP_RETURN_IF_ERROR(server->Registered());
   return server;
 }
 
 // Starts rank 0's server, and says in the invitation how to reach it.
-absl::Status StartServer(const std::string& root, const JobOptions& options, Rendezvous& meeting,
+absl::Status StartServer(const std::string& root, const JobOptions& options, Bootstrap& bootstrap,
                          v1::Invitation& invitation) {
   ServerOptions server{.root_is_run = true, .token = RandomId()};
   TP_RETURN_IF_ERROR(AllowConnectionsFrom(options.world_size));
@@ -123,15 +123,15 @@ absl::Status StartServer(const std::string& root, const JobOptions& options, Ren
     host = AdvertisedHost(options);
   }
   invitation.set_token(server.token);
-  TP_ASSIGN_OR_RETURN(meeting.server, Server::Start(std::move(server)));
-  invitation.set_address(Address{host, meeting.server->address().port}.ToString());
+  TP_ASSIGN_OR_RETURN(bootstrap.server, Server::Start(std::move(server)));
+  invitation.set_address(Address{host, bootstrap.server->address().port}.ToString());
   return absl::OkStatus();
 }
 
 // All that comes before the broadcast.
 absl::StatusOr<Target> Prepare(std::string_view text, const JobOptions& options,
-                               Rendezvous& meeting, v1::Invitation& invitation) {
-  TP_RETURN_IF_ERROR(CheckOptions(options, meeting.retention));
+                               Bootstrap& bootstrap, v1::Invitation& invitation) {
+  TP_RETURN_IF_ERROR(CheckOptions(options, bootstrap.retention));
   TP_ASSIGN_OR_RETURN(Target target, Target::ParseRun(text));
   if (target.daemon) return target;
   if (options.world_size > 1 && !options.broadcast && options.coordinator.empty()) {
@@ -139,16 +139,17 @@ absl::StatusOr<Target> Prepare(std::string_view text, const JobOptions& options,
         "ranks that save without a daemon need a way to find rank 0: a launcher's rendezvous, or "
         "its address as `coordinator`");
   }
-  if (options.rank == 0) TP_RETURN_IF_ERROR(StartServer(target.run, options, meeting, invitation));
+  if (options.rank == 0)
+    TP_RETURN_IF_ERROR(StartServer(target.run, options, bootstrap, invitation));
   return target;
 }
 
 }  // namespace
 
-absl::StatusOr<Rendezvous> Rendezvous::Meet(std::string_view text, const JobOptions& options) {
-  Rendezvous meeting{.target = std::string(text)};
+absl::StatusOr<Bootstrap> Bootstrap::Connect(std::string_view text, const JobOptions& options) {
+  Bootstrap bootstrap{.target = std::string(text)};
   v1::Invitation invitation;
-  const absl::StatusOr<Target> target = Prepare(text, options, meeting, invitation);
+  const absl::StatusOr<Target> target = Prepare(text, options, bootstrap, invitation);
   if (options.broadcast) {
     invitation.set_job_id(RandomId());
     *invitation.mutable_failure() = ToProto(target.status());
@@ -163,7 +164,7 @@ absl::StatusOr<Rendezvous> Rendezvous::Meet(std::string_view text, const JobOpti
   TP_RETURN_IF_ERROR(target.status());
   TP_RETURN_IF_ERROR(InContext("rank 0", FromProto(invitation.failure())));
 
-  v1::Join& join = meeting.join;
+  v1::Join& join = bootstrap.join;
   join.set_rank(options.rank);
   join.set_world_size(options.world_size);
   join.set_host(HostId());
@@ -172,28 +173,28 @@ absl::StatusOr<Rendezvous> Rendezvous::Meet(std::string_view text, const JobOpti
   join.set_id_is_unique(!target->daemon || options.broadcast);
   if (target->daemon) {
     join.set_run(target->run);
-    TP_ASSIGN_OR_RETURN(meeting.connection,
+    TP_ASSIGN_OR_RETURN(bootstrap.connection,
                         Connection::To(*target->daemon, kDaemonRole, options.connect.token));
-    return meeting;
+    return bootstrap;
   }
 
-  meeting.peer = Session::Peer::kRankZero;
-  meeting.token = invitation.token();
+  bootstrap.peer = Session::Peer::kRankZero;
+  bootstrap.token = invitation.token();
   if (options.rank != 0 && !options.broadcast) {
-    meeting.peer = Session::Peer::kStartingRankZero;
+    bootstrap.peer = Session::Peer::kStartingRankZero;
     invitation.set_address(options.coordinator);
-    TP_ASSIGN_OR_RETURN(meeting.token, ChooseToken(options.connect.token));
+    TP_ASSIGN_OR_RETURN(bootstrap.token, ChooseToken(options.connect.token));
   }
   TP_ASSIGN_OR_RETURN(Address address, Address::Parse(invitation.address()));
   if (options.rank == 0 && options.coordinator.empty()) address.host = "127.0.0.1";
-  TP_ASSIGN_OR_RETURN(meeting.connection, Connection::To(address, "rank 0", meeting.token));
-  return meeting;
+  TP_ASSIGN_OR_RETURN(bootstrap.connection, Connection::To(address, "rank 0", bootstrap.token));
+  return bootstrap;
 }
 
-void Rendezvous::StartWriter(const ConnectOptions& options) {
+void Bootstrap::StartWriter(const ConnectOptions& options) {
   // Without a token, rank 0 listens on loopback, and so must all.
   if (token.empty()) return;
-  absl::StatusOr<std::unique_ptr<Server>> writer = StartEnlistedWriter(*this);
+  absl::StatusOr<std::unique_ptr<Server>> writer = StartRegisteredWriter(*this);
   if (writer.ok()) {
     server = *std::move(writer);
     return;

@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_SERVER_WRITER_ENLISTMENT_H_
-#define TIEPOINT_SERVER_WRITER_ENLISTMENT_H_
+#ifndef TIEPOINT_SERVER_WRITER_WRITER_REGISTRATION_H_
+#define TIEPOINT_SERVER_WRITER_WRITER_REGISTRATION_H_
 
 #include <thread>
 
@@ -14,14 +14,14 @@
 namespace tiepoint {
 
 // Keeps a writer in the service of a coordinator in another process. Whenever the stream breaks, it
-// gives up the writer's shares and enlists again. Threads may share it.
-class Enlistment {
+// gives up the writer's shares and registers again. Threads may share it.
+class WriterRegistration {
  public:
   // The options and the writer must outlive it.
-  Enlistment(const ServerOptions& options, Connection coordinator, Writer& writer);
-  ~Enlistment();
+  WriterRegistration(const ServerOptions& options, Connection coordinator, Writer& writer);
+  ~WriterRegistration();
 
-  // OK while it is enlisted. A lost connection while it is trying; any other failure is final.
+  // OK while it is registered. A lost connection while it is trying; any other failure is final.
   absl::Status state() const;
 
  private:
@@ -40,4 +40,4 @@ class Enlistment {
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_SERVER_WRITER_ENLISTMENT_H_
+#endif  // TIEPOINT_SERVER_WRITER_WRITER_REGISTRATION_H_

@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_STORE_FOLDER_FOLDER_PLACE_H_
-#define TIEPOINT_STORE_FOLDER_FOLDER_PLACE_H_
+#ifndef TIEPOINT_STORE_FOLDER_ROOTED_PATH_H_
+#define TIEPOINT_STORE_FOLDER_ROOTED_PATH_H_
 
 #include <cerrno>
 #include <string>
@@ -18,10 +18,10 @@ enum class Links {
 
 // A path below a root, fit to be given to system calls. Where links are refused, its parent has
 // been opened one component at a time, so a link that is swapped in later leads nowhere either.
-class Place {
+class RootedPath {
  public:
   // Never fails by itself: a call on a place whose parent cannot be opened fails as that did.
-  Place(const std::string& root, std::string_view path, Links links);
+  RootedPath(const std::string& root, std::string_view path, Links links);
 
   // The result of `call`, which takes the path and returns -1 and sets errno on a failure. It must
   // not follow a link in the last component.
@@ -53,4 +53,4 @@ class Place {
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_STORE_FOLDER_FOLDER_PLACE_H_
+#endif  // TIEPOINT_STORE_FOLDER_ROOTED_PATH_H_

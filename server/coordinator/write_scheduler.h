@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_SERVER_COORDINATOR_DISPATCH_H_
-#define TIEPOINT_SERVER_COORDINATOR_DISPATCH_H_
+#ifndef TIEPOINT_SERVER_COORDINATOR_WRITE_SCHEDULER_H_
+#define TIEPOINT_SERVER_COORDINATOR_WRITE_SCHEDULER_H_
 
 #include <atomic>
 #include <cstdint>
@@ -14,8 +14,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "server/coordinator/roster.h"
-#include "server/coordinator/spread.h"
+#include "server/coordinator/write_plan.h"
+#include "server/coordinator/writer_registry.h"
 #include "server/options.h"
 #include "store/catalogue/commit.h"
 #include "store/format/contents.h"
@@ -25,11 +25,11 @@ namespace tiepoint {
 
 // The coordinator's side of streaming one attempt: it feeds each writer the plans of its windows, a
 // few ahead, and gathers the checksums. Threads may share it.
-class Dispatch {
+class WriteScheduler {
  public:
-  // `writers` match the spread's shares. All arguments must last until Run returns.
-  Dispatch(const ServerOptions& options, Roster& roster, const Roster::Writers& writers,
-           const Spread& spread);
+  // `writers` match the plan's shares. All arguments must last until Run returns.
+  WriteScheduler(const ServerOptions& options, WriterRegistry& registry,
+                 const WriterRegistry::Writers& writers, const WritePlan& write_plan);
 
   // Calls `on_ready` when ranks may attach, and `on_loss` as soon as a writer is lost. Returns once
   // every writer has synced and closed the files, or after a failure, once they have let go of them
@@ -61,7 +61,7 @@ class Dispatch {
     bool ended = false;
   };
 
-  void Post(const Enlisted* from, v1::EnlistRequest* note);
+  void Post(const WriterHandle* from, v1::EnlistRequest* note);
   void Send(int writer, v1::EnlistResponse order) const;
   void SendShare(int writer, const Attempt& attempt, const std::string& job);
   void SendPlans(int writer);
@@ -72,9 +72,9 @@ class Dispatch {
   std::vector<WrittenFile> Assemble();
 
   const ServerOptions& options_;
-  Roster& roster_;
-  const Roster::Writers& writers_;
-  const Spread& spread_;
+  WriterRegistry& registry_;
+  const WriterRegistry::Writers& writers_;
+  const WritePlan& write_plan_;
   std::string attempt_;
   std::vector<Progress> progress_;
   std::vector<std::optional<v1::Written>> written_;  // by window
@@ -92,4 +92,4 @@ class Dispatch {
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_SERVER_COORDINATOR_DISPATCH_H_
+#endif  // TIEPOINT_SERVER_COORDINATOR_WRITE_SCHEDULER_H_

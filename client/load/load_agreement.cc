@@ -1,4 +1,4 @@
-#include "client/load/load_ballot.h"
+#include "client/load/load_agreement.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -25,7 +25,7 @@ constexpr size_t kFirstSavedKey = 3;
 
 }  // namespace
 
-LoadBallot::LoadBallot(const StoredCheckpoint& stored, const Value& destination_values)
+LoadAgreement::LoadAgreement(const StoredCheckpoint& stored, const Value& destination_values)
     : stored_(stored),
       saved_(stored.values()->per_rank()),
       given_(FindPerRankValues(destination_values)),
@@ -39,7 +39,7 @@ LoadBallot::LoadBallot(const StoredCheckpoint& stored, const Value& destination_
   }
 }
 
-std::string LoadBallot::Cast(const Match& match, bool strict) const {
+std::string LoadAgreement::OwnFlags(const Match& match, bool strict) const {
   std::string flags((count_ + 7) / 8, '\0');
   const auto set = [&](size_t flag, bool on) {
     if (on) flags[flag / 8] = static_cast<char>(flags[flag / 8] | (1 << (flag % 8)));
@@ -61,7 +61,7 @@ std::string LoadBallot::Cast(const Match& match, bool strict) const {
   return flags;
 }
 
-absl::Status LoadBallot::Count(std::string_view flags, Loaded& loaded) const {
+absl::Status LoadAgreement::Conclude(std::string_view flags, Loaded& loaded) const {
   if (flags.size() != (count_ + 7) / 8) return absl::InternalError("the flags came back resized");
   const auto is_set = [&](size_t flag) { return (flags[flag / 8] >> (flag % 8) & 1) != 0; };
 
@@ -96,7 +96,7 @@ absl::Status LoadBallot::Count(std::string_view flags, Loaded& loaded) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Value> LoadBallot::ReadValues(const std::vector<Value::Path>& resized) const {
+absl::StatusOr<Value> LoadAgreement::ReadValues(const std::vector<Value::Path>& resized) const {
   std::map<Value::Path, Value> own;
   for (const auto& [path, given] : given_) {
     if (!saved_.contains(path)) continue;

@@ -1,4 +1,4 @@
-#include "server/writer/transfer.h"
+#include "server/writer/share_writer.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -21,7 +21,7 @@
 namespace tiepoint {
 namespace {
 
-void SendAsk(Transfer::RankOutbox& outbox, const v1::Ask& ask) {
+void SendAsk(ShareWriter::RankOutbox& outbox, const v1::Ask& ask) {
   v1::TransferResponse response;
   *response.mutable_ask() = ask;
   outbox.Send(std::move(response));
@@ -29,7 +29,7 @@ void SendAsk(Transfer::RankOutbox& outbox, const v1::Ask& ask) {
 
 }  // namespace
 
-Transfer::Transfer(const ServerOptions& options, v1::Share share, Notify notify)
+ShareWriter::ShareWriter(const ServerOptions& options, v1::Share share, Notify notify)
     : options_(options),
       share_(std::move(share)),
       notify_(std::move(notify)),
@@ -42,7 +42,7 @@ Transfer::Transfer(const ServerOptions& options, v1::Share share, Notify notify)
   unfilled_ = windows_;
 }
 
-absl::Status Transfer::Run(PoolBudget& budget) {
+absl::Status ShareWriter::Run(PoolBudget& budget) {
   if (share_.block_size() < 1 || options_.window_size % share_.block_size() != 0 || windows_ < 1) {
     return absl::InvalidArgumentError("the share is malformed");
   }
@@ -81,7 +81,7 @@ absl::Status Transfer::Run(PoolBudget& budget) {
   return status;
 }
 
-absl::StatusOr<std::unique_ptr<WindowPool>> Transfer::AwaitPool(PoolBudget& budget) {
+absl::StatusOr<std::unique_ptr<WindowPool>> ShareWriter::AwaitPool(PoolBudget& budget) {
   const auto failed = [&] { return !failure_.ok(); };
   for (;;) {
     TP_ASSIGN_OR_RETURN(std::unique_ptr<WindowPool> pool, budget.TryTake(share_.job(), windows_));
@@ -96,12 +96,12 @@ absl::StatusOr<std::unique_ptr<WindowPool>> Transfer::AwaitPool(PoolBudget& budg
   }
 }
 
-void Transfer::Add(v1::WindowPlan plan) {
+void ShareWriter::Add(v1::WindowPlan plan) {
   const absl::MutexLock lock(mutex_);
   plans_.push_back(std::move(plan));
 }
 
-absl::Status Transfer::WriteWindow(const WindowPool& pool, int slot) {
+absl::Status ShareWriter::WriteWindow(const WindowPool& pool, int slot) {
   TP_ASSIGN_OR_RETURN(const v1::WindowPlan plan, TakePlan());
   const int64_t pool_offset = slot * options_.window_size;
   TP_ASSIGN_OR_RETURN(
@@ -117,7 +117,7 @@ absl::Status Transfer::WriteWindow(const WindowPool& pool, int slot) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::WindowPlan> Transfer::TakePlan() {
+absl::StatusOr<v1::WindowPlan> ShareWriter::TakePlan() {
   const auto may_start = [&] {
     return (!plans_.empty() && filling_ < most_filling_) || !failure_.ok();
   };
@@ -130,7 +130,7 @@ absl::StatusOr<v1::WindowPlan> Transfer::TakePlan() {
   return absl::InvalidArgumentError("a window lies in no file of the share");
 }
 
-absl::Status Transfer::Fill(Window& window, int64_t number, int slot_number) {
+absl::Status ShareWriter::Fill(Window& window, int64_t number, int slot_number) {
   const absl::MutexLock lock(mutex_);
   Slot& slot = slots_[slot_number];
   slot.window = number;
@@ -158,8 +158,8 @@ absl::Status Transfer::Fill(Window& window, int64_t number, int slot_number) {
   return absl::OkStatus();
 }
 
-absl::Status Transfer::Store(const v1::WindowPlan& plan, const Window& window,
-                             v1::Written& written) {
+absl::Status ShareWriter::Store(const v1::WindowPlan& plan, const Window& window,
+                                v1::Written& written) {
   const v1::Share::File& shared = share_.files(plan.file());
   OpenFile& open = files_[plan.file()];
   {
@@ -176,18 +176,18 @@ absl::Status Transfer::Store(const v1::WindowPlan& plan, const Window& window,
   return --open.windows_left == 0 ? open.file->Finish() : absl::OkStatus();
 }
 
-void Transfer::Cancel(const absl::Status& cause) {
+void ShareWriter::Cancel(const absl::Status& cause) {
   const absl::MutexLock lock(mutex_);
   failure_.Update(cause);
   DismissRanks();
 }
 
-void Transfer::DismissRanks() {
+void ShareWriter::DismissRanks() {
   for (const auto& [rank, outbox] : ranks_) outbox->Close(absl::OkStatus());
   ranks_.clear();
 }
 
-void Transfer::Attach(int rank, const std::shared_ptr<RankOutbox>& outbox) {
+void ShareWriter::Attach(int rank, const std::shared_ptr<RankOutbox>& outbox) {
   const absl::MutexLock lock(mutex_);
   if (slots_.empty() || unfilled_ == 0 || !failure_.ok()) return outbox->Close(absl::OkStatus());
   if (const auto old = std::exchange(ranks_[rank], outbox)) {
@@ -201,7 +201,7 @@ void Transfer::Attach(int rank, const std::shared_ptr<RankOutbox>& outbox) {
   }
 }
 
-void Transfer::Deliver(int rank, const RankOutbox* from, v1::Answer answer) {
+void ShareWriter::Deliver(int rank, const RankOutbox* from, v1::Answer answer) {
   const absl::MutexLock lock(mutex_);
   // What a replaced stream delivers late has been asked again. If it counted, the rank would copy
   // its second answer into a buffer that has gone on to another window.
@@ -216,7 +216,7 @@ void Transfer::Deliver(int rank, const RankOutbox* from, v1::Answer answer) {
   }
 }
 
-void Transfer::TellAwaited() {
+void ShareWriter::TellAwaited() {
   std::set<int> ranks;
   {
     const absl::MutexLock lock(mutex_);

@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_CLIENT_EMBEDDED_RENDEZVOUS_H_
-#define TIEPOINT_CLIENT_EMBEDDED_RENDEZVOUS_H_
+#ifndef TIEPOINT_CLIENT_EMBEDDED_BOOTSTRAP_H_
+#define TIEPOINT_CLIENT_EMBEDDED_BOOTSTRAP_H_
 
 #include <memory>
 #include <string>
@@ -17,9 +17,9 @@ namespace tiepoint {
 // How a rank finds its coordinator. This is the one place where the client uses the server: for a
 // folder or bucket target, rank 0 starts one, and the first rank of each other host starts a
 // writer.
-struct Rendezvous {
+struct Bootstrap {
   // Calls options.broadcast exactly once, whatever fails, so that no other rank waits in vain.
-  static absl::StatusOr<Rendezvous> Meet(std::string_view target, const JobOptions& options);
+  static absl::StatusOr<Bootstrap> Connect(std::string_view target, const JobOptions& options);
 
   // Sets `server` to a writer for rank 0, or warns why this host cannot have one.
   void StartWriter(const ConnectOptions& options);
@@ -36,4 +36,4 @@ struct Rendezvous {
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_CLIENT_EMBEDDED_RENDEZVOUS_H_
+#endif  // TIEPOINT_CLIENT_EMBEDDED_BOOTSTRAP_H_

@@ -1,4 +1,4 @@
-#include "server/coordinator/dispatch.h"
+#include "server/coordinator/write_scheduler.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -22,55 +22,55 @@ namespace {
 // How many windows a writer is told of before it has written them.
 constexpr int64_t kPlansAhead = 64;
 
-std::string NameOf(const Enlisted& writer) {
+std::string NameOf(const WriterHandle& writer) {
   return absl::StrCat("the writer at ", writer.address);
 }
 
 }  // namespace
 
-Dispatch::Dispatch(const ServerOptions& options, Roster& roster, const Roster::Writers& writers,
-                   const Spread& spread)
+WriteScheduler::WriteScheduler(const ServerOptions& options, WriterRegistry& registry,
+                               const WriterRegistry::Writers& writers, const WritePlan& write_plan)
     : options_(options),
-      roster_(roster),
+      registry_(registry),
       writers_(writers),
-      spread_(spread),
+      write_plan_(write_plan),
       progress_(writers.size()),
-      written_(spread.places().size()),
+      written_(write_plan.windows().size()),
       awaited_(writers.size()) {}
 
-absl::StatusOr<std::vector<WrittenFile>> Dispatch::Run(const Attempt& attempt,
-                                                       const std::string& job,
-                                                       const std::function<void()>& on_ready,
-                                                       const std::function<void()>& on_loss) {
+absl::StatusOr<std::vector<WrittenFile>> WriteScheduler::Run(const Attempt& attempt,
+                                                             const std::string& job,
+                                                             const std::function<void()>& on_ready,
+                                                             const std::function<void()>& on_loss) {
   attempt_ = attempt.id();
-  roster_.Subscribe(attempt_, writers_, std::bind_front(&Dispatch::Post, this));
+  registry_.Subscribe(attempt_, writers_, std::bind_front(&WriteScheduler::Post, this));
   for (int writer = 0; writer < std::ssize(writers_); ++writer) SendShare(writer, attempt, job);
   const absl::Status status = Gather(on_ready);
   if (lost_a_writer_) on_loss();
   if (!status.ok()) WindDown();
-  roster_.Unsubscribe(attempt_);
+  registry_.Unsubscribe(attempt_);
   TP_RETURN_IF_ERROR(status);
   return Assemble();
 }
 
-void Dispatch::Cancel(const absl::Status& cause) {
+void WriteScheduler::Cancel(const absl::Status& cause) {
   const absl::MutexLock lock(mutex_);
   cancelled_.Update(cause);
 }
 
-std::vector<int> Dispatch::AwaitedRanks() const {
+std::vector<int> WriteScheduler::AwaitedRanks() const {
   const absl::MutexLock lock(mutex_);
   std::set<int> ranks;
   for (const std::vector<int>& some : awaited_) ranks.insert(some.begin(), some.end());
   return {ranks.begin(), ranks.end()};
 }
 
-absl::Status Dispatch::storage_fault() const {
+absl::Status WriteScheduler::storage_fault() const {
   const absl::MutexLock lock(mutex_);
   return storage_fault_;
 }
 
-void Dispatch::Post(const Enlisted* from, v1::EnlistRequest* note) {
+void WriteScheduler::Post(const WriterHandle* from, v1::EnlistRequest* note) {
   const auto found =
       std::ranges::find(writers_, from, [](const auto& writer) { return writer.get(); });
   if (found == writers_.end()) return;
@@ -89,20 +89,20 @@ void Dispatch::Post(const Enlisted* from, v1::EnlistRequest* note) {
   }
 }
 
-void Dispatch::Send(int writer, v1::EnlistResponse order) const {
+void WriteScheduler::Send(int writer, v1::EnlistResponse order) const {
   order.set_attempt(attempt_);
   writers_[writer]->send(std::move(order));
 }
 
-void Dispatch::SendShare(int writer, const Attempt& attempt, const std::string& job) {
-  const auto [first, end] = spread_.shares()[writer];
+void WriteScheduler::SendShare(int writer, const Attempt& attempt, const std::string& job) {
+  const auto [first, end] = write_plan_.shares()[writer];
   v1::EnlistResponse order;
   v1::Share& share = *order.mutable_share();
   share.set_job(job);
   share.set_block_size(options_.block_size);
   v1::Share::File* file = nullptr;
   for (int64_t window = first; window < end; ++window) {
-    const Spread::Place& place = spread_.places()[window];
+    const WritePlan::FileRange& place = write_plan_.windows()[window];
     if (file == nullptr || place.range.begin == 0) {
       const SharedFile& shared = attempt.files()[place.file];
       file = share.add_files();
@@ -117,17 +117,17 @@ void Dispatch::SendShare(int writer, const Attempt& attempt, const std::string& 
   SendPlans(writer);
 }
 
-void Dispatch::SendPlans(int writer) {
-  const auto [first, end] = spread_.shares()[writer];
+void WriteScheduler::SendPlans(int writer) {
+  const auto [first, end] = write_plan_.shares()[writer];
   Progress& progress = progress_[writer];
   for (; progress.next < std::min(first + progress.written + kPlansAhead, end); ++progress.next) {
     v1::EnlistResponse order;
-    *order.mutable_window() = spread_.Describe(writer, progress.next);
+    *order.mutable_window() = write_plan_.Describe(writer, progress.next);
     Send(writer, std::move(order));
   }
 }
 
-absl::Status Dispatch::Gather(const std::function<void()>& on_ready) {
+absl::Status WriteScheduler::Gather(const std::function<void()>& on_ready) {
   const auto has_news = [&] { return !news_.empty() || !cancelled_.ok(); };
   for (bool told = false; ended_ < std::ssize(writers_);) {
     News news;
@@ -143,8 +143,8 @@ absl::Status Dispatch::Gather(const std::function<void()>& on_ready) {
   return absl::OkStatus();
 }
 
-absl::Status Dispatch::Take(News news) {
-  const Enlisted& writer = *writers_[news.writer];
+absl::Status WriteScheduler::Take(News news) {
+  const WriterHandle& writer = *writers_[news.writer];
   Progress& progress = progress_[news.writer];
   if (progress.ended) return absl::OkStatus();
   if (news.note && news.note->has_written())
@@ -162,24 +162,24 @@ absl::Status Dispatch::Take(News news) {
     return absl::UnavailableError(absl::StrCat(NameOf(writer), " has died or been cut off"));
   }
   if (!done.ok()) return writer.address.empty() ? done : InContext(NameOf(writer), done);
-  const auto [first, end] = spread_.shares()[news.writer];
+  const auto [first, end] = write_plan_.shares()[news.writer];
   if (progress.ready && progress.written == end - first) return absl::OkStatus();
   return absl::InternalError(absl::StrCat(NameOf(writer), " stopped short of its share"));
 }
 
-absl::Status Dispatch::Record(int writer, v1::Written& written) {
+absl::Status WriteScheduler::Record(int writer, v1::Written& written) {
   const int64_t window = written.window();
   const auto unfit = [&] {
     return absl::InternalError(
         absl::StrCat(NameOf(*writers_[writer]), " wrote what it was not given"));
   };
-  if (window < spread_.shares()[writer].first || window >= progress_[writer].next ||
+  if (window < write_plan_.shares()[writer].first || window >= progress_[writer].next ||
       written_[window])
     return unfit();
-  const Spread::Place& place = spread_.places()[window];
+  const WritePlan::FileRange& place = write_plan_.windows()[window];
   if (written.blocks_size() !=
           (place.range.size() + options_.block_size - 1) / options_.block_size ||
-      written.segments_size() != std::ssize(spread_.SegmentsOf(place))) {
+      written.segments_size() != std::ssize(write_plan_.SegmentsOf(place))) {
     return unfit();
   }
   written_[window] = std::move(written);
@@ -191,7 +191,7 @@ absl::Status Dispatch::Record(int writer, v1::Written& written) {
 
 // So that the room is free when the ranks hear. A writer that goes on regardless can harm only the
 // files of this attempt, which will never be committed.
-void Dispatch::WindDown() {
+void WriteScheduler::WindDown() {
   v1::EnlistResponse order;
   order.mutable_cancel();
   for (int writer = 0; writer < std::ssize(writers_); ++writer) Send(writer, order);
@@ -206,18 +206,18 @@ void Dispatch::WindDown() {
   }
 }
 
-std::vector<WrittenFile> Dispatch::Assemble() {
+std::vector<WrittenFile> WriteScheduler::Assemble() {
   std::vector<WrittenFile> files;
-  for (const PlannedFile& planned : spread_.plan().files.files) {
+  for (const PlannedFile& planned : write_plan_.plan().files.files) {
     files.emplace_back().placements.resize(planned.placements.size());
   }
   for (size_t window = 0; window < written_.size(); ++window) {
-    const Spread::Place& place = spread_.places()[window];
+    const WritePlan::FileRange& place = write_plan_.windows()[window];
     const v1::Written written = *std::exchange(written_[window], std::nullopt);
     WrittenFile& file = files[place.file];
     file.blocks.insert(file.blocks.end(), written.blocks().begin(), written.blocks().end());
     if (!written.receipt().empty()) file.receipts.push_back(written.receipt());
-    for (int i = 0; const Spread::Segment& segment : spread_.SegmentsOf(place)) {
+    for (int i = 0; const WritePlan::Segment& segment : write_plan_.SegmentsOf(place)) {
       uint64_t& checksum = file.placements[segment.placement];
       checksum = JoinChecksums(checksum, written.segments(i++), segment.in_tensor.size());
     }

@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_SERVER_COORDINATOR_CALL_H_
-#define TIEPOINT_SERVER_COORDINATOR_CALL_H_
+#ifndef TIEPOINT_SERVER_COORDINATOR_COLLECTIVE_H_
+#define TIEPOINT_SERVER_COORDINATOR_COLLECTIVE_H_
 
 #include <cstdint>
 #include <functional>
@@ -16,7 +16,7 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "rpc/outbox.h"
-#include "server/coordinator/dispatch.h"
+#include "server/coordinator/write_scheduler.h"
 #include "server/options.h"
 #include "tiepoint/v1/admin.pb.h"
 #include "tiepoint/v1/coordinator.pb.h"
@@ -41,14 +41,14 @@ std::string PurposeOf(const v1::Arrive& request);
 
 // One collective call of a job: who has arrived, the deadline, and the one verdict that every rank
 // gets, whenever it arrives. Threads may share it.
-class Call {
+class Collective {
  public:
   using Phase = v1::SaveProgress::Phase;
 
   // Is told how a save has ended, if it has failed without a thread having taken it up.
   using OnUnstarted = std::function<void(SaveRecord)>;
 
-  Call(int world_size, uint64_t number, OnUnstarted on_unstarted)
+  Collective(int world_size, uint64_t number, OnUnstarted on_unstarted)
       : world_size_(world_size), number_(number), on_unstarted_(std::move(on_unstarted)) {}
 
   // From the ranks.
@@ -85,9 +85,9 @@ class Call {
   std::vector<Arrival> TakeArrivals();
   // Fails if the call has. From PHASE_COMMITTING on, nothing but the deadline can decide it.
   absl::Status Enter(Phase phase);
-  // Starts on another attempt. Has its dispatch cancelled if the call fails, and counts its writes
+  // Starts on another attempt. Has its scheduler cancelled if the call fails, and counts its writes
   // as progress.
-  void Watch(std::string attempt, std::shared_ptr<Dispatch> dispatch, int64_t total_bytes);
+  void Watch(std::string attempt, std::shared_ptr<WriteScheduler> scheduler, int64_t total_bytes);
   void Assign(int rank, v1::Assignment assignment);
   // Tells the ranks to stop waiting for the writers of the attempt.
   void VoidAttempt();
@@ -129,7 +129,7 @@ class Call {
   bool started_ ABSL_GUARDED_BY(mutex_) = false;
   bool silenced_ ABSL_GUARDED_BY(mutex_) = false;
   std::string attempt_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<Dispatch> dispatch_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<WriteScheduler> scheduler_ ABSL_GUARDED_BY(mutex_);
   int64_t bytes_done_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t bytes_total_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Duration timeout_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
@@ -142,4 +142,4 @@ class Call {
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_SERVER_COORDINATOR_CALL_H_
+#endif  // TIEPOINT_SERVER_COORDINATOR_COLLECTIVE_H_

@@ -1,4 +1,4 @@
-#include "client/session/exchange.h"
+#include "client/session/collective_call.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -26,18 +26,18 @@ constexpr int kMostRestarts = 10;
 
 }  // namespace
 
-Session::Exchange::Exchange(Session& session, v1::Arrive arrive, const Declaration* declaration,
-                            const WaitOptions& wait)
+Session::CollectiveCall::CollectiveCall(Session& session, v1::Arrive arrive,
+                                        const Declaration* declaration, const WaitOptions& wait)
     : session_(session),
-      attendance_(session.attendance_),
+      stream_(session.stream_),
       arrive_(std::move(arrive)),
       declaration_(declaration),
-      patience_(wait, session.options_.timeout) {
+      timer_(wait, session.options_.timeout) {
   arrive_.set_timeout_ms(
-      absl::ToInt64Milliseconds(absl::Ceil(patience_.timeout(), absl::Milliseconds(1))));
+      absl::ToInt64Milliseconds(absl::Ceil(timer_.timeout(), absl::Milliseconds(1))));
 }
 
-absl::StatusOr<v1::Verdict> Session::Exchange::Run() {
+absl::StatusOr<v1::Verdict> Session::CollectiveCall::Run() {
   for (;;) {
     std::optional<v1::Verdict> verdict = ReadNews();
     if (!verdict) {
@@ -49,26 +49,26 @@ absl::StatusOr<v1::Verdict> Session::Exchange::Run() {
       const absl::Status status = FromProto(verdict->status());
       if (!status.ok())
         return absl::IsCancelled(aborted_) && absl::IsAborted(status) ? aborted_ : status;
-      attendance_.NoteSuccess(*verdict);
+      stream_.NoteSuccess(*verdict);
       return *std::move(verdict);
     }
-    if (session_.IsHopeless()) return WithoutVerdict(attendance_.lost());
-    if (!aborted_.ok() && patience_.Idle() > kGrace) return WithoutVerdict(aborted_);
-    if (patience_.Idle() > patience_.timeout() + kGrace) {
+    if (session_.IsHopeless()) return WithoutVerdict(stream_.lost());
+    if (!aborted_.ok() && timer_.Idle() > kGrace) return WithoutVerdict(aborted_);
+    if (timer_.Idle() > timer_.timeout() + kGrace) {
       const absl::Status silence = Silence();
       Abort(silence);
       return WithoutVerdict(silence);
     }
-    Abort(patience_.CheckInterrupt());
-    if (!Work()) attendance_.Wait(kPollInterval);
+    Abort(timer_.CheckInterrupt());
+    if (!Work()) stream_.Wait(kPollInterval);
   }
 }
 
-std::optional<v1::Verdict> Session::Exchange::ReadNews() {
-  while (std::optional<v1::AttendResponse> response = attendance_.Receive()) {
+std::optional<v1::Verdict> Session::CollectiveCall::ReadNews() {
+  while (std::optional<v1::AttendResponse> response = stream_.Receive()) {
     if (response->has_verdict()) return std::move(*response->mutable_verdict());
     if (!aborted_.ok()) continue;
-    patience_.NoteProgress();
+    timer_.NoteProgress();
     if (response->has_void_attempt() && response->void_attempt() == attempt_) {
       report_.reset();
       sender_.reset();
@@ -80,15 +80,15 @@ std::optional<v1::Verdict> Session::Exchange::ReadNews() {
     report_.reset();
     sender_.reset();
     sender_ =
-        std::make_unique<Sender>(session_.writers_, attendance_.doorbell(), declaration_->fragments,
-                                 std::move(*response->mutable_assignment()), patience_.timeout());
+        std::make_unique<Sender>(session_.writers_, stream_.wake(), declaration_->fragments,
+                                 std::move(*response->mutable_assignment()), timer_.timeout());
   }
   return std::nullopt;
 }
 
-absl::StatusOr<std::optional<v1::Verdict>> Session::Exchange::CatchUp() {
-  if (!attendance_.connected() || epoch_ == attendance_.epoch()) return std::nullopt;
-  if (incarnation_ != attendance_.joined().incarnation()) {
+absl::StatusOr<std::optional<v1::Verdict>> Session::CollectiveCall::CatchUp() {
+  if (!stream_.connected() || epoch_ == stream_.epoch()) return std::nullopt;
+  if (incarnation_ != stream_.joined().incarnation()) {
     sender_.reset();
     report_.reset();
     if (!reported_attempt_.empty()) {
@@ -99,32 +99,32 @@ absl::StatusOr<std::optional<v1::Verdict>> Session::Exchange::CatchUp() {
       reported_attempt_.clear();
     }
     if (!incarnation_.empty() && ++restarts_ > kMostRestarts) {
-      return absl::UnavailableError(absl::StrCat(attendance_.connection().peer(), " has restarted ",
+      return absl::UnavailableError(absl::StrCat(stream_.connection().peer(), " has restarted ",
                                                  restarts_, " times during this call"));
     }
-    incarnation_ = attendance_.joined().incarnation();
+    incarnation_ = stream_.joined().incarnation();
   }
-  epoch_ = attendance_.epoch();
+  epoch_ = stream_.epoch();
   SendArrive();
   SendReport();
   if (!aborted_.ok()) SendAbort();
   return std::nullopt;
 }
 
-absl::StatusOr<std::optional<v1::Verdict>> Session::Exchange::Recall() {
-  const Connection& connection = attendance_.connection();
+absl::StatusOr<std::optional<v1::Verdict>> Session::CollectiveCall::Recall() {
+  const Connection& connection = stream_.connection();
   v1::RecallRequest request;
-  request.set_run(attendance_.join().run());
+  request.set_run(stream_.join().run());
   request.set_name(arrive_.save().name());
   request.set_attempt(reported_attempt_);
   grpc::ClientContext context;
-  const absl::Duration limit = std::min(patience_.timeout(), absl::Seconds(30));
+  const absl::Duration limit = std::min(timer_.timeout(), absl::Seconds(30));
   connection.Prepare(context, limit);
   v1::RecallResponse response;
   const absl::Status status = FromGrpc(
       v1::CoordinatorService::Stub(connection.channel()).Recall(&context, request, &response),
       connection.peer());
-  if (absl::IsDeadlineExceeded(status)) patience_.AddIdle(limit);
+  if (absl::IsDeadlineExceeded(status)) timer_.AddIdle(limit);
   TP_RETURN_IF_ERROR(status);
   if (!response.has_checkpoint()) return std::nullopt;
   v1::Verdict verdict;
@@ -132,7 +132,7 @@ absl::StatusOr<std::optional<v1::Verdict>> Session::Exchange::Recall() {
   return verdict;
 }
 
-void Session::Exchange::SendArrive() {
+void Session::CollectiveCall::SendArrive() {
   if (declaration_ != nullptr) {
     const bool same =
         session_.upload_epoch_ == epoch_ && session_.uploaded_layout_ == declaration_->layout;
@@ -148,23 +148,23 @@ void Session::Exchange::SendArrive() {
       upload.set_values(values.substr(0, kUploadChunk));
       layout.remove_prefix(upload.layout().size());
       values.remove_prefix(upload.values().size());
-      attendance_.Send(std::move(request));
+      stream_.Send(std::move(request));
     }
   }
   v1::AttendRequest request;
   *request.mutable_arrive() = arrive_;
-  attendance_.Send(std::move(request));
+  stream_.Send(std::move(request));
 }
 
-void Session::Exchange::SendReport() {
-  if (!report_ || !attendance_.connected() || epoch_ != attendance_.epoch()) return;
+void Session::CollectiveCall::SendReport() {
+  if (!report_ || !stream_.connected() || epoch_ != stream_.epoch()) return;
   reported_attempt_ = report_->attempt();
   v1::AttendRequest request;
   *request.mutable_report() = *report_;
-  attendance_.Send(std::move(request));
+  stream_.Send(std::move(request));
 }
 
-bool Session::Exchange::Work() {
+bool Session::CollectiveCall::Work() {
   if (sender_ == nullptr) return false;
   const absl::StatusOr<Sender::Step> step = sender_->Advance();
   if (!step.ok()) {
@@ -180,30 +180,29 @@ bool Session::Exchange::Work() {
   return false;
 }
 
-void Session::Exchange::Abort(const absl::Status& cause) {
+void Session::CollectiveCall::Abort(const absl::Status& cause) {
   if (cause.ok() || !aborted_.ok()) return;
   aborted_ = cause;
   sender_.reset();
   if (reported_attempt_.empty()) report_.reset();
-  patience_.NoteProgress();
-  if (epoch_ == attendance_.epoch()) SendAbort();
+  timer_.NoteProgress();
+  if (epoch_ == stream_.epoch()) SendAbort();
 }
 
-void Session::Exchange::SendAbort() {
+void Session::CollectiveCall::SendAbort() {
   v1::AttendRequest request;
   *request.mutable_abort() = ToProto(aborted_);
-  attendance_.Send(std::move(request));
+  stream_.Send(std::move(request));
 }
 
-absl::Status Session::Exchange::Silence() const {
-  const std::string waited = absl::FormatDuration(patience_.timeout());
-  if (!attendance_.connected())
-    return InContext(absl::StrCat("tried for ", waited), attendance_.lost());
+absl::Status Session::CollectiveCall::Silence() const {
+  const std::string waited = absl::FormatDuration(timer_.timeout());
+  if (!stream_.connected()) return InContext(absl::StrCat("tried for ", waited), stream_.lost());
   return absl::DeadlineExceededError(
-      absl::StrCat("no answer from ", attendance_.connection().peer(), " for ", waited));
+      absl::StrCat("no answer from ", stream_.connection().peer(), " for ", waited));
 }
 
-absl::Status Session::Exchange::WithoutVerdict(const absl::Status& cause) const {
+absl::Status Session::CollectiveCall::WithoutVerdict(const absl::Status& cause) const {
   if (reported_attempt_.empty()) return cause;
   return OutcomeUnknownError(
       absl::StrCat("checkpoint ", Quote(arrive_.save().name()),

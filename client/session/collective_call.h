@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_CLIENT_SESSION_EXCHANGE_H_
-#define TIEPOINT_CLIENT_SESSION_EXCHANGE_H_
+#ifndef TIEPOINT_CLIENT_SESSION_COLLECTIVE_CALL_H_
+#define TIEPOINT_CLIENT_SESSION_COLLECTIVE_CALL_H_
 
 #include <cstdint>
 #include <memory>
@@ -9,10 +9,10 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/options.h"
-#include "client/session/attendance.h"
-#include "client/session/patience.h"
+#include "client/session/coordinator_stream.h"
 #include "client/session/sender.h"
 #include "client/session/session.h"
+#include "client/session/stall_timer.h"
 #include "shard/plan/declaration.h"
 #include "tiepoint/v1/coordinator.pb.h"
 
@@ -20,11 +20,11 @@ namespace tiepoint {
 
 // One call of a session, from its Arrive to its verdict, over as many streams and coordinators as
 // that takes.
-class Session::Exchange {
+class Session::CollectiveCall {
  public:
   // `declaration` is null unless it is a save.
-  Exchange(Session& session, v1::Arrive arrive, const Declaration* declaration,
-           const WaitOptions& wait);
+  CollectiveCall(Session& session, v1::Arrive arrive, const Declaration* declaration,
+                 const WaitOptions& wait);
 
   absl::StatusOr<v1::Verdict> Run();
 
@@ -44,10 +44,10 @@ class Session::Exchange {
   absl::Status WithoutVerdict(const absl::Status& cause) const;
 
   Session& session_;
-  Attendance& attendance_;
+  CoordinatorStream& stream_;
   v1::Arrive arrive_;
   const Declaration* const declaration_;
-  Patience patience_;
+  StallTimer timer_;
 
   uint64_t epoch_ = 0;  // of the stream that has heard everything
   std::string incarnation_;
@@ -62,4 +62,4 @@ class Session::Exchange {
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_CLIENT_SESSION_EXCHANGE_H_
+#endif  // TIEPOINT_CLIENT_SESSION_COLLECTIVE_CALL_H_

@@ -1,4 +1,4 @@
-#include "server/coordinator/call_runner.h"
+#include "server/coordinator/collective_runner.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -20,8 +20,8 @@
 #include "base/status_proto.h"
 #include "base/text.h"
 #include "server/coordinator/agreement.h"
-#include "server/coordinator/dispatch.h"
 #include "server/coordinator/read_back.h"
+#include "server/coordinator/write_scheduler.h"
 #include "shard/state.h"
 #include "shard/value/value_merge.h"
 #include "store/catalogue/retention.h"
@@ -40,14 +40,14 @@ constexpr int kMostAttempts = 8;
 
 }  // namespace
 
-void CallRunner::Run(Call& call) {
+void CollectiveRunner::Run(Collective& call) {
   const std::vector<Arrival> arrivals = call.TakeArrivals();
   if (arrivals.empty()) return;
   const v1::Arrive& request = arrivals.front().request;
   // The call's own deadline ends the repeating.
   const RetryScope retries({.timeout = absl::InfiniteDuration(),
                             .given_up = [&] { return call.decided(); },
-                            .on_try = std::bind_front(&Call::NoteStorageTry, &call)});
+                            .on_try = std::bind_front(&Collective::NoteStorageTry, &call)});
   if (!request.has_agree() || request.agree().ends_load()) loading_.reset();
   const absl::Time start = absl::Now();
   record_ = {run_.Path(""), request.save().name(), static_cast<int>(arrivals.size())};
@@ -67,8 +67,8 @@ void CallRunner::Run(Call& call) {
   if (options_.on_save) options_.on_save(record_);
 }
 
-absl::Status CallRunner::Decide(Call& call, const std::vector<Arrival>& arrivals,
-                                v1::Verdict& verdict) {
+absl::Status CollectiveRunner::Decide(Collective& call, const std::vector<Arrival>& arrivals,
+                                      v1::Verdict& verdict) {
   TP_RETURN_IF_ERROR(CheckSamePurpose(arrivals));
   const v1::Arrive& request = arrivals.front().request;
   if (request.has_save()) {
@@ -84,7 +84,7 @@ absl::Status CallRunner::Decide(Call& call, const std::vector<Arrival>& arrivals
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::Checkpoint> CallRunner::Open(const std::string& name) {
+absl::StatusOr<v1::Checkpoint> CollectiveRunner::Open(const std::string& name) {
   for (;;) {
     TP_ASSIGN_OR_RETURN(Listed found, run_.GetReadable(name));
     const std::string& id = found.summary.manifest().id();
@@ -95,7 +95,8 @@ absl::StatusOr<v1::Checkpoint> CallRunner::Open(const std::string& name) {
   }
 }
 
-absl::StatusOr<v1::Checkpoint> CallRunner::Save(Call& call, const std::vector<Arrival>& arrivals) {
+absl::StatusOr<v1::Checkpoint> CollectiveRunner::Save(Collective& call,
+                                                      const std::vector<Arrival>& arrivals) {
   const absl::Cleanup count_out = [&] { --saves_; };
   if (++saves_ > options_.max_saves) {
     return absl::ResourceExhaustedError(
@@ -131,11 +132,11 @@ absl::StatusOr<v1::Checkpoint> CallRunner::Save(Call& call, const std::vector<Ar
   return committed;
 }
 
-absl::Duration CallRunner::CleanerWait(const Call& call) const {
+absl::Duration CollectiveRunner::CleanerWait(const Collective& call) const {
   return std::min(options_.prune_wait, call.timeout() / 4);
 }
 
-absl::Status CallRunner::CheckSize() const {
+absl::Status CollectiveRunner::CheckSize() const {
   const auto too_large = [&](std::string_view what, int64_t bytes, int64_t windows) {
     return absl::ResourceExhaustedError(absl::StrCat(what, " would take ", FormatBytes(bytes),
                                                      ", more than the limit of ",
@@ -152,13 +153,13 @@ absl::Status CallRunner::CheckSize() const {
   return absl::OkStatus();
 }
 
-absl::Status CallRunner::Plan(const std::vector<Arrival>& arrivals, int64_t max_file_size) {
+absl::Status CollectiveRunner::Plan(const std::vector<Arrival>& arrivals, int64_t max_file_size) {
   if (plan_ != nullptr && max_file_size == planned_file_size_ &&
       std::ranges::equal(arrivals, planned_layouts_, {}, &Arrival::layout)) {
     return absl::OkStatus();
   }
   plan_.reset();
-  spread_.reset();
+  write_plan_.reset();
   planned_layouts_.clear();
   planned_file_size_ = max_file_size;
   std::vector<std::string_view> layouts;
@@ -172,7 +173,8 @@ absl::Status CallRunner::Plan(const std::vector<Arrival>& arrivals, int64_t max_
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::Value> CallRunner::MergeRankValues(const std::vector<Arrival>& arrivals) const {
+absl::StatusOr<v1::Value> CollectiveRunner::MergeRankValues(
+    const std::vector<Arrival>& arrivals) const {
   absl::flat_hash_set<std::string_view> state_names;
   for (const MergedTensor& tensor : plan_->merge.tensors()) {
     if (tensor.part != kStatePart) continue;
@@ -184,45 +186,45 @@ absl::StatusOr<v1::Value> CallRunner::MergeRankValues(const std::vector<Arrival>
   return MergeValues(values, [&](std::string_view name) { return state_names.contains(name); });
 }
 
-absl::StatusOr<Roster::Writers> CallRunner::ChooseWriters(Call& call,
-                                                          const std::vector<Arrival>& arrivals) {
-  Roster::Writers writers;
-  while ((writers = roster_.Present()).empty()) {
+absl::StatusOr<WriterRegistry::Writers> CollectiveRunner::ChooseWriters(
+    Collective& call, const std::vector<Arrival>& arrivals) {
+  WriterRegistry::Writers writers;
+  while ((writers = registry_.Present()).empty()) {
     TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_WAITING_FOR_WRITERS));
     absl::SleepFor(absl::Milliseconds(20));
   }
   if (one_writer_only_) writers.resize(1);
   std::vector<std::string> hosts;
   for (const auto& writer : writers) hosts.push_back(writer->host);
-  if (spread_ == nullptr || hosts != spread_hosts_) {
+  if (write_plan_ == nullptr || hosts != write_plan_hosts_) {
     const absl::Time start = absl::Now();
     std::vector<std::string> rank_hosts;
     rank_hosts.reserve(arrivals.size());
     for (const Arrival& arrival : arrivals) rank_hosts.push_back(arrival.host);
-    spread_ = std::make_unique<Spread>(plan_, options_.window_size, hosts, rank_hosts);
-    spread_hosts_ = std::move(hosts);
+    write_plan_ = std::make_unique<WritePlan>(plan_, options_.window_size, hosts, rank_hosts);
+    write_plan_hosts_ = std::move(hosts);
     record_.planning += absl::Now() - start;
   }
-  writers.resize(spread_->shares().size());
+  writers.resize(write_plan_->shares().size());
   record_.writers = static_cast<int>(writers.size());
   return writers;
 }
 
-absl::StatusOr<CallRunner::Streamed> CallRunner::Stream(Call& call,
-                                                        const std::vector<Arrival>& arrivals,
-                                                        const v1::Save& save) {
+absl::StatusOr<CollectiveRunner::Streamed> CollectiveRunner::Stream(
+    Collective& call, const std::vector<Arrival>& arrivals, const v1::Save& save) {
   for (int tries = 1;; ++tries) {
-    TP_ASSIGN_OR_RETURN(const Roster::Writers writers, ChooseWriters(call, arrivals));
+    TP_ASSIGN_OR_RETURN(const WriterRegistry::Writers writers, ChooseWriters(call, arrivals));
     TP_ASSIGN_OR_RETURN(auto attempt,
                         Attempt::Begin(run_, save.name(), save.overwrite(), plan_->files));
     TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_WAITING_FOR_MEMORY));
-    const auto dispatch = std::make_shared<Dispatch>(options_, roster_, writers, *spread_);
-    call.Watch(attempt->id(), dispatch, plan_->files.bytes);
-    absl::StatusOr<std::vector<WrittenFile>> written = dispatch->Run(
+    const auto scheduler =
+        std::make_shared<WriteScheduler>(options_, registry_, writers, *write_plan_);
+    call.Watch(attempt->id(), scheduler, plan_->files.bytes);
+    absl::StatusOr<std::vector<WrittenFile>> written = scheduler->Run(
         *attempt, id_, [&] { Assign(call, attempt->id(), writers, record_.world_size); },
         [&] { call.VoidAttempt(); });
     if (!written.ok()) {
-      if (!dispatch->lost_a_writer() || tries == kMostAttempts) return written.status();
+      if (!scheduler->lost_a_writer() || tries == kMostAttempts) return written.status();
       const std::string_view loss = written.status().message();
       run_.Warn(loss, absl::StrCat(loss, "; saving ", Quote(save.name()), " again without it"));
       continue;
@@ -237,23 +239,24 @@ absl::StatusOr<CallRunner::Streamed> CallRunner::Stream(Call& call,
   }
 }
 
-absl::Status CallRunner::ReadBack(const Roster::Writers& writers, const Streamed& streamed) const {
+absl::Status CollectiveRunner::ReadBack(const WriterRegistry::Writers& writers,
+                                        const Streamed& streamed) const {
   const bool only_own = writers.size() == 1 && writers.front()->address.empty();
   // An object store has checked each part.
   if (only_own || run_.storage().bucket() != nullptr) return absl::OkStatus();
-  return ReadBackShares(run_.storage(), *spread_, streamed.attempt->files(), streamed.written,
+  return ReadBackShares(run_.storage(), *write_plan_, streamed.attempt->files(), streamed.written,
                         options_.block_size);
 }
 
-void CallRunner::Assign(Call& call, const std::string& attempt, const Roster::Writers& writers,
-                        int world_size) const {
+void CollectiveRunner::Assign(Collective& call, const std::string& attempt,
+                              const WriterRegistry::Writers& writers, int world_size) const {
   if (!call.Enter(v1::SaveProgress::PHASE_STREAMING).ok()) return;
   for (int rank = 0; rank < world_size; ++rank) {
     v1::Assignment assignment;
     assignment.set_attempt(attempt);
-    for (const int writer : spread_->WritersOf(rank))
+    for (const int writer : write_plan_->WritersOf(rank))
       assignment.add_writers(writers[writer]->address);
-    const std::vector<int32_t>& witness = plan_->merge.Witness(rank);
+    const std::vector<int32_t>& witness = plan_->merge.CopiesToDigest(rank);
     assignment.mutable_witness()->Assign(witness.begin(), witness.end());
     call.Assign(rank, std::move(assignment));
   }

@@ -1,4 +1,4 @@
-#include "server/coordinator/roster.h"
+#include "server/coordinator/writer_registry.h"
 
 #include <algorithm>
 #include <functional>
@@ -39,24 +39,25 @@ absl::StatusOr<std::string> Complete(const std::string& address, std::string_vie
 
 }  // namespace
 
-Roster::Roster(const ServerOptions& options, Writer& own) : options_(options) {
+WriterRegistry::WriterRegistry(const ServerOptions& options, Writer& own) : options_(options) {
   if (!options.writes) return;
-  auto writer = std::make_shared<Enlisted>("", HostId());
+  auto writer = std::make_shared<WriterHandle>("", HostId());
   writer->send = [&own,
                   notify = Transfer::Notify([this, from = writer.get()](v1::EnlistRequest note) {
                     Route(from, std::move(note));
-                  })](v1::EnlistResponse order) { own.Obey(std::move(order), notify); };
+                  })](v1::EnlistResponse order) { own.TakeOrder(std::move(order), notify); };
   members_.push_back({std::move(writer)});
 }
 
-Roster::Writers Roster::Present() const {
+WriterRegistry::Writers WriterRegistry::Present() const {
   const absl::MutexLock lock(mutex_);
   Writers writers;
   for (const Member& member : members_) writers.push_back(member.writer);
   return writers;
 }
 
-void Roster::Subscribe(const std::string& attempt, const Writers& writers, Subscriber subscriber) {
+void WriterRegistry::Subscribe(const std::string& attempt, const Writers& writers,
+                               Subscriber subscriber) {
   const absl::MutexLock lock(mutex_);
   for (const auto& writer : writers) {
     if (std::ranges::count(members_, writer, &Member::writer) == 0)
@@ -65,18 +66,18 @@ void Roster::Subscribe(const std::string& attempt, const Writers& writers, Subsc
   subscribers_[attempt] = std::move(subscriber);
 }
 
-void Roster::Unsubscribe(const std::string& attempt) {
+void WriterRegistry::Unsubscribe(const std::string& attempt) {
   const absl::MutexLock lock(mutex_);
   subscribers_.erase(attempt);
 }
 
-void Roster::Forget(const std::string& job) const {
+void WriterRegistry::Forget(const std::string& job) const {
   v1::EnlistResponse order;
   order.set_forget(job);
   for (const auto& writer : Present()) writer->send(order);
 }
 
-void Roster::Route(const Enlisted* from, v1::EnlistRequest note) {
+void WriterRegistry::Route(const WriterHandle* from, v1::EnlistRequest note) {
   const absl::MutexLock lock(mutex_);
   const auto member =
       std::ranges::find(members_, from, [](const Member& m) { return m.writer.get(); });
@@ -87,24 +88,24 @@ void Roster::Route(const Enlisted* from, v1::EnlistRequest note) {
   }
 }
 
-void Roster::Tick(absl::Duration elapsed) {
+void WriterRegistry::Tick(absl::Duration elapsed) {
   const absl::MutexLock lock(mutex_);
   for (Member& member : members_) member.silent += elapsed;
   LoseIf([&](const Member& member) { return member.silent > options_.writer_grace; });
 }
 
-void Roster::Stop() {
+void WriterRegistry::Stop() {
   const absl::MutexLock lock(mutex_);
   stopped_ = true;
   LoseIf([](const Member&) { return true; });
 }
 
-void Roster::Lose(const Enlisted* writer) {
+void WriterRegistry::Lose(const WriterHandle* writer) {
   const absl::MutexLock lock(mutex_);
   LoseIf([&](const Member& member) { return member.writer.get() == writer; });
 }
 
-void Roster::LoseIf(const std::function<bool(const Member&)>& lost) {
+void WriterRegistry::LoseIf(const std::function<bool(const Member&)>& lost) {
   std::erase_if(members_, [&](const Member& member) {
     if (member.outbox == nullptr || !lost(member)) return false;
     member.outbox->Close(absl::UnavailableError("the coordinator has given this writer up"));
@@ -113,7 +114,7 @@ void Roster::LoseIf(const std::function<bool(const Member&)>& lost) {
   });
 }
 
-absl::StatusOr<std::string> Roster::Probe() {
+absl::StatusOr<std::string> WriterRegistry::Probe() {
   const absl::MutexLock lock(probe_mutex_);
   Storage& storage = *options_.storage;
   if (probe_ != nullptr && storage.IsLeased(probe_path_).value_or(false)) return probe_path_;
@@ -128,24 +129,24 @@ absl::StatusOr<std::string> Roster::Probe() {
   return probe_path_;
 }
 
-Roster::Stream::~Stream() {
+WriterRegistry::Stream::~Stream() {
   {
     const absl::MutexLock lock(mutex_);
     ended_ = true;
   }
   if (examiner_.joinable()) examiner_.join();
-  roster_.Lose(writer_.get());
+  registry_.Lose(writer_.get());
 }
 
-absl::Status Roster::Stream::Greet(const v1::EnlistRequest::Hello& hello) {
-  const ServerOptions& options = roster_.options_;
+absl::Status WriterRegistry::Stream::Greet(const v1::EnlistRequest::Hello& hello) {
+  const ServerOptions& options = registry_.options_;
   if (hello.window_size() != options.window_size) {
     return absl::FailedPreconditionError(absl::StrCat(
         "the writer does not have the coordinator's kind of store: its windows are of ",
         hello.window_size(), " bytes instead of ", options.window_size));
   }
   TP_ASSIGN_OR_RETURN(std::string address, Complete(hello.address(), peer_));
-  writer_ = std::make_shared<Enlisted>(
+  writer_ = std::make_shared<WriterHandle>(
       std::move(address), hello.host(),
       [outbox = outbox_](v1::EnlistResponse order) { outbox->Send(std::move(order)); });
   examiner_ = std::thread([this] {
@@ -154,11 +155,11 @@ absl::Status Roster::Stream::Greet(const v1::EnlistRequest::Hello& hello) {
   return absl::OkStatus();
 }
 
-absl::Status Roster::Stream::Examine() {
-  Storage& storage = *roster_.options_.storage;
+absl::Status WriterRegistry::Stream::Examine() {
+  Storage& storage = *registry_.options_.storage;
   v1::EnlistResponse response;
   v1::EnlistResponse::Challenge& challenge = *response.mutable_challenge();
-  TP_ASSIGN_OR_RETURN(*challenge.mutable_path(), roster_.Probe());
+  TP_ASSIGN_OR_RETURN(*challenge.mutable_path(), registry_.Probe());
   challenge.set_root(storage.Locate(""));
   std::unique_ptr<SharedFileProbe> shared;
   if (storage.bucket() == nullptr) {
@@ -179,7 +180,7 @@ absl::Status Roster::Stream::Examine() {
   return Admit();
 }
 
-absl::Status Roster::Stream::Receive(v1::EnlistRequest request) {
+absl::Status WriterRegistry::Stream::Receive(v1::EnlistRequest request) {
   if (writer_ == nullptr) {
     return request.has_hello() ? Greet(request.hello())
                                : absl::InvalidArgumentError("the first message must be a Hello");
@@ -188,22 +189,22 @@ absl::Status Roster::Stream::Receive(v1::EnlistRequest request) {
     const absl::MutexLock lock(mutex_);
     proof_ = request.proof();
   } else {
-    roster_.Route(writer_.get(), std::move(request));
+    registry_.Route(writer_.get(), std::move(request));
   }
   return absl::OkStatus();
 }
 
-absl::Status Roster::Stream::Admit() {
-  const absl::MutexLock lock(roster_.mutex_);
-  if (roster_.stopped_) return absl::UnavailableError("the coordinator is shutting down");
-  if (roster_.members_.size() >= kMostWriters) {
+absl::Status WriterRegistry::Stream::Admit() {
+  const absl::MutexLock lock(registry_.mutex_);
+  if (registry_.stopped_) return absl::UnavailableError("the coordinator is shutting down");
+  if (registry_.members_.size() >= kMostWriters) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the limit of ", kMostWriters, " writers has been reached"));
   }
   v1::EnlistResponse response;
   response.mutable_enlisted();
   outbox_->Send(std::move(response));
-  roster_.members_.push_back({writer_, outbox_});
+  registry_.members_.push_back({writer_, outbox_});
   return absl::OkStatus();
 }
 

@@ -1,4 +1,4 @@
-#include "server/coordinator/call.h"
+#include "server/coordinator/collective.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -50,7 +50,7 @@ std::string PurposeOf(const v1::Arrive& request) {
   return absl::StrCat("open ", Quote(request.resolve().name()));
 }
 
-bool Call::Arrive(int rank, Arrival arrival) {
+bool Collective::Arrive(int rank, Arrival arrival) {
   const absl::MutexLock lock(mutex_);
   const auto [entry, is_new] = waiters_.try_emplace(rank);
   Waiter& waiter = entry->second;
@@ -73,7 +73,7 @@ bool Call::Arrive(int rank, Arrival arrival) {
   return is_new && std::ssize(waiters_) == world_size_;
 }
 
-void Call::Report(int rank, const v1::Report& report) {
+void Collective::Report(int rank, const v1::Report& report) {
   const absl::MutexLock lock(mutex_);
   if (attempt_.empty() || report.attempt() != attempt_) return;
   if (reports_.try_emplace(rank, report.digests().begin(), report.digests().end()).second) {
@@ -81,27 +81,27 @@ void Call::Report(int rank, const v1::Report& report) {
   }
 }
 
-void Call::NoteProgress() {
+void Collective::NoteProgress() {
   const absl::MutexLock lock(mutex_);
   stalled_ = absl::ZeroDuration();
 }
 
-void Call::NoteUpload(int rank) {
+void Collective::NoteUpload(int rank) {
   const absl::MutexLock lock(mutex_);
   if (!waiters_.contains(rank)) stalled_ = absl::ZeroDuration();
 }
 
-void Call::Adopt(const v1::Verdict& verdict) {
+void Collective::Adopt(const v1::Verdict& verdict) {
   const absl::MutexLock lock(mutex_);
   if (!started_) Decide(verdict);
 }
 
-void Call::Fail(const absl::Status& cause) {
+void Collective::Fail(const absl::Status& cause) {
   const absl::MutexLock lock(mutex_);
   FailLocked(cause);
 }
 
-void Call::FailWithout(int rank) {
+void Collective::FailWithout(int rank) {
   const absl::MutexLock lock(mutex_);
   if (verdict_ || waiters_.contains(rank)) return;
   // The deadline's error, without the wait for it.
@@ -110,23 +110,23 @@ void Call::FailWithout(int rank) {
                    " has left the job; every rank must make the same calls")));
 }
 
-void Call::FailLocked(const absl::Status& cause) {
+void Collective::FailLocked(const absl::Status& cause) {
   if (phase_ != v1::SaveProgress::PHASE_COMMITTING) Decide(FailedVerdict(cause));
 }
 
-void Call::Drop(const absl::Status& cause) {
+void Collective::Drop(const absl::Status& cause) {
   const absl::MutexLock lock(mutex_);
   silenced_ = !verdict_ && phase_ != v1::SaveProgress::PHASE_COMMITTING;
   FailLocked(cause);
 }
 
-absl::Status Call::Finish(v1::Verdict verdict) {
+absl::Status Collective::Finish(v1::Verdict verdict) {
   const absl::MutexLock lock(mutex_);
   Decide(std::move(verdict));
   return FromProto(verdict_->status());
 }
 
-void Call::Decide(v1::Verdict verdict) {
+void Collective::Decide(v1::Verdict verdict) {
   if (verdict_) return;
   verdict.set_number(number_);
   const absl::Status status = FromProto(verdict.status());
@@ -142,18 +142,18 @@ void Call::Decide(v1::Verdict verdict) {
     if (!silenced_) SendTo(*waiter.outbox, waiter.tag, response);
     waiter.assignment.reset();
   }
-  if (dispatch_ && !status.ok()) dispatch_->Cancel(status);
+  if (scheduler_ && !status.ok()) scheduler_->Cancel(status);
   verdict_ = std::move(verdict);
-  dispatch_.reset();
+  scheduler_.reset();
   arrivals_.clear();
 }
 
-bool Call::Tick(absl::Duration elapsed) {
+bool Collective::Tick(absl::Duration elapsed) {
   const absl::MutexLock lock(mutex_);
   if (verdict_) return false;
   stalled_ += elapsed;
-  if (dispatch_ && dispatch_->bytes_written() != bytes_done_) {
-    bytes_done_ = dispatch_->bytes_written();
+  if (scheduler_ && scheduler_->bytes_written() != bytes_done_) {
+    bytes_done_ = scheduler_->bytes_written();
     stalled_ = absl::ZeroDuration();
   }
   if (stalled_ > timeout_) {
@@ -170,17 +170,17 @@ bool Call::Tick(absl::Duration elapsed) {
   return false;
 }
 
-std::vector<int> Call::AwaitedRanks() const {
+std::vector<int> Collective::AwaitedRanks() const {
   if (phase_ == v1::SaveProgress::PHASE_DECLARING) return RanksNotIn(waiters_, world_size_);
-  if (phase_ != v1::SaveProgress::PHASE_STREAMING || dispatch_ == nullptr) return {};
-  if (dispatch_->bytes_written() < bytes_total_) return dispatch_->AwaitedRanks();
+  if (phase_ != v1::SaveProgress::PHASE_STREAMING || scheduler_ == nullptr) return {};
+  if (scheduler_->bytes_written() < bytes_total_) return scheduler_->AwaitedRanks();
   return RanksNotIn(reports_, world_size_);
 }
 
-absl::Status Call::TimeoutError() const {
+absl::Status Collective::TimeoutError() const {
   const std::string waited = absl::StrCat("waited ", absl::FormatDuration(timeout_), " for ");
   const absl::Status fault =
-      dispatch_ && storage_fault_.ok() ? dispatch_->storage_fault() : storage_fault_;
+      scheduler_ && storage_fault_.ok() ? scheduler_->storage_fault() : storage_fault_;
   const std::string cause = fault.ok() ? "" : absl::StrCat(": ", fault.message());
   if (phase_ == v1::SaveProgress::PHASE_COMMITTING) {
     return OutcomeUnknownError(absl::StrCat(waited, "the storage to finish the commit of ",
@@ -203,17 +203,17 @@ absl::Status Call::TimeoutError() const {
                                                   purpose_));
 }
 
-bool Call::decided() const {
+bool Collective::decided() const {
   const absl::MutexLock lock(mutex_);
   return verdict_.has_value();
 }
 
-bool Call::Fits(const v1::Arrive& request) const {
+bool Collective::Fits(const v1::Arrive& request) const {
   const absl::MutexLock lock(mutex_);
   return !verdict_ || purpose_.empty() || request.has_failure() || PurposeOf(request) == purpose_;
 }
 
-std::optional<v1::SaveProgress> Call::Progress() const {
+std::optional<v1::SaveProgress> Collective::Progress() const {
   const absl::MutexLock lock(mutex_);
   if (verdict_ || !save_name_) return std::nullopt;
   v1::SaveProgress progress;
@@ -222,13 +222,13 @@ std::optional<v1::SaveProgress> Call::Progress() const {
   progress.set_phase(phase_);
   *progress.mutable_start_time() =
       google::protobuf::util::TimeUtil::MicrosecondsToTimestamp(absl::ToUnixMicros(start_));
-  progress.set_bytes_done(dispatch_ ? dispatch_->bytes_written() : 0);
+  progress.set_bytes_done(scheduler_ ? scheduler_->bytes_written() : 0);
   progress.set_bytes_total(bytes_total_);
   for (const int rank : AwaitedRanks()) progress.add_missing_ranks(rank);
   return progress;
 }
 
-std::vector<Arrival> Call::TakeArrivals() {
+std::vector<Arrival> Collective::TakeArrivals() {
   const absl::MutexLock lock(mutex_);
   started_ = !verdict_;
   std::vector<Arrival> arrivals;
@@ -236,24 +236,25 @@ std::vector<Arrival> Call::TakeArrivals() {
   return arrivals;
 }
 
-absl::Status Call::Enter(Phase phase) {
+absl::Status Collective::Enter(Phase phase) {
   const absl::MutexLock lock(mutex_);
   if (verdict_) return FromProto(verdict_->status());
   if (std::exchange(phase_, phase) != phase) stalled_ = absl::ZeroDuration();
   return absl::OkStatus();
 }
 
-void Call::Watch(std::string attempt, std::shared_ptr<Dispatch> dispatch, int64_t total_bytes) {
+void Collective::Watch(std::string attempt, std::shared_ptr<WriteScheduler> scheduler,
+                       int64_t total_bytes) {
   const absl::MutexLock lock(mutex_);
-  if (verdict_) return dispatch->Cancel(FromProto(verdict_->status()));
+  if (verdict_) return scheduler->Cancel(FromProto(verdict_->status()));
   attempt_ = std::move(attempt);
-  dispatch_ = std::move(dispatch);
+  scheduler_ = std::move(scheduler);
   bytes_total_ = total_bytes;
   reports_.clear();
   for (auto& [rank, waiter] : waiters_) waiter.assignment.reset();
 }
 
-void Call::Assign(int rank, v1::Assignment assignment) {
+void Collective::Assign(int rank, v1::Assignment assignment) {
   const absl::MutexLock lock(mutex_);
   if (verdict_) return;
   assignment.set_number(number_);
@@ -262,7 +263,7 @@ void Call::Assign(int rank, v1::Assignment assignment) {
   SendTo(*waiter.outbox, waiter.tag, *waiter.assignment);
 }
 
-void Call::VoidAttempt() {
+void Collective::VoidAttempt() {
   const absl::MutexLock lock(mutex_);
   if (verdict_) return;
   // It is the storage that is waited for now, and no rank.
@@ -275,23 +276,23 @@ void Call::VoidAttempt() {
   }
 }
 
-void Call::NoteStorageTry(const absl::Status& status) {
+void Collective::NoteStorageTry(const absl::Status& status) {
   const absl::MutexLock lock(mutex_);
   storage_fault_ = status;
   if (status.ok()) stalled_ = absl::ZeroDuration();
 }
 
-void Call::NoteCommitted(const v1::Checkpoint& checkpoint) {
+void Collective::NoteCommitted(const v1::Checkpoint& checkpoint) {
   const absl::MutexLock lock(mutex_);
   *committed_.emplace().mutable_checkpoint() = checkpoint;
 }
 
-absl::Duration Call::timeout() const {
+absl::Duration Collective::timeout() const {
   const absl::MutexLock lock(mutex_);
   return timeout_;
 }
 
-absl::StatusOr<std::vector<std::vector<uint64_t>>> Call::AwaitReports() {
+absl::StatusOr<std::vector<std::vector<uint64_t>>> Collective::AwaitReports() {
   const auto settled = [&] { return verdict_ || std::ssize(reports_) == world_size_; };
   const absl::MutexLock lock(mutex_, absl::Condition(&settled));
   if (verdict_) return FromProto(verdict_->status());

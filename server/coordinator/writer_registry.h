@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_SERVER_COORDINATOR_ROSTER_H_
-#define TIEPOINT_SERVER_COORDINATOR_ROSTER_H_
+#ifndef TIEPOINT_SERVER_COORDINATOR_WRITER_REGISTRY_H_
+#define TIEPOINT_SERVER_COORDINATOR_WRITER_REGISTRY_H_
 
 #include <functional>
 #include <map>
@@ -24,7 +24,7 @@
 namespace tiepoint {
 
 // A writer, as its coordinator sees it.
-struct Enlisted {
+struct WriterHandle {
   // As in Assignment.writers. Empty for the coordinator's own.
   std::string address;
   std::string host;
@@ -34,14 +34,14 @@ struct Enlisted {
 
 // The writers of a coordinator. It passes what they say on to the attempts that it concerns.
 // Threads may share it.
-class Roster {
+class WriterRegistry {
  public:
-  using Writers = std::vector<std::shared_ptr<const Enlisted>>;
+  using Writers = std::vector<std::shared_ptr<const WriterHandle>>;
   // Is given each note about one attempt, or null for a writer that has been lost. It must not
   // block.
-  using Subscriber = std::function<void(const Enlisted*, v1::EnlistRequest*)>;
+  using Subscriber = std::function<void(const WriterHandle*, v1::EnlistRequest*)>;
 
-  Roster(const ServerOptions& options, Writer& own);
+  WriterRegistry(const ServerOptions& options, Writer& own);
 
   // The coordinator's own first, and then in the order in which they came.
   Writers Present() const;
@@ -62,8 +62,9 @@ class Roster {
   class Stream : public Listener<v1::EnlistRequest> {
    public:
     // `peer` is what gRPC calls the other end.
-    Stream(std::shared_ptr<Outbox<v1::EnlistResponse>> outbox, Roster& roster, std::string peer)
-        : outbox_(std::move(outbox)), roster_(roster), peer_(std::move(peer)) {}
+    Stream(std::shared_ptr<Outbox<v1::EnlistResponse>> outbox, WriterRegistry& registry,
+           std::string peer)
+        : outbox_(std::move(outbox)), registry_(registry), peer_(std::move(peer)) {}
     ~Stream() override;
     absl::Status Receive(v1::EnlistRequest request) override;
 
@@ -74,9 +75,9 @@ class Roster {
     absl::Status Admit();
 
     const std::shared_ptr<Outbox<v1::EnlistResponse>> outbox_;
-    Roster& roster_;
+    WriterRegistry& registry_;
     const std::string peer_;
-    std::shared_ptr<Enlisted> writer_;
+    std::shared_ptr<WriterHandle> writer_;
     absl::Mutex mutex_;
     std::optional<v1::EnlistRequest::Proof> proof_ ABSL_GUARDED_BY(mutex_);
     bool ended_ ABSL_GUARDED_BY(mutex_) = false;
@@ -85,15 +86,15 @@ class Roster {
 
  private:
   struct Member {
-    std::shared_ptr<const Enlisted> writer;
+    std::shared_ptr<const WriterHandle> writer;
     std::shared_ptr<Outbox<v1::EnlistResponse>> outbox;  // null for the coordinator's own
     absl::Duration silent;
   };
 
   // The path of a file that only a process with the same store can see.
   absl::StatusOr<std::string> Probe();
-  void Route(const Enlisted* from, v1::EnlistRequest note);
-  void Lose(const Enlisted* writer);
+  void Route(const WriterHandle* from, v1::EnlistRequest note);
+  void Lose(const WriterHandle* writer);
   void LoseIf(const std::function<bool(const Member&)>& lost) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const ServerOptions& options_;
@@ -108,4 +109,4 @@ class Roster {
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_SERVER_COORDINATOR_ROSTER_H_
+#endif  // TIEPOINT_SERVER_COORDINATOR_WRITER_REGISTRY_H_

@@ -1,4 +1,4 @@
-#include "server/coordinator/spread.h"
+#include "server/coordinator/write_plan.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -14,8 +14,9 @@
 
 namespace tiepoint {
 
-Spread::Spread(std::shared_ptr<const SavePlan> plan, int64_t window_size,
-               std::span<const std::string> writer_hosts, std::span<const std::string> rank_hosts)
+WritePlan::WritePlan(std::shared_ptr<const SavePlan> plan, int64_t window_size,
+                     std::span<const std::string> writer_hosts,
+                     std::span<const std::string> rank_hosts)
     : plan_(std::move(plan)), writers_of_(rank_hosts.size()) {
   absl::flat_hash_map<std::string_view, int> hosts;
   for (const std::string& host : writer_hosts)
@@ -32,20 +33,20 @@ Spread::Spread(std::shared_ptr<const SavePlan> plan, int64_t window_size,
     const int64_t size = files.files[file].size;
     for (int64_t begin = 0; begin < size || begin == 0; begin += window_size) {
       if (std::ssize(shares_) < count && before >= files.bytes / count * std::ssize(shares_)) {
-        shares_.push_back({std::ssize(places_)});
+        shares_.push_back({std::ssize(windows_)});
       }
-      places_.push_back({file, {begin, std::min(begin + window_size, size)}});
-      shares_.back().end = std::ssize(places_);
-      before += places_.back().range.size();
+      windows_.push_back({file, {begin, std::min(begin + window_size, size)}});
+      shares_.back().end = std::ssize(windows_);
+      before += windows_.back().range.size();
     }
   }
 
   for (int writer = 0; writer < std::ssize(shares_); ++writer) {
     // File by file, so that a region is visited once however many windows it spans.
     for (int64_t window = shares_[writer].first; window < shares_[writer].end;) {
-      Place stretch = places_[window];
-      for (; window < shares_[writer].end && places_[window].file == stretch.file; ++window) {
-        stretch.range.end = places_[window].range.end;
+      FileRange stretch = windows_[window];
+      for (; window < shares_[writer].end && windows_[window].file == stretch.file; ++window) {
+        stretch.range.end = windows_[window].range.end;
       }
       for (const Segment& segment : SegmentsOf(stretch)) {
         const MergedTensor& tensor =
@@ -61,7 +62,8 @@ Spread::Spread(std::shared_ptr<const SavePlan> plan, int64_t window_size,
   }
 }
 
-absl::InlinedVector<const Holder*, 8> Spread::Candidates(int writer, const Region& region) const {
+absl::InlinedVector<const Holder*, 8> WritePlan::Candidates(int writer,
+                                                            const Region& region) const {
   const auto is_near = [&](const Holder& holder) {
     return rank_hosts_[holder.rank] == writer_hosts_[writer];
   };
@@ -73,7 +75,7 @@ absl::InlinedVector<const Holder*, 8> Spread::Candidates(int writer, const Regio
   return candidates;
 }
 
-std::vector<Spread::Segment> Spread::SegmentsOf(const Place& place) const {
+std::vector<WritePlan::Segment> WritePlan::SegmentsOf(const FileRange& place) const {
   const std::vector<Placement>& placements = plan_->files.files[place.file].placements;
   const ByteRange range = place.range;
   std::vector<Segment> segments;
@@ -89,12 +91,12 @@ std::vector<Spread::Segment> Spread::SegmentsOf(const Place& place) const {
   return segments;
 }
 
-v1::WindowPlan Spread::Describe(int writer, int64_t window) const {
-  const Place& place = places_[window];
+v1::WindowPlan WritePlan::Describe(int writer, int64_t window) const {
+  const FileRange& place = windows_[window];
   const PlannedFile& file = plan_->files.files[place.file];
   v1::WindowPlan plan;
   plan.set_number(window);
-  plan.set_file(place.file - places_[shares_[writer].first].file);
+  plan.set_file(place.file - windows_[shares_[writer].first].file);
   plan.set_offset(place.range.begin);
   if (place.range.begin < std::ssize(file.header)) {
     plan.set_header(file.header.substr(place.range.begin, place.range.size()));

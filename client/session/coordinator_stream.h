@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_CLIENT_SESSION_ATTENDANCE_H_
-#define TIEPOINT_CLIENT_SESSION_ATTENDANCE_H_
+#ifndef TIEPOINT_CLIENT_SESSION_COORDINATOR_STREAM_H_
+#define TIEPOINT_CLIENT_SESSION_COORDINATOR_STREAM_H_
 
 #include <chrono>
 #include <cstdint>
@@ -17,10 +17,10 @@ namespace tiepoint {
 
 // A rank's stream to its coordinator, which it opens again whenever it breaks. No call blocks. Use
 // it from one thread at a time.
-class Attendance {
+class CoordinatorStream {
  public:
   // With `wait_for_server`, a refused first connection is tried again too.
-  Attendance(Connection connection, v1::Join join, bool wait_for_server, WarningSink warn);
+  CoordinatorStream(Connection connection, v1::Join join, bool wait_for_server, WarningSink warn);
 
   // The rank's own count of its calls.
   uint64_t call() const { return call_; }
@@ -34,8 +34,8 @@ class Attendance {
   // The next response to the present call. Calling it is also what keeps the stream up.
   std::optional<v1::AttendResponse> Receive();
   // Until there may be another.
-  void Wait(absl::Duration limit) { doorbell_.Wait(limit); }
-  Doorbell& doorbell() { return doorbell_; }
+  void Wait(absl::Duration limit) { wake_.Wait(limit); }
+  WakeSignal& wake() { return wake_; }
 
   bool connected() const { return lost_.ok(); }
   // Counts the streams on which the rank has joined. What was sent on one is to be sent on the
@@ -60,7 +60,7 @@ class Attendance {
   const Connection connection_;
   v1::Join join_;
   const WarningSink warn_;
-  Doorbell doorbell_;
+  WakeSignal wake_;
   std::unique_ptr<ClientStream<v1::AttendRequest, v1::AttendResponse>> stream_;
   v1::Joined joined_;
   uint64_t epoch_ = 0;
@@ -74,4 +74,4 @@ class Attendance {
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_CLIENT_SESSION_ATTENDANCE_H_
+#endif  // TIEPOINT_CLIENT_SESSION_COORDINATOR_STREAM_H_

@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_CLIENT_LOAD_LOAD_BALLOT_H_
-#define TIEPOINT_CLIENT_LOAD_LOAD_BALLOT_H_
+#ifndef TIEPOINT_CLIENT_LOAD_LOAD_AGREEMENT_H_
+#define TIEPOINT_CLIENT_LOAD_LOAD_AGREEMENT_H_
 
 #include <cstddef>
 #include <map>
@@ -18,17 +18,17 @@ namespace tiepoint {
 
 // What no rank can judge alone about a load: which stored names nobody wants, and whether the keys
 // of a per-rank value are still those that were saved. Each rank sets flags, the coordinator ORs
-// them, and all draw the same conclusion from the result. The arguments must outlive the ballot.
-class LoadBallot {
+// them, and all draw the same conclusion from the result. The arguments must outlive it.
+class LoadAgreement {
  public:
-  LoadBallot(const StoredCheckpoint& stored, const Value& destination_values);
+  LoadAgreement(const StoredCheckpoint& stored, const Value& destination_values);
 
-  std::string Cast(const Match& match, bool strict) const;
+  std::string OwnFlags(const Match& match, bool strict) const;
 
   // Refuses the load on every rank, or fills in `unexpected`, `unused_state` and `resized`.
-  absl::Status Count(std::string_view flags, Loaded& loaded) const;
+  absl::Status Conclude(std::string_view flags, Loaded& loaded) const;
 
-  // The saved values with this rank's per-rank entries read in. `resized` is what Count found.
+  // The saved values with this rank's per-rank entries read in. `resized` is what Conclude found.
   absl::StatusOr<Value> ReadValues(const std::vector<Value::Path>& resized) const;
 
  private:
@@ -44,4 +44,4 @@ class LoadBallot {
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_CLIENT_LOAD_LOAD_BALLOT_H_
+#endif  // TIEPOINT_CLIENT_LOAD_LOAD_AGREEMENT_H_

@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_CLIENT_SESSION_PATIENCE_H_
-#define TIEPOINT_CLIENT_SESSION_PATIENCE_H_
+#ifndef TIEPOINT_CLIENT_SESSION_STALL_TIMER_H_
+#define TIEPOINT_CLIENT_SESSION_STALL_TIMER_H_
 
 #include <chrono>
 
@@ -10,7 +10,7 @@
 
 namespace tiepoint {
 
-// How long a wait may sleep before it looks at its Patience again.
+// How long a wait may sleep before it looks at its StallTimer again.
 inline constexpr absl::Duration kPollInterval = absl::Milliseconds(50);
 
 // kInvalidArgument unless it is positive.
@@ -21,10 +21,10 @@ RetryLimit RetryLimitOf(const WaitOptions& wait, absl::Duration default_timeout)
 
 // The clock of one wait: the time since the last progress, and the caller's interrupt. Time in
 // which this process did not run hardly counts, so a thawed rank first reads what has come.
-class Patience {
+class StallTimer {
  public:
   // `wait` must outlive it.
-  Patience(const WaitOptions& wait, absl::Duration default_timeout)
+  StallTimer(const WaitOptions& wait, absl::Duration default_timeout)
       : wait_(wait), timeout_(wait.timeout.value_or(default_timeout)) {}
 
   absl::Duration timeout() const { return timeout_; }
@@ -50,4 +50,4 @@ class Patience {
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_CLIENT_SESSION_PATIENCE_H_
+#endif  // TIEPOINT_CLIENT_SESSION_STALL_TIMER_H_

@@ -1,4 +1,4 @@
-#include "server/writer/enlistment.h"
+#include "server/writer/writer_registration.h"
 
 #include <chrono>
 #include <optional>
@@ -19,7 +19,8 @@
 
 namespace tiepoint {
 
-Enlistment::Enlistment(const ServerOptions& options, Connection coordinator, Writer& writer)
+WriterRegistration::WriterRegistration(const ServerOptions& options, Connection coordinator,
+                                       Writer& writer)
     : options_(options),
       coordinator_(std::move(coordinator)),
       writer_(writer),
@@ -31,24 +32,24 @@ Enlistment::Enlistment(const ServerOptions& options, Connection coordinator, Wri
                  !stopping_.WaitForNotificationWithTimeout(absl::Milliseconds(100)));
       }) {}
 
-Enlistment::~Enlistment() {
+WriterRegistration::~WriterRegistration() {
   stopping_.Notify();
   thread_.join();
 }
 
-absl::Status Enlistment::state() const {
+absl::Status WriterRegistration::state() const {
   const absl::MutexLock lock(mutex_);
   return state_;
 }
 
-void Enlistment::Become(const absl::Status& state) {
+void WriterRegistration::Become(const absl::Status& state) {
   const absl::MutexLock lock(mutex_);
   const bool changed = std::exchange(state_, state).ok() != state.ok();
   if (!changed || options_.root_is_run || stopping_.HasBeenNotified()) return;
   LOG(INFO) << (state.ok() ? "writing for " + coordinator_.peer() : std::string(state.message()));
 }
 
-absl::Status Enlistment::Prove(const v1::EnlistResponse::Challenge& challenge) const {
+absl::Status WriterRegistration::Prove(const v1::EnlistResponse::Challenge& challenge) const {
   TP_ASSIGN_OR_RETURN(const bool seen, options_.storage->Exists(challenge.path()));
   if (seen && challenge.shared_path().empty()) return absl::OkStatus();
   if (seen) return SharedFileProbe::WriteSecondHalf(*options_.storage, challenge.shared_path());
@@ -57,15 +58,15 @@ absl::Status Enlistment::Prove(const v1::EnlistResponse::Challenge& challenge) c
       ", which has ", Quote(challenge.root()), "; a writer must see the same files"));
 }
 
-absl::Status Enlistment::Serve() {
-  Doorbell doorbell;
+absl::Status WriterRegistration::Serve() {
+  WakeSignal wake;
   ClientStream<v1::EnlistRequest, v1::EnlistResponse> stream(
-      coordinator_.peer(), doorbell, [&](grpc::ClientContext* context, auto* reactor) {
+      coordinator_.peer(), wake, [&](grpc::ClientContext* context, auto* reactor) {
         coordinator_.Authorize(*context);
         v1::RosterService::Stub(coordinator_.channel()).async()->Enlist(context, reactor);
       });
   const absl::Cleanup give_up = [&] { writer_.Reset(); };
-  const Transfer::Notify notify = [&](v1::EnlistRequest note) { stream.Send(std::move(note)); };
+  const ShareWriter::Notify notify = [&](v1::EnlistRequest note) { stream.Send(std::move(note)); };
 
   const Address& listen = options_.listen;
   const bool everywhere = listen.host == "0.0.0.0" || listen.host == "[::]";
@@ -88,7 +89,7 @@ absl::Status Enlistment::Serve() {
         return end->ok() ? absl::UnavailableError(absl::StrCat(coordinator_.peer(), " hung up"))
                          : *end;
       }
-      doorbell.Wait(absl::Milliseconds(50));
+      wake.Wait(absl::Milliseconds(50));
     } else if (order->has_challenge()) {
       TP_RETURN_IF_ERROR(Prove(order->challenge()));
       request.mutable_proof()->set_wrote(!order->challenge().shared_path().empty());
@@ -96,7 +97,7 @@ absl::Status Enlistment::Serve() {
     } else if (order->has_enlisted()) {
       Become(absl::OkStatus());
     } else {
-      writer_.Obey(*std::move(order), notify);
+      writer_.TakeOrder(*std::move(order), notify);
     }
   }
   return absl::CancelledError("the writer is stopping");

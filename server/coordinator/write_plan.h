@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_SERVER_COORDINATOR_SPREAD_H_
-#define TIEPOINT_SERVER_COORDINATOR_SPREAD_H_
+#ifndef TIEPOINT_SERVER_COORDINATOR_WRITE_PLAN_H_
+#define TIEPOINT_SERVER_COORDINATOR_WRITE_PLAN_H_
 
 #include <cstdint>
 #include <memory>
@@ -24,10 +24,10 @@ struct SavePlan {
 
 // A plan's files cut into windows, and those dealt out to writers in consecutive shares of about
 // equal size. It holds while the plan and the writers' and ranks' hosts stay the same. Immutable.
-class Spread {
+class WritePlan {
  public:
   // An aligned stretch of one planned file.
-  struct Place {
+  struct FileRange {
     int file = 0;
     ByteRange range;
   };
@@ -42,18 +42,18 @@ class Spread {
   };
 
   // A small checkpoint goes to just the first few writers.
-  Spread(std::shared_ptr<const SavePlan> plan, int64_t window_size,
-         std::span<const std::string> writer_hosts, std::span<const std::string> rank_hosts);
+  WritePlan(std::shared_ptr<const SavePlan> plan, int64_t window_size,
+            std::span<const std::string> writer_hosts, std::span<const std::string> rank_hosts);
 
   const SavePlan& plan() const { return *plan_; }
   // Every file in order, each in at least one window.
-  const std::vector<Place>& places() const { return places_; }
+  const std::vector<FileRange>& windows() const { return windows_; }
   // By writer. None is empty.
   const std::vector<Share>& shares() const { return shares_; }
   // The writers that may ask this rank for bytes.
   const std::vector<int>& WritersOf(int rank) const { return writers_of_[rank]; }
 
-  std::vector<Segment> SegmentsOf(const Place& place) const;
+  std::vector<Segment> SegmentsOf(const FileRange& place) const;
   v1::WindowPlan Describe(int writer, int64_t window) const;
 
  private:
@@ -61,7 +61,7 @@ class Spread {
   absl::InlinedVector<const Holder*, 8> Candidates(int writer, const Region& region) const;
 
   std::shared_ptr<const SavePlan> plan_;
-  std::vector<Place> places_;
+  std::vector<FileRange> windows_;
   std::vector<Share> shares_;
   // Hosts, as numbers.
   std::vector<int> writer_hosts_;
@@ -71,4 +71,4 @@ class Spread {
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_SERVER_COORDINATOR_SPREAD_H_
+#endif  // TIEPOINT_SERVER_COORDINATOR_WRITE_PLAN_H_

@@ -1,4 +1,4 @@
-#include "client/session/patience.h"
+#include "client/session/stall_timer.h"
 
 #include <algorithm>
 #include <thread>
@@ -21,13 +21,13 @@ RetryLimit RetryLimitOf(const WaitOptions& wait, absl::Duration default_timeout)
           }};
 }
 
-absl::Duration Patience::Idle() {
+absl::Duration StallTimer::Idle() {
   const Clock::time_point now = Clock::now();
   idle_ += std::min(absl::FromChrono(now - std::exchange(last_look_, now)), 5 * kPollInterval);
   return idle_;
 }
 
-absl::Status Patience::CheckInterrupt() {
+absl::Status StallTimer::CheckInterrupt() {
   const Clock::time_point now = Clock::now();
   if (!interrupted_ && wait_.interrupted &&
       absl::FromChrono(now - last_poll_) > kPollInterval / 2) {
