@@ -29,6 +29,7 @@
 #include "rpc/status.h"
 #include "store/open_storage.h"
 #include "store/s3/bucket.h"
+#include "store/s3/object_storage.h"
 #include "tiepoint/v1/writer.grpc.pb.h"
 
 ABSL_FLAG(std::string, path, "", "The file to write or read, or s3://BUCKET/PREFIX");
@@ -60,8 +61,8 @@ absl::StatusOr<absl::Duration> TimeMemcpy(int64_t bytes, int threads) {
 absl::StatusOr<absl::Duration> TimeUpload(std::string_view location, int64_t bytes, int threads) {
   constexpr int64_t kPart = 8 << 20;
   TP_ASSIGN_OR_RETURN(const auto storage, OpenStorage(location));
-  if (storage->bucket() == nullptr) return absl::InvalidArgumentError("that is no bucket");
-  Bucket& bucket = *storage->bucket();
+  if (storage->traits().is_file_system) return absl::InvalidArgumentError("that is no bucket");
+  Bucket& bucket = BucketOf(*storage);
   TP_ASSIGN_OR_RETURN(const Mapping memory, Touched(bytes));
   std::vector<std::string> receipts((bytes + kPart - 1) / kPart);
   const absl::Time start = absl::Now();

@@ -36,7 +36,6 @@ cc_library(
         "//server/services",
         "//server/writer",
         "//store/catalogue",
-        "//store/s3",
         "@system//:absl",
         "@system//:grpc",
     ],

@@ -27,7 +27,6 @@
 #include "server/writer/writer_registration.h"
 #include "store/catalogue/commit.h"
 #include "store/catalogue/retention.h"
-#include "store/s3/bucket.h"
 #include "tiepoint/v1/coordinator.grpc.pb.h"
 #include "tiepoint/v1/roster.grpc.pb.h"
 #include "tiepoint/v1/writer.grpc.pb.h"
@@ -143,7 +142,7 @@ struct Server::Parts {
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
   InitializeGrpc();
-  if (options.storage->bucket() != nullptr && options.window_size < kSmallestPart)
+  if (options.window_size < options.storage->traits().smallest_window)
     options.window_size = 8 << 20;
   if (options.memory < PoolBudget::CostOfWindow(options)) {
     return absl::InvalidArgumentError(absl::StrCat("the memory budget must be at least ",

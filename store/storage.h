@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <memory>
 #include <optional>
@@ -72,7 +73,19 @@ struct Subfolder {
   std::optional<std::map<std::string, int64_t>> sizes;
 };
 
-class Bucket;
+class CommitProtocol;
+
+// How storages differ, for those who work with any.
+struct StorageTraits {
+  // Otherwise it is an object store: making and syncing a directory does nothing, renaming is not
+  // offered, and the store checks the bytes of each window.
+  bool is_file_system = true;
+  // How many small requests it answers as quickly as one.
+  int requests_at_once = 1;
+  // The limits on the windows of one file, of which the last may be smaller.
+  int64_t smallest_window = 0;
+  int64_t most_windows = std::numeric_limits<int32_t>::max();
+};
 
 // A sign of life that others can see. It is renewed for as long as the object exists.
 class Lease {
@@ -139,9 +152,9 @@ class Storage {
   // False if the lease is absent or has expired, or if its holder is known to be dead.
   virtual absl::StatusOr<bool> IsLeased(std::string_view path) = 0;
 
-  // What lies beneath, if this is an object store. It has no directories: making and syncing one
-  // does nothing, and renaming is not offered.
-  virtual Bucket* bucket() { return nullptr; }
+  virtual StorageTraits traits() const { return {}; }
+  // How checkpoints come and go here. It lasts as long as the program.
+  virtual const CommitProtocol& commit_protocol() const = 0;
 };
 
 // Creates, writes and finishes a file.

@@ -61,10 +61,10 @@ std::string AdvertisedHost(const JobOptions& options) {
 absl::Status CheckStore(const std::shared_ptr<Storage>& storage, const ConnectOptions& options) {
   const RetryScope retries({.timeout = options.timeout});
   const Catalogue run(storage, "");
-  if (storage->bucket() != nullptr) TP_RETURN_IF_ERROR(storage->List(kPrivateFolder).status());
+  if (!storage->traits().is_file_system) TP_RETURN_IF_ERROR(storage->List(kPrivateFolder).status());
   TP_RETURN_IF_ERROR(run.CheckIsRun());
   if (const std::filesystem::path path = storage->Locate("");
-      storage->bucket() == nullptr && path.filename() == kLatest) {
+      storage->traits().is_file_system && path.filename() == kLatest) {
     std::error_code ignored;
     if (!exists(path, ignored) && exists(path.parent_path() / kClaimFolder, ignored))
       return NotARunError(path.native());
@@ -72,7 +72,7 @@ absl::Status CheckStore(const std::shared_ptr<Storage>& storage, const ConnectOp
   if (const absl::Status fit = CheckFit(run); !fit.ok()) {
     OncePerTopic(options.on_warning)(
         "", absl::StrCat("saves to ", Quote(storage->Locate("")), " will fail: ", fit.message()));
-  } else if (storage->bucket() == nullptr) {
+  } else if (storage->traits().is_file_system) {
     // The job may resume from a checkpoint whose overwrite crashed before the user's files were
     // back. The first save tries again, and reports a failure.
     ClearDeadAttempts(run.WithWarnings(OncePerTopic(options.on_warning))).IgnoreError();

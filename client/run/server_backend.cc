@@ -162,7 +162,7 @@ class ServerBackend : public RunBackend {
       // The id in the manifest tells the server's folder from another at the same path.
       const absl::Time start = absl::Now();
       auto direct = CheckpointReader::Open(summary, OpenerFor(storage, ""),
-                                           /*nearby=*/storage->bucket() == nullptr, setting);
+                                           /*nearby=*/storage->traits().is_file_system, setting);
       if (direct.ok() || absl::Now() - start >= RetryScope::Current().timeout * 0.9) return direct;
     }
     return CheckpointReader::Open(

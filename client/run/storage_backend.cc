@@ -40,7 +40,7 @@ class StorageBackend : public RunBackend {
     const std::string_view folder =
         absl::StripPrefix(absl::StripPrefix(summary.path(), run_.storage().Locate("")), "/");
     return CheckpointReader::Open(summary, OpenerFor(run_.shared_storage(), std::string(folder)),
-                                  /*nearby=*/run_.storage().bucket() == nullptr, setting);
+                                  /*nearby=*/run_.storage().traits().is_file_system, setting);
   }
 
   std::unique_ptr<Lease> Hold(const std::string& id, const std::string& name) override {
@@ -73,7 +73,7 @@ absl::StatusOr<std::shared_ptr<RunBackend>> MakeStorageBackend(std::string_view 
                                                                const ConnectOptions& options) {
   TP_ASSIGN_OR_RETURN(auto storage, OpenStorage(root));
   // Release 1 saved into a checkpoint's folder if it was told to, and what is there must open.
-  if (storage->bucket() == nullptr && !storage->Exists(kPrivateFolder).value_or(true))
+  if (storage->traits().is_file_system && !storage->Exists(kPrivateFolder).value_or(true))
     TP_RETURN_IF_ERROR(Catalogue(storage, "").CheckIsRun());
   return std::make_shared<StorageBackend>(storage, options);
 }

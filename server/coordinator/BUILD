@@ -24,7 +24,6 @@ cc_library(
         "//store",
         "//store/catalogue",
         "//store/format",
-        "//store/s3",
         "@system//:absl",
     ],
 )

@@ -27,7 +27,6 @@
 #include "store/catalogue/retention.h"
 #include "store/format/manifest.h"
 #include "store/names.h"
-#include "store/s3/bucket.h"
 
 namespace tiepoint {
 namespace {
@@ -145,9 +144,10 @@ absl::Status CollectiveRunner::CheckSize() const {
   const FilePlan& files = plan_->files;
   if (files.bytes / options_.window_size > kMaxWindows)
     return too_large("the checkpoint", files.bytes, kMaxWindows);
+  const int64_t most_windows = run_.storage().traits().most_windows;
   for (const PlannedFile& file : files.files) {
-    if (run_.storage().bucket() != nullptr && file.size > kMostParts * options_.window_size) {
-      return too_large(absl::StrCat("the object ", Quote(file.path)), file.size, kMostParts);
+    if (file.size > most_windows * options_.window_size) {
+      return too_large(absl::StrCat("the object ", Quote(file.path)), file.size, most_windows);
     }
   }
   return absl::OkStatus();
@@ -243,7 +243,7 @@ absl::Status CollectiveRunner::ReadBack(const WriterRegistry::Writers& writers,
                                         const Streamed& streamed) const {
   const bool only_own = writers.size() == 1 && writers.front()->address.empty();
   // An object store has checked each part.
-  if (only_own || run_.storage().bucket() != nullptr) return absl::OkStatus();
+  if (only_own || !run_.storage().traits().is_file_system) return absl::OkStatus();
   return ReadBackShares(run_.storage(), *write_plan_, streamed.attempt->files(), streamed.written,
                         options_.block_size);
 }

@@ -162,7 +162,7 @@ absl::Status WriterRegistry::Stream::Examine() {
   TP_ASSIGN_OR_RETURN(*challenge.mutable_path(), registry_.Probe());
   challenge.set_root(storage.Locate(""));
   std::unique_ptr<SharedFileProbe> shared;
-  if (storage.bucket() == nullptr) {
+  if (storage.traits().is_file_system) {
     TP_ASSIGN_OR_RETURN(shared, SharedFileProbe::Begin(storage));
     challenge.set_shared_path(shared->path());
   }

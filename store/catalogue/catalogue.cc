@@ -80,7 +80,7 @@ absl::StatusOr<std::optional<Listed>> Catalogue::WithFlags(std::optional<Listed>
 }
 
 absl::StatusOr<std::optional<Listed>> Catalogue::ReadNamed(std::string_view name) const {
-  if (storage_->bucket() != nullptr) return ReadFolder(name, Path(name));
+  if (!storage_->traits().is_file_system) return ReadFolder(name, Path(name));
   // An overwrite that cannot exchange folders moves the old one aside for a moment, and a crash
   // leaves it there. The third look catches an overwrite that ended between the first two.
   for (const std::string& folder : {Path(name), Path(kReplacedFolder, name), Path(name)}) {
@@ -92,7 +92,7 @@ absl::StatusOr<std::optional<Listed>> Catalogue::ReadNamed(std::string_view name
 
 absl::StatusOr<std::optional<Listed>> Catalogue::ReadFolder(std::string_view name,
                                                             std::string folder) const {
-  const bool has_objects = storage_->bucket() != nullptr;
+  const bool has_objects = !storage_->traits().is_file_system;
   FileStatus top;
   if (!has_objects) {
     TP_ASSIGN_OR_RETURN(top, storage_->Stat(folder));

@@ -31,9 +31,6 @@
 namespace tiepoint {
 namespace {
 
-// An object store answers many requests at once as quickly as one.
-int WorkersFor(Storage& storage) { return storage.bucket() == nullptr ? 1 : 16; }
-
 std::string WithoutDigits(std::string name) {
   std::erase_if(name, absl::ascii_isdigit);
   return name;
@@ -79,7 +76,7 @@ absl::StatusOr<Catalogue::Scanned> Catalogue::Scan() const {
   const ScanCache::Clock::time_point start = ScanCache::Clock::now();
   TP_ASSIGN_OR_RETURN(std::vector<Subfolder> subfolders, storage_->Survey(Path(""), kManifestFile));
   TP_RETURN_IF_ERROR(CheckIsRun());
-  if (storage_->bucket() == nullptr) {
+  if (storage_->traits().is_file_system) {
     TP_ASSIGN_OR_RETURN(const auto replaced, storage_->List(Path(kReplacedFolder)));
     for (const std::string& name : replaced) {
       if (std::ranges::count(subfolders, name, &Subfolder::name) == 0) subfolders.push_back({name});
@@ -113,21 +110,22 @@ absl::StatusOr<Listing> Catalogue::ReadSubfolders(const std::vector<Subfolder>& 
   for (size_t i = 0; i < found.size(); ++i) {
     if (found[i] == nullptr) unknown.push_back(i);
   }
-  TP_RETURN_IF_ERROR(ParallelFor(unknown.size(), WorkersFor(*storage_), [&](size_t i, int) {
-    const std::string& name = subfolders[unknown[i]].name;
-    absl::StatusOr<std::optional<Listed>> read = ReadNamed(name);
-    // In an object store, a failure says nothing of this one checkpoint.
-    if (!read.ok() && storage_->bucket() != nullptr) return read.status();
-    if (!read.ok()) {
-      Listed unreadable{Path(name)};
-      unreadable.summary.set_name(name);
-      unreadable.summary.set_path(storage_->Locate(unreadable.folder));
-      *unreadable.summary.mutable_damage() = ToProto(read.status());
-      read = std::move(unreadable);
-    }
-    if (read->has_value()) found[unknown[i]] = std::make_shared<Listed>(**std::move(read));
-    return absl::OkStatus();
-  }));
+  TP_RETURN_IF_ERROR(
+      ParallelFor(unknown.size(), storage_->traits().requests_at_once, [&](size_t i, int) {
+        const std::string& name = subfolders[unknown[i]].name;
+        absl::StatusOr<std::optional<Listed>> read = ReadNamed(name);
+        // In an object store, a failure says nothing of this one checkpoint.
+        if (!read.ok() && !storage_->traits().is_file_system) return read.status();
+        if (!read.ok()) {
+          Listed unreadable{Path(name)};
+          unreadable.summary.set_name(name);
+          unreadable.summary.set_path(storage_->Locate(unreadable.folder));
+          *unreadable.summary.mutable_damage() = ToProto(read.status());
+          read = std::move(unreadable);
+        }
+        if (read->has_value()) found[unknown[i]] = std::make_shared<Listed>(**std::move(read));
+        return absl::OkStatus();
+      }));
   return found;
 }
 
@@ -164,8 +162,8 @@ absl::StatusOr<std::vector<Listed>> Catalogue::List() const {
     if (subfolder.sizes) sizes[subfolder.name] = &*subfolder.sizes;
   }
   std::vector<std::optional<Listed>> checked(positions.size());
-  TP_RETURN_IF_ERROR(
-      ParallelFor(checked.size(), WorkersFor(*storage_), [&](size_t i, int) -> absl::Status {
+  TP_RETURN_IF_ERROR(ParallelFor(
+      checked.size(), storage_->traits().requests_at_once, [&](size_t i, int) -> absl::Status {
         Listed checkpoint = *scanned.checkpoints[i];
         const std::string& name = checkpoint.summary.name();
         const auto known = sizes.find(name);
@@ -245,7 +243,7 @@ absl::StatusOr<Listing> Catalogue::ListSettled(std::string_view just_committed) 
   const auto sequence_of = [](const auto& one) { return one->summary.manifest().sequence(); };
   if (!std::ranges::is_sorted(listing, {}, sequence_of))
     std::ranges::sort(listing, {}, sequence_of);
-  if (storage_->bucket() != nullptr) return listing;
+  if (!storage_->traits().is_file_system) return listing;
 
   // In a folder, a commit is listed before it is durable, and is undone if its sync fails. Until
   // its attempt has ended, it must not stand in for another checkpoint.

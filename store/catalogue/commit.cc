@@ -26,12 +26,12 @@
 namespace tiepoint {
 namespace {
 
-bool HasObjects(const Catalogue& run) { return run.storage().bucket() != nullptr; }
+const CommitProtocol& ProtocolOf(const Catalogue& run) { return run.storage().commit_protocol(); }
 
 absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal) {
   const std::string fingerprint = FingerprintOf(checkpoint.summary.manifest().id());
   TP_RETURN_IF_ERROR(CheckMayGo(run, checkpoint, fingerprint, removal));
-  return (HasObjects(run) ? objects::Unlist : folder::Unlist)(run, checkpoint, removal);
+  return ProtocolOf(run).Unlist(run, checkpoint, removal);
 }
 
 // What is in use goes after a later save, and another process may be pruning too.
@@ -51,7 +51,7 @@ absl::StatusOr<std::unique_ptr<Attempt>> Attempt::Begin(const Catalogue& run, st
                                                         bool overwrite, const FilePlan& plan) {
   TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
   TP_RETURN_IF_ERROR(run.CheckIsRun());
-  return (HasObjects(run) ? objects::Begin : folder::Begin)(run, std::move(name), overwrite, plan);
+  return ProtocolOf(run).Begin(run, std::move(name), overwrite, plan);
 }
 
 absl::StatusOr<std::string> Attempt::Stamp(v1::Manifest& manifest) const {
@@ -95,8 +95,7 @@ absl::StatusOr<std::optional<v1::Checkpoint>> Recall(const Catalogue& run, std::
                                                      std::string_view attempt) {
   TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
   TP_RETURN_IF_ERROR(CheckName("attempt", attempt));
-  TP_RETURN_IF_ERROR(HasObjects(run) ? objects::Fence(run, name, attempt)
-                                     : folder::Fence(run, attempt));
+  TP_RETURN_IF_ERROR(ProtocolOf(run).Fence(run, name, attempt));
   TP_ASSIGN_OR_RETURN(std::optional<Listed> found, run.Find(name));
   if (!found) return std::nullopt;
   TP_RETURN_IF_ERROR(FromProto(found->summary.damage()));
@@ -116,14 +115,7 @@ absl::Status WritePin(const Catalogue& run, const Listed& checkpoint, bool pinne
 
 absl::Status SetPinned(const Catalogue& run, std::string_view name, bool pinned) {
   TP_ASSIGN_OR_RETURN(const Listed checkpoint, run.Get(name));
-  const std::string& own_name = checkpoint.summary.name();
-  if (HasObjects(run)) return objects::SetPinned(run, own_name, pinned);
-  // Pinning writes the pin and then looks for the checkpoint; unlisting moves the checkpoint and
-  // then looks for the pin. So when the two race, one of them notices, without a lock.
-  TP_RETURN_IF_ERROR(WritePin(run, checkpoint, pinned));
-  const absl::Status found = run.Get(own_name).status();
-  if (absl::IsNotFound(found)) run.storage().Remove(run.Path(kPinFolder, own_name)).IgnoreError();
-  return found;
+  return ProtocolOf(run).SetPinned(run, checkpoint, pinned);
 }
 
 absl::Status CheckMayGo(const Catalogue& run, const Listed& found, std::string_view wanted,
@@ -166,25 +158,10 @@ absl::Status PruneNamed(const Catalogue& run, std::string_view name) {
   return EmptyTrash(run);
 }
 
-absl::Status CheckFit(const Catalogue& run) {
-  return (HasObjects(run) ? objects::CheckFit : folder::CheckFit)(run);
-}
+absl::Status CheckFit(const Catalogue& run) { return ProtocolOf(run).CheckFit(run); }
 
-absl::Status ClearDeadAttempts(const Catalogue& run) {
-  return (HasObjects(run) ? objects::ClearDead : folder::ClearDead)(run);
-}
+absl::Status ClearDeadAttempts(const Catalogue& run) { return ProtocolOf(run).ClearDead(run); }
 
-absl::Status EmptyTrash(const Catalogue& run) {
-  if (HasObjects(run)) return absl::OkStatus();
-  TP_ASSIGN_OR_RETURN(const auto names, run.storage().List(run.Path(kTrashFolder)));
-  if (names.empty()) return absl::OkStatus();
-  // Otherwise a power cut could put a folder back where it came from, with some of its files.
-  TP_RETURN_IF_ERROR(run.storage().SyncDirectory(run.Path(kTrashFolder)));
-  absl::Status status;
-  for (const std::string& name : names) {
-    status.Update(run.storage().Remove(run.Path(kTrashFolder, name)));
-  }
-  return status;
-}
+absl::Status EmptyTrash(const Catalogue& run) { return ProtocolOf(run).EmptyTrash(run); }
 
 }  // namespace tiepoint

@@ -13,8 +13,6 @@
 
 namespace tiepoint {
 
-// The two implementations of commit.h. Names have been checked.
-
 enum class Removal {
   kDelete,  // asked for by name: it goes even while it is read, and a folder goes whole
   kPrune,
@@ -28,46 +26,28 @@ absl::Status WritePin(const Catalogue& run, const Listed& checkpoint, bool pinne
 absl::Status CheckMayGo(const Catalogue& run, const Listed& found, std::string_view wanted,
                         Removal removal);
 
-namespace folder {
+// What commit.h leaves to each kind of storage, with the same contracts. Names have been checked.
+// The implementations have no state.
+class CommitProtocol {
+ public:
+  virtual ~CommitProtocol() = default;
 
-absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
-                                               bool overwrite, const FilePlan& plan);
-absl::Status Fence(const Catalogue& run, std::string_view attempt);
-absl::Status ClearDead(const Catalogue& run);
+  virtual absl::Status CheckFit(const Catalogue& run) const = 0;
+  virtual absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
+                                                         bool overwrite,
+                                                         const FilePlan& plan) const = 0;
+  // Afterwards the attempt cannot be committed, and if it has been, that is durable.
+  virtual absl::Status Fence(const Catalogue& run, std::string_view name,
+                             std::string_view attempt) const = 0;
+  virtual absl::Status ClearDead(const Catalogue& run) const = 0;
+  // Takes a checkpoint that has passed CheckMayGo out of the listing, unless it no longer passes.
+  virtual absl::Status Unlist(const Catalogue& run, const Listed& checkpoint,
+                              Removal removal) const = 0;
+  virtual absl::Status SetPinned(const Catalogue& run, const Listed& checkpoint,
+                                 bool pinned) const = 0;
+  virtual absl::Status EmptyTrash(const Catalogue& run) const = 0;
+};
 
-// In folder_probe.cc.
-absl::Status CheckFit(const Catalogue& run);
-
-// In folder_removal.cc.
-absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal);
-// Finishes an Unlist from its folder in kLeavingFolder.
-absl::Status FinishLeaving(const Catalogue& run, std::string_view holder, Removal removal);
-// Moves a file or folder, if it exists, into the trash.
-absl::Status Discard(const Catalogue& run, std::string_view path);
-
-// In folder_retirement.cc. The first takes `path`, which was the checkpoint `name` and has durably
-// left the listing. The second finishes all that was begun under one lease.
-absl::Status BeginRetiring(const Catalogue& run, std::string_view lease, std::string_view name,
-                           const std::string& path);
-absl::Status FinishRetiring(const Catalogue& run, std::string_view lease);
-
-}  // namespace folder
-
-namespace objects {
-
-// In condition_probe.cc. Tries whether the store can take a save safely, and leaves nothing behind.
-// A failure names the fault. Once a bucket has passed, this makes no request. A folder passes.
-// Begin calls it too.
-absl::Status CheckFit(const Catalogue& run);
-
-absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
-                                               bool overwrite, const FilePlan& plan);
-absl::Status Fence(const Catalogue& run, std::string_view name, std::string_view attempt);
-absl::Status ClearDead(const Catalogue& run);
-absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal);
-absl::Status SetPinned(const Catalogue& run, std::string_view name, bool pinned);
-
-}  // namespace objects
 }  // namespace tiepoint
 
 #endif  // TIEPOINT_STORE_CATALOGUE_COMMIT_PROTOCOL_H_

@@ -83,7 +83,7 @@ absl::StatusOr<OwnFiles> OwnFiles::Find(Storage& storage, const std::string& top
     return std::ranges::binary_search(own.folders, ParentOf(path));
   };
   for (const std::string& folder : OwnPaths(manifest).folders) {
-    if (!folder.empty() && storage.bucket() == nullptr) {
+    if (!folder.empty() && storage.traits().is_file_system) {
       if (!is_reached(folder)) continue;
       TP_ASSIGN_OR_RETURN(const FileStatus status, storage.Stat(JoinPath(top, folder)));
       if (status.kind != Kind::kFolder) continue;

@@ -19,6 +19,8 @@
 // overwrite first leaves a durable note, overwrites/ID/NAME, and staging that has one is retired
 // instead of discarded.
 
+#include "store/folder/folder_commit.h"
+
 #include <memory>
 #include <optional>
 #include <set>
@@ -33,10 +35,10 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/errors.h"
-#include "store/catalogue/commit_protocol.h"
 #include "store/names.h"
 
-namespace tiepoint::folder {
+namespace tiepoint {
+namespace folder {
 namespace {
 
 // Takes an attempt's staging away, so that it cannot be committed any more.
@@ -97,9 +99,9 @@ class FolderAttempt : public Attempt {
   }
 
   absl::Status Begin(const FilePlan& plan) {
-    TP_RETURN_IF_ERROR(folder::CheckFit(run_));
+    TP_RETURN_IF_ERROR(CheckFit(run_));
     // Before writing, as the room may be needed. Somebody else's leftovers must not stop this save.
-    if (const absl::Status cleared = ClearDead(run_); !cleared.ok()) {
+    if (const absl::Status cleared = ClearDeadAttempts(run_); !cleared.ok()) {
       run_.Warn("dead attempts",
                 absl::StrCat("could not clear up after earlier saves: ", cleared.message()));
     }
@@ -209,21 +211,25 @@ class FolderAttempt : public Attempt {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
-                                               bool overwrite, const FilePlan& plan) {
-  auto attempt = std::make_unique<FolderAttempt>(run, std::move(name), overwrite);
+}  // namespace folder
+
+absl::StatusOr<std::unique_ptr<Attempt>> FolderCommit::Begin(const Catalogue& run, std::string name,
+                                                             bool overwrite,
+                                                             const FilePlan& plan) const {
+  auto attempt = std::make_unique<folder::FolderAttempt>(run, std::move(name), overwrite);
   TP_RETURN_IF_ERROR(attempt->Begin(plan));
   return attempt;
 }
 
-absl::Status Fence(const Catalogue& run, std::string_view attempt) {
-  TP_RETURN_IF_ERROR(RemoveStaging(run, attempt));
+absl::Status FolderCommit::Fence(const Catalogue& run, std::string_view /*name*/,
+                                 std::string_view attempt) const {
+  TP_RETURN_IF_ERROR(folder::RemoveStaging(run, attempt));
   // The next save tries this again, and reports a failure.
-  FinishRetiring(run, attempt).IgnoreError();
+  folder::FinishRetiring(run, attempt).IgnoreError();
   return absl::OkStatus();
 }
 
-absl::Status ClearDead(const Catalogue& run) {
+absl::Status FolderCommit::ClearDead(const Catalogue& run) const {
   Storage& storage = run.storage();
   TP_ASSIGN_OR_RETURN(const auto holders, storage.List(run.Path(kLeavingFolder)));
   TP_ASSIGN_OR_RETURN(const auto replaced, storage.List(run.Path(kReplacedFolder)));
@@ -242,21 +248,27 @@ absl::Status ClearDead(const Catalogue& run) {
     TP_ASSIGN_OR_RETURN(const bool live, storage.IsLeased(run.Path(kLeaseFolder, id)));
     any_live |= live;
     if (live) continue;
-    status.Update(RemoveStaging(run, id));
-    status.Update(FinishRetiring(run, id));
+    status.Update(folder::RemoveStaging(run, id));
+    status.Update(folder::FinishRetiring(run, id));
     for (const std::string& holder : holders) {
       if (!holder.starts_with(id)) continue;
-      const absl::Status left = FinishLeaving(run, holder, Removal::kPrune);
+      const absl::Status left = folder::FinishLeaving(run, holder, Removal::kPrune);
       if (KindOf(left) == ErrorKind::kStorage) status.Update(left);
     }
     status.Update(storage.Remove(run.Path(kLeaseFolder, id)));
   }
   // A live attempt may be in the middle of an overwrite.
   if (!any_live) {
-    for (const std::string& name : replaced) status.Update(ResolveReplaced(run, name, RandomId()));
+    for (const std::string& name : replaced)
+      status.Update(folder::ResolveReplaced(run, name, RandomId()));
   }
   status.Update(EmptyTrash(run));
   return status;
 }
 
-}  // namespace tiepoint::folder
+const FolderCommit& FolderCommit::Get() {
+  static const auto* const protocol = new FolderCommit;
+  return *protocol;
+}
+
+}  // namespace tiepoint

@@ -6,10 +6,11 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/errors.h"
-#include "store/catalogue/commit_protocol.h"
+#include "store/folder/folder_commit.h"
 #include "store/names.h"
 
-namespace tiepoint::folder {
+namespace tiepoint {
+namespace folder {
 namespace {
 
 absl::Status TryRenaming(Storage& storage, const std::string& from, const std::string& to) {
@@ -24,7 +25,9 @@ absl::Status TryRenaming(Storage& storage, const std::string& from, const std::s
 
 }  // namespace
 
-absl::Status CheckFit(const Catalogue& run) {
+}  // namespace folder
+
+absl::Status FolderCommit::CheckFit(const Catalogue& run) const {
   if (run.known_fit()) return absl::OkStatus();
   Storage& storage = run.storage();
   TP_ASSIGN_OR_RETURN(const FileStatus top, storage.Stat(run.Path(kPrivateFolder)));
@@ -37,10 +40,10 @@ absl::Status CheckFit(const Catalogue& run) {
   TP_RETURN_IF_ERROR(storage.MakeDirectories(run.Path(kProbeFolder)));
   const std::string from = run.Path(kProbeFolder, RandomId());
   const std::string to = run.Path(kProbeFolder, RandomId());
-  const absl::Status status = TryRenaming(storage, from, to);
+  const absl::Status status = folder::TryRenaming(storage, from, to);
   storage.Remove(status.ok() ? to : from).IgnoreError();
   run.known_fit() = status.ok();
   return status;
 }
 
-}  // namespace tiepoint::folder
+}  // namespace tiepoint

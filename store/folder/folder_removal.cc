@@ -18,10 +18,11 @@
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "shard/errors.h"
-#include "store/catalogue/commit_protocol.h"
+#include "store/folder/folder_commit.h"
 #include "store/names.h"
 
-namespace tiepoint::folder {
+namespace tiepoint {
+namespace folder {
 namespace {
 
 // Steps 2 to 4 for one folder. Sets `refusal` if it went back whole.
@@ -58,36 +59,6 @@ absl::Status Settle(const Catalogue& run, const std::string& name, const std::st
 
 }  // namespace
 
-absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal) {
-  Storage& storage = run.storage();
-  const std::string& name = checkpoint.summary.name();
-  const std::string id = RandomId();
-  TP_RETURN_IF_ERROR(storage.MakeDirectories(run.Path(kLeaseFolder)));
-  TP_ASSIGN_OR_RETURN(const auto lease, storage.TakeLease(run.Path(kLeaseFolder, id)));
-  // What an interrupted overwrite left aside would otherwise come back in its place.
-  if (const std::string aside = run.Path(kReplacedFolder, name); aside != checkpoint.folder) {
-    TP_ASSIGN_OR_RETURN(const bool exists, storage.Exists(aside));
-    if (exists) {
-      TP_RETURN_IF_ERROR(storage.SyncDirectory(run.Path("")));
-      TP_RETURN_IF_ERROR(BeginRetiring(run, id, name, aside));
-      TP_RETURN_IF_ERROR(FinishRetiring(run, id));
-    }
-  }
-  // A relative link would lead nowhere once it is moved, and only a delete gets here with a link.
-  TP_ASSIGN_OR_RETURN(const FileStatus top, storage.Stat(checkpoint.folder));
-  if (top.kind == FileStatus::Kind::kLink && removal == Removal::kDelete) {
-    TP_RETURN_IF_ERROR(Discard(run, checkpoint.folder));
-    return storage.SyncDirectory(run.Path(""));
-  }
-  const std::string holder =
-      absl::StrCat(id, "-", FingerprintOf(checkpoint.summary.manifest().id()));
-  const std::string path = run.Path(kLeavingFolder, holder);
-  TP_RETURN_IF_ERROR(storage.MakeDirectories(path));
-  absl::Status status = storage.Rename(checkpoint.folder, JoinPath(path, name));
-  status.Update(FinishLeaving(run, holder, removal));
-  return status;
-}
-
 absl::Status FinishLeaving(const Catalogue& run, std::string_view holder, Removal removal) {
   const std::string path = run.Path(kLeavingFolder, holder);
   TP_ASSIGN_OR_RETURN(const auto names, run.storage().List(path));
@@ -108,4 +79,60 @@ absl::Status Discard(const Catalogue& run, std::string_view path) {
   return absl::IsNotFound(status) ? absl::OkStatus() : status;
 }
 
-}  // namespace tiepoint::folder
+}  // namespace folder
+
+absl::Status FolderCommit::Unlist(const Catalogue& run, const Listed& checkpoint,
+                                  Removal removal) const {
+  Storage& storage = run.storage();
+  const std::string& name = checkpoint.summary.name();
+  const std::string id = RandomId();
+  TP_RETURN_IF_ERROR(storage.MakeDirectories(run.Path(kLeaseFolder)));
+  TP_ASSIGN_OR_RETURN(const auto lease, storage.TakeLease(run.Path(kLeaseFolder, id)));
+  // What an interrupted overwrite left aside would otherwise come back in its place.
+  if (const std::string aside = run.Path(kReplacedFolder, name); aside != checkpoint.folder) {
+    TP_ASSIGN_OR_RETURN(const bool exists, storage.Exists(aside));
+    if (exists) {
+      TP_RETURN_IF_ERROR(storage.SyncDirectory(run.Path("")));
+      TP_RETURN_IF_ERROR(folder::BeginRetiring(run, id, name, aside));
+      TP_RETURN_IF_ERROR(folder::FinishRetiring(run, id));
+    }
+  }
+  // A relative link would lead nowhere once it is moved, and only a delete gets here with a link.
+  TP_ASSIGN_OR_RETURN(const FileStatus top, storage.Stat(checkpoint.folder));
+  if (top.kind == FileStatus::Kind::kLink && removal == Removal::kDelete) {
+    TP_RETURN_IF_ERROR(folder::Discard(run, checkpoint.folder));
+    return storage.SyncDirectory(run.Path(""));
+  }
+  const std::string holder =
+      absl::StrCat(id, "-", FingerprintOf(checkpoint.summary.manifest().id()));
+  const std::string path = run.Path(kLeavingFolder, holder);
+  TP_RETURN_IF_ERROR(storage.MakeDirectories(path));
+  absl::Status status = storage.Rename(checkpoint.folder, JoinPath(path, name));
+  status.Update(folder::FinishLeaving(run, holder, removal));
+  return status;
+}
+
+absl::Status FolderCommit::SetPinned(const Catalogue& run, const Listed& checkpoint,
+                                     bool pinned) const {
+  const std::string& own_name = checkpoint.summary.name();
+  // Pinning writes the pin and then looks for the checkpoint; unlisting moves the checkpoint and
+  // then looks for the pin. So when the two race, one of them notices, without a lock.
+  TP_RETURN_IF_ERROR(WritePin(run, checkpoint, pinned));
+  const absl::Status found = run.Get(own_name).status();
+  if (absl::IsNotFound(found)) run.storage().Remove(run.Path(kPinFolder, own_name)).IgnoreError();
+  return found;
+}
+
+absl::Status FolderCommit::EmptyTrash(const Catalogue& run) const {
+  TP_ASSIGN_OR_RETURN(const auto names, run.storage().List(run.Path(kTrashFolder)));
+  if (names.empty()) return absl::OkStatus();
+  // Otherwise a power cut could put a folder back where it came from, with some of its files.
+  TP_RETURN_IF_ERROR(run.storage().SyncDirectory(run.Path(kTrashFolder)));
+  absl::Status status;
+  for (const std::string& name : names) {
+    status.Update(run.storage().Remove(run.Path(kTrashFolder, name)));
+  }
+  return status;
+}
+
+}  // namespace tiepoint

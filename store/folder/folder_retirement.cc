@@ -25,8 +25,8 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/errors.h"
-#include "store/catalogue/commit_protocol.h"
 #include "store/catalogue/own_files.h"
+#include "store/folder/folder_commit.h"
 #include "store/format/manifest.h"
 #include "store/names.h"
 

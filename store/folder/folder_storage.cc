@@ -21,6 +21,7 @@
 #include "base/posix.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "store/folder/folder_commit.h"
 #include "store/folder/folder_files.h"
 #include "store/folder/folder_lease.h"
 #include "store/folder/folder_listing.h"
@@ -233,6 +234,8 @@ class FolderStorage : public Storage {
   absl::StatusOr<bool> IsLeased(std::string_view path) override {
     return IsFolderLeaseLive(Look(path));
   }
+
+  const CommitProtocol& commit_protocol() const override { return FolderCommit::Get(); }
 
  private:
   RootedPath At(std::string_view path) const { return {root_, path, links_}; }

@@ -5,7 +5,6 @@ cc_library(
     hdrs = glob(["*.h"]),
     visibility = [
         "//:programs",
-        "//server:__subpackages__",
         "//store:__subpackages__",
     ],
     deps = [

@@ -87,7 +87,7 @@ class Bucket {
   virtual absl::Status AbortUpload(std::string_view key, std::string_view upload) = 0;
   virtual absl::StatusOr<std::vector<std::string>> ListUploads(std::string_view key) = 0;
 
-  // Whether objects::CheckFit has passed, so that it need not be repeated.
+  // Whether CheckFit has passed, so that it need not be repeated.
   bool known_fit() const { return known_fit_; }
   void set_known_fit() { known_fit_ = true; }
 

@@ -16,12 +16,14 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/errors.h"
-#include "store/catalogue/commit_protocol.h"
 #include "store/names.h"
 #include "store/s3/bucket.h"
+#include "store/s3/object_commit.h"
+#include "store/s3/object_storage.h"
 #include "tiepoint/v1/journal.pb.h"
 
-namespace tiepoint::objects {
+namespace tiepoint {
+namespace objects {
 namespace {
 
 // A put over an object that exists.
@@ -48,7 +50,7 @@ absl::Status Unfit(const Catalogue& run, std::string_view fault) {
 // of a second try.
 absl::StatusOr<Bucket::Object> PutAndGet(const Catalogue& run, const std::string& key,
                                          const std::string& contents, std::string_view condition) {
-  Bucket& bucket = *run.storage().bucket();
+  Bucket& bucket = BucketOf(run.storage());
   const absl::Status put = bucket.Put(key, contents, condition);
   if (absl::IsUnimplemented(put)) return Unfit(run, put.message());
   if (!absl::IsAlreadyExists(put)) TP_RETURN_IF_ERROR(put);
@@ -83,7 +85,7 @@ absl::Status Probe(const Catalogue& run) {
   absl::Status status = ParallelFor(kTrials.size(), kTrials.size(), [&](size_t i, int) {
     const std::string key = run.Path(kStagingFolder, absl::StrCat(id, ".probe-", i));
     results[i] = Try(run, id, key, kTrials[i]);
-    results[i].Update(run.storage().bucket()->Delete(key));
+    results[i].Update(BucketOf(run.storage()).Delete(key));
     return absl::OkStatus();
   });
   for (const absl::Status& result : results) status.Update(result);
@@ -92,11 +94,13 @@ absl::Status Probe(const Catalogue& run) {
 
 }  // namespace
 
-absl::Status CheckFit(const Catalogue& run) {
-  Bucket* const bucket = run.storage().bucket();
-  if (bucket == nullptr || bucket->known_fit()) return absl::OkStatus();
-  const absl::Status status = Probe(run);
-  if (status.ok()) bucket->set_known_fit();
+}  // namespace objects
+
+absl::Status ObjectCommit::CheckFit(const Catalogue& run) const {
+  Bucket& bucket = BucketOf(run.storage());
+  if (bucket.known_fit()) return absl::OkStatus();
+  const absl::Status status = objects::Probe(run);
+  if (status.ok()) bucket.set_known_fit();
   if (!absl::IsPermissionDenied(status)) return status;
   return WithKind(
       absl::PermissionDeniedError(absl::StrCat(
@@ -104,4 +108,4 @@ absl::Status CheckFit(const Catalogue& run) {
       ErrorKind::kStorage);
 }
 
-}  // namespace tiepoint::objects
+}  // namespace tiepoint

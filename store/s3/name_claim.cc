@@ -17,6 +17,7 @@
 #include "store/names.h"
 #include "store/s3/backoff.h"
 #include "store/s3/bucket.h"
+#include "store/s3/object_storage.h"
 
 namespace tiepoint::objects {
 namespace {
@@ -47,7 +48,7 @@ absl::Status DeleteOnce(Bucket& bucket, std::string_view key) {
 absl::Status RemoveUnlisted(const Catalogue& run, const v1::Journal& journal) {
   // Only the claim's owner makes a manifest, so none can appear between this and the removal.
   const absl::Status manifest =
-      run.storage().bucket()->Head(run.Path(journal.name(), kManifestFile)).status();
+      BucketOf(run.storage()).Head(run.Path(journal.name(), kManifestFile)).status();
   if (!absl::IsNotFound(manifest)) return manifest;
   std::vector<std::string> keys;
   keys.reserve(journal.files_size());
@@ -59,7 +60,7 @@ absl::Status RemoveUnlisted(const Catalogue& run, const v1::Journal& journal) {
 
 absl::StatusOr<v1::Journal> ReadJournal(const Catalogue& run, const std::string& key,
                                         std::string* version) {
-  TP_ASSIGN_OR_RETURN(Bucket::Object object, run.storage().bucket()->Get(key));
+  TP_ASSIGN_OR_RETURN(Bucket::Object object, BucketOf(run.storage()).Get(key));
   v1::Journal journal;
   const auto fit = [](const auto& file) { return CheckFilePath(file.path()).ok(); };
   if (!journal.ParseFromString(object.contents) || !CheckName("", journal.name()).ok() ||
@@ -75,7 +76,7 @@ absl::Status AbortUploads(const Catalogue& run, const v1::Journal& journal) {
   return ParallelFor(journal.files_size(), kRequestsAtOnce, [&](size_t file, int) {
     const std::string& upload = journal.files(static_cast<int>(file)).upload();
     if (upload.empty()) return absl::OkStatus();
-    return run.storage().bucket()->AbortUpload(KeyOf(run, journal, file), upload);
+    return BucketOf(run.storage()).AbortUpload(KeyOf(run, journal, file), upload);
   });
 }
 
@@ -84,7 +85,7 @@ absl::Status RemoveClaimed(const Catalogue& run, const v1::Journal& journal,
   TP_RETURN_IF_ERROR(CheckOwner(run, journal));
   return ParallelFor(keys.size(), kRequestsAtOnce, [&](size_t i, int) -> absl::Status {
     for (Backoff backoff;;) {
-      const absl::Status status = DeleteOnce(*run.storage().bucket(), keys[i]);
+      const absl::Status status = DeleteOnce(BucketOf(run.storage()), keys[i]);
       if (!absl::IsUnavailable(status) || !backoff.Wait(RetryScope::Current().timeout)) {
         return status;
       }
@@ -100,7 +101,7 @@ absl::Status Claim(const Catalogue& run, const v1::Journal& journal) {
   do {
     if (free) {
       const absl::Status put =
-          run.storage().bucket()->Put(key, journal.SerializeAsString(), Bucket::kIfAbsent);
+          BucketOf(run.storage()).Put(key, journal.SerializeAsString(), Bucket::kIfAbsent);
       if (!absl::IsAlreadyExists(put)) return put;
     }
     // The first of two tries may have worked.
@@ -139,7 +140,7 @@ absl::StatusOr<bool> ResolveClaim(const Catalogue& run, std::string_view name,
   TP_RETURN_IF_ERROR(AbortUploads(run, *journal));
   journal->set_owner(taker);
   const absl::Status swapped =
-      run.storage().bucket()->Put(key, journal->SerializeAsString(), version);
+      BucketOf(run.storage()).Put(key, journal->SerializeAsString(), version);
   if (!absl::IsAlreadyExists(swapped) && !absl::IsNotFound(swapped)) TP_RETURN_IF_ERROR(swapped);
   // It looks for itself whether the swap has worked.
   TP_RETURN_IF_ERROR(Release(run, *journal, /*undo=*/true));

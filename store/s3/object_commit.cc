@@ -18,6 +18,8 @@
 // To delete: claim the name with a list of the files, and remove the manifest. From there it is an
 // interrupted commit, and is undone as one.
 
+#include "store/s3/object_commit.h"
+
 #include <algorithm>
 #include <cstdint>
 #include <memory>
@@ -37,19 +39,20 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/errors.h"
-#include "store/catalogue/commit_protocol.h"
 #include "store/catalogue/own_files.h"
 #include "store/names.h"
 #include "store/s3/bucket.h"
 #include "store/s3/name_claim.h"
+#include "store/s3/object_storage.h"
 
-namespace tiepoint::objects {
+namespace tiepoint {
+namespace objects {
 namespace {
 
 class ObjectAttempt : public Attempt {
  public:
   ObjectAttempt(const Catalogue& run, std::string name, bool overwrite)
-      : Attempt(run, std::move(name)), overwrite_(overwrite), bucket_(*storage_.bucket()) {
+      : Attempt(run, std::move(name)), overwrite_(overwrite), bucket_(BucketOf(storage_)) {
     journal_.set_owner(id_);
     journal_.set_name(name_);
   }
@@ -64,8 +67,8 @@ class ObjectAttempt : public Attempt {
   }
 
   absl::Status Begin(const FilePlan& plan) {
-    TP_RETURN_IF_ERROR(objects::CheckFit(run_));
-    if (const absl::Status cleared = ClearDead(run_); !cleared.ok()) {
+    TP_RETURN_IF_ERROR(CheckFit(run_));
+    if (const absl::Status cleared = ClearDeadAttempts(run_); !cleared.ok()) {
       run_.Warn("dead attempts",
                 absl::StrCat("could not clear up after earlier saves: ", cleared.message()));
     }
@@ -214,7 +217,7 @@ absl::Status WithClaim(const Catalogue& run, v1::Journal journal,
 }
 
 absl::Status RemoveTree(const Catalogue& run, const v1::Journal& claim, const std::string& folder) {
-  TP_ASSIGN_OR_RETURN(const Bucket::Tree tree, run.storage().bucket()->ListTree(folder));
+  TP_ASSIGN_OR_RETURN(const Bucket::Tree tree, BucketOf(run.storage()).ListTree(folder));
   for (const std::string& name : tree.skipped) {
     TP_RETURN_IF_ERROR(RemoveTree(run, claim, JoinPath(folder, name)));
   }
@@ -243,7 +246,7 @@ absl::Status SortAttempts(const Catalogue& run, std::set<std::string>& live,
 }
 
 absl::Status ClearJournal(const Catalogue& run, const std::string& id) {
-  Bucket& bucket = *run.storage().bucket();
+  Bucket& bucket = BucketOf(run.storage());
   const std::string key = run.Path(kStagingFolder, id);
   absl::StatusOr<v1::Journal> journal = ReadJournal(run, key);
   if (absl::IsNotFound(journal.status())) return absl::OkStatus();
@@ -273,43 +276,50 @@ absl::Status ClearJournal(const Catalogue& run, const std::string& id) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
-                                               bool overwrite, const FilePlan& plan) {
-  auto attempt = std::make_unique<ObjectAttempt>(run, std::move(name), overwrite);
+}  // namespace objects
+
+absl::StatusOr<std::unique_ptr<Attempt>> ObjectCommit::Begin(const Catalogue& run, std::string name,
+                                                             bool overwrite,
+                                                             const FilePlan& plan) const {
+  auto attempt = std::make_unique<objects::ObjectAttempt>(run, std::move(name), overwrite);
   TP_RETURN_IF_ERROR(attempt->Begin(plan));
   return attempt;
 }
 
-absl::Status Fence(const Catalogue& run, std::string_view name, std::string_view attempt) {
+absl::Status ObjectCommit::Fence(const Catalogue& run, std::string_view name,
+                                 std::string_view attempt) const {
   // An upload that the journal lacks now will come too late: it could only be completed after the
   // tensor files', which are aborted here unless the claim has been made.
-  const absl::StatusOr<v1::Journal> journal = ReadJournal(run, run.Path(kStagingFolder, attempt));
+  const absl::StatusOr<v1::Journal> journal =
+      objects::ReadJournal(run, run.Path(kStagingFolder, attempt));
   if (!absl::IsNotFound(journal.status())) {
     TP_RETURN_IF_ERROR(journal.status());
-    TP_RETURN_IF_ERROR(AbortUploads(run, *journal));
+    TP_RETURN_IF_ERROR(objects::AbortUploads(run, *journal));
   }
-  return WithLease(
-      run, [&](const std::string& id) { return ResolveClaim(run, name, id, attempt).status(); });
+  return objects::WithLease(run, [&](const std::string& id) {
+    return objects::ResolveClaim(run, name, id, attempt).status();
+  });
 }
 
-absl::Status ClearDead(const Catalogue& run) {
+absl::Status ObjectCommit::ClearDead(const Catalogue& run) const {
   TP_ASSIGN_OR_RETURN(const auto names, run.storage().List(run.Path(kNameFolder)));
   absl::Status status;
   for (const std::string& name : names) {
-    status.Update(WithLease(
-        run, [&](const std::string& id) { return ResolveClaim(run, name, id).status(); }));
+    status.Update(objects::WithLease(
+        run, [&](const std::string& id) { return objects::ResolveClaim(run, name, id).status(); }));
   }
   std::set<std::string> live;
   std::set<std::string> dead;
-  TP_RETURN_IF_ERROR(SortAttempts(run, live, dead));
+  TP_RETURN_IF_ERROR(objects::SortAttempts(run, live, dead));
   for (const std::string& id : dead) {
-    status.Update(ClearJournal(run, id));
-    status.Update(run.storage().bucket()->Delete(LeaseOf(run, id)));
+    status.Update(objects::ClearJournal(run, id));
+    status.Update(BucketOf(run.storage()).Delete(objects::LeaseOf(run, id)));
   }
   return status;
 }
 
-absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal) {
+absl::Status ObjectCommit::Unlist(const Catalogue& run, const Listed& checkpoint,
+                                  Removal removal) const {
   const std::string& name = checkpoint.summary.name();
   v1::Journal journal;
   journal.set_name(name);
@@ -321,24 +331,32 @@ absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal remo
   } else {
     for (const v1::StoredFile& file : listed.files()) journal.add_files()->set_path(file.path());
   }
-  return WithClaim(run, std::move(journal), [&](const v1::Journal& claim) -> absl::Status {
+  return objects::WithClaim(run, std::move(journal), [&](const v1::Journal& claim) -> absl::Status {
     TP_ASSIGN_OR_RETURN(const Listed found, run.Get(name));
     TP_RETURN_IF_ERROR(CheckMayGo(run, found, FingerprintOf(listed.id()), removal));
     const std::string manifest = run.Path(name, kManifestFile);
-    TP_RETURN_IF_ERROR(RemoveClaimed(run, claim, {&manifest, 1}));
+    TP_RETURN_IF_ERROR(objects::RemoveClaimed(run, claim, {&manifest, 1}));
     WarnOfChangedFiles(run, name, own);
     // Also what the manifest does not list, or cannot be read to list.
-    return removal == Removal::kDelete ? RemoveTree(run, claim, run.Path(name)) : absl::OkStatus();
+    return removal == Removal::kDelete ? objects::RemoveTree(run, claim, run.Path(name))
+                                       : absl::OkStatus();
   });
 }
 
-absl::Status SetPinned(const Catalogue& run, std::string_view name, bool pinned) {
+absl::Status ObjectCommit::SetPinned(const Catalogue& run, const Listed& checkpoint,
+                                     bool pinned) const {
+  const std::string& name = checkpoint.summary.name();
   v1::Journal journal;
   journal.set_name(name);
-  return WithClaim(run, std::move(journal), [&](const v1::Journal&) -> absl::Status {
+  return objects::WithClaim(run, std::move(journal), [&](const v1::Journal&) -> absl::Status {
     TP_ASSIGN_OR_RETURN(const Listed found, run.Get(name));
     return WritePin(run, found, pinned);
   });
 }
 
-}  // namespace tiepoint::objects
+const ObjectCommit& ObjectCommit::Get() {
+  static const auto* const protocol = new ObjectCommit;
+  return *protocol;
+}
+
+}  // namespace tiepoint

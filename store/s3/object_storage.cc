@@ -24,6 +24,7 @@
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "store/s3/object_commit.h"
 
 namespace tiepoint {
 namespace {
@@ -246,13 +247,22 @@ class ObjectStorage : public Storage {
     return !lease->contents.starts_with(HostPrefix()) || !Bind(lease->contents).valid();
   }
 
-  Bucket* bucket() override { return bucket_.get(); }
+  StorageTraits traits() const override {
+    return {.is_file_system = false,
+            .requests_at_once = kRequestsAtOnce,
+            .smallest_window = kSmallestPart,
+            .most_windows = kMostParts};
+  }
+  const CommitProtocol& commit_protocol() const override { return ObjectCommit::Get(); }
+  Bucket& bucket() { return *bucket_; }
 
  private:
   const std::shared_ptr<Bucket> bucket_;
 };
 
 }  // namespace
+
+Bucket& BucketOf(Storage& storage) { return dynamic_cast<ObjectStorage&>(storage).bucket(); }
 
 std::shared_ptr<Storage> MakeObjectStorage(std::shared_ptr<Bucket> bucket) {
   return std::make_shared<ObjectStorage>(std::move(bucket));

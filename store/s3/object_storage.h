@@ -16,6 +16,9 @@ namespace tiepoint {
 // shows at once.
 std::shared_ptr<Storage> MakeObjectStorage(std::shared_ptr<Bucket> bucket);
 
+// What lies beneath a storage that MakeObjectStorage has made, and no other.
+Bucket& BucketOf(Storage& storage);
+
 }  // namespace tiepoint
 
 #endif  // TIEPOINT_STORE_S3_OBJECT_STORAGE_H_

@@ -112,7 +112,7 @@ std::string Lane::Strike() {
 }
 
 absl::StatusOr<Round> Lane::Run() {
-  const bool overwrite = storage_->bucket() == nullptr && Between(0, 3) == 0;
+  const bool overwrite = storage_->traits().is_file_system && Between(0, 3) == 0;
   Launch(overwrite);
   const auto all_ended = [&] { return std::ranges::all_of(ranks_, &Process::HasEnded); };
   Pause(static_cast<int>(absl::ToInt64Milliseconds(usual_length_)));

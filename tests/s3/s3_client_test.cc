@@ -18,7 +18,6 @@
 #include "gtest/gtest.h"
 #include "shard/geometry/checksum.h"
 #include "store/catalogue/commit.h"
-#include "store/catalogue/commit_protocol.h"
 #include "store/format/manifest.h"
 #include "store/open_storage.h"
 #include "store/s3/object_storage.h"
@@ -137,25 +136,24 @@ TEST_F(S3ClientTest, AStoreThatCannotBeMadeSafeIsRefusedWithItsFault) {
     Switch(switches);
     const auto bucket = NewBucket();
     const auto storage = MakeObjectStorage(bucket);
-    EXPECT_THAT(objects::CheckFit({storage, "run"}), Fails(ErrorKind::kStorage, fault));
+    EXPECT_THAT(CheckFit({storage, "run"}), Fails(ErrorKind::kStorage, fault));
     EXPECT_THAT(SaveStep(storage, "a", 1), Fails(ErrorKind::kStorage, fault));
     EXPECT_THAT(Must(bucket->ListTree("")).objects, IsEmpty());
     TearDown();
     // A client that has met Google goes on speaking its dialect.
-    EXPECT_OK(
-        objects::CheckFit({absl::StrContains(switches, "google") ? storage_ : storage, "run"}));
+    EXPECT_OK(CheckFit({absl::StrContains(switches, "google") ? storage_ : storage, "run"}));
   }
 }
 
 TEST_F(S3ClientTest, AProbeThatHasPassedIsNotRepeated) {
   ASSERT_OK(SaveStep(storage_, "a", 1));
   const int before = Requests();
-  EXPECT_OK(objects::CheckFit({storage_, "run"}));
+  EXPECT_OK(CheckFit({storage_, "run"}));
   EXPECT_EQ(Requests(), before);
 }
 
 TEST_F(S3ClientTest, ASaveWritesNoKeyTwice) {
-  ASSERT_OK(objects::CheckFit({storage_, "run"}));
+  ASSERT_OK(CheckFit({storage_, "run"}));
   // Just short of a lease's renewal.
   Switch(R"("write_interval": 19)");
   const RetryScope scope({.timeout = absl::ZeroDuration()});

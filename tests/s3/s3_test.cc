@@ -18,7 +18,6 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "store/catalogue/commit.h"
-#include "store/catalogue/commit_protocol.h"
 #include "store/names.h"
 #include "store/open_storage.h"
 #include "store/s3/object_storage.h"
@@ -220,7 +219,7 @@ TEST(S3Test, AProbeThatIsCutShortIsClearedLikeAnAttempt) {
     const auto dying = std::make_shared<HookedBucket>(fresh.bucket, [&](bool done) {
       return done || left-- > 0 ? absl::OkStatus() : StorageError(EIO, "reach", "the store");
     });
-    const absl::Status fit = objects::CheckFit({MakeObjectStorage(dying), "run"});
+    const absl::Status fit = CheckFit({MakeObjectStorage(dying), "run"});
     if (left >= 0) {
       EXPECT_OK(fit);
       EXPECT_THAT(Must(fresh.bucket->ListTree("")).objects, IsEmpty());

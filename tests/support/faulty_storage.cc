@@ -39,6 +39,7 @@ class HookedStorage : public Storage {
   HookedStorage(std::shared_ptr<Storage> real, StorageHook hook)
       : real_(std::move(real)), hook_(std::move(hook)) {}
 
+  const CommitProtocol& commit_protocol() const override { return real_->commit_protocol(); }
   std::string Locate(std::string_view path) const override { return real_->Locate(path); }
   absl::StatusOr<bool> Exists(std::string_view path) override { return real_->Exists(path); }
   absl::StatusOr<FileStatus> Stat(std::string_view path) override { return real_->Stat(path); }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "store/folder/folder_commit.h"
 #include "store/storage.h"
 
 namespace tiepoint::testing {
@@ -23,6 +24,8 @@ class MemoryStorage : public Storage {
   using Hook = std::function<absl::Status(std::string_view call, std::string_view path)>;
 
   static std::shared_ptr<MemoryStorage> Make();
+
+  const CommitProtocol& commit_protocol() const override { return FolderCommit::Get(); }
 
   virtual void SetHook(Hook hook) = 0;
   virtual void SyncAll() = 0;
