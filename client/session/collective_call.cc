@@ -26,18 +26,19 @@ constexpr int kMostRestarts = 10;
 
 }  // namespace
 
-Session::CollectiveCall::CollectiveCall(Session& session, v1::Arrive arrive,
-                                        const Declaration* declaration, const WaitOptions& wait)
-    : session_(session),
-      stream_(session.stream_),
+CollectiveCall::CollectiveCall(CoordinatorStream& stream, SaveLinks& links, v1::Arrive arrive,
+                               const Declaration* declaration, const WaitOptions& wait,
+                               absl::Duration default_timeout)
+    : stream_(stream),
+      links_(links),
       arrive_(std::move(arrive)),
       declaration_(declaration),
-      timer_(wait, session.options_.timeout) {
+      timer_(wait, default_timeout) {
   arrive_.set_timeout_ms(
       absl::ToInt64Milliseconds(absl::Ceil(timer_.timeout(), absl::Milliseconds(1))));
 }
 
-absl::StatusOr<v1::Verdict> Session::CollectiveCall::Run() {
+absl::StatusOr<v1::Verdict> CollectiveCall::Run() {
   for (;;) {
     std::optional<v1::Verdict> verdict = ReadNews();
     if (!verdict) {
@@ -52,7 +53,7 @@ absl::StatusOr<v1::Verdict> Session::CollectiveCall::Run() {
       stream_.NoteSuccess(*verdict);
       return *std::move(verdict);
     }
-    if (session_.IsHopeless()) return WithoutVerdict(stream_.lost());
+    if (stream_.IsHopeless()) return WithoutVerdict(stream_.lost());
     if (!aborted_.ok() && timer_.Idle() > kGrace) return WithoutVerdict(aborted_);
     if (timer_.Idle() > timer_.timeout() + kGrace) {
       const absl::Status silence = Silence();
@@ -64,7 +65,7 @@ absl::StatusOr<v1::Verdict> Session::CollectiveCall::Run() {
   }
 }
 
-std::optional<v1::Verdict> Session::CollectiveCall::ReadNews() {
+std::optional<v1::Verdict> CollectiveCall::ReadNews() {
   while (std::optional<v1::AttendResponse> response = stream_.Receive()) {
     if (response->has_verdict()) return std::move(*response->mutable_verdict());
     if (!aborted_.ok()) continue;
@@ -80,13 +81,13 @@ std::optional<v1::Verdict> Session::CollectiveCall::ReadNews() {
     report_.reset();
     sender_.reset();
     sender_ =
-        std::make_unique<Sender>(session_.writers_, stream_.wake(), declaration_->fragments,
+        std::make_unique<Sender>(links_.writers, stream_.wake(), declaration_->fragments,
                                  std::move(*response->mutable_assignment()), timer_.timeout());
   }
   return std::nullopt;
 }
 
-absl::StatusOr<std::optional<v1::Verdict>> Session::CollectiveCall::CatchUp() {
+absl::StatusOr<std::optional<v1::Verdict>> CollectiveCall::CatchUp() {
   if (!stream_.connected() || epoch_ == stream_.epoch()) return std::nullopt;
   if (incarnation_ != stream_.joined().incarnation()) {
     sender_.reset();
@@ -111,7 +112,7 @@ absl::StatusOr<std::optional<v1::Verdict>> Session::CollectiveCall::CatchUp() {
   return std::nullopt;
 }
 
-absl::StatusOr<std::optional<v1::Verdict>> Session::CollectiveCall::Recall() {
+absl::StatusOr<std::optional<v1::Verdict>> CollectiveCall::Recall() {
   const Connection& connection = stream_.connection();
   v1::RecallRequest request;
   request.set_run(stream_.join().run());
@@ -132,13 +133,13 @@ absl::StatusOr<std::optional<v1::Verdict>> Session::CollectiveCall::Recall() {
   return verdict;
 }
 
-void Session::CollectiveCall::SendArrive() {
+void CollectiveCall::SendArrive() {
   if (declaration_ != nullptr) {
     const bool same =
-        session_.upload_epoch_ == epoch_ && session_.uploaded_layout_ == declaration_->layout;
+        links_.upload_epoch == epoch_ && links_.uploaded_layout == declaration_->layout;
     arrive_.mutable_save()->set_same_layout(same);
-    if (!same) session_.uploaded_layout_ = declaration_->layout;
-    session_.upload_epoch_ = epoch_;
+    if (!same) links_.uploaded_layout = declaration_->layout;
+    links_.upload_epoch = epoch_;
     std::string_view layout = same ? std::string_view() : declaration_->layout;
     std::string_view values = declaration_->values;
     while (!layout.empty() || !values.empty()) {
@@ -156,7 +157,7 @@ void Session::CollectiveCall::SendArrive() {
   stream_.Send(std::move(request));
 }
 
-void Session::CollectiveCall::SendReport() {
+void CollectiveCall::SendReport() {
   if (!report_ || !stream_.connected() || epoch_ != stream_.epoch()) return;
   reported_attempt_ = report_->attempt();
   v1::AttendRequest request;
@@ -164,13 +165,13 @@ void Session::CollectiveCall::SendReport() {
   stream_.Send(std::move(request));
 }
 
-bool Session::CollectiveCall::Work() {
+bool CollectiveCall::Work() {
   if (sender_ == nullptr) return false;
   const absl::StatusOr<Sender::Step> step = sender_->Advance();
   if (!step.ok()) {
     Abort(step.status());
   } else if (*step == Sender::Step::kWorked || *step == Sender::Step::kRepeated) {
-    if (*step == Sender::Step::kWorked) session_.SendProgress();
+    if (*step == Sender::Step::kWorked) stream_.SendProgress();
     return true;
   } else if (*step == Sender::Step::kDone) {
     report_ = sender_->report();
@@ -180,7 +181,7 @@ bool Session::CollectiveCall::Work() {
   return false;
 }
 
-void Session::CollectiveCall::Abort(const absl::Status& cause) {
+void CollectiveCall::Abort(const absl::Status& cause) {
   if (cause.ok() || !aborted_.ok()) return;
   aborted_ = cause;
   sender_.reset();
@@ -189,20 +190,20 @@ void Session::CollectiveCall::Abort(const absl::Status& cause) {
   if (epoch_ == stream_.epoch()) SendAbort();
 }
 
-void Session::CollectiveCall::SendAbort() {
+void CollectiveCall::SendAbort() {
   v1::AttendRequest request;
   *request.mutable_abort() = ToProto(aborted_);
   stream_.Send(std::move(request));
 }
 
-absl::Status Session::CollectiveCall::Silence() const {
+absl::Status CollectiveCall::Silence() const {
   const std::string waited = absl::FormatDuration(timer_.timeout());
   if (!stream_.connected()) return InContext(absl::StrCat("tried for ", waited), stream_.lost());
   return absl::DeadlineExceededError(
       absl::StrCat("no answer from ", stream_.connection().peer(), " for ", waited));
 }
 
-absl::Status Session::CollectiveCall::WithoutVerdict(const absl::Status& cause) const {
+absl::Status CollectiveCall::WithoutVerdict(const absl::Status& cause) const {
   if (reported_attempt_.empty()) return cause;
   return OutcomeUnknownError(
       absl::StrCat("checkpoint ", Quote(arrive_.save().name()),

@@ -11,20 +11,32 @@
 #include "client/options.h"
 #include "client/session/coordinator_stream.h"
 #include "client/session/sender.h"
-#include "client/session/session.h"
 #include "client/session/stall_timer.h"
 #include "shard/plan/declaration.h"
 #include "tiepoint/v1/coordinator.pb.h"
 
 namespace tiepoint {
 
+// The coordinator enforces the deadline, since it knows who is missing. A rank gives up by itself
+// only this much later, and waits this long for the answer to an Abort or a Leave.
+inline constexpr absl::Duration kGrace = absl::Seconds(2);
+
+// What one save leaves for the next.
+struct SaveLinks {
+  WriterLinks writers;
+  // The layout that the coordinator has, and the epoch of the stream that brought it.
+  std::string uploaded_layout;
+  uint64_t upload_epoch = 0;
+};
+
 // One call of a session, from its Arrive to its verdict, over as many streams and coordinators as
 // that takes.
-class Session::CollectiveCall {
+class CollectiveCall {
  public:
   // `declaration` is null unless it is a save.
-  CollectiveCall(Session& session, v1::Arrive arrive, const Declaration* declaration,
-                 const WaitOptions& wait);
+  CollectiveCall(CoordinatorStream& stream, SaveLinks& links, v1::Arrive arrive,
+                 const Declaration* declaration, const WaitOptions& wait,
+                 absl::Duration default_timeout);
 
   absl::StatusOr<v1::Verdict> Run();
 
@@ -43,8 +55,8 @@ class Session::CollectiveCall {
   absl::Status Silence() const;
   absl::Status WithoutVerdict(const absl::Status& cause) const;
 
-  Session& session_;
   CoordinatorStream& stream_;
+  SaveLinks& links_;
   v1::Arrive arrive_;
   const Declaration* const declaration_;
   StallTimer timer_;

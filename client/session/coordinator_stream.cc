@@ -12,14 +12,15 @@
 
 namespace tiepoint {
 
-CoordinatorStream::CoordinatorStream(Connection connection, v1::Join join, bool wait_for_server,
+CoordinatorStream::CoordinatorStream(Connection connection, v1::Join join, Peer peer,
                                      WarningSink warn)
     : connection_(std::move(connection)),
       join_(std::move(join)),
+      peer_(peer),
       warn_(std::move(warn)),
       lost_(absl::UnavailableError(absl::StrCat("no answer from ", connection_.peer()))) {
   AddOwnCapabilities(join_);
-  Open(wait_for_server);
+  Open(/*wait_for_server=*/peer == Peer::kStartingRankZero);
 }
 
 void CoordinatorStream::Open(bool wait_for_server) {
@@ -46,6 +47,15 @@ void CoordinatorStream::NoteSuccess(v1::Verdict verdict) {
 void CoordinatorStream::Send(v1::AttendRequest request) {
   request.set_call(call_);
   stream_->Send(std::move(request));
+}
+
+void CoordinatorStream::SendProgress() {
+  const Clock::time_point now = Clock::now();
+  if (now - progress_sent_at_ < std::chrono::milliseconds(200)) return;
+  progress_sent_at_ = now;
+  v1::AttendRequest request;
+  request.mutable_progress();
+  Send(std::move(request));
 }
 
 std::optional<v1::AttendResponse> CoordinatorStream::Receive() {
@@ -82,6 +92,10 @@ bool CoordinatorStream::RefusedFor(absl::Duration duration) const {
   return !connected() && absl::FromChrono(Clock::now() - lost_at_) > duration &&
          connection_.channel()->GetState(/*try_to_connect=*/false) ==
              GRPC_CHANNEL_TRANSIENT_FAILURE;
+}
+
+bool CoordinatorStream::IsHopeless() const {
+  return ended_ || (peer_ != Peer::kDaemon && RefusedFor(absl::Seconds(1)));
 }
 
 }  // namespace tiepoint

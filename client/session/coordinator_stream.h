@@ -19,8 +19,13 @@ namespace tiepoint {
 // it from one thread at a time.
 class CoordinatorStream {
  public:
-  // With `wait_for_server`, a refused first connection is tried again too.
-  CoordinatorStream(Connection connection, v1::Join join, bool wait_for_server, WarningSink warn);
+  enum class Peer {
+    kDaemon,            // if it goes, its successor is waited for
+    kRankZero,          // it does not come back
+    kStartingRankZero,  // besides, it may not be listening yet
+  };
+
+  CoordinatorStream(Connection connection, v1::Join join, Peer peer, WarningSink warn);
 
   // The rank's own count of its calls.
   uint64_t call() const { return call_; }
@@ -31,6 +36,8 @@ class CoordinatorStream {
 
   // Under the present call's number. It is lost if the stream breaks.
   void Send(v1::AttendRequest request);
+  // Tells the ranks that are waiting for this one that it is getting on. Cheap to call often.
+  void SendProgress();
   // The next response to the present call. Calling it is also what keeps the stream up.
   std::optional<v1::AttendResponse> Receive();
   // Until there may be another.
@@ -48,6 +55,8 @@ class CoordinatorStream {
   bool ended() const { return ended_; }
   // Connections have been failing for this long.
   bool RefusedFor(absl::Duration duration) const;
+  // It has ended, or its coordinator is gone and is not of a kind that comes back.
+  bool IsHopeless() const;
 
   const Connection& connection() const { return connection_; }
   const v1::Join& join() const { return join_; }
@@ -59,6 +68,7 @@ class CoordinatorStream {
 
   const Connection connection_;
   v1::Join join_;
+  const Peer peer_;
   const WarningSink warn_;
   WakeSignal wake_;
   std::unique_ptr<ClientStream<v1::AttendRequest, v1::AttendResponse>> stream_;
@@ -68,6 +78,7 @@ class CoordinatorStream {
   bool ended_ = false;
   Clock::time_point lost_at_;
   Clock::time_point opened_at_;
+  Clock::time_point progress_sent_at_;
   uint64_t call_ = 0;
   v1::Resume resume_;
 };

@@ -17,46 +17,41 @@
 namespace tiepoint {
 namespace {
 
-constexpr absl::Duration kProgressInterval = absl::Milliseconds(200);
 // Well within the time after which the coordinator takes a rank for dead.
-constexpr absl::Duration kKeepInterval = absl::Milliseconds(200);
+constexpr absl::Duration kIdleReadInterval = absl::Milliseconds(200);
 
 }  // namespace
 
 Session::Session(const Connection& connection, v1::Join join, const ConnectOptions& options,
                  Peer peer)
-    : options_(options),
-      peer_(peer),
+    : rank_(join.rank()),
+      timeout_(options.timeout),
       warn_(OncePerTopic(options.on_warning)),
-      writers_{connection, join.rank(), options.transport},
-      stream_(connection, std::move(join), peer == Peer::kStartingRankZero, warn_),
-      keeper_([this] { Keep(); }) {}
-
-Session::~Session() {
-  {
-    const absl::MutexLock lock(mutex_);
-    closing_ = true;
-  }
-  keeper_.join();
-}
+      stream_(connection, std::move(join), peer, warn_),
+      links_{.writers = {connection, rank_, options.transport}} {}
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Join(const Connection& connection, v1::Join join,
                                                        const ConnectOptions& options, Peer peer) {
   std::unique_ptr<Session> session(new Session(connection, std::move(join), options, peer));
-  CoordinatorStream& stream = session->stream_;
-  const WaitOptions wait;
-  StallTimer timer(wait, options.timeout);
-  for (stream.Receive(); stream.epoch() == 0; stream.Receive()) {
-    if (stream.ended()) return stream.lost();
-    if (timer.Idle() > timer.timeout()) {
-      return absl::DeadlineExceededError(absl::StrCat("no answer from ", connection.peer(), " for ",
-                                                      absl::FormatDuration(timer.timeout())));
-    }
-    stream.Wait(kPollInterval);
-  }
-  session->start_writer_ = stream.joined().start_writer();
-  session->SetBusy(false);
+  TP_RETURN_IF_ERROR(session->AwaitJoined());
+  session->idle_reader_ = std::thread(&Session::ReadWhileIdle, session.get());
   return session;
+}
+
+absl::Status Session::AwaitJoined() {
+  const absl::MutexLock lock(mutex_);
+  const WaitOptions wait;
+  StallTimer timer(wait, timeout_);
+  for (stream_.Receive(); stream_.epoch() == 0; stream_.Receive()) {
+    if (stream_.ended()) return stream_.lost();
+    if (timer.Idle() > timeout_) {
+      return absl::DeadlineExceededError(absl::StrCat(
+          "no answer from ", stream_.connection().peer(), " for ", absl::FormatDuration(timeout_)));
+    }
+    stream_.Wait(kPollInterval);
+  }
+  start_writer_ = stream_.joined().start_writer();
+  return absl::OkStatus();
 }
 
 bool Session::CoordinatorHas(v1::Capability capability) {
@@ -64,31 +59,28 @@ bool Session::CoordinatorHas(v1::Capability capability) {
   return HasCapability(stream_.joined(), capability);
 }
 
-void Session::SetBusy(bool busy) {
-  const absl::MutexLock lock(mutex_);
-  busy_ = busy;
-}
-
-void Session::Keep() {
-  const absl::MutexLock lock(mutex_);
-  while (!mutex_.AwaitWithTimeout(absl::Condition(&closing_), kKeepInterval)) {
-    while (!busy_ && stream_.Receive()) {
+void Session::ReadWhileIdle() {
+  while (!stopping_.WaitForNotificationWithTimeout(kIdleReadInterval)) {
+    if (!mutex_.try_lock()) continue;
+    while (stream_.Receive()) {
     }
+    mutex_.unlock();
   }
 }
 
-bool Session::IsHopeless() const {
-  return stream_.ended() || (peer_ != Peer::kDaemon && stream_.RefusedFor(absl::Seconds(1)));
+void Session::StopReadingWhileIdle() {
+  if (!idle_reader_.joinable()) return;
+  stopping_.Notify();
+  idle_reader_.join();
 }
 
 absl::StatusOr<v1::Verdict> Session::Run(v1::Arrive arrive, const Declaration* declaration,
                                          const WaitOptions& wait) {
-  SetBusy(true);
+  const absl::MutexLock lock(mutex_);
   stream_.BeginCall();
   absl::StatusOr<v1::Verdict> verdict =
-      CollectiveCall(*this, std::move(arrive), declaration, wait).Run();
+      CollectiveCall(stream_, links_, std::move(arrive), declaration, wait, timeout_).Run();
   stream_.EndCall();
-  SetBusy(false);
   return verdict;
 }
 
@@ -99,8 +91,9 @@ absl::StatusOr<v1::Verdict> Session::Call(v1::Arrive arrive, const WaitOptions& 
 absl::StatusOr<v1::Verdict> Session::Save(v1::Save save, const Declaration& declaration,
                                           const WaitOptions& wait) {
   if (save.overwrite() && rank() == 0 && !CoordinatorHas(v1::CAPABILITY_KEEPS_OTHERS_FILES)) {
+    const absl::MutexLock lock(mutex_);
     warn_("overwrite",
-          absl::StrCat(writers_.coordinator.peer(),
+          absl::StrCat(stream_.connection().peer(),
                        " lacks the capability KEEPS_OTHERS_FILES, so an overwrite also "
                        "removes what others have put into the checkpoint; upgrade it"));
   }
@@ -120,30 +113,22 @@ void Session::Abandon(const absl::Status& cause) {
 
 void Session::NoteProgress() {
   const absl::MutexLock lock(mutex_);
-  SendProgress();
-}
-
-void Session::SendProgress() {
-  const absl::Time now = absl::Now();
-  if (absl::AbsDuration(now - last_progress_note_) < kProgressInterval) return;
-  last_progress_note_ = now;
-  v1::AttendRequest request;
-  request.mutable_progress();
-  stream_.Send(std::move(request));
+  stream_.SendProgress();
 }
 
 absl::Status Session::Persist(const WaitOptions& wait, absl::FunctionRef<absl::Status()> read) {
-  for (StallTimer timer(wait, options_.timeout);;) {
+  for (StallTimer timer(wait, timeout_);;) {
     const absl::Status status = read();
     if (!IsConnectionLost(status) || timer.Idle() > timer.timeout()) return status;
-    if (const absl::MutexLock lock(mutex_); IsHopeless()) return status;
+    if (const absl::MutexLock lock(mutex_); stream_.IsHopeless()) return status;
     TP_RETURN_IF_ERROR(timer.CheckInterrupt());
     absl::SleepFor(kPollInterval);
   }
 }
 
 void Session::Leave() {
-  SetBusy(true);
+  StopReadingWhileIdle();
+  const absl::MutexLock lock(mutex_);
   const WaitOptions wait;
   uint64_t told = 0;
   for (StallTimer timer(wait, kGrace); timer.Idle() < kGrace; stream_.Wait(kPollInterval)) {

@@ -1,9 +1,7 @@
 #ifndef TIEPOINT_CLIENT_SESSION_SESSION_H_
 #define TIEPOINT_CLIENT_SESSION_SESSION_H_
 
-#include <cstdint>
 #include <memory>
-#include <string>
 #include <thread>
 
 #include "absl/base/thread_annotations.h"
@@ -11,10 +9,11 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
 #include "client/options.h"
+#include "client/session/collective_call.h"
 #include "client/session/coordinator_stream.h"
-#include "client/session/sender.h"
 #include "rpc/connection.h"
 #include "shard/plan/declaration.h"
 #include "tiepoint/v1/coordinator.pb.h"
@@ -25,20 +24,16 @@ namespace tiepoint {
 // is not taken for dead. Use it from one thread at a time.
 class Session {
  public:
-  enum class Peer {
-    kDaemon,            // if it goes, its successor is waited for
-    kRankZero,          // it does not come back
-    kStartingRankZero,  // besides, it may not be listening yet
-  };
+  using Peer = CoordinatorStream::Peer;
 
   static absl::StatusOr<std::unique_ptr<Session>> Join(const Connection& connection, v1::Join join,
                                                        const ConnectOptions& options, Peer peer);
-  ~Session();
+  ~Session() { StopReadingWhileIdle(); }
 
   // As in v1::Joined.
   bool start_writer() const { return start_writer_; }
 
-  int rank() const { return writers_.rank; }
+  int rank() const { return rank_; }
   // Of the coordinator that was reached last.
   bool CoordinatorHas(v1::Capability capability);
 
@@ -61,37 +56,25 @@ class Session {
   void Leave();
 
  private:
-  class CollectiveCall;
-
-  // The coordinator enforces the deadline, since it knows who is missing. A rank gives up by itself
-  // only this much later, and waits this long for the answer to an Abort or a Leave.
-  static constexpr absl::Duration kGrace = absl::Seconds(2);
-
   Session(const Connection& connection, v1::Join join, const ConnectOptions& options, Peer peer);
 
-  // Takes the attendance from the keeper, and gives it back.
-  void SetBusy(bool busy);
-  void Keep();
+  absl::Status AwaitJoined();
+  void ReadWhileIdle();
+  void StopReadingWhileIdle();
   absl::StatusOr<v1::Verdict> Run(v1::Arrive arrive, const Declaration* declaration,
                                   const WaitOptions& wait);
-  void SendProgress();
-  bool IsHopeless() const;
 
-  const ConnectOptions options_;
-  const Peer peer_;
+  const int rank_;
+  const absl::Duration timeout_;
   const WarningSink warn_;
-  WriterLinks writers_;
   bool start_writer_ = false;
-  std::string uploaded_layout_;
-  uint64_t upload_epoch_ = 0;
-  absl::Time last_progress_note_;
 
+  // A call holds it from its start to its verdict. The idle reader only ever tries it.
   absl::Mutex mutex_;
-  // Under the mutex, or by whoever has set busy_.
-  CoordinatorStream stream_;
-  bool busy_ ABSL_GUARDED_BY(mutex_) = true;
-  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
-  std::thread keeper_;
+  CoordinatorStream stream_ ABSL_GUARDED_BY(mutex_);
+  SaveLinks links_ ABSL_GUARDED_BY(mutex_);
+  absl::Notification stopping_;
+  std::thread idle_reader_;
 };
 
 }  // namespace tiepoint
