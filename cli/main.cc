@@ -4,8 +4,10 @@
 #include <array>
 #include <csignal>
 #include <cstdint>
+#include <cstdlib>
 #include <iostream>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "absl/log/initialize.h"
@@ -116,10 +118,44 @@ int main(int argc, char** argv) {
       parser.add_option(command.second, call.second)->required()->type_name("");
   }
   AddConversionOptions(app, call);
+  // Only the Python package can act on these.
+  std::optional<std::string> model_key;
+  bool drop_objects = false;
+  CLI::App& import_command = *app.get_subcommand("import");
+  import_command
+      .add_option("--model-key", model_key, "Where the model is in a PyTorch file's dict")
+      ->type_name("KEY");
+  import_command.add_flag("--drop-objects", drop_objects,
+                          "Leave out a PyTorch file's objects that are no plain values");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kWrongUsage;
+  }
+
+  // The Python package asks this way what an import's command line means.
+  if (std::getenv("TIEPOINT_PRINT_IMPORT") != nullptr) {
+    if (!import_command.parsed()) return kWrongUsage;
+    const auto print = [](const char* name, const auto& value) {
+      std::cout << name << '=' << value << '\0';
+    };
+    print("source", call.argument);
+    print("checkpoint", call.second);
+    print("json", json);
+    print("timeout", timeout);
+    print("overwrite", call.save.overwrite);
+    print("max_file_size", call.save.max_file_size);
+    print("drop_objects", drop_objects);
+    if (call.save.step) print("step", *call.save.step);
+    if (call.format) print("format", "given");
+    if (model_key) print("model_key", *model_key);
+    return 0;
+  }
+  if (model_key || drop_objects) {
+    std::cerr
+        << "tiepoint: --model-key and --drop-objects are for PyTorch's own formats, which the "
+           "Python package's tiepoint command imports\n";
+    return kWrongUsage;
   }
 
   const auto report =

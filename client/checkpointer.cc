@@ -20,6 +20,7 @@
 #include "base/text.h"
 #include "client/collective.h"
 #include "client/embedded/bootstrap.h"
+#include "client/save/prepared_save.h"
 #include "client/save/save_outcome.h"
 #include "client/save/snapshot.h"
 #include "client/session/session.h"
@@ -194,7 +195,7 @@ class Checkpointer::Impl {
   const int world_size_;
   const v1::Retention retention_;
   const absl::Duration timeout_;
-  std::unique_ptr<Server> server_;
+  std::unique_ptr<EmbeddedServer> server_;
   const std::shared_ptr<RunBackend> backend_;
   const RunClient run_;
   std::unique_ptr<Session> session_;  // null once closed

@@ -10,11 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
-#include "base/text.h"
-#include "client/load/load_agreement.h"
-#include "client/load/match.h"
-#include "client/session/stall_timer.h"
-#include "shard/limits.h"
+#include "client/load/load.h"
 #include "store/names.h"
 
 namespace tiepoint {
@@ -44,38 +40,29 @@ std::string Topic(std::string_view verb, const Info& info) {
   return absl::StrCat(verb, " ", info.name, " (number ", info.sequence, ")");
 }
 
+class JobPeers : public LoadPeers {
+ public:
+  JobPeers(Session& session, int world_size, const Info& info, const WaitOptions& wait)
+      : session_(session), world_size_(world_size), info_(info), wait_(wait) {}
+
+  bool any() const override { return world_size_ > 1; }
+  absl::StatusOr<std::string> Agree(std::string_view step, const absl::Status& own,
+                                    std::string flags) override {
+    return tiepoint::Agree(session_, own, Topic(step, info_), std::move(flags), wait_);
+  }
+  void NoteProgress() override { session_.NoteProgress(); }
+  absl::Status Persist(absl::FunctionRef<absl::Status()> read) override {
+    return session_.Persist(wait_, read);
+  }
+
+ private:
+  Session& session_;
+  const int world_size_;
+  const Info& info_;
+  const WaitOptions& wait_;
+};
+
 }  // namespace
-
-absl::StatusOr<PreparedSave> PreparedSave::Of(std::string_view name, const State& state,
-                                              const SaveOptions& options,
-                                              const v1::Retention& retention) {
-  TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
-  if (options.metrics.size() > kMaxMetrics) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat(options.metrics.size(), " metrics are more than the limit of ", kMaxMetrics));
-  }
-  PreparedSave save;
-  save.request.set_name(name);
-  if (options.step) save.request.set_step(*options.step);
-  for (const auto& [metric, value] : options.metrics) {
-    if (!IsUtf8(metric) || metric.size() > kMaxTensorNameBytes) {
-      return absl::InvalidArgumentError(absl::StrCat("the metric name ", Quote(metric),
-                                                     " is not UTF-8 of at most ",
-                                                     kMaxTensorNameBytes, " bytes"));
-    }
-    (*save.request.mutable_metrics())[metric] = value;
-  }
-  save.request.set_overwrite(options.overwrite);
-  save.request.set_max_file_size(options.max_file_size);
-  *save.request.mutable_retention() = retention;
-  TP_ASSIGN_OR_RETURN(save.declaration, Declaration::Of(state));
-  return save;
-}
-
-absl::StatusOr<Info> PreparedSave::Run(Session& session, const WaitOptions& wait) const {
-  TP_ASSIGN_OR_RETURN(const v1::Verdict verdict, session.Save(request, declaration, wait));
-  return ToInfo(verdict.checkpoint());
-}
 
 absl::StatusOr<std::optional<Info>> FindLatestTogether(Session& session, const WaitOptions& wait) {
   v1::Arrive arrive;
@@ -109,35 +96,8 @@ absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(Session& se
 absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size,
                                     const CheckpointReader& reader, const State& destination,
                                     const LoadOptions& options) {
-  const StoredCheckpoint& stored = reader.stored();
-  const LoadAgreement agreement(stored, destination.values);
-  absl::StatusOr<Match> match = Match::Of(stored, destination);
-  absl::Status own = match.status();
-  if (own.ok() && options.strict) own = match->RefuseMissing(stored);
-  TP_ASSIGN_OR_RETURN(
-      const std::string flags,
-      Agree(session, own, Topic("load", reader.info()),
-            own.ok() ? agreement.OwnFlags(*match, options.strict) : "", options.wait));
-  Loaded loaded{reader.info()};
-  TP_RETURN_IF_ERROR(agreement.Conclude(flags, loaded));
-  loaded.missing = match->missing;
-  loaded.split_ties = match->split_ties;
-
-  const auto fill = [&]() -> absl::Status {
-    if (options.with_values) {
-      TP_ASSIGN_OR_RETURN(loaded.values, agreement.ReadValues(loaded.resized));
-    }
-    StallTimer timer(options.wait, absl::InfiniteDuration());
-    return reader.Fill(*match, world_size > 1,
-                       [&, seen = int64_t{0}](int64_t done, int64_t) mutable {
-                         if (std::exchange(seen, done) != done) session.NoteProgress();
-                         return timer.CheckInterrupt();
-                       });
-  };
-  own = session.Persist(options.wait, [&] { return reader.Reading(options.wait, fill); });
-  TP_RETURN_IF_ERROR(
-      Agree(session, own, Topic("finish loading", reader.info()), "", options.wait).status());
-  return loaded;
+  JobPeers peers(session, world_size, reader.info(), options.wait);
+  return LoadWith(peers, reader, destination, options);
 }
 
 }  // namespace tiepoint

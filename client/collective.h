@@ -12,25 +12,13 @@
 #include "client/options.h"
 #include "client/run/run_backend.h"
 #include "client/session/session.h"
-#include "shard/plan/declaration.h"
 #include "shard/state.h"
 
 namespace tiepoint {
 
-// Each collective operation, as the calls of a session that it consists of. What fails on one rank
-// is put to the coordinator, so that all ranks stop at the same call with the same verdict.
-
-// A save, checked and ready to be run on any thread.
-struct PreparedSave {
-  static absl::StatusOr<PreparedSave> Of(std::string_view name, const State& state,
-                                         const SaveOptions& options,
-                                         const v1::Retention& retention);
-
-  absl::StatusOr<Info> Run(Session& session, const WaitOptions& wait) const;
-
-  v1::Save request;
-  Declaration declaration;
-};
+// Each collective operation but a save, as the calls of a session that it consists of. What fails
+// on one rank is put to the coordinator, so that all ranks stop at the same call with the same
+// verdict.
 
 absl::StatusOr<std::optional<Info>> FindLatestTogether(Session& session, const WaitOptions& wait);
 

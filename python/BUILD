@@ -21,6 +21,7 @@
             "//client/load",
             "//convert",
             "//shard",
+            "//shard/plan",
             "//shard/value",
             "//store:open",
             "@system//:absl",

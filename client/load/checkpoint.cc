@@ -7,7 +7,7 @@
 
 #include "base/status_macros.h"
 #include "client/load/checkpoint_reader.h"
-#include "client/load/load_agreement.h"
+#include "client/load/load.h"
 #include "client/load/match.h"
 #include "client/session/stall_timer.h"
 
@@ -47,21 +47,8 @@ absl::Status Checkpoint::Read(const State& destination, const WaitOptions& wait)
 
 absl::StatusOr<Loaded> Checkpoint::Load(const State& destination,
                                         const LoadOptions& options) const {
-  const StoredCheckpoint& stored = reader_->stored();
-  TP_ASSIGN_OR_RETURN(const Match match, Match::Of(stored, destination));
-  if (options.strict) TP_RETURN_IF_ERROR(match.RefuseMissing(stored));
-  Loaded loaded{.info = info(), .missing = match.missing, .split_ties = match.split_ties};
-  const LoadAgreement agreement(stored, destination.values);
-  TP_RETURN_IF_ERROR(agreement.Conclude(agreement.OwnFlags(match, options.strict), loaded));
-  StallTimer timer(options.wait, absl::InfiniteDuration());
-  TP_RETURN_IF_ERROR(reader_->Reading(options.wait, [&]() -> absl::Status {
-    if (options.with_values) {
-      TP_ASSIGN_OR_RETURN(loaded.values, agreement.ReadValues(loaded.resized));
-    }
-    return reader_->Fill(match, /*in_company=*/false,
-                         [&](int64_t, int64_t) { return timer.CheckInterrupt(); });
-  }));
-  return loaded;
+  LoadPeers none;
+  return LoadWith(none, *reader_, destination, options);
 }
 
 }  // namespace tiepoint

@@ -7,7 +7,13 @@ cc_library(
     deps = [
         "//base",
         "//client:headers",
+        "//client/load",
+        "//client/session",
+        "//shard",
+        "//shard:headers",
         "//shard/geometry",
+        "//shard/plan",
+        "//store",
         "@system//:absl",
     ],
     alwayslink = True,

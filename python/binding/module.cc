@@ -31,6 +31,7 @@
 #include "python/binding/values.h"
 #include "python/binding/warnings.h"
 #include "shard/dtype.h"
+#include "shard/plan/tie_groups.h"
 #include "shard/state.h"
 #include "shard/value.h"
 #include "shard/value/stored_values.h"
@@ -59,6 +60,12 @@ void BindOptions(nb::module_& module) {
         return messages;
       });
 
+  module.def("join_ties", [](size_t count, const std::vector<std::vector<int>>& groups) {
+    std::vector<NumberedTie> ties;
+    ties.reserve(groups.size());
+    for (const std::vector<int>& names : groups) ties.push_back({names});
+    return JoinTies(count, ties);
+  });
   module.def("expand_home", [](const nb::bytes& path) {
     const std::string expanded = ExpandHome({path.c_str(), path.size()});
     return nb::bytes(expanded.data(), expanded.size());

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Hashable, Iterable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
-from tiepoint import _arguments, _layout
+from tiepoint import _arguments, _layout, _native
 from tiepoint._errors import UsageError
 from tiepoint._shard import Shape
 
@@ -172,12 +172,7 @@ def optimizer_adapter(optimizers: list[Any], *, for_loading: bool) -> Any:
 
 def joined(groups: Iterable[Iterable[str]]) -> list[list[str]]:
     """Joins the groups that share a name. Names keep the order in which they first appear."""
-    group_of: dict[str, set[str]] = {}
-    for group in groups:
-        names = list(group)
-        members = set(names).union(*(group_of.get(name, ()) for name in names))
-        group_of.update(dict.fromkeys([*names, *members], members))
-    result: dict[int, list[str]] = {}
-    for name, members in group_of.items():
-        result.setdefault(id(members), []).append(name)
-    return list(result.values())
+    numbers: dict[str, int] = {}
+    ties = [[numbers.setdefault(name, len(numbers)) for name in group] for group in groups]
+    names = list(numbers)
+    return [[names[number] for number in tie] for tie in _native.join_ties(len(names), ties)]

@@ -1,12 +1,11 @@
 """The entry points that start the programs inside the wheel."""
 
-import argparse
 import contextlib
 import json
 import os
-import re
 import select
 import signal
+import subprocess
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -14,19 +13,14 @@ from typing import NoReturn
 from tiepoint import _import
 from tiepoint._errors import Error, UnavailableError, UsageError
 
+_PROGRAMS = Path(__file__).parent / "_bin"
+
 
 def _become(name: str) -> NoReturn:
     # Python ignores these two, and a program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    os.execv(Path(__file__).parent / "_bin" / name, [name, *sys.argv[1:]])
-
-
-def _size(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d+) *(?:([kmgt])(i?))?b?", text.lower())):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 5GB")
-    power = " kmgt".index(match[2] or " ")
-    return int(int(match[1]) * (1024 if match[3] else 1000) ** power)
+    os.execv(_PROGRAMS / name, [name, *sys.argv[1:]])
 
 
 def _check_output_is_open() -> None:
@@ -51,38 +45,42 @@ def _finish(code: int, output: str, remarks: list[str]) -> NoReturn:
     sys.exit(code)
 
 
+def _parse_import() -> dict[str, str]:
+    """The command line as the native program reads it. Empty unless it is a valid import."""
+    answer = subprocess.run(
+        [_PROGRAMS / "tiepoint", *sys.argv[1:]],
+        env=os.environ | {"TIEPOINT_PRINT_IMPORT": "1"},
+        capture_output=True,
+    )
+    fields = os.fsdecode(answer.stdout).split("\0")[:-1]
+    return {name: value for name, _, value in (field.partition("=") for field in fields)}
+
+
 def _import_from_torch() -> None:
     """Does an import that needs Python and exits, or returns if the command is another."""
-    parser = argparse.ArgumentParser("tiepoint", add_help=False, exit_on_error=False)
-    parser.add_argument("words", nargs="*")
-    for flag in ("--json", "--overwrite", "--drop-objects"):
-        parser.add_argument(flag, action="store_true")
-    parser.add_argument("--model-key")
-    parser.add_argument("--step", type=int)
-    parser.add_argument("--max-file-size", type=_size)
-    parser.add_argument("--timeout", type=float, default=60)
-    try:
-        parsed, unknown = parser.parse_known_intermixed_args()
-    except argparse.ArgumentError:
+    parsed = _parse_import()
+    if not parsed or "format" in parsed:
         return
-    if unknown or len(parsed.words) != 3 or parsed.words[0] != "import":
-        return
-    source, checkpoint = Path(parsed.words[1]), parsed.words[2]
-    saving = {name: getattr(parsed, name) for name in ("step", "overwrite", "max_file_size")}
+    source, as_json = Path(parsed["source"]), parsed["json"] == "1"
+    saving = {
+        "step": int(parsed["step"]) if "step" in parsed else None,
+        "overwrite": parsed["overwrite"] == "1",
+        "max_file_size": int(parsed["max_file_size"]),
+    }
     try:
         if not _import.is_torch_format(source):
             return
         _check_output_is_open()
         info, remarks = _import.run(
-            source, checkpoint, parsed.model_key, parsed.drop_objects, saving,
-            {"timeout": parsed.timeout}, _check_output_is_open,
+            source, parsed["checkpoint"], parsed.get("model_key"), parsed["drop_objects"] == "1",
+            saving, {"timeout": float(parsed["timeout"])}, _check_output_is_open,
         )  # fmt: skip
     except (Error, KeyboardInterrupt) as error:
         message = str(error) or "interrupted"
         report = json.dumps({"error": message, "code": type(error).__name__}, indent=2)
-        _finish(2 if isinstance(error, UsageError) else 1, report if parsed.json else "", [message])
+        _finish(2 if isinstance(error, UsageError) else 1, report if as_json else "", [message])
     report = json.dumps({"imported": info.name}, indent=2)
-    _finish(0, report if parsed.json else f"imported {info.name}", remarks)
+    _finish(0, report if as_json else f"imported {info.name}", remarks)
 
 
 def tiepoint() -> NoReturn:

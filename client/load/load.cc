@@ -1,0 +1,51 @@
+#include "client/load/load.h"
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "base/status_macros.h"
+#include "client/load/load_agreement.h"
+#include "client/load/match.h"
+#include "client/session/stall_timer.h"
+
+namespace tiepoint {
+
+absl::StatusOr<std::string> LoadPeers::Agree(std::string_view /*step*/, const absl::Status& own,
+                                             std::string flags) {
+  TP_RETURN_IF_ERROR(own);
+  return flags;
+}
+
+absl::StatusOr<Loaded> LoadWith(LoadPeers& peers, const CheckpointReader& reader,
+                                const State& destination, const LoadOptions& options) {
+  const StoredCheckpoint& stored = reader.stored();
+  const LoadAgreement agreement(stored, destination.values);
+  absl::StatusOr<Match> match = Match::Of(stored, destination);
+  absl::Status own = match.status();
+  if (own.ok() && options.strict) own = match->RefuseMissing(stored);
+  TP_ASSIGN_OR_RETURN(
+      const std::string flags,
+      peers.Agree("load", own, own.ok() ? agreement.OwnFlags(*match, options.strict) : ""));
+  Loaded loaded{reader.info()};
+  TP_RETURN_IF_ERROR(agreement.Conclude(flags, loaded));
+  loaded.missing = match->missing;
+  loaded.split_ties = match->split_ties;
+
+  const auto fill = [&]() -> absl::Status {
+    if (options.with_values) {
+      TP_ASSIGN_OR_RETURN(loaded.values, agreement.ReadValues(loaded.resized));
+    }
+    StallTimer timer(options.wait, absl::InfiniteDuration());
+    return reader.Fill(*match, peers.any(), [&, seen = int64_t{0}](int64_t done, int64_t) mutable {
+      if (std::exchange(seen, done) != done) peers.NoteProgress();
+      return timer.CheckInterrupt();
+    });
+  };
+  own = peers.Persist([&] { return reader.Reading(options.wait, fill); });
+  TP_RETURN_IF_ERROR(peers.Agree("finish loading", own, "").status());
+  return loaded;
+}
+
+}  // namespace tiepoint

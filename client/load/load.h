@@ -1,0 +1,37 @@
+#ifndef TIEPOINT_CLIENT_LOAD_LOAD_H_
+#define TIEPOINT_CLIENT_LOAD_LOAD_H_
+
+#include <string>
+#include <string_view>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/checkpoint.h"
+#include "client/load/checkpoint_reader.h"
+#include "client/options.h"
+#include "shard/state.h"
+
+namespace tiepoint {
+
+// The other ranks of a load. This class itself stands for none.
+class LoadPeers {
+ public:
+  virtual ~LoadPeers() = default;
+
+  virtual bool any() const { return false; }
+  // The OR of all ranks' flags once all have come to `step`, or the failure of any.
+  virtual absl::StatusOr<std::string> Agree(std::string_view step, const absl::Status& own,
+                                            std::string flags);
+  virtual void NoteProgress() {}
+  // Calls `read`, and again where that may help.
+  virtual absl::Status Persist(absl::FunctionRef<absl::Status()> read) { return read(); }
+};
+
+// Matches the destination against the table, agrees that nothing is refused, and then fills it.
+absl::StatusOr<Loaded> LoadWith(LoadPeers& peers, const CheckpointReader& reader,
+                                const State& destination, const LoadOptions& options);
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_CLIENT_LOAD_LOAD_H_

@@ -1,0 +1,45 @@
+#include "client/save/prepared_save.h"
+
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "client/load/checkpoint_reader.h"
+#include "shard/limits.h"
+#include "store/names.h"
+
+namespace tiepoint {
+
+absl::StatusOr<PreparedSave> PreparedSave::Of(std::string_view name, const State& state,
+                                              const SaveOptions& options,
+                                              const v1::Retention& retention) {
+  TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
+  if (options.metrics.size() > kMaxMetrics) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat(options.metrics.size(), " metrics are more than the limit of ", kMaxMetrics));
+  }
+  PreparedSave save;
+  save.request.set_name(name);
+  if (options.step) save.request.set_step(*options.step);
+  for (const auto& [metric, value] : options.metrics) {
+    if (!IsUtf8(metric) || metric.size() > kMaxTensorNameBytes) {
+      return absl::InvalidArgumentError(absl::StrCat("the metric name ", Quote(metric),
+                                                     " is not UTF-8 of at most ",
+                                                     kMaxTensorNameBytes, " bytes"));
+    }
+    (*save.request.mutable_metrics())[metric] = value;
+  }
+  save.request.set_overwrite(options.overwrite);
+  save.request.set_max_file_size(options.max_file_size);
+  *save.request.mutable_retention() = retention;
+  TP_ASSIGN_OR_RETURN(save.declaration, Declaration::Of(state));
+  return save;
+}
+
+absl::StatusOr<Info> PreparedSave::Run(Session& session, const WaitOptions& wait) const {
+  TP_ASSIGN_OR_RETURN(const v1::Verdict verdict, session.Save(request, declaration, wait));
+  return ToInfo(verdict.checkpoint());
+}
+
+}  // namespace tiepoint

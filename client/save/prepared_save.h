@@ -1,0 +1,29 @@
+#ifndef TIEPOINT_CLIENT_SAVE_PREPARED_SAVE_H_
+#define TIEPOINT_CLIENT_SAVE_PREPARED_SAVE_H_
+
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "client/info.h"
+#include "client/options.h"
+#include "client/session/session.h"
+#include "shard/plan/declaration.h"
+#include "shard/state.h"
+
+namespace tiepoint {
+
+// A save, checked and ready to be run on any thread.
+struct PreparedSave {
+  static absl::StatusOr<PreparedSave> Of(std::string_view name, const State& state,
+                                         const SaveOptions& options,
+                                         const v1::Retention& retention);
+
+  absl::StatusOr<Info> Run(Session& session, const WaitOptions& wait) const;
+
+  v1::Save request;
+  Declaration declaration;
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_CLIENT_SAVE_PREPARED_SAVE_H_
