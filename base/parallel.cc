@@ -44,13 +44,15 @@ absl::Status ParallelFor(size_t count, int workers,
   for (int worker = 0; worker < workers; ++worker) threads.emplace_back(work, worker);
 
   const auto finished = [&] { return running == 0; };
-  while (poll && !mutex.LockWhenWithTimeout(absl::Condition(&finished), absl::Milliseconds(50))) {
-    mutex.unlock();
+  const auto finishes_soon = [&] {
+    const absl::MutexLock lock(mutex);
+    return mutex.AwaitWithTimeout(absl::Condition(&finished), absl::Milliseconds(50));
+  };
+  while (poll && !finishes_soon()) {
     const absl::Status result = poll();
     const absl::MutexLock lock(mutex);
     status.Update(result);
   }
-  if (poll) mutex.unlock();
   for (std::thread& thread : threads) thread.join();
   return status;
 }

@@ -9,10 +9,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/info.h"
-#include "client/options.h"
-#include "shard/state.h"
-#include "shard/value.h"
+#include "tiepoint/client/info.h"
+#include "tiepoint/client/options.h"
+#include "tiepoint/shard/state.h"
+#include "tiepoint/shard/value.h"
 
 namespace tiepoint {
 

@@ -9,12 +9,12 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "client/checkpoint.h"
-#include "client/info.h"
-#include "client/options.h"
-#include "client/run_client.h"
-#include "shard/errors.h"
-#include "shard/state.h"
+#include "tiepoint/client/checkpoint.h"
+#include "tiepoint/client/info.h"
+#include "tiepoint/client/options.h"
+#include "tiepoint/client/run_client.h"
+#include "tiepoint/shard/errors.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 

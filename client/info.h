@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "shard/dtype.h"
-#include "shard/piece.h"
+#include "tiepoint/shard/dtype.h"
+#include "tiepoint/shard/piece.h"
 
 namespace tiepoint {
 

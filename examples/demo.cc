@@ -20,10 +20,10 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "client/mpi/mpi.h"
 #include "examples/demo_model.h"
 #include "shard/geometry/geometry.h"
 #include "shard/geometry/runs.h"
+#include "tiepoint/client/mpi/mpi.h"
 
 ABSL_FLAG(std::string, model, "",
           "A folder of safetensors weights to use instead of the small model");

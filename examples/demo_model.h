@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "shard/piece.h"
+#include "tiepoint/shard/piece.h"
 
 namespace tiepoint::demo {
 

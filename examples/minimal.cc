@@ -6,7 +6,7 @@
 #include <iostream>
 #include <vector>
 
-#include "client/mpi/mpi.h"
+#include "tiepoint/client/mpi/mpi.h"
 
 namespace {
 

@@ -10,7 +10,7 @@ PUBLIC_HEADERS = [
 cc_library(
     name = "prefixed_headers",
     hdrs = PUBLIC_HEADERS,
-    include_prefix = "tiepoint",
+    include_prefix = "tiepoint/shard",
 )
 
 # Also as "shard/NAME.h", which release 1 had.

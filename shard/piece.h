@@ -11,7 +11,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
-#include "shard/dtype.h"
+#include "tiepoint/shard/dtype.h"
 
 namespace tiepoint {
 

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "shard/piece.h"
-#include "shard/value.h"
+#include "tiepoint/shard/piece.h"
+#include "tiepoint/shard/value.h"
 
 namespace tiepoint {
 

@@ -1,10 +1,17 @@
+# As "tiepoint/client/mpi/mpi.h".
+cc_library(
+    name = "prefixed_headers",
+    hdrs = ["mpi.h"],
+    include_prefix = "tiepoint/client/mpi",
+)
+
 cc_library(
     name = "mpi",
     srcs = ["mpi.cc"],
     hdrs = ["mpi.h"],
     visibility = ["//visibility:public"],
     deps = [
-        "//base",
+        ":prefixed_headers",
         "//client",
         "@system//:absl",
         "@system//:mpi",

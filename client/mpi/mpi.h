@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "client/checkpointer.h"
-#include "client/options.h"
+#include "tiepoint/client/checkpointer.h"
+#include "tiepoint/client/options.h"
 
 namespace tiepoint::mpi {
 

@@ -1,7 +1,12 @@
+load("//tools/bazel:rules.bzl", "gtest")
+
 # Matches up the ranks, plans each save and commits it.
 cc_library(
     name = "coordinator",
-    srcs = glob(["*.cc"]),
+    srcs = glob(
+        ["*.cc"],
+        exclude = ["*_test.cc"],
+    ),
     hdrs = glob(["*.h"]),
     visibility = [
         "//:programs",
@@ -25,5 +30,16 @@ cc_library(
         "//store/catalogue",
         "//store/format",
         "@system//:absl",
+    ],
+)
+
+gtest(
+    name = "coordinator_test",
+    srcs = glob(["*_test.cc"]),
+    deps = [
+        ":coordinator",
+        "//server/writer",
+        "//store/folder",
+        "//tests/support",
     ],
 )

@@ -293,7 +293,9 @@ absl::Duration Collective::timeout() const {
 }
 
 absl::StatusOr<std::vector<std::vector<uint64_t>>> Collective::AwaitReports() {
-  const auto settled = [&] { return verdict_ || std::ssize(reports_) == world_size_; };
+  const auto settled = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return verdict_ || std::ssize(reports_) == world_size_;
+  };
   const absl::MutexLock lock(mutex_, absl::Condition(&settled));
   if (verdict_) return FromProto(verdict_->status());
   std::vector<std::vector<uint64_t>> reports;

@@ -128,7 +128,9 @@ void WriteScheduler::SendPlans(int writer) {
 }
 
 absl::Status WriteScheduler::Gather(const std::function<void()>& on_ready) {
-  const auto has_news = [&] { return !news_.empty() || !cancelled_.ok(); };
+  const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return !news_.empty() || !cancelled_.ok();
+  };
   for (bool told = false; ended_ < std::ssize(writers_);) {
     News news;
     {
@@ -195,7 +197,7 @@ void WriteScheduler::WindDown() {
   v1::EnlistResponse order;
   order.mutable_cancel();
   for (int writer = 0; writer < std::ssize(writers_); ++writer) Send(writer, order);
-  const auto has_news = [&] { return !news_.empty(); };
+  const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !news_.empty(); };
   const absl::MutexLock lock(mutex_);
   while (ended_ < std::ssize(writers_) &&
          mutex_.AwaitWithTimeout(absl::Condition(&has_news), options_.writer_grace)) {

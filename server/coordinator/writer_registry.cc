@@ -43,7 +43,7 @@ WriterRegistry::WriterRegistry(const ServerOptions& options, Writer& own) : opti
   if (!options.writes) return;
   auto writer = std::make_shared<WriterHandle>("", HostId());
   writer->send = [&own,
-                  notify = Transfer::Notify([this, from = writer.get()](v1::EnlistRequest note) {
+                  notify = ShareWriter::Notify([this, from = writer.get()](v1::EnlistRequest note) {
                     Route(from, std::move(note));
                   })](v1::EnlistResponse order) { own.TakeOrder(std::move(order), notify); };
   members_.push_back({std::move(writer)});

@@ -50,7 +50,9 @@ class ReadBuffers : public std::enable_shared_from_this<ReadBuffers> {
   static constexpr absl::Duration kLongestStall = absl::Seconds(2);
 
   absl::StatusOr<Mapping> Take() {
-    const auto has_room = [&] { return lent_ < kBuffers + written_off_; };
+    const auto has_room = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return lent_ < kBuffers + written_off_;
+    };
     const absl::MutexLock lock(mutex_);
     for (int64_t seen = changes_;
          !mutex_.AwaitWithTimeout(absl::Condition(&has_room), kLongestStall); seen = changes_) {

@@ -82,7 +82,7 @@ absl::Status ShareWriter::Run(PoolBudget& budget) {
 }
 
 absl::StatusOr<std::unique_ptr<WindowPool>> ShareWriter::AwaitPool(PoolBudget& budget) {
-  const auto failed = [&] { return !failure_.ok(); };
+  const auto failed = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !failure_.ok(); };
   for (;;) {
     TP_ASSIGN_OR_RETURN(std::unique_ptr<WindowPool> pool, budget.TryTake(share_.job(), windows_));
     const absl::MutexLock lock(mutex_);
@@ -118,7 +118,7 @@ absl::Status ShareWriter::WriteWindow(const WindowPool& pool, int slot) {
 }
 
 absl::StatusOr<v1::WindowPlan> ShareWriter::TakePlan() {
-  const auto may_start = [&] {
+  const auto may_start = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return (!plans_.empty() && filling_ < most_filling_) || !failure_.ok();
   };
   const absl::MutexLock lock(mutex_, absl::Condition(&may_start));
@@ -134,7 +134,7 @@ absl::Status ShareWriter::Fill(Window& window, int64_t number, int slot_number) 
   const absl::MutexLock lock(mutex_);
   Slot& slot = slots_[slot_number];
   slot.window = number;
-  const absl::Cleanup vacate = [&] {
+  const absl::Cleanup vacate = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     slot = {};
     --filling_;
   };
@@ -142,7 +142,9 @@ absl::Status ShareWriter::Fill(Window& window, int64_t number, int slot_number) 
     slot.awaited[rank] = &ask;
     if (const auto found = ranks_.find(rank); found != ranks_.end()) SendAsk(*found->second, ask);
   }
-  const auto has_news = [&] { return !slot.answers.empty() || !failure_.ok(); };
+  const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return !slot.answers.empty() || !failure_.ok();
+  };
   while (!slot.awaited.empty() || !slot.answers.empty()) {
     mutex_.Await(absl::Condition(&has_news));
     TP_RETURN_IF_ERROR(failure_);

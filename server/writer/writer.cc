@@ -45,7 +45,7 @@ std::shared_ptr<ShareWriter> Writer::Find(const std::string& attempt) const {
 
 void Writer::Reset() {
   std::jthread last;
-  const auto all_ended = [&] { return running_.empty(); };
+  const auto all_ended = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return running_.empty(); };
   const absl::MutexLock lock(mutex_);
   for (const auto& [attempt, running] : running_) {
     running.share_writer->Cancel(absl::UnavailableError("the writer has lost its coordinator"));

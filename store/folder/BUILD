@@ -5,6 +5,7 @@ cc_library(
     hdrs = glob(["*.h"]),
     visibility = [
         "//:programs",
+        "//server:__subpackages__",
         "//store:__subpackages__",
     ],
     deps = [

@@ -2,9 +2,14 @@
 cc_binary(
     name = "libtiepoint.so",
     linkopts = [
-        "-Wl,-soname,libtiepoint.so",
+        # Raise it in each release that changes the layout of a public type.
+        "-Wl,-soname,libtiepoint.so.1",
+        "-Wl,--version-script=$(location exports.lds)",
         "-Wl,--no-undefined",
     ],
     linkshared = True,
-    deps = ["//client"],
+    deps = [
+        "exports.lds",
+        "//client",
+    ],
 )
