@@ -7,7 +7,7 @@
 
 namespace tiepoint::python {
 
-// Converts between a Value and the plain tree that tiepoint/_tree.py describes.
+// Converts between a Value and the plain tree that tiepoint/_core/tree.py describes.
 Value ValueFromTree(nanobind::handle tree);
 nanobind::object TreeFromValue(const Value& value);
 

@@ -21,7 +21,7 @@ from tiepoint._errors import (
     UnavailableError,
     UsageError,
 )
-from tiepoint._import import import_torch
+from tiepoint._importers.torch_formats import import_torch
 from tiepoint._per_rank import PerRank
 from tiepoint._reader import Reader, open
 from tiepoint._results import Info, Loaded

@@ -13,13 +13,17 @@ from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import Any, Literal, TypeVar
 
-from tiepoint import _arguments, _job, _load, _native, _save
+from tiepoint import _native
+from tiepoint._core import arguments as _arguments
+from tiepoint._core.state import Buffers, Purpose, StateBuilder, without_garbage_collection
 from tiepoint._errors import Error, TimeoutError, UsageError, as_status, warn
-from tiepoint._future import SaveFuture
+from tiepoint._launch import job as _job
+from tiepoint._load import load as _load
+from tiepoint._load.source import Source
 from tiepoint._results import Info, Loaded, info_from
 from tiepoint._run import Run, checkpoint_name
-from tiepoint._source import Source
-from tiepoint._state import Buffers, Purpose, StateBuilder, without_garbage_collection
+from tiepoint._save import gather as _save
+from tiepoint._save.future import SaveFuture
 
 _Self = TypeVar("_Self", bound="Checkpointer")
 

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from tiepoint import _import
 from tiepoint._errors import Error, UnavailableError, UsageError
+from tiepoint._importers import torch_formats as _import
 
 _PROGRAMS = Path(__file__).parent / "_bin"
 

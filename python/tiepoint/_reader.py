@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tiepoint import _arguments, _dtypes, _load, _native
+from tiepoint import _native
+from tiepoint._core import arguments as _arguments, dtypes as _dtypes
+from tiepoint._core.state import Buffers
 from tiepoint._errors import TimeoutError, UsageError
+from tiepoint._load import load as _load
+from tiepoint._load.source import Source
 from tiepoint._results import Info, Loaded, info_from
 from tiepoint._run import Run, checkpoint_name
-from tiepoint._source import Source
-from tiepoint._state import Buffers
 
 _LONGEST_PAUSE_SECONDS = 2.0
 _REST_PER_LOOK = 50

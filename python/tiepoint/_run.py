@@ -5,7 +5,8 @@ from __future__ import annotations
 import abc
 import builtins
 
-from tiepoint import _arguments, _native
+from tiepoint import _native
+from tiepoint._core import arguments as _arguments
 from tiepoint._errors import warn
 from tiepoint._results import Info, info_from
 

@@ -16,14 +16,15 @@ import accelerate
 from accelerate.data_loader import SeedableRandomSampler
 from accelerate.utils import broadcast_object_list
 
-from tiepoint import _arguments, _layout, _versions
-from tiepoint._adapters import stock_folders, torch_random
-from tiepoint._adapters.numbered_run import NumberedRun
+from tiepoint._adapters.torch import generators as torch_random
+from tiepoint._adapters.transformers import stock_folders
+from tiepoint._adapters.transformers.numbered_run import NumberedRun
 from tiepoint._checkpointer import Checkpointer
+from tiepoint._core import arguments as _arguments, layout as _layout, versions as _versions
+from tiepoint._core.checkpoint_path import CheckpointPath, files_in, is_folder
+from tiepoint._core.model import Model
 from tiepoint._errors import LayoutError, NotFoundError, UsageError
-from tiepoint._model import Model
 from tiepoint._per_rank import PerRank
-from tiepoint._place import Place, files_in, is_folder
 
 __all__ = ["load_state", "save_state"]
 
@@ -51,11 +52,11 @@ def save_state(
     _check(accelerator)
     project = accelerator.project_configuration
     if project.automatic_checkpoint_naming:
-        place = Place(_automatic_run(accelerator), f"{_PREFIX}{project.iteration}")
+        place = CheckpointPath(_automatic_run(accelerator), f"{_PREFIX}{project.iteration}")
     elif output_dir is None:
         raise UsageError("give output_dir, or turn automatic_checkpoint_naming on")
     else:
-        place = Place.of(os.path.expanduser(output_dir))
+        place = CheckpointPath.of(os.path.expanduser(output_dir))
     with Checkpointer(place.run, **options) as checkpointer:
         models, files = _run_save_hooks(accelerator, checkpointer.world_size)
         owners = [_owner(optimizer, models) for optimizer in accelerator._optimizers]
@@ -109,7 +110,7 @@ def load_state(
     if input_dir is None:
         place = _continue_numbering(accelerator, options)
     else:
-        place = Place.to_load(os.path.expanduser(input_dir))
+        place = CheckpointPath.to_load(os.path.expanduser(input_dir))
     if place.is_foreign():
         accelerator.load_state(str(place), **({} if strict else {"strict": False}))
         return
@@ -123,7 +124,9 @@ def load_state(
                 raise LayoutError(
                     f"{str(place)!r} holds {summary[kind]} {kind}, and the Accelerator has {count}"
                 )
-        models = _run_load_hooks(accelerator, checkpointer, Place(place.run, name), found.extra)
+        models = _run_load_hooks(
+            accelerator, checkpointer, CheckpointPath(place.run, name), found.extra
+        )
         owners = summary["owners"][: len(accelerator._optimizers)]
         if any(owner is not None and owner >= len(models) for owner in owners):
             raise UsageError(f"{str(place)!r} holds an optimizer of a model that is not loaded")
@@ -147,7 +150,7 @@ def _automatic_run(accelerator: Any) -> str:
     return _arguments.target(os.path.join(accelerator.project_dir, "checkpoints"))
 
 
-def _continue_numbering(accelerator: Any, options: dict[str, Any]) -> Place:
+def _continue_numbering(accelerator: Any, options: dict[str, Any]) -> CheckpointPath:
     """Returns the checkpoint to resume from, and gives the next save a number that is free."""
     project = accelerator.project_configuration
     if not project.automatic_checkpoint_naming:
@@ -158,11 +161,13 @@ def _continue_numbering(accelerator: Any, options: dict[str, Any]) -> Place:
         if (name := numbered.to_resume()) is None:
             raise NotFoundError(f"there is no checkpoint in {run!r}")
         project.iteration = max(project.iteration, numbered.next_number())
-    return Place(run, name)
+    return CheckpointPath(run, name)
 
 
 @contextlib.contextmanager
-def _numbered(checkpointer: Checkpointer, place: Place, limit: int | None) -> Iterator[None]:
+def _numbered(
+    checkpointer: Checkpointer, place: CheckpointPath, limit: int | None
+) -> Iterator[None]:
     """Around the first rank's save under an automatic name. No checkpoint is replaced, but files
     that pruning left under the name join the new one."""
     run = NumberedRun(checkpointer, _PREFIX, stock_folders.is_accelerates)
@@ -228,7 +233,7 @@ def _unwrapped(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _run_load_hooks(
-    accelerator: Any, checkpointer: Checkpointer, place: Place, extra: dict[str, Any]
+    accelerator: Any, checkpointer: Checkpointer, place: CheckpointPath, extra: dict[str, Any]
 ) -> list[Any]:
     """The models that the hooks leave to be loaded."""
     models = list(accelerator._models)

@@ -16,23 +16,29 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import metadata as described
-from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint import metadata as described, storage
 from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from tiepoint import _arguments, _flat_state, _launch, _layout, _tree, _versions
-from tiepoint._adapters import torch_tensors
+from tiepoint._adapters.torch import tensors as torch_tensors
 from tiepoint._checkpointer import Checkpointer
-from tiepoint._encode import Encoder
+from tiepoint._core import (
+    arguments as _arguments,
+    flat_state as _flat_state,
+    layout as _layout,
+    tree as _tree,
+    versions as _versions,
+)
+from tiepoint._core.checkpoint_path import CheckpointPath, absolute
+from tiepoint._core.model import Model, describe, joined, without_wrappers
+from tiepoint._core.state import STATE_PART, Buffers, Purpose, StateBuilder
 from tiepoint._errors import AbortedError, LayoutError, UsageError
-from tiepoint._model import Model, describe, joined, without_wrappers
-from tiepoint._place import Place, absolute
+from tiepoint._launch import launchers as _launch
+from tiepoint._load.restore import Restorer
+from tiepoint._load.source import Source, Wanted
 from tiepoint._reader import Reader
-from tiepoint._restore import Restorer
+from tiepoint._save.encode import Encoder
 from tiepoint._shard import Shard
-from tiepoint._source import Source, Wanted
-from tiepoint._state import STATE_PART, Buffers, Purpose, StateBuilder
 
 __all__ = ["StorageReader", "StorageWriter"]
 
@@ -63,7 +69,7 @@ class _Storage:
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         try:
-            Place.to_load(checkpoint_id)
+            CheckpointPath.to_load(checkpoint_id)
         except UsageError:
             return False
         return True
@@ -119,7 +125,7 @@ class StorageWriter(_Storage, storage.StorageWriter):
         return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
 
     def write_data(self, plan: Any, planner: Any) -> torch.futures.Future[list[WriteResult]]:
-        place = Place.of(self._path)
+        place = CheckpointPath.of(self._path)
         # Without collectives each rank plans alone, and the launcher says who the others are.
         ranks: dict[str, Any] = {}
         if self._rank is not None:
@@ -241,7 +247,7 @@ class StorageReader(_Storage, storage.StorageReader):
         self._tensors: dict[str, tuple[str, str]] = {}
 
     def read_metadata(self) -> described.Metadata:
-        place = Place.to_load(self._path)
+        place = CheckpointPath.to_load(self._path)
         run = Reader(place.run, **self._options)._client()
         source = self._source = Source(run.open(place.name), run.open)
         prefix = tuple(source.values.get(_flat_state.MODEL_KEY, ["model"]))

@@ -15,8 +15,8 @@ import megatron.core
 import torch
 from megatron.core.dist_checkpointing import mapping
 
-from tiepoint import _versions
 from tiepoint._checkpointer import Checkpointer
+from tiepoint._core import versions as _versions
 from tiepoint._errors import LayoutError, listing
 from tiepoint._results import Info
 from tiepoint._shard import Shape, Shard

@@ -21,15 +21,16 @@ import torch
 import transformers
 from transformers.trainer_callback import ExportableState
 
-from tiepoint import _arguments, _layout, _versions
-from tiepoint._adapters import model_folder, torch_random, trainer_batch
-from tiepoint._adapters.stock_folders import STATE_FILE
-from tiepoint._adapters.trainer_run import TrainerRun, name_of
+from tiepoint._adapters.torch import generators as torch_random
+from tiepoint._adapters.transformers import model_folder, trainer_batch
+from tiepoint._adapters.transformers.stock_folders import STATE_FILE
+from tiepoint._adapters.transformers.trainer_run import TrainerRun, name_of
 from tiepoint._checkpointer import Checkpointer
+from tiepoint._core import arguments as _arguments, layout as _layout, versions as _versions
+from tiepoint._core.checkpoint_path import CheckpointPath, files_in, is_folder
+from tiepoint._core.model import Model, describe
 from tiepoint._errors import NotFoundError, UsageError, warn
-from tiepoint._model import Model, describe
 from tiepoint._per_rank import PerRank
-from tiepoint._place import Place, files_in, is_folder
 from tiepoint._reader import Reader
 from tiepoint._results import Loaded
 
@@ -183,7 +184,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self.__resuming(resume_from_checkpoint):
             return  # The model is read with its optimizer, which does not exist yet.
-        if (place := Place.to_load(resume_from_checkpoint)).is_foreign():
+        if (place := CheckpointPath.to_load(resume_from_checkpoint)).is_foreign():
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         else:
             self.__source(place).load(place.name, self.model if model is None else model, cast=True)
@@ -225,7 +226,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _load_best_model(self) -> None:
         if self.__run is not None:
             self.__run.wait()
-        if (place := Place.to_load(self.state.best_model_checkpoint)).is_foreign():
+        if (place := CheckpointPath.to_load(self.state.best_model_checkpoint)).is_foreign():
             super()._load_best_model()
         else:
             self.__source(place).load(place.name, self.model, cast=True)
@@ -269,7 +270,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.__opened.callback(self.__run.finish)
         return self.__run
 
-    def __source(self, place: Place) -> Checkpointer | Reader:
+    def __source(self, place: CheckpointPath) -> Checkpointer | Reader:
         if self.__run is not None and self.__run.place(place.name) == place:
             return self.__run.checkpointer
         known = {k: v for k, v in self.__options.items() if k in ("timeout", "transport", "token")}
@@ -285,7 +286,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             if (name := run.to_resume()) is None:
                 raise ValueError(f"No valid checkpoint found in {run.path('')}")
             wanted = run.path(name)
-        if (place := Place.to_load(wanted)).is_foreign():
+        if (place := CheckpointPath.to_load(wanted)).is_foreign():
             self.__saved_batch = trainer_batch.of_stock_folder(Path(str(place)))
             return str(place if os.fspath(wanted).startswith("~") else os.fspath(wanted))
         source = self.__source(place)
@@ -343,7 +344,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """Of the best checkpoint, if that is in this run."""
         if self.__run is None or self.state.best_model_checkpoint is None:
             return None
-        place = Place.to_load(self.state.best_model_checkpoint)
+        place = CheckpointPath.to_load(self.state.best_model_checkpoint)
         return place.name if self.__run.place(place.name) == place else None
 
     def __extra(self) -> dict[str, Any]:

@@ -66,8 +66,9 @@ def eventually(condition):
 
 def calling(function, *arguments):
     """The command that calls a test module's function with strings, in a new process."""
+    folders = [os.path.dirname(file) for file in (__file__, function.__code__.co_filename)]
     script = (
-        f"import sys, warnings; sys.path.insert(0, {os.path.dirname(__file__)!r});"
+        f"import sys, warnings; sys.path[:0] = {folders!r};"
         f"import tiepoint, {function.__module__} as module;"
         "warnings.simplefilter('error', tiepoint.CheckpointWarning);"
         f"module.{function.__name__}(*sys.argv[1:])"

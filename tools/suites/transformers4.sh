@@ -3,5 +3,5 @@
 use_package
 prefix=$(environment transformers4) || exit
 export PATH=$prefix/bin:$PATH
-cd "$ROOT" && python -m pytest -q tests/python/test_{trainer,accelerate,dcp}.py \
+cd "$ROOT" && python -m pytest -q tests/python/adapters/test_{trainer,accelerate,dcp}.py \
   tests/python/slow/test_killed_trainer.py "$@"

@@ -1,0 +1,145 @@
+"""Where a DTensor's local tensor lies in the whole.
+
+PyTorch's own helper gives one offset, which is wrong for a strided shard: that may be several
+separate boxes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from typing import Any
+
+import torch
+
+from tiepoint._core.layout import Piece
+from tiepoint._errors import LayoutError
+from tiepoint._shard import Shape
+
+# Stretches of one axis, in the order in which the local tensor holds them.
+Runs = list[range]
+# A mesh axis that cuts a tensor axis: its length, this rank's place on it, and its split factor.
+Cut = tuple[int, int, int]
+
+
+def pieces_of(tensor: Any, local: torch.Tensor, label: str) -> list[Piece]:
+    spec = tensor._spec
+    coordinate = spec.mesh.get_coordinate()
+    if coordinate is None:
+        return []
+    try:
+        local_shape, boxes = _boxes(
+            tuple(tensor.shape),
+            spec.placements,
+            getattr(spec, "shard_order", None),
+            tuple(spec.mesh.shape),
+            tuple(coordinate),
+        )
+    except LayoutError as error:
+        raise LayoutError(f"{label} {error}") from None
+    if not boxes and local.numel() == 0:
+        return []
+    if local.shape != local_shape:
+        raise LayoutError(
+            f"{label} has the local shape {list(local.shape)}, but its shape {list(tensor.shape)} "
+            f"and placements {spec.placements} give this rank {list(local_shape)}; correct the "
+            "DTensor, or describe the piece with a tiepoint.Shard"
+        )
+    if len(boxes) == 1:
+        return [Piece(local, boxes[0][0], local_shape)]
+    local = local.detach()
+    return [Piece(local[where], offset, size) for offset, size, where in boxes]
+
+
+def like(tensor: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor around `local`, laid out as `tensor` is. No rank is contacted."""
+    spec = tensor._spec
+    meta = spec.tensor_meta._replace(dtype=local.dtype)
+    result: torch.Tensor = type(tensor)(
+        local, dataclasses.replace(spec, tensor_meta=meta), requires_grad=False
+    )
+    return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _boxes(
+    shape: Shape, placements: tuple[Any, ...], order: Any, mesh_shape: Shape, coordinate: Shape
+) -> tuple[Shape, list[tuple[Shape, Shape, tuple[slice, ...]]]]:
+    """The local shape, and each box's offset, size and place in the local tensor."""
+    mesh_axes = list(range(len(placements)))
+    ordered = [axis for entry in order or () for axis in entry.mesh_dims]
+    cuts: list[list[Cut]] = [[] for _ in shape]
+    for axis in ordered + [axis for axis in mesh_axes if axis not in ordered]:
+        placement = placements[axis]
+        kind = type(placement).__name__
+        if kind in ("Shard", "_StridedShard"):
+            factor = int(getattr(placement, "split_factor", 1))
+            cuts[placement.dim].append((mesh_shape[axis], coordinate[axis], factor))
+        elif placement.is_partial():
+            raise LayoutError(
+                f"is a DTensor placed as {placement}, whose local values are not reduced yet; "
+                "redistribute it to Replicate or Shard first"
+            )
+        elif not placement.is_replicate():
+            raise LayoutError(
+                f"has the unknown placement {placement}; describe its pieces with tiepoint.Shard"
+            )
+    runs = [axis_runs(length, axis_cuts) for length, axis_cuts in zip(shape, cuts, strict=True)]
+    boxes = [
+        (
+            tuple(run.start for run, _ in box),
+            tuple(len(run) for run, _ in box),
+            tuple(where for _, where in box),
+        )
+        for box in itertools.product(*map(_with_local_slices, runs))
+    ]
+    return tuple(sum(map(len, axis)) for axis in runs), boxes
+
+
+def axis_runs(length: int, cuts: list[Cut]) -> Runs:
+    """What a rank holds of one axis."""
+    runs = [range(length)]
+    for count, index, factor in _as_plain_cuts(cuts) or cuts:
+        chunks = [_chunk(runs, factor, part) for part in range(factor)]
+        runs = [run for chunk in chunks for run in _chunk(chunk, count, index)]
+    return runs
+
+
+def _as_plain_cuts(cuts: list[Cut]) -> list[Cut] | None:
+    """The same cuts in the order in which they were made, if the split factors only record that.
+
+    FSDP2 cuts what tensor parallelism has cut already, though its mesh axis comes first. Reading
+    its placements from left to right gives other sizes when the axis does not divide evenly.
+    """
+    plain: list[Cut] = []
+    for count, index, factor in reversed(cuts):
+        position, made = 0, 1
+        while made < factor and position < len(plain):
+            made *= plain[position][0]
+            position += 1
+        if made != factor:
+            return None
+        plain.insert(position, (count, index, 1))
+    return plain
+
+
+def _chunk(runs: Runs, count: int, index: int) -> Runs:
+    """One of the `count` chunks that torch.chunk makes of the runs laid end to end."""
+    size = -(-sum(map(len, runs)) // count)
+    begin, end = index * size, (index + 1) * size
+    result = []
+    for run in runs:
+        if part := run[max(begin, 0) : max(end, 0)]:
+            result.append(part)
+        begin, end = begin - len(run), end - len(run)
+    return result
+
+
+def _with_local_slices(runs: Runs) -> list[tuple[range, slice]]:
+    result, position = [], 0
+    for run in runs:
+        if run:
+            result.append((run, slice(position, position + len(run))))
+            position += len(run)
+    return result

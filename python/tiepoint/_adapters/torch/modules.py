@@ -1,0 +1,216 @@
+"""PyTorch modules, under any wrappers, and lists of them."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from tiepoint._adapters.torch import fsdp1, tensors as torch_tensors
+from tiepoint._adapters.transformers import (
+    models as transformers_models,
+    names as transformers_names,
+    peft_models,
+)
+from tiepoint._core.model import Model, without_wrappers
+from tiepoint._errors import UsageError, listing
+from tiepoint._shard import Shape
+
+_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+class _Stage:
+    """One module tree, and the names that it would have without its wrappers."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._replicated: list[str] = []
+        # By their names in the wrapped tree, as prefixes of their tensors' names.
+        self.submodules = [
+            (name + "." if name else "", submodule)
+            for name, submodule in module.named_modules(remove_duplicate=False)
+        ]
+        for prefix, submodule in self.submodules:
+            if isinstance(submodule, _DATA_PARALLEL):
+                self._replicated.append(self.plain_name(prefix))
+        self.flat = fsdp1.FlatParameters.find(self.submodules)
+        # This also makes FSDP2 put its sharded parameters back after an evaluation pass.
+        self.state_dict: dict[str, Any] = (
+            self.flat.state_dict() if self.flat else module.state_dict(keep_vars=True)
+        )
+
+    def plain_name(self, name: str) -> str:
+        name = without_wrappers(name)
+        for prefix in self._replicated:
+            if name.startswith(prefix + "module."):
+                name = prefix + name[len(prefix) + len("module.") :]
+        return name
+
+    def unwrapped(self) -> nn.Module:
+        module = self.module
+        for prefix, submodule in self.submodules[1:]:
+            if self.plain_name(prefix):
+                break
+            module = submodule
+        return module
+
+
+class Modules(Model):
+    """A module, or the pipeline stages that one rank holds.
+
+    Attributes:
+        root: The model without its wrappers. None for stages of different classes.
+        flat_slots: For each parameter that FSDP1 made or cut, by id, what it holds.
+    """
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        super().__init__({})
+        self._stages = [_Stage(module) for module in modules]
+        self._submodules = [pair for stage in self._stages for pair in stage.submodules]
+        self.flat_slots: dict[int, list[fsdp1.Slot]] = {}
+        buffer_ids = {id(b) for _, module in self._submodules for b in module._buffers.values()}
+        for stage in self._stages:
+            for key, value in stage.state_dict.items():
+                name = stage.plain_name(key)
+                self.add(name, value)
+                if id(value) in buffer_ids or (stage.flat and key in stage.flat.recast_buffers):
+                    self.buffers.add(name)
+            if stage.flat:
+                self.flat_slots |= stage.flat.slots
+            # Inner models first, since the outer one knows what became of their ties.
+            for prefix, module in reversed(transformers_models.among(stage.submodules)):
+                name = stage.plain_name(prefix)
+                self.class_ties |= transformers_models.class_ties(module, name)
+                self.untied_on_purpose |= transformers_models.given_up(
+                    module, name, self.class_ties
+                )
+        roots = [stage.unwrapped() for stage in self._stages]
+        same_class = len({type(root).__name__ for root in roots}) == 1
+        self.root = roots[0] if same_class else None
+        self.is_adapter = peft_models.has_adapter(self.root)
+        if self.is_adapter:
+            self._keep_adapter_alone()
+        elif transformers_models.is_pretrained(self.root):
+            self.base_model_prefix = str(roots[0].base_model_prefix)
+
+    def _keep_adapter_alone(self) -> None:
+        buffer_ids = {id(self.tensors[name]) for name in self.buffers if name in self.tensors}
+        trainable = {
+            id(slot.value) for slots in self.flat_slots.values() for slot in slots if slot.trainable
+        }
+        trainable |= {id(t) for t in self.tensors.values() if getattr(t, "requires_grad", False)}
+        self.tensors = peft_models.adapter_tensors(self.root, self.tensors, trainable)
+        self.buffers = {name for name, value in self.tensors.items() if id(value) in buffer_ids}
+        self.values, self.class_ties, self.file_stem = {}, {}, peft_models.FILE_STEM
+
+    def identity(self, value: Any) -> Hashable:
+        return id(value)
+
+    def is_wrapped(self) -> bool:
+        """Whether something else than the modules holds on to the parameters, or renames them."""
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        holders = (*_DATA_PARALLEL, *((fsdp.FSDPModule,) if fsdp else ()))
+        return any(stage.flat for stage in self._stages) or any(
+            isinstance(module, holders) for _, module in self._submodules
+        )
+
+    def only_module(self) -> nn.Module | None:
+        """The model, if it is one module whose tensors go by its own names."""
+        stage, *others = self._stages
+        if others or self.is_wrapped() or self.is_adapter:
+            return None
+        is_plain = all(key == stage.plain_name(key) for key in stage.state_dict)
+        return stage.module if is_plain else None
+
+    def is_pretrained(self) -> bool:
+        return self.is_adapter or transformers_models.is_pretrained(self.root)
+
+    def attached_files(self, *, untied: bool) -> dict[str, bytes]:
+        if self.is_adapter:
+            return peft_models.attached_files(self.root)
+        if not self.is_pretrained():
+            return {}
+        weights = {name: t for name, t in self.tensors.items() if name not in self.buffers}
+        return transformers_models.attached_files(self.root, weights, untied=untied)
+
+    def converted(
+        self, stored: Mapping[str, Shape]
+    ) -> dict[str, str | transformers_names.Assembly]:
+        if self.is_adapter or not self.is_pretrained():
+            return {}
+        return transformers_names.convert(self.root, stored, self.tensors)
+
+    def ignores(self, stored_name: str) -> bool:
+        if self.is_adapter or not self.is_pretrained():
+            return False
+        return transformers_models.ignores(self.root, stored_name)
+
+    def check_retie(self, names: list[str]) -> None:
+        if self.is_wrapped():
+            raise UsageError(
+                f"retie=True cannot join {listing(names)} under DDP or FSDP, which hold on to the "
+                "parameters; tie them before wrapping the model"
+            )
+        kinds = {
+            (t.shape, t.dtype, torch_tensors.device_of(t), getattr(t, "placements", None))
+            for t in map(self.tensors.__getitem__, names)
+        }
+        if len(kinds) > 1:
+            raise UsageError(
+                f"retie=True cannot join {listing(names)}: their shapes, dtypes, devices or "
+                "placements differ"
+            )
+
+    def retie(self, names: list[str]) -> None:
+        kept = self.tensors[names[0]]
+        dropped = {id(self.tensors[name]) for name in names} - {id(kept)}
+        holders: list[dict[str, Any]] = [stage.state_dict for stage in self._stages]
+        for _, module in self._submodules:
+            holders += [module._parameters, module._buffers]
+        for holder in holders:
+            holder.update({key: kept for key, value in holder.items() if id(value) in dropped})
+        super().retie(names)
+
+    def check_loadable(self) -> None:
+        for prefix, module in self._submodules:
+            hook = module.__dict__.get("_hf_hook")
+            if hook and any(getattr(h, "offload", False) for h in getattr(hook, "hooks", [hook])):
+                raise UsageError(
+                    f"the weights of {prefix[:-1] or 'the model'!r} are offloaded, so accelerate "
+                    "would replace what is loaded; pass device_map= again"
+                )
+
+    def finish_load(self) -> None:
+        registered = {
+            id(tensor)
+            for _, module in self._submodules
+            for tensor in (*module._parameters.values(), *module._buffers.values())
+            if tensor is not None
+        }
+        for stage in self._stages:
+            if stage.flat:
+                stage.flat.finish_load(lambda key, s=stage: self._entry(s, key))  # type: ignore[misc]
+            elif not self.is_adapter and any(
+                id(value) not in registered for value in stage.state_dict.values()
+            ):
+                # Extra state, and what a hook has made, reach the module only this way.
+                state_dict = copy.copy(stage.state_dict)
+                state_dict.update({key: self._entry(stage, key) for key in state_dict})
+                stage.module.load_state_dict(state_dict, strict=False)
+
+    def _entry(self, stage: _Stage, key: str) -> Any:
+        name = stage.plain_name(key)
+        return self.values.get(name, self.tensors.get(name, stage.state_dict[key]))
+
+    def meta_buffers(self) -> list[str]:
+        return [
+            stage.plain_name(prefix + name)
+            for stage in self._stages
+            for prefix, module in stage.submodules
+            for name, buffer in module._buffers.items()
+            if isinstance(buffer, torch.Tensor) and torch_tensors.is_meta(buffer)
+        ]

@@ -1,0 +1,1 @@
+"""What saves and loads share: tensors, models and values, whatever their framework."""

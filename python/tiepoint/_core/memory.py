@@ -1,0 +1,65 @@
+"""Memory that C++ cannot address itself, and so reaches through Python."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tiepoint._core import dtypes as _dtypes
+from tiepoint._core.layout import numpy_dtype
+from tiepoint._errors import as_status
+
+
+class IndirectMemory(abc.ABC):
+    """A piece's elements as packed bytes of `dtype`, the stored one.
+
+    Library threads call `read` and `write`, several at once and for a few MiB each. The buffer is
+    theirs, and must not be kept.
+    """
+
+    def __init__(self, dtype: str, label: str) -> None:
+        self.dtype = dtype
+        self.label = label
+
+    def read(self, offset: int, buffer: memoryview) -> tuple[str, str] | None:
+        return self._run(self.copy_out, offset, buffer)
+
+    def write(self, offset: int, buffer: memoryview) -> tuple[str, str] | None:
+        return self._run(self.copy_in, offset, buffer)
+
+    @abc.abstractmethod
+    def copy_out(self, begin: int, end: int, buffer: memoryview) -> None:
+        """Fills `buffer` with the elements [begin, end) in row-major order."""
+
+    @abc.abstractmethod
+    def copy_in(self, begin: int, end: int, buffer: memoryview) -> None:
+        """Sets the elements [begin, end) from `buffer`."""
+
+    def _run(
+        self, copy: Callable[[int, int, memoryview], None], offset: int, buffer: memoryview
+    ) -> tuple[str, str] | None:
+        item_size = _dtypes.ITEM_SIZE[self.dtype]
+        try:
+            if buffer:
+                copy(offset // item_size, (offset + len(buffer)) // item_size, buffer)
+        except Exception as error:
+            return as_status(error, f"copying {self.label} failed")
+        return None
+
+
+class ConvertedArray(IndirectMemory):
+    """An array of another dtype or byte order, or with strides that C++ does not take."""
+
+    def __init__(self, array: np.ndarray[Any, Any], dtype: str, label: str) -> None:
+        super().__init__(dtype, label)
+        self._array = np.asarray(array)
+        self._stored_dtype = numpy_dtype(dtype, label)
+
+    def copy_out(self, begin: int, end: int, buffer: memoryview) -> None:
+        np.frombuffer(buffer, self._stored_dtype)[:] = self._array.flat[begin:end]
+
+    def copy_in(self, begin: int, end: int, buffer: memoryview) -> None:
+        self._array.flat[begin:end] = np.frombuffer(buffer, self._stored_dtype)

@@ -1,0 +1,179 @@
+"""A model as saves and loads see it: named tensors, whatever holds them."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any
+
+from tiepoint import _native
+from tiepoint._core import arguments as _arguments, layout as _layout
+from tiepoint._errors import UsageError
+from tiepoint._shard import Shape
+
+if TYPE_CHECKING:
+    from tiepoint._adapters.transformers.names import Assembly
+
+EXTRA_STATE = "_extra_state"
+
+
+def is_extra_state(name: str) -> bool:
+    """Whether a state_dict's entry is what a module's get_extra_state() returned."""
+    return name == EXTRA_STATE or name.endswith("." + EXTRA_STATE)
+
+
+class Model:
+    """A bare state_dict. Modules are a subclass.
+
+    Attributes:
+        tensors: By name, in the model's order.
+        values: Its modules' extra state that is no tensor, by name.
+        buffers: The names whose replicas may differ.
+        class_ties: The source of each name that a transformers class ties to another.
+        untied_on_purpose: Those of them that from_pretrained found with values of their own.
+        base_model_prefix: That of a transformers model, or "".
+        copied: The names that are written out even where they are aliases.
+        file_stem: What its tensor files are named for, or "" for the default.
+    """
+
+    def __init__(self, state_dict: Mapping[str, Any]) -> None:
+        self._state_dict = state_dict
+        self.tensors: dict[str, Any] = {}
+        self.values: dict[str, Any] = {}
+        self.buffers: set[str] = set()
+        self.class_ties: dict[str, str] = {}
+        self.untied_on_purpose: set[str] = set()
+        self.base_model_prefix = ""
+        self.copied: set[str] = set()
+        self.file_stem = ""
+        self._keys: dict[str, str] = {}
+        for key, value in state_dict.items():
+            name = without_wrappers(_arguments.text(key, "a name in a state_dict"))
+            # A rank without a piece of the tensor may give an empty list of Shards.
+            if type(value) is not list or value or is_extra_state(name):
+                self.add(name, value)
+            self._keys[name] = key
+
+    def add(self, name: str, value: Any) -> None:
+        is_value = name.endswith(EXTRA_STATE) and is_extra_state(name)
+        entries = self.values if is_value and not _layout.is_tensor(value) else self.tensors
+        if entries.setdefault(name, value) is not value:
+            raise UsageError(
+                f"two different entries are named {name!r}; give each pipeline stage the names "
+                "that it has in the whole model, or give the models as parts="
+            )
+
+    def identity(self, value: Any) -> Hashable:
+        """Equal for the entries that are one tensor."""
+        return _layout.view_identity(value)
+
+    def groups(self) -> list[list[str]]:
+        """The names of each distinct tensor."""
+        names: dict[Hashable, list[str]] = {}
+        for name, value in self.tensors.items():
+            names.setdefault(self.identity(value), []).append(name)
+        return list(names.values())
+
+    def is_pretrained(self) -> bool:
+        """Whether from_pretrained is to open the saved folder."""
+        return False
+
+    def attached_files(self, *, untied: bool) -> dict[str, bytes]:
+        """What from_pretrained needs beside the weights."""
+        return {}
+
+    def converted(self, stored: Mapping[str, Shape]) -> dict[str, str | Assembly]:
+        """What stored tensors that have none of the model's names give for its names."""
+        return {}
+
+    def ignores(self, stored_name: str) -> bool:
+        """Whether the model's class expects to meet this name, and has no use for it."""
+        return False
+
+    def check_retie(self, names: list[str]) -> None:
+        """Raises if retie(names) cannot work."""
+        if not isinstance(self._state_dict, MutableMapping):
+            raise UsageError("retie=True needs a module or a dict that can be changed")
+
+    def retie(self, names: list[str]) -> None:
+        """Makes all `names` the first one's tensor."""
+        for name in names[1:]:
+            self.replace(name, self.tensors[names[0]])
+
+    def replace(self, name: str, value: Any) -> None:
+        (self.tensors if name in self.tensors else self.values)[name] = value
+        if isinstance(self._state_dict, MutableMapping) and name in self._keys:
+            self._state_dict[self._keys[name]] = value
+
+    def check_loadable(self) -> None:
+        """Raises if filling the tensors would not change what the model computes."""
+
+    def finish_load(self) -> None:
+        """Called once the tensors are filled and the values replaced."""
+
+    def meta_buffers(self) -> list[str]:
+        return []
+
+
+def without_wrappers(name: str) -> str:
+    """Drops what torch.compile, activation checkpointing and FSDP add to a name."""
+    if "_mod" not in name:
+        return name
+    *modules, last = name.split(".")
+    wrappers = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+    return ".".join([*(word for word in modules if word not in wrappers), last])
+
+
+def describe(model: Any) -> Model:
+    """The Model for a state_dict, a module, or a list of pipeline stages."""
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, Mapping):
+        return Model(model)
+    if (paddle := sys.modules.get("paddle")) and isinstance(model, paddle.nn.Layer):
+        from tiepoint._adapters.paddle.layers import Layer
+
+        return Layer(model)
+    if (deepspeed := sys.modules.get("deepspeed")) and isinstance(model, deepspeed.DeepSpeedEngine):
+        from tiepoint._adapters.deepspeed.engines import Engine
+
+        return Engine(model)
+    given = list(model) if isinstance(model, (list, tuple)) else [model]
+    if not given:
+        return Model({})
+    if torch := sys.modules.get("torch"):
+        module_type = torch.nn.Module
+        # A PipelineStage holds its module as `submod`.
+        stages = [s if isinstance(s, module_type) else getattr(s, "submod", s) for s in given]
+        given = [stage for stage in stages if not isinstance(stage, module_type)]
+        if not given:
+            from tiepoint._adapters.torch.modules import Modules
+
+            return Modules(stages)
+    raise UsageError(
+        "a model must be a module, a list of pipeline stages or a state_dict, not a "
+        + type(given[0]).__name__
+    )
+
+
+def optimizer_adapter(optimizers: list[Any], *, for_loading: bool) -> Any:
+    """The module with `encode` or `plan_loads` for this kind of optimizer."""
+    first = optimizers[0]
+    if type(first).__module__.startswith("accelerate."):
+        first = first.optimizer
+    libraries = {kind.__module__.partition(".")[0] for kind in type(first).__mro__}
+    name = "torch.optimizer_load" if for_loading else "torch.optimizers"
+    if libraries & {"paddle", "paddlenlp"}:
+        name = "paddle.optimizers"
+    elif "deepspeed" in libraries and hasattr(first, "optimizer"):
+        name = "deepspeed.optimizers"
+    return importlib.import_module(f"tiepoint._adapters.{name}")
+
+
+def joined(groups: Iterable[Iterable[str]]) -> list[list[str]]:
+    """Joins the groups that share a name. Names keep the order in which they first appear."""
+    numbers: dict[str, int] = {}
+    ties = [[numbers.setdefault(name, len(numbers)) for name in group] for group in groups]
+    names = list(numbers)
+    return [[names[number] for number in tie] for tie in _native.join_ties(len(names), ties)]

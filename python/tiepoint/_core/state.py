@@ -1,0 +1,185 @@
+"""Builds the native State for one save or load, and keeps alive the memory that it points to."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import gc
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tiepoint import _native
+from tiepoint._core import dtypes as _dtypes
+from tiepoint._core.layout import (
+    Layout,
+    Piece,
+    adapter_of,
+    is_paddle_tensor,
+    is_torch_tensor,
+    paddle_tensors,
+    torch_tensors,
+)
+from tiepoint._core.memory import ConvertedArray, IndirectMemory
+from tiepoint._errors import LayoutError
+from tiepoint._shard import Shape
+
+if TYPE_CHECKING:
+    from tiepoint._adapters.torch.devices import DeviceBuffers
+
+STATE_PART = "state"
+
+
+class Purpose(enum.Enum):
+    SAVE = enum.auto()
+    SAVE_ASYNC = enum.auto()
+    LOAD = enum.auto()
+
+
+class Claim(enum.IntEnum):
+    """How strongly a tie's first name claims to be the kept one, as Tie::Claim."""
+
+    NONE = 0
+    PREFERRED = 1
+    DECLARED = 2
+
+
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Describing many tensors makes many objects and no cycles. The collector's passes over the
+    whole heap would take longer than the describing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Buffers:
+    """Host memory for device tensors, which one Checkpointer or Reader reuses between calls."""
+
+    def __init__(self) -> None:
+        self.for_devices: DeviceBuffers | None = None
+
+    def devices(self) -> DeviceBuffers:
+        if self.for_devices is None:
+            from tiepoint._adapters.torch.devices import DeviceBuffers
+
+            self.for_devices = DeviceBuffers()
+        return self.for_devices
+
+
+class StateBuilder:
+    """`native` is valid only while this object is alive."""
+
+    def __init__(self, purpose: Purpose, buffers: Buffers) -> None:
+        self.native = _native.State()
+        self._purpose = purpose
+        self._buffers = buffers
+        self._alive: list[Any] = []
+        self._written: list[Any] = []
+        # Tied names share their Memory, so that their bytes move once.
+        self._shared: dict[tuple[int, str], _native.Memory] = {}
+        if buffers.for_devices is not None:
+            buffers.for_devices.start_over()
+
+    def add(
+        self,
+        part: str,
+        name: str,
+        layout: Layout,
+        label: str,
+        *,
+        stored_dtype: str | None = None,
+        may_differ: bool = False,
+        store_copy: bool = False,
+    ) -> None:
+        """Adds a tensor. A load converts from `stored_dtype`, if that is another."""
+        dtype, shape = stored_dtype or layout.dtype, layout.shape
+        converted = dtype != layout.dtype
+        if converted and _dtypes.PACKED_PAIRS in (dtype, layout.dtype):
+            raise LayoutError(f"{label} cannot be converted from {dtype} to {layout.dtype}")
+        pieces = [self._piece(piece, dtype, converted, label) for piece in layout.pieces]
+        if dtype == _dtypes.PACKED_PAIRS:
+            if not shape:
+                raise LayoutError(f"{label} is a scalar of {dtype}; give it an axis")
+            shape = _dtypes.in_single_elements(shape)
+        self.native.add_tensor(
+            part, name, _dtypes.STORED_NAME[dtype], shape, pieces, may_differ, store_copy
+        )
+
+    def finish_snapshots(self) -> None:
+        """Waits until the device tensors of an asynchronous save are in host memory."""
+        if self._buffers.for_devices is not None:
+            self._buffers.for_devices.finish_snapshots()
+
+    def mark_written(self) -> None:
+        """Tells autograd that a load has changed the tensors."""
+        if self._written:
+            torch_tensors().mark_written(self._written)
+
+    def _piece(self, piece: Piece, dtype: str, converted: bool, label: str) -> tuple[Any, ...]:
+        local, offset, size, start, padded = piece
+        memory: int | _native.Memory
+        strides: Shape = ()
+        self._alive.append(local)
+        if isinstance(local, IndirectMemory):
+            memory = self._indirect(local)
+        else:
+            is_array = isinstance(local, np.ndarray)
+            locate = _locate_array if is_array else adapter_of(local).locate
+            place = locate(local, label, self._purpose is Purpose.LOAD)
+            if self._purpose is Purpose.LOAD and is_torch_tensor(local):
+                self._written.append(local)
+            # C++ takes one stride for a flat range, and none for elements below a byte.
+            awkward = (start is not None and local.ndim != 1) or dtype == _dtypes.PACKED_PAIRS
+            if place is None or converted or (place[1] and awkward):
+                memory = self._through_python(local, dtype, label)
+            else:
+                memory, strides = place
+        flat = None if start is None else (start, start + math.prod(local.shape))
+        if dtype == _dtypes.PACKED_PAIRS:
+            offset, size = _dtypes.in_single_elements(offset), _dtypes.in_single_elements(size)
+            flat = flat and (flat[0] * 2, flat[1] * 2)
+        return offset, size, memory, strides, flat, padded
+
+    def _through_python(self, local: Any, dtype: str, label: str) -> _native.Memory:
+        key = id(local), dtype
+        if key not in self._shared:
+            if isinstance(local, np.ndarray):
+                memory = self._indirect(ConvertedArray(local, dtype, label))
+            elif is_paddle_tensor(local):
+                for_writing = self._purpose is Purpose.LOAD
+                tensor = paddle_tensors().IndirectTensor(
+                    local, dtype, label, for_writing=for_writing
+                )
+                memory = self._indirect(tensor)
+            elif self._purpose is Purpose.SAVE_ASYNC and not local.is_cpu:
+                memory = _native.Memory.snapshot(self._buffers.devices().snapshot(local))
+            else:
+                memory = self._indirect(self._buffers.devices().indirect(local, dtype, label))
+            self._shared[key] = memory
+        return self._shared[key]
+
+    def _indirect(self, memory: IndirectMemory) -> _native.Memory:
+        self._alive.append(memory)
+        return _native.Memory.indirect(memory)
+
+
+def _locate_array(
+    array: np.ndarray[Any, Any], label: str, for_writing: bool
+) -> tuple[int, Shape] | None:
+    """The address and the strides, none if packed; or None if C++ cannot use the array as it is."""
+    if for_writing and not array.flags.writeable:
+        raise LayoutError(f"{label} is a read-only array; load into a copy of it")
+    if not array.dtype.isnative:
+        return None
+    if array.flags.c_contiguous:
+        return array.ctypes.data, ()
+    if any(stride <= 0 or stride % array.itemsize for stride in array.strides):
+        return None
+    return array.ctypes.data, tuple(stride // array.itemsize for stride in array.strides)

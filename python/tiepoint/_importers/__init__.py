@@ -1,0 +1,1 @@
+"""Reads PyTorch's own formats, without running what they hold."""

@@ -1,0 +1,1 @@
+"""A load, from the open checkpoint to the restored objects."""

@@ -1,0 +1,245 @@
+"""One load, from the open checkpoint to the restored objects.
+
+1. Plan: say where every tensor goes, in the caller's memory or in new memory. Change nothing.
+2. If the checkpoint has optimizer state, learn which of it no rank wants.
+3. Let C++ check everything on every rank, and then fill the tensors.
+4. Finish: hand new tensors and plain values to their owners.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tiepoint import _native
+from tiepoint._core import arguments as _arguments, dtypes as _dtypes, tree as _tree
+from tiepoint._core.model import describe, optimizer_adapter
+from tiepoint._core.state import (
+    STATE_PART,
+    Buffers,
+    Purpose,
+    StateBuilder,
+    without_garbage_collection,
+)
+from tiepoint._errors import LayoutError, NotFoundError, UsageError, listing
+from tiepoint._load.load_model import Context, ModelLoad, plan_whole
+from tiepoint._load.restore import Finish, Restorer
+from tiepoint._load.source import Source, Wanted
+from tiepoint._results import Deferred, Loaded, qualified
+
+if TYPE_CHECKING:
+    from tiepoint._adapters.torch.optimizer_load import OptimizerLoad
+
+
+@dataclasses.dataclass(kw_only=True)
+class Request:
+    """The arguments of Checkpointer.load and Reader.load, which document them."""
+
+    models: dict[str, tuple[Any, list[Any]]]
+    main_part: str = ""
+    extra: Mapping[Any, Any] | None
+    takes_all_extra: bool
+    strict: bool
+    cast: bool
+    rename: _arguments.Rename
+    retie: bool
+    device_map: Any
+    offload_folder: _arguments.Target | None
+    only: Callable[[str], bool] | None = None
+    dtype: str | None = None
+
+
+def run(
+    source: Source,
+    request: Request,
+    rank: int,
+    buffers: Buffers,
+    load: Callable[[_native.Checkpoint, _native.State, bool], _native.Loaded],
+    preparing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+) -> Loaded:
+    """`load` is the native call, and `preparing` guards the steps that lead up to one."""
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(source.close)
+        with preparing(), without_garbage_collection():
+            plan = _Plan(source, request, rank, buffers, cleanup)
+        if _tree.OPTIMIZER_KEY in source.values:
+            found = load(source.checkpoint, plan.optimizer_claims, False)
+            with preparing():
+                plan.judge_unused_state(set(found.unused_state))
+        # With only=, the names that are left out are not unexpected.
+        strict = request.strict and request.only is None
+        found = load(source.checkpoint, plan.state.native, strict)
+        with without_garbage_collection():
+            return plan.finish(found)
+
+
+def _whole_extra(
+    source: Source, saved: list[_tree.Key], given: dict[Any, Any], restored: dict[Any, Any]
+) -> dict[Any, Any]:
+    """Adds the plain values that the load was not asked for, which may be many."""
+    restorer = Restorer(source, Wanted(source, cast=False), 0)
+    with without_garbage_collection():
+        return given | {
+            key: restored[key]
+            if key in restored
+            else restorer.plan(source.values[key], None, (key,))()
+            for key in saved
+            if key in restored or key in source.values.plain
+        }
+
+
+class _Plan:
+    def __init__(
+        self,
+        source: Source,
+        request: Request,
+        rank: int,
+        buffers: Buffers,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self._source = source
+        self._request = request
+        self.state = StateBuilder(Purpose.LOAD, buffers)
+        self.optimizer_claims = _native.State()
+        wanted = Wanted(source, cast=request.cast)
+        self._restorer = Restorer(source, wanted, rank)
+        self._context = Context(
+            source, self.state, wanted, self._restorer, request.rename, request.only
+        )
+        self._finishes: dict[str, Finish] = {}
+        self._models: list[ModelLoad] = []
+        self._optimizers: list[tuple[ModelLoad, OptimizerLoad]] = []
+        self._missing_state: list[str] = []
+        self._unexpected_state: list[str] = []
+        if request.device_map is None and request.offload_folder is not None:
+            raise UsageError("offload_folder needs a device_map that says what goes there")
+        main_model = request.models.get(request.main_part, (None, []))[0]
+        if request.device_map is not None and main_model is None:
+            raise UsageError("device_map needs the model that it is to place")
+        for part, (model, optimizers) in request.models.items():
+            # Otherwise the part's names are missing, which strict= decides on.
+            if part and part not in source.info.parts and (model is None or request.main_part):
+                raise NotFoundError(
+                    f"the checkpoint {source.info.name!r} has no part {part!r}; its parts are "
+                    f"{source.info.parts}"
+                )
+            if model is None:
+                self._finishes[part] = plan_whole(self._context, part, request.dtype)
+            else:
+                self._plan_model(part, model, optimizers, cleanup)
+        self._refuse_missing()
+        self._extra = self._plan_extra()
+        wanted.hand_to(self.state)
+        if self._restorer.per_rank_keys:
+            self.state.native.set_values(self._restorer.per_rank_keys)
+
+    def _plan_model(
+        self, part: str, given: Any, optimizers: list[Any], cleanup: contextlib.ExitStack
+    ) -> None:
+        request, model, dispatch = self._request, describe(given), None
+        if request.device_map is not None and part == request.main_part:
+            from tiepoint._adapters.accelerate.offload import Dispatch
+
+            if optimizers:
+                raise UsageError("device_map places a model for inference; give no optimizer")
+            dispatch = Dispatch(model, request.device_map, request.offload_folder)
+            cleanup.callback(dispatch.discard)
+        load = ModelLoad(self._context, part, model, retie=request.retie, dispatch=dispatch)
+        self._models.append(load)
+        self._finishes[part] = load.finish
+        if optimizers:
+            self._plan_optimizers(load, optimizers)
+
+    def _plan_optimizers(self, model: ModelLoad, optimizers: list[Any]) -> None:
+        loads = optimizer_adapter(optimizers, for_loading=True).plan_loads(
+            optimizers, model, self._context
+        )
+        self._optimizers += [(model, load) for load in loads]
+        self._missing_state += [
+            _tree.label_of((_tree.OPTIMIZER_KEY, model.part, name))
+            for load in loads
+            for name in load.missing
+        ]
+        entries = self._source.reserved(_tree.OPTIMIZER_KEY, model.part)
+        for name in {name for load in loads for name in load.claimed}:
+            for tensor in _tree.tensor_names(entries[name]["state"])[:1]:
+                dtype, shape, _, _ = self._source.tensors[STATE_PART][tensor]
+                if dtype == _dtypes.PACKED_PAIRS:
+                    shape = _dtypes.in_single_elements(shape)
+                stored_dtype = _dtypes.STORED_NAME.get(dtype, dtype)
+                self.optimizer_claims.add_tensor(
+                    STATE_PART, tensor, stored_dtype, shape, [], False, False
+                )
+
+    def _refuse_missing(self) -> None:
+        """Refuses what C++ cannot see to be missing."""
+        if not self._request.strict:
+            return
+        sees_names = self._request.only is None
+        names = [n for m in self._models for n in (m.unclaimed if sees_names else m.missing)]
+        # A missing tensor is the cause of its missing state, and C++ explains it better.
+        if not any(model.missing for model in self._models):
+            names += self._missing_state
+        if names:
+            raise LayoutError(
+                f"the checkpoint {self._source.info.name!r} lacks {listing(names)}; pass "
+                "strict=False to load the rest"
+            )
+
+    def judge_unused_state(self, unused: set[str]) -> None:
+        for part in dict.fromkeys(model.part for model, _ in self._optimizers):
+            for name, entry in self._source.reserved(_tree.OPTIMIZER_KEY, part).items():
+                if unused.intersection(_tree.tensor_names(entry["state"])[:1]):
+                    self._unexpected_state.append(_tree.label_of((_tree.OPTIMIZER_KEY, part, name)))
+        is_model_complete = not any(model.missing for model in self._models)
+        if self._unexpected_state and self._request.strict and is_model_complete:
+            raise LayoutError(
+                f"the checkpoint {self._source.info.name!r} holds "
+                f"{listing(self._unexpected_state)}, which no rank's optimizer has a parameter "
+                "for; pass strict=False to load the rest"
+            )
+
+    def _plan_extra(self) -> Finish:
+        given = _arguments.mapping(self._request.extra, "extra")
+        source = self._source
+        saved = [key for key in source.values if key not in _tree.RESERVED_KEYS]
+        finishes = {
+            key: self._restorer.plan(source.values[key], given.get(key), (key,))
+            for key in saved
+            if key in given or (self._request.takes_all_extra and key not in source.values.plain)
+        }
+        self._restorer.missing += [_tree.label_of((key,)) for key in given if key not in saved]
+
+        def finish() -> Deferred:
+            restored = {key: entry() for key, entry in finishes.items()}
+            if isinstance(given, dict):
+                for key in given.keys() & restored.keys():
+                    given[key] = restored[key]
+            return Deferred(functools.partial(_whole_extra, source, saved, {**given}, restored))
+
+        return finish
+
+    def finish(self, found: _native.Loaded) -> Loaded:
+        self.state.mark_written()
+        self._restorer.resized = set(map(tuple, found.resized))
+        state_dicts = {part: finish() for part, finish in self._finishes.items()}
+        for model, optimizer in self._optimizers:
+            optimizer.finish()
+            for dropped, kept in model.retied:
+                optimizer.drop(dropped, kept)
+        extra = self._extra()
+        for model in self._models:
+            model.report()
+        missing = [name for model in self._models for name in model.missing]
+        unexpected = [qualified(*name) for name in found.unexpected if self._request.only is None]
+        return Loaded(
+            info=self._source.info,
+            model=state_dicts.pop(self._request.main_part, {}),
+            parts=state_dicts,
+            extra=extra,
+            missing=missing + self._missing_state + self._restorer.missing,
+            unexpected=unexpected + self._unexpected_state,
+        )

@@ -1,0 +1,314 @@
+"""Plans the load of one model: which stored tensor goes where, and what becomes of its ties."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+from tiepoint._core import (
+    arguments as _arguments,
+    dtypes as _dtypes,
+    layout as _layout,
+    tree as _tree,
+)
+from tiepoint._core.model import Model, is_extra_state, joined
+from tiepoint._core.state import Claim, StateBuilder
+from tiepoint._errors import LayoutError, NotFoundError, listing, warn
+from tiepoint._load.restore import Finish, Restorer
+from tiepoint._load.source import Source, Wanted
+from tiepoint._results import qualified
+
+if TYPE_CHECKING:
+    from tiepoint._adapters.accelerate.offload import Dispatch
+    from tiepoint._adapters.transformers.names import Assembly
+
+
+@dataclasses.dataclass
+class Context:
+    """What the models of one load share."""
+
+    source: Source
+    state: StateBuilder
+    wanted: Wanted
+    restorer: Restorer
+    rename: _arguments.Rename
+    only: Callable[[str], bool] | None
+
+
+def plan_whole(context: Context, part: str, dtype: str | None) -> Finish:
+    """Plans to read a model into new, whole tensors. Tied names get one object."""
+    source = context.source
+    stored = source.tensors[part]
+    values = source.reserved(_tree.MODULE_STATE_KEY, part)
+    names = _arguments.renamed([*stored, *values], context.rename)
+    if context.only is not None:
+        names = {old: new for old, new in names.items() if context.only(new)}
+        if not names:
+            raise NotFoundError(f"only= matches none of the names {listing(list(stored))}")
+    tensors: dict[str, Any] = {}
+    result: dict[str, Any] = {}
+    finishes = {}
+    for name, new_name in names.items():
+        if name not in stored:
+            path = (_tree.MODULE_STATE_KEY, part, name)
+            finishes[new_name] = context.restorer.plan(values[name], None, path)
+            continue
+        info, label = stored[name], repr(qualified(part, name))
+        if info.kept_name not in tensors:
+            new_dtype = dtype if dtype and _dtypes.is_plain_float(info.dtype) else info.dtype
+            tensor = _layout.allocate(new_dtype, info.shape, label, _layout.framework())
+            context.wanted.add(part, name, _layout.layout_of(tensor, label), label, cast=True)
+            tensors[info.kept_name] = tensor
+        result[new_name] = tensors[info.kept_name]
+    return lambda: result | {name: finish() for name, finish in finishes.items()}
+
+
+class ModelLoad:
+    """Changes the model only in `finish`.
+
+    Attributes:
+        missing: The model's names that the checkpoint lacks.
+        unclaimed: Those of them that C++ does not see, and so cannot refuse.
+        retied: After `finish`, the parameters that were dropped, with the one that replaced them.
+    """
+
+    def __init__(
+        self, context: Context, part: str, model: Model, *, retie: bool, dispatch: Dispatch | None
+    ) -> None:
+        self.part = part
+        self.model = model
+        self.missing: list[str] = []
+        self.unclaimed: list[str] = []
+        self.retied: list[tuple[list[Any], Any]] = []
+        self._context = context
+        self._dispatch = dispatch
+        self._stored = context.source.tensors[part]
+        self._stored_values = context.source.reserved(_tree.MODULE_STATE_KEY, part)
+        # The model's tensors that are made of several stored ones, with those ones' stored names.
+        self._assembled: dict[str, tuple[Assembly, dict[str, str]]] = {}
+        self._ignored: list[str] = []
+        self._stored_name = self._match_names()
+        self._recorded: dict[str, list[str]] = {}
+        for name, info in self._stored.items():
+            self._recorded.setdefault(info.kept_name, []).append(name)
+        # Meta tensors, each with the memory that it is to get.
+        self._materialised: list[tuple[Any, Any]] = []
+        self._replaced: dict[str, Finish] = {}
+        self._left_on_meta: list[str] = []
+        if dispatch is None:
+            model.check_loadable()
+        if context.only is not None and not any(map(context.only, [*model.tensors, *model.values])):
+            raise NotFoundError(f"only= matches none of the names {listing(list(model.tensors))}")
+        context.state.native.add_part(part, "")
+
+        groups = model.groups()
+        self._to_retie = self._meta_twins(groups)
+        if self._to_retie:
+            groups = joined([*self._to_retie, *groups])
+        self._split = self._split_ties(groups)
+        if retie:
+            self._to_retie, self._split = joined([*self._split, *self._to_retie]), []
+        for names in self._to_retie:
+            model.check_retie(names)
+        if self._to_retie:
+            groups = joined([*self._to_retie, *groups])
+        for names in groups:
+            if context.only is None or any(map(context.only, names)):
+                self._plan_tensor(names)
+        for name, value in model.values.items():
+            if context.only is None or context.only(name):
+                self._plan_value(name, value)
+        for name in self._ignored:
+            info = self._stored[name]
+            context.wanted.add(part, name, _layout.Layout(info.dtype, info.shape, []), repr(name))
+
+    def _match_names(self) -> dict[str, str]:
+        """The stored name for each of the model's names that has one."""
+        new_names = _arguments.renamed([*self._stored, *self._stored_values], self._context.rename)
+        offered = {new: stored for stored, new in new_names.items()}
+        names = [*self.model.tensors, *self.model.values]
+        matches = {name: offered.pop(name) for name in names if name in offered}
+        if self.model.base_model_prefix:
+            prefix = self.model.base_model_prefix + "."
+            for name in names:
+                for other in (name.removeprefix(prefix), prefix + name):
+                    if name not in matches and other in offered:
+                        matches[name] = offered.pop(other)
+        left = {new: self._stored[old].shape for new, old in offered.items() if old in self._stored}
+        if left and any(matches.keys().isdisjoint(group) for group in self.model.groups()):
+            for name, source in self.model.converted(left).items():
+                if name in matches:
+                    continue
+                if isinstance(source, str):
+                    matches[name] = offered[source]
+                else:
+                    self._assembled[name] = source, offered
+        self._ignored = [offered[name] for name in left if self.model.ignores(name)]
+        self._ignored = sorted(set(self._ignored) - set(matches.values()))
+        return matches
+
+    def stored_names(self, names: list[str]) -> list[str]:
+        """Every name that the checkpoint has for this tensor, its own ones first."""
+        own = [self._stored_name[n] for n in names if self._stored_name.get(n) in self._stored]
+        return own + [tied for name in own for tied in self._recorded[self._stored[name].kept_name]]
+
+    def _meta_twins(self, groups: list[list[str]]) -> list[list[str]]:
+        """Ties that init_empty_weights() broke by wrapping a tensor anew for each name."""
+        twins: dict[Hashable, list[list[str]]] = {}
+        for names in groups:
+            if _layout.is_meta(value := self.model.tensors[names[0]]):
+                twins.setdefault(_layout.view_identity(value), []).append(names)
+        return [[n for names in same for n in names] for same in twins.values() if len(same) > 1]
+
+    def _split_ties(self, groups: list[list[str]]) -> list[list[str]]:
+        """What the checkpoint or the model's class calls tied, and the model holds apart."""
+        tensors = self.model.tensors
+        ties = [
+            [source, target]
+            for target, source in self.model.class_ties.items()
+            if source in tensors
+            and target in tensors
+            and target not in self.model.untied_on_purpose
+        ]
+        by_kept_name: dict[str, list[str]] = {}
+        for name, stored_name in self._stored_name.items():
+            if name in tensors and stored_name in self._stored:
+                kept_name = self._stored[stored_name].kept_name
+                names = by_kept_name.setdefault(kept_name, [])
+                names.insert(0 if stored_name == kept_name else len(names), name)
+        ties += [names for names in by_kept_name.values() if len(names) > 1]
+        own_ties = [group for group in groups if len(group) > 1]
+        first_names = {name: group[0] for group in own_ties for name in group}
+        return [
+            names
+            for names in joined([*ties, *own_ties])
+            if len({first_names.get(name, name) for name in names}) > 1 and self.stored_names(names)
+        ]
+
+    def _plan_tensor(self, names: list[str]) -> None:
+        """`names` are one tensor in the model, or will be after the load."""
+        wanted, part = self._context.wanted, self.part
+        stored_names = {
+            name: stored
+            for name in names
+            if (stored := self._stored_name.get(name)) in self._stored
+        }
+        if not stored_names:
+            if assembled := [name for name in names if name in self._assembled]:
+                self._plan_assembled(names, assembled[0])
+            else:
+                self._plan_missing(names)
+            return
+        first = next(iter(stored_names.values()))
+        if len(stored_names) > 1:
+            self._context.state.native.add_tie(part, list(stored_names.values()), Claim.NONE)
+        is_filled = False
+        for name in names:
+            label = repr(qualified(part, name))
+            stored_name = stored_names.get(name, first)
+            if self._dispatch is not None and self._dispatch.is_on_disk(name):
+                layout = self._dispatch.offloaded(name, self._stored[stored_name].dtype, label)
+            elif is_filled:
+                layout = _layout.layout_of(self.model.tensors[name], label)._replace(pieces=[])
+            else:
+                layout = _layout.layout_of(self._destination(names, name, stored_name), label)
+                is_filled = True
+            wanted.add(part, stored_name, layout, label)
+
+    def _plan_assembled(self, names: list[str], name: str) -> None:
+        (assembly, stored_names), label = self._assembled[name], repr(qualified(self.part, name))
+        if self._dispatch is not None and self._dispatch.is_on_disk(name):
+            raise LayoutError(
+                f"{label} is made of several stored tensors, and so cannot go straight to disk; "
+                "load the model once, and save it again"
+            )
+        first = stored_names[assembly.blocks[0][0]]
+        layout = _layout.layout_of(self._destination(names, name, first), label)
+        for source, pieces in assembly.sources(layout, label):
+            stored_name = stored_names[source]
+            of_source = _layout.Layout(layout.dtype, self._stored[stored_name].shape, pieces)
+            self._context.wanted.add(self.part, stored_name, of_source, label)
+
+    def _destination(self, names: list[str], name: str, stored_name: str) -> Any:
+        value = self.model.tensors[names[0]]
+        info = self._stored[stored_name]
+        if is_extra_state(name) and _layout.is_torch_tensor(value) and value.shape != info.shape:
+            # Extra state is often bytes of a length that changes.
+            tensor = _layout.allocate(info.dtype, info.shape, name, _layout.torch_tensors())
+            self._replaced[name] = lambda: tensor
+            return tensor
+        if not _layout.is_meta(value):
+            return value
+        device = self._dispatch.device_of(name) if self._dispatch else self.sharded_device
+        tensor = _layout.torch_tensors().allocate_like(value, device=device)
+        # In a bare state_dict, the names of one tensor may hold different objects.
+        placeholders = {id(t): t for t in map(self.model.tensors.get, names)}.values()
+        self._materialised += [(t, tensor) for t in placeholders if _layout.is_meta(t)]
+        return tensor
+
+    @functools.cached_property
+    def sharded_device(self) -> Any:
+        """Where the model's DTensors are. Its other tensors belong there too."""
+        adapter = _layout.torch_tensors()
+        tensors = filter(_layout.is_torch_tensor, self.model.tensors.values())
+        return next(map(adapter.device_of, filter(adapter.is_dtensor, tensors)), None)
+
+    def _plan_missing(self, names: list[str]) -> None:
+        for name in names:
+            self.missing.append(qualified(self.part, name))
+            if _layout.is_meta(self.model.tensors[name]):
+                self._left_on_meta.append(self.missing[-1])
+            if name in self._stored:
+                # It was renamed away, and asking for it would get it.
+                self.unclaimed.append(self.missing[-1])
+                continue
+            label = repr(self.missing[-1])
+            layout = _layout.layout_of(self.model.tensors[name], label)
+            self._context.wanted.add(self.part, name, layout._replace(pieces=[]), label)
+
+    def _plan_value(self, name: str, value: Any) -> None:
+        stored_name = self._stored_name.get(name)
+        if stored_name not in self._stored_values:
+            self.missing.append(qualified(self.part, name))
+            self.unclaimed.append(self.missing[-1])
+            return
+        path = (_tree.MODULE_STATE_KEY, self.part, stored_name)
+        self._replaced[name] = self._context.restorer.plan_object_state(
+            self._stored_values[stored_name], value, path
+        )
+
+    def finish(self) -> dict[str, Any]:
+        """Returns the model's state_dict."""
+        model = self.model
+        for placeholder, tensor in self._materialised:
+            _layout.torch_tensors().install(placeholder, tensor)
+        for name, finish in self._replaced.items():
+            model.replace(name, finish())
+        for names in self._to_retie:
+            kept = model.tensors[names[0]]
+            dropped = [model.tensors[name] for name in names if model.tensors[name] is not kept]
+            self.retied.append((dropped, kept))
+            model.retie(names)
+        model.finish_load()
+        if self._dispatch is not None:
+            self._dispatch.finish()
+        return model.tensors | model.values
+
+    def report(self) -> None:
+        """Warns of what the load has left undone. Called last, since a warning can be an error."""
+        on_meta = [qualified(self.part, name) for name in self.model.meta_buffers()]
+        if on_meta := list(dict.fromkeys(on_meta + self._left_on_meta)):
+            self.missing = list(dict.fromkeys(self.missing + on_meta))
+            warn(
+                f"the checkpoint does not hold {listing(on_meta)}, which stay on the meta device; "
+                "give them values before running the model"
+            )
+        if self._split:
+            names = [qualified(self.part, name) for name in self._split[0]]
+            more = f", and {len(self._split) - 1} more groups," if len(self._split) > 1 else ""
+            warn(
+                f"{listing(names)}{more} are tied in the checkpoint or the config, but are "
+                "separate tensors here; pass retie=True, or call tie_weights() before loading"
+            )

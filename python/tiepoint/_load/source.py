@@ -1,0 +1,122 @@
+"""An open checkpoint as Python sees it, and the tensors that a load wants from it."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tiepoint import _native
+from tiepoint._core import dtypes as _dtypes, tree as _tree
+from tiepoint._core.layout import Layout
+from tiepoint._core.state import StateBuilder
+from tiepoint._errors import LayoutError, NotFoundError
+from tiepoint._results import info_from
+from tiepoint._shard import Shape
+
+Opener = Callable[[str], _native.Checkpoint]
+
+
+class Stored(NamedTuple):
+    dtype: str
+    shape: Shape
+    kept_name: str
+    checksum: int
+
+
+class SavedValues(Mapping[_tree.Key, _tree.Node]):
+    """The top of the plain tree. An entry is decoded when it is first looked up."""
+
+    def __init__(self, native: _native.Values) -> None:
+        self._native = native
+        rows = native.keys()
+        self._positions = {key: position for position, (key, _) in enumerate(rows)}
+        self._decoded: dict[_tree.Key, _tree.Node] = {}
+        # The keys for which _tree.is_plain holds.
+        self.plain = {key for key, is_plain in rows if is_plain}
+
+    def __getitem__(self, key: _tree.Key) -> _tree.Node:
+        if key not in self._decoded:
+            self._decoded[key] = self._native.decode(self._positions[key])
+        return self._decoded[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._positions
+
+    def __iter__(self) -> Iterator[_tree.Key]:
+        return iter(self._positions)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+
+class Source:
+    def __init__(self, checkpoint: _native.Checkpoint, open_by_name: Opener) -> None:
+        self.checkpoint = checkpoint
+        self.info = info_from(checkpoint.info())
+        self.values = SavedValues(checkpoint.values())
+        # For whatever outlives the load.
+        self.reopen: Callable[[], Source] = functools.partial(
+            _reopen, open_by_name, self.info.name, self.info.id
+        )
+
+    def close(self) -> None:
+        """An open checkpoint holds off pruning, which must not last as long as a traceback."""
+        del self.checkpoint
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, dict[str, Stored]]:
+        """By part, then name."""
+        tensors: dict[str, dict[str, Stored]] = collections.defaultdict(dict)
+        for part, name, stored_dtype, shape, kept_name, checksum in self.checkpoint.tensors():
+            dtype = _dtypes.FROM_STORED_NAME.get(stored_dtype, stored_dtype)
+            in_python = _dtypes.in_pairs(shape) if dtype == _dtypes.PACKED_PAIRS else shape
+            tensors[part][name] = Stored(dtype, in_python, kept_name, checksum)
+        return tensors
+
+    def reserved(self, key: str, part: str) -> dict[str, Any]:
+        """What one of the reserved keys holds for a model, by name."""
+        entries: dict[str, Any] = self.values.get(key, {}).get(part, {})
+        return entries
+
+
+def _reopen(open_by_name: Opener, name: str, checkpoint_id: str) -> Source:
+    source = Source(open_by_name(name), open_by_name)
+    if source.info.id != checkpoint_id:
+        raise NotFoundError(f"the checkpoint {name!r} has been replaced since it was loaded")
+    return source
+
+
+class Wanted:
+    """Where each stored tensor is to go. One may go to several places."""
+
+    def __init__(self, source: Source, *, cast: bool) -> None:
+        self._source = source
+        self._cast = cast
+        self._entries: dict[tuple[str, str], tuple[Layout, str, str | None]] = {}
+
+    def add(self, part: str, name: str, layout: Layout, label: str, *, cast: bool = False) -> None:
+        stored = self._source.tensors[part].get(name)
+        stored_dtype = None
+        if stored is not None and stored.dtype != layout.dtype:
+            if not (cast or self._cast):
+                raise LayoutError(
+                    f"{label} is {layout.dtype} here but {stored.dtype} in the checkpoint "
+                    f"{self._source.info.name!r}; pass cast=True to convert it"
+                )
+            if stored.dtype not in _dtypes.STORED_NAME:
+                raise LayoutError(f"{label} is stored as {stored.dtype}, which Python lacks")
+            stored_dtype = stored.dtype
+        if earlier := self._entries.get((part, name)):
+            if earlier[0][:2] != layout[:2]:
+                raise LayoutError(
+                    f"{label} and {earlier[1]} differ in dtype or shape, but are one tensor in "
+                    "the checkpoint"
+                )
+            layout = layout._replace(pieces=earlier[0].pieces + layout.pieces)
+        self._entries[part, name] = layout, label, stored_dtype
+
+    def hand_to(self, state: StateBuilder) -> None:
+        for (part, name), (layout, label, stored_dtype) in self._entries.items():
+            state.add(part, name, layout, label, stored_dtype=stored_dtype)

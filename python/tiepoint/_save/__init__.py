@@ -1,0 +1,1 @@
+"""A save, from the caller's objects to the native State."""

@@ -1,0 +1,171 @@
+"""Turns Python values into the plain tree, and hands their tensors to the save."""
+
+from __future__ import annotations
+
+import io
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tiepoint._core import dtypes as _dtypes, layout as _layout, tree as _tree
+from tiepoint._core.state import STATE_PART, StateBuilder
+from tiepoint._core.tree import Key, Node, Path, label_of, tagged
+from tiepoint._errors import LayoutError
+from tiepoint._per_rank import PerRank
+
+# The C++ limit, less the levels that tagged values add.
+_MAX_DEPTH = 60
+# A per-rank tensor up to this size is stored with its value, which keeps the tensor table from
+# growing with the number of ranks.
+_INLINE_BYTES = 64 << 10
+_INT64 = range(-(2**63), 2**63)
+
+
+class Scope(NamedTuple):
+    inline: bool = False
+    rank_key: Key | None = None  # of the enclosing PerRank
+
+
+_ORDINARY = Scope()
+
+
+class Encoder:
+    def __init__(self, state: StateBuilder, rank: int, may_differ: Callable[[str], bool]) -> None:
+        self._state = state
+        self._rank = rank
+        self._may_differ = may_differ
+
+    def encode(self, value: Any, path: Path, scope: Scope = _ORDINARY) -> Node:
+        """Raises a LayoutError that names the path of whatever cannot be stored."""
+        if len(path) > _MAX_DEPTH:
+            raise LayoutError(
+                f"{label_of(path[:8])}... nests more than {_MAX_DEPTH} deep, or contains itself"
+            )
+        kind = type(value)
+        if value is None or kind in (bool, float, bytes):
+            return value
+        if kind is int:
+            return value if value in _INT64 else tagged(_tree.BIG_INT, hex(value))
+        if kind is str:
+            return _checked_text(value, path)
+        if _layout.is_tensor(value):
+            return self._tensor(value, path, scope)
+        if kind in _tree.DICT_TAGS:
+            return tagged(_tree.DICT_TAGS[kind], self.entries(value, path, scope))
+        if kind in _tree.LIST_TAGS:
+            return tagged(_tree.LIST_TAGS[kind], self._items(value, path, scope))
+        if isinstance(value, PerRank):
+            return self._per_rank(value, path, scope)
+        if _tree.is_stateful(value):
+            state = value.state_dict()
+            if _tree.is_stateful(state) and not isinstance(state, dict):
+                raise LayoutError(f"the state_dict() of {label_of(path)} is not a plain value")
+            return self.encode(state, path, scope)
+        return _library_value(value, path)
+
+    def entries(self, value: Any, path: Path, scope: Scope = _ORDINARY) -> dict[Key, Node]:
+        return {
+            _checked_key(key, path): self.encode(entry, (*path, key), scope)
+            for key, entry in value.items()
+        }
+
+    def reference(self, value: Any, path: Path, rank_key: Key | None = None) -> Node:
+        """Adds a tensor to the save, and returns the node that stands for it."""
+        label = label_of(path)
+        name = _tree.name_of(path if rank_key is None else (*path, rank_key))
+        # Optimizer state goes by its parameter's name.
+        pattern_name = path[2] if path[0] in _tree.RESERVED_KEYS else ".".join(map(str, path))
+        self._state.add(
+            STATE_PART,
+            name,
+            _layout.layout_of(value, label),
+            label,
+            may_differ=self._may_differ(str(pattern_name)),
+        )
+        return "tensor", name
+
+    def _items(self, value: Any, path: Path, scope: Scope) -> list[Node]:
+        items = [self.encode(item, (*path, index), scope) for index, item in enumerate(value)]
+        if isinstance(value, (set, frozenset)):
+            if not _tree.is_plain(items) or any(map(_tree.is_stateful, value)):
+                raise LayoutError(f"{label_of(path)} is a set of tensors or objects; use a list")
+            # A set's order differs between processes.
+            items.sort(key=repr)
+        return items
+
+    def _per_rank(self, value: PerRank[Any], path: Path, scope: Scope) -> Node:
+        if scope.rank_key is not None:
+            raise LayoutError(f"{label_of(path)} is a PerRank inside another; remove one of them")
+        key = self._rank if value.key is None else _checked_key(value.key, path)
+        node = self.encode(value.value, path, Scope(inline=True, rank_key=key))
+        return "per_rank", key, node, value.on_resize == "keep"
+
+    def _tensor(self, value: Any, path: Path, scope: Scope) -> Node:
+        is_array = _layout.is_numpy(value)
+        node = _inlined(value, label_of(path)) if scope.inline else None
+        if node is None:
+            node = self.reference(value, path, scope.rank_key)
+        elif is_array:
+            # A node has one tag, so the two are kept apart by a list.
+            node = [node]
+        return tagged(_tree.NUMPY_ARRAY, node) if is_array else node
+
+
+def _inlined(value: Any, label: str) -> Node:
+    """The node that holds a small, whole tensor itself, or None."""
+    if not _layout.is_whole(value):
+        return None
+    dtype, shape, (piece,) = _layout.layout_of(value, label)
+    local = piece.local
+    if math.prod(shape) * _dtypes.ITEM_SIZE[dtype] > _INLINE_BYTES or dtype == _dtypes.PACKED_PAIRS:
+        return None
+    if isinstance(local, np.ndarray):
+        data = local.astype(local.dtype.newbyteorder("=")).tobytes()
+    else:
+        _layout.adapter_of(local).locate(local, label, False)
+        data = _layout.adapter_of(local).to_bytes(local)
+    return tagged(_tree.INLINE_TENSOR, [dtype, list(shape), data])
+
+
+def _library_value(value: Any, path: Path) -> Node:
+    if type(value) is io.BytesIO:
+        return tagged(_tree.BYTES_IO, value.getvalue())
+    if isinstance(value, np.generic) and value.dtype.kind in "biufcmM":
+        return tagged(_tree.NUMPY_SCALAR, [value.dtype.str, value.tobytes()])
+    if isinstance(value, np.str_):
+        return tagged(_tree.NUMPY_SCALAR, ["str", _checked_text(str(value), path)])
+    if isinstance(value, np.dtype) and value.kind in "biufcmMSU":
+        return tagged(_tree.NUMPY_DTYPE, value.str)
+    if isinstance(value, type) and value in np.sctypeDict.values():
+        return tagged(_tree.NUMPY_TYPE, np.dtype(value).char)
+    if torch := sys.modules.get("torch"):
+        if isinstance(value, torch.dtype):
+            return tagged(_tree.TORCH_DTYPE, _layout.torch_tensors().dtype_name(value))
+        if isinstance(value, torch.Size):
+            return tagged(_tree.TORCH_SIZE, list(value))
+    raise LayoutError(
+        f"{label_of(path)} is a {type(value).__qualname__}, which cannot be stored without pickle; "
+        "convert it to plain values, or give its class state_dict() and load_state_dict()"
+    )
+
+
+def _checked_text(text: str, path: Path) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise LayoutError(f"{label_of(path)} is not valid Unicode; store it as bytes") from None
+    return text
+
+
+def _checked_key(key: object, path: Path) -> Key:
+    if type(key) is str:
+        return _checked_text(key, (*path, key))
+    if type(key) is int and key in _INT64:
+        return key
+    raise LayoutError(
+        f"{label_of(path)} has the key {key!r}, a {type(key).__name__}; keys must be strings or "
+        "integers of 64 bits"
+    )

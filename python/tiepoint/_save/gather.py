@@ -1,0 +1,236 @@
+"""Gathers what one rank gives to a save."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from tiepoint import _native
+from tiepoint._core import arguments as _arguments, layout as _layout, tree as _tree
+from tiepoint._core.model import Model, describe, joined, optimizer_adapter
+from tiepoint._core.state import Claim, StateBuilder
+from tiepoint._errors import StorageError, UsageError, listing, warn
+from tiepoint._results import qualified
+from tiepoint._save.encode import Encoder
+
+Ties = Sequence[Sequence[str]]
+_INT64_MAX = 2**63 - 1
+
+
+class Request(NamedTuple):
+    """The arguments of Checkpointer.save, which documents them."""
+
+    model: Any
+    optimizer: Any
+    parts: Mapping[str, Any] | None
+    extra: Mapping[Any, Any] | None
+    step: int | None
+    metrics: Mapping[str, Any] | None
+    ties: Ties | Mapping[str, Ties] | None
+    rename: _arguments.Rename
+    files: Mapping[str, bytes | str | os.PathLike[str]] | None
+    aliases: Literal["auto", "copy"]
+    may_differ: _arguments.Patterns
+    overwrite: bool
+    max_file_size: int | None
+
+
+def native_options(request: Request) -> _native.SaveOptions:
+    options = _native.SaveOptions()
+    options.overwrite = bool(request.overwrite)
+    if request.step is not None:
+        options.step = _arguments.integer(request.step, "step", -_INT64_MAX, _INT64_MAX)
+    if (size := request.max_file_size) is not None:
+        options.max_file_size = _arguments.integer(size, "max_file_size", 1, _INT64_MAX)
+    options.metrics = {
+        _arguments.text(name, "a metric's name"): _metric(name, value)
+        for name, value in _arguments.mapping(request.metrics, "metrics").items()
+    }
+    return options
+
+
+def _metric(name: str, value: Any) -> float:
+    if _layout.is_torch_tensor(value):
+        if not _layout.is_whole(value):
+            raise UsageError(f"the metric {name!r} is sharded; give it as a number")
+        value = value.detach()
+    try:
+        return float(value.__float__())
+    except (AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
+        raise UsageError(f"the metric {name!r} must be one number, not {value!r}") from None
+
+
+def gather(state: StateBuilder, request: Request, rank: int, world_size: int) -> None:
+    may_differ = _arguments.matcher(request.may_differ, "may_differ")
+    copy_aliases = _arguments.choice(request.aliases, "aliases", "auto", "copy") == "copy"
+    declared = _declared_ties(request.ties)
+    encoder = Encoder(state, rank, may_differ)
+    extra = _arguments.mapping(request.extra, "extra")
+    if reserved := [key for key in _tree.RESERVED_KEYS if key in extra]:
+        raise UsageError(f"the key {reserved[0]!r} of extra is reserved; choose another")
+    values = encoder.entries(extra, ())
+    files: dict[str, bytes] = {}
+    given = _arguments.models(request.model, request.optimizer, request.parts)
+    for part, (one_model, optimizers) in given.items():
+        described = describe({} if one_model is None else one_model)
+        save = _ModelSave(part, described, request.rename, declared.get(part, []))
+        files |= save.add_to(state, may_differ, copy_aliases, is_alone=world_size == 1)
+        for key, entries in save.values(encoder, optimizers).items():
+            if entries:
+                values.setdefault(key, {})[part] = entries
+    for part, ties in declared.items():
+        for names in ties:
+            state.native.add_tie(part, names, Claim.DECLARED)
+    if values:
+        state.native.set_values(values)
+    for path, contents in (files | _given_files(request.files)).items():
+        state.native.add_file(path, contents)
+
+
+def _declared_ties(ties: Ties | Mapping[str, Ties] | None) -> dict[str, list[list[str]]]:
+    by_part = ties if isinstance(ties, Mapping) else {"": ties or []}
+    for groups in by_part.values():
+        if not isinstance(groups, (list, tuple)) or not all(
+            isinstance(group, (list, tuple)) and len(group) > 1 for group in groups
+        ):
+            raise UsageError(f"ties must be [[kept, alias, ...], ...], not {groups!r}")
+    return {
+        _arguments.text(part, "a part's name"): [
+            [_arguments.text(name, "a name in ties") for name in group] for group in groups
+        ]
+        for part, groups in by_part.items()
+    }
+
+
+def _given_files(files: Mapping[str, Any] | None) -> dict[str, bytes]:
+    result = {}
+    for path, contents in _arguments.mapping(files, "files").items():
+        _arguments.text(path, "a path in files")
+        if isinstance(contents, os.PathLike):
+            try:
+                result[path] = Path(contents).read_bytes()
+            except OSError as error:
+                raise StorageError(f"cannot read files[{path!r}]: {error}") from error
+        elif isinstance(contents, (bytes, bytearray)):
+            result[path] = bytes(contents)
+        elif isinstance(contents, str):
+            result[path] = _arguments.text(contents, f"files[{path!r}]").encode()
+        else:
+            raise UsageError(
+                f"files[{path!r}] must be bytes, text or a Path, not a {type(contents).__name__}"
+            )
+    return result
+
+
+class _ModelSave:
+    def __init__(
+        self, part: str, model: Model, rename: _arguments.Rename, declared: list[list[str]]
+    ) -> None:
+        self._part = part
+        self._model = model
+        self._groups = [group for group in model.groups() if len(group) > 1]
+        self._sources = set(model.class_ties.values()) - set(model.class_ties)
+        own_names = [*model.tensors, *model.values]
+        self._stored = _arguments.renamed(own_names, rename)
+        self._held = set(self._stored.values())
+        # Each tied name's tie, in stored names, with a declared kept name first.
+        local = [[self._stored[name] for name in group] for group in self._groups]
+        self._tie_of = {name: tie for tie in joined([*declared, *local]) for name in tie}
+        self._declared_names = {name for tie in declared for name in tie}
+
+    def add_to(
+        self,
+        state: StateBuilder,
+        may_differ: Callable[[str], bool],
+        copy_aliases: bool,
+        *,
+        is_alone: bool,
+    ) -> dict[str, bytes]:
+        """Adds the tensors and ties, and returns the files that go with them."""
+        model, part = self._model, self._part
+        apart = self._pairs_apart(is_alone)
+        untied = not all(self._are_equal(*pair) for pair in apart)
+        # from_pretrained rebuilds these from their sources, and no other alias.
+        rebuilt = set() if untied else set(model.class_ties) - {target for target, _ in apart}
+        copy_others = model.is_pretrained()
+        state.native.add_part(part, model.file_stem)
+        for name, value in model.tensors.items():
+            stored, label = self._stored[name], repr(qualified(part, name))
+            state.add(
+                part,
+                stored,
+                _layout.layout_of(value, label),
+                label,
+                may_differ=name in model.buffers or may_differ(name) or may_differ(stored),
+                store_copy=copy_aliases
+                or name in model.copied
+                or (copy_others and name not in rebuilt),
+            )
+        for group in self._groups:
+            claim = Claim.PREFERRED if self._sources.intersection(group) else Claim.NONE
+            state.native.add_tie(part, [self._stored[n] for n in self._source_first(group)], claim)
+        if unintended := [pair for pair in apart if pair[0] not in model.untied_on_purpose]:
+            self._warn_apart(unintended, untied)
+        # A stage that holds neither side of a pair cannot know what the config should say.
+        if not is_alone and any(
+            target not in model.tensors and source not in model.tensors
+            for target, source in model.class_ties.items()
+        ):
+            return {}
+        return {qualified(part, k): v for k, v in model.attached_files(untied=untied).items()}
+
+    def values(self, encoder: Encoder, optimizers: list[Any]) -> dict[str, _tree.Node]:
+        """This model's entries under the reserved keys."""
+        module_state = {self._stored[name]: value for name, value in self._model.values.items()}
+        key = _tree.MODULE_STATE_KEY
+        values: dict[str, _tree.Node] = {key: encoder.entries(module_state, (key, self._part))}
+        if optimizers:
+            values[_tree.OPTIMIZER_KEY] = optimizer_adapter(optimizers, for_loading=False).encode(
+                optimizers, self._model, self._part, self._optimizer_name, encoder
+            )
+        return values
+
+    def _source_first(self, names: list[str]) -> list[str]:
+        return sorted(names, key=lambda name: name not in self._sources)
+
+    def _optimizer_name(self, names: list[str]) -> str:
+        """A tie's state goes under its kept name, unless that is another parameter of this rank."""
+        own = [self._stored[name] for name in self._source_first(names)]
+        kept = self._tie_of.get(own[0], own)[0]
+        if kept in self._declared_names and (kept in own or kept not in self._held):
+            return kept
+        return own[0]
+
+    def _pairs_apart(self, is_alone: bool) -> list[tuple[str, str]]:
+        """The pairs that the model's class ties, and that are not known to be one tensor."""
+        tensors, pairs = self._model.tensors, []
+        for target, source in self._model.class_ties.items():
+            held = (target in tensors) + (source in tensors)
+            tie = self._tie_of.get(self._stored.get(target, target), ())
+            if held == 0 or (held == 1 and is_alone) or self._stored.get(source, source) in tie:
+                continue
+            views = [_layout.view_identity(tensors.get(name)) for name in (target, source)]
+            if views[0] != views[1]:
+                pairs.append((target, source))
+        return pairs
+
+    def _are_equal(self, *names: str) -> bool:
+        """Whether every rank can see that the two are equal."""
+        first, second = map(self._model.tensors.get, names)
+        if first is None or second is None or not all(map(_layout.is_whole, (first, second))):
+            return False
+        same_kind = (first.dtype, first.device) == (second.dtype, second.device)
+        return same_kind and not first.is_meta and bool(first.equal(second))
+
+    def _warn_apart(self, pairs: list[tuple[str, str]], untied: bool) -> None:
+        names = [qualified(self._part, name) for name in pairs[0]]
+        message = f"the model's config ties {listing(names)}, but they are not one parameter"
+        message += ", so both are saved"
+        if untied and self._model.is_pretrained():
+            message += " and the saved config turns tying off"
+        if all(name in self._model.tensors for name in pairs[0]):
+            warn(f"{message}; call tie_weights() after moving or sharding the model")
+        else:
+            warn(f"{message}; tie_weights() cannot reach across ranks, so declare them in ties=")

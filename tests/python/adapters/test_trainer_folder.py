@@ -1,0 +1,303 @@
+"""What the Trainer removes from its folder, and which checkpoint there it resumes from."""
+
+import os
+import shutil
+
+import pytest
+import tokenizers
+import transformers
+
+import tiepoint
+import training
+from ranks import in_processes
+from tiepoint._adapters.transformers import model_folder
+from tiepoint.transformers import Trainer
+from trainers import names, stopped, trained, trainer
+
+STOCK = transformers.Trainer
+
+
+class At(transformers.TrainerCallback):
+    """Calls `action` at the end of a step, before its save."""
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            self.action()
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def visible(folder):
+    return sorted(set(os.listdir(folder)) - {".tiepoint"})
+
+
+def resumed_step(folder, resume=True, **changes):
+    steps = []
+
+    class Note(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, **_):
+            steps.append(state.global_step)
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        trainer(folder, given={"callbacks": [Note()]}, **changes).train(resume)
+    return steps[0]
+
+
+def with_tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    return {"processing_class": tokenizer, "data_collator": transformers.default_data_collator}
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    """Another run, at step 8."""
+    folder = tmp_path_factory.mktemp("other")
+    trained(trainer(folder, seed=1))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def stock_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stock")
+    trained(trainer(folder, kind=STOCK, given=with_tokenizer(), max_steps=4))
+    return folder
+
+
+@pytest.fixture
+def stock(stock_run, folder):
+    """The run's folder, in which the stock Trainer has saved steps 2 and 4."""
+    return shutil.copytree(stock_run, folder)
+
+
+def test_the_limit_waits_for_a_reader_and_leaves_a_users_file(folder):
+    trained(trainer(folder, max_steps=2))
+    (folder / "checkpoint-2" / "config.yaml").write_text("mine")
+    held = [tiepoint.open(folder)._client().open("checkpoint-2")]
+
+    def let_go():
+        assert names(folder) == ["checkpoint-2", "checkpoint-4"]
+        held.clear()
+
+    trained(trainer(folder, given={"callbacks": [At(5, let_go)]}, save_total_limit=1), True)
+    assert names(folder) == ["checkpoint-8"]
+    assert contents(folder / "checkpoint-2") == {"config.yaml": b"mine"}
+
+
+def test_copies_links_and_damaged_checkpoints_neither_go_nor_count(folder, other, stock_run):
+    trained(trainer(folder, max_steps=4))
+    os.truncate(folder / "checkpoint-2" / "model.safetensors", 9)
+    shutil.copytree(other / "checkpoint-2", folder / "checkpoint-0")
+    (folder / "checkpoint-1").symlink_to(other / "checkpoint-4")
+    (folder / "checkpoint-3").symlink_to(stock_run / "checkpoint-4")
+    before = contents(other / "checkpoint-4"), contents(stock_run)
+    trained(trainer(folder, save_total_limit=2), True)
+    assert visible(folder) == [f"checkpoint-{n}" for n in (0, 1, 2, 3, 6, 8)]
+    assert (contents(other / "checkpoint-4"), contents(stock_run)) == before
+
+
+def test_a_failure_to_prune_is_reported_once(folder):
+    class Unable(tiepoint.Checkpointer):
+        def _prune(self, name):
+            raise tiepoint.UsageError("the daemon lacks this call")
+
+    with Unable(folder) as ckpt, pytest.warns(tiepoint.CheckpointWarning, match="lacks") as seen:
+        trained(trainer(folder, given={"checkpointer": ckpt}, save_total_limit=1))
+    assert [one.category for one in seen].count(tiepoint.CheckpointWarning) == 1
+
+
+def test_what_pruning_left_is_no_stock_checkpoint(folder):
+    mine = {"checkpoint-2": "model.safetensors", "checkpoint-50": "trainer_state.json"}
+    for name, file in mine.items():
+        (folder / name).mkdir(parents=True)
+        (folder / name / file).write_text("mine")
+    with pytest.warns(tiepoint.CheckpointWarning, match="model.safetensors.replaced"):
+        trained(trainer(folder, max_steps=4, save_total_limit=1))
+    assert resumed_step(folder) == 4
+    assert contents(folder / "checkpoint-2") == {"model.safetensors.replaced": b"mine"}
+    assert contents(folder / "checkpoint-50") == {"trainer_state.json": b"mine"}
+
+
+def test_the_limit_removes_only_the_stock_trainers_files(stock, stock_run):
+    (stock / "checkpoint-2" / "eval").mkdir()
+    mine = dict.fromkeys(["eval/config.json", "model_ema.pt", "pytorch_model.bin"], b"mine")
+    for name, data in mine.items():
+        (stock / "checkpoint-2" / name).write_bytes(data)
+    (stock / "checkpoint-2" / "base").symlink_to(stock_run / "checkpoint-2")
+    before = contents(stock_run)
+    trained(trainer(stock, given=with_tokenizer(), max_steps=6, save_total_limit=1), True)
+    assert visible(stock) == ["checkpoint-2", "checkpoint-6"]
+    (stock / "checkpoint-2" / "base").unlink()
+    assert contents(stock / "checkpoint-2") == mine
+    assert contents(stock_run) == before
+
+
+def test_users_files_join_the_checkpoint_that_replaces_a_stock_one(stock):
+    place = stock / "checkpoint-2"
+    (place / "state").mkdir()
+    for name in ("notes.txt", "state/notes.txt", "training_args.json"):
+        (place / name).write_text("mine")
+    with pytest.warns(tiepoint.CheckpointWarning, match="training_args.json.replaced"):
+        trained(trainer(stock, given=with_tokenizer(), max_steps=2))
+    tiepoint.open(stock).verify("checkpoint-2")
+    found = {name for name, data in contents(place).items() if data == b"mine"}
+    assert found == {"notes.txt", "state/notes.txt", "training_args.json.replaced"}
+    assert not (place / "optimizer.pt").exists()
+    assert visible(stock) == ["checkpoint-2", "checkpoint-4"]
+
+
+@pytest.mark.parametrize("run", ["other", "stock_run"])
+def test_a_link_at_the_step_being_saved_gives_way(folder, run, request):
+    behind = request.getfixturevalue(run) / "checkpoint-2"
+    folder.mkdir()
+    (folder / "checkpoint-2").symlink_to(behind)
+    before = contents(behind)
+    with pytest.warns(tiepoint.CheckpointWarning, match="checkpoint-2.replaced"):
+        trained(trainer(folder, max_steps=2))
+    assert contents(behind) == before
+    assert (folder / "checkpoint-2.replaced").readlink() == behind
+
+
+@pytest.mark.filterwarnings("ignore:could not clear up after earlier saves")
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_failed_save_puts_the_stock_folder_back(stock, asynchronous):
+    before = contents(stock / "checkpoint-2")
+    (stock / ".tiepoint").mkdir()
+    (stock / ".tiepoint" / "staging").write_text("no folder")
+    with pytest.raises(tiepoint.Error):
+        trained(trainer(stock, given={"checkpointer": {"asynchronous": asynchronous}}, max_steps=2))
+    assert visible(stock) == ["checkpoint-2", "checkpoint-4"]
+    assert contents(stock / "checkpoint-2") == before
+
+
+def test_an_exception_during_an_asynchronous_save_strands_nothing(stock):
+    (stock / "checkpoint-2" / "notes.txt").write_text("mine")
+    stopped(trainer(stock, given=with_tokenizer() | {"checkpointer": {"asynchronous": True}}), 3)
+    assert visible(stock) == ["checkpoint-2", "checkpoint-4"]
+    assert (stock / "checkpoint-2" / "notes.txt").exists() and names(stock) == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize("resume", [True, "checkpoint-4"])
+def test_a_crash_before_the_commit_is_undone_at_the_next_start(stock, resume):
+    (stock / "checkpoint-4").rename(stock / "replaced-checkpoint-4-ab_d1234")
+    assert resumed_step(stock, resume is True or str(stock / resume)) == 4
+    assert visible(stock) == ["checkpoint-2", "checkpoint-4"]
+
+
+def test_a_crash_after_the_commit_or_in_pruning_is_finished_at_the_next_start(folder, stock_run):
+    trained(trainer(folder, max_steps=4, save_steps=4))
+    for name in ("replaced-checkpoint-4-abcd1234", "pruned-checkpoint-2-abcd1234"):
+        shutil.copytree(stock_run / "checkpoint-4", folder / name)
+        (folder / name / "notes.txt").write_text("mine")
+        (folder / name / "model.safetensors").unlink()
+    trained(trainer(folder, given=with_tokenizer(), max_steps=5), True)
+    assert visible(folder) == ["checkpoint-2", "checkpoint-4", "checkpoint-5"]
+    assert contents(folder / "checkpoint-2") == {"notes.txt": b"mine"}
+    assert {"notes.txt", "optimizer.pt"} & set(os.listdir(folder / "checkpoint-4")) == {"notes.txt"}
+
+
+@pytest.mark.parametrize("bring", [shutil.copytree, os.symlink])
+@pytest.mark.parametrize("kind", [Trainer, STOCK], ids=["ours", "stock"])
+def test_another_runs_checkpoint_is_passed_over(folder, other, bring, kind):
+    trained(trainer(folder, kind=kind, max_steps=2))
+    bring(other / "checkpoint-6", folder / "checkpoint-6")
+    with pytest.warns(tiepoint.CheckpointWarning, match="passed over 'checkpoint-6'"):
+        assert resumed_step(folder) == 2
+
+
+@pytest.mark.parametrize("bring", [shutil.copytree, os.symlink])
+@pytest.mark.parametrize("run", ["other", "stock_run"])
+def test_a_run_of_only_copies_or_links_resumes(folder, run, bring, request):
+    folder.mkdir()
+    for name in ("checkpoint-4", "checkpoint-2"):
+        bring(request.getfixturevalue(run) / name, folder / name)
+    assert resumed_step(folder) == 4
+
+
+def test_the_runs_own_checkpoint_resumes_from_behind_a_link(folder, tmp_path):
+    trained(trainer(folder, max_steps=4))
+    (folder / "checkpoint-4").symlink_to((folder / "checkpoint-4").rename(tmp_path / "moved"))
+    assert resumed_step(folder) == 4
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "tiepoint.json"])
+def test_a_truncated_newest_checkpoint_is_not_skipped(folder, other, file):
+    shutil.copytree(other, folder)
+    os.truncate(folder / "checkpoint-8" / file, 9)
+    with pytest.raises(tiepoint.CorruptionError, match=file):
+        trainer(folder).train(True)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    trained(trainer("~/a", kind=STOCK, max_steps=2))
+    one = trainer("out", given={"checkpointer": "~/a"}, max_steps=4, save_total_limit=1)
+    trained(one, "~/a/checkpoint-2")
+    one.save_model("~/model")
+    assert visible(tmp_path / "home" / "a") == ["checkpoint-4"]
+    assert (tmp_path / "home" / "model" / "config.json").exists()
+    assert not (tmp_path / "~").exists()
+
+
+@pytest.mark.parametrize("kind", [Trainer, STOCK], ids=["ours", "stock"])
+def test_save_model_leaves_weights_of_another_format(folder, kind):
+    folder.mkdir()
+    (folder / "pytorch_model.bin").write_text("mine")
+    trainer(folder, kind=kind).save_model()
+    assert (folder / "pytorch_model.bin").read_text() == "mine"
+
+
+def test_a_model_is_not_published_through_links(tmp_path):
+    staged, out, base = (tmp_path / name for name in ("staged", "out", "base"))
+    for root in (staged, base):
+        (root / "pooling").mkdir(parents=True)
+        for name in ("model.safetensors", "pooling/config.json"):
+            (root / name).write_text(root.name)
+    out.mkdir()
+    for name in ("model.safetensors", "pooling"):
+        (out / name).symlink_to(base / name)
+    with pytest.warns(tiepoint.CheckpointWarning, match="replaced"):
+        model_folder.publish(staged, out)
+    assert set(contents(base).values()) == {b"base"}
+    assert (out / "pooling" / "config.json").read_text() == "staged"
+    assert (out / "model.safetensors.replaced").is_symlink()
+
+
+@pytest.mark.parametrize("saved_by", ["ours", "release 1", "stock"])
+def test_another_global_batch_is_reported_once(folder, saved_by):
+    class Unrecorded(tiepoint.Checkpointer):
+        def save(self, *given, extra, **named):
+            extra.pop("global_batch", None)
+            return super().save(*given, extra=extra, **named)
+
+    first = {"max_steps": 2, "gradient_accumulation_steps": 3}
+    if saved_by == "release 1":
+        with Unrecorded(folder) as ckpt:
+            trained(trainer(folder, given={"checkpointer": ckpt}, **first))
+    else:
+        trained(trainer(folder, kind=STOCK if saved_by == "stock" else Trainer, **first))
+    resumed_step(folder, per_device_train_batch_size=6)
+    with pytest.warns(tiepoint.CheckpointWarning, match="batch of 6, and this run has 2") as seen:
+        resumed_step(folder)
+    assert [one.category for one in seen].count(tiepoint.CheckpointWarning) == 1
+
+
+def two_steps(folder):
+    training.as_launched()
+    trained(trainer(folder / "ours", max_steps=2))
+    trained(trainer(folder / "stock", kind=STOCK, max_steps=2))
+
+
+def test_the_global_batch_counts_the_ranks(folder):
+    in_processes(2, two_steps, folder)
+    for run in ("ours", "stock"):
+        resumed_step(folder / run, per_device_train_batch_size=4)
+        with pytest.warns(tiepoint.CheckpointWarning, match="batch of 4, and this run has 2"):
+            resumed_step(folder / run)
