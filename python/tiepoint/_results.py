@@ -94,7 +94,7 @@ def _set_extra(loaded: Loaded, extra: Any) -> None:
 
 
 # Set afterwards, so that the dataclass still has a field of this name.
-Loaded.extra = property(_get_extra, _set_extra)  # type: ignore[assignment,misc]
+Loaded.extra = property(_get_extra, _set_extra)  # type: ignore[assignment]
 
 
 def qualified(part: str, name: str) -> str:

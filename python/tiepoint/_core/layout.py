@@ -2,34 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
-import sys
 from collections.abc import Hashable
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tiepoint._core import dtypes as _dtypes
+from tiepoint._core import dtypes as _dtypes, frameworks
+from tiepoint._core.pieces import Layout as Layout, Piece as Piece
 from tiepoint._errors import LayoutError
 from tiepoint._shard import Shape, Shard
-
-
-class Piece(NamedTuple):
-    """As a Shard. `local` is a dense tensor or an array, or memory that can only be written."""
-
-    local: Any
-    offset: Shape
-    size: Shape
-    start: int | None = None
-    padded: bool = False
-
-
-class Layout(NamedTuple):
-    dtype: str
-    shape: Shape
-    pieces: list[Piece]
 
 
 class Described:
@@ -39,65 +20,23 @@ class Described:
         self.layout = layout
 
 
-@functools.cache
-def torch_tensors() -> ModuleType:
-    """The adapter, imported on first use because it imports torch."""
-    from tiepoint._adapters.torch import tensors as torch_tensors
-
-    return torch_tensors
-
-
-@functools.cache
-def paddle_tensors() -> ModuleType:
-    from tiepoint._adapters.paddle import tensors as paddle_tensors
-
-    return paddle_tensors
-
-
-def adapter_of(tensor: object) -> ModuleType:
-    return paddle_tensors() if is_paddle_tensor(tensor) else torch_tensors()
-
-
-@functools.cache
-def has_torch() -> bool:
-    return importlib.util.find_spec("torch") is not None
-
-
-def framework(like: object = None) -> ModuleType | None:
-    """The adapter that makes new tensors, or None if they are to be NumPy arrays."""
-    if is_paddle_tensor(like) or ("paddle" in sys.modules and "torch" not in sys.modules):
-        return paddle_tensors()
-    return torch_tensors() if has_torch() else None
-
-
-def is_paddle_tensor(value: object) -> bool:
-    paddle = sys.modules.get("paddle")
-    return paddle is not None and isinstance(value, paddle.Tensor)
-
-
-def is_torch_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
 def is_shard_list(value: object) -> bool:
     return type(value) is list and bool(value) and all(isinstance(item, Shard) for item in value)
 
 
 def is_tensor(value: object) -> bool:
     return (
-        is_torch_tensor(value)
+        frameworks.of_tensor(value) is not None
         or isinstance(value, (np.ndarray, Shard, Described))
         or is_shard_list(value)
-        or is_paddle_tensor(value)
     )
 
 
 def is_whole(value: object) -> bool:
     """Whether `value` is a tensor or an array of which this rank holds all."""
-    if is_torch_tensor(value):
-        return not torch_tensors().is_sharded(value)
-    return isinstance(value, np.ndarray) or is_paddle_tensor(value)
+    if framework := frameworks.of_tensor(value):
+        return not framework.tensors.is_sharded(value)
+    return isinstance(value, np.ndarray)
 
 
 def is_numpy(value: Any) -> bool:
@@ -106,14 +45,22 @@ def is_numpy(value: Any) -> bool:
 
 
 def is_meta(value: object) -> bool:
-    return is_torch_tensor(value) and torch_tensors().is_meta(value)
+    framework = frameworks.of_tensor(value)
+    return framework is not None and framework.is_meta(value)
+
+
+def framework_of(tensor: object) -> frameworks.Framework:
+    """For what is known to be a framework's tensor."""
+    framework = frameworks.of_tensor(tensor)
+    assert framework is not None
+    return framework
 
 
 def layout_of(value: Any, label: str) -> Layout:
     """Raises a LayoutError that names `label` if `value` is no tensor that can be stored."""
     layout: Layout
-    if is_torch_tensor(value):
-        layout = torch_tensors().layout_of(value, label)
+    if framework := frameworks.of_tensor(value):
+        layout = framework.tensors.layout_of(value, label)
     elif isinstance(value, np.ndarray):
         if isinstance(value, np.ma.MaskedArray):
             raise LayoutError(f"{label} is a masked array; give its data and its mask separately")
@@ -123,8 +70,6 @@ def layout_of(value: Any, label: str) -> Layout:
         layout = _layout_of_shards(value if isinstance(value, list) else [value], label)
     elif isinstance(value, Described):
         layout = value.layout
-    elif is_paddle_tensor(value):
-        layout = paddle_tensors().layout_of(value, label)
     else:
         raise LayoutError(
             f"{label} is a {type(value).__name__}, but a model holds only tensors, arrays, Shards "
@@ -159,9 +104,8 @@ def _layout_of_shards(shards: list[Shard], label: str) -> Layout:
 
 def view_identity(value: Any) -> Hashable:
     """Equal for values that are the identical view of one memory, while they are alive."""
-    if is_torch_tensor(value) or is_paddle_tensor(value):
-        identity: Hashable = adapter_of(value).view_identity(value)
-        return identity
+    if framework := frameworks.of_tensor(value):
+        return framework.tensors.view_identity(value)
     if isinstance(value, np.ndarray) and value.size:
         return value.ctypes.data, value.shape, value.strides, value.dtype
     if isinstance(value, Shard):
@@ -174,7 +118,7 @@ def view_identity(value: Any) -> Hashable:
     return id(value)
 
 
-def allocate(dtype: str, shape: Shape, label: str, adapter: ModuleType | None) -> Any:
+def allocate(dtype: str, shape: Shape, label: str, adapter: frameworks.Tensors | None) -> Any:
     """A new, whole tensor in CPU memory, or without an adapter an array."""
     if dtype not in _dtypes.STORED_NAME:
         raise LayoutError(f"{label} is stored as {dtype}, for which Python has no dtype")

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
-import sys
 from collections.abc import Hashable, Iterable, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from tiepoint import _native
-from tiepoint._core import arguments as _arguments, layout as _layout
+from tiepoint._core import arguments as _arguments, frameworks, layout as _layout
 from tiepoint._errors import UsageError
 from tiepoint._shard import Shape
-
-if TYPE_CHECKING:
-    from tiepoint._adapters.transformers.names import Assembly
 
 EXTRA_STATE = "_extra_state"
 
@@ -21,6 +16,18 @@ EXTRA_STATE = "_extra_state"
 def is_extra_state(name: str) -> bool:
     """Whether a state_dict's entry is what a module's get_extra_state() returned."""
     return name == EXTRA_STATE or name.endswith("." + EXTRA_STATE)
+
+
+class Assembled(Protocol):
+    """One of a model's tensors that is made of blocks of several stored ones."""
+
+    # Each begins with the name of its stored tensor.
+    blocks: list[tuple[str, Any]]
+
+    def sources(
+        self, layout: _layout.Layout, label: str
+    ) -> Iterable[tuple[str, list[_layout.Piece]]]:
+        """The pieces of `layout`, as pieces of each stored tensor."""
 
 
 class Model:
@@ -83,7 +90,7 @@ class Model:
         """What from_pretrained needs beside the weights."""
         return {}
 
-    def converted(self, stored: Mapping[str, Shape]) -> dict[str, str | Assembly]:
+    def converted(self, stored: Mapping[str, Shape]) -> Mapping[str, str | Assembled]:
         """What stored tensors that have none of the model's names give for its names."""
         return {}
 
@@ -131,44 +138,20 @@ def describe(model: Any) -> Model:
         return model
     if isinstance(model, Mapping):
         return Model(model)
-    if (paddle := sys.modules.get("paddle")) and isinstance(model, paddle.nn.Layer):
-        from tiepoint._adapters.paddle.layers import Layer
-
-        return Layer(model)
-    if (deepspeed := sys.modules.get("deepspeed")) and isinstance(model, deepspeed.DeepSpeedEngine):
-        from tiepoint._adapters.deepspeed.engines import Engine
-
-        return Engine(model)
     given = list(model) if isinstance(model, (list, tuple)) else [model]
     if not given:
         return Model({})
-    if torch := sys.modules.get("torch"):
-        module_type = torch.nn.Module
-        # A PipelineStage holds its module as `submod`.
-        stages = [s if isinstance(s, module_type) else getattr(s, "submod", s) for s in given]
-        given = [stage for stage in stages if not isinstance(stage, module_type)]
-        if not given:
-            from tiepoint._adapters.torch.modules import Modules
+    for framework in frameworks.in_use():
+        if isinstance(described := framework.describe_model(model), Model):
+            return described
+    raise not_a_model(given[0])
 
-            return Modules(stages)
-    raise UsageError(
+
+def not_a_model(value: object) -> UsageError:
+    return UsageError(
         "a model must be a module, a list of pipeline stages or a state_dict, not a "
-        + type(given[0]).__name__
+        + type(value).__name__
     )
-
-
-def optimizer_adapter(optimizers: list[Any], *, for_loading: bool) -> Any:
-    """The module with `encode` or `plan_loads` for this kind of optimizer."""
-    first = optimizers[0]
-    if type(first).__module__.startswith("accelerate."):
-        first = first.optimizer
-    libraries = {kind.__module__.partition(".")[0] for kind in type(first).__mro__}
-    name = "torch.optimizer_load" if for_loading else "torch.optimizers"
-    if libraries & {"paddle", "paddlenlp"}:
-        name = "paddle.optimizers"
-    elif "deepspeed" in libraries and hasattr(first, "optimizer"):
-        name = "deepspeed.optimizers"
-    return importlib.import_module(f"tiepoint._adapters.{name}")
 
 
 def joined(groups: Iterable[Iterable[str]]) -> list[list[str]]:

@@ -7,27 +7,17 @@ import enum
 import gc
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tiepoint import _native
 from tiepoint._core import dtypes as _dtypes
-from tiepoint._core.layout import (
-    Layout,
-    Piece,
-    adapter_of,
-    is_paddle_tensor,
-    is_torch_tensor,
-    paddle_tensors,
-    torch_tensors,
-)
+from tiepoint._core.frameworks import Buffers as Buffers, Framework
+from tiepoint._core.layout import Layout, Piece, framework_of
 from tiepoint._core.memory import ConvertedArray, IndirectMemory
 from tiepoint._errors import LayoutError
 from tiepoint._shard import Shape
-
-if TYPE_CHECKING:
-    from tiepoint._adapters.torch.devices import DeviceBuffers
 
 STATE_PART = "state"
 
@@ -59,20 +49,6 @@ def without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-class Buffers:
-    """Host memory for device tensors, which one Checkpointer or Reader reuses between calls."""
-
-    def __init__(self) -> None:
-        self.for_devices: DeviceBuffers | None = None
-
-    def devices(self) -> DeviceBuffers:
-        if self.for_devices is None:
-            from tiepoint._adapters.torch.devices import DeviceBuffers
-
-            self.for_devices = DeviceBuffers()
-        return self.for_devices
-
-
 class StateBuilder:
     """`native` is valid only while this object is alive."""
 
@@ -81,11 +57,11 @@ class StateBuilder:
         self._purpose = purpose
         self._buffers = buffers
         self._alive: list[Any] = []
-        self._written: list[Any] = []
+        self._written: dict[Framework, list[Any]] = {}
         # Tied names share their Memory, so that their bytes move once.
         self._shared: dict[tuple[int, str], _native.Memory] = {}
-        if buffers.for_devices is not None:
-            buffers.for_devices.start_over()
+        for kept in buffers:
+            kept.start_over()
 
     def add(
         self,
@@ -114,13 +90,13 @@ class StateBuilder:
 
     def finish_snapshots(self) -> None:
         """Waits until the device tensors of an asynchronous save are in host memory."""
-        if self._buffers.for_devices is not None:
-            self._buffers.for_devices.finish_snapshots()
+        for kept in self._buffers:
+            kept.finish_snapshots()
 
     def mark_written(self) -> None:
         """Tells autograd that a load has changed the tensors."""
-        if self._written:
-            torch_tensors().mark_written(self._written)
+        for framework, tensors in self._written.items():
+            framework.mark_written(tensors)
 
     def _piece(self, piece: Piece, dtype: str, converted: bool, label: str) -> tuple[Any, ...]:
         local, offset, size, start, padded = piece
@@ -130,11 +106,14 @@ class StateBuilder:
         if isinstance(local, IndirectMemory):
             memory = self._indirect(local)
         else:
-            is_array = isinstance(local, np.ndarray)
-            locate = _locate_array if is_array else adapter_of(local).locate
-            place = locate(local, label, self._purpose is Purpose.LOAD)
-            if self._purpose is Purpose.LOAD and is_torch_tensor(local):
-                self._written.append(local)
+            writes = self._purpose is Purpose.LOAD
+            if isinstance(local, np.ndarray):
+                place = _locate_array(local, label, writes)
+            else:
+                framework = framework_of(local)
+                place = framework.tensors.locate(local, label, writes)
+                if writes:
+                    self._written.setdefault(framework, []).append(local)
             # C++ takes one stride for a flat range, and none for elements below a byte.
             awkward = (start is not None and local.ndim != 1) or dtype == _dtypes.PACKED_PAIRS
             if place is None or converted or (place[1] and awkward):
@@ -152,16 +131,17 @@ class StateBuilder:
         if key not in self._shared:
             if isinstance(local, np.ndarray):
                 memory = self._indirect(ConvertedArray(local, dtype, label))
-            elif is_paddle_tensor(local):
-                for_writing = self._purpose is Purpose.LOAD
-                tensor = paddle_tensors().IndirectTensor(
-                    local, dtype, label, for_writing=for_writing
-                )
-                memory = self._indirect(tensor)
-            elif self._purpose is Purpose.SAVE_ASYNC and not local.is_cpu:
-                memory = _native.Memory.snapshot(self._buffers.devices().snapshot(local))
             else:
-                memory = self._indirect(self._buffers.devices().indirect(local, dtype, label))
+                reached = framework_of(local).reach(
+                    local,
+                    dtype,
+                    label,
+                    self._buffers,
+                    writes=self._purpose is Purpose.LOAD,
+                    is_async=self._purpose is Purpose.SAVE_ASYNC,
+                )
+                is_copy = isinstance(reached, int)
+                memory = _native.Memory.snapshot(reached) if is_copy else self._indirect(reached)
             self._shared[key] = memory
         return self._shared[key]
 

@@ -12,11 +12,11 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from tiepoint import _native
-from tiepoint._core import arguments as _arguments, dtypes as _dtypes, tree as _tree
-from tiepoint._core.model import describe, optimizer_adapter
+from tiepoint._core import arguments as _arguments, dtypes as _dtypes, frameworks, tree as _tree
+from tiepoint._core.model import describe
 from tiepoint._core.state import (
     STATE_PART,
     Buffers,
@@ -30,8 +30,18 @@ from tiepoint._load.restore import Finish, Restorer
 from tiepoint._load.source import Source, Wanted
 from tiepoint._results import Deferred, Loaded, qualified
 
-if TYPE_CHECKING:
-    from tiepoint._adapters.torch.optimizer_load import OptimizerLoad
+
+class OptimizerLoad(Protocol):
+    """What an adapter's `plan_loads` gives for each optimizer. Nothing changes until `finish`."""
+
+    # The stored names whose entries it takes, and the model's names that have none.
+    claimed: list[str]
+    missing: list[str]
+
+    def finish(self) -> None: ...
+
+    def drop(self, dropped: list[Any], kept: Any) -> None:
+        """Takes out parameters that `kept` has replaced in the model."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -139,22 +149,22 @@ class _Plan:
     def _plan_model(
         self, part: str, given: Any, optimizers: list[Any], cleanup: contextlib.ExitStack
     ) -> None:
-        request, model, dispatch = self._request, describe(given), None
+        request, model, placement = self._request, describe(given), None
         if request.device_map is not None and part == request.main_part:
-            from tiepoint._adapters.accelerate.offload import Dispatch
-
             if optimizers:
                 raise UsageError("device_map places a model for inference; give no optimizer")
-            dispatch = Dispatch(model, request.device_map, request.offload_folder)
-            cleanup.callback(dispatch.discard)
-        load = ModelLoad(self._context, part, model, retie=request.retie, dispatch=dispatch)
+            placement = frameworks.named("accelerate").place_model(
+                model, request.device_map, request.offload_folder
+            )
+            cleanup.callback(placement.discard)
+        load = ModelLoad(self._context, part, model, retie=request.retie, placement=placement)
         self._models.append(load)
         self._finishes[part] = load.finish
         if optimizers:
             self._plan_optimizers(load, optimizers)
 
     def _plan_optimizers(self, model: ModelLoad, optimizers: list[Any]) -> None:
-        loads = optimizer_adapter(optimizers, for_loading=True).plan_loads(
+        loads = frameworks.optimizer_adapter(optimizers[0], for_loading=True).plan_loads(
             optimizers, model, self._context
         )
         self._optimizers += [(model, load) for load in loads]

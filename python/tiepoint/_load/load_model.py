@@ -5,24 +5,37 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from tiepoint._core import (
     arguments as _arguments,
     dtypes as _dtypes,
+    frameworks,
     layout as _layout,
     tree as _tree,
 )
-from tiepoint._core.model import Model, is_extra_state, joined
+from tiepoint._core.model import Assembled, Model, is_extra_state, joined
 from tiepoint._core.state import Claim, StateBuilder
 from tiepoint._errors import LayoutError, NotFoundError, listing, warn
 from tiepoint._load.restore import Finish, Restorer
 from tiepoint._load.source import Source, Wanted
 from tiepoint._results import qualified
 
-if TYPE_CHECKING:
-    from tiepoint._adapters.accelerate.offload import Dispatch
-    from tiepoint._adapters.transformers.names import Assembly
+
+class Placement(Protocol):
+    """Where a device_map puts a model's tensors. Nothing changes until `finish`."""
+
+    def is_on_disk(self, name: str) -> bool: ...
+
+    def device_of(self, name: str) -> Any: ...
+
+    def offloaded(self, name: str, stored_dtype: str, label: str) -> _layout.Layout:
+        """The destination for a tensor that goes to disk."""
+
+    def finish(self) -> None: ...
+
+    def discard(self) -> None:
+        """Removes what `finish` has not taken."""
 
 
 @dataclasses.dataclass
@@ -58,7 +71,7 @@ def plan_whole(context: Context, part: str, dtype: str | None) -> Finish:
         info, label = stored[name], repr(qualified(part, name))
         if info.kept_name not in tensors:
             new_dtype = dtype if dtype and _dtypes.is_plain_float(info.dtype) else info.dtype
-            tensor = _layout.allocate(new_dtype, info.shape, label, _layout.framework())
+            tensor = _layout.allocate(new_dtype, info.shape, label, frameworks.for_new_tensors())
             context.wanted.add(part, name, _layout.layout_of(tensor, label), label, cast=True)
             tensors[info.kept_name] = tensor
         result[new_name] = tensors[info.kept_name]
@@ -75,7 +88,7 @@ class ModelLoad:
     """
 
     def __init__(
-        self, context: Context, part: str, model: Model, *, retie: bool, dispatch: Dispatch | None
+        self, context: Context, part: str, model: Model, *, retie: bool, placement: Placement | None
     ) -> None:
         self.part = part
         self.model = model
@@ -83,11 +96,11 @@ class ModelLoad:
         self.unclaimed: list[str] = []
         self.retied: list[tuple[list[Any], Any]] = []
         self._context = context
-        self._dispatch = dispatch
+        self._placement = placement
         self._stored = context.source.tensors[part]
         self._stored_values = context.source.reserved(_tree.MODULE_STATE_KEY, part)
         # The model's tensors that are made of several stored ones, with those ones' stored names.
-        self._assembled: dict[str, tuple[Assembly, dict[str, str]]] = {}
+        self._assembled: dict[str, tuple[Assembled, dict[str, str]]] = {}
         self._ignored: list[str] = []
         self._stored_name = self._match_names()
         self._recorded: dict[str, list[str]] = {}
@@ -97,7 +110,7 @@ class ModelLoad:
         self._materialised: list[tuple[Any, Any]] = []
         self._replaced: dict[str, Finish] = {}
         self._left_on_meta: list[str] = []
-        if dispatch is None:
+        if placement is None:
             model.check_loadable()
         if context.only is not None and not any(map(context.only, [*model.tensors, *model.values])):
             raise NotFoundError(f"only= matches none of the names {listing(list(model.tensors))}")
@@ -208,8 +221,8 @@ class ModelLoad:
         for name in names:
             label = repr(qualified(part, name))
             stored_name = stored_names.get(name, first)
-            if self._dispatch is not None and self._dispatch.is_on_disk(name):
-                layout = self._dispatch.offloaded(name, self._stored[stored_name].dtype, label)
+            if self._placement is not None and self._placement.is_on_disk(name):
+                layout = self._placement.offloaded(name, self._stored[stored_name].dtype, label)
             elif is_filled:
                 layout = _layout.layout_of(self.model.tensors[name], label)._replace(pieces=[])
             else:
@@ -219,7 +232,7 @@ class ModelLoad:
 
     def _plan_assembled(self, names: list[str], name: str) -> None:
         (assembly, stored_names), label = self._assembled[name], repr(qualified(self.part, name))
-        if self._dispatch is not None and self._dispatch.is_on_disk(name):
+        if self._placement is not None and self._placement.is_on_disk(name):
             raise LayoutError(
                 f"{label} is made of several stored tensors, and so cannot go straight to disk; "
                 "load the model once, and save it again"
@@ -234,15 +247,18 @@ class ModelLoad:
     def _destination(self, names: list[str], name: str, stored_name: str) -> Any:
         value = self.model.tensors[names[0]]
         info = self._stored[stored_name]
-        if is_extra_state(name) and _layout.is_torch_tensor(value) and value.shape != info.shape:
+        framework = frameworks.of_tensor(value)
+        if framework is None:
+            return value
+        if is_extra_state(name) and tuple(value.shape) != info.shape:
             # Extra state is often bytes of a length that changes.
-            tensor = _layout.allocate(info.dtype, info.shape, name, _layout.torch_tensors())
+            tensor = _layout.allocate(info.dtype, info.shape, name, framework.tensors)
             self._replaced[name] = lambda: tensor
             return tensor
-        if not _layout.is_meta(value):
+        if not framework.is_meta(value):
             return value
-        device = self._dispatch.device_of(name) if self._dispatch else self.sharded_device
-        tensor = _layout.torch_tensors().allocate_like(value, device=device)
+        device = self._placement.device_of(name) if self._placement else self.sharded_device
+        tensor = framework.allocate_like(value, device=device)
         # In a bare state_dict, the names of one tensor may hold different objects.
         placeholders = {id(t): t for t in map(self.model.tensors.get, names)}.values()
         self._materialised += [(t, tensor) for t in placeholders if _layout.is_meta(t)]
@@ -251,9 +267,11 @@ class ModelLoad:
     @functools.cached_property
     def sharded_device(self) -> Any:
         """Where the model's DTensors are. Its other tensors belong there too."""
-        adapter = _layout.torch_tensors()
-        tensors = filter(_layout.is_torch_tensor, self.model.tensors.values())
-        return next(map(adapter.device_of, filter(adapter.is_dtensor, tensors)), None)
+        for tensor in self.model.tensors.values():
+            framework = frameworks.of_tensor(tensor)
+            if framework is not None and (device := framework.sharded_device(tensor)) is not None:
+                return device
+        return None
 
     def _plan_missing(self, names: list[str]) -> None:
         for name in names:
@@ -283,7 +301,7 @@ class ModelLoad:
         """Returns the model's state_dict."""
         model = self.model
         for placeholder, tensor in self._materialised:
-            _layout.torch_tensors().install(placeholder, tensor)
+            _layout.framework_of(placeholder).install(placeholder, tensor)
         for name, finish in self._replaced.items():
             model.replace(name, finish())
         for names in self._to_retie:
@@ -292,8 +310,8 @@ class ModelLoad:
             self.retied.append((dropped, kept))
             model.retie(names)
         model.finish_load()
-        if self._dispatch is not None:
-            self._dispatch.finish()
+        if self._placement is not None:
+            self._placement.finish()
         return model.tensors | model.values
 
     def report(self) -> None:

@@ -7,15 +7,13 @@ where tensors are to go, and a function that is called once the load has succeed
 from __future__ import annotations
 
 import functools
-import importlib
 import io
 from collections.abc import Callable, Iterator, Mapping
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tiepoint._core import layout as _layout, tree as _tree
+from tiepoint._core import frameworks, layout as _layout, tree as _tree
 from tiepoint._core.state import STATE_PART, Buffers, Purpose, StateBuilder
 from tiepoint._core.tree import Key, Node, Path, label_of
 from tiepoint._errors import LayoutError
@@ -153,7 +151,7 @@ class Restorer:
             raise LayoutError(f"{label} is sharded, which it cannot be in this PerRank")
         if is_sharded or not (given is None or is_inline or scope.in_object or scope.on_resize):
             return self._in_place(node[1], given, label)
-        adapter = None if is_array else _layout.framework(like=given)
+        adapter = None if is_array else frameworks.for_new_tensors(like=given)
         if is_inline:
             value = _inline_tensor(node[0][2] if is_array else node, label, adapter)
         else:
@@ -165,12 +163,12 @@ class Restorer:
     def _in_place(self, name: str, given: Any, label: str) -> Finish:
         destination = given
         if _layout.is_meta(given):
-            destination = _layout.torch_tensors().allocate_like(given)
+            destination = _layout.framework_of(given).allocate_like(given)
         self._wanted.add(STATE_PART, name, _layout.layout_of(destination, label), label)
 
         def finish() -> Any:
             if destination is not given:
-                _layout.torch_tensors().install(given, destination)
+                _layout.framework_of(given).install(given, destination)
             return given
 
         return finish
@@ -224,20 +222,16 @@ def _delivered(value: Any, given: Any, scope: Scope) -> Any:
             given[...] = value
             return given
         return value
-    if _layout.is_paddle_tensor(given):
-        if scope.in_object or (given.dtype, given.shape) != (value.dtype, value.shape):
-            return value._copy_to(given.place, True)
-        _layout.paddle_tensors().assign(given, value)
-        return given
-    if not _layout.is_torch_tensor(given) or _layout.is_meta(given):
+    framework = frameworks.of_tensor(given)
+    if framework is None or framework.is_meta(given):
         return value if scope.device is None else value.to(scope.device)
     if not scope.in_object and (given.dtype, given.shape) == (value.dtype, value.shape):
-        _layout.torch_tensors().assign(given, value)
+        framework.tensors.assign(given, value)
         return given
-    return value.to(given.device)
+    return framework.tensors.moved_beside(value, given)
 
 
-def _inline_tensor(fields: list[Any], label: str, adapter: ModuleType | None) -> Any:
+def _inline_tensor(fields: list[Any], label: str, adapter: frameworks.Tensors | None) -> Any:
     dtype, shape, data = fields
     if adapter is None:
         return np.frombuffer(data, _layout.numpy_dtype(dtype, label)).reshape(shape).copy()
@@ -258,11 +252,9 @@ def _leaf(tag: str, node: Node, path: Path) -> Any:
     if tag == _tree.NUMPY_TYPE:
         return np.dtype(node).type
     if tag in (_tree.TORCH_DTYPE, _tree.TORCH_SIZE):
-        if not _layout.has_torch():
-            return node if tag == _tree.TORCH_DTYPE else tuple(node)
-        if tag == _tree.TORCH_SIZE:
-            return importlib.import_module("torch").Size(node)
-        return _layout.torch_tensors().dtype_named(node)
+        if frameworks.is_installed("torch"):
+            return frameworks.named("torch").decode_value(tag, node)
+        return node if tag == _tree.TORCH_DTYPE else tuple(node)
     raise LayoutError(
         f"{label_of(path)} has the type tag {tag!r}, which this release does not know; upgrade it"
     )

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import io
 import math
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tiepoint._core import dtypes as _dtypes, layout as _layout, tree as _tree
+from tiepoint._core import dtypes as _dtypes, frameworks, layout as _layout, tree as _tree
 from tiepoint._core.state import STATE_PART, StateBuilder
 from tiepoint._core.tree import Key, Node, Path, label_of, tagged
 from tiepoint._errors import LayoutError
@@ -125,8 +124,9 @@ def _inlined(value: Any, label: str) -> Node:
     if isinstance(local, np.ndarray):
         data = local.astype(local.dtype.newbyteorder("=")).tobytes()
     else:
-        _layout.adapter_of(local).locate(local, label, False)
-        data = _layout.adapter_of(local).to_bytes(local)
+        tensors = _layout.framework_of(local).tensors
+        tensors.locate(local, label, False)
+        data = tensors.to_bytes(local)
     return tagged(_tree.INLINE_TENSOR, [dtype, list(shape), data])
 
 
@@ -141,11 +141,9 @@ def _library_value(value: Any, path: Path) -> Node:
         return tagged(_tree.NUMPY_DTYPE, value.str)
     if isinstance(value, type) and value in np.sctypeDict.values():
         return tagged(_tree.NUMPY_TYPE, np.dtype(value).char)
-    if torch := sys.modules.get("torch"):
-        if isinstance(value, torch.dtype):
-            return tagged(_tree.TORCH_DTYPE, _layout.torch_tensors().dtype_name(value))
-        if isinstance(value, torch.Size):
-            return tagged(_tree.TORCH_SIZE, list(value))
+    for framework in frameworks.in_use():
+        if (node := framework.encode_value(value)) is not None:
+            return node
     raise LayoutError(
         f"{label_of(path)} is a {type(value).__qualname__}, which cannot be stored without pickle; "
         "convert it to plain values, or give its class state_dict() and load_state_dict()"

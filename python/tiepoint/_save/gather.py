@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from tiepoint import _native
-from tiepoint._core import arguments as _arguments, layout as _layout, tree as _tree
-from tiepoint._core.model import Model, describe, joined, optimizer_adapter
+from tiepoint._core import arguments as _arguments, frameworks, layout as _layout, tree as _tree
+from tiepoint._core.model import Model, describe, joined
 from tiepoint._core.state import Claim, StateBuilder
 from tiepoint._errors import StorageError, UsageError, listing, warn
 from tiepoint._results import qualified
@@ -52,7 +52,7 @@ def native_options(request: Request) -> _native.SaveOptions:
 
 
 def _metric(name: str, value: Any) -> float:
-    if _layout.is_torch_tensor(value):
+    if frameworks.of_tensor(value):
         if not _layout.is_whole(value):
             raise UsageError(f"the metric {name!r} is sharded; give it as a number")
         value = value.detach()
@@ -187,9 +187,9 @@ class _ModelSave:
         key = _tree.MODULE_STATE_KEY
         values: dict[str, _tree.Node] = {key: encoder.entries(module_state, (key, self._part))}
         if optimizers:
-            values[_tree.OPTIMIZER_KEY] = optimizer_adapter(optimizers, for_loading=False).encode(
-                optimizers, self._model, self._part, self._optimizer_name, encoder
-            )
+            values[_tree.OPTIMIZER_KEY] = frameworks.optimizer_adapter(
+                optimizers[0], for_loading=False
+            ).encode(optimizers, self._model, self._part, self._optimizer_name, encoder)
         return values
 
     def _source_first(self, names: list[str]) -> list[str]:

@@ -61,7 +61,7 @@ class _Optimizer:
         by_static_name = {
             model.tensors[group[0]].name: group
             for group in model.groups()
-            if _layout.is_paddle_tensor(model.tensors[group[0]])
+            if isinstance(model.tensors[group[0]], paddle.Tensor)
         }
         self.members = []
         for parameter in self._parameters():

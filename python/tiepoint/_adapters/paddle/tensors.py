@@ -31,6 +31,11 @@ def layout_of(tensor: Any, label: str) -> Layout:
     return Layout(dtype_name(tensor.dtype), shape, [Piece(tensor, (0,) * len(shape), shape)])
 
 
+def is_sharded(tensor: Any) -> bool:
+    """An auto-parallel tensor is refused."""
+    return False
+
+
 def locate(tensor: Any, label: str, for_writing: bool) -> tuple[int, Shape] | None:
     """The address and the strides, none if packed; or None if C++ cannot use the memory."""
     if 0 in tensor.shape:
@@ -59,7 +64,11 @@ def allocate(dtype: str, shape: Shape, place: Any = None) -> Any:
 
 def assign(destination: Any, value: Any) -> None:
     with paddle.no_grad():
-        paddle.assign(value._copy_to(destination.place, True), destination)
+        paddle.assign(moved_beside(value, destination), destination)
+
+
+def moved_beside(value: Any, other: Any) -> Any:
+    return value._copy_to(other.place, True)
 
 
 def to_bytes(tensor: Any) -> bytes:

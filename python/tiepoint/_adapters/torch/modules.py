@@ -16,7 +16,7 @@ from tiepoint._adapters.transformers import (
     names as transformers_names,
     peft_models,
 )
-from tiepoint._core.model import Model, without_wrappers
+from tiepoint._core.model import Assembled, Model, without_wrappers
 from tiepoint._errors import UsageError, listing
 from tiepoint._shard import Shape
 
@@ -137,9 +137,7 @@ class Modules(Model):
         weights = {name: t for name, t in self.tensors.items() if name not in self.buffers}
         return transformers_models.attached_files(self.root, weights, untied=untied)
 
-    def converted(
-        self, stored: Mapping[str, Shape]
-    ) -> dict[str, str | transformers_names.Assembly]:
+    def converted(self, stored: Mapping[str, Shape]) -> Mapping[str, str | Assembled]:
         if self.is_adapter or not self.is_pretrained():
             return {}
         return transformers_names.convert(self.root, stored, self.tensors)

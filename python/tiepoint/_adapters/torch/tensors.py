@@ -199,8 +199,8 @@ def assign(destination: torch.Tensor, value: torch.Tensor) -> None:
         destination.copy_(value)
 
 
-def mark_written(tensors: list[torch.Tensor]) -> None:
-    torch.autograd.graph.increment_version(tensors)
+def moved_beside(value: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    return value.to(other.device)
 
 
 def to_bytes(tensor: torch.Tensor) -> bytes:

@@ -1,0 +1,77 @@
+"""What the core asks of PyTorch."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from tiepoint._adapters.torch import tensors as torch_tensors
+from tiepoint._core import tree
+from tiepoint._core.frameworks import Buffers, Framework, Tensors
+from tiepoint._core.model import not_a_model
+
+
+class _Torch(Framework):
+    def is_tensor_class(self, kind: type) -> bool:
+        return issubclass(kind, torch.Tensor)
+
+    def describe_model(self, model: Any) -> Any:
+        given = list(model) if isinstance(model, (list, tuple)) else [model]
+        # A PipelineStage holds its module as `submod`.
+        stages = [s if isinstance(s, torch.nn.Module) else getattr(s, "submod", s) for s in given]
+        others = [stage for stage in stages if not isinstance(stage, torch.nn.Module)]
+        if len(others) == len(stages):
+            return None
+        if others:
+            raise not_a_model(others[0])
+        from tiepoint._adapters.torch.modules import Modules
+
+        return Modules(stages)
+
+    def optimizer_adapter(self, optimizer: Any, *, for_loading: bool) -> Any:
+        from tiepoint._adapters.torch import optimizer_load, optimizers
+
+        return optimizer_load if for_loading else optimizers
+
+    def encode_value(self, value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return tree.tagged(tree.TORCH_DTYPE, torch_tensors.dtype_name(value))
+        if isinstance(value, torch.Size):
+            return tree.tagged(tree.TORCH_SIZE, list(value))
+        return None
+
+    @functools.cached_property
+    def tensors(self) -> Tensors:
+        return torch_tensors
+
+    def decode_value(self, tag: str, node: Any) -> Any:
+        return torch.Size(node) if tag == tree.TORCH_SIZE else torch_tensors.dtype_named(node)
+
+    def reach(
+        self, tensor: Any, dtype: str, label: str, buffers: Buffers, *, writes: bool, is_async: bool
+    ) -> Any:
+        from tiepoint._adapters.torch.devices import DeviceBuffers
+
+        if is_async and not tensor.is_cpu:
+            return buffers.of(DeviceBuffers).snapshot(tensor)
+        return buffers.of(DeviceBuffers).indirect(tensor, dtype, label)
+
+    def mark_written(self, tensors: list[Any]) -> None:
+        torch.autograd.graph.increment_version(tensors)
+
+    def is_meta(self, tensor: Any) -> bool:
+        return torch_tensors.is_meta(tensor)
+
+    def allocate_like(self, tensor: Any, device: Any = None) -> Any:
+        return torch_tensors.allocate_like(tensor, device=device)
+
+    def install(self, placeholder: Any, value: Any) -> None:
+        torch_tensors.install(placeholder, value)
+
+    def sharded_device(self, tensor: Any) -> Any:
+        return torch_tensors.device_of(tensor) if torch_tensors.is_dtensor(tensor) else None
+
+
+FRAMEWORK = _Torch()

@@ -1,0 +1,186 @@
+"""What the core asks of a framework, and how it finds the one that knows an object.
+
+To add a framework, make the folder _adapters/NAME, give it a framework.py with a subclass of
+Framework in the variable FRAMEWORK, and add NAME to _REGISTERED. NAME is the library's own module.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Hashable, Iterator
+from typing import Any, Protocol, TypeVar
+
+from tiepoint._core.pieces import Layout
+from tiepoint._shard import Shape
+
+# They are asked in this order, so one that wraps another's objects comes before it.
+_REGISTERED = ("accelerate", "deepspeed", "paddle", "torch")
+# It makes new tensors where the program has imported no framework.
+_DEFAULT = "torch"
+
+
+class Tensors(Protocol):
+    """A framework's tensors. A module with these functions will do. `label` is for errors."""
+
+    def layout_of(self, tensor: Any, label: str) -> Layout: ...
+
+    def is_sharded(self, tensor: Any) -> bool: ...
+
+    def view_identity(self, tensor: Any) -> Hashable:
+        """Equal for tensors that are the identical view of one memory."""
+
+    def locate(self, tensor: Any, label: str, for_writing: bool) -> tuple[int, Shape] | None:
+        """Of a piece: the address and the strides, or None if C++ cannot use the memory."""
+
+    def allocate(self, dtype: str, shape: Shape) -> Any:
+        """A new tensor in CPU memory."""
+
+    def to_bytes(self, tensor: Any) -> bytes: ...
+
+    def from_bytes(self, data: bytes, dtype: str, shape: Shape) -> Any: ...
+
+    def assign(self, destination: Any, value: Any) -> None: ...
+
+    def moved_beside(self, value: Any, other: Any) -> Any:
+        """`value` on the device of `other`."""
+
+
+class ReusedBuffers(Protocol):
+    """Host memory that a framework keeps from call to call, for tensors on devices."""
+
+    def start_over(self) -> None: ...
+
+    def finish_snapshots(self) -> None: ...
+
+
+_Kept = TypeVar("_Kept", bound=ReusedBuffers)
+
+
+class Buffers:
+    """Those of one Checkpointer or Reader."""
+
+    def __init__(self) -> None:
+        self._by_class: dict[type, Any] = {}
+
+    def of(self, kind: type[_Kept]) -> _Kept:
+        if kind not in self._by_class:
+            self._by_class[kind] = kind()
+        kept: _Kept = self._by_class[kind]
+        return kept
+
+    def __iter__(self) -> Iterator[ReusedBuffers]:
+        return iter(self._by_class.values())
+
+
+class Framework:
+    """A subclass overrides what its library has.
+
+    Its module is imported in any program that has imported the library. So it should import the
+    rest of its folder, and check versions, only once it has recognised an object.
+    """
+
+    # Recognising. These are asked about any object.
+
+    def is_tensor_class(self, kind: type) -> bool:
+        return False
+
+    def describe_model(self, model: Any) -> Any:
+        """A _core.model.Model, or None for an object that is not this framework's."""
+
+    def optimizer_adapter(self, optimizer: Any, *, for_loading: bool) -> Any:
+        """A module with `plan_loads` or with `encode`, or None."""
+
+    def encode_value(self, value: Any) -> Any:
+        """The node of the plain tree for a value such as a dtype, or None."""
+
+    # These are asked only about what it has recognised.
+
+    @functools.cached_property
+    def tensors(self) -> Tensors:
+        raise NotImplementedError
+
+    def decode_value(self, tag: str, node: Any) -> Any:
+        raise NotImplementedError
+
+    def reach(
+        self, tensor: Any, dtype: str, label: str, buffers: Buffers, *, writes: bool, is_async: bool
+    ) -> Any:
+        """For a piece that `locate` gave no address for, or whose stored `dtype` is another: an
+        IndirectMemory, or for an asynchronous save the address of a copy in `buffers`."""
+        raise NotImplementedError
+
+    def mark_written(self, tensors: list[Any]) -> None:
+        """Called once a load has filled these."""
+
+    def place_model(self, model: Any, device_map: Any, offload_folder: Any) -> Any:
+        """A _load.load_model.Placement."""
+        raise NotImplementedError
+
+    # For a framework whose tensors can lack memory, as on PyTorch's meta device.
+
+    def is_meta(self, tensor: Any) -> bool:
+        return False
+
+    def allocate_like(self, tensor: Any, device: Any = None) -> Any:
+        raise NotImplementedError
+
+    def install(self, placeholder: Any, value: Any) -> None:
+        """Gives a meta tensor its value, in the same object."""
+        raise NotImplementedError
+
+    def sharded_device(self, tensor: Any) -> Any:
+        """Where a sharded tensor is or belongs. None for any other."""
+
+
+@functools.cache
+def named(name: str) -> Framework:
+    framework: Framework = importlib.import_module(f"tiepoint._adapters.{name}.framework").FRAMEWORK
+    return framework
+
+
+def in_use() -> list[Framework]:
+    """Those whose libraries the program has imported."""
+    return [named(name) for name in _REGISTERED if sys.modules.get(name) is not None]
+
+
+@functools.cache
+def is_installed(name: str) -> bool:
+    return importlib.util.find_spec(name) is not None
+
+
+@functools.lru_cache(maxsize=1024)
+def _of_class(kind: type) -> Framework | None:
+    return next((one for one in in_use() if one.is_tensor_class(kind)), None)
+
+
+def of_tensor(value: object) -> Framework | None:
+    """None for NumPy's arrays, and for what is no tensor."""
+    kind: Any = value.__class__
+    return _of_class(kind)
+
+
+def for_new_tensors(like: object = None) -> Tensors | None:
+    """None if they are to be NumPy arrays."""
+    framework = of_tensor(like)
+    if framework is None and _DEFAULT not in sys.modules:
+        with_tensors = (one for one in in_use() if type(one).tensors is not Framework.tensors)
+        framework = next(with_tensors, None)
+    if framework is None and is_installed(_DEFAULT):
+        framework = named(_DEFAULT)
+    return None if framework is None else framework.tensors
+
+
+def optimizer_adapter(optimizer: Any, *, for_loading: bool) -> Any:
+    for framework in in_use():
+        if adapter := framework.optimizer_adapter(optimizer, for_loading=for_loading):
+            return adapter
+    # It takes any object, and says what is wrong with one that it cannot use.
+    return named(_DEFAULT).optimizer_adapter(optimizer, for_loading=for_loading)
+
+
+def libraries_of(value: object) -> set[str]:
+    """The top-level modules that define its class and that class's bases."""
+    return {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
