@@ -37,6 +37,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/errors.h"
+#include "store/names.h"
 #include "store/s3/s3_connection.h"
 #include "store/storage.h"
 

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 use_build
-# The generated headers must exist.
-build //proto:all
+# The generated headers must exist, and the links that give the public ones their prefix.
+build //proto:all //client/mpi
 quiet=(--ui_event_filters=-info --noshow_progress)
 execution_root=$(bazel info "${quiet[@]}" execution_root)
 # conda's wrapper around Bazel splits arguments at spaces.

@@ -1,14 +1,15 @@
-"""The little that packaging needs to know about 64-bit little-endian ELF files."""
+"""What packaging does to ELF files."""
 
-import re
-import struct
 import subprocess
 from pathlib import Path
 
-_SECTION_HEADER = struct.Struct("<IIQQQQIIQQ")
-_DYNAMIC_SYMBOLS = 11  # SHT_DYNSYM
-_WEAK, _UNIQUE = 2, 10  # STB_WEAK, STB_GNU_UNIQUE
-_INFO_OFFSET = 4  # of st_info in a symbol
+from elftools.elf.elffile import ELFFile
+from elftools.elf.enums import ENUM_ST_INFO_BIND
+
+# STB_GNU_UNIQUE.
+_UNIQUE = ENUM_ST_INFO_BIND["STB_LOOS"]
+_WEAK = ENUM_ST_INFO_BIND["STB_WEAK"]
+_INFO_OFFSET = 4  # of st_info in a 64-bit symbol
 
 
 def patchelf(path: Path, *arguments: str) -> str:
@@ -23,19 +24,20 @@ def needed(path: Path) -> list[str]:
 def weaken_unique_symbols(path: Path) -> None:
     """The loader gives a unique symbol one address in the whole process, however its library was
     loaded. Our libstdc++ and protobuf would then share state with PyTorch's, and crash."""
+    with path.open("rb") as file:
+        table = ELFFile(file).get_section_by_name(".dynsym").header
     data = bytearray(path.read_bytes())
-    (table,) = struct.unpack_from("<Q", data, 0x28)
-    header_size, count = struct.unpack_from("<HH", data, 0x3A)
-    for header in range(table, table + count * header_size, header_size):
-        _, kind, _, _, start, size, _, _, _, symbol_size = _SECTION_HEADER.unpack_from(data, header)
-        if kind == _DYNAMIC_SYMBOLS:
-            for info in range(start + _INFO_OFFSET, start + size, symbol_size):
-                if data[info] >> 4 == _UNIQUE:
-                    data[info] = _WEAK << 4 | data[info] & 0xF
+    start = table.sh_offset
+    for info in range(start + _INFO_OFFSET, start + table.sh_size, table.sh_entsize):
+        if data[info] >> 4 == _UNIQUE:
+            data[info] = _WEAK << 4 | data[info] & 0xF
     path.write_bytes(data)
 
 
-def oldest_glibc_minor(paths: list[Path]) -> int:
-    """N in the oldest glibc 2.N that has every symbol version which the files name."""
-    pattern = re.compile(rb"\0GLIBC_2\.(\d+)(?:\.\d+)?(?=\0)")
-    return max(int(minor) for path in paths for minor in pattern.findall(path.read_bytes()))
+def oldest_glibc_minor(path: Path) -> int:
+    """N in the oldest glibc 2.N that has every symbol version which the file needs."""
+    with path.open("rb") as file:
+        section = ELFFile(file).get_section_by_name(".gnu.version_r")
+        needs = section.iter_versions() if section else ()
+        names = [version.name for _, versions in needs for version in versions]
+    return max((int(n.split(".")[1]) for n in names if n.startswith("GLIBC_2.")), default=0)

@@ -65,7 +65,7 @@ def write_wheel(contents: Path, folder: Path) -> Path:
     licenses = contents / f"tiepoint-{VERSION}.dist-info" / "licenses"
     bundle.write_licenses(licenses, [*HEADER_ONLY_PACKAGES, "nanobind"])
     shutil.copy(ROOT / "LICENSE", licenses)
-    glibc = elf.oldest_glibc_minor([*package.glob("*.so"), *package.glob("_[bl]i*/*")])
+    glibc = max(map(elf.oldest_glibc_minor, [*package.glob("*.so"), *package.glob("_[bl]i*/*")]))
     tag = f"cp310-abi3-manylinux_2_{glibc}_{MACHINE}"
     return wheel_file.write(ROOT, contents, VERSION, tag, folder)
 
@@ -73,8 +73,8 @@ def write_wheel(contents: Path, folder: Path) -> Path:
 def with_includes(source: str, found: set[str]) -> set[str]:
     """`source` and the headers of ours that it includes."""
     found.add(source)
-    for name in re.findall(r'#include "(.+)"', (ROOT / source).read_text()):
-        if name not in found and (ROOT / name).exists():
+    for name in re.findall(r'#include "tiepoint/(.+)"', (ROOT / source).read_text()):
+        if name not in found:
             with_includes(name, found)
     return found
 
@@ -108,7 +108,10 @@ def write_tarball(contents: Path, folder: Path) -> Path:
     bundle = Bundle(ENVIRONMENT, prefix / "lib", private=False)
     for program in PROGRAMS:
         bundle.add(program, prefix / "bin" / program.name)
-    bundle.add(BUILT / "tools" / "packaging" / "libtiepoint.so", prefix / "lib" / "libtiepoint.so")
+    library = BUILT / "tools" / "packaging" / "libtiepoint.so"
+    soname = elf.patchelf(library, "--print-soname").strip()
+    bundle.add(library, prefix / "lib" / soname)
+    (prefix / "lib" / library.name).symlink_to(soname)
     # MPI libraries differ in their ABI, so callers compile that file with their own.
     for header in with_includes("client/mpi/mpi.cc", set()):
         destination = prefix / "include" / "tiepoint" / header

@@ -1,10 +1,8 @@
 """Writes a wheel from a folder that is laid out as site-packages will be."""
 
-import base64
-import hashlib
-import stat
+import subprocess
+import sys
 import tomllib
-import zipfile
 from pathlib import Path
 
 
@@ -35,19 +33,6 @@ def write(root: Path, contents: Path, version: str, tag: str, folder: Path) -> P
     (info / "entry_points.txt").write_text(
         "[console_scripts]\n" + "".join(f"{name} = {call}\n" for name, call in scripts.items())
     )
-    wheel, record = folder / f"tiepoint-{version}-{tag}.whl", ""
-    with zipfile.ZipFile(wheel, "w") as archive:
-        for path in sorted(filter(Path.is_file, contents.rglob("*"))):
-            name, data = path.relative_to(contents).as_posix(), path.read_bytes()
-            _add(archive, name, data, executable=bool(path.stat().st_mode & stat.S_IXUSR))
-            digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=")
-            record += f"{name},sha256={digest.decode()},{len(data)}\n"
-        name = f"{info.name}/RECORD"
-        _add(archive, name, f"{record}{name},,\n".encode(), executable=False)
-    return wheel
-
-
-def _add(archive: zipfile.ZipFile, name: str, data: bytes, *, executable: bool) -> None:
-    entry = zipfile.ZipInfo(name)
-    entry.external_attr = (stat.S_IFREG | (0o755 if executable else 0o644)) << 16
-    archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    pack = [sys.executable, "-m", "wheel", "pack", "--dest-dir", str(folder), str(contents)]
+    subprocess.run(pack, check=True, stdout=subprocess.DEVNULL)
+    return folder / f"tiepoint-{version}-{tag}.whl"

@@ -5,7 +5,7 @@ seconds=${1:-600} targets=("${@:2}") out=out/fuzz stored=tests/formats/v1
 cd "$ROOT" || exit
 ((${#targets[@]} > 0)) || mapfile -t targets < <(basename -s .cc tests/fuzz/*.cc)
 fuzz_env=$(environment fuzz) || exit
-build //proto:{common,layout,manifest,value}_sources
+build //tests/fuzz
 
 # Bazel has one compiler, so these few files are built by hand, on its libraries. Those are
 # GCC's, and Clang names some templates differently since version 18.
@@ -14,16 +14,18 @@ clang=("$fuzz_env/bin/clang++" --no-default-config -w -std=c++20 -O1 -gline-tabl
   -fclang-abi-compat=17
   "--target=$(basename "$(dirname "$sysroot")")" "--gcc-toolchain=$BUILD_ENV" "--sysroot=$sysroot"
   "-fsanitize=address,undefined,fuzzer-no-link" -fno-sanitize-recover=all
-  -DNDEBUG -I. -Ibazel-bin/proto -isystem "$BUILD_ENV/include"
+  -DNDEBUG -I. -Ibazel-bin/{proto,{client,shard}/_virtual_includes/prefixed_headers}
+  -isystem "$BUILD_ENV/include"
   -include tests/fuzz/as_uninstrumented.h)
 mkdir -p "$out/objects"
-sources=(bazel-bin/proto/tiepoint/v1/{common,layout,manifest,value}.pb.cc client/run/target.cc rpc/wire.cc
-  store/{damage,file_plan,folder_files,folder_place,manifest,names,posix,safetensors,storage}.cc
-  store/format/stored_checkpoint.cc)
-for source in shard/*.cc; do [[ $source == *_test.cc ]] || sources+=("$source"); done
+sources=(bazel-bin/proto/tiepoint/v1/{common,layout,manifest,value}.pb.cc)
+mapfile -t -O "${#sources[@]}" sources < <(
+  git ls-files '*.cc' | grep -E '^(base/|shard/|store/(format/|names|storage)|client/run/target|rpc/wire)' | grep -v _test
+)
 for source in "${sources[@]}" tests/fuzz/*.cc; do
   object=$out/objects/${source//\//-}.o
-  if [[ ! -e $object || -n $(find "$source" {client,rpc,shard,store,tests/fuzz}/*.h proto -newer "$object") ]]; then
+  if [[ ! -e $object || -n $(find "$source" base client rpc shard store tests/fuzz proto \
+    \( -name '*.h' -o -name '*.proto' -o -path "$source" \) -newer "$object") ]]; then
     echo "$source -o $object"
   fi
 done | xargs -r -L 1 -P "$(nproc)" "${clang[@]}" -c

@@ -84,6 +84,10 @@ def test_the_wheel_runs_on_glibc_2_28():
             if (contents := wheel.read(name)).startswith(b"\x7fELF"):
                 versions |= set(map(int, re.findall(rb"\0GLIBC_2\.(\d+)", contents)))
     assert max(versions) <= 28
+    # The tool that defines the tag is the judge of it.
+    shown = command(Path(os.environ["BUILD_ENV"], "bin/auditwheel"), "show", WHEEL).stdout
+    consistent = re.search(r'platform tag: "manylinux_2_(\d+)_', " ".join(shown.split()))
+    assert consistent and int(consistent[1]) <= 28, shown
 
 
 def test_the_wheel_has_its_types_and_licenses():
@@ -94,6 +98,7 @@ def test_the_wheel_has_its_types_and_licenses():
 PROGRAM = """
 #include <iostream>
 #include "client/checkpointer.h"
+#include "tiepoint/client/run_client.h"
 
 int main(int, char** argv) {
   float values[3] = {1, 2, 3};
@@ -105,6 +110,23 @@ int main(int, char** argv) {
   std::cout << saved.status() << " " << checkpointer->Save("a", state).status().code();
 }
 """
+
+
+def test_the_library_exports_all_of_its_public_interface_and_no_more():
+    def symbols(*options):
+        library = ROOT / "bazel-bin/tools/packaging/libtiepoint.so"
+        lines = command("nm", "--demangle", "--defined-only", *options, library).stdout.splitlines()
+        names = {line.split(maxsplit=2)[2].partition("(")[0] for line in lines if line[17] in "tT"}
+        return {re.sub(r"\[abi:\w+\]", "", name) for name in names}
+
+    headers = " ".join(map(Path.read_text, ROOT.glob("bazel-bin/*/_virtual_includes/*/*/*/*.h")))
+    words = set(re.findall(r"\w+", re.sub("//.*", "", headers)))
+    exported = symbols("--dynamic")
+    assert all(set(re.findall(r"\w+", name)) <= words for name in exported)
+    classes = "Checkpoint|Checkpointer|PendingSave|RunClient|StateDict|Tensor|Value"
+    methods = {name for name in symbols() if re.fullmatch(rf"tiepoint::({classes})::\w+", name)}
+    # The one that is left is private.
+    assert methods - exported <= {"tiepoint::Checkpointer::Checkpointer"} and len(methods) > 40
 
 
 def test_the_tarball_works_wherever_it_is_unpacked(tmp_path, folder):
