@@ -16,10 +16,11 @@ signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 with tiepoint.Checkpointer(target, timeout=200) as ckpt:
     piece = tiepoint.Shard(np.full(2, attempt), (4,), (2 * ckpt.rank,))
-    assert ckpt.latest() is None
-    if attempt == 0 and ckpt.rank == victim:
-        os.kill(os.getpid(), signal.SIGKILL)
     try:
+        # Rank 0 may die before its answer to this has left.
+        assert ckpt.latest() is None
+        if attempt == 0 and ckpt.rank == victim:
+            os.kill(os.getpid(), signal.SIGKILL)
         ckpt.save("step-20", {"w": piece})
     except tiepoint.Error as error:
         (reports / type(error).__name__).touch()

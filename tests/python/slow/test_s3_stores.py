@@ -259,4 +259,6 @@ def test_single_sign_on_trusts_the_same_authorities(authority, tmp_path):
             "sso_account_id = 1\nsso_role_name = role"
         )
         del environment["AWS_ACCESS_KEY_ID"], environment["AWS_SECRET_ACCESS_KEY"]
+        # The SDK looks for the cache beside this file.
+        environment["AWS_SHARED_CREDENTIALS_FILE"] = str(tmp_path / ".aws" / "credentials")
         assert reaches(proxy, environment | {"HOME": str(tmp_path), "AWS_CA_BUNDLE": authority[0]})
