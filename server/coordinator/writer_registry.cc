@@ -106,7 +106,7 @@ void WriterRegistry::Lose(const WriterHandle* writer) {
 }
 
 void WriterRegistry::LoseIf(const std::function<bool(const Member&)>& lost) {
-  std::erase_if(members_, [&](const Member& member) {
+  std::erase_if(members_, [&](const Member& member) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (member.outbox == nullptr || !lost(member)) return false;
     member.outbox->Close(absl::UnavailableError("the coordinator has given this writer up"));
     for (const auto& [attempt, subscriber] : subscribers_) subscriber(member.writer.get(), nullptr);

@@ -11,6 +11,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "absl/time/clock.h"
@@ -87,7 +88,7 @@ void ForgetAbsence(const std::filesystem::path& path) {
     ForgetAbsence(parent);
     entries.reset(opendir(parent.c_str()));
   }
-  if (entries != nullptr) readdir(entries.get());
+  if (entries != nullptr) std::ignore = readdir(entries.get());
 }
 
 }  // namespace tiepoint

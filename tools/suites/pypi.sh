@@ -1,0 +1,14 @@
+# shellcheck shell=bash
+# The Python tests on an installed wheel, beside the newest PyTorch from PyPI (several GB).
+# --short runs only those that lean on PyTorch's internals. Other arguments go to pytest.
+if [[ ${1:-} == --short ]]; then
+  set -- tests/python/adapters/test_{devices,distributed,modules,optimizers}.py "${@:2}"
+fi
+prefix=$(environment pypi) || exit
+installed=$(mktemp -d)
+trap 'rm -rf "$installed"' EXIT
+"$ROOT/dev" package wheel "$installed"
+"$prefix/bin/python" -m pip install --quiet --root-user-action=ignore --no-deps --no-index \
+  --target "$installed" "$installed"/*.whl
+export PATH=$installed/bin:$prefix/bin:$PATH PYTHONPATH=$installed
+cd "$ROOT" && python -m pytest -q "$@"
