@@ -1,7 +1,7 @@
-load("//tools/bazel:rules.bzl", "gtest")
+load("//tools/bazel:rules.bzl", "gtest", "library")
 
 # What every layer uses, and what knows nothing of tensors or runs.
-cc_library(
+library(
     name = "base",
     srcs = glob(
         ["*.cc"],

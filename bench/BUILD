@@ -1,4 +1,6 @@
-cc_library(
+load("//tools/bazel:rules.bzl", "library", "program")
+
+library(
     name = "disk_limit",
     srcs = ["disk_limit.cc"],
     hdrs = ["disk_limit.h"],
@@ -8,7 +10,7 @@ cc_library(
     ],
 )
 
-cc_binary(
+program(
     name = "limits",
     srcs = ["limits.cc"],
     deps = [
@@ -23,7 +25,7 @@ cc_binary(
     ],
 )
 
-cc_binary(
+program(
     name = "mpi_save",
     srcs = ["mpi_save.cc"],
     deps = [
@@ -35,7 +37,7 @@ cc_binary(
     ],
 )
 
-cc_binary(
+program(
     name = "many_ranks",
     srcs = ["many_ranks.cc"],
     deps = [

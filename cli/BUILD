@@ -1,10 +1,11 @@
-cc_binary(
+load("//tools/bazel:rules.bzl", "program")
+
+program(
     name = "tiepoint",
     srcs = glob([
         "*.cc",
         "*.h",
     ]),
-    copts = ["-O1"],
     visibility = ["//visibility:public"],
     deps = [
         "//base",

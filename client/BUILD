@@ -1,3 +1,5 @@
+load("//tools/bazel:rules.bzl", "library")
+
 PUBLIC_HEADERS = [
     "checkpoint.h",
     "checkpointer.h",
@@ -28,7 +30,7 @@ cc_library(
     ],
 )
 
-cc_library(
+library(
     name = "implementation",
     srcs = [
         "checkpointer.cc",

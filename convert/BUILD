@@ -1,5 +1,7 @@
+load("//tools/bazel:rules.bzl", "library")
+
 # Checkpoints to and from the folders of other tools, and their comparison.
-cc_library(
+library(
     name = "convert",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),

@@ -1,7 +1,7 @@
-load("//tools/bazel:rules.bzl", "gtest")
+load("//tools/bazel:rules.bzl", "gtest", "library")
 
 # What both ends of a connection share.
-cc_library(
+library(
     name = "rpc",
     srcs = glob(
         ["*.cc"],

@@ -1,4 +1,6 @@
-cc_library(
+load("//tools/bazel:rules.bzl", "library")
+
+library(
     name = "options",
     srcs = ["access.cc"],
     hdrs = [
@@ -16,7 +18,7 @@ cc_library(
     ],
 )
 
-cc_library(
+library(
     name = "server",
     srcs = ["server.cc"],
     hdrs = ["server.h"],

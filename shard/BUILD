@@ -1,3 +1,5 @@
+load("//tools/bazel:rules.bzl", "library")
+
 PUBLIC_HEADERS = [
     "dtype.h",
     "errors.h",
@@ -32,7 +34,7 @@ cc_library(
     ],
 )
 
-cc_library(
+library(
     name = "shard",
     srcs = [
         "describe.cc",

@@ -1,7 +1,7 @@
-load("//tools/bazel:rules.bzl", "gtest")
+load("//tools/bazel:rules.bzl", "gtest", "library")
 
 # The interface to a storage, and the names in it.
-cc_library(
+library(
     name = "store",
     srcs = [
         "names.cc",
@@ -27,7 +27,7 @@ cc_library(
 )
 
 # Chooses the storage for a path or a URL.
-cc_library(
+library(
     name = "open",
     srcs = ["open_storage.cc"],
     hdrs = ["open_storage.h"],

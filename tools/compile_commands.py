@@ -8,7 +8,12 @@ import sys
 from pathlib import Path
 
 # GCC takes these, and clang's tools do not.
-_GCC_ONLY = ("-fno-canonical-system-headers", "-Wno-free-nonheap-object", "-frandom-seed=")
+_GCC_ONLY = (
+    "-fno-canonical-system-headers",
+    "-Wno-free-nonheap-object",
+    "-frandom-seed=",
+    "--include=tools/bazel/",
+)
 
 
 def main(execution_root: str, checkout: str, prefix: str) -> None:

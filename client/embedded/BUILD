@@ -1,5 +1,7 @@
+load("//tools/bazel:rules.bzl", "library")
+
 # Finds the coordinator. Where there is no daemon, it starts the servers in the ranks.
-cc_library(
+library(
     name = "embedded",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),

@@ -1,5 +1,7 @@
+load("//tools/bazel:rules.bzl", "library")
+
 # Reading an open checkpoint into memory.
-cc_library(
+library(
     name = "load",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),

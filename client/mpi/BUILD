@@ -1,3 +1,5 @@
+load("//tools/bazel:rules.bzl", "library")
+
 # As "tiepoint/client/mpi/mpi.h".
 cc_library(
     name = "prefixed_headers",
@@ -5,7 +7,7 @@ cc_library(
     include_prefix = "tiepoint/client/mpi",
 )
 
-cc_library(
+library(
     name = "mpi",
     srcs = ["mpi.cc"],
     hdrs = ["mpi.h"],

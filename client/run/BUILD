@@ -1,5 +1,7 @@
+load("//tools/bazel:rules.bzl", "library")
+
 # Listing, opening and changing a run, in storage or through a server.
-cc_library(
+library(
     name = "run",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),

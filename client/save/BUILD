@@ -1,5 +1,7 @@
+load("//tools/bazel:rules.bzl", "library")
+
 # A save on the rank, before and beside the streaming.
-cc_library(
+library(
     name = "save",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),

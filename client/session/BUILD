@@ -1,5 +1,7 @@
+load("//tools/bazel:rules.bzl", "library")
+
 # A rank's streams to the coordinator and the writers.
-cc_library(
+library(
     name = "session",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),

@@ -1,9 +1,10 @@
+load("//tools/bazel:rules.bzl", "library")
+
 # What tiepointd adds to the server: options, signals and metrics.
-cc_library(
+library(
     name = "daemon",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
-    copts = ["-O1"],
     visibility = ["//server:__subpackages__"],
     deps = [
         "//base",

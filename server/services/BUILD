@@ -1,5 +1,7 @@
+load("//tools/bazel:rules.bzl", "library")
+
 # The admin and reader services.
-cc_library(
+library(
     name = "services",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),

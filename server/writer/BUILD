@@ -1,5 +1,7 @@
+load("//tools/bazel:rules.bzl", "library")
+
 # Fetches windows from the ranks and writes them.
-cc_library(
+library(
     name = "writer",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),

@@ -1,7 +1,7 @@
-load("//tools/bazel:rules.bzl", "gtest")
+load("//tools/bazel:rules.bzl", "gtest", "library")
 
 # Boxes of tensors as ranges of bytes, and their checksums.
-cc_library(
+library(
     name = "geometry",
     srcs = glob(
         ["*.cc"],

@@ -1,7 +1,7 @@
-load("//tools/bazel:rules.bzl", "gtest")
+load("//tools/bazel:rules.bzl", "gtest", "library")
 
 # From the ranks' layouts to the plan of a save or a load.
-cc_library(
+library(
     name = "plan",
     srcs = glob(
         ["*.cc"],

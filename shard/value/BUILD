@@ -1,7 +1,7 @@
-load("//tools/bazel:rules.bzl", "gtest")
+load("//tools/bazel:rules.bzl", "gtest", "library")
 
 # Plain values as they are sent, merged and stored.
-cc_library(
+library(
     name = "value",
     srcs = glob(
         ["*.cc"],

@@ -1,5 +1,7 @@
+load("//tools/bazel:rules.bzl", "library")
+
 # The checkpoints of one run, and the changes to it.
-cc_library(
+library(
     name = "catalogue",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),

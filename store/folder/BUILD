@@ -1,5 +1,7 @@
+load("//tools/bazel:rules.bzl", "library")
+
 # A file system as the storage, and its commit protocol.
-cc_library(
+library(
     name = "folder",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),

@@ -1,7 +1,7 @@
-load("//tools/bazel:rules.bzl", "gtest")
+load("//tools/bazel:rules.bzl", "gtest", "library")
 
 # The files of one checkpoint.
-cc_library(
+library(
     name = "format",
     srcs = glob(
         ["*.cc"],

@@ -1,5 +1,7 @@
+load("//tools/bazel:rules.bzl", "library")
+
 # An object store as the storage, and its commit protocol.
-cc_library(
+library(
     name = "s3",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),

@@ -1,11 +1,12 @@
-cc_binary(
+load("//tools/bazel:rules.bzl", "program")
+
+program(
     name = "chaos",
     testonly = True,
     srcs = glob([
         "*.cc",
         "*.h",
     ]),
-    copts = ["-O1"],
     deps = [
         "//base",
         "//client",

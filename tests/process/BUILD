@@ -1,6 +1,6 @@
-load("//tools/bazel:rules.bzl", "gtest")
+load("//tools/bazel:rules.bzl", "gtest", "program")
 
-cc_binary(
+program(
     name = "rank",
     testonly = True,
     srcs = ["rank.cc"],

@@ -12,6 +12,7 @@ gtest(
         "//client",
         "//server/coordinator",
         "//shard",
+        "//shard/geometry",
         "//shard/plan",
         "//store",
         "//store/catalogue",

@@ -1,9 +1,11 @@
+load("//tools/bazel:rules.bzl", "UNOPTIMISED", "library")
+
 package(
     default_testonly = True,
     default_visibility = ["//:__subpackages__"],
 )
 
-cc_library(
+library(
     name = "support",
     srcs = [
         "naive.cc",
@@ -18,7 +20,8 @@ cc_library(
         "recording_outbox.h",
         "testing.h",
     ],
-    copts = ["-O1"],
+    # GCC is wrong about Abseil's inlined vectors.
+    copts = ["-Wno-maybe-uninitialized"],
     deps = [
         "//base",
         "//proto:coordinator",
@@ -29,7 +32,7 @@ cc_library(
     ],
 )
 
-cc_library(
+library(
     name = "service",
     srcs = [
         "faulty_storage.cc",
@@ -43,10 +46,7 @@ cc_library(
         "scenarios.h",
         "service_fixture.h",
     ],
-    copts = [
-        "-O0",
-        "-U_FORTIFY_SOURCE",
-    ],
+    copts = UNOPTIMISED,
     deps = [
         ":support",
         "//base",

@@ -1,4 +1,23 @@
-"""Macros for generated protobuf code and for tests."""
+"""Macros for libraries, programs, generated protobuf code and tests."""
+
+# For code that is never hot, so that it compiles quickly.
+UNOPTIMISED = ["-O0", "-U_FORTIFY_SOURCE"]
+
+def _with_precompiled_header(rule, deps, copts = [], **kwargs):
+    header = "unoptimised" if "-O0" in copts else "optimised"
+    rule(
+        copts = copts + ["--include=tools/bazel/%s.h" % header, "-Winvalid-pch"],
+        deps = deps + ["//tools/bazel:" + header],
+        **kwargs
+    )
+
+def library(name, **kwargs):
+    """A cc_library that compiles with a precompiled header."""
+    _with_precompiled_header(native.cc_library, name = name, **kwargs)
+
+def program(name, **kwargs):
+    """A cc_binary that compiles with a precompiled header."""
+    _with_precompiled_header(native.cc_binary, name = name, **kwargs)
 
 def proto_cc_library(name, deps = [], grpc = False, **kwargs):
     """Compiles tiepoint/v1/NAME.proto, included as "tiepoint/v1/NAME.pb.h".
@@ -23,24 +42,24 @@ def proto_cc_library(name, deps = [], grpc = False, **kwargs):
     )
     for target, ending in endings.items():
         is_stub = target != name
-        native.cc_library(
+        library(
             name = target,
             srcs = [stem + ending + ".cc"],
             hdrs = [stem + ending + ".h"],
-            # Stubs are large and never hot.
-            copts = ["-w"] + (["-O0"] if is_stub else []),
+            copts = ["-w"] + (UNOPTIMISED if is_stub else []),
             includes = ["."],
             deps = [name, "@system//:grpc"] if is_stub else deps + ["@system//:protobuf"],
             **kwargs
         )
 
 def gtest(name, deps, srcs = None, size = "small", **kwargs):
-    """A GoogleTest program from NAME.cc, unoptimised so that it compiles quickly."""
-    native.cc_test(
+    """A GoogleTest program from NAME.cc."""
+    _with_precompiled_header(
+        native.cc_test,
         name = name,
         size = size,
         srcs = srcs or [name + ".cc"],
-        copts = ["-O0", "-U_FORTIFY_SOURCE"],
+        copts = UNOPTIMISED,
         deps = deps + ["@system//:gtest"],
         **kwargs
     )
