@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
-from bench import long_run, machine, native, network, report, shapes
+from bench import long_run, machine, native, network, one_process, report, shapes
 from bench.results import Row
 from bench.settings import Settings
 
 # Functions of bench/rows.py.
-_TORCH = ("save", "columns", "stall", "load", "small", "adam", "training", "large", "soak", "s3")
+_TORCH = (
+    "save",
+    "columns",
+    "stall",
+    "load",
+    "small",
+    "adam",
+    "training",
+    "overlap",
+    "prepare",
+    "large",
+    "soak",
+    "s3",
+)
 
 
 def _run_ranks(group: str, settings: Settings) -> list[Row]:
@@ -34,18 +49,22 @@ def _run_ranks(group: str, settings: Settings) -> list[Row]:
         return rows
 
 
-def _run_hosts(settings: Settings) -> list[Row]:
+def _run_hosts(module: str, settings: Settings) -> list[Row]:
     exchange = settings.folder / "exchange.pickle"
     exchange.write_bytes(pickle.dumps(settings))
-    subprocess.run([*network.ISOLATED, sys.executable, "-m", "bench.writers", exchange], check=True)
+    subprocess.run([*network.ISOLATED, sys.executable, "-m", module, exchange], check=True)
     rows: list[Row] = pickle.loads(exchange.read_bytes())
     return rows
 
 
-_OTHERS = {
+_OTHERS: dict[str, Callable[[Settings], list[Row]]] = {
     "mpi": native.save_mpi,
     "plan": native.plan,
-    "writers": _run_hosts,
+    "hosts": functools.partial(_run_hosts, "bench.hosts"),
+    "writers": functools.partial(_run_hosts, "bench.writers"),
+    "paced": one_process.save_paced_ranks,
+    "coordinator": one_process.coordinator_cpu,
+    "load-one": one_process.load_one,
     "long-run": long_run.save_long_run,
 }
 

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import subprocess
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,10 +26,10 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def daemon(root: Path) -> Iterator[Daemon]:
+def daemon(root: Path, *options: str) -> Iterator[Daemon]:
     root.mkdir(exist_ok=True)
-    log = root / "daemon.log"
-    command = [PROGRAMS / "server/tiepointd", f"--root={root}", "--listen=127.0.0.1:0"]
+    log = root / f"daemon{len(options)}.log"
+    command = [PROGRAMS / "server/tiepointd", f"--root={root}", "--listen=127.0.0.1:0", *options]
     with (
         log.open("w") as stderr,
         subprocess.Popen(
@@ -53,8 +54,14 @@ def peak_mib(pid: int) -> int:
 
 
 def cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+    # What clock_getcpuclockid() returns, which Python lacks. /proc counts only in steps of 10 ms.
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def received_bytes() -> int:
+    """So far, on the link of this process's host in a bench.network."""
+    lines = Path("/proc/self/net/dev").read_text().splitlines()
+    return next(int(line.split(":")[1].split()[0]) for line in lines if "eth0:" in line)
 
 
 def reset_peak() -> None:

@@ -70,8 +70,8 @@ def draw(rows: list[Row], path: Path) -> None:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tiepoint"})
     from matplotlib.figure import Figure
 
-    # The peer of the last is one writer of our own.
-    drawn = TARGETS.keys() - {"save_four_writers"}
+    # The peers of these are not DCP.
+    drawn = TARGETS.keys() - {"save_four_writers", "save_paced_ranks"}
     rows = [row for row in rows if row.name in drawn and row.peer and row.limit]
     figure = Figure(figsize=(8, 0.75 * len(rows) + 1), layout="constrained")
     axes = figure.subplots()

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 
 import tiepoint
-from bench import machine, peers, shapes, timing, workload
+from bench import machine, overlap, peers, shapes, timing, workload
 from bench.results import Row, Times, fastest, median
 from bench.settings import Settings
 from bench.timing import Contender
@@ -225,6 +225,14 @@ class Groups:
                 "async_stall", times["ours"], times["peer"], _best(times, "memcpy"), others, details
             )
         ]
+
+    def overlap(self) -> list[Row]:
+        third = workload.sharded(shapes.llama(self._settings.size / 3), ROWS, self._mesh)
+        return overlap.measure(self._settings, third, f"{self._daemon.url}/run")
+
+    def prepare(self) -> list[Row]:
+        state = workload.sharded(self._shapes, ROWS, self._mesh)
+        return overlap.first_save(self._settings, state, f"{self._daemon.url}/run")
 
     def training(self) -> list[Row]:
         """What one asynchronous save adds to a loop that keeps every core busy."""

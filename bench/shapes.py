@@ -1,4 +1,4 @@
-"""The shapes of the workloads. All tensors are bf16."""
+"""The shapes of the workloads. All tensors are bf16, unless they say otherwise."""
 
 from __future__ import annotations
 
@@ -36,3 +36,15 @@ def small_tensors(size: float = 1) -> Shapes:
 
 def total_bytes(shapes: Shapes) -> int:
     return 2 * sum(map(math.prod, shapes.values()))
+
+
+def narrow_llama(size: float = 1) -> Shapes:
+    """0.73 GB in fp32. Its smallest matrices are 1 MiB for each of four hosts."""
+    shapes: Shapes = {EMBEDDING: (8 * math.ceil(4000 * size), 1024)}
+    for number in range(max(round(9 * size), 1)):
+        layer: Shapes = {f"self_attn.{kind}_proj": (1024, 1024) for kind in "qkvo"}
+        layer |= {"mlp.gate_proj": (4096, 1024), "mlp.up_proj": (4096, 1024)}
+        layer |= {"mlp.down_proj": (1024, 4096)}
+        layer |= {"input_layernorm": (1024,), "post_attention_layernorm": (1024,)}
+        shapes |= {f"model.layers.{number}.{name}.weight": shape for name, shape in layer.items()}
+    return shapes

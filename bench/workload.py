@@ -65,7 +65,7 @@ def with_head(state: State) -> State:
 
 def with_adam(state: State) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     module = torch.nn.ParameterList(state.values())
-    optimizer = torch.optim.Adam(module.parameters())
+    optimizer = torch.optim.AdamW(module.parameters())
     for parameter in module.parameters():
         parameter.grad = parameter.detach().clone()
     optimizer.step()

@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -71,10 +73,26 @@ class Checkpointer::Impl {
       const absl::MutexLock lock(mutex_);
       saving_ = true;
     }
-    saver_ =
-        std::thread(&Impl::SaveInBackground, this, *std::move(save), options.wait.timeout, pending);
+    saver_ = std::thread(&Impl::SaveInBackground, this, *std::move(save), options.wait.timeout,
+                         options.on_copied, pending);
     TP_RETURN_IF_ERROR(earlier);
     return pending;
+  }
+
+  absl::Status WaitCopied(const WaitOptions& wait) {
+    TP_RETURN_IF_ERROR(CheckProcess());
+    if (!saver_.joinable()) return absl::OkStatus();
+    const absl::Notification& copied = unreported_.back().second.outcome_->copied;
+    for (StallTimer timer(wait, timeout_); !copied.WaitForNotificationWithTimeout(kPollInterval);) {
+      TP_RETURN_IF_ERROR(timer.CheckInterrupt());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Prepare(int64_t bytes, const WaitOptions& wait) {
+    TP_RETURN_IF_ERROR(CheckOpen());
+    TP_RETURN_IF_ERROR(AwaitSaver(wait));
+    return snapshot_.Prepare(bytes);
   }
 
   absl::Status Wait(const WaitOptions& wait) {
@@ -136,11 +154,15 @@ class Checkpointer::Impl {
     return absl::FailedPreconditionError("a Checkpointer cannot be used in a forked child");
   }
 
+  absl::Status CheckOpen() const {
+    TP_RETURN_IF_ERROR(CheckProcess());
+    if (session_ != nullptr) return absl::OkStatus();
+    return absl::FailedPreconditionError("the Checkpointer has been closed");
+  }
+
   // Takes the session for a collective call. If that fails, the call fails on the other ranks too.
   absl::Status BeginCall(const WaitOptions& wait) {
-    TP_RETURN_IF_ERROR(CheckProcess());
-    if (session_ == nullptr)
-      return absl::FailedPreconditionError("the Checkpointer has been closed");
+    TP_RETURN_IF_ERROR(CheckOpen());
     absl::Status status = CheckTimeout(wait.timeout.value_or(timeout_));
     if (status.ok()) status = AwaitSaver(wait);
     if (!status.ok()) Abandon(status);
@@ -158,9 +180,18 @@ class Checkpointer::Impl {
   }
 
   void SaveInBackground(PreparedSave save, std::optional<absl::Duration> timeout,
+                        const std::function<absl::Status()>& on_copied,
                         const PendingSave& pending) {
     PendingSave::Outcome& outcome = *pending.outcome_;
-    outcome.result = save.Run(*session_, {timeout, [&] { return outcome.cancelled.load(); }});
+    absl::Status copied = snapshot_.Complete();
+    if (on_copied) copied.Update(on_copied());
+    outcome.copied.Notify();
+    if (copied.ok()) {
+      outcome.result = save.Run(*session_, {timeout, [&] { return outcome.cancelled.load(); }});
+    } else {
+      session_->Abandon(copied);
+      outcome.result = copied;
+    }
     save = {};  // Lets go of the memory's owners before anyone is told.
     {
       const absl::MutexLock lock(mutex_);
@@ -215,7 +246,7 @@ absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Join(std::string_vie
   TP_ASSIGN_OR_RETURN(Bootstrap bootstrap, Bootstrap::Connect(target, options));
   TP_ASSIGN_OR_RETURN(auto session, Session::Join(bootstrap.connection, bootstrap.join,
                                                   options.connect, bootstrap.peer));
-  if (session->start_writer()) bootstrap.StartWriter(options.connect);
+  if (session->start_writer()) bootstrap.StartWriter(options);
   return std::unique_ptr<Checkpointer>(
       new Checkpointer(std::make_unique<Impl>(std::move(bootstrap), std::move(session), options)));
 }
@@ -239,6 +270,12 @@ absl::StatusOr<Info> Checkpointer::Save(std::string_view name, const State& stat
 absl::StatusOr<PendingSave> Checkpointer::SaveAsync(std::string_view name, const State& state,
                                                     const SaveOptions& options) {
   return impl_->SaveAsync(name, state, options);
+}
+
+absl::Status Checkpointer::WaitCopied(const WaitOptions& wait) { return impl_->WaitCopied(wait); }
+
+absl::Status Checkpointer::Prepare(int64_t bytes, const WaitOptions& wait) {
+  return impl_->Prepare(bytes, wait);
 }
 
 absl::Status Checkpointer::Wait(const WaitOptions& wait) { return impl_->Wait(wait); }

@@ -1,6 +1,7 @@
 #ifndef TIEPOINT_CLIENT_CHECKPOINTER_H_
 #define TIEPOINT_CLIENT_CHECKPOINTER_H_
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -66,10 +67,19 @@ class Checkpointer {
   absl::StatusOr<Info> Save(std::string_view name, const State& state,
                             const SaveOptions& options = {});
 
-  // Collective. Copies the state into reused buffers and returns; the caller may then change it.
+  // Collective. Copies the state into reused buffers and returns; the caller may then change it,
+  // apart from Memory that has an owner or is marked copy_later.
   // An uncollected earlier failure is returned once this save has started; Wait() reaches this one.
   absl::StatusOr<PendingSave> SaveAsync(std::string_view name, const State& state,
                                         const SaveOptions& options = {});
+
+  // Waits until the pending save has copied the memory that is marked copy_later. It does not
+  // report how that save fares.
+  absl::Status WaitCopied(const WaitOptions& wait = {});
+
+  // Gets this many bytes of SaveAsync's buffers ready in the background, so that the first such
+  // save is as quick as later ones. It first waits for a pending save.
+  absl::Status Prepare(int64_t bytes, const WaitOptions& wait = {});
 
   // Waits for the pending save, and returns the first failure that nobody has collected.
   absl::Status Wait(const WaitOptions& wait = {});

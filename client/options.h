@@ -60,6 +60,10 @@ struct JobOptions {
   bool best_is_highest = false;
   // Those whose step is a multiple of this.
   int64_t keep_every = 0;
+
+  // Without a daemon: the bytes that each host's writer may use for buffers. More lets it write
+  // more at once, which helps a store that is fast and far away.
+  int64_t memory = 256 << 20;
 };
 
 // For any call that waits.
@@ -81,6 +85,9 @@ struct SaveOptions {
   // Tensor bytes in one file. A larger tensor gets a file to itself.
   int64_t max_file_size = 5'000'000'000;
   WaitOptions wait;
+  // For SaveAsync: called once on the saving thread, when all memory has been copied and none has
+  // been sent. A failure fails the save on all ranks. It must not call the Checkpointer.
+  std::function<absl::Status()> on_copied;
 };
 
 struct LoadOptions {

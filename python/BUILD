@@ -17,10 +17,12 @@
         tags = [] if abi == "abi3" else ["manual"],
         deps = [
             "binding/exports.lds",
+            "//base",
             "//client",
             "//client/load",
             "//convert",
             "//shard",
+            "//shard/geometry",
             "//shard/plan",
             "//shard/value",
             "//store:open",

@@ -68,7 +68,8 @@ struct ServerOptions {
   int64_t block_size = 256 << 10;
   int64_t window_size = 4 << 20;
   // The most that one save has open. Each has a thread, so this is also the disk's queue depth.
-  int windows_per_save = 14;
+  // With 0 it follows `memory`.
+  int windows_per_save = 0;
 
   // More are refused.
   int max_jobs = 4096;

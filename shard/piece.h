@@ -59,6 +59,9 @@ struct Memory {
   // If set, this keeps the memory alive, and the caller leaves the bytes alone until the save has
   // ended. SaveAsync then makes no copy of its own.
   std::shared_ptr<const void> owner;
+  // The caller leaves the bytes alone until Checkpointer::WaitCopied has returned. SaveAsync then
+  // copies them in the background.
+  bool copy_later = false;
 };
 
 // The part of a tensor that one stretch of a rank's memory holds. It may be empty.

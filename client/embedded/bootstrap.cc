@@ -100,15 +100,15 @@ absl::StatusOr<Bootstrap> Bootstrap::Connect(std::string_view text, const JobOpt
   return bootstrap;
 }
 
-void Bootstrap::StartWriter(const ConnectOptions& options) {
+void Bootstrap::StartWriter(const JobOptions& options) {
   // Without a token, rank 0 listens on loopback, and so must all.
   if (token.empty()) return;
-  auto writer = EmbeddedServer::StartWriter(target, join.world_size(), connection.address(), token);
+  auto writer = EmbeddedServer::StartWriter(target, options, connection.address(), token);
   if (writer.ok()) {
     server = *std::move(writer);
     return;
   }
-  OncePerTopic(options.on_warning)(
+  OncePerTopic(options.connect.on_warning)(
       "", absl::StrCat("the host of rank ", join.rank(),
                        " has no writer, so its bytes go over the network to the other hosts: ",
                        writer.status().message()));

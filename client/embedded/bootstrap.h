@@ -20,7 +20,7 @@ struct Bootstrap {
   static absl::StatusOr<Bootstrap> Connect(std::string_view target, const JobOptions& options);
 
   // Sets `server` to a writer for rank 0, or warns why this host cannot have one.
-  void StartWriter(const ConnectOptions& options);
+  void StartWriter(const JobOptions& options);
 
   std::unique_ptr<EmbeddedServer> server;
   Connection connection;

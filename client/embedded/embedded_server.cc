@@ -69,11 +69,15 @@ EmbeddedServer::~EmbeddedServer() = default;
 bool EmbeddedServer::Deserted() const { return server_->Deserted(); }
 
 absl::StatusOr<std::unique_ptr<EmbeddedServer>> EmbeddedServer::StartWriter(
-    const std::string& root, int world_size, const Address& coordinator, const std::string& token) {
+    const std::string& root, const JobOptions& job, const Address& coordinator,
+    const std::string& token) {
   constexpr absl::Duration kLongestWait = absl::Seconds(10);
-  ServerOptions options{
-      .root_is_run = true, .listen = {"[::]"}, .token = token, .writer_of = coordinator};
-  TP_RETURN_IF_ERROR(AllowConnectionsFrom(world_size));
+  ServerOptions options{.root_is_run = true,
+                        .listen = {"[::]"},
+                        .token = token,
+                        .writer_of = coordinator,
+                        .memory = job.memory};
+  TP_RETURN_IF_ERROR(AllowConnectionsFrom(job.world_size));
   TP_ASSIGN_OR_RETURN(options.storage, OpenStorage(root));
   TP_ASSIGN_OR_RETURN(auto server, Server::Start(std::move(options)));
   // So that the first save has it already.
@@ -87,7 +91,7 @@ absl::StatusOr<std::unique_ptr<EmbeddedServer>> EmbeddedServer::StartWriter(
 
 absl::StatusOr<std::unique_ptr<EmbeddedServer>> EmbeddedServer::StartCoordinator(
     const std::string& root, const JobOptions& options, v1::Invitation& invitation) {
-  ServerOptions server{.root_is_run = true, .token = RandomId()};
+  ServerOptions server{.root_is_run = true, .token = RandomId(), .memory = options.memory};
   TP_RETURN_IF_ERROR(AllowConnectionsFrom(options.world_size));
   TP_ASSIGN_OR_RETURN(server.storage, OpenStorage(root));
   TP_RETURN_IF_ERROR(CheckStore(server.storage, options.connect));

@@ -22,7 +22,7 @@ class EmbeddedServer {
       const std::string& root, const JobOptions& options, v1::Invitation& invitation);
   // For the first rank of each other host. Returns once rank 0 has taken it.
   static absl::StatusOr<std::unique_ptr<EmbeddedServer>> StartWriter(const std::string& root,
-                                                                     int world_size,
+                                                                     const JobOptions& job,
                                                                      const Address& coordinator,
                                                                      const std::string& token);
 

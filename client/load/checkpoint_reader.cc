@@ -15,6 +15,7 @@
 #include "base/parallel.h"
 #include "base/posix.h"
 #include "base/status_macros.h"
+#include "shard/geometry/device_memory.h"
 #include "shard/geometry/slice_copy.h"
 #include "shard/plan/load_plan.h"
 #include "store/format/manifest.h"
@@ -23,7 +24,7 @@
 namespace tiepoint {
 namespace {
 
-// A disk is bound by latency with less under way. Each worker may pin a buffer for a device.
+// A disk is bound by latency with less under way.
 constexpr CheckpointReader::Pace kOwnPace{Caching::kDirect, 8, 4 << 20};
 // Each request to an object store waits long for its first byte.
 constexpr CheckpointReader::Pace kObjectPace{Caching::kDirect, 8, 8 << 20};
@@ -42,6 +43,18 @@ bool IsShared(const Fragment& fragment, int64_t block_size) {
 CheckpointReader::Pace SharedPace() {
   const int cores = static_cast<int>(std::thread::hardware_concurrency());
   return {Caching::kCached, std::clamp(cores / 2, 1, 4), 512 << 10};
+}
+
+// A device takes the bytes straight from where they were read and checked, if that is pinned.
+absl::StatusOr<std::span<std::byte>> BuffersFor(std::span<const Want> wants, int64_t size,
+                                                Mapping& own) {
+  for (const Want& want : wants) {
+    if (DeviceMemory* device = DeviceMemory::Of(want.fragment->view.memory)) {
+      return device->Pinned(size);
+    }
+  }
+  TP_ASSIGN_OR_RETURN(own, Mapping::Create(size));
+  return own.bytes();
 }
 
 }  // namespace
@@ -120,8 +133,14 @@ absl::Status CheckpointReader::Read(std::span<const Want> wants, Pace pace,
   const int64_t block_size = stored_.manifest().block_size();
   const int64_t read_size = std::max<int64_t>(pace.read_size / block_size, 1) * block_size;
   std::vector<PlannedRead> reads = PlanReads(wants, block_size, read_size);
-  for (PlannedRead& read : reads) read.range.end = std::min(read.range.end, files_[read.file].size);
-  TP_ASSIGN_OR_RETURN(const Mapping buffers, Mapping::Create(pace.workers * read_size));
+  std::vector<std::pair<int, ByteRange>> ranges;
+  for (PlannedRead& read : reads) {
+    read.range.end = std::min(read.range.end, files_[read.file].size);
+    ranges.emplace_back(read.file, read.range);
+  }
+  TP_RETURN_IF_ERROR(stored_.FetchChecksums(ranges));
+  Mapping own_buffers;
+  TP_ASSIGN_OR_RETURN(const auto buffers, BuffersFor(wants, pace.workers * read_size, own_buffers));
   std::vector<SliceCopier> copiers(pace.workers);
 
   for (size_t first = 0, end = 0; first < reads.size(); first = end) {
@@ -134,7 +153,7 @@ absl::Status CheckpointReader::Read(std::span<const Want> wants, Pace pace,
     }
     const auto read_one = [&](size_t index, int worker) -> absl::Status {
       const PlannedRead& read = reads[first + index];
-      const auto buffer = buffers.bytes().subspan(worker * read_size, read.range.size());
+      const auto buffer = buffers.subspan(worker * read_size, read.range.size());
       TP_RETURN_IF_ERROR(
           stored_.ReadBlocks(read.file, *open.at(read.file), read.range.begin, buffer));
       for (const Want* want : read.wants) {

@@ -1,13 +1,20 @@
 #include "client/save/snapshot.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <stop_token>
+#include <thread>
+#include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "base/parallel.h"
 #include "base/status_macros.h"
+#include "base/text.h"
 
 namespace tiepoint {
 namespace {
@@ -16,45 +23,76 @@ constexpr int kWorkers = 4;
 constexpr int64_t kShare = 32 << 20;
 constexpr int64_t kCacheLine = 64;
 
-struct Copy {
-  Fragment* fragment;
-  ByteRange place;  // in the buffer
-};
-
 }  // namespace
 
-absl::Status Snapshot::Take(std::span<Fragment> fragments) {
-  std::vector<Copy> copies;
-  int64_t size = 0;
-  for (Fragment& fragment : fragments) {
-    if (fragment.view.memory.owner != nullptr) continue;
-    const int64_t bytes = fragment.view.runs.bytes();
-    copies.push_back({&fragment, {size, size + bytes}});
-    size += (bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
+absl::Status Snapshot::Prepare(int64_t bytes) {
+  // Touching it would only bring the kernel to kill a process.
+  const int64_t page = getpagesize();
+  if (bytes < 0 || bytes / page > sysconf(_SC_PHYS_PAGES)) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("a snapshot of ", FormatBytes(bytes), " does not fit in this host's memory"));
   }
-  if (size > std::ssize(buffer_.bytes())) {
-    buffer_ = Mapping();
-    // Pages cost nothing until they are touched, so there is room for a state that grows a little.
-    TP_ASSIGN_OR_RETURN(buffer_, Mapping::Create(size + (size / 8)));
-  }
-  const std::span<std::byte> buffer = buffer_.bytes();
+  TP_RETURN_IF_ERROR(MakeRoom(bytes));
+  toucher_ = std::jthread([room = buffer_.bytes().first(bytes), page](const std::stop_token& stop) {
+    for (size_t at = 0; at < room.size() && !stop.stop_requested(); at += page) room[at] = {};
+  });
+  return absl::OkStatus();
+}
 
-  TP_RETURN_IF_ERROR(ParallelFor((size + kShare - 1) / kShare, kWorkers, [&](size_t index, int) {
-    const int64_t begin = static_cast<int64_t>(index) * kShare;
+absl::Status Snapshot::MakeRoom(int64_t bytes) {
+  toucher_ = {};
+  if (bytes <= std::ssize(buffer_.bytes())) return absl::OkStatus();
+  buffer_ = Mapping();
+  // Pages cost nothing until they are touched, so there is room for a state that grows a little.
+  TP_ASSIGN_OR_RETURN(buffer_, Mapping::Create(bytes + (bytes / 8)));
+  return absl::OkStatus();
+}
+
+absl::Status Snapshot::Take(std::span<Fragment> fragments) {
+  std::vector<Copy> now;
+  std::vector<Copy> later;
+  std::vector<std::pair<Fragment*, ByteRange>> places;
+  int64_t size = 0;
+  for (const bool is_later : {false, true}) {
+    for (Fragment& fragment : fragments) {
+      const View& view = fragment.view;
+      if (view.memory.owner != nullptr || view.memory.copy_later != is_later) continue;
+      const ByteRange place{size, size + view.runs.bytes()};
+      (is_later ? later : now).push_back({view, place});
+      places.emplace_back(&fragment, place);
+      size += (place.size() + kCacheLine - 1) / kCacheLine * kCacheLine;
+    }
+  }
+  TP_RETURN_IF_ERROR(MakeRoom(size));
+  TP_RETURN_IF_ERROR(Make(now, kWorkers));
+  later_ = std::move(later);
+  for (const auto& [fragment, place] : places) {
+    fragment->view = {&buffer_.bytes()[place.begin], Runs(0, {}, {}, place.size())};
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Snapshot::Complete() {
+  // The trainer is running, and so are the host's other ranks.
+  const int cores = static_cast<int>(std::thread::hardware_concurrency());
+  return Make(std::exchange(later_, {}), std::clamp(cores / 8, 1, kWorkers));
+}
+
+absl::Status Snapshot::Make(std::span<const Copy> copies, int workers) const {
+  if (copies.empty()) return absl::OkStatus();
+  const ByteRange all{copies.front().place.begin, copies.back().place.end};
+  return ParallelFor((all.size() + kShare - 1) / kShare, workers, [&](size_t index, int) {
+    const int64_t begin = all.begin + (static_cast<int64_t>(index) * kShare);
     auto copy =
         std::ranges::upper_bound(copies, begin, {}, [](const Copy& c) { return c.place.end; });
     for (; copy != copies.end() && copy->place.begin < begin + kShare; ++copy) {
       const ByteRange part{std::max(copy->place.begin, begin),
                            std::min(copy->place.end, begin + kShare)};
-      TP_RETURN_IF_ERROR(copy->fragment->view.Gather(part.begin - copy->place.begin,
-                                                     buffer.subspan(part.begin, part.size())));
+      TP_RETURN_IF_ERROR(copy->source.Gather(part.begin - copy->place.begin,
+                                             buffer_.bytes().subspan(part.begin, part.size())));
     }
     return absl::OkStatus();
-  }));
-  for (const auto& [fragment, place] : copies) {
-    fragment->view = {&buffer[place.begin], Runs(0, {}, {}, place.size())};
-  }
-  return absl::OkStatus();
+  });
 }
 
 }  // namespace tiepoint

@@ -1,7 +1,10 @@
 #ifndef TIEPOINT_CLIENT_SAVE_SNAPSHOT_H_
 #define TIEPOINT_CLIENT_SAVE_SNAPSHOT_H_
 
+#include <cstdint>
 #include <span>
+#include <thread>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "base/posix.h"
@@ -10,15 +13,30 @@
 namespace tiepoint {
 
 // The copy that an asynchronous save works from. Its memory is used again for the next, since
-// filling fresh pages takes many times as long.
+// filling fresh pages takes many times as long. One thread at a time may use it.
 class Snapshot {
  public:
-  // Copies each fragment whose memory has no owner, packed, and points it at the copy, which lasts
-  // until the next call.
+  // Starts touching room for this many bytes. That ends the last copy.
+  absl::Status Prepare(int64_t bytes);
+
+  // Points each fragment whose memory has no owner at a packed copy, which lasts until the next
+  // call. It makes those copies now, except where the memory is marked copy_later.
   absl::Status Take(std::span<Fragment> fragments);
+  // Makes the others.
+  absl::Status Complete();
 
  private:
+  struct Copy {
+    View source;
+    ByteRange place;  // in the buffer
+  };
+
+  absl::Status MakeRoom(int64_t bytes);
+  absl::Status Make(std::span<const Copy> copies, int workers) const;
+
   Mapping buffer_;
+  std::vector<Copy> later_;
+  std::jthread toucher_;  // after the buffer, so that it ends first
 };
 
 }  // namespace tiepoint

@@ -120,11 +120,17 @@ absl::StatusOr<Sender::Step> Sender::Advance() {
 }
 
 absl::StatusOr<bool> Sender::Serve(Attachment& attachment) {
-  if (const std::optional<v1::TransferResponse> response = attachment.stream->Receive()) {
+  bool heard = false;
+  while (std::optional<v1::TransferResponse> response = attachment.stream->Receive()) {
+    heard = true;
     attachment.unanswered_since.reset();
-    TP_RETURN_IF_ERROR(Handle(attachment, *response));
+    TP_RETURN_IF_ERROR(Handle(attachment, *std::move(response)));
+  }
+  if (!attachment.asks.empty()) {
+    TP_RETURN_IF_ERROR(AnswerNext(attachment));
     return true;
   }
+  if (heard) return true;
   if (const std::optional<absl::Status> end = attachment.stream->End()) {
     attachment.done = end->ok();
     if (attachment.done) return false;
@@ -141,13 +147,16 @@ absl::StatusOr<bool> Sender::Serve(Attachment& attachment) {
       absl::StrCat("cannot reach ", attachment.link->connection.peer(), ": no answer"));
 }
 
-absl::Status Sender::Handle(Attachment& attachment, const v1::TransferResponse& response) {
+absl::Status Sender::Handle(Attachment& attachment, v1::TransferResponse response) {
   WriterLinks::Link& link = *attachment.link;
   if (response.has_ask()) {
-    v1::TransferRequest request;
-    TP_RETURN_IF_ERROR(Answer(response.ask(), link.pool.bytes(), *request.mutable_answer()));
-    attachment.stream->Send(std::move(request));
-    answered_.insert(response.ask().window());
+    for (const v1::Slice& slice : response.ask().slices()) {
+      TP_ASSIGN_OR_RETURN(const Fragment* fragment, FragmentAt(slice.fragment()));
+      const ByteRange range{slice.begin(), slice.end()};
+      if (range.begin < 0 || range.empty() || range.end > fragment->tensor_bytes) return BadAsk();
+      if (!link.pool.bytes().empty()) copier_.Expect(*fragment, range);
+    }
+    attachment.asks.push_back(std::move(*response.mutable_ask()));
   } else if (response.has_pool() && response.pool().secret() != link.pool_secret &&
              links_.transport == Transport::kAuto) {
     link.pool_secret = response.pool().secret();
@@ -156,13 +165,22 @@ absl::Status Sender::Handle(Attachment& attachment, const v1::TransferResponse& 
   return absl::OkStatus();
 }
 
+absl::Status Sender::AnswerNext(Attachment& attachment) {
+  const v1::Ask& ask = attachment.asks.front();
+  v1::TransferRequest request;
+  TP_RETURN_IF_ERROR(Answer(ask, attachment.link->pool.bytes(), *request.mutable_answer()));
+  attachment.stream->Send(std::move(request));
+  answered_.insert(ask.window());
+  attachment.asks.pop_front();
+  return absl::OkStatus();
+}
+
 absl::Status Sender::Answer(const v1::Ask& ask, std::span<std::byte> pool, v1::Answer& answer) {
   answer.set_window(ask.window());
   absl::Cord payload;
   for (const v1::Slice& slice : ask.slices()) {
-    TP_ASSIGN_OR_RETURN(const Fragment* fragment, FragmentAt(slice.fragment()));
+    const Fragment* fragment = &fragments_[slice.fragment()];
     const ByteRange range{slice.begin(), slice.end()};
-    if (range.begin < 0 || range.empty() || range.end > fragment->tensor_bytes) return BadAsk();
     SparseDigest digest;
     if (pool.empty()) {
       TP_RETURN_IF_ERROR(Pack(*fragment, range, digest, payload));
@@ -183,6 +201,9 @@ absl::Status Sender::DigestCopies() {
   const Runs& runs = fragment->in_tensor;
   const int64_t end = std::min(digested_ + kDigestStep, runs.bytes());
   const ByteRange range{runs.AddressOf(digested_), runs.AddressOf(end - 1) + 1};
+  if (const int64_t next_end = std::min(end + kDigestStep, runs.bytes()); next_end > end) {
+    copier_.Expect(*fragment, {runs.AddressOf(end), runs.AddressOf(next_end - 1) + 1});
+  }
   TP_RETURN_IF_ERROR(copier_.Export(*fragment, range, digest_, nullptr));
   digested_ = end;
   if (end == runs.bytes()) {

@@ -67,6 +67,7 @@ class Sender {
     WriterLinks::Link* link = nullptr;
     bool beside_coordinator = false;
     std::unique_ptr<ClientStream<v1::TransferRequest, v1::TransferResponse>> stream;
+    std::deque<v1::Ask> asks;  // of this stream, not yet answered
     Clock::time_point opened;
     std::optional<Clock::time_point> unanswered_since;
     absl::Status lost;
@@ -77,7 +78,8 @@ class Sender {
   void Attach(Attachment& attachment);
   // False if there was nothing to do.
   absl::StatusOr<bool> Serve(Attachment& attachment);
-  absl::Status Handle(Attachment& attachment, const v1::TransferResponse& response);
+  absl::Status Handle(Attachment& attachment, v1::TransferResponse response);
+  absl::Status AnswerNext(Attachment& attachment);
   absl::Status Answer(const v1::Ask& ask, std::span<std::byte> pool, v1::Answer& answer);
   absl::Status DigestCopies();
   absl::StatusOr<const Fragment*> FragmentAt(int number) const;

@@ -1,9 +1,12 @@
 #include "python/binding/calls.h"
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
 #include <array>
+#include <exception>
+#include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -68,6 +71,17 @@ absl::Status StatusFromLabel(std::string_view label, std::string_view message) {
     return cause.kind == ErrorKind::kNone ? status : WithKind(status, cause.kind);
   }
   return absl::AbortedError(message);
+}
+
+absl::Status CallForStatus(absl::FunctionRef<nb::object()> call) {
+  const nb::gil_scoped_acquire held;
+  try {
+    const nb::object failure = call();
+    if (failure.is_none()) return absl::OkStatus();
+    return StatusFromLabel(nb::cast<std::string>(failure[0]), nb::cast<std::string>(failure[1]));
+  } catch (const std::exception& error) {
+    return absl::InternalError(error.what());
+  }
 }
 
 }  // namespace tiepoint::python

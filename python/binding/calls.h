@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -21,6 +22,9 @@ namespace nb = nanobind;
 
 // The reverse: a failure with the code and kind that `label` stands for.
 absl::Status StatusFromLabel(std::string_view label, std::string_view message);
+
+// Runs `call` with the GIL, on any thread. It returns None, or the label and message of a failure.
+absl::Status CallForStatus(absl::FunctionRef<nb::object()> call);
 
 inline void Unwrap(const absl::Status& status) {
   if (!status.ok()) Raise(status);

@@ -84,6 +84,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("best_metric", &JobOptions::best_metric)
       .def_rw("best_is_highest", &JobOptions::best_is_highest)
       .def_rw("keep_every", &JobOptions::keep_every)
+      .def_rw("memory", &JobOptions::memory)
       .def_rw("connect", &JobOptions::connect);
 
   nb::class_<SaveOptions>(module, "SaveOptions")
@@ -91,7 +92,11 @@ void BindOptions(nb::module_& module) {
       .def_rw("step", &SaveOptions::step)
       .def_rw("metrics", &SaveOptions::metrics)
       .def_rw("overwrite", &SaveOptions::overwrite)
-      .def_rw("max_file_size", &SaveOptions::max_file_size);
+      .def_rw("max_file_size", &SaveOptions::max_file_size)
+      // The caller keeps `copy` alive until the save has ended.
+      .def("report_copied_to", [](SaveOptions& self, nb::handle copy) {
+        self.on_copied = [copy] { return CallForStatus([&] { return copy.attr("on_copied")(); }); };
+      });
 }
 
 nb::list NamePairs(const std::vector<TensorName>& names) {
@@ -255,6 +260,11 @@ void BindCheckpointer(nb::module_& module) {
       .def_static("join", &Join)
       .def("save", &CallSave<&Checkpointer::Save>)
       .def("save_async", &CallSave<&Checkpointer::SaveAsync>)
+      .def("prepare",
+           [](Checkpointer& self, int64_t bytes) {
+             RunInterruptibly({},
+                              [&](const WaitOptions& wait) { return self.Prepare(bytes, wait); });
+           })
       .def("wait",
            [](Checkpointer& self) {
              RunInterruptibly({}, [&](const WaitOptions& wait) { return self.Wait(wait); });

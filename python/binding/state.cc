@@ -7,7 +7,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <exception>
 #include <memory>
 #include <span>
 #include <string>
@@ -16,18 +15,24 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "base/status_macros.h"
 #include "python/binding/calls.h"
 #include "python/binding/values.h"
 #include "shard/dtype.h"
+#include "shard/geometry/device_memory.h"
 #include "shard/piece.h"
 #include "shard/state.h"
 
 namespace tiepoint::python {
 namespace {
 
-// Memory behind a Python object with read(offset, buffer) and write(offset, buffer). Each returns
-// None, or the label and message of a failure.
-class PythonMemory final : public IndirectMemory {
+Memory MemoryAt(uintptr_t address) {
+  return {reinterpret_cast<void*>(address)};  // NOLINT(performance-no-int-to-ptr)
+}
+
+// Memory behind an object of tiepoint/_core/memory.py, which the caller keeps alive.
+template <typename Interface>
+class PythonMemory : public Interface {
  public:
   explicit PythonMemory(nb::handle object) : object_(object) {}
 
@@ -38,25 +43,43 @@ class PythonMemory final : public IndirectMemory {
     return Call("write", byte_offset, in);
   }
 
- private:
+ protected:
   absl::Status Call(const char* method, int64_t byte_offset, std::span<const std::byte> bytes) {
     // Writable in both directions, because PyTorch has no read-only tensors.
     constexpr int kWritable = 0x200;  // PyBUF_WRITE
     char* data = const_cast<char*>(reinterpret_cast<const char*>(bytes.data()));
-    const nb::gil_scoped_acquire held;
-    try {
+    return CallForStatus([&] {
       const nb::object buffer = nb::steal(
           PyMemoryView_FromMemory(data, static_cast<Py_ssize_t>(bytes.size()), kWritable));
       if (!buffer.is_valid()) throw nb::python_error();
-      const nb::object failure = object_.attr(method)(byte_offset, buffer);
-      if (failure.is_none()) return absl::OkStatus();
-      return StatusFromLabel(nb::cast<std::string>(failure[0]), nb::cast<std::string>(failure[1]));
-    } catch (const std::exception& error) {
-      return absl::InternalError(error.what());
-    }
+      return object_.attr(method)(byte_offset, buffer);
+    });
   }
 
   nb::handle object_;
+};
+
+class PythonDeviceMemory final : public PythonMemory<DeviceMemory> {
+ public:
+  using PythonMemory::PythonMemory;
+
+  absl::StatusOr<std::span<std::byte>> Pinned(int64_t size) override {
+    std::byte* address = nullptr;
+    TP_RETURN_IF_ERROR(CallForStatus([&] {
+      nb::object result = object_.attr("pinned")(size);
+      if (!nb::isinstance<nb::int_>(result)) return result;
+      address = MemoryAt(nb::cast<uintptr_t>(result)).address;
+      return nb::none();
+    }));
+    return std::span(address, size);
+  }
+  absl::Status StartRead(int64_t byte_offset, std::span<std::byte> out) override {
+    return Call("start_read", byte_offset, out);
+  }
+  absl::Status AwaitRead(std::span<std::byte> out) override {
+    return CallForStatus(
+        [&] { return object_.attr("await_read")(reinterpret_cast<uintptr_t>(out.data())); });
+  }
 };
 
 Shape ShapeFrom(nb::handle numbers) {
@@ -67,11 +90,7 @@ Shape ShapeFrom(nb::handle numbers) {
   return shape;
 }
 
-Memory MemoryAt(uintptr_t address) {
-  return {reinterpret_cast<void*>(address)};  // NOLINT(performance-no-int-to-ptr)
-}
-
-// From (offset, size, memory, strides, flat, padded), where memory is an address or a Memory.
+// From (offset, size, memory, strides, flat, padded, late), where memory is an address or a Memory.
 Piece PieceFrom(const nb::tuple& fields) {
   Piece piece;
   piece.box = {.offset = ShapeFrom(fields[0]), .size = ShapeFrom(fields[1])};
@@ -83,6 +102,7 @@ Piece PieceFrom(const nb::tuple& fields) {
     piece.flat = {.begin = nb::cast<int64_t>(flat[0]), .end = nb::cast<int64_t>(flat[1])};
   }
   piece.padded = nb::cast<bool>(fields[5]);
+  piece.memory.copy_later = nb::cast<bool>(fields[6]) && piece.memory.indirect == nullptr;
   return piece;
 }
 
@@ -109,7 +129,12 @@ void AddTensor(State& state, const std::string& part, std::string name, std::str
 void BindState(nb::module_& module) {
   nb::class_<Memory>(module, "Memory")
       .def_static("indirect",
-                  [](nb::handle object) { return Memory(std::make_shared<PythonMemory>(object)); })
+                  [](nb::handle object) {
+                    return Memory(std::make_shared<PythonMemory<IndirectMemory>>(object));
+                  })
+      .def_static(
+          "device",
+          [](nb::handle object) { return Memory(std::make_shared<PythonDeviceMemory>(object)); })
       .def_static("snapshot", [](uintptr_t address) {
         Memory memory = MemoryAt(address);
         // Tells SaveAsync that these bytes are a private copy already.

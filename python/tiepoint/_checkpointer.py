@@ -24,6 +24,7 @@ from tiepoint._results import Info, Loaded, info_from
 from tiepoint._run import Run, checkpoint_name
 from tiepoint._save import gather as _save
 from tiepoint._save.future import SaveFuture
+from tiepoint._save.overlap import LateCopy, StepHooks
 
 _Self = TypeVar("_Self", bound="Checkpointer")
 
@@ -54,6 +55,8 @@ class Checkpointer(Run):
         timeout: Seconds without progress after which a call fails. Calls can override it.
         transport: "grpc" turns shared memory and direct reads off.
         token: The access token. By default the environment variable TIEPOINT_TOKEN.
+        memory: Without a daemon, the bytes that each host's writer may use for buffers, 256 MiB
+            by default. More helps a store that is fast and far away.
     """
 
     def __init__(
@@ -72,6 +75,7 @@ class Checkpointer(Run):
         timeout: float = 600,
         transport: _arguments.Transport = "auto",
         token: str | None = None,
+        memory: int | None = None,
     ) -> None:
         options = _native.JobOptions()
         self._connect_options = _arguments.connect_options(timeout, transport, token)
@@ -84,6 +88,8 @@ class Checkpointer(Run):
             options.keep_best = _arguments.integer(keep_best, "keep_best", 1, 2**31 - 1)
         if keep_every is not None:
             options.keep_every = _arguments.integer(keep_every, "keep_every", 1, 2**63 - 1)
+        if memory is not None:
+            options.memory = _arguments.integer(memory, "memory", 1, 2**63 - 1)
         options.best_metric = _arguments.text(best_metric or "", "best_metric")
         options.best_is_highest = _arguments.choice(best_mode, "best_mode", "min", "max") == "max"
         launch = _job.identify(rank, world_size)
@@ -95,6 +101,7 @@ class Checkpointer(Run):
         self._process = os.getpid()
         self._busy = threading.Lock()
         self._buffers = Buffers()
+        self._hooks = StepHooks()
         # The pending save, after those whose failures nobody has collected.
         self._saves: list[SaveFuture] = []
         atexit.register(self._close_at_exit)
@@ -156,7 +163,7 @@ class Checkpointer(Run):
             may_differ, overwrite, max_file_size,
         )  # fmt: skip
         with self._collective() as native, self._then_earlier_failure(name, "was committed"):
-            state, options, limit = self._prepare_save(name, request, Purpose.SAVE, timeout)
+            state, options, limit = self._describe_save(name, request, Purpose.SAVE, timeout)
             return info_from(native.save(name, state.native, options, limit))
 
     def save_async(
@@ -177,21 +184,65 @@ class Checkpointer(Run):
         overwrite: bool = False,
         max_file_size: int | None = None,
         timeout: float | None = None,
+        overlap: bool = False,
     ) -> concurrent.futures.Future[Info]:
         """As `save`, but returns as soon as everything may be changed again.
 
         It first waits for the save before it. A failure that nobody takes from the Future is
         raised by `wait`, by `close`, or by the next save after that one has been tried.
+
+        With `overlap` it returns sooner, and the optimizers' parameters and state are copied while
+        the next passes run. Their next step waits for that. Until that step, or `wait_copied`, the
+        caller must write those tensors in no other way.
         """
         request = _save.Request(
             model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
             may_differ, overwrite, max_file_size,
         )  # fmt: skip
         with self._collective() as native, self._then_earlier_failure(name, "has been started"):
-            state, options, limit = self._prepare_save(name, request, Purpose.SAVE_ASYNC, timeout)
-            pending = native.save_async(name, state.native, options, limit)
+            late = LateCopy(self._rank, self._buffers, self._hooks) if overlap else None
+            # C++ calls it back, so it is kept here whatever becomes of this call.
+            self._hooks.copy = late
+            try:
+                state, options, limit = self._describe_save(
+                    name, request, Purpose.SAVE_ASYNC, timeout, late
+                )
+                pending = native.save_async(name, state.native, options, limit)
+            except BaseException:
+                if late is not None:
+                    late.give_up()
+                raise
             self._saves.append(SaveFuture(name, pending, in_use=self._buffers))
             return self._saves[-1]
+
+    def prepare(
+        self,
+        model: Any = None,
+        *,
+        optimizer: Any = None,
+        parts: Mapping[str, Any] | None = None,
+        extra: Mapping[Any, Any] | None = None,
+    ) -> None:
+        """Gets the memory for a `save_async` of these ready, in the background.
+
+        The first such save then stops training no longer than later ones. It counts the state that
+        PyTorch's optimizers will make in their first step. It waits for a pending save, and for no
+        other rank.
+        """
+        with self._exclusive() as native, without_garbage_collection():
+            self._join_saves()
+            native.wait()
+            state = StateBuilder(Purpose.PREPARE, self._buffers)
+            request = _save.Request(model, optimizer, parts, extra)
+            _save.gather(state, request, self._rank, self._world_size)
+            native.prepare(state.prepare_snapshots())
+
+    def wait_copied(self, *, timeout: float | None = None) -> None:
+        """Waits until an overlapped save has its copy, so that anything may be changed again."""
+        self._check_process()
+        limit, late = _arguments.seconds(timeout), self._hooks.copy
+        if late is not None and not late.wait(None if limit == math.inf else limit):
+            raise TimeoutError(f"the overlapped copy is still running after {limit:g} s")
 
     def wait(self, *, timeout: float | None = None) -> None:
         """Waits for the pending save, and raises a failure that nobody has collected.
@@ -340,6 +391,7 @@ class Checkpointer(Run):
         self._native = None
         atexit.unregister(self._close_at_exit)
         native.close(timeout)
+        self._hooks.remove_all()
         self._buffers = Buffers()
 
     def _check_process(self) -> None:
@@ -399,15 +451,22 @@ class Checkpointer(Run):
             self._open().abandon(*as_status(error, f"rank {self._rank} failed"))
             raise
 
-    def _prepare_save(
-        self, name: str, request: _save.Request, purpose: Purpose, timeout: float | None
+    def _describe_save(
+        self,
+        name: str,
+        request: _save.Request,
+        purpose: Purpose,
+        timeout: float | None,
+        late: LateCopy | None = None,
     ) -> tuple[StateBuilder, _native.SaveOptions, float | None]:
         with self._preparing(), without_garbage_collection():
             _arguments.text(name, "a checkpoint's name")
             limit, options = _arguments.seconds(timeout), _save.native_options(request)
-            state = StateBuilder(purpose, self._buffers)
-            _save.gather(state, request, self._rank, self._world_size)
-            state.finish_snapshots()
+            state = StateBuilder(purpose, self._buffers, late.takes if late else None)
+            _save.gather(state, request, self._rank, self._world_size, late)
+            state.take_snapshots()
+            if late is not None:
+                options.report_copied_to(late)
             return state, options, limit
 
     @contextlib.contextmanager

@@ -23,6 +23,7 @@ class JobOptions:
     best_metric: str
     best_is_highest: bool
     keep_every: int
+    memory: int
     connect: ConnectOptions
 
 class SaveOptions:
@@ -30,6 +31,7 @@ class SaveOptions:
     metrics: dict[str, float]
     overwrite: bool
     max_file_size: int
+    def report_copied_to(self, copy: object, /) -> None: ...
 
 class TieGroup:
     part: str
@@ -59,6 +61,8 @@ class Loaded:
 class Memory:
     @staticmethod
     def indirect(source: object, /) -> Memory: ...
+    @staticmethod
+    def device(source: object, /) -> Memory: ...
     @staticmethod
     def snapshot(address: int, /) -> Memory: ...
 
@@ -131,6 +135,7 @@ class Checkpointer:
     def save_async(
         self, name: str, state: State, options: SaveOptions, timeout: float | None, /
     ) -> PendingSave: ...
+    def prepare(self, size: int, /) -> None: ...
     def wait(self) -> None: ...
     def latest(self, timeout: float | None, /) -> Info | None: ...
     def open(self, name: str, timeout: float | None, /) -> Checkpoint: ...

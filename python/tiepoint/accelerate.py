@@ -16,6 +16,7 @@ import accelerate
 from accelerate.data_loader import SeedableRandomSampler
 from accelerate.utils import broadcast_object_list
 
+from tiepoint._adapters.accelerate.open_run import OpenRun
 from tiepoint._adapters.torch import generators as torch_random
 from tiepoint._adapters.transformers import stock_folders
 from tiepoint._adapters.transformers.numbered_run import NumberedRun
@@ -26,7 +27,7 @@ from tiepoint._core.model import Model
 from tiepoint._errors import LayoutError, NotFoundError, UsageError
 from tiepoint._per_rank import PerRank
 
-__all__ = ["load_state", "save_state"]
+__all__ = ["load_state", "prepare", "save_state", "wait", "wait_copied"]
 
 _versions.require(accelerate)
 
@@ -40,53 +41,95 @@ _KINDS = {
 
 
 def save_state(
-    accelerator: Any, output_dir: _arguments.Target | None = None, **options: Any
+    accelerator: Any,
+    output_dir: _arguments.Target | None = None,
+    *,
+    overlap: bool = False,
+    **options: Any,
 ) -> Path | str:
     """Saves all that `accelerator.save_state` does, and returns where. Every rank calls it.
 
     Args:
         output_dir: The checkpoint, as a folder or grpc://HOST:PORT/RUN/NAME. An earlier one is
             replaced. With automatic checkpoint naming it is not used.
+        overlap: Return at once, as Checkpointer.save_async does with `overlap`. The checkpoint is
+            there after `wait`.
         options: For the Checkpointer. With `rank=0, world_size=1`, one process saves alone.
     """
+    project, place = accelerator.project_configuration, _next_place(accelerator, output_dir)
+    run = OpenRun.of(accelerator, place.run, options)
+    with run.closed_on_error():
+        checkpointer = run.checkpointer
+        run.finish_save()
+        with checkpointer._preparing():
+            arguments = _save_arguments(accelerator, checkpointer)
+            place.prepare_save()
+            overwrite = not project.automatic_checkpoint_naming
+            if not overwrite and checkpointer.rank == 0:
+                run.around_save(_numbered(checkpointer, place, project.total_limit))
+        run.save(place.name, overlap=overlap, overwrite=overwrite, **arguments)
+    project.iteration += 1
+    if overlap:
+        run.raise_failure(f"; the save of {place.name!r} has been started")
+    else:
+        run.close(f"; the save of {place.name!r} was committed")
+    return Path(str(place)) if is_folder(place.run) else str(place)
+
+
+def prepare(accelerator: Any, output_dir: _arguments.Target | None = None, **options: Any) -> None:
+    """As Checkpointer.prepare, for a `save_state` with `overlap` and these arguments."""
+    run = OpenRun.of(accelerator, _next_place(accelerator, output_dir).run, options)
+    with run.closed_on_error():
+        models = list(accelerator._models)
+        owners = [_owner(optimizer, models) for optimizer in accelerator._optimizers]
+        run.checkpointer.prepare(**_models(models, owners, accelerator._optimizers))
+
+
+def wait_copied(accelerator: Any) -> None:
+    """Waits until an overlapped `save_state` has its copy, so that anything may be changed."""
+    for run in OpenRun.find(accelerator):
+        run.checkpointer.wait_copied()
+
+
+def wait(accelerator: Any) -> None:
+    """Waits until an overlapped `save_state` is durable, raises its failure, and frees its memory.
+
+    Every rank calls it.
+    """
+    for run in OpenRun.find(accelerator):
+        run.close()
+
+
+def _next_place(accelerator: Any, output_dir: _arguments.Target | None) -> CheckpointPath:
     _check(accelerator)
     project = accelerator.project_configuration
     if project.automatic_checkpoint_naming:
-        place = CheckpointPath(_automatic_run(accelerator), f"{_PREFIX}{project.iteration}")
-    elif output_dir is None:
+        return CheckpointPath(_automatic_run(accelerator), f"{_PREFIX}{project.iteration}")
+    if output_dir is None:
         raise UsageError("give output_dir, or turn automatic_checkpoint_naming on")
-    else:
-        place = CheckpointPath.of(os.path.expanduser(output_dir))
-    with Checkpointer(place.run, **options) as checkpointer:
-        models, files = _run_save_hooks(accelerator, checkpointer.world_size)
-        owners = [_owner(optimizer, models) for optimizer in accelerator._optimizers]
-        extra = _extra(accelerator, owners, "error")
-        extra["random"].value = torch_random.capture(accelerator.device)
-        # As in accelerate, the main process speaks for a registered object.
-        for index, registered in enumerate(accelerator._custom_objects):
-            state = registered.state_dict()
-            if checkpointer.rank == 0 or _is_spread(state):
-                extra["registered"][index] = state
-        extra["summary"] = _counts(accelerator) | {"owners": owners}
-        if checkpointer.rank == 0:
-            extra["summary"]["step"] = accelerator.step
-        extra["files"] = dict.fromkeys(files)
-        arguments = _models(models, owners, accelerator._optimizers)
-        if not models:
-            # A hook may have written model.safetensors itself.
-            arguments["model"] = Model({})
-            arguments["model"].file_stem = "no_model"
-        place.prepare_save()
-        overwrite = not project.automatic_checkpoint_naming
-        with contextlib.ExitStack() as after:
-            if not overwrite and checkpointer.rank == 0:
-                with checkpointer._preparing():
-                    after.enter_context(_numbered(checkpointer, place, project.total_limit))
-            checkpointer.save(
-                place.name, extra=extra, files=files, overwrite=overwrite, **arguments
-            )
-    project.iteration += 1
-    return Path(str(place)) if is_folder(place.run) else str(place)
+    return CheckpointPath.of(os.path.expanduser(output_dir))
+
+
+def _save_arguments(accelerator: Any, checkpointer: Checkpointer) -> dict[str, Any]:
+    models, files = _run_save_hooks(accelerator, checkpointer.world_size)
+    owners = [_owner(optimizer, models) for optimizer in accelerator._optimizers]
+    extra = _extra(accelerator, owners, "error")
+    extra["random"].value = torch_random.capture(accelerator.device)
+    # As in accelerate, the main process speaks for a registered object.
+    for index, registered in enumerate(accelerator._custom_objects):
+        state = registered.state_dict()
+        if checkpointer.rank == 0 or _is_spread(state):
+            extra["registered"][index] = state
+    extra["summary"] = _counts(accelerator) | {"owners": owners}
+    if checkpointer.rank == 0:
+        extra["summary"]["step"] = accelerator.step
+    extra["files"] = dict.fromkeys(files)
+    arguments = _models(models, owners, accelerator._optimizers)
+    if not models:
+        # A hook may have written model.safetensors itself.
+        arguments["model"] = Model({})
+        arguments["model"].file_stem = "no_model"
+    return arguments | {"extra": extra, "files": files}
 
 
 def load_state(
@@ -107,6 +150,11 @@ def load_state(
         options: For the Checkpointer.
     """
     _check(accelerator)
+    saving_to = _automatic_run(accelerator) if accelerator.project_dir else None
+    if input_dir is not None:
+        saving_to = CheckpointPath.of(os.path.expanduser(input_dir)).run
+    for run in OpenRun.find(accelerator, saving_to):
+        run.close()
     if input_dir is None:
         place = _continue_numbering(accelerator, options)
     else:

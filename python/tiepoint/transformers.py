@@ -61,7 +61,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     Args:
         checkpointer: Where checkpoints go; by default `output_dir`. A target, a Checkpointer, or
             a dict of Checkpointer's arguments, in which "target" may be either of those or absent,
-            and "asynchronous" lets training go on during a save.
+            "asynchronous" lets training go on while a save is written, and "overlap" also while it
+            is copied, as for Checkpointer.save_async.
     """
 
     def __init_subclass__(cls, **arguments: Any) -> None:
@@ -73,7 +74,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         is_dict = isinstance(checkpointer, Mapping)
         self.__options = dict(checkpointer) if is_dict else {"target": checkpointer}
         self.__target = self.__options.pop("target", None)
-        self.__asynchronous = bool(self.__options.pop("asynchronous", False))
+        self.__overlap = bool(self.__options.pop("overlap", False))
+        self.__asynchronous = bool(self.__options.pop("asynchronous", self.__overlap))
+        if self.__overlap and not self.__asynchronous:
+            raise UsageError('a save with "overlap" is asynchronous; leave one of the two out')
         if isinstance(self.__target, Checkpointer) and self.__options:
             raise UsageError(f"give {sorted(self.__options)} to the Checkpointer itself")
         self.__run: TrainerRun | None = None
@@ -146,6 +150,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _maybe_log_save_evaluate(self, *given: Any, **named: Any) -> None:
+        # The optimizer has its state by now. A trial's run is not known until its first save.
+        will_save = self.args.save_strategy != "no" and self.hp_search_backend is None
+        if self.__asynchronous and will_save and self.__opened is not None:
+            optimizer = None if self.args.save_only_model else self.optimizer
+            self.__open_run().prepare(self.model, optimizer=optimizer)
         if self.__run is not None:
             self.__run.poll()
         super()._maybe_log_save_evaluate(*given, **named)
@@ -265,6 +274,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 checkpointer,
                 target,
                 asynchronous=self.__asynchronous,
+                overlap=self.__overlap,
                 processor_files=self.__processor_files,
             )
             self.__opened.callback(self.__run.finish)

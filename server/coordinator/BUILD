@@ -1,7 +1,7 @@
-load("//tools/bazel:rules.bzl", "gtest")
+load("//tools/bazel:rules.bzl", "gtest", "library")
 
 # Matches up the ranks, plans each save and commits it.
-cc_library(
+library(
     name = "coordinator",
     srcs = glob(
         ["*.cc"],
@@ -39,6 +39,7 @@ gtest(
     deps = [
         ":coordinator",
         "//server/writer",
+        "//shard/plan",
         "//store/folder",
         "//tests/support",
     ],

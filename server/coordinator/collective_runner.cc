@@ -201,13 +201,21 @@ absl::StatusOr<WriterRegistry::Writers> CollectiveRunner::ChooseWriters(
     std::vector<std::string> rank_hosts;
     rank_hosts.reserve(arrivals.size());
     for (const Arrival& arrival : arrivals) rank_hosts.push_back(arrival.host);
-    write_plan_ = std::make_unique<WritePlan>(plan_, options_.window_size, hosts, rank_hosts);
+    // An object store numbers the parts of a file, and some want them all of one size.
+    const bool cuts_anywhere = run_.storage().traits().is_file_system;
+    write_plan_ = std::make_unique<WritePlan>(
+        plan_,
+        WindowSizes{options_.window_size,
+                    cuts_anywhere ? options_.block_size : options_.window_size},
+        Hosts(hosts, rank_hosts));
     write_plan_hosts_ = std::move(hosts);
     record_.planning += absl::Now() - start;
   }
-  writers.resize(write_plan_->shares().size());
-  record_.writers = static_cast<int>(writers.size());
-  return writers;
+  WriterRegistry::Writers chosen;
+  for (const WritePlan::Share& share : write_plan_->shares())
+    chosen.push_back(writers[share.writer]);
+  record_.writers = static_cast<int>(chosen.size());
+  return chosen;
 }
 
 absl::StatusOr<CollectiveRunner::Streamed> CollectiveRunner::Stream(
@@ -217,8 +225,8 @@ absl::StatusOr<CollectiveRunner::Streamed> CollectiveRunner::Stream(
     TP_ASSIGN_OR_RETURN(auto attempt,
                         Attempt::Begin(run_, save.name(), save.overwrite(), plan_->files));
     TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_WAITING_FOR_MEMORY));
-    const auto scheduler =
-        std::make_shared<WriteScheduler>(options_, registry_, writers, *write_plan_);
+    const auto scheduler = std::make_shared<WriteScheduler>(options_, registry_, writers,
+                                                            *write_plan_, call.timeout());
     call.Watch(attempt->id(), scheduler, plan_->files.bytes);
     absl::StatusOr<std::vector<WrittenFile>> written = scheduler->Run(
         *attempt, id_, [&] { Assign(call, attempt->id(), writers, record_.world_size); },
@@ -254,8 +262,8 @@ void CollectiveRunner::Assign(Collective& call, const std::string& attempt,
   for (int rank = 0; rank < world_size; ++rank) {
     v1::Assignment assignment;
     assignment.set_attempt(attempt);
-    for (const int writer : write_plan_->WritersOf(rank))
-      assignment.add_writers(writers[writer]->address);
+    for (const int share : write_plan_->SharesOf(rank))
+      assignment.add_writers(writers[share]->address);
     const std::vector<int32_t>& witness = plan_->merge.CopiesToDigest(rank);
     assignment.mutable_witness()->Assign(witness.begin(), witness.end());
     call.Assign(rank, std::move(assignment));

@@ -21,8 +21,6 @@ namespace {
 // use again it waits only briefly, and only if there is something to tell.
 constexpr absl::Duration kLingerIfUnique = absl::Minutes(10);
 constexpr absl::Duration kLingerAfterFailure = absl::Seconds(3);
-// A rank may need a connection to each.
-constexpr size_t kMostEmbeddedWriters = 64;
 
 }  // namespace
 
@@ -98,8 +96,7 @@ std::optional<absl::Status> Members::AdmitAgain(const v1::Join& join) {
 }
 
 bool Members::WantsWriter(const v1::Join& join) {
-  return options_.root_is_run && !join.has_resume() &&
-         writer_hosts_.size() < kMostEmbeddedWriters && writer_hosts_.insert(join.host()).second;
+  return options_.root_is_run && !join.has_resume() && writer_hosts_.insert(join.host()).second;
 }
 
 Members::Member* Members::Find(int rank, const SessionOutbox* stream) {

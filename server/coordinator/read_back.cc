@@ -23,7 +23,7 @@ absl::Status ReadBackShares(Storage& storage, const WritePlan& write_plan,
       2 * write_plan.shares().size(), kReadsAtOnce, [&](size_t i, int) -> absl::Status {
         const WritePlan::Share& share = write_plan.shares()[i / 2];
         const bool is_first = i % 2 == 0;
-        const auto& [number, range] = write_plan.windows()[is_first ? share.first : share.end - 1];
+        const auto& [number, writer, range] = write_plan.windows()[share.samples[i % 2]];
         if (range.empty()) return absl::OkStatus();
         const int64_t block = (is_first ? range.begin : range.end - 1) / block_size;
         const SharedFile& file = files[number];

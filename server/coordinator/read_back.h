@@ -11,7 +11,7 @@
 
 namespace tiepoint {
 
-// Reads the first and the last block of each writer's share, which lie in the files that writers
+// Reads two blocks of each writer's share, from the files that writers
 // have in common. kDataLoss if the file system has not kept one. `files` and `written` match the
 // plan's files.
 absl::Status ReadBackShares(Storage& storage, const WritePlan& write_plan,

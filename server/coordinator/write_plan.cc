@@ -1,83 +1,110 @@
 #include "server/coordinator/write_plan.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <span>
-#include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/inlined_vector.h"
 #include "shard/describe.h"
 
 namespace tiepoint {
 
-WritePlan::WritePlan(std::shared_ptr<const SavePlan> plan, int64_t window_size,
-                     std::span<const std::string> writer_hosts,
-                     std::span<const std::string> rank_hosts)
-    : plan_(std::move(plan)), writers_of_(rank_hosts.size()) {
-  absl::flat_hash_map<std::string_view, int> hosts;
-  for (const std::string& host : writer_hosts)
-    writer_hosts_.push_back(hosts.emplace(host, hosts.size()).first->second);
-  for (const std::string& host : rank_hosts)
-    rank_hosts_.push_back(hosts.emplace(host, hosts.size()).first->second);
-
-  const FilePlan& files = plan_->files;
-  // With fewer than two windows each, a further writer costs more than it gains.
-  const int64_t count =
-      std::clamp<int64_t>(files.bytes / (2 * window_size), 1, std::ssize(writer_hosts));
-  int64_t before = 0;
-  for (int file = 0; file < std::ssize(files.files); ++file) {
-    const int64_t size = files.files[file].size;
-    for (int64_t begin = 0; begin < size || begin == 0; begin += window_size) {
-      if (std::ssize(shares_) < count && before >= files.bytes / count * std::ssize(shares_)) {
-        shares_.push_back({std::ssize(windows_)});
-      }
-      windows_.push_back({file, {begin, std::min(begin + window_size, size)}});
-      shares_.back().end = std::ssize(windows_);
-      before += windows_.back().range.size();
-    }
-  }
-
-  for (int writer = 0; writer < std::ssize(shares_); ++writer) {
-    // File by file, so that a region is visited once however many windows it spans.
-    for (int64_t window = shares_[writer].first; window < shares_[writer].end;) {
-      FileRange stretch = windows_[window];
-      for (; window < shares_[writer].end && windows_[window].file == stretch.file; ++window) {
-        stretch.range.end = windows_[window].range.end;
-      }
-      for (const Segment& segment : SegmentsOf(stretch)) {
+WritePlan::WritePlan(std::shared_ptr<const SavePlan> plan, WindowSizes sizes, Hosts hosts)
+    : plan_(std::move(plan)),
+      hosts_(std::move(hosts)),
+      windows_(PlaceWindows(plan_->merge, plan_->files, hosts_, sizes)),
+      lead_ranks_(windows_.size()),
+      shares_of_(hosts_.of_rank.size()) {
+  MakeShares();
+  for (int share = 0; share < std::ssize(shares_); ++share) {
+    for (const int64_t window : shares_[share].windows) {
+      const PlannedFile& file = plan_->files.files[windows_[window].file];
+      int64_t largest = 0;
+      for (const Segment& segment : SegmentsOf(windows_[window])) {
         const MergedTensor& tensor =
-            plan_->merge.tensors()[files.files[stretch.file].placements[segment.placement].tensor];
-        tensor.source.ForEachIn(tensor.grid, segment.in_tensor, [&](size_t region, const Runs&) {
-          for (const Holder* holder : Candidates(writer, tensor.source.regions()[region])) {
-            std::vector<int>& writers = writers_of_[holder->rank];
-            if (writers.empty() || writers.back() != writer) writers.push_back(writer);
-          }
-        });
+            plan_->merge.tensors()[file.placements[segment.placement].tensor];
+        tensor.source.ForEachIn(
+            tensor.grid, segment.in_tensor, [&](size_t number, const Runs& runs) {
+              const int rank = ChooseHolder(window, tensor.source.regions()[number], number).rank;
+              std::vector<int>& shares = shares_of_[rank];
+              if (shares.empty() || shares.back() != share) shares.push_back(share);
+              if (const int64_t bytes = runs.Packed(segment.in_tensor).size(); bytes > largest) {
+                largest = bytes;
+                lead_ranks_[window] = rank;
+              }
+            });
       }
+    }
+    TakeRanksInTurn(shares_[share]);
+  }
+}
+
+void WritePlan::MakeShares() {
+  shares_.resize(hosts_.of_writer.size());
+  std::vector<int> writers_of_file(plan_->files.files.size());
+  for (int64_t window = 0; window < std::ssize(windows_); ++window) {
+    const PlacedWindow& placed = windows_[window];
+    Share& share = shares_[placed.writer];
+    share.writer = placed.writer;
+    share.windows.push_back(window);
+    if (share.files.empty() || share.files.back().number != placed.file) {
+      share.files.push_back({placed.file});
+      ++writers_of_file[placed.file];
+    }
+    ++share.files.back().windows;
+  }
+  std::erase_if(shares_, [](const Share& share) { return share.windows.empty(); });
+  const auto in_common = [&](int64_t window) { return writers_of_file[windows_[window].file] > 1; };
+  for (Share& share : shares_) {
+    const std::vector<int64_t>& own = share.windows;
+    share.samples = {own.front(), own.back()};
+    if (const auto first = std::ranges::find_if(own, in_common); first != own.end()) {
+      share.samples = {*first, *std::find_if(own.rbegin(), own.rend(), in_common)};
     }
   }
 }
 
-absl::InlinedVector<const Holder*, 8> WritePlan::Candidates(int writer,
-                                                            const Region& region) const {
-  const auto is_near = [&](const Holder& holder) {
-    return rank_hosts_[holder.rank] == writer_hosts_[writer];
-  };
-  const bool any_near = std::ranges::any_of(region.holders, is_near);
-  absl::InlinedVector<const Holder*, 8> candidates;
-  for (const Holder& holder : region.holders) {
-    if (!any_near || is_near(holder)) candidates.push_back(&holder);
+void WritePlan::TakeRanksInTurn(Share& share) const {
+  // A file stays open until its last window, so windows change places within this many files only.
+  constexpr size_t kFilesAtOnce = 32;
+  auto next = share.windows.begin();
+  for (size_t first = 0; first < share.files.size(); first += kFilesAtOnce) {
+    const int last_file =
+        share.files[std::min(first + kFilesAtOnce, share.files.size()) - 1].number;
+    // Each goes by the bytes that its rank has given before it.
+    absl::flat_hash_map<int, int64_t> given;
+    std::vector<std::pair<int64_t, int64_t>> order;
+    for (auto at = next; at != share.windows.end() && windows_[*at].file <= last_file; ++at) {
+      int64_t& bytes = given[lead_ranks_[*at]];
+      order.emplace_back(bytes, *at);
+      bytes += windows_[*at].range.size();
+    }
+    std::ranges::sort(order);
+    for (const auto& [bytes, window] : order) *next++ = window;
   }
-  return candidates;
 }
 
-std::vector<WritePlan::Segment> WritePlan::SegmentsOf(const FileRange& place) const {
-  const std::vector<Placement>& placements = plan_->files.files[place.file].placements;
-  const ByteRange range = place.range;
+const Holder& WritePlan::ChooseHolder(int64_t window, const Region& region,
+                                      size_t region_number) const {
+  const auto& holders = region.holders;
+  if (holders.size() == 1) return holders.front();
+  const int host = hosts_.of_writer[windows_[window].writer];
+  absl::InlinedVector<const Holder*, 8> near;
+  for (const int rank : hosts_.ranks[host]) {
+    const auto* found = std::ranges::lower_bound(holders, rank, {}, &Holder::rank);
+    if (found != holders.end() && found->rank == rank) near.push_back(found);
+  }
+  const size_t turn = window + region_number;
+  return near.empty() ? holders[turn % holders.size()] : *near[turn % near.size()];
+}
+
+std::vector<WritePlan::Segment> WritePlan::SegmentsOf(const PlacedWindow& window) const {
+  const std::vector<Placement>& placements = plan_->files.files[window.file].placements;
+  const ByteRange range = window.range;
   std::vector<Segment> segments;
   size_t p = std::ranges::upper_bound(placements, range.begin, {}, &Placement::offset) -
              placements.begin();
@@ -91,12 +118,15 @@ std::vector<WritePlan::Segment> WritePlan::SegmentsOf(const FileRange& place) co
   return segments;
 }
 
-v1::WindowPlan WritePlan::Describe(int writer, int64_t window) const {
-  const FileRange& place = windows_[window];
+v1::WindowPlan WritePlan::Describe(int share, int64_t window) const {
+  const PlacedWindow& place = windows_[window];
   const PlannedFile& file = plan_->files.files[place.file];
   v1::WindowPlan plan;
   plan.set_number(window);
-  plan.set_file(place.file - windows_[shares_[writer].first].file);
+  const std::vector<Share::File>& files = shares_[share].files;
+  plan.set_file(static_cast<int>(
+      std::ranges::lower_bound(files, place.file, {}, &Share::File::number) - files.begin()));
+  plan.set_lead_rank(lead_ranks_[window]);
   plan.set_offset(place.range.begin);
   if (place.range.begin < std::ssize(file.header)) {
     plan.set_header(file.header.substr(place.range.begin, place.range.size()));
@@ -112,8 +142,7 @@ v1::WindowPlan WritePlan::Describe(int writer, int64_t window) const {
     described.set_unit(tensor.grid.unit);
     tensor.source.ForEachIn(tensor.grid, segment.in_tensor, [&](size_t number, const Runs&) {
       const Region& region = tensor.source.regions()[number];
-      const auto candidates = Candidates(writer, region);
-      const Holder& holder = *candidates[(window + number) % candidates.size()];
+      const Holder& holder = ChooseHolder(window, region, number);
       described.add_ranks(holder.rank);
       described.add_fragments(holder.fragment);
       described.mutable_boxes()->Add(region.box.offset.begin(), region.box.offset.end());

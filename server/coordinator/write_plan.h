@@ -1,13 +1,14 @@
 #ifndef TIEPOINT_SERVER_COORDINATOR_WRITE_PLAN_H_
 #define TIEPOINT_SERVER_COORDINATOR_WRITE_PLAN_H_
 
+#include <array>
 #include <cstdint>
 #include <memory>
-#include <span>
 #include <string>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
+#include "base/random_id.h"
+#include "server/coordinator/window_placement.h"
 #include "shard/geometry/coverage.h"
 #include "shard/geometry/runs.h"
 #include "shard/plan/merge_plan.h"
@@ -22,51 +23,57 @@ struct SavePlan {
   FilePlan files;
 };
 
-// A plan's files cut into windows, and those dealt out to writers in consecutive shares of about
-// equal size. It holds while the plan and the writers' and ranks' hosts stay the same. Immutable.
+// Which writer writes which windows, in what order, and whom it asks for their bytes. It holds
+// while the plan and the writers' and ranks' hosts stay the same. Immutable.
 class WritePlan {
  public:
-  // An aligned stretch of one planned file.
-  struct FileRange {
-    int file = 0;
-    ByteRange range;
-  };
   // What one window holds of one placement.
   struct Segment {
     size_t placement = 0;
     ByteRange in_tensor;
   };
   struct Share {
-    int64_t first = 0;  // window
-    int64_t end = 0;
+    struct File {
+      int number = 0;
+      int64_t windows = 0;
+    };
+    int writer = 0;
+    // They take the writer's ranks in turn.
+    std::vector<int64_t> windows;
+    // Ascending.
+    std::vector<File> files;
+    // Its first and last windows in files that other writers write too, or else its first and last.
+    std::array<int64_t, 2> samples{};
   };
 
-  // A small checkpoint goes to just the first few writers.
-  WritePlan(std::shared_ptr<const SavePlan> plan, int64_t window_size,
-            std::span<const std::string> writer_hosts, std::span<const std::string> rank_hosts);
+  WritePlan(std::shared_ptr<const SavePlan> plan, WindowSizes sizes, Hosts hosts);
 
+  // No other plan has it.
+  const std::string& id() const { return id_; }
   const SavePlan& plan() const { return *plan_; }
   // Every file in order, each in at least one window.
-  const std::vector<FileRange>& windows() const { return windows_; }
-  // By writer. None is empty.
+  const std::vector<PlacedWindow>& windows() const { return windows_; }
+  // Ascending by writer. A writer with nothing to write has none.
   const std::vector<Share>& shares() const { return shares_; }
-  // The writers that may ask this rank for bytes.
-  const std::vector<int>& WritersOf(int rank) const { return writers_of_[rank]; }
+  // The shares that need bytes from this rank.
+  const std::vector<int>& SharesOf(int rank) const { return shares_of_[rank]; }
 
-  std::vector<Segment> SegmentsOf(const FileRange& place) const;
-  v1::WindowPlan Describe(int writer, int64_t window) const;
+  std::vector<Segment> SegmentsOf(const PlacedWindow& window) const;
+  v1::WindowPlan Describe(int share, int64_t window) const;
 
  private:
-  // The replicas on the writer's own host, or all if there are none. They take turns.
-  absl::InlinedVector<const Holder*, 8> Candidates(int writer, const Region& region) const;
+  void MakeShares();
+  void TakeRanksInTurn(Share& share) const;
+  // Replicas take turns: those on the writer's own host, or all if there are none.
+  const Holder& ChooseHolder(int64_t window, const Region& region, size_t region_number) const;
 
+  std::string id_ = RandomId();
   std::shared_ptr<const SavePlan> plan_;
-  std::vector<FileRange> windows_;
+  Hosts hosts_;
+  std::vector<PlacedWindow> windows_;
+  std::vector<int> lead_ranks_;  // by window: the rank that gives its largest slice
   std::vector<Share> shares_;
-  // Hosts, as numbers.
-  std::vector<int> writer_hosts_;
-  std::vector<int> rank_hosts_;
-  std::vector<std::vector<int>> writers_of_;
+  std::vector<std::vector<int>> shares_of_;
 };
 
 }  // namespace tiepoint

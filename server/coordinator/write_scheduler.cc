@@ -19,7 +19,7 @@
 namespace tiepoint {
 namespace {
 
-// How many windows a writer is told of before it has written them.
+// The fewest windows that a writer is told of before it has written them.
 constexpr int64_t kPlansAhead = 64;
 
 std::string NameOf(const WriterHandle& writer) {
@@ -29,14 +29,24 @@ std::string NameOf(const WriterHandle& writer) {
 }  // namespace
 
 WriteScheduler::WriteScheduler(const ServerOptions& options, WriterRegistry& registry,
-                               const WriterRegistry::Writers& writers, const WritePlan& write_plan)
+                               const WriterRegistry::Writers& writers, const WritePlan& write_plan,
+                               absl::Duration timeout)
     : options_(options),
       registry_(registry),
       writers_(writers),
       write_plan_(write_plan),
+      report_interval_(std::min(timeout / 8, absl::Milliseconds(500))),
       progress_(writers.size()),
-      written_(write_plan.windows().size()),
-      awaited_(writers.size()) {}
+      is_written_(write_plan.windows().size()),
+      awaited_(writers.size()) {
+  for (int writer = 0; writer < std::ssize(writers); ++writer)
+    numbers_[writers[writer].get()] = writer;
+  for (const PlannedFile& planned : write_plan.plan().files.files) {
+    WrittenFile& file = files_.emplace_back();
+    file.blocks.resize((planned.size + options.block_size - 1) / options.block_size);
+    file.placements.resize(planned.placements.size());
+  }
+}
 
 absl::StatusOr<std::vector<WrittenFile>> WriteScheduler::Run(const Attempt& attempt,
                                                              const std::string& job,
@@ -50,7 +60,7 @@ absl::StatusOr<std::vector<WrittenFile>> WriteScheduler::Run(const Attempt& atte
   if (!status.ok()) WindDown();
   registry_.Unsubscribe(attempt_);
   TP_RETURN_IF_ERROR(status);
-  return Assemble();
+  return std::move(files_);
 }
 
 void WriteScheduler::Cancel(const absl::Status& cause) {
@@ -71,10 +81,9 @@ absl::Status WriteScheduler::storage_fault() const {
 }
 
 void WriteScheduler::Post(const WriterHandle* from, v1::EnlistRequest* note) {
-  const auto found =
-      std::ranges::find(writers_, from, [](const auto& writer) { return writer.get(); });
-  if (found == writers_.end()) return;
-  const int writer = static_cast<int>(found - writers_.begin());
+  const auto found = numbers_.find(from);
+  if (found == numbers_.end()) return;
+  const int writer = found->second;
   const absl::MutexLock lock(mutex_);
   if (note == nullptr) {
     news_.push_back({writer});
@@ -83,7 +92,7 @@ void WriteScheduler::Post(const WriterHandle* from, v1::EnlistRequest* note) {
   } else if (note->has_retrying()) {
     storage_fault_ = FromProto(note->retrying());
   } else {
-    if (note->has_written()) storage_fault_ = absl::OkStatus();
+    if (note->has_written() || note->has_batch()) storage_fault_ = absl::OkStatus();
     if (note->has_done()) awaited_[writer].clear();
     news_.push_back({writer, std::move(*note)});
   }
@@ -95,34 +104,31 @@ void WriteScheduler::Send(int writer, v1::EnlistResponse order) const {
 }
 
 void WriteScheduler::SendShare(int writer, const Attempt& attempt, const std::string& job) {
-  const auto [first, end] = write_plan_.shares()[writer];
   v1::EnlistResponse order;
   v1::Share& share = *order.mutable_share();
   share.set_job(job);
   share.set_block_size(options_.block_size);
-  v1::Share::File* file = nullptr;
-  for (int64_t window = first; window < end; ++window) {
-    const WritePlan::FileRange& place = write_plan_.windows()[window];
-    if (file == nullptr || place.range.begin == 0) {
-      const SharedFile& shared = attempt.files()[place.file];
-      file = share.add_files();
-      file->set_path(shared.path);
-      file->set_size(shared.size);
-      file->set_upload(shared.upload);
-    }
-    file->set_windows(file->windows() + 1);
+  // Two writers of one host may trade shares when one of them joins again.
+  share.set_plan_id(absl::StrCat(write_plan_.id(), "/", writer));
+  share.set_report_interval_ms(absl::ToInt64Milliseconds(report_interval_));
+  for (const auto& [number, windows] : write_plan_.shares()[writer].files) {
+    const SharedFile& shared = attempt.files()[number];
+    v1::Share::File& file = *share.add_files();
+    file.set_path(shared.path);
+    file.set_size(shared.size);
+    file.set_upload(shared.upload);
+    file.set_windows(windows);
   }
   Send(writer, std::move(order));
-  progress_[writer].next = first;
-  SendPlans(writer);
 }
 
 void WriteScheduler::SendPlans(int writer) {
-  const auto [first, end] = write_plan_.shares()[writer];
+  const std::vector<int64_t>& windows = write_plan_.shares()[writer].windows;
   Progress& progress = progress_[writer];
-  for (; progress.next < std::min(first + progress.written + kPlansAhead, end); ++progress.next) {
+  while (progress.planned <
+         std::min(progress.written + progress.plans_ahead, std::ssize(windows))) {
     v1::EnlistResponse order;
-    *order.mutable_window() = write_plan_.Describe(writer, progress.next);
+    *order.mutable_window() = write_plan_.Describe(writer, windows[progress.planned++]);
     Send(writer, std::move(order));
   }
 }
@@ -139,20 +145,29 @@ absl::Status WriteScheduler::Gather(const std::function<void()>& on_ready) {
       news = std::move(news_.front());
       news_.pop_front();
     }
-    TP_RETURN_IF_ERROR(Take(std::move(news)));
+    TP_RETURN_IF_ERROR(Take(news));
     if (ready_ == std::ssize(writers_) && !std::exchange(told, true)) on_ready();
   }
   return absl::OkStatus();
 }
 
-absl::Status WriteScheduler::Take(News news) {
+absl::Status WriteScheduler::Take(const News& news) {
   const WriterHandle& writer = *writers_[news.writer];
   Progress& progress = progress_[news.writer];
   if (progress.ended) return absl::OkStatus();
-  if (news.note && news.note->has_written())
-    return Record(news.writer, *news.note->mutable_written());
+  const int64_t windows = std::ssize(write_plan_.shares()[news.writer].windows);
   if (news.note && !news.note->has_done()) {
-    if (news.note->has_ready() && !std::exchange(progress.ready, true)) ++ready_;
+    const v1::EnlistRequest& note = *news.note;
+    if (note.has_ready() && !std::exchange(progress.ready, true)) {
+      ++ready_;
+      progress.planned = note.ready().has_plans() ? windows : 0;
+      progress.plans_ahead = std::max(kPlansAhead, int64_t{4} * note.ready().depth());
+    }
+    if (note.has_written()) TP_RETURN_IF_ERROR(Record(news.writer, note.written()));
+    for (const v1::Written& written : note.batch().written()) {
+      TP_RETURN_IF_ERROR(Record(news.writer, written));
+    }
+    SendPlans(news.writer);
     return absl::OkStatus();
   }
   progress.ended = true;
@@ -164,30 +179,43 @@ absl::Status WriteScheduler::Take(News news) {
     return absl::UnavailableError(absl::StrCat(NameOf(writer), " has died or been cut off"));
   }
   if (!done.ok()) return writer.address.empty() ? done : InContext(NameOf(writer), done);
-  const auto [first, end] = write_plan_.shares()[news.writer];
-  if (progress.ready && progress.written == end - first) return absl::OkStatus();
+  if (progress.ready && progress.written == windows) return absl::OkStatus();
   return absl::InternalError(absl::StrCat(NameOf(writer), " stopped short of its share"));
 }
 
-absl::Status WriteScheduler::Record(int writer, v1::Written& written) {
+absl::Status WriteScheduler::Record(int writer, const v1::Written& written) {
   const int64_t window = written.window();
   const auto unfit = [&] {
     return absl::InternalError(
         absl::StrCat(NameOf(*writers_[writer]), " wrote what it was not given"));
   };
-  if (window < write_plan_.shares()[writer].first || window >= progress_[writer].next ||
-      written_[window])
-    return unfit();
-  const WritePlan::FileRange& place = write_plan_.windows()[window];
-  if (written.blocks_size() !=
+  if (window < 0 || window >= std::ssize(is_written_) || is_written_[window]) return unfit();
+  const PlacedWindow& place = write_plan_.windows()[window];
+  const std::vector<WritePlan::Segment> segments = write_plan_.SegmentsOf(place);
+  if (place.writer != write_plan_.shares()[writer].writer ||
+      written.blocks_size() !=
           (place.range.size() + options_.block_size - 1) / options_.block_size ||
-      written.segments_size() != std::ssize(write_plan_.SegmentsOf(place))) {
+      written.segments_size() != std::ssize(segments)) {
     return unfit();
   }
-  written_[window] = std::move(written);
+  WrittenFile& file = files_[place.file];
+  std::ranges::copy(written.blocks(),
+                    file.blocks.begin() + (place.range.begin / options_.block_size));
+  if (!written.receipt().empty()) {
+    const size_t part = place.range.begin / options_.window_size;
+    file.receipts.resize(std::max(file.receipts.size(), part + 1));
+    file.receipts[part] = written.receipt();
+  }
+  // Joining is linear, so the segments of a tensor can be added in any order.
+  const auto& [merge, files] = write_plan_.plan();
+  for (int i = 0; const auto& [placement, in_tensor] : segments) {
+    const int64_t bytes =
+        merge.tensors()[files.files[place.file].placements[placement].tensor].grid.bytes;
+    file.placements[placement] ^= JoinChecksums(written.segments(i++), 0, bytes - in_tensor.end);
+  }
+  is_written_[window] = true;
   bytes_written_ += place.range.size();
   ++progress_[writer].written;
-  SendPlans(writer);
   return absl::OkStatus();
 }
 
@@ -206,25 +234,6 @@ void WriteScheduler::WindDown() {
       ++ended_;
     news_.pop_front();
   }
-}
-
-std::vector<WrittenFile> WriteScheduler::Assemble() {
-  std::vector<WrittenFile> files;
-  for (const PlannedFile& planned : write_plan_.plan().files.files) {
-    files.emplace_back().placements.resize(planned.placements.size());
-  }
-  for (size_t window = 0; window < written_.size(); ++window) {
-    const WritePlan::FileRange& place = write_plan_.windows()[window];
-    const v1::Written written = *std::exchange(written_[window], std::nullopt);
-    WrittenFile& file = files[place.file];
-    file.blocks.insert(file.blocks.end(), written.blocks().begin(), written.blocks().end());
-    if (!written.receipt().empty()) file.receipts.push_back(written.receipt());
-    for (int i = 0; const WritePlan::Segment& segment : write_plan_.SegmentsOf(place)) {
-      uint64_t& checksum = file.placements[segment.placement];
-      checksum = JoinChecksums(checksum, written.segments(i++), segment.in_tensor.size());
-    }
-  }
-  return files;
 }
 
 }  // namespace tiepoint

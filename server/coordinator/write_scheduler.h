@@ -11,9 +11,11 @@
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
 #include "server/coordinator/write_plan.h"
 #include "server/coordinator/writer_registry.h"
 #include "server/options.h"
@@ -24,12 +26,14 @@
 namespace tiepoint {
 
 // The coordinator's side of streaming one attempt: it feeds each writer the plans of its windows, a
-// few ahead, and gathers the checksums. Threads may share it.
+// few ahead, unless that has kept them, and gathers the checksums. Threads may share it.
 class WriteScheduler {
  public:
-  // `writers` match the plan's shares. All arguments must last until Run returns.
+  // `writers` match the plan's shares. All arguments must last until Run returns. `timeout` is the
+  // call's.
   WriteScheduler(const ServerOptions& options, WriterRegistry& registry,
-                 const WriterRegistry::Writers& writers, const WritePlan& write_plan);
+                 const WriterRegistry::Writers& writers, const WritePlan& write_plan,
+                 absl::Duration timeout);
 
   // Calls `on_ready` when ranks may attach, and `on_loss` as soon as a writer is lost. Returns once
   // every writer has synced and closed the files, or after a failure, once they have let go of them
@@ -55,7 +59,8 @@ class WriteScheduler {
   };
   // What is known of one writer.
   struct Progress {
-    int64_t next = 0;  // the first window that it has no plan of
+    int64_t planned = 0;  // how many windows it has the plans of
+    int64_t plans_ahead = 0;
     int64_t written = 0;
     bool ready = false;
     bool ended = false;
@@ -66,18 +71,20 @@ class WriteScheduler {
   void SendShare(int writer, const Attempt& attempt, const std::string& job);
   void SendPlans(int writer);
   absl::Status Gather(const std::function<void()>& on_ready);
-  absl::Status Take(News news);
-  absl::Status Record(int writer, v1::Written& written);
+  absl::Status Take(const News& news);
+  absl::Status Record(int writer, const v1::Written& written);
   void WindDown();
-  std::vector<WrittenFile> Assemble();
 
   const ServerOptions& options_;
   WriterRegistry& registry_;
   const WriterRegistry::Writers& writers_;
   const WritePlan& write_plan_;
+  const absl::Duration report_interval_;
+  absl::flat_hash_map<const WriterHandle*, int> numbers_;  // in writers_
   std::string attempt_;
   std::vector<Progress> progress_;
-  std::vector<std::optional<v1::Written>> written_;  // by window
+  std::vector<bool> is_written_;  // by window
+  std::vector<WrittenFile> files_;
   int ready_ = 0;
   int ended_ = 0;
   bool lost_a_writer_ = false;

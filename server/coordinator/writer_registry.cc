@@ -21,7 +21,7 @@
 namespace tiepoint {
 namespace {
 
-constexpr size_t kMostWriters = 1024;
+constexpr size_t kMostWriters = 16384;
 
 // Puts the host of `peer`, such as "ipv6:%5B::1%5D:80", into an address that has none.
 absl::StatusOr<std::string> Complete(const std::string& address, std::string_view peer) {

@@ -1,6 +1,7 @@
 #include "server/writer/share_writer.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -34,6 +35,7 @@ ShareWriter::ShareWriter(const ServerOptions& options, v1::Share share, Notify n
       share_(std::move(share)),
       notify_(std::move(notify)),
       files_(share_.files_size()),
+      reporter_(notify_, std::chrono::milliseconds(share_.report_interval_ms())),
       most_filling_(std::max(2, static_cast<int>(std::thread::hardware_concurrency()))) {
   for (int i = 0; i < share_.files_size(); ++i) {
     files_[i].windows_left = share_.files(i).windows();
@@ -48,7 +50,9 @@ absl::Status ShareWriter::Run(PoolBudget& budget) {
   }
   TP_ASSIGN_OR_RETURN(std::unique_ptr<WindowPool> pool, AwaitPool(budget));
   v1::EnlistRequest ready;
-  ready.mutable_ready();
+  needs_plans_ = !RecoverPlans(*pool);
+  ready.mutable_ready()->set_has_plans(!needs_plans_);
+  ready.mutable_ready()->set_depth(pool->windows());
   notify_(std::move(ready));
   // The coordinator knows the job's timeout, and cancels the share when that has passed.
   const RetryScope retries({.timeout = absl::InfiniteDuration(),
@@ -72,13 +76,33 @@ absl::Status ShareWriter::Run(PoolBudget& budget) {
         return result;
       },
       [&] {
-        TellAwaited();
+        reporter_.Tick([&] { return AwaitedRanks(); });
         return absl::OkStatus();
       });
   files_.clear();
   // After a failure, a rank that never answered might yet copy into the pool, so it is retired.
-  if (status.ok()) budget.Keep(share_.job(), std::move(pool));
-  return status;
+  TP_RETURN_IF_ERROR(status);
+  reporter_.Flush();
+  if (needs_plans_) {
+    const absl::MutexLock lock(mutex_);
+    if (std::ssize(gathered_.windows) == windows_) pool->kept_plans() = std::move(gathered_);
+  }
+  budget.Keep(share_.job(), std::move(pool));
+  return absl::OkStatus();
+}
+
+bool ShareWriter::RecoverPlans(WindowPool& pool) {
+  if (share_.plan_id().empty()) return false;
+  SharePlans& kept = pool.kept_plans();
+  const absl::MutexLock lock(mutex_);
+  if (kept.id == share_.plan_id()) {
+    plans_.assign(kept.windows.begin(), kept.windows.end());
+    return true;
+  }
+  kept = {};
+  gathered_.id = share_.plan_id();
+  room_for_plans_ = std::max<int64_t>(std::ssize(pool.memory().bytes()) / 4, 1 << 20);
+  return false;
 }
 
 absl::StatusOr<std::unique_ptr<WindowPool>> ShareWriter::AwaitPool(PoolBudget& budget) {
@@ -97,46 +121,55 @@ absl::StatusOr<std::unique_ptr<WindowPool>> ShareWriter::AwaitPool(PoolBudget& b
 }
 
 void ShareWriter::Add(v1::WindowPlan plan) {
+  const auto bytes = static_cast<int64_t>(plan.SpaceUsedLong());
   const absl::MutexLock lock(mutex_);
-  plans_.push_back(std::move(plan));
+  plans_.push_back(std::make_shared<const v1::WindowPlan>(std::move(plan)));
+  room_for_plans_ -= bytes;
+  if (room_for_plans_ < 0) {
+    gathered_ = {};
+  } else {
+    gathered_.windows.push_back(plans_.back());
+  }
 }
 
 absl::Status ShareWriter::WriteWindow(const WindowPool& pool, int slot) {
-  TP_ASSIGN_OR_RETURN(const v1::WindowPlan plan, TakePlan());
+  TP_ASSIGN_OR_RETURN(const auto plan, TakePlan());
   const int64_t pool_offset = slot * options_.window_size;
   TP_ASSIGN_OR_RETURN(
       Window window,
-      Window::Of(plan, pool.memory().bytes().subspan(pool_offset, options_.window_size),
+      Window::Of(*plan, pool.memory().bytes().subspan(pool_offset, options_.window_size),
                  pool_offset));
-  TP_RETURN_IF_ERROR(Fill(window, plan.number(), slot));
-  v1::EnlistRequest note;
-  note.mutable_written()->set_window(plan.number());
-  TP_RETURN_IF_ERROR(window.Check(share_.block_size(), *note.mutable_written()));
-  TP_RETURN_IF_ERROR(Store(plan, window, *note.mutable_written()));
-  notify_(std::move(note));
+  TP_RETURN_IF_ERROR(Fill(window, *plan, slot));
+  v1::Written written;
+  written.set_window(plan->number());
+  TP_RETURN_IF_ERROR(window.Check(share_.block_size(), written));
+  TP_RETURN_IF_ERROR(Store(*plan, window, written));
+  reporter_.Add(std::move(written), needs_plans_);
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::WindowPlan> ShareWriter::TakePlan() {
+absl::StatusOr<std::shared_ptr<const v1::WindowPlan>> ShareWriter::TakePlan() {
   const auto may_start = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return (!plans_.empty() && filling_ < most_filling_) || !failure_.ok();
+    if (!failure_.ok()) return true;
+    return !plans_.empty() && (std::ssize(filling_) < most_filling_ ||
+                               !filling_.contains(plans_.front()->lead_rank()));
   };
   const absl::MutexLock lock(mutex_, absl::Condition(&may_start));
   TP_RETURN_IF_ERROR(failure_);
-  ++filling_;
-  v1::WindowPlan plan = std::move(plans_.front());
+  std::shared_ptr<const v1::WindowPlan> plan = std::move(plans_.front());
   plans_.pop_front();
-  if (plan.file() >= 0 && plan.file() < share_.files_size()) return plan;
+  filling_.insert(plan->lead_rank());
+  if (plan->file() >= 0 && plan->file() < share_.files_size()) return plan;
   return absl::InvalidArgumentError("a window lies in no file of the share");
 }
 
-absl::Status ShareWriter::Fill(Window& window, int64_t number, int slot_number) {
+absl::Status ShareWriter::Fill(Window& window, const v1::WindowPlan& plan, int slot_number) {
   const absl::MutexLock lock(mutex_);
   Slot& slot = slots_[slot_number];
-  slot.window = number;
+  slot.window = plan.number();
   const absl::Cleanup vacate = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     slot = {};
-    --filling_;
+    filling_.erase(filling_.find(plan.lead_rank()));
   };
   for (const auto& [rank, ask] : window.asks()) {
     slot.awaited[rank] = &ask;
@@ -218,19 +251,13 @@ void ShareWriter::Deliver(int rank, const RankOutbox* from, v1::Answer answer) {
   }
 }
 
-void ShareWriter::TellAwaited() {
+std::vector<int> ShareWriter::AwaitedRanks() const {
   std::set<int> ranks;
-  {
-    const absl::MutexLock lock(mutex_);
-    for (const Slot& slot : slots_) {
-      for (const auto& [rank, ask] : slot.awaited) ranks.insert(rank);
-    }
+  const absl::MutexLock lock(mutex_);
+  for (const Slot& slot : slots_) {
+    for (const auto& [rank, ask] : slot.awaited) ranks.insert(rank);
   }
-  if (std::ranges::equal(ranks, told_awaited_)) return;
-  told_awaited_.assign(ranks.begin(), ranks.end());
-  v1::EnlistRequest note;
-  note.mutable_awaiting()->mutable_ranks()->Assign(ranks.begin(), ranks.end());
-  notify_(std::move(note));
+  return {ranks.begin(), ranks.end()};
 }
 
 }  // namespace tiepoint

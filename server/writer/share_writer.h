@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -16,6 +17,7 @@
 #include "absl/synchronization/mutex.h"
 #include "rpc/outbox.h"
 #include "server/options.h"
+#include "server/writer/share_reporter.h"
 #include "server/writer/window.h"
 #include "server/writer/window_pool.h"
 #include "store/storage.h"
@@ -32,8 +34,7 @@ namespace tiepoint {
 class ShareWriter {
  public:
   using RankOutbox = Outbox<v1::TransferResponse>;
-  // Sends a message to the coordinator, without blocking.
-  using Notify = std::function<void(v1::EnlistRequest)>;
+  using Notify = ShareReporter::Notify;
 
   ShareWriter(const ServerOptions& options, v1::Share share, Notify notify);
 
@@ -64,11 +65,13 @@ class ShareWriter {
   };
 
   absl::StatusOr<std::unique_ptr<WindowPool>> AwaitPool(PoolBudget& budget);
+  // Whether the pool has kept this share's plans. If not, those that come are gathered for it.
+  bool RecoverPlans(WindowPool& pool);
   absl::Status WriteWindow(const WindowPool& pool, int slot);
-  absl::StatusOr<v1::WindowPlan> TakePlan();
-  absl::Status Fill(Window& window, int64_t number, int slot_number);
+  absl::StatusOr<std::shared_ptr<const v1::WindowPlan>> TakePlan();
+  absl::Status Fill(Window& window, const v1::WindowPlan& plan, int slot_number);
   absl::Status Store(const v1::WindowPlan& plan, const Window& window, v1::Written& written);
-  void TellAwaited();
+  std::vector<int> AwaitedRanks() const;
   void DismissRanks() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const ServerOptions& options_;
@@ -76,18 +79,23 @@ class ShareWriter {
   const Notify notify_;
   std::vector<OpenFile> files_;
   int64_t windows_ = 0;
-  std::vector<int> told_awaited_;
+  bool needs_plans_ = true;
+  ShareReporter reporter_;
 
   mutable absl::Mutex mutex_;
   v1::TransferResponse offer_ ABSL_GUARDED_BY(mutex_);
-  std::deque<v1::WindowPlan> plans_ ABSL_GUARDED_BY(mutex_);
+  std::deque<std::shared_ptr<const v1::WindowPlan>> plans_ ABSL_GUARDED_BY(mutex_);
+  // For the next save, while they fit.
+  SharePlans gathered_ ABSL_GUARDED_BY(mutex_);
+  int64_t room_for_plans_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<int, std::shared_ptr<RankOutbox>> ranks_ ABSL_GUARDED_BY(mutex_);
   // The disk completes writes in batches. If all the windows that this frees were filled at once,
   // they would share the cores and be ready late, all together, with the disk idle meanwhile.
-  // Where bytes cross a network it is the other way round, and the limit is lifted.
+  // Where bytes cross a network it is the other way round, and the limit is lifted. A rank that
+  // has nothing to do is always given a window, as its own link may be what is slow.
   int most_filling_ ABSL_GUARDED_BY(mutex_);
-  int filling_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::multiset<int> filling_ ABSL_GUARDED_BY(mutex_);  // each such window's lead rank
   int64_t unfilled_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
 };

@@ -8,6 +8,16 @@
 #include "base/status_macros.h"
 
 namespace tiepoint {
+namespace {
+
+int WindowsPerSave(const ServerOptions& options) {
+  if (options.windows_per_save > 0) return options.windows_per_save;
+  // Just under half of the budget, which is 14 windows by default.
+  const int64_t windows = options.memory / PoolBudget::CostOfWindow(options) * 7 / 16;
+  return static_cast<int>(std::clamp<int64_t>(windows, 14, 256));
+}
+
+}  // namespace
 
 WindowPool::~WindowPool() {
   memory_.reset();
@@ -17,7 +27,7 @@ WindowPool::~WindowPool() {
 
 PoolBudget::PoolBudget(const ServerOptions& options, std::unique_ptr<FdServer> fd_server)
     : window_size_(options.window_size),
-      windows_per_save_(options.windows_per_save),
+      windows_per_save_(WindowsPerSave(options)),
       fd_server_(std::move(fd_server)),
       sure_saves_(options.memory / CostOfWindow(options) / 2),
       free_windows_(options.memory / CostOfWindow(options)) {}

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/container/flat_hash_map.h"
@@ -12,10 +13,17 @@
 #include "absl/synchronization/mutex.h"
 #include "rpc/shared_memory.h"
 #include "server/options.h"
+#include "tiepoint/v1/roster.pb.h"
 
 namespace tiepoint {
 
 class PoolBudget;
+
+// The plans of all windows of a share, in order.
+struct SharePlans {
+  std::string id;
+  std::vector<std::shared_ptr<const v1::WindowPlan>> windows;
+};
 
 // One job's window buffers. Destroying it returns them to the budget.
 class WindowPool {
@@ -26,6 +34,8 @@ class WindowPool {
 
   int windows() const { return windows_; }
   const SharedMemory& memory() const { return *memory_; }
+  // Those of the job's last save, if they were small enough to be kept.
+  SharePlans& kept_plans() { return kept_plans_; }
 
  private:
   friend class PoolBudget;
@@ -34,6 +44,7 @@ class WindowPool {
   PoolBudget& budget_;
   const int windows_;
   std::unique_ptr<SharedMemory> memory_;
+  SharePlans kept_plans_;
 };
 
 // Shares the memory budget out among jobs. A pool is never passed from one job to another, as the

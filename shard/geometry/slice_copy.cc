@@ -14,7 +14,7 @@ namespace {
 // Host memory is read once: the copy finds in the cache what the digest has just read.
 constexpr int64_t kHostStep = 128 << 10;
 // A call to a device has a high fixed cost.
-constexpr int64_t kIndirectStep = 4 << 20;
+constexpr int64_t kIndirectStep = ReadAhead::kLongestStep;
 
 int64_t StepOf(const Fragment& fragment) {
   return fragment.view.memory.indirect == nullptr ? kHostStep : kIndirectStep;
@@ -28,7 +28,9 @@ absl::Status SliceCopier::Export(const Fragment& fragment, ByteRange range, Spar
   for (int64_t at = packed.begin; at < packed.end; at += StepOf(fragment)) {
     const ByteRange step{at, std::min(at + StepOf(fragment), packed.end)};
     std::span<std::byte> bytes = fragment.view.Direct(step);
-    if (bytes.empty()) {
+    if (bytes.empty() && ReadAhead::Serves(fragment.view)) {
+      TP_ASSIGN_OR_RETURN(bytes, read_ahead_.Take(fragment.view, step));
+    } else if (bytes.empty()) {
       bytes = Scratch(fragment, step.size());
       TP_RETURN_IF_ERROR(fragment.view.Gather(at, bytes));
     }
@@ -36,6 +38,14 @@ absl::Status SliceCopier::Export(const Fragment& fragment, ByteRange range, Spar
     if (image != nullptr) ScatterPacked(fragment.in_tensor, at, bytes, image, range.begin);
   }
   return absl::OkStatus();
+}
+
+void SliceCopier::Expect(const Fragment& fragment, ByteRange range) {
+  if (!ReadAhead::Serves(fragment.view)) return;
+  const ByteRange packed = fragment.in_tensor.Packed(range);
+  for (int64_t at = packed.begin; at < packed.end; at += kIndirectStep) {
+    read_ahead_.Expect(fragment.view, {at, std::min(at + kIndirectStep, packed.end)});
+  }
 }
 
 absl::Status SliceCopier::Import(const Fragment& fragment, ByteRange range,

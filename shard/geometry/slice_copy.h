@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "shard/geometry/checksum.h"
 #include "shard/geometry/fragment.h"
+#include "shard/geometry/read_ahead.h"
 #include "shard/geometry/runs.h"
 
 namespace tiepoint {
@@ -24,12 +25,16 @@ class SliceCopier {
   absl::Status Export(const Fragment& fragment, ByteRange range, SparseDigest& digest,
                       std::byte* image);
 
+  // Says that this slice will be exported, so that a device can start on it.
+  void Expect(const Fragment& fragment, ByteRange range);
+
   absl::Status Import(const Fragment& fragment, ByteRange range, const std::byte* image);
 
  private:
   std::span<std::byte> Scratch(const Fragment& fragment, int64_t wanted);
 
   std::vector<std::byte> scratch_;
+  ReadAhead read_ahead_;
 };
 
 // Adds `bytes`, which start at the packed position `begin`, to `digest` at their places.

@@ -15,6 +15,7 @@
 #include "shard/errors.h"
 #include "shard/geometry/checksum.h"
 #include "shard/parts.h"
+#include "store/format/block_checksums.h"
 #include "store/format/manifest.h"
 #include "store/names.h"
 
@@ -120,8 +121,10 @@ absl::StatusOr<Contents> Contents::Of(const MergePlan& merge, const FilePlan& fi
                         Serialize("the plain values", values));
   }
   if (!per_rank.empty()) contents.side_files[std::string(kPerRankFile)] = std::move(per_rank);
+  v1::TensorTable table = TableOf(merge, files, written);
+  for (const uint64_t page : BlockChecksums::PageChecksumsOf(blocks)) table.add_block_pages(page);
   TP_ASSIGN_OR_RETURN(contents.side_files[std::string(kTableFile)],
-                      Serialize("the tensor table", TableOf(merge, files, written)));
+                      Serialize("the tensor table", table));
   for (const auto& [path, bytes] : contents.side_files) {
     ListFile(path, std::ssize(bytes), Checksum(bytes), false, manifest);
   }

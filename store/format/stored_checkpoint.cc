@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <memory>
 #include <span>
 #include <string>
@@ -67,7 +66,6 @@ absl::StatusOr<StoredCheckpoint> StoredCheckpoint::Open(FileOpener opener, std::
   if (!manifest.ok()) return InContext(checkpoint.label_, manifest.status());
   checkpoint.manifest_ = *std::move(manifest);
   TP_RETURN_IF_ERROR(checkpoint.ReadTable());
-  TP_RETURN_IF_ERROR(checkpoint.ReadBlockChecksums());
   TP_RETURN_IF_ERROR(checkpoint.ReadValues());
   return checkpoint;
 }
@@ -102,19 +100,43 @@ absl::Status StoredCheckpoint::ReadTable() {
     const int kept = Find(tie.part(), tie.names(0));
     for (const std::string& name : tie.names()) table_[Find(tie.part(), name)].kept = kept;
   }
-  return absl::OkStatus();
+  return OpenBlockChecksums(stored.block_pages());
 }
 
-absl::Status StoredCheckpoint::ReadBlockChecksums() {
-  TP_ASSIGN_OR_RETURN(block_checksums_, ReadSideFile(kBlocksFile));
+absl::Status StoredCheckpoint::OpenBlockChecksums(std::span<const uint64_t> page_checksums) {
   const int64_t block_size = manifest_.block_size();
   int64_t blocks = 0;
   for (const v1::StoredFile& file : manifest_.files()) {
     first_block_.push_back(blocks);
     if (file.has_blocks()) blocks += (file.size() + block_size - 1) / block_size;
   }
-  if (block_checksums_.size() == blocks * sizeof(uint64_t)) return absl::OkStatus();
-  return Damaged(kBlocksFile, absl::StrCat("does not hold ", blocks, " checksums"));
+  const int listed = FindFile(kBlocksFile);
+  if (listed >= 0 &&
+      std::cmp_not_equal(manifest_.files(listed).size(), blocks * sizeof(uint64_t))) {
+    return Damaged(kBlocksFile, absl::StrCat("does not hold ", blocks, " checksums"));
+  }
+  if (listed < 0 || page_checksums.empty()) {
+    TP_ASSIGN_OR_RETURN(const std::string contents, ReadSideFile(kBlocksFile));
+    block_checksums_ = std::make_shared<BlockChecksums>(contents);
+    return absl::OkStatus();
+  }
+  block_checksums_ = BlockChecksums::Paged(page_checksums, blocks);
+  if (block_checksums_ != nullptr) return absl::OkStatus();
+  return Damaged(kTableFile, absl::StrCat("does not fit ", kBlocksFile));
+}
+
+absl::Status StoredCheckpoint::FetchChecksums(
+    std::span<const std::pair<int, ByteRange>> ranges) const {
+  const int64_t size = manifest_.block_size();
+  std::vector<ByteRange> blocks;
+  for (const auto& [file, range] : ranges) {
+    blocks.push_back({first_block_[file] + (range.begin / size),
+                      first_block_[file] + ((range.end + size - 1) / size)});
+  }
+  const absl::StatusOr<bool> intact = block_checksums_->Fetch(
+      blocks, [&] { return OpenFile(FindFile(kBlocksFile), Caching::kCached); });
+  TP_RETURN_IF_ERROR(UnlessGone(intact.status()));
+  return *intact ? absl::OkStatus() : Damaged(kBlocksFile, "fails its checksum");
 }
 
 absl::Status StoredCheckpoint::ReadValues() {
@@ -208,15 +230,15 @@ absl::StatusOr<std::unique_ptr<ReadableFile>> StoredCheckpoint::OpenFile(int fil
 
 absl::Status StoredCheckpoint::ReadBlocks(int file, const ReadableFile& source, int64_t offset,
                                           std::span<std::byte> out) const {
+  TP_RETURN_IF_ERROR(FetchChecksums({{{file, {offset, offset + std::ssize(out)}}}}));
   TP_RETURN_IF_ERROR(UnlessGone(source.ReadAt(offset, out)));
   const int64_t block_size = manifest_.block_size();
   std::vector<ByteRange> bad;
   for (int64_t at = 0; at < std::ssize(out); at += block_size) {
     const auto block = out.subspan(at, std::min(block_size, std::ssize(out) - at));
     const int64_t number = first_block_[file] + ((offset + at) / block_size);
-    uint64_t expected = 0;
-    std::memcpy(&expected, &block_checksums_[number * sizeof(expected)], sizeof(expected));
-    if (Checksum(block) != expected) bad.push_back({offset + at, offset + at + std::ssize(block)});
+    if (Checksum(block) != block_checksums_->Of(number))
+      bad.push_back({offset + at, offset + at + std::ssize(block)});
   }
   if (bad.empty()) return absl::OkStatus();
   const ByteRange span{bad.front().begin, bad.back().end};

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -17,6 +18,7 @@
 #include "shard/piece.h"
 #include "shard/value.h"
 #include "shard/value/stored_values.h"
+#include "store/format/block_checksums.h"
 #include "store/storage.h"
 #include "tiepoint/v1/manifest.pb.h"
 
@@ -70,12 +72,14 @@ class StoredCheckpoint {
   // at the end of the file.
   absl::Status ReadBlocks(int file, const ReadableFile& source, int64_t offset,
                           std::span<std::byte> out) const;
+  // Gets at once the checksums that ReadBlocks would get one by one for these ranges of files.
+  absl::Status FetchChecksums(std::span<const std::pair<int, ByteRange>> ranges) const;
 
  private:
   StoredCheckpoint() = default;
 
   absl::Status ReadTable();
-  absl::Status ReadBlockChecksums();
+  absl::Status OpenBlockChecksums(std::span<const uint64_t> page_checksums);
   absl::Status ReadValues();
   int FindFile(std::string_view path) const;
   absl::StatusOr<std::string> ReadSideFile(std::string_view path) const;
@@ -89,7 +93,7 @@ class StoredCheckpoint {
   std::string label_;
   v1::Manifest manifest_;
   std::vector<TableEntry> table_;
-  std::string block_checksums_;
+  std::shared_ptr<BlockChecksums> block_checksums_;
   std::vector<int64_t> first_block_;  // by file
   std::shared_ptr<const StoredValues> values_;
 };

@@ -56,6 +56,7 @@ class Verifier {
       done_ += listed.size();
       return checkpoint_.ReadFile(listed.path()).status();
     }
+    TP_RETURN_IF_ERROR(checkpoint_.FetchChecksums({{{file, {0, listed.size()}}}}));
     TP_ASSIGN_OR_RETURN(const auto source, checkpoint_.OpenFile(file, Caching::kDirect));
     return ParallelFor((listed.size() + step_ - 1) / step_, kWorkers,
                        [&](size_t index, int worker) {

@@ -8,6 +8,7 @@
 
 #include "client/checkpointer.h"
 #include "tests/support/naive.h"
+#include "tests/support/service_fixture.h"
 
 namespace tiepoint::testing {
 namespace {
@@ -61,6 +62,29 @@ TEST(FormatTest, Version1OpensWhole) {
   EXPECT_THAT(loaded.info.parts, ElementsAre("ema"));
   EXPECT_THAT(loaded.info.ties.at(0).names, ElementsAre("embed", "head"));
   EXPECT_EQ(Must(checkpoint.ReadFile("config.json")), "{}\n");
+}
+
+class ManyBlocksTest : public ServiceTest {};
+
+TEST_F(ManyBlocksTest, ALoadReadsAndChecksOnlyTheChecksumsThatItNeeds) {
+  server_options_.window_size = 1 << 20;
+  Restart();
+  // Just more blocks than are read whole.
+  const Whole tensor = Make("w", {33'000, 4096}, DType::kU8);
+  ASSERT_OK(SaveWhole("a", {tensor}));
+  const auto load_rows = [&](int64_t begin) {
+    std::vector<Holding> ranks = Destinations(1);
+    ranks[0].Add(tensor, Rows(tensor.shape, begin, begin + 2));
+    const absl::Status status = Load("a", ranks).status();
+    EXPECT_EQ(ranks[0].IsLoaded(), status.ok());
+    return status;
+  };
+  EXPECT_OK(load_rows(32'998));
+  EXPECT_OK(Client().Verify("a"));
+  FlipBit(PathOf("a/state/blocks.bin"), int64_t{32'998} * 8);
+  EXPECT_OK(load_rows(511));
+  EXPECT_THAT(load_rows(32'998), Fails(Code::kDataLoss, "blocks.bin"));
+  EXPECT_THAT(Client().Verify("a"), Fails(Code::kDataLoss, "blocks.bin"));
 }
 
 }  // namespace

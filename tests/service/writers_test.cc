@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -87,6 +88,28 @@ TEST_F(WritersTest, TheBytesAreTheSameForAnyNumberOfWritersAndEachSyncsItsOwn) {
     EXPECT_TRUE(files == first);
   }
   writers_.clear();
+}
+
+TEST_F(WritersTest, KeptPlansServeOnlyTheLayoutAndTheWritersThatTheyWereMadeFor) {
+  ASSERT_OK(AddWriter());
+  ASSERT_OK(AddWriter());
+  // The same sizes, so that a plan of the one would fit the other and give wrong bytes.
+  std::vector<Holding> turned(3);
+  for (int rank = 0; rank < 3; ++rank) {
+    for (const Whole& tensor : tensors_)
+      turned[rank].Add(tensor, Chunk(tensor.shape, 0, 2 - rank, 3));
+  }
+  RunJob(3, [&](int rank, Checkpointer& checkpointer) {
+    for (int save = 0; save < 9; ++save) {
+      if (rank == 0 && save == 5) {
+        EXPECT_OK(AddWriter());
+      }
+      if (rank == 0 && save == 7) writers_.erase(writers_.begin());
+      const Holding& held = (save / 2 == 1 ? turned : ranks_)[rank];
+      EXPECT_OK(checkpointer.Save(std::to_string(save), held.state));
+    }
+  });
+  for (int save = 0; save < 9; ++save) ExpectStored(std::to_string(save), tensors_);
 }
 
 TEST_F(WritersTest, AWriterWithAnotherStoreOrNoTokenIsRefused) {
@@ -199,12 +222,16 @@ TEST_F(WritersTest, ReplicasComeFromTheWritersOwnHost) {
   FilePlan files = Must(FilePlan::Of(merge, 1 << 20));
   const std::vector<std::string> writer_hosts = {"x", "y", "elsewhere"};
   const std::vector<std::string> rank_hosts = {"y", "y", "x", "z"};
-  const WritePlan write_plan(std::make_shared<SavePlan>(std::move(merge), std::move(files)), 4096,
-                             writer_hosts, rank_hosts);
-  EXPECT_THAT(write_plan.WritersOf(0), ElementsAre(1, 2));
-  EXPECT_THAT(write_plan.WritersOf(2), ElementsAre(0, 2));
-  EXPECT_THAT(write_plan.WritersOf(3), ElementsAre(2));
-  EXPECT_THAT(write_plan.Describe(0, 1).segments(0).ranks(), ElementsAre(2));
+  const WritePlan write_plan(std::make_shared<SavePlan>(std::move(merge), std::move(files)),
+                             {.largest = 4096, .step = 4096}, Hosts(writer_hosts, rank_hosts));
+  std::vector<std::set<int>> sources(3);
+  for (int share = 0; share < 3; ++share) {
+    for (const int64_t window : write_plan.shares()[share].windows)
+      sources[share].insert(write_plan.Describe(share, window).segments(0).ranks(0));
+  }
+  EXPECT_THAT(sources[0], ElementsAre(2));
+  EXPECT_THAT(sources[1], ElementsAre(0, 1));
+  EXPECT_GT(sources[2].size(), 1);
 }
 
 }  // namespace

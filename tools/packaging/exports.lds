@@ -10,6 +10,7 @@
       tiepoint::Checkpointer::Latest*;
       tiepoint::Checkpointer::Load*;
       tiepoint::Checkpointer::Open*;
+      tiepoint::Checkpointer::Prepare*;
       tiepoint::Checkpointer::Save*;
       tiepoint::Checkpointer::Wait*;
       tiepoint::Checkpointer::run*;

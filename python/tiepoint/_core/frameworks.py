@@ -6,11 +6,12 @@ Framework in the variable FRAMEWORK, and add NAME to _REGISTERED. NAME is the li
 
 from __future__ import annotations
 
+import enum
 import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
 from tiepoint._core.pieces import Layout
@@ -20,6 +21,15 @@ from tiepoint._shard import Shape
 _REGISTERED = ("accelerate", "deepspeed", "paddle", "torch")
 # It makes new tensors where the program has imported no framework.
 _DEFAULT = "torch"
+
+
+class Access(enum.Enum):
+    """What a call does with a piece's memory."""
+
+    READ = enum.auto()  # before the call returns
+    WRITE = enum.auto()
+    SNAPSHOT = enum.auto()  # copies it before the call returns
+    LATE_SNAPSHOT = enum.auto()  # copies it before the optimizer's next step
 
 
 class Tensors(Protocol):
@@ -51,9 +61,34 @@ class Tensors(Protocol):
 class ReusedBuffers(Protocol):
     """Host memory that a framework keeps from call to call, for tensors on devices."""
 
-    def start_over(self) -> None: ...
+    def start_over(self) -> None:
+        """Begins a call. The save before it has ended."""
 
-    def finish_snapshots(self) -> None: ...
+    def prepare(self) -> None:
+        """Gets the memory for the copies that `reach` has listed ready, in the background."""
+
+    def take_snapshots(self) -> None:
+        """Gives those copies their addresses, makes the prompt ones, and starts the late ones."""
+
+    def await_late_copies(self) -> None:
+        """On any thread."""
+
+    def follow_late_copies(self) -> None:
+        """Makes the caller's later work on the devices wait for them."""
+
+
+class SteadyTensors(Protocol):
+    """The tensors of one save that nothing changes before an optimizer's next step."""
+
+    def add(self, optimizer: Any, model: Any) -> list[Any]:
+        """Adds its parameters and state, if that is known to be safe, and then returns the objects
+        to give to `before_step`."""
+
+    def watch(self, piece: Any, label: str) -> bool:
+        """Whether the piece is one of them. If so, its memory is kept."""
+
+    def changed(self) -> list[str]:
+        """The labels of the watched pieces that have been seen to change."""
 
 
 _Kept = TypeVar("_Kept", bound=ReusedBuffers)
@@ -96,7 +131,18 @@ class Framework:
     def encode_value(self, value: Any) -> Any:
         """The node of the plain tree for a value such as a dtype, or None."""
 
+    def steady_tensors(self) -> SteadyTensors | None:
+        """New and empty. None if an overlapped save is to copy this framework's tensors at once."""
+
+    def missing_state(self, optimizer: Any) -> Iterable[Any]:
+        """A stand-in for each tensor that an optimizer will make in its first step."""
+        return ()
+
     # These are asked only about what it has recognised.
+
+    def before_step(self, optimizer: Any, callback: Callable[[], None]) -> Callable[[], None]:
+        """Installs a hook, and returns what removes it."""
+        raise NotImplementedError
 
     @functools.cached_property
     def tensors(self) -> Tensors:
@@ -105,11 +151,9 @@ class Framework:
     def decode_value(self, tag: str, node: Any) -> Any:
         raise NotImplementedError
 
-    def reach(
-        self, tensor: Any, dtype: str, label: str, buffers: Buffers, *, writes: bool, is_async: bool
-    ) -> Any:
+    def reach(self, tensor: Any, dtype: str, label: str, buffers: Buffers, access: Access) -> Any:
         """For a piece that `locate` gave no address for, or whose stored `dtype` is another: an
-        IndirectMemory, or for an asynchronous save the address of a copy in `buffers`."""
+        IndirectMemory, or for a snapshot a HostCopy in `buffers`."""
         raise NotImplementedError
 
     def mark_written(self, tensors: list[Any]) -> None:

@@ -46,8 +46,49 @@ class IndirectMemory(abc.ABC):
             if buffer:
                 copy(offset // item_size, (offset + len(buffer)) // item_size, buffer)
         except Exception as error:
-            return as_status(error, f"copying {self.label} failed")
+            return self._failure(error)
         return None
+
+    def _failure(self, error: Exception) -> tuple[str, str]:
+        return as_status(error, f"copying {self.label} failed")
+
+
+class DeviceMemory(IndirectMemory):
+    """On a device that copies by itself. shard/geometry/device_memory.h has the contract."""
+
+    def pinned(self, size: int) -> int | tuple[str, str]:
+        try:
+            return self.pin(size)
+        except Exception as error:
+            return self._failure(error)
+
+    def start_read(self, offset: int, buffer: memoryview) -> tuple[str, str] | None:
+        return self._run(self.start_copy_out, offset, buffer)
+
+    def await_read(self, address: int) -> tuple[str, str] | None:
+        try:
+            self.await_copy_out(address)
+        except Exception as error:
+            return self._failure(error)
+        return None
+
+    @abc.abstractmethod
+    def pin(self, size: int) -> int:
+        """The address of that much pinned memory, on a page's boundary."""
+
+    @abc.abstractmethod
+    def start_copy_out(self, begin: int, end: int, buffer: memoryview) -> None:
+        """As `copy_out`, into pinned memory and without waiting."""
+
+    @abc.abstractmethod
+    def await_copy_out(self, address: int) -> None:
+        """Waits for the copy that was last started into the buffer at that address."""
+
+
+class HostCopy:
+    """A packed copy of a device's tensor. It has an address once all of a save's are known."""
+
+    address = 0
 
 
 class ConvertedArray(IndirectMemory):

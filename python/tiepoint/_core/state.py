@@ -6,16 +6,16 @@ import contextlib
 import enum
 import gc
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tiepoint import _native
 from tiepoint._core import dtypes as _dtypes
-from tiepoint._core.frameworks import Buffers as Buffers, Framework
+from tiepoint._core.frameworks import Access, Buffers as Buffers, Framework
 from tiepoint._core.layout import Layout, Piece, framework_of
-from tiepoint._core.memory import ConvertedArray, IndirectMemory
+from tiepoint._core.memory import ConvertedArray, DeviceMemory, HostCopy, IndirectMemory
 from tiepoint._errors import LayoutError
 from tiepoint._shard import Shape
 
@@ -25,7 +25,19 @@ STATE_PART = "state"
 class Purpose(enum.Enum):
     SAVE = enum.auto()
     SAVE_ASYNC = enum.auto()
+    # Describes a save that is not made, to learn its size.
+    PREPARE = enum.auto()
     LOAD = enum.auto()
+
+
+_ACCESS = {
+    Purpose.SAVE: Access.READ,
+    Purpose.SAVE_ASYNC: Access.SNAPSHOT,
+    Purpose.PREPARE: Access.SNAPSHOT,
+    Purpose.LOAD: Access.WRITE,
+}
+# What client/save/snapshot.cc rounds each piece up to.
+_CACHE_LINE = 64
 
 
 class Claim(enum.IntEnum):
@@ -52,14 +64,25 @@ def without_garbage_collection() -> Iterator[None]:
 class StateBuilder:
     """`native` is valid only while this object is alive."""
 
-    def __init__(self, purpose: Purpose, buffers: Buffers) -> None:
+    def __init__(
+        self,
+        purpose: Purpose,
+        buffers: Buffers,
+        is_late: Callable[[Framework, Any, str], bool] | None = None,
+    ) -> None:
+        """`is_late` says of a piece, given with its label, whether it is to be copied late."""
         self.native = _native.State()
-        self._purpose = purpose
+        self.purpose = purpose
+        self._access = _ACCESS[purpose]
         self._buffers = buffers
+        self._is_late = is_late
         self._alive: list[Any] = []
         self._written: dict[Framework, list[Any]] = {}
         # Tied names share their Memory, so that their bytes move once.
-        self._shared: dict[tuple[int, str], _native.Memory] = {}
+        self._shared: dict[tuple[int, str], _native.Memory | HostCopy] = {}
+        # From the first HostCopy on, tensors wait here for its address.
+        self._waiting: list[tuple[Any, ...]] | None = None
+        self._host_sizes: dict[int, int] = {}
         for kept in buffers:
             kept.start_over()
 
@@ -84,14 +107,30 @@ class StateBuilder:
             if not shape:
                 raise LayoutError(f"{label} is a scalar of {dtype}; give it an axis")
             shape = _dtypes.in_single_elements(shape)
-        self.native.add_tensor(
-            part, name, _dtypes.STORED_NAME[dtype], shape, pieces, may_differ, store_copy
-        )
+        stored = _dtypes.STORED_NAME[dtype]
+        if self._waiting is None:
+            self.native.add_tensor(part, name, stored, shape, pieces, may_differ, store_copy)
+        else:
+            self._waiting.append((part, name, stored, shape, pieces, may_differ, store_copy))
 
-    def finish_snapshots(self) -> None:
-        """Waits until the device tensors of an asynchronous save are in host memory."""
+    def take_snapshots(self) -> None:
+        """Completes `native`, and copies an asynchronous save's tensors from their devices."""
         for kept in self._buffers:
-            kept.finish_snapshots()
+            kept.take_snapshots()
+        for part, name, dtype, shape, pieces, may_differ, store_copy in self._waiting or ():
+            placed = [
+                (*piece[:2], _native.Memory.snapshot(piece[2].address), *piece[3:])
+                if isinstance(piece[2], HostCopy)
+                else piece
+                for piece in pieces
+            ]
+            self.native.add_tensor(part, name, dtype, shape, placed, may_differ, store_copy)
+
+    def prepare_snapshots(self) -> int:
+        """Gets the devices' memory ready, and returns the bytes that C++ would copy."""
+        for kept in self._buffers:
+            kept.prepare()
+        return sum(size + _CACHE_LINE for size in self._host_sizes.values())
 
     def mark_written(self) -> None:
         """Tells autograd that a load has changed the tensors."""
@@ -100,13 +139,14 @@ class StateBuilder:
 
     def _piece(self, piece: Piece, dtype: str, converted: bool, label: str) -> tuple[Any, ...]:
         local, offset, size, start, padded = piece
-        memory: int | _native.Memory
+        memory: int | _native.Memory | HostCopy
         strides: Shape = ()
+        access = self._access
         self._alive.append(local)
         if isinstance(local, IndirectMemory):
             memory = self._indirect(local)
         else:
-            writes = self._purpose is Purpose.LOAD
+            writes = access is Access.WRITE
             if isinstance(local, np.ndarray):
                 place = _locate_array(local, label, writes)
             else:
@@ -114,39 +154,43 @@ class StateBuilder:
                 place = framework.tensors.locate(local, label, writes)
                 if writes:
                     self._written.setdefault(framework, []).append(local)
+                elif self._is_late is not None and self._is_late(framework, local, label):
+                    access = Access.LATE_SNAPSHOT
             # C++ takes one stride for a flat range, and none for elements below a byte.
             awkward = (start is not None and local.ndim != 1) or dtype == _dtypes.PACKED_PAIRS
             if place is None or converted or (place[1] and awkward):
-                memory = self._through_python(local, dtype, label)
+                memory = self._through_python(local, dtype, label, access)
             else:
                 memory, strides = place
         flat = None if start is None else (start, start + math.prod(local.shape))
+        if self.purpose is Purpose.PREPARE and not isinstance(memory, HostCopy):
+            count = math.prod(size) if flat is None else flat[1] - flat[0]
+            self._host_sizes[id(local)] = count * _dtypes.ITEM_SIZE[dtype]
         if dtype == _dtypes.PACKED_PAIRS:
             offset, size = _dtypes.in_single_elements(offset), _dtypes.in_single_elements(size)
             flat = flat and (flat[0] * 2, flat[1] * 2)
-        return offset, size, memory, strides, flat, padded
+        return offset, size, memory, strides, flat, padded, access is Access.LATE_SNAPSHOT
 
-    def _through_python(self, local: Any, dtype: str, label: str) -> _native.Memory:
+    def _through_python(
+        self, local: Any, dtype: str, label: str, access: Access
+    ) -> _native.Memory | HostCopy:
         key = id(local), dtype
         if key not in self._shared:
             if isinstance(local, np.ndarray):
-                memory = self._indirect(ConvertedArray(local, dtype, label))
+                reached = ConvertedArray(local, dtype, label)
             else:
-                reached = framework_of(local).reach(
-                    local,
-                    dtype,
-                    label,
-                    self._buffers,
-                    writes=self._purpose is Purpose.LOAD,
-                    is_async=self._purpose is Purpose.SAVE_ASYNC,
-                )
-                is_copy = isinstance(reached, int)
-                memory = _native.Memory.snapshot(reached) if is_copy else self._indirect(reached)
-            self._shared[key] = memory
+                reached = framework_of(local).reach(local, dtype, label, self._buffers, access)
+            if isinstance(reached, HostCopy):
+                self._waiting = self._waiting or []
+                self._shared[key] = reached
+            else:
+                self._shared[key] = self._indirect(reached)
         return self._shared[key]
 
     def _indirect(self, memory: IndirectMemory) -> _native.Memory:
         self._alive.append(memory)
+        if isinstance(memory, DeviceMemory):
+            return _native.Memory.device(memory)
         return _native.Memory.indirect(memory)
 
 

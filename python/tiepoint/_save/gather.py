@@ -10,10 +10,11 @@ from typing import Any, Literal, NamedTuple
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments, frameworks, layout as _layout, tree as _tree
 from tiepoint._core.model import Model, describe, joined
-from tiepoint._core.state import Claim, StateBuilder
+from tiepoint._core.state import STATE_PART, Claim, Purpose, StateBuilder
 from tiepoint._errors import StorageError, UsageError, listing, warn
 from tiepoint._results import qualified
 from tiepoint._save.encode import Encoder
+from tiepoint._save.overlap import LateCopy
 
 Ties = Sequence[Sequence[str]]
 _INT64_MAX = 2**63 - 1
@@ -26,15 +27,15 @@ class Request(NamedTuple):
     optimizer: Any
     parts: Mapping[str, Any] | None
     extra: Mapping[Any, Any] | None
-    step: int | None
-    metrics: Mapping[str, Any] | None
-    ties: Ties | Mapping[str, Ties] | None
-    rename: _arguments.Rename
-    files: Mapping[str, bytes | str | os.PathLike[str]] | None
-    aliases: Literal["auto", "copy"]
-    may_differ: _arguments.Patterns
-    overwrite: bool
-    max_file_size: int | None
+    step: int | None = None
+    metrics: Mapping[str, Any] | None = None
+    ties: Ties | Mapping[str, Ties] | None = None
+    rename: _arguments.Rename = None
+    files: Mapping[str, bytes | str | os.PathLike[str]] | None = None
+    aliases: Literal["auto", "copy"] = "auto"
+    may_differ: _arguments.Patterns = ()
+    overwrite: bool = False
+    max_file_size: int | None = None
 
 
 def native_options(request: Request) -> _native.SaveOptions:
@@ -62,7 +63,9 @@ def _metric(name: str, value: Any) -> float:
         raise UsageError(f"the metric {name!r} must be one number, not {value!r}") from None
 
 
-def gather(state: StateBuilder, request: Request, rank: int, world_size: int) -> None:
+def gather(
+    state: StateBuilder, request: Request, rank: int, world_size: int, late: LateCopy | None = None
+) -> None:
     may_differ = _arguments.matcher(request.may_differ, "may_differ")
     copy_aliases = _arguments.choice(request.aliases, "aliases", "auto", "copy") == "copy"
     declared = _declared_ties(request.ties)
@@ -75,6 +78,11 @@ def gather(state: StateBuilder, request: Request, rank: int, world_size: int) ->
     given = _arguments.models(request.model, request.optimizer, request.parts)
     for part, (one_model, optimizers) in given.items():
         described = describe({} if one_model is None else one_model)
+        for optimizer in optimizers:
+            if late is not None:
+                late.add_optimizer(optimizer, described)
+            if state.purpose is Purpose.PREPARE:
+                _add_missing_state(state, optimizer)
         save = _ModelSave(part, described, request.rename, declared.get(part, []))
         files |= save.add_to(state, may_differ, copy_aliases, is_alone=world_size == 1)
         for key, entries in save.values(encoder, optimizers).items():
@@ -87,6 +95,15 @@ def gather(state: StateBuilder, request: Request, rank: int, world_size: int) ->
         state.native.set_values(values)
     for path, contents in (files | _given_files(request.files)).items():
         state.native.add_file(path, contents)
+
+
+def _add_missing_state(state: StateBuilder, optimizer: Any) -> None:
+    label = "the optimizer's state"
+    for framework in frameworks.in_use():
+        for tensor in framework.missing_state(optimizer):
+            state.add(
+                STATE_PART, str(id(tensor)), framework.tensors.layout_of(tensor, label), label
+            )
 
 
 def _declared_ties(ties: Ties | Mapping[str, Ties] | None) -> dict[str, list[list[str]]]:
@@ -171,7 +188,8 @@ class _ModelSave:
         for group in self._groups:
             claim = Claim.PREFERRED if self._sources.intersection(group) else Claim.NONE
             state.native.add_tie(part, [self._stored[n] for n in self._source_first(group)], claim)
-        if unintended := [pair for pair in apart if pair[0] not in model.untied_on_purpose]:
+        unintended = [pair for pair in apart if pair[0] not in model.untied_on_purpose]
+        if unintended and state.purpose is not Purpose.PREPARE:
             self._warn_apart(unintended, untied)
         # A stage that holds neither side of a pair cannot know what the config should say.
         if not is_alone and any(

@@ -14,7 +14,7 @@ import training
 from checks import assert_same, weights
 from models import Tied, from_pretrained, tiny, tokens
 from ranks import in_processes
-from tiepoint.accelerate import load_state, save_state
+from tiepoint.accelerate import load_state, prepare, save_state, wait, wait_copied
 
 pytestmark = pytest.mark.usefixtures("forget_the_accelerator")
 
@@ -90,6 +90,66 @@ def test_training_goes_on_as_if_never_stopped(target):
     path = tiepoint.open(target).latest().path
     assert_same(weights(from_pretrained(type(tiny("gpt2")), path)), saved[0])
     assert_same(weights(from_pretrained(type(tiny("llama")), f"{path}/model_1")), saved[1])
+
+
+def overlaps(folder):
+    naming = ProjectConfiguration(folder, automatic_checkpoint_naming=True, total_limit=2)
+    job, states = Job(0, project_config=naming), []
+    prepare(job.accelerator)
+    for batch in job.loader:
+        job.step(batch)
+        states.append(job.state())
+        last = save_state(job.accelerator, overlap=True)
+    wait_copied(job.accelerator)
+    job.epoch()
+    load_state(job.accelerator, last)
+    assert_same(job.state(), states[-1])
+    job.accelerator.wait_for_everyone()
+    kept = tiepoint.open(folder / "checkpoints").list()
+    assert [info.name for info in kept] == [f"checkpoint_{len(states) - n}" for n in (2, 1)]
+    load_state(job.accelerator, kept[0].path)
+    assert_same(job.state(), states[-2])
+
+
+def overlaps_when_launched(folder):
+    training.as_launched()
+    overlaps(folder)
+
+
+def test_overlapped_saves_are_exact_and_pruned(tmp_path):
+    overlaps(tmp_path / "alone")
+    in_processes(2, overlaps_when_launched, tmp_path / "two")
+
+
+def test_an_overlapped_saves_failure_is_raised_and_costs_no_other(tmp_path):
+    naming = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=1)
+    job = Job(0, project_config=naming)
+    save_state(job.accelerator)
+    naming.iteration = 0
+    save_state(job.accelerator, overlap=True)
+    with pytest.raises(tiepoint.ExistsError, match="checkpoint_0"):
+        wait(job.accelerator)
+    naming.iteration = 0
+    save_state(job.accelerator, overlap=True)
+    with pytest.raises(tiepoint.ExistsError, match="'checkpoint_1' has been started"):
+        save_state(job.accelerator, overlap=True)
+    assert save_state(job.accelerator, overlap=True).name == "checkpoint_2"
+    wait(job.accelerator)
+    assert [info.name for info in tiepoint.open(tmp_path / "checkpoints").list()] == [
+        "checkpoint_2"
+    ]
+
+
+def test_a_failure_costs_no_save_to_another_run_and_any_load_waits(tmp_path):
+    job, other = Job(0), Job(1)
+    save_state(job.accelerator, tmp_path / "one/state")
+    with tiepoint.Checkpointer(tmp_path / "one") as ckpt:
+        ckpt.pin("state")
+    save_state(job.accelerator, tmp_path / "one/state", overlap=True)
+    with pytest.raises(tiepoint.Error, match="pinned.*'state' has been started"):
+        save_state(job.accelerator, tmp_path / "two/state", overlap=True)
+    load_state(other.accelerator, tmp_path / "two/state")
+    assert_same(other.state(), job.state())
 
 
 def distributed(path, sharded):

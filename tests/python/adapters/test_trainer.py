@@ -40,6 +40,24 @@ def test_a_stopped_run_ends_as_the_stock_trainers_does(
     assert resumed.args.save_total_limit == 2
 
 
+def test_overlapped_saves_at_every_step_are_prepared_and_exact(folder, never_stopped, monkeypatch):
+    calls = []
+    for name in ("prepare", "save_async"):
+        method = getattr(tiepoint.Checkpointer, name)
+
+        def noting(*given, method=method, **named):
+            calls.append((method.__name__, named.get("overlap")))
+            return method(*given, **named)
+
+        monkeypatch.setattr(tiepoint.Checkpointer, name, noting)
+    given = {"checkpointer": {"overlap": True}}
+    assert_same(trained(trainer(folder, given=given, save_steps=1)), never_stopped)
+    assert calls == [("prepare", None), *[("save_async", True)] * 8]
+    for step in (1, 6):
+        resumed = trainer(folder / "again", seed=1, save_strategy="no")
+        assert_same(trained(resumed, folder / f"checkpoint-{step}"), never_stopped)
+
+
 def test_it_resumes_from_a_path_or_a_link_in_another_run(tmp_path, never_stopped):
     stopped(trainer(tmp_path / "a"), 5)
     (tmp_path / "link").symlink_to(tmp_path / "a" / "checkpoint-2")

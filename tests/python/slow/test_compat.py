@@ -107,6 +107,24 @@ def test_the_command_works_with_the_other_releases_daemon(release, folder, clien
     assert [info.name for info in tiepoint.open(folder).list()] == ["step-2", "imported"]
 
 
+def test_the_committed_bytes_are_those_that_release_1_wrote(old, new, tmp_path):
+    def committed(release, run, writers):
+        address = release.daemon()[1]
+        for _ in range(writers):
+            release.daemon(f"--writer-of={address}")
+        job = release.job(f"grpc://{address}/{run}", rows=MANY_ROWS)
+        job("save('a', 1, files={'notes': 'text'})")
+        job("ckpt.save('b', {f'{rank}.{i}': columns(i)[0] for i in range(3)}).name")
+        files = (path for path in (tmp_path / run).glob("[ab]/**/*") if path.is_file())
+        # The manifest has the time.
+        kept = (path for path in files if path.name != "tiepoint.json")
+        return {path.relative_to(tmp_path / run): path.read_bytes() for path in kept}
+
+    expected = committed(old, "old", 0)
+    assert len(expected) > 8
+    assert committed(new, "new", 2) == expected
+
+
 def test_what_release_1s_daemon_lacks_is_named(old, new):
     job = new.job(f"grpc://{old.daemon()[1]}/run")
     for step in range(3):

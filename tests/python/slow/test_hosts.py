@@ -2,18 +2,22 @@
 
 import hashlib
 import os
+import random
 import signal
 import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import tiepoint
 from bench.network import PORT, Network, answer, tell
 
 JOB = Path(__file__).parents[1] / "jobs" / "told_job.py"
 BYTES = 96_000_000
+SPREAD_JOB, SPREAD_BYTES = JOB.with_name("spread_job.py"), 135_268_352
 
 
 @pytest.fixture
@@ -22,10 +26,10 @@ def network():
         yield network
 
 
-def launch(hosts, target, coordinator=""):
+def launch(hosts, target, coordinator="", job=JOB):
     environment = os.environ | {"TIEPOINT_TOKEN": "secret"}
     ranks = [
-        host.start(sys.executable, JOB, target, rank, len(hosts), coordinator, env=environment)
+        host.start(sys.executable, job, target, rank, len(hosts), coordinator, env=environment)
         for rank, host in enumerate(hosts)
     ]
     assert outcomes(ranks) == {"joined"}
@@ -173,3 +177,43 @@ def test_a_host_that_does_not_share_it_saves_and_loads_through_rank_0(network, t
     [warning] = [line for line in capfd.readouterr().err.splitlines() if "Warning: " in line]
     assert "the host of rank 1 has no writer" in warning
     assert "a writer must see the same files" in warning
+
+
+def contents(folder):
+    """All that is committed, but for the manifest, which has the time."""
+    files = (path for path in folder.rglob("*.*") if path.name != "tiepoint.json")
+    return {path.name: hashlib.sha256(path.read_bytes()).digest() for path in files}
+
+
+@pytest.mark.parametrize("daemon", [False, True], ids=["folder", "daemon"])
+def test_bytes_stay_on_their_host(network, tmp_path, daemon):
+    hosts = [network.add_host() for _ in range(4)]
+    address, placed = f"{hosts[0].address}:{PORT}", [hosts[rank // 2] for rank in range(8)]
+    if daemon:
+        hosts[0].daemon(tmp_path)
+        for host in hosts[1:]:
+            host.daemon(tmp_path, f"--writer-of={address}")
+        ranks = launch(placed, f"grpc://{address}/run", job=SPREAD_JOB)
+    else:
+        ranks = launch(placed, tmp_path / "run", address, SPREAD_JOB)
+    for kind in ("rows", "hybrid", "tensor", "flat"):
+        crossing = sum(received_during(hosts, ranks, f"{kind} {kind}")) * BYTES
+        assert crossing < 0.02 * SPREAD_BYTES, kind
+        assert contents(tmp_path / "run" / kind) == contents(tmp_path / "run/rows")
+
+
+def test_random_shardings_on_random_hosts_commit_the_same_bytes(network, tmp_path):
+    hosts, chosen = [network.add_host() for _ in range(4)], random.Random(12)
+    for count in (1, 2, 4):
+        placed = [hosts[rank % count] for rank in range(8)]
+        chosen.shuffle(placed)
+        ranks = launch(placed, tmp_path / "run", f"{placed[0].address}:{PORT + count}", SPREAD_JOB)
+        for number in range(3):
+            assert call(ranks, f"{count}-{number} {chosen.randrange(1000)}") == {"ok"}
+            assert contents(tmp_path / f"run/{count}-{number}") == contents(tmp_path / "run/1-0")
+        for rank in ranks:
+            rank.stdin.close()
+        assert [rank.wait(60) for rank in ranks] == [0] * 8
+    stored = load_file(tmp_path / "run/1-0/model.safetensors")
+    values = np.concatenate([stored[f"w{number}"].ravel() for number in range(4)])
+    assert np.array_equal(values, np.arange(SPREAD_BYTES // 8))

@@ -1,6 +1,8 @@
 """The wheel and the tarball, used outside the checkout with the system's Python and compiler."""
 
+import json
 import os
+import platform
 import re
 import shutil
 import sys
@@ -84,10 +86,20 @@ def test_the_wheel_runs_on_glibc_2_28():
             if (contents := wheel.read(name)).startswith(b"\x7fELF"):
                 versions |= set(map(int, re.findall(rb"\0GLIBC_2\.(\d+)", contents)))
     assert max(versions) <= 28
-    # The tool that defines the tag is the judge of it.
-    shown = command(Path(os.environ["BUILD_ENV"], "bin/auditwheel"), "show", WHEEL).stdout
-    consistent = re.search(r'platform tag: "manylinux_2_(\d+)_', " ".join(shown.split()))
-    assert consistent and int(consistent[1]) <= 28, shown
+    # auditwheel's own verdict counts our private libstdc++ as the system's. So what it finds is
+    # held against its definition of the tag here, without the libraries that the wheel carries.
+    tools = Path(os.environ["BUILD_ENV"])
+    shown = " ".join(command(tools / "bin/auditwheel", "show", WHEEL).stdout.split())
+    found = re.findall(r"(\S+) with versions {(.+?)}", shown)
+    needs = {name: re.findall(r"'(.+?)'", text) for name, text in found if "-tiepoint" not in name}
+    policies = next(tools.glob("lib/python*/site-packages/auditwheel/policy/manylinux-policy.json"))
+    [policy] = [one for one in json.loads(policies.read_text()) if one["name"] == "manylinux_2_28"]
+    allowed = policy["symbol_versions"][platform.machine()]
+    assert "libc.so.6" in needs, shown
+    for library, symbols in needs.items():
+        assert library in policy["lib_whitelist"] or library.startswith("ld-linux")
+        for family, version in (symbol.split("_", 1) for symbol in symbols):
+            assert version in allowed[family], (library, family, version)
 
 
 def test_the_wheel_has_its_types_and_licenses():

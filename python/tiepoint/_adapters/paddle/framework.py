@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from tiepoint._core.frameworks import Buffers, Framework, Tensors, libraries_of
+from tiepoint._core.frameworks import Access, Buffers, Framework, Tensors, libraries_of
 
 
 class _Paddle(Framework):
@@ -34,12 +34,10 @@ class _Paddle(Framework):
 
         return tensors
 
-    def reach(
-        self, tensor: Any, dtype: str, label: str, buffers: Buffers, *, writes: bool, is_async: bool
-    ) -> Any:
+    def reach(self, tensor: Any, dtype: str, label: str, buffers: Buffers, access: Access) -> Any:
         from tiepoint._adapters.paddle.tensors import IndirectTensor
 
-        return IndirectTensor(tensor, dtype, label, for_writing=writes)
+        return IndirectTensor(tensor, dtype, label, for_writing=access is Access.WRITE)
 
 
 FRAMEWORK = _Paddle()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from tiepoint._adapters.torch import tensors as torch_tensors
 from tiepoint._core import tree
-from tiepoint._core.frameworks import Buffers, Framework, Tensors
+from tiepoint._core.frameworks import Access, Buffers, Framework, SteadyTensors, Tensors
 from tiepoint._core.model import not_a_model
 
 
@@ -49,14 +50,28 @@ class _Torch(Framework):
     def decode_value(self, tag: str, node: Any) -> Any:
         return torch.Size(node) if tag == tree.TORCH_SIZE else torch_tensors.dtype_named(node)
 
-    def reach(
-        self, tensor: Any, dtype: str, label: str, buffers: Buffers, *, writes: bool, is_async: bool
-    ) -> Any:
+    def reach(self, tensor: Any, dtype: str, label: str, buffers: Buffers, access: Access) -> Any:
         from tiepoint._adapters.torch.devices import DeviceBuffers
 
-        if is_async and not tensor.is_cpu:
-            return buffers.of(DeviceBuffers).snapshot(tensor)
+        if access in (Access.SNAPSHOT, Access.LATE_SNAPSHOT) and not tensor.is_cpu:
+            is_late = access is Access.LATE_SNAPSHOT
+            return buffers.of(DeviceBuffers).snapshot(tensor, label, is_late=is_late)
         return buffers.of(DeviceBuffers).indirect(tensor, dtype, label)
+
+    def steady_tensors(self) -> SteadyTensors:
+        from tiepoint._adapters.torch import steady
+
+        return steady.SteadyTensors()
+
+    def missing_state(self, optimizer: Any) -> Iterable[Any]:
+        from tiepoint._adapters.torch import steady
+
+        return steady.missing_state(optimizer)
+
+    def before_step(self, optimizer: Any, callback: Callable[[], None]) -> Callable[[], None]:
+        from tiepoint._adapters.torch import steady
+
+        return steady.before_step(optimizer, callback)
 
     def mark_written(self, tensors: list[Any]) -> None:
         torch.autograd.graph.increment_version(tensors)

@@ -118,6 +118,17 @@ class Modules(Model):
             isinstance(module, holders) for _, module in self._submodules
         )
 
+    def rewritten_by_forward(self) -> set[int]:
+        """The ids of the parameters that PyTorch's own modules change in a forward pass."""
+        # flatten_parameters() moves a recurrent layer's weights, and is often called there.
+        return {
+            id(parameter)
+            for _, module in self._submodules
+            if isinstance(module, nn.RNNBase)
+            or (isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None)
+            for parameter in module.parameters()
+        }
+
     def only_module(self) -> nn.Module | None:
         """The model, if it is one module whose tensors go by its own names."""
         stage, *others = self._stages

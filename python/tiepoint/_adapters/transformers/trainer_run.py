@@ -26,6 +26,7 @@ class TrainerRun(NumberedRun):
         shown: str,
         *,
         asynchronous: bool,
+        overlap: bool = False,
         processor_files: Callable[[], Collection[str]] = tuple,
     ) -> None:
         """`shown` is the run's target as the user wrote it. `processor_files` names what the stock
@@ -33,6 +34,8 @@ class TrainerRun(NumberedRun):
         super().__init__(checkpointer, _PREFIX, stock_folders.is_trainers)
         self._shown = shown
         self._asynchronous = asynchronous
+        self._overlap = overlap
+        self._is_prepared = False
         self._processor_files = processor_files
         self._pending: tuple[Any, Callable[[], None]] | None = None
         self._aside: SetAside | None = None
@@ -42,6 +45,12 @@ class TrainerRun(NumberedRun):
     def path(self, name: str) -> str:
         return os.path.join(self._shown, name)
 
+    def prepare(self, model: Any, **arguments: Any) -> None:
+        """Only the first call counts."""
+        if self._asynchronous and not self._is_prepared:
+            self._is_prepared = True
+            self.checkpointer.prepare(model, **arguments)
+
     def save(self, name: str, model: Any, then: Callable[[], None], **arguments: Any) -> None:
         """Replaces any checkpoint of that name. The first rank calls `then` once it is durable."""
         self.poll(wait=True)
@@ -49,7 +58,9 @@ class TrainerRun(NumberedRun):
             with self.checkpointer._preparing():
                 self._aside = self.make_way(name)
         if self._asynchronous:
-            future = self.checkpointer.save_async(name, model, overwrite=True, **arguments)
+            future = self.checkpointer.save_async(
+                name, model, overwrite=True, overlap=self._overlap, **arguments
+            )
             self._pending = future, then
         else:
             self.checkpointer.save(name, model, overwrite=True, **arguments)

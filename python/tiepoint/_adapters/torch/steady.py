@@ -1,0 +1,139 @@
+"""Which tensors an overlapped save may copy late: those that only an optimizer's step changes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tiepoint._adapters.torch import tensors as torch_tensors
+from tiepoint._adapters.torch.modules import Modules
+from tiepoint._core.model import Model
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# For each parameter, the tensors of its size that a first step makes, before options add more.
+_STATE_COUNTS = {
+    **dict.fromkeys(("Adadelta", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Rprop"), 2),
+    **dict.fromkeys(("ASGD", "Muon", "RMSprop"), 1),
+    "SparseAdam": 2,
+}
+
+
+def _layers(given: Any) -> list[Any]:
+    """The objects on which `step` is called, from the outermost to the one with the state."""
+    accelerate = sys.modules.get("accelerate.optimizer")
+    if accelerate and isinstance(given, accelerate.AcceleratedOptimizer):
+        given = given.optimizer
+    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    if zero and type(given) is zero.ZeroRedundancyOptimizer and not given._overlap_with_ddp:
+        return [given, given.optim]
+    return [given]
+
+
+def _writes_only_in_step(optimizer: Any) -> bool:
+    # Other classes may write anywhere: schedule-free ones in eval(), SAM between two passes. The
+    # step of a capturable one may be replayed from a CUDA graph, which calls no hook.
+    return (
+        isinstance(optimizer, torch.optim.Optimizer)
+        and f"{type(optimizer).__module__}.".startswith("torch.optim.")
+        and not any(group.get("capturable") for group in optimizer.param_groups)
+    )
+
+
+def missing_state(given: Any) -> Iterator[torch.Tensor]:
+    """A stand-in of the same size and device for each tensor that the first step will make."""
+    optimizer = _layers(given)[-1]
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return
+    kind = type(optimizer).__name__
+    for group in optimizer.param_groups:
+        count = _STATE_COUNTS.get(kind, 0) + bool(group.get("amsgrad") or group.get("centered"))
+        count += kind in ("SGD", "RMSprop") and bool(group["momentum"])
+        for parameter in group["params"]:
+            if parameter.requires_grad and not optimizer.state.get(parameter):
+                local = getattr(parameter, "_local_tensor", parameter)
+                yield from (local.detach() for _ in range(count))
+                # The count of steps.
+                yield torch.empty((), device=local.device if group.get("fused") else "cpu")
+
+
+def before_step(optimizer: Any, callback: Callable[[], None]) -> Callable[[], None]:
+    # A compiled step must call it each time, not once while it is traced.
+    hook = torch.compiler.disable(lambda *_: callback())  # type: ignore[no-untyped-call]
+    handle = optimizer.register_step_pre_hook(hook)
+    # The user's own hooks may write the parameters too.
+    optimizer._optimizer_step_pre_hooks.move_to_end(handle.id, last=False)
+    remove: Callable[[], None] = handle.remove
+    return remove
+
+
+class SteadyTensors:
+    """Those of one save."""
+
+    def __init__(self) -> None:
+        # A tensor and its local tensor, by the latter's address.
+        self._by_address: dict[int, tuple[Any, torch.Tensor]] = {}
+        # Holding a storage keeps its memory, even if the tensor is given another.
+        self._watched: list[tuple[str, Any, torch.Tensor, int, torch.UntypedStorage, int]] = []
+
+    def add(self, optimizer: Any, model: Model) -> list[Any]:
+        layers = _layers(optimizer)
+        if type(model) not in (Model, Modules) or not _writes_only_in_step(layers[-1]):
+            return []
+        rewritten = model.rewritten_by_forward() if isinstance(model, Modules) else ()
+        for group in layers[0].param_groups:
+            for parameter in group["params"]:
+                # FSDP1 frees and moves its flat parameters during the passes.
+                is_flat = {"_fsdp_flattened", "_is_flat_param"} & parameter.__dict__.keys()
+                if not is_flat and id(parameter) not in rewritten:
+                    self._add(parameter)
+        for state in layers[-1].state.values():
+            for value in state.values() if isinstance(state, dict) else ():
+                if isinstance(value, torch.Tensor):
+                    self._add(value)
+        return layers
+
+    def watch(self, piece: torch.Tensor, label: str) -> bool:
+        if not (piece.is_cpu or piece.is_cuda):
+            return False
+        storage = piece.untyped_storage()
+        address = storage.data_ptr()
+        found = self._by_address.get(piece.data_ptr()) or self._by_address.get(address)
+        if found is None:
+            return False
+        tensor, local = found
+        if piece is not local and not _lies_in(piece, local):
+            return False
+        versions = tensor._version + local._version
+        self._watched.append((label, tensor, local, versions, storage, address))
+        return True
+
+    def changed(self) -> list[str]:
+        labels = [
+            label
+            for label, tensor, local, versions, storage, address in self._watched
+            if tensor._version + local._version != versions or storage.data_ptr() != address
+        ]
+        return list(dict.fromkeys(labels))
+
+    def _add(self, tensor: Any) -> None:
+        local = tensor
+        if type(tensor) not in _PLAIN_TYPES:
+            local = tensor._local_tensor if torch_tensors.is_dtensor(tensor) else None
+            if type(local) not in _PLAIN_TYPES:
+                return
+        # An inference tensor has no version counter.
+        is_dense = local.layout is torch.strided and not local.is_inference()
+        if is_dense and (local.is_cpu or local.is_cuda) and (address := local.data_ptr()):
+            self._by_address[address] = tensor, local
+
+
+def _lies_in(piece: torch.Tensor, local: torch.Tensor) -> bool:
+    """For a view such as a state_dict's, or one box of a strided shard."""
+    if not local.is_contiguous():
+        return torch_tensors.view_of(piece) == torch_tensors.view_of(local)
+    last = sum((size - 1) * step for size, step in zip(piece.shape, piece.stride(), strict=True))
+    begin = piece.data_ptr() - local.data_ptr()
+    return begin >= 0 and begin + (last + 1) * piece.itemsize <= local.nbytes

@@ -1,0 +1,52 @@
+#include "server/writer/share_reporter.h"
+
+#include <chrono>
+#include <utility>
+#include <vector>
+
+namespace tiepoint {
+
+void ShareReporter::Add(v1::Written written, bool needs_plans) {
+  // A quarter of the plans that the coordinator sends ahead, and a message far below the limit.
+  constexpr int kMostWhilePlansCome = 16;
+  constexpr int kMost = 256;
+  // Small tensors make a window's report long.
+  constexpr int kManySegments = 1000;
+  const absl::MutexLock lock(mutex_);
+  wrote_since_tick_ = true;
+  if (interval_.count() <= 0) {
+    *held_.mutable_written() = std::move(written);
+    return FlushLocked();
+  }
+  const bool is_long = written.segments_size() > kManySegments;
+  *held_.mutable_batch()->add_written() = std::move(written);
+  if (is_long || held_.batch().written_size() >= (needs_plans ? kMostWhilePlansCome : kMost)) {
+    FlushLocked();
+  }
+}
+
+void ShareReporter::Tick(absl::FunctionRef<std::vector<int>()> awaited_ranks) {
+  const auto now = std::chrono::steady_clock::now();
+  if (now - last_tick_ < interval_) return;
+  last_tick_ = now;
+  std::vector<int> awaited = awaited_ranks();
+  const absl::MutexLock lock(mutex_);
+  FlushLocked();
+  if (std::exchange(wrote_since_tick_, false)) awaited.clear();
+  if (awaited == told_awaited_) return;
+  told_awaited_ = std::move(awaited);
+  v1::EnlistRequest note;
+  note.mutable_awaiting()->mutable_ranks()->Assign(told_awaited_.begin(), told_awaited_.end());
+  notify_(std::move(note));
+}
+
+void ShareReporter::Flush() {
+  const absl::MutexLock lock(mutex_);
+  FlushLocked();
+}
+
+void ShareReporter::FlushLocked() {
+  if (held_.request_case() != v1::EnlistRequest::REQUEST_NOT_SET) notify_(std::exchange(held_, {}));
+}
+
+}  // namespace tiepoint
