@@ -23,7 +23,7 @@ from tiepoint._core.layout import Described, Layout, Piece
 from tiepoint._core.memory import IndirectMemory
 
 _PACED_RANKS = 8
-_RATE = 50e6  # bytes a second, low enough that two cores keep up with eight such ranks
+_RATE = 10e6  # bytes a second, so low that a slow disk's sync is a small part of the time
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -50,7 +50,7 @@ class _PacedMemory(IndirectMemory):
 
 def save_paced_ranks(settings: Settings) -> list[Row]:
     """Each rank's shard of a tensor is as large as all windows that a writer has open."""
-    row, tensors = round(settings.size * 64) << 20, 2
+    row, tensors = round(settings.size * 64) << 20, 1
 
     def be_rank(url: str, rank: int) -> Times:
         link = threading.Lock()
@@ -69,7 +69,7 @@ def save_paced_ranks(settings: Settings) -> list[Row]:
         concurrent.futures.ThreadPoolExecutor(_PACED_RANKS) as pool,
     ):
         times, *_ = pool.map(be_rank, [f"{daemon.url}/run"] * _PACED_RANKS, range(_PACED_RANKS))
-    stored = tiepoint.open(settings.folder / "run").load("latest").model["w1"]
+    stored = tiepoint.open(settings.folder / "run").load("latest").model["w0"]
     if not all((stored[rank] == rank).all() for rank in range(_PACED_RANKS)):
         raise AssertionError("the checkpoint differs")
     one_rank = tensors * row / _RATE
@@ -77,7 +77,8 @@ def save_paced_ranks(settings: Settings) -> list[Row]:
 
 
 def coordinator_cpu(settings: Settings) -> list[Row]:
-    """Of repeated saves, in which a process of its own writes."""
+    """Of repeated saves, in which a process of its own writes. What the coordinator's clocks and
+    heartbeats use in as long an idle time is taken off, as that depends on the disk."""
     windows = {"small": 16, "large": max(round(1024 * settings.size), 32)}
     buffer = np.random.default_rng(0).integers(256, size=(64 << 20) + 4096, dtype=np.uint8)
     seconds: defaultdict[str, Times] = defaultdict(list)
@@ -90,8 +91,11 @@ def coordinator_cpu(settings: Settings) -> list[Row]:
             with tiepoint.Checkpointer(f"{daemon.url}/{name}") as ckpt:
                 for _ in range(settings.runs + 1):
                     before = machine.cpu_seconds(daemon.pid)
-                    ckpt.save("timed", state)
-                    seconds[name].append(machine.cpu_seconds(daemon.pid) - before)
+                    took = _seconds(functools.partial(ckpt.save, "timed", state))
+                    after = machine.cpu_seconds(daemon.pid)
+                    time.sleep(took)
+                    idle = machine.cpu_seconds(daemon.pid) - after
+                    seconds[name].append(after - before - idle)
                     ckpt.delete("timed")
     added = median(seconds["large"]) - median(seconds["small"])
     details = {

@@ -37,6 +37,17 @@ constexpr int64_t kMaxWindows = 1 << 24;
 // Each lost writer costs one.
 constexpr int kMostAttempts = 8;
 
+WindowSizes WindowSizesFor(const ServerOptions& options, const Storage& storage,
+                           const WriterRegistry::Writers& writers) {
+  // An object store numbers the parts of a file, and some want them all of one size.
+  if (!storage.traits().is_file_system) return {options.window_size, options.window_size};
+  if (!std::ranges::all_of(writers, &WriterHandle::splits_blocks)) {
+    return {options.window_size, options.block_size};
+  }
+  // By default 64 KiB. No kernel has larger pages, so no two hosts write to one page.
+  return {options.window_size, options.block_size / 4};
+}
+
 }  // namespace
 
 void CollectiveRunner::Run(Collective& call) {
@@ -196,18 +207,13 @@ absl::StatusOr<WriterRegistry::Writers> CollectiveRunner::ChooseWriters(
   if (one_writer_only_) writers.resize(1);
   std::vector<std::string> hosts;
   for (const auto& writer : writers) hosts.push_back(writer->host);
-  if (write_plan_ == nullptr || hosts != write_plan_hosts_) {
+  const WindowSizes sizes = WindowSizesFor(options_, run_.storage(), writers);
+  if (write_plan_ == nullptr || hosts != write_plan_hosts_ || sizes != write_plan_->sizes()) {
     const absl::Time start = absl::Now();
     std::vector<std::string> rank_hosts;
     rank_hosts.reserve(arrivals.size());
     for (const Arrival& arrival : arrivals) rank_hosts.push_back(arrival.host);
-    // An object store numbers the parts of a file, and some want them all of one size.
-    const bool cuts_anywhere = run_.storage().traits().is_file_system;
-    write_plan_ = std::make_unique<WritePlan>(
-        plan_,
-        WindowSizes{options_.window_size,
-                    cuts_anywhere ? options_.block_size : options_.window_size},
-        Hosts(hosts, rank_hosts));
+    write_plan_ = std::make_unique<WritePlan>(plan_, sizes, Hosts(hosts, rank_hosts));
     write_plan_hosts_ = std::move(hosts);
     record_.planning += absl::Now() - start;
   }

@@ -27,6 +27,8 @@ struct WindowSizes {
   int64_t largest = 0;
   // Windows begin at multiples of this, of which `largest` is one.
   int64_t step = 0;
+
+  friend bool operator==(const WindowSizes&, const WindowSizes&) = default;
 };
 
 struct PlacedWindow {

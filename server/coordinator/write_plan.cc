@@ -15,6 +15,7 @@ namespace tiepoint {
 
 WritePlan::WritePlan(std::shared_ptr<const SavePlan> plan, WindowSizes sizes, Hosts hosts)
     : plan_(std::move(plan)),
+      sizes_(sizes),
       hosts_(std::move(hosts)),
       windows_(PlaceWindows(plan_->merge, plan_->files, hosts_, sizes)),
       lead_ranks_(windows_.size()),

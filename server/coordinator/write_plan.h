@@ -51,6 +51,7 @@ class WritePlan {
   // No other plan has it.
   const std::string& id() const { return id_; }
   const SavePlan& plan() const { return *plan_; }
+  WindowSizes sizes() const { return sizes_; }
   // Every file in order, each in at least one window.
   const std::vector<PlacedWindow>& windows() const { return windows_; }
   // Ascending by writer. A writer with nothing to write has none.
@@ -69,6 +70,7 @@ class WritePlan {
 
   std::string id_ = RandomId();
   std::shared_ptr<const SavePlan> plan_;
+  WindowSizes sizes_;
   Hosts hosts_;
   std::vector<PlacedWindow> windows_;
   std::vector<int> lead_ranks_;  // by window: the rank that gives its largest slice

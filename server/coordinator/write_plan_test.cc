@@ -22,7 +22,7 @@
 namespace tiepoint::testing {
 namespace {
 
-constexpr WindowSizes kFolder{.largest = 4 << 20, .step = 256 << 10};
+constexpr WindowSizes kFolder{.largest = 4 << 20, .step = 64 << 10};
 constexpr WindowSizes kObjects{.largest = 8 << 20, .step = 8 << 20};
 
 // One rank for each entry of `rank_hosts`. No memory is read, so tensors may be large.

@@ -192,22 +192,26 @@ absl::Status WriteScheduler::Record(int writer, const v1::Written& written) {
   if (window < 0 || window >= std::ssize(is_written_) || is_written_[window]) return unfit();
   const PlacedWindow& place = write_plan_.windows()[window];
   const std::vector<WritePlan::Segment> segments = write_plan_.SegmentsOf(place);
+  const int64_t block_size = options_.block_size;
+  const int64_t first_block = place.range.begin / block_size;
   if (place.writer != write_plan_.shares()[writer].writer ||
-      written.blocks_size() !=
-          (place.range.size() + options_.block_size - 1) / options_.block_size ||
+      written.blocks_size() != ((place.range.end + block_size - 1) / block_size) - first_block ||
       written.segments_size() != std::ssize(segments)) {
     return unfit();
   }
+  // Joining is linear, so the parts of a block or of a tensor can be added in any order.
+  const auto& [merge, files] = write_plan_.plan();
   WrittenFile& file = files_[place.file];
-  std::ranges::copy(written.blocks(),
-                    file.blocks.begin() + (place.range.begin / options_.block_size));
+  for (int64_t block = first_block; const uint64_t checksum : written.blocks()) {
+    const int64_t block_end = std::min((block + 1) * block_size, files.files[place.file].size);
+    file.blocks[block++] ^=
+        JoinChecksums(checksum, 0, std::max<int64_t>(block_end - place.range.end, 0));
+  }
   if (!written.receipt().empty()) {
     const size_t part = place.range.begin / options_.window_size;
     file.receipts.resize(std::max(file.receipts.size(), part + 1));
     file.receipts[part] = written.receipt();
   }
-  // Joining is linear, so the segments of a tensor can be added in any order.
-  const auto& [merge, files] = write_plan_.plan();
   for (int i = 0; const auto& [placement, in_tensor] : segments) {
     const int64_t bytes =
         merge.tensors()[files.files[place.file].placements[placement].tensor].grid.bytes;

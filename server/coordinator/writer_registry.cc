@@ -148,7 +148,8 @@ absl::Status WriterRegistry::Stream::Greet(const v1::EnlistRequest::Hello& hello
   TP_ASSIGN_OR_RETURN(std::string address, Complete(hello.address(), peer_));
   writer_ = std::make_shared<WriterHandle>(
       std::move(address), hello.host(),
-      [outbox = outbox_](v1::EnlistResponse order) { outbox->Send(std::move(order)); });
+      [outbox = outbox_](v1::EnlistResponse order) { outbox->Send(std::move(order)); },
+      hello.splits_blocks());
   examiner_ = std::thread([this] {
     if (const absl::Status status = Examine(); !status.ok()) outbox_->Close(status);
   });

@@ -30,6 +30,8 @@ struct WriterHandle {
   std::string host;
   // Does not block.
   std::function<void(v1::EnlistResponse)> send;
+  // As in its Hello.
+  bool splits_blocks = true;
 };
 
 // The writers of a coordinator. It passes what they say on to the attempts that it concerns.

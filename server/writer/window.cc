@@ -23,7 +23,7 @@ absl::StatusOr<Window> Window::Of(const v1::WindowPlan& plan, std::span<std::byt
   const auto unfit = [] { return absl::InvalidArgumentError("the plan of a window is malformed"); };
   Window window(plan);
   int64_t size = std::ssize(plan.header());
-  if (size > std::ssize(buffer)) return unfit();
+  if (plan.offset() < 0 || size > std::ssize(buffer)) return unfit();
   plan.header().copy(reinterpret_cast<char*>(buffer.data()), size);
 
   for (const v1::WindowPlan::Segment& segment : plan.segments()) {
@@ -90,8 +90,9 @@ absl::Status Window::Check(int64_t block_size, v1::Written& written) const {
   const auto take = [&](int64_t size) {
     uint64_t whole = 0;
     for (const int64_t end = offset + size; offset < end;) {
-      if (offset % block_size == 0) written.add_blocks(0);
-      const int64_t length = std::min(end - offset, block_size - (offset % block_size));
+      const int64_t in_block = (plan_->offset() + offset) % block_size;
+      if (in_block == 0 || offset == 0) written.add_blocks(0);
+      const int64_t length = std::min(end - offset, block_size - in_block);
       const uint64_t checksum = Checksum(bytes().subspan(offset, length));
       uint64_t& block = *written.mutable_blocks()->rbegin();
       block = JoinChecksums(block, checksum, length);

@@ -76,6 +76,7 @@ absl::Status WriterRegistration::Serve() {
       Address{as_seen ? options_.advertised_host : listen.host, listen.port}.ToString());
   request.mutable_hello()->set_host(HostId());
   request.mutable_hello()->set_window_size(options_.window_size);
+  request.mutable_hello()->set_splits_blocks(true);
   notify(request);
 
   for (auto beat = std::chrono::steady_clock::now(); !stopping_.HasBeenNotified();) {

@@ -1,7 +1,9 @@
 #include "store/folder/folder_files.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -77,6 +79,19 @@ class TwoWayFile {
   mutable std::atomic<bool> use_direct_ = false;
 };
 
+// With the space set aside, a full disk shows at once and direct writes run side by side. Returns
+// an errno, or 0.
+int Reserve(int fd, int64_t size) {
+  // On tmpfs it would take every page now, on one core, while all ranks wait.
+  if (struct statfs store{}; fstatfs(fd, &store) == 0 && store.f_type == TMPFS_MAGIC) {
+    const bool fits =
+        store.f_blocks == 0 || std::cmp_less_equal(size / store.f_bsize, store.f_bavail);
+    return fits ? 0 : ENOSPC;
+  }
+  if (TEMP_FAILURE_RETRY(fallocate(fd, 0, 0, size)) == 0) return 0;
+  return errno == EOPNOTSUPP || errno == ENOSYS || errno == EINVAL ? 0 : errno;
+}
+
 class FolderReadableFile : public ReadableFile {
  public:
   FolderReadableFile(std::string path, Descriptor fd, int64_t size, Caching caching)
@@ -133,10 +148,7 @@ absl::StatusOr<std::unique_ptr<WritableFile>> CreateFolderFile(const RootedPath&
                                                                int64_t size) {
   Descriptor fd = place.Open(O_WRONLY | O_CREAT | O_EXCL);
   if (!fd.valid()) return place.Failed("create");
-  // With the space set aside, a full disk shows at once and direct writes run side by side.
-  if (size >= kSmallestDirect && TEMP_FAILURE_RETRY(fallocate(fd.get(), 0, 0, size)) != 0 &&
-      errno != EOPNOTSUPP && errno != ENOSYS && errno != EINVAL) {
-    const int error = errno;
+  if (const int error = size < kSmallestDirect ? 0 : Reserve(fd.get(), size)) {
     return StorageError(error, absl::StrCat("reserve ", FormatBytes(size), " for"), place.shown());
   }
   return std::make_unique<FolderWritableFile>(place.shown(), std::move(fd), size);

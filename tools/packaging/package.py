@@ -57,16 +57,17 @@ def add_binaries(package: Path, abis: list[str]) -> Bundle:
     return bundle
 
 
-def write_wheel(contents: Path, folder: Path) -> Path:
+def write_wheel(contents: Path, folder: Path, abis: list[str]) -> Path:
     package = contents / "tiepoint"
     built = shutil.ignore_patterns("_bin", "_libs", "*.so", "*.partial", "__pycache__")
     shutil.copytree(SOURCES, package, ignore=built)
-    bundle = add_binaries(package, list(EXTENSION_ENDINGS))
+    bundle = add_binaries(package, abis)
     licenses = contents / f"tiepoint-{VERSION}.dist-info" / "licenses"
     bundle.write_licenses(licenses, [*HEADER_ONLY_PACKAGES, "nanobind"])
     shutil.copy(ROOT / "LICENSE", licenses)
     glibc = max(map(elf.oldest_glibc_minor, [*package.glob("*.so"), *package.glob("_[bl]i*/*")]))
-    tag = f"cp310-abi3-manylinux_2_{glibc}_{MACHINE}"
+    oldest_python = "cp310" if "310" in abis else "cp312"
+    tag = f"{oldest_python}-abi3-manylinux_2_{glibc}_{MACHINE}"
     return wheel_file.write(ROOT, contents, VERSION, tag, folder)
 
 
@@ -132,16 +133,19 @@ def write_tarball(contents: Path, folder: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["develop", "wheel", "tarball"])
+    parser.add_argument("what", choices=["develop", "wheel", "abi3-wheel", "tarball"])
     parser.add_argument("folder", type=Path, nargs="?", default=ROOT / "dist")
     arguments = parser.parse_args()
     if arguments.what == "develop":
         add_binaries(SOURCES, ["abi3"])
         return
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    write = write_wheel if arguments.what == "wheel" else write_tarball
     with tempfile.TemporaryDirectory() as contents:
-        print(write(Path(contents), arguments.folder))
+        if arguments.what == "tarball":
+            print(write_tarball(Path(contents), arguments.folder))
+        else:
+            abis = list(EXTENSION_ENDINGS) if arguments.what == "wheel" else ["abi3"]
+            print(write_wheel(Path(contents), arguments.folder, abis))
 
 
 if __name__ == "__main__":

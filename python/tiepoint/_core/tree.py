@@ -13,6 +13,7 @@ The tags and the two reserved keys are part of the stored format.
 from __future__ import annotations
 
 import collections
+import functools
 from typing import Any
 
 Node = Any
@@ -94,7 +95,7 @@ def label_of(path: Path) -> str:
     if path and path[0] in RESERVED_KEYS:
         root = "optimizer" if path[0] == OPTIMIZER_KEY else "model"
         keys = path[1:] if path[1] else path[2:]
-    return root + "".join(f"[{key!r}]" for key in keys)
+    return root + "".join([f"[{key!r}]" for key in keys])
 
 
 def name_of(path: Path) -> str:
@@ -105,6 +106,7 @@ def name_of(path: Path) -> str:
     return "/".join(["extra", *words])
 
 
+@functools.lru_cache(maxsize=64)
 def _escaped(key: str) -> str:
     if key.isprintable() and "%" not in key and "/" not in key and "#" not in key:
         return key

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import weakref
 from typing import Any
 
 import torch
@@ -22,27 +23,23 @@ Runs = list[range]
 # A mesh axis that cuts a tensor axis: its length, this rank's place on it, and its split factor.
 Cut = tuple[int, int, int]
 
+_PLACES: dict[int, tuple[Shape, Shape | None]] = {}
 
-def pieces_of(tensor: Any, local: torch.Tensor, label: str) -> list[Piece]:
-    spec = tensor._spec
-    coordinate = spec.mesh.get_coordinate()
+
+def pieces_of(spec: Any, shape: Shape, local: torch.Tensor, label: str) -> list[Piece]:
+    mesh_shape, coordinate = _place_in(spec.mesh)
     if coordinate is None:
         return []
     try:
-        local_shape, boxes = _boxes(
-            tuple(tensor.shape),
-            spec.placements,
-            getattr(spec, "shard_order", None),
-            tuple(spec.mesh.shape),
-            tuple(coordinate),
-        )
+        order = getattr(spec, "shard_order", None)
+        local_shape, boxes = _boxes(shape, spec.placements, order, mesh_shape, coordinate)
     except LayoutError as error:
         raise LayoutError(f"{label} {error}") from None
     if not boxes and local.numel() == 0:
         return []
     if local.shape != local_shape:
         raise LayoutError(
-            f"{label} has the local shape {list(local.shape)}, but its shape {list(tensor.shape)} "
+            f"{label} has the local shape {list(local.shape)}, but its shape {list(shape)} "
             f"and placements {spec.placements} give this rank {list(local_shape)}; correct the "
             "DTensor, or describe the piece with a tiepoint.Shard"
         )
@@ -50,6 +47,17 @@ def pieces_of(tensor: Any, local: torch.Tensor, label: str) -> list[Piece]:
         return [Piece(local, boxes[0][0], local_shape)]
     local = local.detach()
     return [Piece(local[where], offset, size) for offset, size, where in boxes]
+
+
+def _place_in(mesh: Any) -> tuple[Shape, Shape | None]:
+    """The mesh's shape, and this rank's coordinate. A mesh works them out anew at each call."""
+    place = _PLACES.get(id(mesh))
+    if place is None:
+        coordinate = mesh.get_coordinate()
+        place = tuple(mesh.shape), None if coordinate is None else tuple(coordinate)
+        _PLACES[id(mesh)] = place
+        weakref.finalize(mesh, _PLACES.pop, id(mesh), None)
+    return place
 
 
 def like(tensor: Any, local: torch.Tensor) -> torch.Tensor:

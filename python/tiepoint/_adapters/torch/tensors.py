@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Hashable
 from typing import Any
@@ -39,7 +40,13 @@ def _is_instance(tensor: torch.Tensor, module_name: str, class_name: str) -> boo
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
-    return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
+    return _is_dtensor_class(tensor.__class__)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_dtensor_class(kind: type) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and issubclass(kind, module.DTensor)
 
 
 def _is_sharded_tensor(tensor: torch.Tensor) -> bool:
@@ -59,10 +66,13 @@ def is_meta(tensor: Any) -> bool:
 
 
 def layout_of(tensor: Any, label: str) -> Layout:
-    if is_sharded(tensor):
+    if type(tensor) not in _PLAIN_TYPES:
         if is_dtensor(tensor):
-            pieces = dtensor.pieces_of(tensor, _dense(tensor._local_tensor, label), label)
-        else:
+            local = _dense(tensor._local_tensor, label)
+            shape = tuple(tensor.shape)
+            pieces = dtensor.pieces_of(tensor._spec, shape, local, label)
+            return Layout(_DTYPE_NAMES[tensor.dtype], shape, pieces)
+        if _is_sharded_tensor(tensor):
             pieces = [
                 Piece(
                     _dense(shard.tensor, label),
@@ -71,7 +81,7 @@ def layout_of(tensor: Any, label: str) -> Layout:
                 )
                 for shard in tensor.local_shards()
             ]
-        return Layout(_DTYPE_NAMES[tensor.dtype], tuple(tensor.size()), pieces)
+            return Layout(_DTYPE_NAMES[tensor.dtype], tuple(tensor.size()), pieces)
     local = _dense(tensor, label)
     shape = tuple(local.shape)
     return Layout(_DTYPE_NAMES[local.dtype], shape, [Piece(local, (0,) * len(shape), shape)])
