@@ -12,11 +12,12 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import long_run, machine, native, network, one_process, report, shapes
+from bench import machine, network, report, shapes
+from bench.groups import long_run, native, one_process
 from bench.results import Row
 from bench.settings import Settings
 
-# Functions of bench/rows.py.
+# Functions of bench/groups/torch_ranks.py.
 _TORCH = (
     "save",
     "columns",
@@ -40,7 +41,13 @@ def _run_ranks(group: str, settings: Settings) -> list[Row]:
         exchange.write_bytes(pickle.dumps((group, settings, daemon)))
         launcher = ["torchrun", "--standalone", "--local-addr=127.0.0.1"]
         subprocess.run(
-            [*launcher, f"--nproc-per-node={shapes.RANKS}", "-m", "bench.rows", exchange],
+            [
+                *launcher,
+                f"--nproc-per-node={shapes.RANKS}",
+                "-m",
+                "bench.groups.torch_ranks",
+                exchange,
+            ],
             env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
             stdout=sys.stderr,
             check=True,
@@ -60,8 +67,8 @@ def _run_hosts(module: str, settings: Settings) -> list[Row]:
 _OTHERS: dict[str, Callable[[Settings], list[Row]]] = {
     "mpi": native.save_mpi,
     "plan": native.plan,
-    "hosts": functools.partial(_run_hosts, "bench.hosts"),
-    "writers": functools.partial(_run_hosts, "bench.writers"),
+    "hosts": functools.partial(_run_hosts, "bench.groups.hosts"),
+    "writers": functools.partial(_run_hosts, "bench.groups.writers"),
     "paced": one_process.save_paced_ranks,
     "coordinator": one_process.coordinator_cpu,
     "load-one": one_process.load_one,

@@ -59,7 +59,9 @@ def limit(kind: str, size: int, threads: int, path: Path | str | None = None) ->
         dist.barrier()
         if dist.get_rank() == 0:
             flags = [f"--bytes={size}", f"--threads={threads}", f"--path={path}"]
-            seconds = float(machine.output(machine.PROGRAMS / "bench/limits", kind, *flags))
+            seconds = float(
+                machine.output(machine.PROGRAMS / "bench/programs/limits", kind, *flags)
+            )
             if path and kind == "write":
                 os.unlink(path)
                 os.sync()

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 use_package
-build //bench:all
+build //bench/programs:all
 use_minio
 # The rows for several hosts start another, inside their own network.
 PATH=$PATH:$(environment minio)/bin

@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_BENCH_DISK_LIMIT_H_
-#define TIEPOINT_BENCH_DISK_LIMIT_H_
+#ifndef TIEPOINT_BENCH_PROGRAMS_DISK_LIMIT_H_
+#define TIEPOINT_BENCH_PROGRAMS_DISK_LIMIT_H_
 
 #include <cstdint>
 #include <string>
@@ -17,4 +17,4 @@ absl::StatusOr<absl::Duration> TimeDirectRead(const std::string& path, int64_t b
 
 }  // namespace tiepoint::bench
 
-#endif  // TIEPOINT_BENCH_DISK_LIMIT_H_
+#endif  // TIEPOINT_BENCH_PROGRAMS_DISK_LIMIT_H_

@@ -24,7 +24,7 @@
 #include "base/parallel.h"
 #include "base/posix.h"
 #include "base/status_macros.h"
-#include "bench/disk_limit.h"
+#include "bench/programs/disk_limit.h"
 #include "rpc/connection.h"
 #include "rpc/status.h"
 #include "store/open_storage.h"

@@ -25,7 +25,7 @@ def save_mpi(settings: Settings) -> list[Row]:
     )
     with machine.daemon(settings.folder / "mpi") as daemon:
         lines = machine.output(
-            *("mpirun", "-n", shapes.RANKS, machine.PROGRAMS / "bench/mpi_save"),
+            *("mpirun", "-n", shapes.RANKS, machine.PROGRAMS / "bench/programs/mpi_save"),
             f"--target={daemon.url}/run",
             f"--shapes={listing}",
             f"--scratch={settings.folder / 'limit'}",
@@ -50,7 +50,7 @@ def _plan_through_daemon(root: Path, ranks: int, layouts: int) -> Row:
         watcher.start()
         try:
             saves = machine.output(
-                machine.PROGRAMS / "bench/many_ranks",
+                machine.PROGRAMS / "bench/programs/many_ranks",
                 *(f"--target={daemon.url}/run", f"--ranks={ranks}", f"--tensors={_TENSORS}"),
                 f"--layouts={layouts}",
             )

@@ -1,4 +1,4 @@
-#include "bench/disk_limit.h"
+#include "bench/programs/disk_limit.h"
 
 #include <fcntl.h>
 #include <unistd.h>

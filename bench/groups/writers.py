@@ -47,7 +47,7 @@ def _measure(folder: Path, size: float, runs: int) -> Row:
             for _ in range(count):
                 hosts.add_host().daemon(folder, f"--writer-of={host.address}:{network.PORT}")
         ranks = [
-            hosts.add_host().start(sys.executable, "-m", "bench.writers", rank, size)
+            hosts.add_host().start(sys.executable, "-m", "bench.groups.writers", rank, size)
             for rank in range(shapes.RANKS)
         ]
         for _ in range(runs + 1):

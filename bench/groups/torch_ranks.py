@@ -18,7 +18,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 
 import tiepoint
-from bench import machine, overlap, peers, shapes, timing, workload
+from bench import machine, peers, shapes, timing, workload
+from bench.groups import overlap
 from bench.results import Row, Times, fastest, median
 from bench.settings import Settings
 from bench.timing import Contender

@@ -156,7 +156,7 @@ def _measure(exchange: Path, ranks: int) -> list[Row]:
         storage_host.start(*minio, f"{store}/minio", env=environment)
         processes = [
             hosts[rank * _HOSTS // ranks].start(
-                *(sys.executable, "-m", "bench.hosts", exchange, store),
+                *(sys.executable, "-m", "bench.groups.hosts", exchange, store),
                 env=environment | {"RANK": str(rank)},
             )
             for rank in range(ranks)

@@ -19,7 +19,7 @@
 #include "absl/flags/parse.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
-#include "bench/disk_limit.h"
+#include "bench/programs/disk_limit.h"
 #include "client/mpi/mpi.h"
 
 ABSL_FLAG(std::string, target, "", "The run to save to");

@@ -97,7 +97,7 @@ def save_long_run(settings: Settings) -> list[Row]:
     os.sync()
     row = _time_saves(runs[_SHORT], runs[_LONG], settings.runs)
     for count, target in targets.items():
-        counted = (sys.executable, "-m", "bench.long_run", target)
+        counted = (sys.executable, "-m", "bench.groups.long_run", target)
         requests = json.loads(machine.output(sys.executable, "-m", "s3_proxy", *counted))
         row.details[f"S3 requests at {count}"] = f"{sum(requests.values())}: {requests}"
     return [row]

@@ -1,0 +1,1 @@
+"""Each module measures some of the rows."""
