@@ -137,7 +137,7 @@ class Checkpointer::Impl {
     }
     session_->Leave();
     session_.reset();
-    snapshot_ = {};
+    snapshot_.Clear();
     for (StallTimer timer(wait, timeout_); server_ != nullptr && interrupted.ok() &&
                                            !server_->Deserted() && timer.Idle() < timer.timeout();
          interrupted = timer.CheckInterrupt()) {

@@ -19,8 +19,8 @@
 namespace tiepoint {
 namespace {
 
-// Large and aligned enough to be written as a window is.
-constexpr int64_t kHalf = 256 << 10;
+// Large enough to be written as a window is, and aligned no better than a cut between two hosts.
+constexpr int64_t kHalf = 320 << 10;
 
 absl::StatusOr<std::unique_ptr<WritableFile>> WriteHalf(Storage& storage, const std::string& path,
                                                         int half) {

@@ -39,6 +39,11 @@ absl::Status Snapshot::Prepare(int64_t bytes) {
   return absl::OkStatus();
 }
 
+void Snapshot::Clear() {
+  toucher_ = {};
+  buffer_ = Mapping();
+}
+
 absl::Status Snapshot::MakeRoom(int64_t bytes) {
   toucher_ = {};
   if (bytes <= std::ssize(buffer_.bytes())) return absl::OkStatus();

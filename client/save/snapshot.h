@@ -16,6 +16,9 @@ namespace tiepoint {
 // filling fresh pages takes many times as long. One thread at a time may use it.
 class Snapshot {
  public:
+  // Stops the touching first, and frees the memory.
+  void Clear();
+
   // Starts touching room for this many bytes. That ends the last copy.
   absl::Status Prepare(int64_t bytes);
 

@@ -13,6 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "rpc/process_setup.h"
 #include "rpc/shared_memory.h"
 #include "rpc/status.h"
 #include "tiepoint/v1/writer.grpc.pb.h"
@@ -68,6 +69,7 @@ Sender::Sender(WriterLinks& links, WakeSignal& wake, std::span<const Fragment> f
 }
 
 absl::Status Sender::Link() {
+  TP_RETURN_IF_ERROR(AllowConnectionsFrom(assignment_.writers_size()));
   std::map<std::string, WriterLinks::Link> earlier = std::exchange(links_.by_address, {});
   for (const std::string& text : assignment_.writers()) {
     if (!links_.by_address.insert(earlier.extract(text)).inserted) {

@@ -11,9 +11,8 @@
 
 namespace tiepoint {
 
-// Reads two blocks of each writer's share, from the files that writers
-// have in common. kDataLoss if the file system has not kept one. `files` and `written` match the
-// plan's files.
+// Reads a block of each of the shares' samples. kDataLoss if the file system has not kept one.
+// `files` and `written` match the plan's files.
 absl::Status ReadBackShares(Storage& storage, const WritePlan& write_plan,
                             const std::vector<SharedFile>& files,
                             const std::vector<WrittenFile>& written, int64_t block_size);

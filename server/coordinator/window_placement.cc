@@ -98,9 +98,9 @@ void Append(std::vector<Stretch>& stretches, Stretch next) {
   }
 }
 
-// Covers one tensor, which lies at `offset`. Regions that are interleaved more finely than `step`,
-// as columns are, make one stretch together.
-void AppendTensor(const MergedTensor& tensor, int64_t offset, int64_t step, WriterSets& sets,
+// Covers one tensor, which lies at `offset`. Regions that are interleaved more finely than
+// `shortest`, as columns are, make one stretch together.
+void AppendTensor(const MergedTensor& tensor, int64_t offset, int64_t shortest, WriterSets& sets,
                   std::vector<Stretch>& stretches) {
   // A host with just over half of the columns should not write all of them.
   constexpr double kClearlyMost = 0.75;
@@ -109,12 +109,12 @@ void AppendTensor(const MergedTensor& tensor, int64_t offset, int64_t step, Writ
     int64_t bytes;
     int set;
   };
-  const Shape strides = RowMajorStrides(tensor.grid.shape, tensor.grid.unit);
   std::vector<Slab> slabs;
   for (const Region& region : tensor.source.regions()) {
     const Runs runs = Runs::InTensor(region.box, tensor.grid.shape, tensor.grid.unit);
     int64_t bytes = runs.bytes();
-    for (size_t axis = 0; bytes > runs.run_bytes() && strides[axis] >= step; ++axis) {
+    for (size_t axis = 0; bytes > runs.run_bytes() && bytes / region.box.size[axis] >= shortest;
+         ++axis) {
       bytes /= region.box.size[axis];
     }
     const int set = sets.Near(region);
@@ -199,6 +199,8 @@ std::vector<PlacedWindow> PlaceWindows(const MergePlan& merge, const FilePlan& f
                                        const Hosts& hosts, WindowSizes sizes) {
   // The first writer alone is quickest with a small checkpoint.
   const bool one_writer = hosts.of_writer.size() == 1 || files.bytes < 4 * sizes.largest;
+  // Many tiny windows would cost more than sending their bytes.
+  const int64_t shortest = std::max(sizes.step, sizes.largest / 8);
   WriterSets sets(hosts);
   std::vector<PlacedWindow> windows;
   std::vector<int> set_of_window;
@@ -206,7 +208,7 @@ std::vector<PlacedWindow> PlaceWindows(const MergePlan& merge, const FilePlan& f
     std::vector<Stretch> exact;
     for (const Placement& placement : files.files[file].placements) {
       if (one_writer) break;
-      AppendTensor(merge.tensors()[placement.tensor], placement.offset, sizes.step, sets, exact);
+      AppendTensor(merge.tensors()[placement.tensor], placement.offset, shortest, sets, exact);
     }
     for (const auto& [range, set] : Aligned(exact, files.files[file].size, sizes.step, sets)) {
       for (int64_t begin = range.begin; begin < range.end || begin == 0; begin += sizes.largest) {

@@ -59,13 +59,21 @@ void WritePlan::MakeShares() {
     ++share.files.back().windows;
   }
   std::erase_if(shares_, [](const Share& share) { return share.windows.empty(); });
-  const auto in_common = [&](int64_t window) { return writers_of_file[windows_[window].file] > 1; };
+  // About this many in all, so that a large job's commit does not wait long for them.
+  constexpr size_t kSamples = 1024;
   for (Share& share : shares_) {
-    const std::vector<int64_t>& own = share.windows;
-    share.samples = {own.front(), own.back()};
-    if (const auto first = std::ranges::find_if(own, in_common); first != own.end()) {
-      share.samples = {*first, *std::find_if(own.rbegin(), own.rend(), in_common)};
+    std::vector<int64_t> firsts;
+    int64_t last = share.windows.back();
+    for (const int64_t window : share.windows) {
+      const int file = windows_[window].file;
+      if (writers_of_file[file] == 1) continue;
+      if (firsts.empty() || windows_[last].file != file) firsts.push_back(window);
+      last = window;
     }
+    if (firsts.empty()) firsts.push_back(share.windows.front());
+    share.samples = {last};
+    const size_t count = std::clamp<size_t>(kSamples / shares_.size(), 1, firsts.size());
+    for (size_t i = 0; i < count; ++i) share.samples.push_back(firsts[i * firsts.size() / count]);
   }
 }
 

@@ -1,7 +1,6 @@
 #ifndef TIEPOINT_SERVER_COORDINATOR_WRITE_PLAN_H_
 #define TIEPOINT_SERVER_COORDINATOR_WRITE_PLAN_H_
 
-#include <array>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -42,8 +41,9 @@ class WritePlan {
     std::vector<int64_t> windows;
     // Ascending.
     std::vector<File> files;
-    // Its first and last windows in files that other writers write too, or else its first and last.
-    std::array<int64_t, 2> samples{};
+    // Windows to read back: its last in a file that other writers write too, and its first in each
+    // such file, or in some if they are very many. Without such a file, its last and its first.
+    std::vector<int64_t> samples;
   };
 
   WritePlan(std::shared_ptr<const SavePlan> plan, WindowSizes sizes, Hosts hosts);

@@ -134,6 +134,26 @@ TEST_F(FourHostsTest, ColumnsAcrossHostsAreSharedEvenly) {
                  0.76);
 }
 
+TEST_F(FourHostsTest, WideColumnsMakeNoTinyWindows) {
+  shape_ = {200, 320'000};
+  const WritePlan plan =
+      Plan([&](int rank) { return std::vector<Piece>{{Chunk(shape_, 1, rank, 8)}}; });
+  EXPECT_LE(std::ssize(plan.windows()), (12 * Count(shape_) / kFolder.largest) + 2);
+}
+
+TEST(WritePlanTest, EachWriterIsSampledInEachFileThatItShares) {
+  const Shape shape = {2, 16 << 20};
+  const auto hold = [&](int rank, StateDict& dict) {
+    for (int i = 0; i < 5; ++i) Hold(dict, absl::StrCat(i), shape, {{Chunk(shape, 0, rank, 2)}});
+  };
+  const WritePlan plan = PlanFor(hold, {"a", "b"}, {"a", "b"}, kFolder, 1);
+  for (const WritePlan::Share& share : plan.shares()) {
+    std::set<int> files;
+    for (const int64_t window : share.samples) files.insert(plan.windows()[window].file);
+    EXPECT_EQ(files.size(), 5);
+  }
+}
+
 TEST_F(FourHostsTest, AnObjectsPartGoesToTheHostWithMostOfIt) {
   shape_ = {11'600, 11'600};
   const WritePlan plan =

@@ -20,7 +20,11 @@ void ShareReporter::Add(v1::Written written, bool needs_plans) {
   }
   const bool is_long = written.segments_size() > kManySegments;
   *held_.mutable_batch()->add_written() = std::move(written);
-  if (is_long || held_.batch().written_size() >= (needs_plans ? kMostWhilePlansCome : kMost)) {
+  // After a quiet time, the coordinator's timeout may be about to pass.
+  const auto now = std::chrono::steady_clock::now();
+  const bool was_quiet = now - std::exchange(last_added_, now) > interval_;
+  if (is_long || was_quiet ||
+      held_.batch().written_size() >= (needs_plans ? kMostWhilePlansCome : kMost)) {
     FlushLocked();
   }
 }

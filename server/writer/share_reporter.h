@@ -41,6 +41,7 @@ class ShareReporter {
 
   absl::Mutex mutex_;
   v1::EnlistRequest held_ ABSL_GUARDED_BY(mutex_);
+  std::chrono::steady_clock::time_point last_added_ ABSL_GUARDED_BY(mutex_);
   bool wrote_since_tick_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

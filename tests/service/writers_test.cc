@@ -225,9 +225,12 @@ TEST_F(WritersTest, ReplicasComeFromTheWritersOwnHost) {
   const WritePlan write_plan(std::make_shared<SavePlan>(std::move(merge), std::move(files)),
                              {.largest = 4096, .step = 4096}, Hosts(writer_hosts, rank_hosts));
   std::vector<std::set<int>> sources(3);
+  ASSERT_EQ(write_plan.shares().size(), 3);
   for (int share = 0; share < 3; ++share) {
-    for (const int64_t window : write_plan.shares()[share].windows)
-      sources[share].insert(write_plan.Describe(share, window).segments(0).ranks(0));
+    for (const int64_t window : write_plan.shares()[share].windows) {
+      const v1::WindowPlan plan = write_plan.Describe(share, window);
+      for (const auto& segment : plan.segments()) sources[share].insert(segment.ranks(0));
+    }
   }
   EXPECT_THAT(sources[0], ElementsAre(2));
   EXPECT_THAT(sources[1], ElementsAre(0, 1));
