@@ -16,7 +16,7 @@ tracked '*.cc' '*.h' | xargs -0 clang-format --dry-run --Werror
 # The native C++ rules are used on purpose: see tools/bazel/stand_ins/README.md.
 tracked '*BUILD' '*WORKSPACE' '*.bzl' |
   xargs -0 buildifier --mode=check --lint=warn \
-    --warnings=-native-cc-binary,-native-cc-library,-native-cc-test,-native-cc-toolchain,-native-cc-toolchain-suite
+    --warnings=-native-cc-binary,-native-cc-common,-native-cc-info,-native-cc-library,-native-cc-test,-native-cc-toolchain,-native-cc-toolchain-suite
 buf format --diff --exit-code proto
 buf lint proto
 # Each image holds the schemas of one release.
