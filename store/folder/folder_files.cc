@@ -86,7 +86,8 @@ int Reserve(int fd, int64_t size) {
   if (struct statfs store{}; fstatfs(fd, &store) == 0 && store.f_type == TMPFS_MAGIC) {
     const bool fits =
         store.f_blocks == 0 || std::cmp_less_equal(size / store.f_bsize, store.f_bavail);
-    return fits ? 0 : ENOSPC;
+    if (!fits) return ENOSPC;
+    return TEMP_FAILURE_RETRY(ftruncate(fd, size)) == 0 ? 0 : errno;
   }
   if (TEMP_FAILURE_RETRY(fallocate(fd, 0, 0, size)) == 0) return 0;
   return errno == EOPNOTSUPP || errno == ENOSYS || errno == EINVAL ? 0 : errno;
