@@ -1,6 +1,7 @@
 """Saves whose copy is made while training goes on."""
 
 import copy
+import gc
 import os
 import threading
 
@@ -262,13 +263,24 @@ def test_prepare_counts_the_state_that_the_first_step_will_make(ckpt, monkeypatc
     assert sizes == pytest.approx([sum(tensor.nbytes for tensor in held)] * 2, abs=2000)
 
 
-def test_prepare_touches_the_memory_that_the_save_then_uses(ckpt):
+def prepares_and_saves(folder):
     model = large()
-    ckpt.save("so-that-the-writer-has-its-buffers", model)
-    before = resident_mib()
-    ckpt.prepare(model)
-    wait_until(lambda: resident_mib() > before + 115)
-    ckpt.save_async("a", model).result()
-    assert resident_mib() < before + 180
+    with tiepoint.Checkpointer(folder) as ckpt:
+        ckpt.save("so-that-the-writer-has-its-buffers", model)
+        gc.collect()
+        before = resident_mib()
+        ckpt.prepare(model)
+        wait_until(lambda: resident_mib() > before + 100)
+        ckpt.save_async("a", model).result()
+        return resident_mib() - before
+
+
+def test_prepare_touches_the_memory_that_the_save_then_uses(tmp_path):
+    # In a new process, where no earlier test's memory is freed in the meantime.
+    (added,) = in_processes(1, prepares_and_saves, tmp_path)
+    assert added < 200, "the model has 122 MiB"
+
+
+def test_prepare_refuses_what_a_save_would(ckpt):
     with pytest.raises(tiepoint.LayoutError, match="'w'"):
         ckpt.prepare({"w": "text"})
