@@ -23,6 +23,7 @@ from bench.settings import Settings
 
 _SHORT, _LONG = 5, 5000
 _SAVES_PER_RUN = 20
+_QUIET_SECONDS = 20
 _MODEL = {"w": np.arange(1000, dtype=np.float32)}
 
 
@@ -76,17 +77,24 @@ def _upload(run: Path) -> str:
     return target
 
 
-def _requests_so_far() -> Counter[str]:
-    with urllib.request.urlopen(os.environ["AWS_ENDPOINT_URL"] + "/proxy/counts") as answer:
-        return Counter(json.load(answer))
+def _requests_when_quiet() -> Counter[str]:
+    """Pruning goes on after a save has returned, for as long as the store takes to list the run."""
+    earlier = None
+    while True:
+        with urllib.request.urlopen(os.environ["AWS_ENDPOINT_URL"] + "/proxy/counts") as answer:
+            counts = Counter(json.load(answer))
+        if counts == earlier:
+            return counts
+        earlier = counts
+        time.sleep(_QUIET_SECONDS)
 
 
 def _count_requests(target: str) -> None:
     """Runs behind the counting proxy, and prints the requests of one save by operation."""
     with _pruning_job(target) as job:
-        before = _requests_so_far()
+        before = _requests_when_quiet()
         _save(job)
-    print(json.dumps(dict(sorted((_requests_so_far() - before).items()))))
+        print(json.dumps(dict(sorted((_requests_when_quiet() - before).items()))))
 
 
 def save_long_run(settings: Settings) -> list[Row]:
