@@ -1,6 +1,9 @@
 """Runs clang-tidy on each source that has not passed before with the same contents.
 
-usage: tidy.py CACHE_FOLDER CLANG_TIDY_ARGUMENT... < SOURCES_ENDED_BY_NUL
+usage: tidy.py CACHE_FOLDER PASSED_COMMIT CLANG_TIDY_ARGUMENT... < SOURCES_ENDED_BY_NUL
+
+A source has passed if the cache says so, or if it and all that it depends on are as they were in
+PASSED_COMMIT, which may be empty.
 """
 
 import concurrent.futures
@@ -8,7 +11,6 @@ import functools
 import hashlib
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,24 +22,44 @@ def _own_includes(path: Path) -> list[Path]:
     return [Path(name) for name in names if Path(name).is_file()]
 
 
-def _digest(source: Path) -> str:
-    """Of all that can change the verdict on `source`."""
+def _inputs(source: Path) -> list[Path]:
+    """The files that can change the verdict on `source`."""
     files = [source]
     for file in files:
         files += [header for header in _own_includes(file) if header not in files]
     files += [Path(".clang-tidy"), Path(".bazelrc"), Path("tools/lint/tidy.sh")]
-    files += sorted(Path("proto/tiepoint").rglob("*.proto"))
-    # The environments' folders are named for their pins.
-    digest = hashlib.sha256(f"{shutil.which('clang-tidy')} {os.environ['BUILD_ENV']}".encode())
+    files += [Path("tools/env/build.yml"), Path("tools/env/lint.yml")]
+    return files + sorted(Path("proto/tiepoint").rglob("*.proto"))
+
+
+def _digest(files: list[Path]) -> str:
+    digest = hashlib.sha256()
     for file in files:
         digest.update(bytes(file) + b"\0" + file.read_bytes())
     return digest.hexdigest()
 
 
-def main(cache: str, *arguments: str) -> None:
+def _unchanged_since(commit: str) -> set[Path]:
+    def paths(*words: str) -> set[Path]:
+        output = subprocess.check_output(["git", *words], text=True)
+        return set(map(Path, output.split("\0")[:-1]))
+
+    # A shallow clone lacks the commit.
+    if not commit or subprocess.call(["git", "cat-file", "-e", commit]) != 0:
+        return set()
+    then = paths("ls-tree", "-rz", "--name-only", commit)
+    return then - paths("diff", "-z", "--name-only", "--no-renames", commit)
+
+
+def main(cache: str, passed_commit: str, *arguments: str) -> None:
+    unchanged = _unchanged_since(passed_commit)
+
     def passes(source: str) -> bool:
-        mark = Path(cache, _digest(Path(source)))
-        if not mark.exists() and subprocess.call(["clang-tidy", *arguments, source]) == 0:
+        inputs = _inputs(Path(source))
+        mark = Path(cache, _digest(inputs))
+        if mark.exists() or unchanged.issuperset(inputs):
+            return True
+        if subprocess.call(["clang-tidy", *arguments, source]) == 0:
             mark.touch()
         return mark.exists()
 

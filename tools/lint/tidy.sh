@@ -12,4 +12,4 @@ clang --no-default-config -w -std=c++20 -DNDEBUG -fPIC -fstack-protector "${sett
 settings+=(-include-pch "$precompiled")
 # tools/tsan redefines other libraries' functions, with GCC's headers.
 tracked '*.cc' ':!tools/tsan' |
-  python tools/lint/tidy.py "$CACHE/tidy" --quiet -p . "${settings[@]/#/--extra-arg=}"
+  python tools/lint/tidy.py "$CACHE/tidy" "${TIDY_PASSED:-}" --quiet -p . "${settings[@]/#/--extra-arg=}"
