@@ -33,13 +33,25 @@ class Share(NamedTuple):
         return state if self.slot is None else self.slot.share_of(state)
 
 
+def layers_of(given: Any) -> list[Any]:
+    """The objects on which `step` is called, from the outermost to the one with the state."""
+    accelerate = sys.modules.get("accelerate.optimizer")
+    if accelerate and isinstance(given, accelerate.AcceleratedOptimizer):
+        given = given.optimizer
+    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    if not (zero and isinstance(given, zero.ZeroRedundancyOptimizer)):
+        return [given]
+    if given._overlap_with_ddp:
+        raise UsageError("ZeroRedundancyOptimizer with overlap_with_ddp is not supported")
+    return [given, given.optim]
+
+
 class Optimizer:
     """An optimizer without its wrappers, and the model's names for its parameters."""
 
     def __init__(self, given: Any, names: _Names) -> None:
-        accelerate = sys.modules.get("accelerate.optimizer")
-        if accelerate and isinstance(given, accelerate.AcceleratedOptimizer):
-            given = given.optimizer
+        layers = layers_of(given)
+        given = layers[0]
         if not isinstance(given, torch.optim.Optimizer):
             raise UsageError(
                 f"an optimizer must be a torch.optim.Optimizer, not a {type(given).__name__}; "
@@ -47,12 +59,7 @@ class Optimizer:
             )
         self.outer: Any = given
         # It holds the state. ZeroRedundancyOptimizer's has this rank's parameters alone.
-        self.local: Any = given
-        zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-        if zero and isinstance(given, zero.ZeroRedundancyOptimizer):
-            if given._overlap_with_ddp:
-                raise UsageError("ZeroRedundancyOptimizer with overlap_with_ddp is not supported")
-            self.local = given.optim
+        self.local: Any = layers[-1]
         self.local_parameters = [p for group in self.local.param_groups for p in group["params"]]
         self._local_ids = set(map(id, self.local_parameters))
         self._shares = {

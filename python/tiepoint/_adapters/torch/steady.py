@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,9 +9,10 @@ import torch
 
 from tiepoint._adapters.torch import tensors as torch_tensors
 from tiepoint._adapters.torch.modules import Modules
+from tiepoint._adapters.torch.optimizers import layers_of
 from tiepoint._core.model import Model
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_OWN_MODULES = ("torch.optim.", "torch.distributed.optim.zero_redundancy_optimizer.")
 # For each parameter, the tensors of its size that a first step makes, before options add more.
 _STATE_COUNTS = {
     **dict.fromkeys(("Adadelta", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Rprop"), 2),
@@ -21,30 +21,19 @@ _STATE_COUNTS = {
 }
 
 
-def _layers(given: Any) -> list[Any]:
-    """The objects on which `step` is called, from the outermost to the one with the state."""
-    accelerate = sys.modules.get("accelerate.optimizer")
-    if accelerate and isinstance(given, accelerate.AcceleratedOptimizer):
-        given = given.optimizer
-    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    if zero and type(given) is zero.ZeroRedundancyOptimizer and not given._overlap_with_ddp:
-        return [given, given.optim]
-    return [given]
-
-
 def _writes_only_in_step(optimizer: Any) -> bool:
     # Other classes may write anywhere: schedule-free ones in eval(), SAM between two passes. The
     # step of a capturable one may be replayed from a CUDA graph, which calls no hook.
     return (
         isinstance(optimizer, torch.optim.Optimizer)
-        and f"{type(optimizer).__module__}.".startswith("torch.optim.")
+        and f"{type(optimizer).__module__}.".startswith(_OWN_MODULES)
         and not any(group.get("capturable") for group in optimizer.param_groups)
     )
 
 
 def missing_state(given: Any) -> Iterator[torch.Tensor]:
     """A stand-in of the same size and device for each tensor that the first step will make."""
-    optimizer = _layers(given)[-1]
+    optimizer = layers_of(given)[-1]
     if not isinstance(optimizer, torch.optim.Optimizer):
         return
     kind = type(optimizer).__name__
@@ -79,8 +68,8 @@ class SteadyTensors:
         self._watched: list[tuple[str, Any, torch.Tensor, int, torch.UntypedStorage, int]] = []
 
     def add(self, optimizer: Any, model: Model) -> list[Any]:
-        layers = _layers(optimizer)
-        if type(model) not in (Model, Modules) or not _writes_only_in_step(layers[-1]):
+        layers = layers_of(optimizer)
+        if type(model) not in (Model, Modules) or not all(map(_writes_only_in_step, layers)):
             return []
         rewritten = model.rewritten_by_forward() if isinstance(model, Modules) else ()
         for group in layers[0].param_groups:
@@ -120,9 +109,9 @@ class SteadyTensors:
 
     def _add(self, tensor: Any) -> None:
         local = tensor
-        if type(tensor) not in _PLAIN_TYPES:
+        if type(tensor) not in torch_tensors.PLAIN_TYPES:
             local = tensor._local_tensor if torch_tensors.is_dtensor(tensor) else None
-            if type(local) not in _PLAIN_TYPES:
+            if type(local) not in torch_tensors.PLAIN_TYPES:
                 return
         # An inference tensor has no version counter.
         is_dense = local.layout is torch.strided and not local.is_inference()

@@ -14,7 +14,7 @@ from tiepoint._core.layout import Layout, Piece
 from tiepoint._errors import LayoutError
 from tiepoint._shard import Shape
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
     for dtype in vars(torch).values()
@@ -54,11 +54,11 @@ def _is_sharded_tensor(tensor: torch.Tensor) -> bool:
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
-    return type(tensor) not in _PLAIN_TYPES and (is_dtensor(tensor) or _is_sharded_tensor(tensor))
+    return type(tensor) not in PLAIN_TYPES and (is_dtensor(tensor) or _is_sharded_tensor(tensor))
 
 
 def is_meta(tensor: Any) -> bool:
-    if type(tensor) in _PLAIN_TYPES:
+    if type(tensor) in PLAIN_TYPES:
         return bool(tensor.is_meta)
     if is_dtensor(tensor):
         return bool(tensor._local_tensor.is_meta)
@@ -66,7 +66,7 @@ def is_meta(tensor: Any) -> bool:
 
 
 def layout_of(tensor: Any, label: str) -> Layout:
-    if type(tensor) not in _PLAIN_TYPES:
+    if type(tensor) not in PLAIN_TYPES:
         if is_dtensor(tensor):
             local = _dense(tensor._local_tensor, label)
             shape = tuple(tensor.shape)
@@ -89,7 +89,7 @@ def layout_of(tensor: Any, label: str) -> Layout:
 
 def _dense(tensor: Any, label: str) -> torch.Tensor:
     """`tensor`, if its memory holds its value."""
-    if type(tensor) not in _PLAIN_TYPES:
+    if type(tensor) not in PLAIN_TYPES:
         if _is_instance(
             tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
         ):
@@ -149,9 +149,9 @@ def locate(tensor: torch.Tensor, label: str, for_writing: bool) -> tuple[int, Sh
 def view_of(tensor: Any) -> Hashable:
     """Equal for a tensor and what detach() makes of it, while both are alive."""
     local, spec = tensor, None
-    if type(tensor) not in _PLAIN_TYPES and is_dtensor(tensor):
+    if type(tensor) not in PLAIN_TYPES and is_dtensor(tensor):
         local, spec = tensor._local_tensor, tensor._spec
-    if type(local) not in _PLAIN_TYPES or local.layout is not torch.strided or local.is_nested:
+    if type(local) not in PLAIN_TYPES or local.layout is not torch.strided or local.is_nested:
         return id(tensor)
     # A lazy device has no storage to compare.
     if torch._is_functional_tensor(local):
