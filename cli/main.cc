@@ -5,7 +5,9 @@
 #include <csignal>
 #include <cstdint>
 #include <cstdlib>
+#include <fstream>
 #include <iostream>
+#include <iterator>
 #include <map>
 #include <optional>
 #include <string>
@@ -127,20 +129,33 @@ int main(int argc, char** argv) {
       ->type_name("KEY");
   import_command.add_flag("--drop-objects", drop_objects,
                           "Leave out a PyTorch file's objects that are no plain values");
+  // The package also works out with transformers how to publish a model, and hands that on.
+  CLI::App& export_command = *app.get_subcommand("export");
+  export_command
+      .add_option_function<std::string>("--assemblies",
+                                        [&](const std::string& path) {
+                                          std::ifstream file(path, std::ios::binary);
+                                          call.exported.assemblies.assign(
+                                              std::istreambuf_iterator<char>(file), {});
+                                        })
+      ->check(CLI::ExistingFile)
+      ->group("");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kWrongUsage;
   }
 
-  // The Python package asks this way what an import's command line means.
-  if (std::getenv("TIEPOINT_PRINT_IMPORT") != nullptr) {
-    if (!import_command.parsed()) return kWrongUsage;
+  // The Python package asks this way what the command line of an import or an export means.
+  const bool converts = import_command.parsed() || export_command.parsed();
+  if (std::getenv("TIEPOINT_PRINT_CONVERSION") != nullptr) {
+    if (!converts) return kWrongUsage;
     const auto print = [](const char* name, const auto& value) {
       std::cout << name << '=' << value << '\0';
     };
+    print("command", app.get_subcommands().front()->get_name());
     print("source", call.argument);
-    print("checkpoint", call.second);
+    print("destination", call.second);
     print("json", json);
     print("timeout", timeout);
     print("overwrite", call.save.overwrite);
@@ -166,7 +181,6 @@ int main(int argc, char** argv) {
     std::cerr << "tiepoint: " + message + "\n";
   };
   // Other commands end quietly when their reader does, as in `tiepoint ls | head`.
-  const bool converts = app.got_subcommand("import") || app.got_subcommand("export");
   if (converts) std::signal(SIGPIPE, SIG_IGN);
   absl::Status status = converts ? tiepoint::CheckOutputIsOpen() : absl::OkStatus();
   for (const Command& command : kCommands) {

@@ -49,7 +49,8 @@ class Checkpointer::Impl {
 
   absl::StatusOr<Info> Save(std::string_view name, const State& state, const SaveOptions& options) {
     TP_RETURN_IF_ERROR(BeginCall(options.wait));
-    const absl::StatusOr<PreparedSave> save = PreparedSave::Of(name, state, options, retention_);
+    const absl::StatusOr<PreparedSave> save =
+        PreparedSave::Of(name, state, options, retention_, *session_);
     if (!save.ok()) Abandon(save.status());
     absl::StatusOr<Info> result = save.ok() ? save->Run(*session_, options.wait) : save.status();
     TP_RETURN_IF_ERROR(ReportEarlierFailure(name, result.status(), "was committed"));
@@ -59,7 +60,8 @@ class Checkpointer::Impl {
   absl::StatusOr<PendingSave> SaveAsync(std::string_view name, const State& state,
                                         const SaveOptions& options) {
     TP_RETURN_IF_ERROR(BeginCall(options.wait));
-    absl::StatusOr<PreparedSave> save = PreparedSave::Of(name, state, options, retention_);
+    absl::StatusOr<PreparedSave> save =
+        PreparedSave::Of(name, state, options, retention_, *session_);
     const absl::Status prepared =
         save.ok() ? snapshot_.Take(save->declaration.fragments) : save.status();
     const absl::Status earlier = ReportEarlierFailure(name, prepared, "has been started");

@@ -47,6 +47,10 @@ struct FileInfo {
 };
 
 // One name in a checkpoint. An alias in a tie has an entry like any other name.
+//
+// The name and the shape are those that the tensor had in memory. If the files hold it cut up or
+// rearranged, `offset` is -1 and `file` holds its first element. Unless it is then whole stored
+// tensors end to end, `checksum` is made from theirs, and equal ones still mean equal bytes.
 struct TensorInfo {
   std::string part;
   std::string name;

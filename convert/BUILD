@@ -9,6 +9,7 @@ library(
     deps = [
         "//base",
         "//client:headers",
+        "//client/load",
         "//client/run",
         "//shard",
         "//shard:headers",

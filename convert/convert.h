@@ -35,10 +35,12 @@ struct ExportOptions {
   // Write a tied tensor under each of its names.
   bool copy_aliases = false;
   int64_t max_file_size = SaveOptions().max_file_size;
+  // A serialised v1::TensorTable, whose assemblies say how to publish the names in the files.
+  std::string assemblies;
 };
 
-// Writes the models and the attached files to `folder`, which must be absent or empty. After a
-// failure it is as it was. Returns remarks on what was left out.
+// Writes the models, under their published names, and the attached files to `folder`, which must be
+// absent or empty. After a failure it is as it was. Returns remarks on what was left out.
 absl::StatusOr<std::vector<std::string>> Export(const Checkpoint& checkpoint,
                                                 const std::string& folder,
                                                 const ExportOptions& options,
@@ -65,7 +67,8 @@ struct Comparison {
 using Operand = std::variant<Checkpoint, ModelFolder>;
 
 // Tensors of two checkpoints that have the same checksum are not read. An alias that one side
-// leaves out is no difference, nor is the state that a folder has no place for.
+// leaves out is no difference, nor is the state that a folder has no place for. A checkpoint that
+// has both published names and names in memory is compared under those that the other side has.
 absl::StatusOr<Comparison> Diff(const Operand& first, const Operand& second,
                                 const Progress& progress);
 

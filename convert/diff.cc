@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <map>
+#include <optional>
 #include <set>
 #include <string_view>
 #include <utility>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "base/status_macros.h"
+#include "client/load/checkpoint_reader.h"
 #include "convert/convert.h"
 #include "convert/elements.h"
 #include "shard/geometry/geometry.h"
@@ -67,6 +69,26 @@ class Side {
   std::vector<std::byte> buffer_;
 };
 
+int64_t CountCommon(const Side& one, const Side& other) {
+  return std::ranges::count_if(one.tensors(), [&](const auto& named) {
+    const TensorInfo* found = other.Find(named.first);
+    return found != nullptr && found->shape == named.second->shape;
+  });
+}
+
+// `operand` under the names in its files, if those suit `other` better than the names in memory.
+absl::StatusOr<std::optional<Operand>> AsPublished(const Operand& operand, const Operand& other) {
+  const auto* checkpoint = std::get_if<Checkpoint>(&operand);
+  if (checkpoint == nullptr || !CheckpointReader::Of(*checkpoint).stored().has_assemblies())
+    return std::nullopt;
+  TP_ASSIGN_OR_RETURN(Operand published, CheckpointReader::Of(*checkpoint).WithAssemblies({}));
+  const Side side(other);
+  const int64_t gain = CountCommon(Side(published), side) - CountCommon(Side(operand), side);
+  // A rule may change nothing but the order of rows, and a plain folder is most likely published.
+  if (gain < 0 || (gain == 0 && side.is_checkpoint())) return std::nullopt;
+  return std::optional(std::move(published));
+}
+
 bool AreComparable(const TensorInfo& a, const TensorInfo& b) {
   return a.shape == b.shape &&
          (a.dtype == b.dtype || std::min(BitWidth(a.dtype), BitWidth(b.dtype)) >= 8);
@@ -118,8 +140,10 @@ class Tally {
 
 absl::StatusOr<Comparison> Diff(const Operand& first, const Operand& second,
                                 const Progress& progress) {
-  Side left(first);
-  Side right(second);
+  TP_ASSIGN_OR_RETURN(const auto first_published, AsPublished(first, second));
+  TP_ASSIGN_OR_RETURN(const auto second_published, AsPublished(second, first));
+  Side left(first_published ? *first_published : first);
+  Side right(second_published ? *second_published : second);
   std::set<Name> names;
   for (const Side* side : {&left, &right}) {
     for (const auto& [name, tensor] : side->tensors()) names.insert(name);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/status_macros.h"
+#include "client/load/checkpoint_reader.h"
 #include "convert/convert.h"
 #include "convert/elements.h"
 #include "convert/export_plan.h"
@@ -124,9 +125,15 @@ absl::StatusOr<std::vector<std::string>> Export(const Checkpoint& checkpoint,
                                                 const std::string& folder,
                                                 const ExportOptions& options,
                                                 const Progress& progress) {
-  TP_ASSIGN_OR_RETURN(ExportPlan plan, ExportPlan::Of(checkpoint, options));
+  v1::TensorTable assemblies;
+  if (!assemblies.ParseFromString(options.assemblies))
+    return absl::InvalidArgumentError("the assemblies for the export are malformed");
+  const CheckpointReader& reader = CheckpointReader::Of(checkpoint);
+  if (reader.stored().has_assemblies()) assemblies.Clear();
+  TP_ASSIGN_OR_RETURN(const Checkpoint published, reader.WithAssemblies(assemblies));
+  TP_ASSIGN_OR_RETURN(ExportPlan plan, ExportPlan::Of(published, options));
   TP_RETURN_IF_ERROR(WriteStagedFolder(folder, [&](Storage& storage) {
-    return Exporter(checkpoint, plan, storage, progress).WriteAll();
+    return Exporter(published, plan, storage, progress).WriteAll();
   }));
   return std::move(plan.remarks);
 }

@@ -18,6 +18,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "client/load/checkpoint_reader.h"
 #include "convert/elements.h"
 #include "convert/paddle.h"
 #include "convert/python_json.h"
@@ -59,8 +60,9 @@ class Planner {
     std::map<std::string, std::vector<const TensorInfo*>> models;
     for (const TensorInfo& tensor : checkpoint_.tensors()) {
       if (tensor.part != kStatePart) models[tensor.part].push_back(&tensor);
-      own_files_.insert(tensor.file);
     }
+    for (const TableEntry& entry : CheckpointReader::Of(checkpoint_).stored().stored_table())
+      own_files_.insert(checkpoint_.files()[entry.file].path);
     for (const auto& [part, tensors] : models) TP_RETURN_IF_ERROR(AddModel(part, tensors));
     for (const FileInfo& file : checkpoint_.files()) {
       // The one other file of ours is that of a model without tensors.

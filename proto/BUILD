@@ -4,9 +4,17 @@ package(default_visibility = ["//:__subpackages__"])
 
 proto_cc_library(name = "value")
 
-proto_cc_library(name = "layout")
+proto_cc_library(name = "assembly")
 
-proto_cc_library(name = "manifest")
+proto_cc_library(
+    name = "layout",
+    deps = [":assembly"],
+)
+
+proto_cc_library(
+    name = "manifest",
+    deps = [":assembly"],
+)
 
 proto_cc_library(name = "journal")
 

@@ -78,6 +78,8 @@ struct Piece {
   bool padded = false;
 };
 
+class Assembly;
+
 // A tensor of global `shape`, and the pieces of it that this rank holds, perhaps none.
 struct Tensor {
   // All of a tensor, packed.
@@ -94,6 +96,8 @@ struct Tensor {
   bool may_differ = false;
   // On save: written under this name too, even where it is an alias in a tie.
   bool store_copy = false;
+  // For language bindings: the stored tensors that it is made of, if they are others than itself.
+  std::shared_ptr<const Assembly> assembly;
 };
 
 }  // namespace tiepoint

@@ -76,7 +76,7 @@ Info ToInfo(const v1::Checkpoint& summary) {
   info.size = TotalSize(manifest);
   info.parts.assign(manifest.parts().begin(), manifest.parts().end());
   for (const v1::TieGroup& tie : manifest.ties()) {
-    info.ties.push_back({tie.part(), {tie.names().begin(), tie.names().end()}});
+    info.ties.push_back({tie.part(), NamesInMemory(tie)});
   }
   return info;
 }
@@ -102,8 +102,16 @@ CheckpointReader::CheckpointReader(Info info, StoredCheckpoint stored, bool near
   for (const TableEntry& entry : stored_.table()) {
     tensors_.push_back({entry.part, entry.name, entry.dtype, entry.shape,
                         stored_.table()[entry.kept].name, files_[entry.file].path,
-                        entry.bytes.begin, entry.bytes.size(), entry.checksum});
+                        entry.assembly == nullptr ? entry.bytes.begin : -1, entry.bytes.size(),
+                        entry.checksum});
   }
+}
+
+absl::StatusOr<Checkpoint> CheckpointReader::WithAssemblies(
+    const v1::TensorTable& assemblies) const {
+  TP_ASSIGN_OR_RETURN(StoredCheckpoint stored, stored_.WithAssemblies(assemblies));
+  return Checkpoint(
+      std::make_shared<const CheckpointReader>(info_, std::move(stored), nearby_, setting_));
 }
 
 absl::Status CheckpointReader::Fill(const Match& match, bool in_company,

@@ -53,6 +53,10 @@ class CheckpointReader {
 
   static const CheckpointReader& Of(const Checkpoint& checkpoint) { return *checkpoint.reader_; }
 
+  // The same checkpoint, offering these in place of the recorded assemblies. With none, it offers
+  // the names in the files.
+  absl::StatusOr<Checkpoint> WithAssemblies(const v1::TensorTable& assemblies) const;
+
   // Reads what `match` wants into its memory, and zeroes the padding. `in_company` says that other
   // ranks are loading too, and perhaps the same blocks.
   absl::Status Fill(const Match& match, bool in_company, const ProgressFn& progress) const;

@@ -14,6 +14,7 @@
 #include "base/text.h"
 #include "shard/describe.h"
 #include "shard/errors.h"
+#include "shard/plan/assembly.h"
 #include "shard/plan/tie_groups.h"
 
 namespace tiepoint {
@@ -34,6 +35,10 @@ class PartMatcher {
       std::set<int> drawn;
       for (const int number : group) {
         if (number >= std::ssize(dict_.tensors)) continue;
+        if (dict_.tensors[number].second.assembly != nullptr) {
+          TP_RETURN_IF_ERROR(AddOwnAssembly(number));
+          continue;
+        }
         // A name that the checkpoint lacks takes the value of one that it is tied to here.
         const int own = stored_.Find(part_, names_[number]);
         const int entry = own >= 0 ? own : source;
@@ -47,8 +52,9 @@ class PartMatcher {
       for (const int kept : drawn) ++draws[kept];
     }
     for (const v1::TieGroup& tie : stored_.manifest().ties()) {
-      if (tie.part() != part_ || draws[stored_.Find(part_, tie.names(0))] < 2) continue;
-      match_.split_ties.push_back({tie.part(), {tie.names().begin(), tie.names().end()}});
+      std::vector<std::string> names = NamesInMemory(tie);
+      if (tie.part() != part_ || draws[stored_.Find(part_, names[0])] < 2) continue;
+      match_.split_ties.push_back({tie.part(), std::move(names)});
     }
     return absl::OkStatus();
   }
@@ -92,24 +98,69 @@ class PartMatcher {
     return source;
   }
 
+  absl::Status CheckType(std::string_view name, DType dtype, const Shape& shape,
+                         const TableEntry& entry) const {
+    if (dtype == entry.dtype && shape == entry.shape) return absl::OkStatus();
+    return LayoutError(absl::StrCat(DescribeTensor(part_, name), " is ", DTypeName(entry.dtype),
+                                    " ", FormatShape(entry.shape), " in ", stored_.label(), " and ",
+                                    DTypeName(dtype), " ", FormatShape(shape),
+                                    " in the destination"));
+  }
+
   absl::Status AddWants(int number, const TableEntry& entry) {
     const auto& [name, tensor] = dict_.tensors[number];
-    if (tensor.dtype != entry.dtype || tensor.shape != entry.shape) {
-      return LayoutError(absl::StrCat(DescribeTensor(part_, name), " is ", DTypeName(entry.dtype),
-                                      " ", FormatShape(entry.shape), " in ", stored_.label(),
-                                      " and ", DTypeName(tensor.dtype), " ",
-                                      FormatShape(tensor.shape), " in the destination"));
-    }
+    TP_RETURN_IF_ERROR(CheckType(name, tensor.dtype, tensor.shape, entry));
     match_.wanted[entry.kept] = true;
     const ReducedDict::Entry& reduced = reduced_.entries[number];
     if (reduced.first_view != number) return absl::OkStatus();
-    for (const Fragment& fragment : reduced.fragments.held) {
-      TP_RETURN_IF_ERROR(CheckWritable(name, fragment.view));
-      match_.wants.push_back({&fragment, entry.file, entry.bytes.begin});
+    TP_RETURN_IF_ERROR(ClaimMemory(name, reduced.fragments));
+    return AddReads(entry, reduced.fragments.held);
+  }
+
+  // The destination itself says how the tensor is made of names that the checkpoint offers.
+  absl::Status AddOwnAssembly(int number) {
+    const auto& [name, tensor] = dict_.tensors[number];
+    const Assembly& assembly = *tensor.assembly;
+    if (assembly.shape() != tensor.shape) return LayoutError("an assembly has another shape");
+    const Fragments& fragments = reduced_.entries[number].fragments;
+    TP_RETURN_IF_ERROR(ClaimMemory(name, fragments));
+    TP_ASSIGN_OR_RETURN(auto by_block, assembly.Cut(tensor.dtype, fragments.held));
+    for (size_t b = 0; b < by_block.size(); ++b) {
+      const Assembly::Block& block = assembly.blocks()[b];
+      const int found = stored_.Find(part_, block.source);
+      if (found < 0)
+        return LayoutError(absl::StrCat(stored_.label(), " lacks ", Quote(block.source)));
+      const TableEntry& source = stored_.table()[found];
+      TP_RETURN_IF_ERROR(CheckType(block.source, tensor.dtype, block.source_shape, source));
+      match_.wanted[source.kept] = true;
+      TP_RETURN_IF_ERROR(AddReads(source, match_.cuts.emplace_back(std::move(by_block[b]))));
     }
-    for (const View& padding : reduced.fragments.padding) {
+    return absl::OkStatus();
+  }
+
+  absl::Status ClaimMemory(std::string_view name, const Fragments& fragments) {
+    for (const Fragment& fragment : fragments.held)
+      TP_RETURN_IF_ERROR(CheckWritable(name, fragment.view));
+    for (const View& padding : fragments.padding) {
       TP_RETURN_IF_ERROR(CheckWritable(name, padding));
       match_.padding.push_back(&padding);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status AddReads(const TableEntry& entry, const std::vector<Fragment>& fragments) {
+    if (entry.assembly == nullptr) {
+      for (const Fragment& fragment : fragments)
+        match_.wants.push_back({&fragment, entry.file, entry.bytes.begin});
+      return absl::OkStatus();
+    }
+    TP_ASSIGN_OR_RETURN(auto by_block, entry.assembly->Cut(entry.dtype, fragments));
+    const NameTable& sources = stored_.stored_table();
+    for (size_t b = 0; b < by_block.size(); ++b) {
+      if (by_block[b].empty()) continue;
+      const int source = FindName(sources, part_, entry.assembly->blocks()[b].source);
+      TP_RETURN_IF_ERROR(
+          AddReads(sources[source], match_.cuts.emplace_back(std::move(by_block[b]))));
     }
     return absl::OkStatus();
   }

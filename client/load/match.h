@@ -33,9 +33,10 @@ struct Match {
   std::vector<const View*> padding;
   std::vector<TensorName> missing;
   std::vector<TieGroup> split_ties;
-  std::vector<bool> wanted;           // by table entry; set for a tie's kept name only
-  std::set<std::string> parts_given;  // those in which the destination has a tensor
-  std::deque<ReducedDict> dicts;      // what `wants` and `padding` point into
+  std::vector<bool> wanted;                // by table entry; set for a tie's kept name only
+  std::set<std::string> parts_given;       // those in which the destination has a tensor
+  std::deque<ReducedDict> dicts;           // what `wants` and `padding` point into
+  std::deque<std::vector<Fragment>> cuts;  // and what they do for an assembled tensor
 };
 
 // "tensor 'a', tensor 'b' and 5 more"

@@ -13,7 +13,7 @@ namespace tiepoint {
 
 absl::StatusOr<PreparedSave> PreparedSave::Of(std::string_view name, const State& state,
                                               const SaveOptions& options,
-                                              const v1::Retention& retention) {
+                                              const v1::Retention& retention, Session& session) {
   TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
   if (options.metrics.size() > kMaxMetrics) {
     return absl::ResourceExhaustedError(
@@ -33,7 +33,8 @@ absl::StatusOr<PreparedSave> PreparedSave::Of(std::string_view name, const State
   save.request.set_overwrite(options.overwrite);
   save.request.set_max_file_size(options.max_file_size);
   *save.request.mutable_retention() = retention;
-  TP_ASSIGN_OR_RETURN(save.declaration, Declaration::Of(state));
+  TP_ASSIGN_OR_RETURN(save.declaration,
+                      Declaration::Of(state, session.CoordinatorHas(v1::CAPABILITY_ASSEMBLIES)));
   return save;
 }
 

@@ -15,8 +15,8 @@ namespace tiepoint {
 // A save, checked and ready to be run on any thread.
 struct PreparedSave {
   static absl::StatusOr<PreparedSave> Of(std::string_view name, const State& state,
-                                         const SaveOptions& options,
-                                         const v1::Retention& retention);
+                                         const SaveOptions& options, const v1::Retention& retention,
+                                         Session& session);
 
   absl::StatusOr<Info> Run(Session& session, const WaitOptions& wait) const;
 

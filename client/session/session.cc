@@ -97,6 +97,14 @@ absl::StatusOr<v1::Verdict> Session::Save(v1::Save save, const Declaration& decl
                        " lacks the capability KEEPS_OTHERS_FILES, so an overwrite also "
                        "removes what others have put into the checkpoint; upgrade it"));
   }
+  if (declaration.ignored_assemblies && rank() == 0) {
+    const absl::MutexLock lock(mutex_);
+    warn_(
+        "assemblies",
+        absl::StrCat(stream_.connection().peer(),
+                     " lacks the capability ASSEMBLIES, so the model is stored under its names in "
+                     "memory, which other programs than transformers 5 may not read; upgrade it"));
+  }
   v1::Arrive arrive;
   *arrive.mutable_save() = std::move(save);
   return Run(std::move(arrive), &declaration, wait);

@@ -166,6 +166,10 @@ void BindCheckpoint(nb::module_& module) {
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def("info", [](const Checkpoint& self) { return self.info(); })
       .def("tensors", &TensorRows)
+      .def("has_assemblies",
+           [](const Checkpoint& self) {
+             return CheckpointReader::Of(self).stored().has_assemblies();
+           })
       .def("values",
            [](const Checkpoint& self) {
              return SavedValues{CheckpointReader::Of(self).stored().values()};

@@ -1,6 +1,7 @@
 #include "python/binding/state.h"
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -8,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -21,7 +23,9 @@
 #include "shard/dtype.h"
 #include "shard/geometry/device_memory.h"
 #include "shard/piece.h"
+#include "shard/plan/assembly.h"
 #include "shard/state.h"
+#include "tiepoint/v1/manifest.pb.h"
 
 namespace tiepoint::python {
 namespace {
@@ -32,7 +36,7 @@ Memory MemoryAt(uintptr_t address) {
 
 // Memory behind an object of tiepoint/_core/memory.py, which the caller keeps alive.
 template <typename Interface>
-class PythonMemory : public Interface {
+class PythonMemory : public Interface, public ViewableMemory {
  public:
   explicit PythonMemory(nb::handle object) : object_(object) {}
 
@@ -41,6 +45,17 @@ class PythonMemory : public Interface {
   }
   absl::Status Write(int64_t byte_offset, std::span<const std::byte> in) override {
     return Call("write", byte_offset, in);
+  }
+  absl::StatusOr<Memory> ViewOf(int64_t origin, const Shape& size, const Shape& strides) override {
+    Memory memory;
+    TP_RETURN_IF_ERROR(CallForStatus([&] {
+      nb::object result = object_.attr("view")(origin, std::vector(size.begin(), size.end()),
+                                               std::vector(strides.begin(), strides.end()));
+      if (!nb::isinstance<Memory>(result)) return result;
+      memory = nb::cast<Memory>(result);
+      return nb::none();
+    }));
+    return memory;
   }
 
  protected:
@@ -112,12 +127,44 @@ StateDict& PartOf(State& state, const std::string& part) {
   return state.parts[part];
 }
 
+struct SharedAssembly {
+  std::shared_ptr<const Assembly> assembly;
+};
+
+// Each block is the fields of a v1::AssemblyBlock, in their order.
+SharedAssembly AssemblyFrom(const nb::tuple& shape, const nb::list& blocks) {
+  const auto fill = [](auto* field, nb::handle numbers) {
+    for (const int64_t number : ShapeFrom(numbers)) field->Add(number);
+  };
+  v1::Assembly message;
+  fill(message.mutable_shape(), shape);
+  for (const nb::handle fields : blocks) {
+    v1::AssemblyBlock& block = *message.add_blocks();
+    block.set_source(nb::cast<std::string>(fields[0]));
+    fill(block.mutable_source_shape(), fields[1]);
+    fill(block.mutable_offset(), fields[2]);
+    fill(block.mutable_source_offset(), fields[3]);
+    fill(block.mutable_axes(), fields[4]);
+  }
+  return {Unwrap(Assembly::Of(message))};
+}
+
+// A v1::TensorTable with this one assembly. Joining such bytes joins the tables.
+nb::bytes AsTable(const SharedAssembly& self, std::string_view part, std::string_view name) {
+  v1::TensorTable table;
+  *table.add_assemblies() = self.assembly->ToProto(part, name);
+  const std::string bytes = table.SerializeAsString();
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
 void AddTensor(State& state, const std::string& part, std::string name, std::string_view dtype,
-               const nb::tuple& shape, const nb::list& pieces, bool may_differ, bool store_copy) {
+               const nb::tuple& shape, const nb::list& pieces, bool may_differ, bool store_copy,
+               const std::optional<SharedAssembly>& assembly) {
   Tensor tensor{.dtype = Unwrap(ParseDType(dtype)),
                 .shape = ShapeFrom(shape),
                 .may_differ = may_differ,
-                .store_copy = store_copy};
+                .store_copy = store_copy,
+                .assembly = assembly ? assembly->assembly : nullptr};
   for (const nb::handle piece : pieces) {
     tensor.pieces.push_back(PieceFrom(nb::cast<nb::tuple>(piece)));
   }
@@ -142,9 +189,14 @@ void BindState(nb::module_& module) {
         return memory;
       });
 
+  nb::class_<SharedAssembly>(module, "Assembly")
+      .def_static("of", &AssemblyFrom)
+      .def("as_table", &AsTable);
+
   nb::class_<State>(module, "State")
       .def(nb::init<>())
-      .def("add_tensor", &AddTensor)
+      .def("add_tensor", &AddTensor, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg("assembly") = nb::none())
       .def("add_part",
            [](State& state, const std::string& part, std::string file_stem) {
              PartOf(state, part).file_stem = std::move(file_stem);

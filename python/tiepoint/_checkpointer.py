@@ -136,6 +136,7 @@ class Checkpointer(Run):
         may_differ: _arguments.Patterns = (),
         overwrite: bool = False,
         max_file_size: int | None = None,
+        names: _save.Names = "published",
         timeout: float | None = None,
     ) -> Info:
         """Commits one checkpoint from the pieces of all ranks, and returns once it is durable.
@@ -148,7 +149,7 @@ class Checkpointer(Run):
             extra: Plain values, tensors, PerRank values and objects with a state_dict().
             step: Recorded in the Info.
             metrics: Numbers by name, recorded in the Info.
-            ties: [[kept, alias, ...], ...] in stored names, for ties that span ranks. A dict
+            ties: [[kept, alias, ...], ...] after `rename`, for ties that span ranks. A dict
                 gives such lists by part, with "" for the model.
             rename: From the models' names to stored names: a dict or a function.
             files: Files to attach, by path: bytes, text, or the Path of a file to copy.
@@ -156,11 +157,13 @@ class Checkpointer(Run):
             may_differ: Patterns of names whose replicas are not compared.
             overwrite: Replace a checkpoint of the same name.
             max_file_size: Tensor bytes in one file, 5 GB by default.
+            names: A transformers model's files get the names and shapes that save_pretrained
+                writes, or with "memory" those of its state_dict. Loads offer the latter either way.
             timeout: Replaces the Checkpointer's.
         """
         request = _save.Request(
             model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
-            may_differ, overwrite, max_file_size,
+            may_differ, overwrite, max_file_size, names,
         )  # fmt: skip
         with self._collective() as native, self._then_earlier_failure(name, "was committed"):
             state, options, limit = self._describe_save(name, request, Purpose.SAVE, timeout)
@@ -183,6 +186,7 @@ class Checkpointer(Run):
         may_differ: _arguments.Patterns = (),
         overwrite: bool = False,
         max_file_size: int | None = None,
+        names: _save.Names = "published",
         timeout: float | None = None,
         overlap: bool = False,
     ) -> concurrent.futures.Future[Info]:
@@ -197,7 +201,7 @@ class Checkpointer(Run):
         """
         request = _save.Request(
             model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
-            may_differ, overwrite, max_file_size,
+            may_differ, overwrite, max_file_size, names,
         )  # fmt: skip
         with self._collective() as native, self._then_earlier_failure(name, "has been started"):
             late = LateCopy(self._rank, self._buffers, self._hooks) if overlap else None

@@ -10,8 +10,12 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from tiepoint._adapters.transformers import export_names
+from tiepoint._core.checkpoint_path import CheckpointPath
 from tiepoint._errors import Error, UnavailableError, UsageError
 from tiepoint._importers import torch_formats as _import
+from tiepoint._load.source import Source
+from tiepoint._reader import Reader
 
 _PROGRAMS = Path(__file__).parent / "_bin"
 
@@ -45,22 +49,36 @@ def _finish(code: int, output: str, remarks: list[str]) -> NoReturn:
     sys.exit(code)
 
 
-def _parse_import() -> dict[str, str]:
-    """The command line as the native program reads it. Empty unless it is a valid import."""
+def _parse_conversion() -> dict[str, str]:
+    """The command line as the native program reads it. Empty unless it imports or exports."""
     answer = subprocess.run(
         [_PROGRAMS / "tiepoint", *sys.argv[1:]],
-        env=os.environ | {"TIEPOINT_PRINT_IMPORT": "1"},
+        env=os.environ | {"TIEPOINT_PRINT_CONVERSION": "1"},
         capture_output=True,
     )
     fields = os.fsdecode(answer.stdout).split("\0")[:-1]
     return {name: value for name, _, value in (field.partition("=") for field in fields)}
 
 
-def _import_from_torch() -> None:
-    """Does an import that needs Python and exits, or returns if the command is another."""
-    parsed = _parse_import()
-    if not parsed or "format" in parsed:
-        return
+def _add_published_names(parsed: dict[str, str]) -> None:
+    """Tells the native export how to publish a model, which only transformers knows."""
+    try:
+        place = CheckpointPath.to_load(parsed["source"])
+        run = Reader(place.run, timeout=float(parsed["timeout"]))._client()
+        table, remarks = export_names.assemblies_for(Source(run.open(place.name), run.open))
+    except Error:
+        return  # The native program meets the same error, and reports it.
+    for remark in remarks:
+        print(f"tiepoint: {remark}", file=sys.stderr)
+    if table:
+        descriptor = os.memfd_create("assemblies", flags=0)
+        path = Path(f"/proc/self/fd/{descriptor}")
+        path.write_bytes(table)
+        sys.argv.insert(sys.argv.index("export") + 1, f"--assemblies={path}")
+
+
+def _import_from_torch(parsed: dict[str, str]) -> None:
+    """Does an import that needs Python and exits, or returns if the source is of another kind."""
     source, as_json = Path(parsed["source"]), parsed["json"] == "1"
     saving = {
         "step": int(parsed["step"]) if "step" in parsed else None,
@@ -72,7 +90,7 @@ def _import_from_torch() -> None:
             return
         _check_output_is_open()
         info, remarks = _import.run(
-            source, parsed["checkpoint"], parsed.get("model_key"), parsed["drop_objects"] == "1",
+            source, parsed["destination"], parsed.get("model_key"), parsed["drop_objects"] == "1",
             saving, {"timeout": float(parsed["timeout"])}, _check_output_is_open,
         )  # fmt: skip
     except (Error, KeyboardInterrupt) as error:
@@ -84,8 +102,11 @@ def _import_from_torch() -> None:
 
 
 def tiepoint() -> NoReturn:
-    if "import" in sys.argv:
-        _import_from_torch()
+    parsed = _parse_conversion() if {"import", "export"} & set(sys.argv) else {}
+    if parsed.get("command") == "import" and "format" not in parsed:
+        _import_from_torch(parsed)
+    elif parsed.get("command") == "export":
+        _add_published_names(parsed)
     _become("tiepoint")
 
 

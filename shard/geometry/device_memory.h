@@ -11,6 +11,16 @@
 
 namespace tiepoint {
 
+// Indirect memory can have this as a second base, to spare a call for each run of a strided view.
+class ViewableMemory {
+ public:
+  virtual ~ViewableMemory() = default;
+  // Memory in which that view appears packed, or one without `indirect` if it cannot be had. The
+  // origin and the strides are in bytes.
+  virtual absl::StatusOr<Memory> ViewOf(int64_t origin, const Shape& size,
+                                        const Shape& strides) = 0;
+};
+
 // Indirect memory on a device that copies by itself, to and from pinned host memory.
 class DeviceMemory : public IndirectMemory {
  public:

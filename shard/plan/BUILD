@@ -16,6 +16,7 @@ library(
     ],
     deps = [
         "//base",
+        "//proto:assembly",
         "//proto:layout",
         "//proto:value",
         "//shard",
@@ -31,6 +32,7 @@ gtest(
     srcs = glob(["*_test.cc"]),
     deps = [
         ":plan",
+        "//shard/geometry",
         "//tests/support",
     ],
 )

@@ -1,7 +1,9 @@
 #include "shard/plan/declaration.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -18,6 +20,7 @@
 #include "shard/errors.h"
 #include "shard/limits.h"
 #include "shard/parts.h"
+#include "shard/plan/assembly.h"
 #include "shard/value/value_codec.h"
 #include "tiepoint/v1/layout.pb.h"
 #include "tiepoint/v1/value.pb.h"
@@ -31,29 +34,97 @@ absl::Status CheckUtf8(std::string_view name) {
   return absl::InvalidArgumentError(absl::StrCat("the name ", Quote(name), " is not UTF-8"));
 }
 
-absl::Status DeclarePart(std::string_view part, const StateDict& dict, v1::PartLayout& out,
-                         std::vector<Fragment>& fragments) {
-  TP_RETURN_IF_ERROR(CheckUtf8(part));
-  TP_RETURN_IF_ERROR(CheckUtf8(dict.file_stem));
+// A tensor as it is to be stored. Several in memory may each give a part of it.
+struct Outgoing {
+  std::string_view name;
+  const Shape* shape;
+  const Tensor* tensor;
+  std::vector<Fragment> fragments;
+  int same_memory_as = -1;
+};
+
+bool HoldsFirstElement(const std::vector<Fragment>& fragments) {
+  return std::ranges::any_of(fragments, [](const Fragment& fragment) {
+    return std::ranges::all_of(fragment.box.offset, [](int64_t at) { return at == 0; });
+  });
+}
+
+// Declares the assembly, and adds the sources of which this rank holds something.
+absl::Status AddSources(std::string_view name, const Tensor& tensor,
+                        const std::vector<Fragment>& held, v1::PartLayout& out,
+                        std::vector<Outgoing>& outgoing,
+                        absl::flat_hash_map<std::string_view, size_t>& sources) {
+  const Assembly& assembly = *tensor.assembly;
+  if (assembly.shape() != tensor.shape) return LayoutError("its assembly has another shape");
+  v1::AssemblyLayout& declared = *out.add_assemblies();
+  declared.set_checksum(assembly.checksum());
+  // That one rank also names every source, so that the coordinator can tell what nobody holds.
+  const bool describes = HoldsFirstElement(held);
+  if (describes) *declared.mutable_assembly() = assembly.ToProto("", name);
+  declared.mutable_assembly()->set_name(name);
+  TP_ASSIGN_OR_RETURN(auto by_block, assembly.Cut(tensor.dtype, held));
+  for (size_t b = 0; b < by_block.size(); ++b) {
+    if (by_block[b].empty() && !describes && !assembly.IsRenaming()) continue;
+    const Assembly::Block& block = assembly.blocks()[b];
+    const auto [position, is_new] = sources.try_emplace(block.source, outgoing.size());
+    if (is_new) outgoing.push_back({block.source, &block.source_shape, &tensor});
+    Outgoing& source = outgoing[position->second];
+    if (source.tensor->dtype != tensor.dtype || *source.shape != block.source_shape) {
+      return LayoutError(absl::StrCat("it differs in dtype or shape from the rest of ",
+                                      Quote(block.source), ", as which it is stored"));
+    }
+    std::ranges::move(by_block[b], std::back_inserter(source.fragments));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<Outgoing>> ListOutgoing(std::string_view part, const StateDict& dict,
+                                                   bool may_assemble, v1::PartLayout& out) {
   TP_ASSIGN_OR_RETURN(ReducedDict reduced, ReducedDict::Of(part, dict));
-  out.set_name(part);
-  out.set_file_stem(dict.file_stem);
+  std::vector<Outgoing> outgoing;
+  outgoing.reserve(dict.tensors.size());
+  absl::flat_hash_map<std::string_view, size_t> sources;
+  // In `outgoing`, for each tensor that is stored whole under one name.
+  std::vector<int> positions(dict.tensors.size(), -1);
   for (int i = 0; i < std::ssize(dict.tensors); ++i) {
     const auto& [name, tensor] = dict.tensors[i];
     TP_RETURN_IF_ERROR(CheckUtf8(name));
-    v1::TensorLayout& declared = *out.add_tensors();
-    declared.set_name(name);
-    declared.set_dtype(DTypeName(tensor.dtype));
-    declared.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
-    declared.set_may_differ(tensor.may_differ);
-    declared.set_store_copy(tensor.store_copy);
     ReducedDict::Entry& entry = reduced.entries[i];
-    if (entry.first_view != i) {
-      declared.set_same_memory_as(entry.first_view);
+    const size_t position = outgoing.size();
+    if (tensor.assembly == nullptr || !may_assemble) {
+      outgoing.push_back({name, &tensor.shape, &tensor, std::move(entry.fragments.held)});
+    } else {
+      const absl::Status added =
+          AddSources(name, tensor, entry.fragments.held, out, outgoing, sources);
+      if (!added.ok()) return InContext(DescribeTensor(part, name), added);
+      if (!tensor.assembly->IsRenaming() || outgoing.size() == position) continue;
+    }
+    outgoing.back().same_memory_as = positions[entry.first_view];
+    positions[i] = static_cast<int>(position);
+  }
+  return outgoing;
+}
+
+absl::Status DeclarePart(std::string_view part, const StateDict& dict, bool may_assemble,
+                         v1::PartLayout& out, std::vector<Fragment>& fragments) {
+  TP_RETURN_IF_ERROR(CheckUtf8(part));
+  TP_RETURN_IF_ERROR(CheckUtf8(dict.file_stem));
+  TP_ASSIGN_OR_RETURN(std::vector<Outgoing> outgoing, ListOutgoing(part, dict, may_assemble, out));
+  out.set_name(part);
+  out.set_file_stem(dict.file_stem);
+  for (Outgoing& stored : outgoing) {
+    v1::TensorLayout& declared = *out.add_tensors();
+    declared.set_name(stored.name);
+    declared.set_dtype(DTypeName(stored.tensor->dtype));
+    declared.mutable_shape()->Assign(stored.shape->begin(), stored.shape->end());
+    declared.set_may_differ(stored.tensor->may_differ);
+    declared.set_store_copy(stored.tensor->store_copy);
+    if (stored.same_memory_as >= 0) {
+      declared.set_same_memory_as(stored.same_memory_as);
       continue;
     }
-    declared.set_box_count(static_cast<int>(entry.fragments.held.size()));
-    for (Fragment& fragment : entry.fragments.held) {
+    declared.set_box_count(static_cast<int>(stored.fragments.size()));
+    for (Fragment& fragment : stored.fragments) {
       declared.mutable_boxes()->Add(fragment.box.offset.begin(), fragment.box.offset.end());
       declared.mutable_boxes()->Add(fragment.box.size.begin(), fragment.box.size.end());
       fragments.push_back(std::move(fragment));
@@ -72,19 +143,25 @@ absl::Status DeclarePart(std::string_view part, const StateDict& dict, v1::PartL
 
 }  // namespace
 
-absl::StatusOr<Declaration> Declaration::Of(const State& state) {
+absl::StatusOr<Declaration> Declaration::Of(const State& state, bool may_assemble) {
   google::protobuf::Arena arena;
   auto& layout = *google::protobuf::Arena::Create<v1::Layout>(&arena);
   Declaration declaration;
   TP_ASSIGN_OR_RETURN(const auto parts, PartsOf(state));
   for (const auto& [part, dict] : parts) {
-    TP_RETURN_IF_ERROR(DeclarePart(part, *dict, *layout.add_parts(), declaration.fragments));
+    TP_RETURN_IF_ERROR(
+        DeclarePart(part, *dict, may_assemble, *layout.add_parts(), declaration.fragments));
+    declaration.ignored_assemblies |=
+        !may_assemble && std::ranges::any_of(dict->tensors, [](const auto& named) {
+          return named.second.assembly != nullptr;
+        });
   }
   StateDict files;
   for (const auto& [path, contents] : state.files) {
     files.Add(path, Tensor::Whole(DType::kU8, {std::ssize(contents)}, contents.data()));
   }
-  TP_RETURN_IF_ERROR(DeclarePart(kFilesPart, files, *layout.add_parts(), declaration.fragments));
+  TP_RETURN_IF_ERROR(
+      DeclarePart(kFilesPart, files, false, *layout.add_parts(), declaration.fragments));
 
   auto& values = *google::protobuf::Arena::Create<v1::Value>(&arena);
   TP_RETURN_IF_ERROR(ValueCodec::Encode(state.values, values));

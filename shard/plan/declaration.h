@@ -14,12 +14,14 @@ namespace tiepoint {
 
 // One rank's share of a save, ready to be sent. The fragments point into the state's memory.
 struct Declaration {
-  // Checks all that one rank can check alone.
-  static absl::StatusOr<Declaration> Of(const State& state);
+  // Checks all that one rank can check alone. Without `may_assemble`, which a coordinator of
+  // release 1 cannot, each tensor is declared as it is in memory.
+  static absl::StatusOr<Declaration> Of(const State& state, bool may_assemble = true);
 
   std::string layout;               // a serialised v1::Layout
   std::string values;               // a serialised v1::Value
   std::vector<Fragment> fragments;  // as the layout numbers them
+  bool ignored_assemblies = false;
 };
 
 // The state's StateDicts by the names of their parts. Refuses a further model with the name of

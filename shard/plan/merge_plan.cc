@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <iterator>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -243,6 +244,9 @@ class MergePlanner {
       part.named_ties.try_emplace({{tie.names().begin(), tie.names().end()}, tie.claim()},
                                   next.rank);
     }
+    PartAssemblies& assemblies = plan_.assemblies_[layout.name()];
+    for (const v1::AssemblyLayout& declared : layout.assemblies())
+      TP_RETURN_IF_ERROR(assemblies.Add(declared.assembly(), declared.checksum()));
     return absl::OkStatus();
   }
 
@@ -271,11 +275,18 @@ class MergePlanner {
 
   absl::Status MergePart(const std::string& name, DeclaredPart& part) {
     plan_.parts_[name] = part.file_stem;
+    PartAssemblies& assemblies = plan_.assemblies_[name];
+    TP_RETURN_IF_ERROR(
+        assemblies.Finish([&](std::string_view stored) -> std::optional<std::pair<DType, Shape>> {
+          const auto found = part.numbers.find(stored);
+          if (found == part.numbers.end()) return std::nullopt;
+          return std::pair(part.tensors[found->second].dtype, part.tensors[found->second].shape);
+        }));
     for (const auto& [tie, rank] : part.named_ties) {
       NumberedTie& numbered = part.ties.emplace_back();
       numbered.claim = static_cast<Tie::Claim>(tie.second);
       for (const std::string& member : tie.first) {
-        const auto found = part.numbers.find(member);
+        const auto found = part.numbers.find(assemblies.StoredName(member));
         if (found == part.numbers.end()) {
           return LayoutError(absl::StrCat("a tie on rank ", rank, " names ",
                                           DescribeTensor(name, member), ", which no rank gives"));

@@ -14,6 +14,7 @@
 #include "shard/dtype.h"
 #include "shard/geometry/coverage.h"
 #include "shard/geometry/geometry.h"
+#include "shard/plan/part_assemblies.h"
 
 namespace tiepoint {
 
@@ -49,6 +50,9 @@ class MergePlan {
   // Every part that a rank declared, empty or not, and its file stem if one was chosen.
   const std::map<std::string, std::string, std::less<>>& parts() const { return parts_; }
 
+  // For each of parts().
+  const std::map<std::string, PartAssemblies>& assemblies() const { return assemblies_; }
+
   // The fragments of `rank` that have another copy to be compared with, ascending.
   const std::vector<int32_t>& CopiesToDigest(int rank) const { return copies_to_digest_[rank]; }
 
@@ -63,6 +67,7 @@ class MergePlan {
 
   std::vector<MergedTensor> tensors_;
   std::map<std::string, std::string, std::less<>> parts_;
+  std::map<std::string, PartAssemblies> assemblies_;
   std::vector<std::vector<int32_t>> copies_to_digest_;
 };
 

@@ -69,7 +69,27 @@ v1::TensorTable TableOf(const MergePlan& merge, const FilePlan& files,
       stored.set_checksum(written[f].placements[p]);
     }
   }
+  for (const auto& [part, assemblies] : merge.assemblies()) {
+    for (const auto& [name, entry] : assemblies.by_name())
+      *table.add_assemblies() = entry.assembly->ToProto(part, name);
+  }
   return table;
+}
+
+v1::TieGroup TieOf(const MergedTensor& tensor, const MergePlan& merge) {
+  const PartAssemblies& assemblies = merge.assemblies().at(tensor.part);
+  v1::TieGroup tie;
+  tie.set_part(tensor.part);
+  std::vector<std::string> in_memory;
+  for (const MergedTensor::Name& name : tensor.names) {
+    tie.add_names(name.name);
+    in_memory.emplace_back(assemblies.NameInMemory(name.name));
+  }
+  if (!std::ranges::equal(in_memory, tie.names())) {
+    std::sort(in_memory.begin() + 1, in_memory.end());
+    tie.mutable_names_in_memory()->Assign(in_memory.begin(), in_memory.end());
+  }
+  return tie;
 }
 
 void ListFile(std::string_view path, int64_t size, uint64_t checksum, bool has_blocks,
@@ -95,10 +115,7 @@ absl::StatusOr<Contents> Contents::Of(const MergePlan& merge, const FilePlan& fi
     if (part != kModelPart && IsModelPart(part)) manifest.add_parts(part);
   }
   for (const MergedTensor& tensor : merge.tensors()) {
-    if (tensor.names.size() == 1) continue;
-    v1::TieGroup& tie = *manifest.add_ties();
-    tie.set_part(tensor.part);
-    for (const MergedTensor::Name& name : tensor.names) tie.add_names(name.name);
+    if (tensor.names.size() > 1) *manifest.add_ties() = TieOf(tensor, merge);
   }
 
   std::string& blocks = contents.side_files[std::string(kBlocksFile)];

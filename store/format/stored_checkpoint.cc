@@ -22,9 +22,6 @@
 namespace tiepoint {
 namespace {
 
-using NameKey = std::pair<std::string_view, std::string_view>;
-NameKey KeyOf(const TableEntry& entry) { return {entry.part, entry.name}; }
-
 absl::StatusOr<TableEntry> ParseEntry(const v1::StoredTensor& stored,
                                       const v1::Manifest& manifest) {
   TableEntry entry{stored.part(), stored.name()};
@@ -83,7 +80,7 @@ absl::Status StoredCheckpoint::ReadTable() {
     }
     table_.push_back(*std::move(entry));
   }
-  std::ranges::sort(table_, {}, KeyOf);
+  SortByName(table_);
 
   std::vector<TableEntry> aliases;
   for (const v1::TieGroup& tie : manifest_.ties()) {
@@ -94,13 +91,28 @@ absl::Status StoredCheckpoint::ReadTable() {
     }
   }
   table_.insert(table_.end(), aliases.begin(), aliases.end());
-  std::ranges::sort(table_, {}, KeyOf);
+  SortByName(table_);
   for (int i = 0; i < std::ssize(table_); ++i) table_[i].kept = i;
   for (const v1::TieGroup& tie : manifest_.ties()) {
     const int kept = Find(tie.part(), tie.names(0));
     for (const std::string& name : tie.names()) table_[Find(tie.part(), name)].kept = kept;
   }
+  if (!stored.assemblies().empty()) {
+    absl::StatusOr<NameTable> assembled = Assemble(table_, stored);
+    if (!assembled.ok())
+      return Damaged(kTableFile, absl::StrCat("is wrong: ", assembled.status().message()));
+    assembled_ = *std::move(assembled);
+  }
   return OpenBlockChecksums(stored.block_pages());
+}
+
+absl::StatusOr<StoredCheckpoint> StoredCheckpoint::WithAssemblies(
+    const v1::TensorTable& assemblies) const {
+  StoredCheckpoint other = *this;
+  other.assembled_.clear();
+  if (assemblies.assemblies().empty()) return other;
+  TP_ASSIGN_OR_RETURN(other.assembled_, Assemble(table_, assemblies));
+  return other;
 }
 
 absl::Status StoredCheckpoint::OpenBlockChecksums(std::span<const uint64_t> page_checksums) {
@@ -149,13 +161,6 @@ absl::Status StoredCheckpoint::ReadValues() {
     return Damaged(kValuesFile, absl::StrCat("is wrong: ", values.status().message()));
   values_ = *std::move(values);
   return absl::OkStatus();
-}
-
-int StoredCheckpoint::Find(std::string_view part, std::string_view name) const {
-  const NameKey key(part, name);
-  const auto found = std::ranges::lower_bound(table_, key, {}, KeyOf);
-  return found != table_.end() && KeyOf(*found) == key ? static_cast<int>(found - table_.begin())
-                                                       : -1;
 }
 
 int StoredCheckpoint::FindFile(std::string_view path) const {

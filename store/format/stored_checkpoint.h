@@ -19,6 +19,7 @@
 #include "shard/value.h"
 #include "shard/value/stored_values.h"
 #include "store/format/block_checksums.h"
+#include "store/format/name_table.h"
 #include "store/storage.h"
 #include "tiepoint/v1/manifest.pb.h"
 
@@ -29,18 +30,6 @@ using FileOpener =
     std::function<absl::StatusOr<std::unique_ptr<ReadableFile>>(std::string_view, Caching)>;
 
 FileOpener OpenerFor(std::shared_ptr<Storage> storage, std::string folder);
-
-// One name in a checkpoint. An alias without a copy of its own points at the kept name's bytes.
-struct TableEntry {
-  std::string part;
-  std::string name;
-  DType dtype = DType::kF32;
-  Shape shape;
-  int file = 0;     // in the manifest
-  ByteRange bytes;  // in that file
-  uint64_t checksum = 0;
-  int kept = 0;  // the entry of its tie's kept name, or its own
-};
 
 // A committed checkpoint, open for reading. Nothing is returned unchecked. Threads may share it.
 //
@@ -55,10 +44,17 @@ class StoredCheckpoint {
   const v1::Manifest& manifest() const { return manifest_; }
   const std::string& label() const { return label_; }
 
-  // Ordered by part, then name.
-  const std::vector<TableEntry>& table() const { return table_; }
+  // The names that loads offer, which are those that the saved tensors had in memory.
+  const NameTable& table() const { return assembled_.empty() ? table_ : assembled_; }
   // The position in table(), or -1.
-  int Find(std::string_view part, std::string_view name) const;
+  int Find(std::string_view part, std::string_view name) const {
+    return FindName(table(), part, name);
+  }
+  // The names in the files.
+  const NameTable& stored_table() const { return table_; }
+  bool has_assemblies() const { return !assembled_.empty(); }
+  // The same checkpoint with these assemblies, or none, in place of the recorded ones.
+  absl::StatusOr<StoredCheckpoint> WithAssemblies(const v1::TensorTable& assemblies) const;
 
   const std::shared_ptr<const StoredValues>& values() const { return values_; }
   absl::StatusOr<Value> ReadPerRank(const Value::Path& path, const Value::Key& key) const;
@@ -92,7 +88,8 @@ class StoredCheckpoint {
   FileOpener opener_;
   std::string label_;
   v1::Manifest manifest_;
-  std::vector<TableEntry> table_;
+  NameTable table_;
+  NameTable assembled_;  // empty without assemblies
   std::shared_ptr<BlockChecksums> block_checksums_;
   std::vector<int64_t> first_block_;  // by file
   std::shared_ptr<const StoredValues> values_;

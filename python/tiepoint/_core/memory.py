@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tiepoint import _native
 from tiepoint._core import dtypes as _dtypes
 from tiepoint._core.layout import numpy_dtype
 from tiepoint._errors import as_status
@@ -23,6 +24,24 @@ class IndirectMemory(abc.ABC):
     def __init__(self, dtype: str, label: str) -> None:
         self.dtype = dtype
         self.label = label
+        self._views: list[IndirectMemory] = []
+
+    def native(self) -> _native.Memory:
+        """It is valid only while this object is alive."""
+        return _native.Memory.indirect(self)
+
+    def view(self, origin: int, size: list[int], strides: list[int]) -> _native.Memory | None:
+        """As ViewableMemory::ViewOf, in shard/geometry/device_memory.h."""
+        unit = _dtypes.ITEM_SIZE[self.dtype]
+        view = self.strided(origin // unit, size, [stride // unit for stride in strides])
+        if view is None:
+            return None
+        self._views.append(view)
+        return view.native()
+
+    def strided(self, origin: int, size: list[int], strides: list[int]) -> IndirectMemory | None:
+        """Some of the elements in another order. With None, C++ moves them a run at a time."""
+        return None
 
     def read(self, offset: int, buffer: memoryview) -> tuple[str, str] | None:
         return self._run(self.copy_out, offset, buffer)
@@ -55,6 +74,9 @@ class IndirectMemory(abc.ABC):
 
 class DeviceMemory(IndirectMemory):
     """On a device that copies by itself. shard/geometry/device_memory.h has the contract."""
+
+    def native(self) -> _native.Memory:
+        return _native.Memory.device(self)
 
     def pinned(self, size: int) -> int | tuple[str, str]:
         try:
@@ -98,6 +120,13 @@ class ConvertedArray(IndirectMemory):
         super().__init__(dtype, label)
         self._array = np.asarray(array)
         self._stored_dtype = numpy_dtype(dtype, label)
+
+    def strided(self, origin: int, size: list[int], strides: list[int]) -> IndirectMemory | None:
+        if not self._array.flags.c_contiguous:
+            return None
+        steps = [stride * self._array.itemsize for stride in strides]
+        view = np.lib.stride_tricks.as_strided(self._array.reshape(-1)[origin:], size, steps)
+        return ConvertedArray(view, self.dtype, self.label)
 
     def copy_out(self, begin: int, end: int, buffer: memoryview) -> None:
         np.frombuffer(buffer, self._stored_dtype)[:] = self._array.flat[begin:end]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, MutableMapping
-from typing import Any, Protocol
+from collections.abc import Collection, Hashable, Iterable, Mapping, MutableMapping
+from typing import Any, NamedTuple
 
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments, frameworks, layout as _layout
+from tiepoint._core.assembly import Assembly
 from tiepoint._errors import UsageError
 from tiepoint._shard import Shape
 
@@ -18,16 +19,12 @@ def is_extra_state(name: str) -> bool:
     return name == EXTRA_STATE or name.endswith("." + EXTRA_STATE)
 
 
-class Assembled(Protocol):
-    """One of a model's tensors that is made of blocks of several stored ones."""
+class Published(NamedTuple):
+    """How a model's tensors are stored, if not as they are in memory."""
 
-    # Each begins with the name of its stored tensor.
-    blocks: list[tuple[str, Any]]
-
-    def sources(
-        self, layout: _layout.Layout, label: str
-    ) -> Iterable[tuple[str, list[_layout.Piece]]]:
-        """The pieces of `layout`, as pieces of each stored tensor."""
+    assemblies: Mapping[str, _native.Assembly] = {}
+    # The names that should have an assembly and cannot, each with the reason.
+    left: Mapping[str, str] = {}
 
 
 class Model:
@@ -90,7 +87,11 @@ class Model:
         """What from_pretrained needs beside the weights."""
         return {}
 
-    def converted(self, stored: Mapping[str, Shape]) -> Mapping[str, str | Assembled]:
+    def published(self, layouts: Mapping[str, _layout.Layout], tied: Collection[str]) -> Published:
+        """For a save of tensors with these layouts. `tied` are those that a tie names."""
+        return Published()
+
+    def converted(self, stored: Mapping[str, Shape]) -> Mapping[str, str | Assembly]:
         """What stored tensors that have none of the model's names give for its names."""
         return {}
 

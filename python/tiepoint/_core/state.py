@@ -15,7 +15,7 @@ from tiepoint import _native
 from tiepoint._core import dtypes as _dtypes
 from tiepoint._core.frameworks import Access, Buffers as Buffers, Framework
 from tiepoint._core.layout import Layout, Piece, framework_of
-from tiepoint._core.memory import ConvertedArray, DeviceMemory, HostCopy, IndirectMemory
+from tiepoint._core.memory import ConvertedArray, HostCopy, IndirectMemory
 from tiepoint._errors import LayoutError
 from tiepoint._shard import Shape
 
@@ -96,6 +96,7 @@ class StateBuilder:
         stored_dtype: str | None = None,
         may_differ: bool = False,
         store_copy: bool = False,
+        assembly: _native.Assembly | None = None,
     ) -> None:
         """Adds a tensor. A load converts from `stored_dtype`, if that is another."""
         dtype, shape = stored_dtype or layout.dtype, layout.shape
@@ -107,24 +108,24 @@ class StateBuilder:
             if not shape:
                 raise LayoutError(f"{label} is a scalar of {dtype}; give it an axis")
             shape = _dtypes.in_single_elements(shape)
-        stored = _dtypes.STORED_NAME[dtype]
+        stored, rest = _dtypes.STORED_NAME[dtype], (may_differ, store_copy, assembly)
         if self._waiting is None:
-            self.native.add_tensor(part, name, stored, shape, pieces, may_differ, store_copy)
+            self.native.add_tensor(part, name, stored, shape, pieces, *rest)
         else:
-            self._waiting.append((part, name, stored, shape, pieces, may_differ, store_copy))
+            self._waiting.append((part, name, stored, shape, pieces, rest))
 
     def take_snapshots(self) -> None:
         """Completes `native`, and copies an asynchronous save's tensors from their devices."""
         for kept in self._buffers:
             kept.take_snapshots()
-        for part, name, dtype, shape, pieces, may_differ, store_copy in self._waiting or ():
+        for part, name, dtype, shape, pieces, rest in self._waiting or ():
             placed = [
                 (*piece[:2], _native.Memory.snapshot(piece[2].address), *piece[3:])
                 if isinstance(piece[2], HostCopy)
                 else piece
                 for piece in pieces
             ]
-            self.native.add_tensor(part, name, dtype, shape, placed, may_differ, store_copy)
+            self.native.add_tensor(part, name, dtype, shape, placed, *rest)
 
     def prepare_snapshots(self) -> int:
         """Gets the devices' memory ready, and returns the bytes that C++ would copy."""
@@ -189,9 +190,7 @@ class StateBuilder:
 
     def _indirect(self, memory: IndirectMemory) -> _native.Memory:
         self._alive.append(memory)
-        if isinstance(memory, DeviceMemory):
-            return _native.Memory.device(memory)
-        return _native.Memory.indirect(memory)
+        return memory.native()
 
 
 def _locate_array(

@@ -14,7 +14,8 @@ from tiepoint._core import (
     layout as _layout,
     tree as _tree,
 )
-from tiepoint._core.model import Assembled, Model, is_extra_state, joined
+from tiepoint._core.assembly import Assembly
+from tiepoint._core.model import Model, is_extra_state, joined
 from tiepoint._core.state import Claim, StateBuilder
 from tiepoint._errors import LayoutError, NotFoundError, listing, warn
 from tiepoint._load.restore import Finish, Restorer
@@ -100,7 +101,7 @@ class ModelLoad:
         self._stored = context.source.tensors[part]
         self._stored_values = context.source.reserved(_tree.MODULE_STATE_KEY, part)
         # The model's tensors that are made of several stored ones, with those ones' stored names.
-        self._assembled: dict[str, tuple[Assembled, dict[str, str]]] = {}
+        self._assembled: dict[str, tuple[Assembly, dict[str, str]]] = {}
         self._ignored: list[str] = []
         self._stored_name = self._match_names()
         self._recorded: dict[str, list[str]] = {}
@@ -237,12 +238,15 @@ class ModelLoad:
                 f"{label} is made of several stored tensors, and so cannot go straight to disk; "
                 "load the model once, and save it again"
             )
-        first = stored_names[assembly.blocks[0][0]]
+        first = stored_names[assembly.blocks[0].source]
         layout = _layout.layout_of(self._destination(names, name, first), label)
-        for source, pieces in assembly.sources(layout, label):
-            stored_name = stored_names[source]
-            of_source = _layout.Layout(layout.dtype, self._stored[stored_name].shape, pieces)
-            self._context.wanted.add(self.part, stored_name, of_source, label)
+        if layout.shape != assembly.shape:
+            raise LayoutError(
+                f"{label} has the shape {list(layout.shape)}, but {listing(assembly.sources())} "
+                f"make {list(assembly.shape)}"
+            )
+        native = assembly.native(stored_names.__getitem__)
+        self._context.wanted.add_assembled(self.part, first, layout, label, native)
 
     def _destination(self, names: list[str], name: str, stored_name: str) -> Any:
         value = self.model.tensors[names[0]]

@@ -95,19 +95,10 @@ class Wanted:
         self._source = source
         self._cast = cast
         self._entries: dict[tuple[str, str], tuple[Layout, str, str | None]] = {}
+        self._assembled: list[tuple[str, Layout, str, str | None, _native.Assembly]] = []
 
     def add(self, part: str, name: str, layout: Layout, label: str, *, cast: bool = False) -> None:
-        stored = self._source.tensors[part].get(name)
-        stored_dtype = None
-        if stored is not None and stored.dtype != layout.dtype:
-            if not (cast or self._cast):
-                raise LayoutError(
-                    f"{label} is {layout.dtype} here but {stored.dtype} in the checkpoint "
-                    f"{self._source.info.name!r}; pass cast=True to convert it"
-                )
-            if stored.dtype not in _dtypes.STORED_NAME:
-                raise LayoutError(f"{label} is stored as {stored.dtype}, which Python lacks")
-            stored_dtype = stored.dtype
+        stored_dtype = self._dtype_to_convert(part, name, layout, label, cast=cast or self._cast)
         if earlier := self._entries.get((part, name)):
             if earlier[0][:2] != layout[:2]:
                 raise LayoutError(
@@ -117,6 +108,30 @@ class Wanted:
             layout = layout._replace(pieces=earlier[0].pieces + layout.pieces)
         self._entries[part, name] = layout, label, stored_dtype
 
+    def add_assembled(
+        self, part: str, first: str, layout: Layout, label: str, assembly: _native.Assembly
+    ) -> None:
+        """For a tensor that is made of stored ones, of which `first` is one."""
+        stored_dtype = self._dtype_to_convert(part, first, layout, label, cast=self._cast)
+        self._assembled.append((part, layout, label, stored_dtype, assembly))
+
     def hand_to(self, state: StateBuilder) -> None:
         for (part, name), (layout, label, stored_dtype) in self._entries.items():
             state.add(part, name, layout, label, stored_dtype=stored_dtype)
+        for part, layout, label, stored_dtype, assembly in self._assembled:
+            state.add(part, label, layout, label, stored_dtype=stored_dtype, assembly=assembly)
+
+    def _dtype_to_convert(
+        self, part: str, name: str, layout: Layout, label: str, *, cast: bool
+    ) -> str | None:
+        stored = self._source.tensors[part].get(name)
+        if stored is None or stored.dtype == layout.dtype:
+            return None
+        if not cast:
+            raise LayoutError(
+                f"{label} is {layout.dtype} here but {stored.dtype} in the checkpoint "
+                f"{self._source.info.name!r}; pass cast=True to convert it"
+            )
+        if stored.dtype not in _dtypes.STORED_NAME:
+            raise LayoutError(f"{label} is stored as {stored.dtype}, which Python lacks")
+        return stored.dtype

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments, frameworks, layout as _layout, tree as _tree
-from tiepoint._core.model import Model, describe, joined
+from tiepoint._core.model import Model, Published, describe, joined
 from tiepoint._core.state import STATE_PART, Claim, Purpose, StateBuilder
 from tiepoint._errors import StorageError, UsageError, listing, warn
 from tiepoint._results import qualified
@@ -17,6 +17,7 @@ from tiepoint._save.encode import Encoder
 from tiepoint._save.overlap import LateCopy
 
 Ties = Sequence[Sequence[str]]
+Names = Literal["published", "memory"]
 _INT64_MAX = 2**63 - 1
 
 
@@ -36,6 +37,7 @@ class Request(NamedTuple):
     may_differ: _arguments.Patterns = ()
     overwrite: bool = False
     max_file_size: int | None = None
+    names: Names = "published"
 
 
 def native_options(request: Request) -> _native.SaveOptions:
@@ -68,6 +70,8 @@ def gather(
 ) -> None:
     may_differ = _arguments.matcher(request.may_differ, "may_differ")
     copy_aliases = _arguments.choice(request.aliases, "aliases", "auto", "copy") == "copy"
+    names = _arguments.choice(request.names, "names", "published", "memory")
+    publishes = names == "published" and request.rename is None
     declared = _declared_ties(request.ties)
     encoder = Encoder(state, rank, may_differ)
     extra = _arguments.mapping(request.extra, "extra")
@@ -84,13 +88,15 @@ def gather(
             if state.purpose is Purpose.PREPARE:
                 _add_missing_state(state, optimizer)
         save = _ModelSave(part, described, request.rename, declared.get(part, []))
-        files |= save.add_to(state, may_differ, copy_aliases, is_alone=world_size == 1)
+        files |= save.add_to(
+            state, may_differ, copy_aliases, is_alone=world_size == 1, publishes=publishes
+        )
         for key, entries in save.values(encoder, optimizers).items():
             if entries:
                 values.setdefault(key, {})[part] = entries
     for part, ties in declared.items():
-        for names in ties:
-            state.native.add_tie(part, names, Claim.DECLARED)
+        for tie in ties:
+            state.native.add_tie(part, tie, Claim.DECLARED)
     if values:
         state.native.set_values(values)
     for path, contents in (files | _given_files(request.files)).items():
@@ -164,6 +170,7 @@ class _ModelSave:
         copy_aliases: bool,
         *,
         is_alone: bool,
+        publishes: bool,
     ) -> dict[str, bytes]:
         """Adds the tensors and ties, and returns the files that go with them."""
         model, part = self._model, self._part
@@ -173,17 +180,23 @@ class _ModelSave:
         rebuilt = set() if untied else set(model.class_ties) - {target for target, _ in apart}
         copy_others = model.is_pretrained()
         state.native.add_part(part, model.file_stem)
-        for name, value in model.tensors.items():
-            stored, label = self._stored[name], repr(qualified(part, name))
+        labels = {name: repr(qualified(part, name)) for name in model.tensors}
+        layouts = {name: _layout.layout_of(model.tensors[name], labels[name]) for name in labels}
+        published = model.published(layouts, set(self._tie_of)) if publishes else Published()
+        if published.left and state.purpose is not Purpose.PREPARE:
+            self._warn_unpublished(published.left)
+        for name, label in labels.items():
+            stored = self._stored[name]
             state.add(
                 part,
                 stored,
-                _layout.layout_of(value, label),
+                layouts[name],
                 label,
                 may_differ=name in model.buffers or may_differ(name) or may_differ(stored),
                 store_copy=copy_aliases
                 or name in model.copied
                 or (copy_others and name not in rebuilt),
+                assembly=published.assemblies.get(name),
             )
         for group in self._groups:
             claim = Claim.PREFERRED if self._sources.intersection(group) else Claim.NONE
@@ -241,6 +254,13 @@ class _ModelSave:
             return False
         same_kind = (first.dtype, first.device) == (second.dtype, second.device)
         return same_kind and not first.is_meta and bool(first.equal(second))
+
+    def _warn_unpublished(self, left: Mapping[str, str]) -> None:
+        warn(
+            f"{listing([qualified(self._part, name) for name in left])} are stored as they are in "
+            f"memory, not as save_pretrained would write them: {next(iter(left.values()))}. Other "
+            'programs than transformers 5 may not read them. Pass names="memory" to accept that'
+        )
 
     def _warn_apart(self, pairs: list[tuple[str, str]], untied: bool) -> None:
         names = [qualified(self._part, name) for name in pairs[0]]

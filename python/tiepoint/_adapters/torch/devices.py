@@ -207,6 +207,13 @@ class _IndirectTensor(IndirectMemory):
         self._stored_dtype = torch.uint8 if "float4" in stored_dtype else dtype_named(stored_dtype)
         self._buffers = buffers
 
+    def strided(self, origin: int, size: list[int], strides: list[int]) -> IndirectMemory | None:
+        tensor = self._tensor
+        if not tensor.is_contiguous():
+            return None
+        view = tensor.as_strided(size, strides, int(tensor.storage_offset()) + origin)
+        return type(self)(view, self.dtype, self.label, self._buffers)
+
     def _pairs(self, begin: int, buffer: memoryview) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         host = torch.frombuffer(buffer, dtype=self._stored_dtype)
         return _pairs(host, self._tensor, begin, _STEP_BYTES)

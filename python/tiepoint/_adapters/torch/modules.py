@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,10 @@ from tiepoint._adapters.transformers import (
     names as transformers_names,
     peft_models,
 )
-from tiepoint._core.model import Assembled, Model, without_wrappers
+from tiepoint._core.assembly import Assembly
+from tiepoint._core.dtypes import PACKED_PAIRS
+from tiepoint._core.layout import Layout, view_identity
+from tiepoint._core.model import Model, Published, without_wrappers
 from tiepoint._errors import UsageError, listing
 from tiepoint._shard import Shape
 
@@ -148,7 +151,22 @@ class Modules(Model):
         weights = {name: t for name, t in self.tensors.items() if name not in self.buffers}
         return transformers_models.attached_files(self.root, weights, untied=untied)
 
-    def converted(self, stored: Mapping[str, Shape]) -> Mapping[str, str | Assembled]:
+    def published(self, layouts: Mapping[str, Layout], tied: Collection[str]) -> Published:
+        if self.is_adapter or not self.is_pretrained():
+            return Published()
+        # C++ also ties two parameters that are the identical view of one memory.
+        views: dict[Hashable, list[str]] = {}
+        for name, value in self.tensors.items():
+            views.setdefault(view_identity(value), []).append(name)
+        tied = {*tied, *(name for names in views.values() if len(names) > 1 for name in names)}
+        kinds = {
+            name: (layout.dtype, layout.shape)
+            for name, layout in layouts.items()
+            if layout.dtype != PACKED_PAIRS
+        }
+        return transformers_names.for_save(self.root, kinds, tied)
+
+    def converted(self, stored: Mapping[str, Shape]) -> Mapping[str, str | Assembly]:
         if self.is_adapter or not self.is_pretrained():
             return {}
         return transformers_names.convert(self.root, stored, self.tensors)

@@ -1,175 +1,124 @@
-"""Loads tensors that were stored under their published names into a transformers 5 model.
+"""Between the names that a transformers 5 model has in memory and its published ones.
 
-In memory such a model may stack, join, cut or transpose them, as with the experts of a mixture.
-transformers' own rules are run on stand-ins that note where each element comes from. Every rank
-then reads just its pieces, straight into place.
+In memory such a model may stack, join, cut or transpose its published tensors, as with the experts
+of a mixture. transformers' own rules are run on stand-ins, and C++ moves the elements as they say.
 """
 
 from __future__ import annotations
 
 import copy
-import dataclasses
+import importlib.util
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import re
+import weakref
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 
 from tiepoint._adapters.transformers import models as transformers_models
-from tiepoint._core.layout import Layout, Piece
+from tiepoint._adapters.transformers.traced import NotAMoveError, Traced
+from tiepoint._core.assembly import Assembly, inverted
+from tiepoint._core.model import Published, without_wrappers
 from tiepoint._errors import LayoutError, listing
 from tiepoint._shard import Shape
 
+# A tensor's dtype and shape.
+Kind = tuple[str, Shape]
 
-class _Axis(NamedTuple):
-    """Where a block lies on one axis of an Assembly."""
-
-    begin: int
-    end: int
-    stored_axis: int | None  # None on an axis that stacking made
-    shift: int  # from a place on this axis to the place in the stored tensor
-
-    def moved(self, distance: int) -> _Axis:
-        return _Axis(self.begin + distance, self.end + distance, self[2], self.shift - distance)
-
-    def within(self, begin: int, end: int) -> _Axis:
-        return self._replace(begin=max(self.begin, begin), end=min(self.end, end))
+# Tracing a large mixture takes a second, so a model's last result is kept with what it was for.
+_LAST: weakref.WeakKeyDictionary[Any, tuple[Any, Published]] = weakref.WeakKeyDictionary()
 
 
-@dataclasses.dataclass
-class Assembly:
-    """A tensor made of blocks of stored ones, each given by its name and its axes."""
-
-    shape: Shape
-    blocks: list[tuple[str, list[_Axis]]]
-
-    @classmethod
-    def of(cls, name: str, shape: Shape) -> Assembly:
-        return cls(shape, [(name, [_Axis(0, size, axis, 0) for axis, size in enumerate(shape)])])
-
-    @classmethod
-    def __torch_function__(cls, function: Any, _: Any, given: Any = (), named: Any = None) -> Any:
-        return getattr(cls, f"_{function.__name__}")(*given, **(named or {}))
-
-    def contiguous(self) -> Assembly:
-        return self
-
-    @staticmethod
-    def _cat(parts: Sequence[Assembly], dim: int = 0) -> Assembly:
-        shape, blocks = list(parts[0].shape), []
-        shape[dim] = 0
-        for part in parts:
-            if _replaced(part.shape, dim, shape[dim]) != shape:
-                raise ValueError(
-                    f"the shapes {parts[0].shape} and {part.shape} do not fit together"
-                )
-            blocks += [(n, _replaced(a, dim, a[dim].moved(shape[dim]))) for n, a in part.blocks]
-            shape[dim] += part.shape[dim]
-        return Assembly(tuple(shape), blocks)
-
-    @staticmethod
-    def _stack(parts: Sequence[Assembly], dim: int = 0) -> Assembly:
-        dim %= len(parts[0].shape) + 1
-        new = _Axis(0, 1, None, 0)
-        return Assembly._cat(
-            [
-                Assembly(
-                    (*part.shape[:dim], 1, *part.shape[dim:]),
-                    [(name, [*axes[:dim], new, *axes[dim:]]) for name, axes in part.blocks],
-                )
-                for part in parts
-            ],
-            dim,
-        )
-
-    def _chunk(self, chunks: int, dim: int = 0) -> list[Assembly]:
-        length = self.shape[dim]
-        step = -(-length // chunks)
-        return [
-            Assembly(
-                tuple(_replaced(self.shape, dim, min(step, length - begin))),
-                [
-                    (
-                        name,
-                        _replaced(axes, dim, axes[dim].within(begin, begin + step).moved(-begin)),
-                    )
-                    for name, axes in self.blocks
-                ],
-            )
-            for begin in range(0, length, step)
-        ]
-
-    def _transpose(self, dim0: int, dim1: int) -> Assembly:
-        def swapped(items: Sequence[Any]) -> list[Any]:
-            return _replaced(_replaced(items, dim0, items[dim1]), dim1, items[dim0])
-
-        return Assembly(tuple(swapped(self.shape)), [(n, swapped(a)) for n, a in self.blocks])
-
-    def sources(self, layout: Layout, label: str) -> Iterator[tuple[str, list[Piece]]]:
-        """For each block, the pieces of its stored tensor that fill this rank's `layout`."""
-        if layout.shape != self.shape:
-            names = listing(list(dict(self.blocks)))
-            raise LayoutError(
-                f"{label} has the shape {list(layout.shape)}, but {names} make {list(self.shape)}"
-            )
-        boxes = [box for piece in layout.pieces for box in _boxes(piece)]
-        for name, axes in self.blocks:
-            pieces = (_piece(axes, local, offset) for local, offset in boxes)
-            yield name, [piece for piece in pieces if piece is not None]
+def has_rules() -> bool:
+    """transformers 4 holds its tensors as they are published."""
+    return importlib.util.find_spec("transformers.core_model_loading") is not None
 
 
-def _replaced(items: Sequence[Any], index: int, item: Any) -> list[Any]:
-    result = list(items)
-    result[index] = item
-    return result
+def _unwrapped(model: Any) -> Any:
+    """transformers looks its rules up by class and by name, and sharding may change both."""
+    if all(
+        type(module) is transformers_models.own_class(module)
+        and without_wrappers(f"{name}.") == f"{name}."
+        for name, module in transformers_models.among(list(model.named_modules()))
+    ):
+        return model
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        twin = transformers_models.own_class(model)(copy.deepcopy(model.config))
+    twin._weight_conversions = getattr(model, "_weight_conversions", None)
+    return twin
 
 
-def _piece(axes: list[_Axis], local: torch.Tensor, offset: Shape) -> Piece | None:
-    shared = [a.within(at, at + n) for a, at, n in zip(axes, offset, local.shape, strict=True)]
-    if any(axis.begin >= axis.end for axis in shared):
-        return None
-    where = [
-        axis.begin - at if axis.stored_axis is None else slice(axis.begin - at, axis.end - at)
-        for axis, at in zip(shared, offset, strict=True)
-    ]
-    stored = [axis for axis in shared if axis.stored_axis is not None]
-    order = sorted(range(len(stored)), key=lambda index: stored[index].stored_axis or 0)
-    view = local[tuple(where)].permute(order)
-    return Piece(view, tuple(stored[i].begin + stored[i].shift for i in order), tuple(view.shape))
+def for_save(model: Any, kinds: Mapping[str, Kind], tied: Collection[str]) -> Published:
+    key = kinds, tied, id(getattr(model, "_weight_conversions", None))
+    if model not in _LAST or _LAST[model][0] != key:
+        made, left = publish(model, kinds, tied)
+        _LAST[model] = key, Published({n: a.native() for n, a in inverted(made).items()}, left)
+    return _LAST[model][1]
 
 
-def _boxes(piece: Piece) -> Iterator[tuple[torch.Tensor, Shape]]:
-    """The piece as views that are each one box, with their offsets."""
-    if piece.start is None:
-        yield piece.local.detach(), piece.offset
-        return
-    flat, size, at = piece.local.detach().view(-1), piece.size, piece.start
-    end = min(at + len(flat), math.prod(size))
-    strides = [math.prod(size[axis + 1 :]) for axis in range(len(size))]
-    while at < end:
-        index = [at // stride % length for stride, length in zip(strides, size, strict=True)]
-        axis = next(
-            a for a, stride in enumerate(strides) if at % stride == 0 and stride <= end - at
-        )
-        count = min((end - at) // strides[axis], size[axis] - index[axis])
-        view = flat.narrow(0, at - piece.start, count * strides[axis])
-        offset = tuple(origin + place for origin, place in zip(piece.offset, index, strict=True))
-        yield view.view(*[1] * axis, count, *size[axis + 1 :]), offset
-        at += len(view)
+def publish(
+    model: Any, kinds: Mapping[str, Kind], tied: Collection[str]
+) -> tuple[dict[str, Assembly], dict[str, str]]:
+    """What save_pretrained makes of the tensors that it changes, by published name; and those that
+    must stay as they are, each with the reason. Those that are `tied` can only be renamed."""
+    if not has_rules():
+        return {}, {}
+    left: dict[str, str] = {}
+    try:
+        made = _trace(_unwrapped(model), kinds, left)
+    except Exception as error:  # The rules are anybody's code, and must not cost the save.
+        return {}, dict.fromkeys(kinds, f"transformers' rules failed ({error!r})")
+    counts = dict.fromkeys((name for name, (_, shape) in kinds.items() if math.prod(shape)), 0)
+    for assembly in made.values():
+        sources = assembly.sources()
+        for block in assembly.blocks:
+            counts[block.source] += math.prod(axis.length for axis in block.axes)
+        if any(name in tied for name in sources) and not assembly.is_renaming():
+            left |= dict.fromkeys(sources, "a tied tensor cannot be cut")
+        elif len({kinds[name][0] for name in sources}) > 1:
+            left |= dict.fromkeys(sources, "it would be joined with another dtype")
+    for name, count in counts.items():
+        if count != math.prod(kinds[name][1]):
+            left.setdefault(name, "its rule drops or repeats elements")
+    # What stays takes along whatever it would have been joined with, and keeps its name.
+    while stuck := [
+        n for n, a in made.items() if n in left or not left.keys().isdisjoint(a.sources())
+    ]:
+        for name in stuck:
+            for source in made.pop(name).sources():
+                left.setdefault(source, "it is published together with one that stays")
+    changed = {n: a for n, a in made.items() if a.sources() != [n] or not a.is_renaming()}
+    return changed, left
+
+
+def _trace(model: Any, kinds: Mapping[str, Kind], left: dict[str, str]) -> dict[str, Assembly]:
+    """Adds the tensors whose rule is no pure move to `left`."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    while True:
+        stand_ins = {
+            name: Traced.of(name, shape)
+            for name, (_, shape) in kinds.items()
+            if name not in left and math.prod(shape)
+        }
+        try:
+            return dict(revert_weight_conversion(model, stand_ins))
+        except NotAMoveError as error:
+            # The same tensor of every other layer would fail in turn.
+            patterns = {re.sub(r"\d+", "", name) for name in error.sources}
+            left |= {name: str(error) for name in stand_ins if re.sub(r"\d+", "", name) in patterns}
 
 
 def convert(
     model: Any, stored: Mapping[str, Shape], wanted: Mapping[str, Any]
 ) -> dict[str, str | Assembly]:
     """What the `stored` tensors give for the `wanted` names: one of them, or an Assembly."""
-    try:
-        from transformers import conversion_mapping, core_model_loading
-    except ImportError:
-        return {}  # transformers 4 holds its tensors as they are published.
-    # transformers looks its rules up by class, and FSDP2 changes that.
-    if any(type(m) is not transformers_models.own_class(m) for m in _pretrained_in(model)):
-        with torch.device("meta"):
-            model = transformers_models.own_class(model)(copy.deepcopy(model.config))
+    if not has_rules():
+        return {}
+    from transformers import conversion_mapping, core_model_loading
+
+    model = _unwrapped(model)
     rules = conversion_mapping.get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
@@ -201,8 +150,4 @@ def convert(
 
 
 def _supplier(name: str, shape: Shape) -> Any:
-    return lambda: Assembly.of(name, shape)
-
-
-def _pretrained_in(model: Any) -> list[Any]:
-    return [module for module in model.modules() if transformers_models.is_pretrained(module)]
+    return lambda: Traced.of(name, shape)
