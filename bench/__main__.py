@@ -24,6 +24,7 @@ _TORCH = (
     "stall",
     "load",
     "small",
+    "experts",
     "adam",
     "training",
     "overlap",

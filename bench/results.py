@@ -72,5 +72,6 @@ TARGETS = {
     "plan": Target(10),
     "save_s3": Target(over_limit=1.3),
     "save_four_writers": Target(3.4),
+    "save_experts": Target(over_limit=1.15),
     "save_long_run": Target(over_limit=4),
 }

@@ -63,6 +63,25 @@ def with_head(state: State) -> State:
     return state | {HEAD: state[EMBEDDING]} if EMBEDDING in state else state
 
 
+def mixture(size: float, mesh: DeviceMesh) -> torch.nn.Module:
+    """A Qwen3 mixture whose 26 layers of 128 experts are published as 9,984 tensors."""
+    import transformers
+
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=1024,
+        hidden_size=512,
+        num_hidden_layers=26,
+        num_attention_heads=4,
+        moe_intermediate_size=max(round(232 * size), 1),
+        num_experts=128,
+    )
+    with torch.device("meta"):
+        model: torch.nn.Module = transformers.Qwen3MoeForCausalLM(config)
+    state = sharded({name: tuple(t.shape) for name, t in model.state_dict().items()}, ROWS, mesh)
+    model.load_state_dict(state, assign=True)
+    return model
+
+
 def with_adam(state: State) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     module = torch.nn.ParameterList(state.values())
     optimizer = torch.optim.AdamW(module.parameters())

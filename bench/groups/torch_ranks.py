@@ -9,7 +9,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import fsspec
 import torch
@@ -92,6 +92,21 @@ class Groups:
             lambda: {"peer": peers.dcp_sharded(self._theirs, lambda: state)},
         )
         return [Row("save_small_tensors", times["ours"], times["peer"], _best(times, "write"))]
+
+    def experts(self) -> list[Row]:
+        model = workload.mixture(self._settings.size, self._mesh)
+        checkpointer = self._join()
+
+        def saving(names: Literal["published", "memory"]) -> Contender:
+            def clear() -> None:
+                timing.on_first_rank(lambda: checkpointer.delete("timed"))
+
+            return timing.timed(lambda: checkpointer.save("timed", model, names=names), after=clear)
+
+        times = self._in_turn({"published": saving("published"), "memory": saving("memory")}, dict)
+        return [
+            Row("save_experts", times["published"], limit=times["memory"], details=self._memory())
+        ]
 
     def adam(self) -> list[Row]:
         module, optimizer = workload.with_adam(workload.sharded(self._shapes, ROWS, self._mesh))

@@ -7,13 +7,14 @@ import select
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NoReturn
 
-from tiepoint._adapters.transformers import export_names
 from tiepoint._core.checkpoint_path import CheckpointPath
 from tiepoint._errors import Error, UnavailableError, UsageError
 from tiepoint._importers import torch_formats as _import
+from tiepoint._load import export_names
 from tiepoint._load.source import Source
 from tiepoint._reader import Reader
 
@@ -71,10 +72,11 @@ def _add_published_names(parsed: dict[str, str]) -> None:
     for remark in remarks:
         print(f"tiepoint: {remark}", file=sys.stderr)
     if table:
-        descriptor = os.memfd_create("assemblies", flags=0)
-        path = Path(f"/proc/self/fd/{descriptor}")
-        path.write_bytes(table)
-        sys.argv.insert(sys.argv.index("export") + 1, f"--assemblies={path}")
+        with tempfile.TemporaryFile() as file:
+            file.write(table)
+            descriptor = os.dup(file.fileno())
+        os.set_inheritable(descriptor, True)
+        sys.argv.insert(sys.argv.index("export") + 1, f"--assemblies=/proc/self/fd/{descriptor}")
 
 
 def _import_from_torch(parsed: dict[str, str]) -> None:

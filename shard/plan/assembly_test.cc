@@ -112,7 +112,7 @@ TEST(AssemblyTest, RefusesBlocksThatLeaveEitherSideOrDoNotFillIt) {
                                               {4, 0, 1}}) {
     v1::Assembly assembly = Shaped({4});
     AddBlock(assembly, "x", {4}, {0}, {0}, axes);
-    EXPECT_FALSE(Assembly::Of(assembly).ok()) << assembly;
+    EXPECT_FALSE(Assembly::Of(assembly).ok()) << assembly.DebugString();
   }
 }
 

@@ -16,7 +16,8 @@ from transformers import core_model_loading as rules
 import published
 import tiepoint
 from checks import assert_same, numbered, on_disk, weights
-from models import from_pretrained, tiny
+from manual import ROOT
+from models import from_pretrained, logits, tiny
 from ranks import command, in_processes, on_threads
 from tiepoint._adapters.transformers.traced import NotAMoveError, Traced
 from tiepoint._core.assembly import inverted
@@ -238,3 +239,13 @@ def test_any_chain_of_moves_is_stored_as_pytorch_makes_it(
         ):
             ckpt.load("a", {"w": tiepoint.Shard(local, shape, offset)}, cast=True)
             assert local.tolist() == expected.tolist()
+
+
+def test_the_stored_checkpoint_with_published_names_opens():
+    """tests/formats/v1-published is never changed."""
+    run = tiepoint.open(ROOT / "tests/formats")
+    run.verify("v1-published")
+    found = run.load("v1-published")
+    model = tiny("mixtral", seed=1, num_hidden_layers=1)
+    model.load_state_dict(found.model)
+    torch.testing.assert_close(logits(model), found.extra["logits"])

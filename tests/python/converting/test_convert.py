@@ -21,7 +21,9 @@ from checks import assert_same, numbered, weights
 from models import FAMILIES, Tied, from_pretrained, tiny
 from programs import IN_PYTHON, differences, on_terminal, refused, run
 from ranks import command, in_processes
+from tiepoint._adapters.transformers.traced import Traced
 from tiepoint._core import dtypes as _dtypes
+from tiepoint._core.model import Model
 
 INDEX = "model.safetensors.index.json"
 POINTER = "version https://git-lfs.example/spec/v1\noid sha256:" + "0" * 64 + "\nsize 548105171\n"
@@ -111,21 +113,19 @@ def test_a_missing_expert_is_refused_by_name(ckpt, tmp_path):
         ckpt.load("a", tiny("mixtral"))
 
 
-def test_cut_and_transposed_tensors_are_read_into_place():
-    from tiepoint._adapters.transformers.names import Assembly
-    from tiepoint._core.layout import layout_of
-
+def test_cut_and_transposed_tensors_are_read_into_place(ckpt):
     stored = {"a": numbered(4, 6), "b": -numbered(4, 6)}
 
     def made(a, b):
         return torch.chunk(torch.transpose(torch.stack([a, b], 1), 0, 2), 2, dim=0)[1]
 
+    class Converting(Model):
+        def converted(self, shapes):
+            return {"w": made(*(Traced.of(name, shapes[name]) for name in stored))}
+
     expected, local = made(*stored.values()), torch.zeros(17)
-    assembly = made(*(Assembly.of(name, (4, 6)) for name in stored))
-    layout = layout_of(tiepoint.Shard.flat(local, expected.shape, 5), "w")
-    for name, pieces in assembly.sources(layout, "w"):
-        for view, (row, column), (rows, columns), *_ in pieces:
-            view.copy_(stored[name][row : row + rows, column : column + columns])
+    ckpt.save("a", stored)
+    ckpt.load("a", Converting({"w": tiepoint.Shard.flat(local, expected.shape, 5)}))
     assert_same(local, expected.flatten()[5:22])
 
 

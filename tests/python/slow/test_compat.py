@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import tiepoint
+from checks import assert_same, on_disk, weights
+from models import tiny
 from remote import MANY_ROWS, Job, bytes_written, stopped, wait_until
 
 
@@ -250,3 +252,27 @@ def test_a_run_that_release_1_made_in_an_odd_place_still_opens(old, new, target)
     assert job("load()") == 2
     job("save('step-3', 3)")
     assert (old.folder / target / "step-3").is_dir()
+
+
+def test_release_1_loads_a_model_under_published_names_and_its_daemon_warns(old, folder):
+    model = tiny("mixtral")
+    with tiepoint.Checkpointer(folder) as ckpt:
+        assert "model.layers.0.block_sparse_moe.experts.0.w1.weight" in on_disk(
+            ckpt.save("a", model)
+        )
+    assert "a" in old.command("ls", folder).split()
+    old.command("verify", folder / "a")
+    script = f"""
+import sys
+sys.path.append({str(Path(__file__).parents[1])!r})
+import checks, models, tiepoint
+tiepoint.open({str(folder)!r}).load("a", model := models.tiny("mixtral", seed=1))
+checks.assert_same(checks.weights(model), checks.weights(models.tiny("mixtral")))
+"""
+    assert old.start("python", "-c", script).wait(240) == 0
+
+    with (
+        tiepoint.Checkpointer(f"grpc://{old.daemon()[1]}/served") as ckpt,
+        pytest.warns(tiepoint.CheckpointWarning, match="lacks the capability ASSEMBLIES"),
+    ):
+        assert_same(on_disk(ckpt.save("a", model)), weights(model))

@@ -38,11 +38,21 @@ def test_two_ranks_write_what_save_pretrained_does_and_three_load_it(key, folder
     except Exception as error:
         pytest.skip(f"transformers cannot build and save it small: {type(error).__name__}")
 
-    info = on_threads(folder, 2, lambda ckpt: ckpt.save("a", in_rows(model, ckpt)))[0]
-    assert_same(on_disk(info), expected)
+    def save():
+        return on_disk(on_threads(folder, 2, lambda ckpt: ckpt.save("a", in_rows(model, ckpt)))[0])
+
+    if key.startswith("inkling2"):
+        # Its head is published with rows of zeros added, which is no move.
+        with pytest.warns(tiepoint.CheckpointWarning, match="^'lm_head.weight' are .*new_zeros"):
+            stored = save()
+        del stored["lm_head.weight"]
+        assert len(stored) == len(expected) - 1
+        assert_same(stored, {name: expected[name] for name in stored})
+    else:
+        assert_same(save(), expected)
 
     saved = weights(model)
     for tensor in model.state_dict().values():
         tensor.zero_()
-    on_threads(folder, 3, lambda ckpt: ckpt.load("a", in_rows(model, ckpt)))
+    on_threads(folder, 3, lambda ckpt: ckpt.load("a", in_rows(model, ckpt).tensors))
     assert_same(weights(model), saved)

@@ -92,6 +92,27 @@ def publish(
     return changed, left
 
 
+def publish_stored(
+    config: dict[str, Any], kinds: Mapping[str, Kind], tied: Collection[str]
+) -> tuple[dict[str, Assembly], dict[str, str]]:
+    """As `publish`, for a checkpoint's tensors and its config.json."""
+    import transformers
+
+    try:
+        kind = getattr(transformers, config["architectures"][0])
+        with torch.device("meta"):
+            model = kind(kind.config_class.from_dict(config))
+    except Exception as error:  # A config can fail in any way, and must not cost the export.
+        return {}, dict.fromkeys(kinds, f"transformers cannot build the model ({error!r})")
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    if any(shapes.get(name) != shape for name, (_, shape) in kinds.items()):
+        return {}, {}  # They are not the names in memory, as after an import.
+    made, left = publish(model, kinds, tied)
+    if all(shapes.get(name) == assembly.shape for name, assembly in made.items()):
+        return {}, left | dict.fromkeys(made, "nothing shows whether its rows are published ones")
+    return made, left
+
+
 def _trace(model: Any, kinds: Mapping[str, Kind], left: dict[str, str]) -> dict[str, Assembly]:
     """Adds the tensors whose rule is no pure move to `left`."""
     from transformers.core_model_loading import revert_weight_conversion
@@ -100,7 +121,7 @@ def _trace(model: Any, kinds: Mapping[str, Kind], left: dict[str, str]) -> dict[
         stand_ins = {
             name: Traced.of(name, shape)
             for name, (_, shape) in kinds.items()
-            if name not in left and math.prod(shape)
+            if name not in left and 0 not in shape
         }
         try:
             return dict(revert_weight_conversion(model, stand_ins))

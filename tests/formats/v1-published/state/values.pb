@@ -1,0 +1,1 @@
+*extra/logits2logits
