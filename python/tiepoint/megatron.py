@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import concurrent.futures
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import megatron.core
 import torch
 from megatron.core.dist_checkpointing import mapping
 
+from tiepoint._adapters.torch.tensors import dtype_name, dtype_named
 from tiepoint._checkpointer import Checkpointer
 from tiepoint._core import versions as _versions
 from tiepoint._errors import LayoutError, listing
@@ -27,6 +28,7 @@ _versions.require(megatron.core)
 
 _Shards = dict[str, list[Shard]]
 _ABSENT: Any = object()
+_DTYPES_KEY = "tiepoint.dtypes:"
 
 
 @dataclasses.dataclass
@@ -76,7 +78,9 @@ def load(
     with checkpointer._preparing():
         if (shapes := found.extra.get("shapes")) is None:
             raise LayoutError(f"tiepoint.megatron did not save {found.info.name!r}; use `load`")
-        objects = {key: held[0] for key, held in keys.items() if held is not None}
+        objects = {
+            k: _with_keys(held[0], _from_text) for k, held in keys.items() if held is not None
+        }
         lacking = ({one.key for one in tensors} - shapes.keys()) | (keys.keys() - objects.keys())
         if strict and lacking:
             raise LayoutError(
@@ -88,31 +92,48 @@ def load(
         model, state = _shards([one for one in tensors if one.key in shapes], shapes)
     extra = {"optimizer": state} if state else {}
     checkpointer.load(found.info, model, extra=extra, strict=strict, cast=cast, timeout=timeout)
-    result: dict[str, Any] = _restored(tree, found.extra["common"], objects)
+    result: dict[str, Any] = _restored(tree, _with_keys(found.extra["common"], _from_text), objects)
     return result
 
 
 def _to_save(checkpointer: Checkpointer, sharded: Mapping[str, Any]) -> dict[str, Any]:
     with checkpointer._preparing():
         tree = _built(dict(sharded))
-        # With interleaved stages, one rank can hold the embedding and its copy in the head.
-        regions = {
-            (one.key, tuple(one.global_offset), tuple(one.local_shape)): one
-            for one in sorted(_find(mapping.ShardedTensor, tree), key=_is_main)
-        }
-        if empty := [key for (key, _, _), one in regions.items() if one.data is None]:
+        # Only the main replica counts. Padding in the others is whatever their memory held.
+        tensors = list(filter(_is_main, _find(mapping.ShardedTensor, tree)))
+        if empty := [one.key for one in tensors if one.data is None]:
             raise LayoutError(f"the ShardedTensors {listing(empty)} have no data")
-        model, state = _shards(list(regions.values()), {})
+        model, state = _shards(tensors, {})
         objects = filter(_is_main, _find(mapping.ShardedObject, tree))
         extra = {
             "optimizer": state,
-            "shapes": {one.key: tuple(one.global_shape) for one in regions.values()},
+            "shapes": {one.key: tuple(one.global_shape) for one in tensors},
             # The list tells a saved None from an object that is lacking.
-            "objects": {one.unique_key: [one.data] for one in objects},
+            "objects": {one.unique_key: [_with_keys(one.data, _as_text)] for one in objects},
         }
         if checkpointer.rank == 0:
             extra["common"] = {} if (common := _common(tree)) is _ABSENT else common
+            extra["common"] = _with_keys(extra["common"], _as_text)
         return {"model": model, "extra": extra}
+
+
+def _with_keys(value: Any, changed: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {changed(key): _with_keys(entry, changed) for key, entry in value.items()}
+    return [_with_keys(item, changed) for item in value] if type(value) is list else value
+
+
+def _as_text(key: Any) -> Any:
+    """The distributed optimizer's dicts have keys such as (torch.bfloat16, torch.float32)."""
+    if type(key) is tuple and key and all(isinstance(item, torch.dtype) for item in key):
+        return _DTYPES_KEY + ",".join(map(dtype_name, key))
+    return key
+
+
+def _from_text(key: Any) -> Any:
+    if isinstance(key, str) and key.startswith(_DTYPES_KEY):
+        return tuple(map(dtype_named, key.removeprefix(_DTYPES_KEY).split(",")))
+    return key
 
 
 def _is_main(sharded: Any) -> bool:

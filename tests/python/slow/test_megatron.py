@@ -1,4 +1,4 @@
-"""Megatron Core's GPT, built on the CPU. Its forward pass and its own optimizers need a GPU."""
+"""Megatron Core's GPT, built on the CPU. Its forward pass needs a GPU."""
 
 import argparse
 import dataclasses
@@ -13,8 +13,10 @@ from megatron.core.dist_checkpointing.optimizer import (
     get_param_id_to_sharded_param_map,
     optim_state_to_sharding_state,
 )
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
 
 import tiepoint
@@ -162,6 +164,74 @@ def test_a_pickle_and_another_kind_of_checkpoint_are_refused(ckpt):
     ckpt.save("a", {"w": numbered(2)})
     with pytest.raises(tiepoint.LayoutError, match="did not save 'a'"):
         tiepoint.megatron.load(ckpt, "a", {})
+
+
+class OnTheCpu(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, _, given=(), named=None):
+        named = {k: "cpu" if k == "device" else v for k, v in (named or {}).items()}
+        return function(*given, **named)
+
+
+def with_distributed_optimizer(seed):
+    """Megatron's own, which is told that the CPU is a GPU."""
+    model = gpt(seed, 1).bfloat16()
+    torch.cuda.current_device = lambda: "cpu"
+    torch.Tensor.type = lambda t, *new: (
+        t.to(*new) if new else f"torch.cuda.{'Float' if t.itemsize == 4 else 'BFloat16'}Tensor"
+    )
+    wrapping = DistributedDataParallelConfig(
+        use_distributed_optimizer=True, grad_reduce_in_fp32=True
+    )
+    wrapped = DistributedDataParallel(model.config, wrapping, model)
+    config = OptimizerConfig(lr=0.125, bf16=True, use_distributed_optimizer=True, clip_grad=0)
+    with OnTheCpu():
+        optimizer = get_megatron_optimizer(config, [wrapped])
+    # Without Apex, Megatron can describe only an optimizer that has taken a step.
+    for shard in (p for group in optimizer.optimizer.param_groups for p in group["params"]):
+        shard.grad = shard.detach().clone()
+    optimizer.optimizer.step()
+    return model, optimizer
+
+
+def state_of(model, optimizer, **named):
+    of_model = model.sharded_state_dict()
+    metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
+    return {
+        "model": of_model,
+        "optimizer": optimizer.sharded_state_dict(of_model, metadata=metadata, **named),
+    }
+
+
+def moments(optimizer):
+    """Of all ranks, in the order of their buffer."""
+    inner, own = optimizer.optimizer, {}
+    for group in inner.param_groups:
+        for shard in group["params"]:
+            own |= dict(zip(shard.tolist(), inner.state[shard]["exp_avg"].tolist(), strict=True))
+    dist.all_gather_object(ranks := [None] * dist.get_world_size(), own)
+    return {weight: moment for rank in ranks for weight, moment in rank.items()}
+
+
+def save_distributed_optimizer(folder):
+    model, optimizer = with_distributed_optimizer(0)
+    keyed = {(torch.bfloat16, torch.float32): [7]}
+    with tiepoint.Checkpointer(folder) as ckpt:
+        tiepoint.megatron.save(ckpt, "a", state_of(model, optimizer) | {"as before 0.21": keyed})
+    return moments(optimizer)
+
+
+def load_distributed_optimizer(folder):
+    model, optimizer = with_distributed_optimizer(1)
+    with tiepoint.Checkpointer(folder) as ckpt:
+        loaded = tiepoint.megatron.load(ckpt, "a", state_of(model, optimizer, is_loading=True))
+    assert loaded["as before 0.21"] == {(torch.bfloat16, torch.float32): [7]}
+    optimizer.load_state_dict(loaded["optimizer"])
+    return moments(optimizer)
+
+
+def test_the_distributed_optimizer_resumes_on_another_number_of_ranks(folder):
+    saved = in_processes(2, save_distributed_optimizer, folder)[0]
+    assert len(saved) > 100 and in_processes(3, load_distributed_optimizer, folder)[0] == saved
 
 
 def example():
