@@ -26,6 +26,7 @@ from tiepoint._core.checkpoint_path import CheckpointPath, files_in, is_folder
 from tiepoint._core.model import Model
 from tiepoint._errors import LayoutError, NotFoundError, UsageError
 from tiepoint._per_rank import PerRank
+from tiepoint._save import gather as _save
 
 __all__ = ["load_state", "prepare", "save_state", "wait", "wait_copied"]
 
@@ -54,8 +55,10 @@ def save_state(
             replaced. With automatic checkpoint naming it is not used.
         overlap: Return at once, as Checkpointer.save_async does with `overlap`. The checkpoint is
             there after `wait`.
-        options: For the Checkpointer. With `rank=0, world_size=1`, one process saves alone.
+        options: For the Checkpointer. With `rank=0, world_size=1`, one process saves alone. These
+            are for its `save`: ties, aliases, may_differ, max_file_size and names.
     """
+    saving = _save.take_options(options)
     project, place = accelerator.project_configuration, _next_place(accelerator, output_dir)
     run = OpenRun.of(accelerator, place.run, options)
     with run.closed_on_error():
@@ -67,7 +70,7 @@ def save_state(
             overwrite = not project.automatic_checkpoint_naming
             if not overwrite and checkpointer.rank == 0:
                 run.around_save(_numbered(checkpointer, place, project.total_limit))
-        run.save(place.name, overlap=overlap, overwrite=overwrite, **arguments)
+        run.save(place.name, overlap=overlap, overwrite=overwrite, **arguments, **saving)
     project.iteration += 1
     if overlap:
         run.raise_failure(f"; the save of {place.name!r} has been started")
@@ -78,6 +81,7 @@ def save_state(
 
 def prepare(accelerator: Any, output_dir: _arguments.Target | None = None, **options: Any) -> None:
     """As Checkpointer.prepare, for a `save_state` with `overlap` and these arguments."""
+    _save.take_options(options)
     run = OpenRun.of(accelerator, _next_place(accelerator, output_dir).run, options)
     with run.closed_on_error():
         models = list(accelerator._models)

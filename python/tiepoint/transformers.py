@@ -13,26 +13,36 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 import transformers
+from accelerate.utils import broadcast_object_list
 from transformers.trainer_callback import ExportableState
 
 from tiepoint._adapters.torch import generators as torch_random
-from tiepoint._adapters.transformers import model_folder, trainer_batch
-from tiepoint._adapters.transformers.stock_folders import STATE_FILE
+from tiepoint._adapters.torch.modules import Modules
+from tiepoint._adapters.transformers import (
+    model_folder,
+    own_saving,
+    peft_models,
+    save_callbacks,
+    trainer_batch,
+)
+from tiepoint._adapters.transformers.stock_folders import STATE_FILE, STOCK_REFUSALS
 from tiepoint._adapters.transformers.trainer_run import TrainerRun, name_of
 from tiepoint._checkpointer import Checkpointer
 from tiepoint._core import arguments as _arguments, layout as _layout, versions as _versions
 from tiepoint._core.checkpoint_path import CheckpointPath, files_in, is_folder
 from tiepoint._core.model import Model, describe
-from tiepoint._errors import NotFoundError, UsageError, warn
+from tiepoint._errors import NotFoundError, UsageError, listing, warn
 from tiepoint._per_rank import PerRank
 from tiepoint._reader import Reader
 from tiepoint._results import Loaded
+from tiepoint._save import gather as _save
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -53,6 +63,26 @@ class _Resume:
     folder: str  # where the stock Trainer finds trainer_state.json
     best: str | None
     random: dict[str, Any] | None = None
+    is_loaded: bool = False
+
+
+class _AtStart(transformers.TrainerCallback):  # type: ignore[misc]
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+
+    def on_train_begin(self, *_given: Any, **_named: Any) -> None:
+        self._function()
+
+
+def _without_deepspeed_load(folder: str) -> contextlib.AbstractContextManager[Any]:
+    """The stock Trainer gives the folder to DeepSpeed by a function, not by a method."""
+    stock = transformers.trainer.deepspeed_load_checkpoint
+
+    def load(engine: Any, path: str, *given: Any, **named: Any) -> None:
+        if path != folder:
+            stock(engine, path, *given, **named)
+
+    return mock.patch.object(transformers.trainer, "deepspeed_load_checkpoint", load)
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
@@ -62,7 +92,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         checkpointer: Where checkpoints go; by default `output_dir`. A target, a Checkpointer, or
             a dict of Checkpointer's arguments, in which "target" may be either of those or absent,
             "asynchronous" lets training go on while a save is written, and "overlap" also while it
-            is copied, as for Checkpointer.save_async.
+            is copied, as for Checkpointer.save_async. It also takes these options of
+            Checkpointer.save: "ties", "aliases", "may_differ", "max_file_size" and "names".
     """
 
     def __init_subclass__(cls, **arguments: Any) -> None:
@@ -78,6 +109,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.__asynchronous = bool(self.__options.pop("asynchronous", self.__overlap))
         if self.__overlap and not self.__asynchronous:
             raise UsageError('a save with "overlap" is asynchronous; leave one of the two out')
+        self.__save_options = _save.take_options(self.__options)
         if isinstance(self.__target, Checkpointer) and self.__options:
             raise UsageError(f"give {sorted(self.__options)} to the Checkpointer itself")
         self.__run: TrainerRun | None = None
@@ -85,9 +117,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.__resume: _Resume | None = None
         self.__hidden_limit: int | None = None
         self.__saved_batch: int | None = None
+        self.__has_stepped = False
+        self.__watch: save_callbacks.FolderWatch | None = None
+        self.__is_watching = False
         super().__init__(*given, **named)
         for is_used, what in (
-            (self.is_deepspeed_enabled, "DeepSpeed"),
             (self.is_fsdp_xla_enabled, "XLA's FSDP"),
             (transformers.utils.is_sagemaker_mp_enabled(), "SageMaker's model parallelism"),
         ):
@@ -96,11 +130,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: Any = None, *given: Any, **named: Any) -> Any:
         with self.__running() as opened:
+            self.__has_stepped = False
+            self.add_callback(at_start := _AtStart(self.__check_start))
             try:
                 if resume_from_checkpoint:
                     resume_from_checkpoint = self.__begin_resume(resume_from_checkpoint, opened)
                 result = super().train(resume_from_checkpoint, *given, **named)
             finally:
+                self.remove_callback(at_start)
                 self.__resume = self.__saved_batch = None
                 if self.__hidden_limit is not None:
                     self.args.save_total_limit, self.__hidden_limit = self.__hidden_limit, None
@@ -123,7 +160,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """Writes a folder for from_pretrained. All ranks must call it if the model is sharded."""
         given = self.args.output_dir if output_dir is None else output_dir
         folder = Path(_arguments.target(given or "."))
-        model = describe(self.model)
+        model = describe(self.__engine_or_model())
         is_sharded = not all(map(_layout.is_whole, model.tensors.values()))
         is_writer = self.is_world_process_zero() if is_sharded else self.args.should_save
         if (folder / "tiepoint.json").exists():
@@ -132,13 +169,20 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if is_writer:
             shutil.rmtree(scratch, ignore_errors=True)
         try:
-            if not is_sharded and _suits_save_pretrained(model, self.args.device):
+            below = type(self).__mro__[type(self).__mro__.index(TrainerMixin) :]
+            is_own = own_saving.overrides(type(self).__mro__, "_save")
+            is_own = is_own or own_saving.overrides(below, "save_model")
+            if is_own and self.__saves_its_own_way(
+                super().save_model, scratch / "model", is_sharded
+            ):
+                pass
+            elif not is_sharded and self.__suits_save_pretrained(model):
                 super().save_model(str(scratch / "model"), _internal_call=True)
             elif is_sharded or is_writer:
                 ranks: dict[str, Any] = {} if is_sharded else {"rank": 0, "world_size": 1}
                 with Checkpointer(scratch, **ranks) as checkpointer:
                     files = self.__processor_files() if is_writer else {}
-                    checkpointer.save("model", self.model, files=files)
+                    checkpointer.save("model", model, files=files, **self.__save_options)
                 if is_writer:
                     torch.save(self.args, scratch / "model" / "training_args.bin")
             if is_writer:
@@ -150,14 +194,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _maybe_log_save_evaluate(self, *given: Any, **named: Any) -> None:
-        # The optimizer has its state by now. A trial's run is not known until its first save.
-        will_save = self.args.save_strategy != "no" and self.hp_search_backend is None
-        if self.__asynchronous and will_save and self.__opened is not None:
-            optimizer = None if self.args.save_only_model else self.optimizer
-            self.__open_run().prepare(self.model, optimizer=optimizer)
+        # The optimizer has its state by now.
+        if not self.__has_stepped and self.__opened is not None:
+            self.__has_stepped = True
+            self.__check_state(prepares=self.__asynchronous)
         if self.__run is not None:
             self.__run.poll()
+        self.__is_watching = False
         super()._maybe_log_save_evaluate(*given, **named)
+        if self.__is_watching:
+            self.__save_again_if_changed()
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.hp_search_backend is None and trial is None:
@@ -175,20 +221,133 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 if (limit := self.args.save_total_limit or 0) > 0:
                     run.prune(limit, protected)
 
-            state: dict[str, Any] = {"extra": {"global_batch": self.__global_batch()}}
-            if not self.args.save_only_model and self.optimizer is not None:
-                random = PerRank(torch_random.capture(self.args.device))
-                state["optimizer"] = self.optimizer
-                state["extra"] |= self.__extra() | {"random": random}
-            run.save(
-                name,
-                self.model,
-                committed,
-                step=self.state.global_step,
-                metrics=self.__metrics(),
-                files=self.__checkpoint_files() if self.is_world_process_zero() else {},
-                **state,
+            self.__save(run, name, committed)
+            if save_callbacks.use_the_folder(self.callback_handler.callbacks):
+                run.wait()
+                self.__is_watching = is_folder(run.path(name))
+                if self.__is_watching and self.is_world_process_zero():
+                    self.__watch = save_callbacks.FolderWatch(run.files_of(name))
+                self.accelerator.wait_for_everyone()
+
+    def __save(self, run: TrainerRun, name: str, committed: Callable[[], None]) -> None:
+        state = self.__state(run.checkpointer)
+        files = self.__checkpoint_files() if self.is_world_process_zero() else {}
+        if own_saving.overrides(type(self).__mro__, "_save", "save_model"):
+            files |= self.__own_files(state["model"])
+        if "optimizer" in state and self.is_world_process_zero():
+            files |= STOCK_REFUSALS
+        step, metrics = self.state.global_step, self.__metrics()
+        run.save(
+            name, committed, step=step, metrics=metrics, files=files, **state, **self.__save_options
+        )
+
+    def __save_again_if_changed(self) -> None:
+        """A callback that calls save_pretrained on the checkpoint's folder has damaged it."""
+        self.accelerator.wait_for_everyone()
+        watch, self.__watch = self.__watch, None
+        (changed,) = broadcast_object_list([watch.changed() if watch else []])
+        if changed and self.__run is not None:
+            name = name_of(self.state.global_step)
+            self.__save(self.__run, name, lambda: None)
+            self.__run.wait()
+            if self.is_world_process_zero():
+                warn(
+                    f"a callback's on_save rewrote {listing(changed)}, so the checkpoint was saved "
+                    "again; let it write other files, or into a subfolder"
+                )
+
+    def __engine_or_model(self) -> Any:
+        return self.deepspeed if self.is_deepspeed_enabled and self.deepspeed else self.model
+
+    def __described(self) -> Model:
+        """The model, and whatever else the optimizer trains."""
+        model = describe(self.__engine_or_model())
+        if isinstance(model, Modules) and self.optimizer and not self.is_deepspeed_enabled:
+            model.add_parameters_of(self.optimizer)
+        return model
+
+    def __state(self, checkpointer: Checkpointer) -> dict[str, Any]:
+        with checkpointer._preparing():
+            state: dict[str, Any] = {"model": self.__described()}
+        state["extra"] = {"global_batch": self.__global_batch()}
+        if not self.args.save_only_model and self.optimizer is not None:
+            state["optimizer"] = self.optimizer
+            state["extra"] |= self.__extra()
+            state["extra"]["random"] = PerRank(torch_random.capture(self.args.device))
+        return state
+
+    def __check_start(self) -> None:
+        if self.__resume is not None and not self.__resume.is_loaded:
+            raise UsageError(
+                f"transformers {transformers.__version__}, or this Trainer's class, did not call "
+                "_load_optimizer_and_scheduler, so the checkpoint has not been loaded; upgrade "
+                "Tiepoint, or call the inherited method"
             )
+        self.__check_state(prepares=False)
+
+    def __check_state(self, *, prepares: bool) -> None:
+        """Raises now what the first save would. A trial's run is not known until that save."""
+        if self.args.save_strategy == "no" or self.hp_search_backend is not None:
+            return
+        checkpointer = self.__open_run().checkpointer
+        with peft_models.prompts_kept(self.model):
+            state = self.__state(checkpointer)
+        if prepares:
+            checkpointer.prepare(**state)
+        else:
+            _save.check(state | self.__save_options)
+
+    def __saves_its_own_way(
+        self, save: Callable[..., None], folder: Path, is_sharded: bool
+    ) -> bool:
+        """Runs a subclass's way to save the model, and returns whether that wrote weights."""
+        try:
+            save(str(folder), _internal_call=True)
+            is_written = any(folder.rglob("*.safetensors")) or any(folder.rglob("*model*.bin"))
+        except (RuntimeError, ValueError) as error:
+            # The stock code that it calls refuses shared tensors, and Tiepoint does not.
+            warn(f"{type(self).__name__}'s own saving failed, and is passed over: {error}")
+            is_written = False
+        if is_sharded:
+            (is_written,) = broadcast_object_list([is_written])
+        if not is_written and self.args.should_save:
+            shutil.rmtree(folder, ignore_errors=True)
+        return bool(is_written or not (is_sharded or self.args.should_save))
+
+    def __own_files(self, model: Model) -> dict[str, bytes]:
+        """What a subclass puts into a model's folder. Its weights may displace those of `model`."""
+        folder = Path(_arguments.target(self.args.output_dir or "."), ".tiepoint-own")
+        files: dict[str, bytes] = {}
+        displaces = False
+        if self.args.should_save:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+        try:
+            self.accelerator.wait_for_everyone()
+            self.save_model(str(folder), _internal_call=True)
+            if self.is_world_process_zero():
+                files, displaces = own_saving.collect(folder, model)
+        finally:
+            if self.args.should_save:
+                shutil.rmtree(folder, ignore_errors=True)
+        (displaces,) = broadcast_object_list([displaces])
+        model.attaches_files = False
+        if displaces:
+            own_saving.move_to_state(model)
+        return files
+
+    def __suits_save_pretrained(self, model: Model) -> bool:
+        """Whether the stock way keeps every value of this unsharded model. It is then preferred, as
+        it knows quantized weights."""
+        groups, ties = model.groups(), model.class_ties
+        aliases = {name: group for group in groups for name in group if name in ties}
+        return (
+            model.is_pretrained()
+            and self.args.device.type != "xla"
+            and self.__save_options.keys() <= {"may_differ"}
+            and (bool(model.file_stem) or all(len(set(g) - set(aliases)) == 1 for g in groups))
+            and all(source in aliases.get(name, ()) for name, source in ties.items())
+        )
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self.__resuming(resume_from_checkpoint):
@@ -204,14 +363,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if resume is None:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
+        resume.is_loaded = True
         random: PerRank[Any] = PerRank(None, on_resize="keep")
         if resume.source.load(resume.name, extra={"random": random}).missing:
-            resume.source.load(resume.name, self.model, cast=True)
+            resume.source.load(resume.name, self.__described(), cast=True)
             warn(f"{resume.name!r} holds no Trainer's optimizer, so that starts afresh")
             return
         extra = self.__extra()
         resume.source.load(
-            resume.name, self.model, optimizer=self.optimizer, extra=extra, cast=True
+            resume.name, self.__described(), optimizer=self.optimizer, extra=extra, cast=True
         )
         resume.random = random.saved.get(self.args.process_index)
 
@@ -238,7 +398,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if (place := CheckpointPath.to_load(self.state.best_model_checkpoint)).is_foreign():
             super()._load_best_model()
         else:
-            self.__source(place).load(place.name, self.model, cast=True)
+            self.__source(place).load(place.name, self.__described(), cast=True)
 
     @contextlib.contextmanager
     def __running(self) -> Iterator[contextlib.ExitStack]:
@@ -320,6 +480,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         elif best and is_folder(best):
             best = None
         self.__resume = _Resume(source, info.name, folder, best)
+        if self.is_deepspeed_enabled:
+            opened.enter_context(_without_deepspeed_load(folder))
         return folder
 
     def __global_batch(self) -> int:
@@ -399,20 +561,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         with tempfile.TemporaryDirectory() as folder:
             processor.save_pretrained(folder)
             return files_in(folder)
-
-
-def _suits_save_pretrained(model: Model, device: torch.device) -> bool:
-    """Whether the stock way keeps every value of this unsharded model. It is then preferred, as it
-    knows quantized weights and the names under which experts are published."""
-    aliases = {
-        name: group for group in model.groups() for name in group if name in model.class_ties
-    }
-    return (
-        model.is_pretrained()
-        and device.type != "xla"
-        and all(source in aliases.get(name, ()) for name, source in model.class_ties.items())
-        and all(len(set(group) - set(aliases)) == 1 for group in model.groups())
-    )
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]

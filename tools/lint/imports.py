@@ -9,7 +9,8 @@ from pathlib import Path
 _SOURCES = Path(__file__).resolve().parents[2] / "python"
 # The public modules for one library each, and the folder that they draw on.
 _ADAPTERS = tuple(
-    f"tiepoint.{name}" for name in ("_adapters", "accelerate", "dcp", "megatron", "transformers")
+    f"tiepoint.{name}"
+    for name in ("_adapters", "accelerate", "dcp", "lightning", "megatron", "transformers")
 )
 
 

@@ -156,8 +156,21 @@ class Framework:
         IndirectMemory, or for a snapshot a HostCopy in `buffers`."""
         raise NotImplementedError
 
+    def inner_tensors(self, tensor: Any) -> dict[str, Any] | None:
+        """What a tensor such as a quantized one is made of, by name. None for an ordinary one."""
+        return None
+
+    def has_shape(self, tensor: Any, shape: Shape) -> bool:
+        return tuple(tensor.shape) == shape
+
     def mark_written(self, tensors: list[Any]) -> None:
         """Called once a load has filled these."""
+
+    def publish_stored(
+        self, config: Any, kinds: Any, tied: Any
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """As _adapters/transformers/names.py has it."""
+        raise NotImplementedError
 
     def place_model(self, model: Any, device_map: Any, offload_folder: Any) -> Any:
         """A _load.load_model.Placement."""

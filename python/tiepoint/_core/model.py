@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments, frameworks, layout as _layout
 from tiepoint._core.assembly import Assembly
+from tiepoint._core.state import STATE_PART
 from tiepoint._errors import UsageError
 from tiepoint._shard import Shape
 
@@ -17,6 +18,11 @@ EXTRA_STATE = "_extra_state"
 def is_extra_state(name: str) -> bool:
     """Whether a state_dict's entry is what a module's get_extra_state() returned."""
     return name == EXTRA_STATE or name.endswith("." + EXTRA_STATE)
+
+
+def name_in_state(part: str, name: str) -> str:
+    """Of a model's tensor for which its folder has no place."""
+    return f"model/{part or '#model'}/{name}"
 
 
 class Published(NamedTuple):
@@ -32,12 +38,18 @@ class Model:
 
     Attributes:
         tensors: By name, in the model's order.
-        values: Its modules' extra state that is no tensor, by name.
+        values: What its modules keep that is no tensor, by name.
         buffers: The names whose replicas may differ.
         class_ties: The source of each name that a transformers class ties to another.
         untied_on_purpose: Those of them that from_pretrained found with values of their own.
         base_model_prefix: That of a transformers model, or "".
         copied: The names that are written out even where they are aliases.
+        composites: By id, the names of tensors whose inner tensors stand for them.
+        for_optimizer: On save, what names the optimizer's parameters, if that is another model.
+        only_names: On load, it names the optimizer's parameters, and is not filled.
+        folders: For the names that are not stored with the rest: the state part, or a subfolder
+            with which the name then begins.
+        attaches_files: False if the caller gives what `attached_files` would.
         file_stem: What its tensor files are named for, or "" for the default.
     """
 
@@ -50,6 +62,11 @@ class Model:
         self.untied_on_purpose: set[str] = set()
         self.base_model_prefix = ""
         self.copied: set[str] = set()
+        self.attaches_files = True
+        self.composites: dict[int, list[str]] = {}
+        self.for_optimizer: Model | None = None
+        self.only_names = False
+        self.folders: dict[str, str] = {}
         self.file_stem = ""
         self._keys: dict[str, str] = {}
         for key, value in state_dict.items():
@@ -60,13 +77,42 @@ class Model:
             self._keys[name] = key
 
     def add(self, name: str, value: Any) -> None:
-        is_value = name.endswith(EXTRA_STATE) and is_extra_state(name)
-        entries = self.values if is_value and not _layout.is_tensor(value) else self.tensors
+        framework = frameworks.of_tensor(value)
+        if framework is not None and (inner := framework.inner_tensors(value)) is not None:
+            self.composites.setdefault(id(value), []).append(name)
+            for suffix, part in inner.items():
+                self.add(f"{name}.{suffix}", part)
+            return
+        entries = self.values if self._is_value(name, value) else self.tensors
         if entries.setdefault(name, value) is not value:
             raise UsageError(
                 f"two different entries are named {name!r}; give each pipeline stage the names "
                 "that it has in the whole model, or give the models as parts="
             )
+
+    def _is_value(self, name: str, value: Any) -> bool:
+        return is_extra_state(name) and not _layout.is_tensor(value)
+
+    def place_of(self, part: str, name: str) -> tuple[str, str]:
+        """The part and the name that a tensor is stored under, if this model is `part`."""
+        if (folder := self.folders.get(name)) is None:
+            return part, name
+        # Parts do not nest.
+        if folder == STATE_PART or part:
+            return STATE_PART, name_in_state(part, name)
+        return folder, name.removeprefix(f"{folder}/")
+
+    def fit_to(
+        self, part: str, stored: Mapping[str, Mapping[str, Any]], values: Collection[str]
+    ) -> None:
+        """Before a load, chooses what to take of the `stored` tensors, by part, and `values`."""
+
+    def sizes_itself(self, name: str) -> bool:
+        """Whether the tensor takes its shape from what is loaded."""
+        return is_extra_state(name)
+
+    def device_for(self, tensor: Any) -> Any:
+        """Where a tensor on the meta device belongs, if that is not with the sharded ones."""
 
     def identity(self, value: Any) -> Hashable:
         """Equal for the entries that are one tensor."""
@@ -119,6 +165,9 @@ class Model:
 
     def finish_load(self) -> None:
         """Called once the tensors are filled and the values replaced."""
+
+    def left_unloaded(self) -> str | None:
+        """After a load, a warning about a part of the model that was left as it was."""
 
     def meta_buffers(self) -> list[str]:
         return []

@@ -47,6 +47,7 @@ NUMPY_SCALAR = "numpy.scalar"  # [dtype, bytes]
 NUMPY_ARRAY = "numpy.ndarray"  # around a tensor or an inline tensor
 INLINE_TENSOR = "inline tensor"  # [dtype, shape, bytes]
 LIKE_PARAMETER = "like parameter"  # around a tensor of optimizer state
+TENSOR_SUBCLASS = "tensor subclass"  # optimizer state: {"recipe": [...], "tensors": {name: tensor}}
 
 
 def tagged(tag: str, node: Node) -> Node:

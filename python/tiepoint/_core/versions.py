@@ -11,7 +11,8 @@ from tiepoint._errors import UsageError
 _SUPPORTED = {
     "accelerate": ((1, 12), (2, 0)),
     "deepspeed": ((0, 20), (0, 21)),
-    "megatron.core": ((0, 16), (0, 17)),
+    "lightning": ((2, 6), (3, 0)),
+    "megatron.core": ((0, 16), (0, 22)),
     "paddle": ((3, 3), (4, 0)),
     "torch": ((2, 9), (3, 0)),
     "transformers": ((4, 57), (6, 0)),

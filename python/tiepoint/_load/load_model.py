@@ -15,11 +15,11 @@ from tiepoint._core import (
     tree as _tree,
 )
 from tiepoint._core.assembly import Assembly
-from tiepoint._core.model import Model, is_extra_state, joined
-from tiepoint._core.state import Claim, StateBuilder
+from tiepoint._core.model import Model, joined
+from tiepoint._core.state import STATE_PART, Claim, StateBuilder
 from tiepoint._errors import LayoutError, NotFoundError, listing, warn
 from tiepoint._load.restore import Finish, Restorer
-from tiepoint._load.source import Source, Wanted
+from tiepoint._load.source import Source, Stored, Wanted
 from tiepoint._results import qualified
 
 
@@ -51,10 +51,19 @@ class Context:
     only: Callable[[str], bool] | None
 
 
+def _gathered(source: Source, part: str, places: dict[str, tuple[str, str]]) -> dict[str, Stored]:
+    """A part's tensors, and under the names of `places` those that are stored elsewhere."""
+    return source.tensors[part] | {
+        name: source.tensors[other][there]._replace(kept_name=name)
+        for name, (other, there) in places.items()
+    }
+
+
 def plan_whole(context: Context, part: str, dtype: str | None) -> Finish:
     """Plans to read a model into new, whole tensors. Tied names get one object."""
     source = context.source
-    stored = source.tensors[part]
+    places = source.kept_in_state(part)
+    stored = _gathered(source, part, places)
     values = source.reserved(_tree.MODULE_STATE_KEY, part)
     names = _arguments.renamed([*stored, *values], context.rename)
     if context.only is not None:
@@ -73,7 +82,8 @@ def plan_whole(context: Context, part: str, dtype: str | None) -> Finish:
         if info.kept_name not in tensors:
             new_dtype = dtype if dtype and _dtypes.is_plain_float(info.dtype) else info.dtype
             tensor = _layout.allocate(new_dtype, info.shape, label, frameworks.for_new_tensors())
-            context.wanted.add(part, name, _layout.layout_of(tensor, label), label, cast=True)
+            layout = _layout.layout_of(tensor, label)
+            context.wanted.add(*places.get(name, (part, name)), layout, label, cast=True)
             tensors[info.kept_name] = tensor
         result[new_name] = tensors[info.kept_name]
     return lambda: result | {name: finish() for name, finish in finishes.items()}
@@ -98,8 +108,14 @@ class ModelLoad:
         self.retied: list[tuple[list[Any], Any]] = []
         self._context = context
         self._placement = placement
-        self._stored = context.source.tensors[part]
-        self._stored_values = context.source.reserved(_tree.MODULE_STATE_KEY, part)
+        source = context.source
+        self._stored_values = source.reserved(_tree.MODULE_STATE_KEY, part)
+        model.fit_to(part, source.tensors, self._stored_values)
+        # The part and the name of each stored tensor of the model that is in another part.
+        self._places = source.kept_in_state(part)
+        for folder in () if part else set(model.folders.values()) - {STATE_PART}:
+            self._places |= {f"{folder}/{n}": (folder, n) for n in source.tensors[folder]}
+        self._stored = _gathered(source, part, self._places)
         # The model's tensors that are made of several stored ones, with those ones' stored names.
         self._assembled: dict[str, tuple[Assembly, dict[str, str]]] = {}
         self._ignored: list[str] = []
@@ -111,6 +127,10 @@ class ModelLoad:
         self._materialised: list[tuple[Any, Any]] = []
         self._replaced: dict[str, Finish] = {}
         self._left_on_meta: list[str] = []
+        self._to_retie: list[list[str]] = []
+        self._split: list[list[str]] = []
+        if model.only_names:
+            return
         if placement is None:
             model.check_loadable()
         if context.only is not None and not any(map(context.only, [*model.tensors, *model.values])):
@@ -136,7 +156,11 @@ class ModelLoad:
                 self._plan_value(name, value)
         for name in self._ignored:
             info = self._stored[name]
-            context.wanted.add(part, name, _layout.Layout(info.dtype, info.shape, []), repr(name))
+            self._want(name, _layout.Layout(info.dtype, info.shape, []), repr(name))
+
+    def _want(self, stored_name: str, layout: _layout.Layout, label: str) -> None:
+        place = self._places.get(stored_name, (self.part, stored_name))
+        self._context.wanted.add(*place, layout, label)
 
     def _match_names(self) -> dict[str, str]:
         """The stored name for each of the model's names that has one."""
@@ -165,6 +189,8 @@ class ModelLoad:
 
     def stored_names(self, names: list[str]) -> list[str]:
         """Every name that the checkpoint has for this tensor, its own ones first."""
+        if self.model.only_names or names in self.model.composites.values():
+            return names
         own = [self._stored_name[n] for n in names if self._stored_name.get(n) in self._stored]
         return own + [tied for name in own for tied in self._recorded[self._stored[name].kept_name]]
 
@@ -203,7 +229,7 @@ class ModelLoad:
 
     def _plan_tensor(self, names: list[str]) -> None:
         """`names` are one tensor in the model, or will be after the load."""
-        wanted, part = self._context.wanted, self.part
+        part = self.part
         stored_names = {
             name: stored
             for name in names
@@ -216,8 +242,8 @@ class ModelLoad:
                 self._plan_missing(names)
             return
         first = next(iter(stored_names.values()))
-        if len(stored_names) > 1:
-            self._context.state.native.add_tie(part, list(stored_names.values()), Claim.NONE)
+        if len(tie := [name for name in stored_names.values() if name not in self._places]) > 1:
+            self._context.state.native.add_tie(part, tie, Claim.NONE)
         is_filled = False
         for name in names:
             label = repr(qualified(part, name))
@@ -229,7 +255,7 @@ class ModelLoad:
             else:
                 layout = _layout.layout_of(self._destination(names, name, stored_name), label)
                 is_filled = True
-            wanted.add(part, stored_name, layout, label)
+            self._want(stored_name, layout, label)
 
     def _plan_assembled(self, names: list[str], name: str) -> None:
         (assembly, stored_names), label = self._assembled[name], repr(qualified(self.part, name))
@@ -254,22 +280,24 @@ class ModelLoad:
         framework = frameworks.of_tensor(value)
         if framework is None:
             return value
-        if is_extra_state(name) and tuple(value.shape) != info.shape:
-            # Extra state is often bytes of a length that changes.
+        if not framework.has_shape(value, info.shape) and self.model.sizes_itself(name):
             tensor = _layout.allocate(info.dtype, info.shape, name, framework.tensors)
             self._replaced[name] = lambda: tensor
             return tensor
         if not framework.is_meta(value):
             return value
-        device = self._placement.device_of(name) if self._placement else self.sharded_device
+        device = self._placement.device_of(name) if self._placement else self.device_for(value)
         tensor = framework.allocate_like(value, device=device)
         # In a bare state_dict, the names of one tensor may hold different objects.
         placeholders = {id(t): t for t in map(self.model.tensors.get, names)}.values()
         self._materialised += [(t, tensor) for t in placeholders if _layout.is_meta(t)]
         return tensor
 
+    def device_for(self, meta_tensor: Any) -> Any:
+        return self.model.device_for(meta_tensor) or self._sharded_device
+
     @functools.cached_property
-    def sharded_device(self) -> Any:
+    def _sharded_device(self) -> Any:
         """Where the model's DTensors are. Its other tensors belong there too."""
         for tensor in self.model.tensors.values():
             framework = frameworks.of_tensor(tensor)
@@ -313,7 +341,8 @@ class ModelLoad:
             dropped = [model.tensors[name] for name in names if model.tensors[name] is not kept]
             self.retied.append((dropped, kept))
             model.retie(names)
-        model.finish_load()
+        if not model.only_names:
+            model.finish_load()
         if self._placement is not None:
             self._placement.finish()
         return model.tensors | model.values
@@ -327,6 +356,8 @@ class ModelLoad:
                 f"the checkpoint does not hold {listing(on_meta)}, which stay on the meta device; "
                 "give them values before running the model"
             )
+        if message := self.model.left_unloaded():
+            warn(message)
         if self._split:
             names = [qualified(self.part, name) for name in self._split[0]]
             more = f", and {len(self._split) - 1} more groups," if len(self._split) > 1 else ""

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from tiepoint import _native
 from tiepoint._core import dtypes as _dtypes, tree as _tree
 from tiepoint._core.layout import Layout
-from tiepoint._core.state import StateBuilder
+from tiepoint._core.model import name_in_state
+from tiepoint._core.state import STATE_PART, StateBuilder
 from tiepoint._errors import LayoutError, NotFoundError
 from tiepoint._results import info_from
 from tiepoint._shard import Shape
@@ -74,6 +75,12 @@ class Source:
             in_python = _dtypes.in_pairs(shape) if dtype == _dtypes.PACKED_PAIRS else shape
             tensors[part][name] = Stored(dtype, in_python, kept_name, checksum)
         return tensors
+
+    def kept_in_state(self, part: str) -> dict[str, tuple[str, str]]:
+        """For each of a model's tensors that its folder had no place for, the part and the name."""
+        prefix = name_in_state(part, "")
+        names = [name for name in self.tensors[STATE_PART] if name.startswith(prefix)]
+        return {name.removeprefix(prefix): (STATE_PART, name) for name in names}
 
     def reserved(self, key: str, part: str) -> dict[str, Any]:
         """What one of the reserved keys holds for a model, by name."""

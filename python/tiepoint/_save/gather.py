@@ -10,7 +10,13 @@ from typing import Any, Literal, NamedTuple
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments, frameworks, layout as _layout, tree as _tree
 from tiepoint._core.model import Model, Published, describe, joined
-from tiepoint._core.state import STATE_PART, Claim, Purpose, StateBuilder
+from tiepoint._core.state import (
+    STATE_PART,
+    Claim,
+    Purpose,
+    StateBuilder,
+    without_garbage_collection,
+)
 from tiepoint._errors import StorageError, UsageError, listing, warn
 from tiepoint._results import qualified
 from tiepoint._save.encode import Encoder
@@ -38,6 +44,20 @@ class Request(NamedTuple):
     overwrite: bool = False
     max_file_size: int | None = None
     names: Names = "published"
+
+
+def take_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes and returns those of a save that an integration passes on as they are."""
+    names = ("ties", "aliases", "may_differ", "max_file_size", "names")
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def check(arguments: Mapping[str, Any]) -> None:
+    """Raises what one rank can tell of a save with these arguments. It copies nothing."""
+    request = Request(None, None, None, None)._replace(**arguments)
+    native_options(request)
+    with without_garbage_collection():
+        gather(StateBuilder(Purpose.PREPARE, frameworks.Buffers()), request, 0, 1)
 
 
 def native_options(request: Request) -> _native.SaveOptions:
@@ -182,14 +202,17 @@ class _ModelSave:
         state.native.add_part(part, model.file_stem)
         labels = {name: repr(qualified(part, name)) for name in model.tensors}
         layouts = {name: _layout.layout_of(model.tensors[name], labels[name]) for name in labels}
-        published = model.published(layouts, set(self._tie_of)) if publishes else Published()
+        own = {name: layout for name, layout in layouts.items() if name not in model.folders}
+        published = model.published(own, set(self._tie_of)) if publishes and own else Published()
+        folders = set(model.folders.values()) - {STATE_PART}
+        for folder in () if part else sorted(folders):
+            state.native.add_part(folder, model.file_stem)
         if published.left and state.purpose is not Purpose.PREPARE:
             self._warn_unpublished(published.left)
         for name, label in labels.items():
             stored = self._stored[name]
             state.add(
-                part,
-                stored,
+                *(model.place_of(part, name) if name in model.folders else (part, stored)),
                 layouts[name],
                 label,
                 may_differ=name in model.buffers or may_differ(name) or may_differ(stored),
@@ -200,17 +223,25 @@ class _ModelSave:
             )
         for group in self._groups:
             claim = Claim.PREFERRED if self._sources.intersection(group) else Claim.NONE
-            state.native.add_tie(part, [self._stored[n] for n in self._source_first(group)], claim)
+            tie = [self._stored[name] for name in self._source_first(group) if name in own]
+            if len(tie) > 1:
+                state.native.add_tie(part, tie, claim)
         unintended = [pair for pair in apart if pair[0] not in model.untied_on_purpose]
         if unintended and state.purpose is not Purpose.PREPARE:
             self._warn_apart(unintended, untied)
+        if not model.attaches_files:
+            return {}
         # A stage that holds neither side of a pair cannot know what the config should say.
         if not is_alone and any(
             target not in model.tensors and source not in model.tensors
             for target, source in model.class_ties.items()
         ):
             return {}
-        return {qualified(part, k): v for k, v in model.attached_files(untied=untied).items()}
+        return {
+            qualified(part, path): contents
+            for path, contents in model.attached_files(untied=untied).items()
+            if not (part and path.split("/")[0] in folders)
+        }
 
     def values(self, encoder: Encoder, optimizers: list[Any]) -> dict[str, _tree.Node]:
         """This model's entries under the reserved keys."""
@@ -220,7 +251,13 @@ class _ModelSave:
         if optimizers:
             values[_tree.OPTIMIZER_KEY] = frameworks.optimizer_adapter(
                 optimizers[0], for_loading=False
-            ).encode(optimizers, self._model, self._part, self._optimizer_name, encoder)
+            ).encode(
+                optimizers,
+                self._model.for_optimizer or self._model,
+                self._part,
+                self._optimizer_name,
+                encoder,
+            )
         return values
 
     def _source_first(self, names: list[str]) -> list[str]:
@@ -228,7 +265,7 @@ class _ModelSave:
 
     def _optimizer_name(self, names: list[str]) -> str:
         """A tie's state goes under its kept name, unless that is another parameter of this rank."""
-        own = [self._stored[name] for name in self._source_first(names)]
+        own = [self._stored.get(name, name) for name in self._source_first(names)]
         kept = self._tie_of.get(own[0], own)[0]
         if kept in self._declared_names and (kept in own or kept not in self._held):
             return kept

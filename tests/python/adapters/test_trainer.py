@@ -163,7 +163,7 @@ def test_a_failure_that_the_user_has_caught_deletes_nothing_either(ckpt, folder)
     stopped(trainer(folder), 7)
     ckpt.pin("checkpoint-4")
     run = TrainerRun(ckpt, str(folder), asynchronous=True)
-    run.save("checkpoint-4", {}, then=lambda: run.prune(1, set()))
+    run.save("checkpoint-4", lambda: run.prune(1, set()), model={})
     with pytest.raises(tiepoint.Error, match="pinned"):
         ckpt.wait()
     run.wait()

@@ -148,7 +148,7 @@ def test_users_files_join_the_checkpoint_that_replaces_a_stock_one(stock):
     tiepoint.open(stock).verify("checkpoint-2")
     found = {name for name, data in contents(place).items() if data == b"mine"}
     assert found == {"notes.txt", "state/notes.txt", "training_args.json.replaced"}
-    assert not (place / "optimizer.pt").exists()
+    assert [path.stat().st_size < 500 for path in place.glob("optimizer.pt*")] == [True]
     assert visible(stock) == ["checkpoint-2", "checkpoint-4"]
 
 
@@ -199,7 +199,8 @@ def test_a_crash_after_the_commit_or_in_pruning_is_finished_at_the_next_start(fo
     trained(trainer(folder, given=with_tokenizer(), max_steps=5), True)
     assert visible(folder) == ["checkpoint-2", "checkpoint-4", "checkpoint-5"]
     assert contents(folder / "checkpoint-2") == {"notes.txt": b"mine"}
-    assert {"notes.txt", "optimizer.pt"} & set(os.listdir(folder / "checkpoint-4")) == {"notes.txt"}
+    left = {"notes.txt", "rng_state.pth", "optimizer.pt.replaced"}
+    assert left & set(os.listdir(folder / "checkpoint-4")) == {"notes.txt"}
 
 
 @pytest.mark.parametrize("bring", [shutil.copytree, os.symlink])

@@ -200,9 +200,14 @@ def zero3_placeholder():
 
 
 def wrapper_subclass():
-    from torch.testing._internal.two_tensor import TwoTensor
+    class Opaque(torch.Tensor):
+        """It does not say what it is made of."""
 
-    return TwoTensor(torch.ones(2), torch.zeros(2))
+        @classmethod
+        def __torch_dispatch__(cls, *_, **__):
+            return NotImplemented
+
+    return torch.Tensor._make_wrapper_subclass(Opaque, (2,))
 
 
 @pytest.mark.parametrize(
@@ -214,7 +219,7 @@ def wrapper_subclass():
         (lambda: Shard(torch.empty(2, device="meta"), (2,), (0,)), "meta device"),
         (zero3_placeholder, "ZeRO-3"),
         (freed, "freed"),
-        (wrapper_subclass, "TwoTensor"),
+        (wrapper_subclass, "Opaque"),
         (lambda: torch.eye(2).to_sparse(), "sparse"),
         (lambda: torch.nn.UninitializedParameter(), "not initialised"),
         (lambda: np.ma.array([1, 2], mask=[0, 1]), "masked"),

@@ -3,8 +3,10 @@
 import os
 import sys
 
+import peft
 import pytest
 import torch
+import transformers
 
 import tiepoint
 import training
@@ -12,6 +14,8 @@ from checks import assert_same, weights
 from manual import FRAMEWORKS, run_examples
 from models import Tied, from_pretrained, tiny, tokens, train
 from ranks import PRELOADED, in_processes
+from tiepoint.transformers import Trainer
+from trainers import stopped
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 PRELOADED.append("deepspeed")
@@ -228,3 +232,54 @@ def example():
 
 def test_the_manuals_example():
     assert in_processes(1, example) == [1]
+
+
+def with_trainer(folder, mode, resume, stop=None, adapter=False, stock=False):
+    """Every rank has the same examples, so a sum over 2 or 4 of them is exact."""
+    imported()
+    if mode == "fsdp2":
+        training.allow_fsdp_on_the_cpu()
+        options = {"fsdp": True, "fsdp_config": {"version": 2}}
+    else:
+        sizes = dict.fromkeys(("train_micro_batch_size_per_gpu", "train_batch_size"), "auto")
+        options = {
+            "deepspeed": sizes | {"gradient_clipping": 0, "zero_optimization": {"stage": mode}}
+        }
+    batch = 4 // torch.distributed.get_world_size()
+    arguments = training.arguments(
+        folder, max_steps=4, per_device_train_batch_size=batch, max_grad_norm=0, **options
+    )
+    model = tiny("llama")
+    if adapter:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    kind = transformers.Trainer if stock else Trainer
+    one = kind(model, arguments, train_dataset=training.examples(1) * 20)
+    assert one.is_fsdp_enabled if mode == "fsdp2" else one.is_deepspeed_enabled
+    if stop:
+        return stopped(one, stop)
+    one.train(resume_from_checkpoint=resume)
+    if not stock:
+        one.save_model(folder / "final")
+    return training.whole_weights(one.model) if mode == "fsdp2" else gathered(one.deepspeed)
+
+
+@pytest.mark.parametrize(("stage", "adapter"), [(1, False), (2, False), (3, False), (3, True)])
+def test_the_trainer_resumes_as_the_stock_one_runs(folder, tmp_path, stage, adapter):
+    expected = in_processes(2, with_trainer, tmp_path / "stock", stage, None, None, adapter, True)[
+        0
+    ]
+    in_processes(2, with_trainer, folder, stage, None, 3, adapter)
+    assert_same(in_processes(2, with_trainer, folder, stage, True, None, adapter)[0], expected)
+    if adapter:
+        opened = peft.PeftModel.from_pretrained(tiny("llama"), folder / "final")
+    else:
+        opened = from_pretrained(type(tiny("llama")), folder / "final")
+    assert_same(weights(opened), expected)
+
+
+@pytest.mark.parametrize(("ranks", "mode"), [(4, 2), (1, 3), (2, "fsdp2")])
+def test_the_trainer_resumes_on_other_ranks_and_under_fsdp2(folder, tmp_path, ranks, mode):
+    expected = in_processes(2, with_trainer, tmp_path / "unbroken", 3, None)[0]
+    in_processes(2, with_trainer, folder, 3, None, 3)
+    found = in_processes(ranks, with_trainer, folder, mode, True)[0]
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)

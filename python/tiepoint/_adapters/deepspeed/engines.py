@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import deepspeed
@@ -65,6 +65,16 @@ class Engine(Modules):
         super().__init__([engine.module])
         self.engine = engine
         self.loaded_masters: set[int] = set()
+        self._find_shards()
+
+    def fit_to(
+        self, part: str, stored: Mapping[str, Mapping[str, Any]], values: Collection[str]
+    ) -> None:
+        if self.is_adapter:
+            super().fit_to(part, stored, values)
+            self._find_shards()
+
+    def _find_shards(self) -> None:
         self._partitioned = {id(t): t for t in self.tensors.values() if hasattr(t, "ds_id")}
         self.names_of = {id(self.tensors[group[0]]): group for group in self.groups()}
         for key, parameter in self._partitioned.items():

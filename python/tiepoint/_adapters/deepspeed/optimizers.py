@@ -15,7 +15,7 @@ from tiepoint._adapters.deepspeed import engines as deepspeed_engines
 from tiepoint._adapters.deepspeed.engines import Engine, Fragment, Partition
 from tiepoint._adapters.torch import tensors as torch_tensors
 from tiepoint._adapters.torch.optimizer_load import plan_options, summary_of
-from tiepoint._adapters.torch.optimizers import NOT_OPTIONS
+from tiepoint._adapters.torch.optimizers import encode_options
 from tiepoint._core import tree as _tree
 from tiepoint._core.layout import Described
 from tiepoint._core.model import Model
@@ -98,9 +98,8 @@ def _entry(
         whole = encoder.reference(Described(fragment.layout(value)), (*path, key))
         return _tree.tagged(_tree.LIKE_PARAMETER, whole)
 
-    options = {key: value for key, value in partition.group.items() if key not in NOT_OPTIONS}
     entry = {
-        "options": encoder.entries(options, path, _encode.Scope(inline=True)),
+        "options": encode_options(partition.group, path, encoder),
         "state": {key: node(key, value) for key, value in state.items()},
     }
     if partition.master.dtype != partition.weights.dtype:

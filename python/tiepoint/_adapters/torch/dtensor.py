@@ -32,7 +32,8 @@ def pieces_of(spec: Any, shape: Shape, local: torch.Tensor, label: str) -> list[
         return []
     try:
         order = getattr(spec, "shard_order", None)
-        local_shape, boxes = _boxes(shape, spec.placements, order, mesh_shape, coordinate)
+        arguments = shape, spec.placements, order, mesh_shape, coordinate
+        local_shape, boxes = _boxes(*arguments, _is_cut_last_by_fsdp(spec))
     except LayoutError as error:
         raise LayoutError(f"{label} {error}") from None
     if not boxes and local.numel() == 0:
@@ -60,6 +61,35 @@ def _place_in(mesh: Any) -> tuple[Shape, Shape | None]:
     return place
 
 
+def _is_cut_last_by_fsdp(spec: Any) -> bool:
+    """FSDP2 over a strided shard, as of a packed gate and up, cuts the local tensor into plain
+    chunks. distribute_tensor gives other rows for the very same placements, so only FSDP2's own
+    records tell the two apart."""
+    if not any(type(placement).__name__ == "_StridedShard" for placement in spec.placements[1:]):
+        return False
+    from torch.distributed._composable_state import _module_state_mapping
+
+    return any(
+        parameter._sharding_spec.placements == spec.placements
+        and parameter._sharding_spec.mesh == spec.mesh
+        for module in list(_module_state_mapping)
+        for parameter in fsdp2_parameters(module)
+    )
+
+
+def fsdp2_parameters(module: Any) -> list[Any]:
+    """FSDP2's records of those that it shards for this very module."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()
+    groups = (
+        state._fsdp_param_groups
+        if hasattr(state, "_fsdp_param_groups")
+        else [state._fsdp_param_group]
+    )
+    return [parameter for group in groups if group for parameter in group.fsdp_params]
+
+
 def like(tensor: Any, local: torch.Tensor) -> torch.Tensor:
     """A DTensor around `local`, laid out as `tensor` is. No rank is contacted."""
     spec = tensor._spec
@@ -72,7 +102,12 @@ def like(tensor: Any, local: torch.Tensor) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=4096)
 def _boxes(
-    shape: Shape, placements: tuple[Any, ...], order: Any, mesh_shape: Shape, coordinate: Shape
+    shape: Shape,
+    placements: tuple[Any, ...],
+    order: Any,
+    mesh_shape: Shape,
+    coordinate: Shape,
+    by_fsdp: bool,
 ) -> tuple[Shape, list[tuple[Shape, Shape, tuple[slice, ...]]]]:
     """The local shape, and each box's offset, size and place in the local tensor."""
     mesh_axes = list(range(len(placements)))
@@ -93,7 +128,7 @@ def _boxes(
             raise LayoutError(
                 f"has the unknown placement {placement}; describe its pieces with tiepoint.Shard"
             )
-    runs = [axis_runs(length, axis_cuts) for length, axis_cuts in zip(shape, cuts, strict=True)]
+    runs = [axis_runs(n, axis_cuts, by_fsdp) for n, axis_cuts in zip(shape, cuts, strict=True)]
     boxes = [
         (
             tuple(run.start for run, _ in box),
@@ -105,10 +140,13 @@ def _boxes(
     return tuple(sum(map(len, axis)) for axis in runs), boxes
 
 
-def axis_runs(length: int, cuts: list[Cut]) -> Runs:
+def axis_runs(length: int, cuts: list[Cut], by_fsdp: bool = False) -> Runs:
     """What a rank holds of one axis."""
+    in_order = _as_plain_cuts(cuts)
+    if in_order is None and by_fsdp and len(cuts) > 1:
+        in_order = [*(_as_plain_cuts(cuts[1:]) or cuts[1:]), (*cuts[0][:2], 1)]
     runs = [range(length)]
-    for count, index, factor in _as_plain_cuts(cuts) or cuts:
+    for count, index, factor in in_order or cuts:
         chunks = [_chunk(runs, factor, part) for part in range(factor)]
         runs = [run for chunk in chunks for run in _chunk(chunk, count, index)]
     return runs

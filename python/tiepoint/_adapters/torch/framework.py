@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from tiepoint._adapters.torch import tensors as torch_tensors
+from tiepoint._adapters.torch import subclasses, tensors as torch_tensors
 from tiepoint._core import tree
 from tiepoint._core.frameworks import Access, Buffers, Framework, SteadyTensors, Tensors
 from tiepoint._core.model import not_a_model
+from tiepoint._shard import Shape
 
 
 class _Torch(Framework):
@@ -72,6 +73,19 @@ class _Torch(Framework):
         from tiepoint._adapters.torch import steady
 
         return steady.before_step(optimizer, callback)
+
+    def publish_stored(
+        self, config: Any, kinds: Any, tied: Any
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        from tiepoint._adapters.transformers import names
+
+        return names.publish_stored(config, kinds, tied)
+
+    def inner_tensors(self, tensor: Any) -> dict[str, Any] | None:
+        return subclasses.inner_tensors(tensor)
+
+    def has_shape(self, tensor: Any, shape: Shape) -> bool:
+        return not torch.nn.parameter.is_lazy(tensor) and tensor.shape == shape
 
     def mark_written(self, tensors: list[Any]) -> None:
         torch.autograd.graph.increment_version(tensors)

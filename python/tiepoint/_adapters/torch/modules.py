@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import sys
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tiepoint._adapters.torch import fsdp1, tensors as torch_tensors
+from tiepoint._adapters.torch import dtensor, fsdp1, tensors as torch_tensors
 from tiepoint._adapters.transformers import (
     models as transformers_models,
     names as transformers_names,
@@ -18,9 +19,10 @@ from tiepoint._adapters.transformers import (
 )
 from tiepoint._core.assembly import Assembly
 from tiepoint._core.dtypes import PACKED_PAIRS
-from tiepoint._core.layout import Layout, view_identity
-from tiepoint._core.model import Model, Published, without_wrappers
-from tiepoint._errors import UsageError, listing
+from tiepoint._core.layout import Layout, is_tensor, is_whole, view_identity
+from tiepoint._core.model import Model, Published, is_extra_state, name_in_state, without_wrappers
+from tiepoint._core.state import STATE_PART
+from tiepoint._errors import MismatchError, UsageError, listing
 from tiepoint._shard import Shape
 
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -75,12 +77,17 @@ class Modules(Model):
         self._stages = [_Stage(module) for module in modules]
         self._submodules = [pair for stage in self._stages for pair in stage.submodules]
         self.flat_slots: dict[int, list[fsdp1.Slot]] = {}
+        self._outside: list[str] = []
         buffer_ids = {id(b) for _, module in self._submodules for b in module._buffers.values()}
         for stage in self._stages:
             for key, value in stage.state_dict.items():
                 name = stage.plain_name(key)
                 self.add(name, value)
-                if id(value) in buffer_ids or (stage.flat and key in stage.flat.recast_buffers):
+                if (
+                    id(value) in buffer_ids
+                    or (stage.flat and key in stage.flat.recast_buffers)
+                    or (is_extra_state(name) and getattr(value, "dtype", None) == torch.uint8)
+                ):
                     self.buffers.add(name)
             if stage.flat:
                 self.flat_slots |= stage.flat.slots
@@ -96,19 +103,87 @@ class Modules(Model):
         self.root = roots[0] if same_class else None
         self.is_adapter = peft_models.has_adapter(self.root)
         if self.is_adapter:
-            self._keep_adapter_alone()
+            self._keep_adapters_alone()
         elif transformers_models.is_pretrained(self.root):
             self.base_model_prefix = str(roots[0].base_model_prefix)
 
-    def _keep_adapter_alone(self) -> None:
-        buffer_ids = {id(self.tensors[name]) for name in self.buffers if name in self.tensors}
+    def _is_value(self, name: str, value: Any) -> bool:
+        return not is_tensor(value)
+
+    def _keep_adapters_alone(self) -> None:
         trainable = {
             id(slot.value) for slots in self.flat_slots.values() for slot in slots if slot.trainable
         }
         trainable |= {id(t) for t in self.tensors.values() if getattr(t, "requires_grad", False)}
-        self.tensors = peft_models.adapter_tensors(self.root, self.tensors, trainable)
-        self.buffers = {name for name, value in self.tensors.items() if id(value) in buffer_ids}
-        self.values, self.class_ties, self.file_stem = {}, {}, peft_models.FILE_STEM
+        self._buffer_ids = {id(self.tensors[name]) for name in self.buffers if name in self.tensors}
+        self._adapters = peft_models.Adapters(self.root, self.tensors, trainable, self.buffers)
+        self.values, self.class_ties = self._adapters.values(), {}
+        self.file_stem = peft_models.FILE_STEM
+        self._take_tensors(self._adapters.tensors, self._adapters.folders)
+
+    def _take_tensors(self, tensors: dict[str, Any], folders: dict[str, str]) -> None:
+        self.tensors, self.folders = dict(tensors), dict(folders)
+        self.buffers = {name for name, value in tensors.items() if id(value) in self._buffer_ids}
+
+    def fit_to(
+        self, part: str, stored: Mapping[str, Mapping[str, Any]], values: Collection[str]
+    ) -> None:
+        if not self.is_adapter:
+            return
+        in_state = stored.get(STATE_PART, {})
+
+        def shape_of(folder: str, name: str) -> Shape | None:
+            if folder == STATE_PART:
+                found = in_state.get(name_in_state(part, name))
+            elif folder and part:
+                found = in_state.get(name_in_state(part, f"{folder}/{name}"))
+            else:
+                found = stored.get(folder or part, {}).get(name)
+            return None if found is None else found.shape
+
+        prefix = name_in_state(part, "")
+        nested = {n.removeprefix(prefix).split("/")[0] for n in in_state if n.startswith(prefix)}
+        outside = {name: self.tensors[name] for name in self._outside}
+        self._adapters.choose_for_load(
+            shape_of, nested if part else [p for p in stored if stored[p]]
+        )
+        self._take_tensors(self._adapters.tensors | outside, self._adapters.folders)
+        self.values = {name: value for name, value in self.values.items() if name in values}
+
+    def add_parameters_of(self, optimizer: Any) -> None:
+        """Adds those that it trains outside the model, as a loss's own, named by their position."""
+        known = {id(p) for _, module in self._submodules for p in module._parameters.values()}
+        known |= {*map(id, self.tensors.values()), *self.flat_slots}
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        for number, parameter in enumerate(p for p in parameters if id(p) not in known):
+            self._outside.append(name := f"outside the model.{number}")
+            self.tensors[name], self.folders[name] = parameter, STATE_PART
+
+    def sizes_itself(self, name: str) -> bool:
+        value = self.tensors[name]
+        if is_extra_state(name) or nn.parameter.is_lazy(value):
+            return True
+        # As the observers of quantization-aware training do. PyTorch's layers only rename.
+        return name in self.buffers and any(
+            any(value is buffer for buffer in module._buffers.values())
+            and not type(module)._load_from_state_dict.__module__.startswith("torch.nn.")
+            for _, module in self._submodules
+        )
+
+    def device_for(self, tensor: Any) -> Any:
+        return torch.device("cpu") if id(tensor) in self._offloaded else None
+
+    @functools.cached_property
+    def _offloaded(self) -> set[int]:
+        """The ids of the parameters that FSDP2 keeps on the CPU."""
+        sharded = (p for _, module in self._submodules for p in dtensor.fsdp2_parameters(module))
+        return {id(parameter.sharded_param) for parameter in sharded if parameter.offload_to_cpu}
+
+    def left_unloaded(self) -> str | None:
+        if not (self.is_adapter and self._adapters.absent):
+            return None
+        absent = listing(self._adapters.absent)
+        return f"the checkpoint lacks the adapters {absent}, which stay as they were"
 
     def identity(self, value: Any) -> Hashable:
         return id(value)
@@ -145,10 +220,14 @@ class Modules(Model):
 
     def attached_files(self, *, untied: bool) -> dict[str, bytes]:
         if self.is_adapter:
-            return peft_models.attached_files(self.root)
+            return self._adapters.attached_files()
         if not self.is_pretrained():
             return {}
-        weights = {name: t for name, t in self.tensors.items() if name not in self.buffers}
+        weights = {
+            name: t
+            for name, t in self.tensors.items()
+            if name not in self.buffers and name not in self._outside
+        }
         return transformers_models.attached_files(self.root, weights, untied=untied)
 
     def published(self, layouts: Mapping[str, Layout], tied: Collection[str]) -> Published:
@@ -172,9 +251,9 @@ class Modules(Model):
         return transformers_names.convert(self.root, stored, self.tensors)
 
     def ignores(self, stored_name: str) -> bool:
-        if self.is_adapter or not self.is_pretrained():
-            return False
-        return transformers_models.ignores(self.root, stored_name)
+        if self.is_adapter:
+            return self._adapters.is_derived(stored_name)
+        return self.is_pretrained() and transformers_models.ignores(self.root, stored_name)
 
     def check_retie(self, names: list[str]) -> None:
         if self.is_wrapped():
@@ -218,16 +297,15 @@ class Modules(Model):
             for tensor in (*module._parameters.values(), *module._buffers.values())
             if tensor is not None
         }
+        if self.is_adapter:
+            self._adapters.set_values(self.values)
         for stage in self._stages:
             if stage.flat:
                 stage.flat.finish_load(lambda key, s=stage: self._entry(s, key))  # type: ignore[misc]
-            elif not self.is_adapter and any(
-                id(value) not in registered for value in stage.state_dict.values()
-            ):
-                # Extra state, and what a hook has made, reach the module only this way.
-                state_dict = copy.copy(stage.state_dict)
-                state_dict.update({key: self._entry(stage, key) for key in state_dict})
-                stage.module.load_state_dict(state_dict, strict=False)
+            elif not self.is_adapter:
+                entries = {key: self._entry(stage, key) for key in stage.state_dict}
+                if apart := [key for key, value in entries.items() if id(value) not in registered]:
+                    _hand_over(stage, entries, apart)
 
     def _entry(self, stage: _Stage, key: str) -> Any:
         name = stage.plain_name(key)
@@ -241,3 +319,19 @@ class Modules(Model):
             for name, buffer in module._buffers.items()
             if isinstance(buffer, torch.Tensor) and torch_tensors.is_meta(buffer)
         ]
+
+
+def _hand_over(stage: _Stage, entries: dict[str, Any], apart: list[str]) -> None:
+    """The entries that are `apart` from the module's own tensors reach it only this way: extra
+    state, what a hook has made, and tensors of a new size."""
+    state_dict = copy.copy(stage.state_dict)
+    state_dict.update(entries)
+    stage.module.load_state_dict(state_dict, strict=False)
+    checked = [key for key in apart if is_whole(entries[key]) and not is_extra_state(key)]
+    now = stage.module.state_dict() if checked else {}
+    as_bytes = torch_tensors.to_bytes
+    if stale := [k for k in checked if k in now and as_bytes(now[k]) != as_bytes(entries[k])]:
+        raise MismatchError(
+            f"the module did not take {listing(stale)} from its load_state_dict(), and is now only "
+            "partly loaded; build it from the checkpoint, as from_pretrained does"
+        )

@@ -6,8 +6,15 @@ from typing import Any
 
 import torch
 
-from tiepoint._adapters.torch import tensors as torch_tensors
-from tiepoint._adapters.torch.optimizers import NOT_OPTIONS, Optimizer, Share, describe
+from tiepoint._adapters.torch import subclasses, tensors as torch_tensors
+from tiepoint._adapters.torch.optimizers import (
+    EMPTY_GROUPS,
+    NOT_OPTIONS,
+    Optimizer,
+    Share,
+    describe,
+    refuse_composite_in,
+)
 from tiepoint._core import layout as _layout, tree as _tree
 from tiepoint._core.state import STATE_PART
 from tiepoint._core.tree import OPTIMIZER_KEY, Node, label_of
@@ -15,6 +22,7 @@ from tiepoint._errors import MismatchError
 from tiepoint._load import restore as _restore
 from tiepoint._load.load_model import Context, ModelLoad
 from tiepoint._load.source import Source
+from tiepoint._shard import Shape
 
 
 def plan_loads(given: list[Any], model: ModelLoad, context: Context) -> list[OptimizerLoad]:
@@ -34,7 +42,7 @@ class OptimizerLoad:
         self._optimizer = optimizer
         self._part, self._source, self._restorer = part, source, restorer
         self._wanted = context.wanted
-        self._sharded_device = model.sharded_device
+        self._device_for = model.device_for
         self._entries = source.reserved(OPTIMIZER_KEY, part)
         self.claimed: list[str] = []
         self.missing: list[str] = []
@@ -60,6 +68,10 @@ class OptimizerLoad:
         for name in self.claimed:
             if shared := self._entries[name].get("shared"):
                 self._shared = restorer.plan(shared, None, (OPTIMIZER_KEY, part, name, "shared"))
+            saved = self._entries[name].get(EMPTY_GROUPS, [])
+            if saved and len(saved) == len(empty := optimizer.empty_groups()):
+                for index, options in zip(empty, saved, strict=True):
+                    self._options[index] = restorer.plan(options, None, (OPTIMIZER_KEY, part, name))
 
     def _check_alike(self, shares: list[Share], names: list[str | None]) -> None:
         """The tensors in one flat parameter have one step count, and state for all or for none."""
@@ -81,7 +93,7 @@ class OptimizerLoad:
         current = self._optimizer.local.state.get(parameter, {})
         device = torch_tensors.device_of(parameter)
         if torch_tensors.is_meta(parameter):
-            device = self._sharded_device or device
+            device = self._device_for(parameter) or device
         finishes = self._states[parameter] = {}
         for key, node in entry["state"].items():
             path = (OPTIMIZER_KEY, self._part, names[0], key)
@@ -97,6 +109,10 @@ class OptimizerLoad:
                     self._wanted.add(STATE_PART, stored_name, layout, label)
                 finishes[key] = lambda tensor=tensor: tensor  # type: ignore[misc]
                 continue
+            if tag == _tree.TENSOR_SUBCLASS:
+                refuse_composite_in(shares[0], path)
+                finishes[key] = self._plan_composite(bare, parameter, device, path)
+                continue
             given = None
             if _tree.is_marked(node, "tensor"):
                 given = self._other_state(parameter, current.get(key), node[1])
@@ -105,6 +121,24 @@ class OptimizerLoad:
             on_cpu = key == "step" and not (options.get("fused") or options.get("capturable"))
             scope = _restore.Scope(device=None if on_cpu else device)
             finishes[key] = self._restorer.plan(node, given, path, scope)
+
+    def _plan_composite(
+        self, fields: Node, parameter: Any, device: torch.device, path: _tree.Path
+    ) -> _restore.Finish:
+        names = {key: node[1] for key, node in fields["tensors"].items()}
+        stored = {key: self._source.tensors[STATE_PART][name] for key, name in names.items()}
+
+        def allocate(key: str, shape: Shape) -> torch.Tensor:
+            return torch.empty(
+                shape, dtype=torch_tensors.dtype_named(stored[key].dtype), device=device
+            )
+
+        recipe, label = self._restorer.plan(fields["recipe"], None, path)(), label_of(path)
+        shapes = {key: tensor.shape for key, tensor in stored.items()}
+        tensor = subclasses.rebuilt(recipe, shapes, parameter, allocate, label)
+        for key, inner in (subclasses.inner_tensors(tensor) or {}).items():
+            self._wanted.add(STATE_PART, names[key], _layout.layout_of(inner, label), label)
+        return lambda: tensor
 
     def _other_state(self, parameter: Any, current: Any, stored_name: str) -> Any:
         """Where a tensor of another shape than its parameter goes, or None for a plain new one."""
@@ -217,8 +251,11 @@ def _state_like(
         and current.shape == parameter.shape
         and getattr(current, "placements", None) == getattr(parameter, "placements", None)
         and not torch_tensors.is_meta(current)
+        and not subclasses.is_composite(current)
     ):
         return current
+    if subclasses.is_composite(parameter) and not torch_tensors.is_dtensor(parameter):
+        parameter = torch.empty(parameter.shape, device="meta")
     tensor = torch_tensors.allocate_like(parameter, dtype, device)
     return tensor.zero_() if has_padding else tensor
 

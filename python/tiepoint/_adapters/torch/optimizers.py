@@ -12,14 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tiepoint._adapters.torch import fsdp1, tensors as torch_tensors
+from tiepoint._adapters.torch import fsdp1, subclasses, tensors as torch_tensors
 from tiepoint._core import tree as _tree
+from tiepoint._core.frameworks import libraries_of
 from tiepoint._core.model import Model
 from tiepoint._core.tree import OPTIMIZER_KEY, Node, Path
 from tiepoint._errors import LayoutError, UsageError
 from tiepoint._save import encode as _encode
 
 NOT_OPTIONS = ("params", "param_names")
+# In an optimizer's first entry: the options of its groups that have no parameter to go with.
+EMPTY_GROUPS = "empty groups"
 _STANDARD_KEYS = ("state", "param_groups")
 
 
@@ -67,11 +70,24 @@ class Optimizer:
             for group_index, group in enumerate(given.param_groups)
             for index, parameter in enumerate(group["params"])
         }
+        if "bitsandbytes" in libraries_of(given) and any(map(self._is_cut, self.local_parameters)):
+            raise UsageError(
+                f"bitsandbytes' {type(given).__name__} keeps its state in blocks that do not "
+                "follow a sharded parameter; use torchao's AdamW8bit with FSDP2, or PyTorch's own"
+            )
+
+    def _is_cut(self, parameter: torch.Tensor) -> bool:
+        is_flat = any(share.slot for share in self._shares[id(parameter)])
+        return is_flat or torch_tensors.is_sharded(parameter)
 
     def members(self, group: dict[str, Any]) -> Iterator[tuple[torch.Tensor, list[Share]]]:
         for parameter in group["params"]:
             if shares := self._shares[id(parameter)]:
                 yield parameter, shares
+
+    def empty_groups(self) -> list[int]:
+        groups = enumerate(self.outer.param_groups)
+        return [index for index, group in groups if next(self.members(group), None) is None]
 
     def holds_state_of(self, parameter: torch.Tensor) -> bool:
         # FSDP1 shows a parameter that lies on other ranks as an empty one, and never steps it.
@@ -84,6 +100,7 @@ class _Names:
         self._model = model
         self._flat_slots: dict[int, list[fsdp1.Slot]] = getattr(model, "flat_slots", {})
         self._by_object = {id(model.tensors[group[0]]): group for group in model.groups()}
+        self._by_object |= model.composites
         self._by_view: dict[Hashable, list[str]] = {}
 
     def shares_of(self, parameter: torch.Tensor, group_index: int, index: int) -> list[Share]:
@@ -127,6 +144,7 @@ def encode(
     entries: dict[str, Node] = {}
     for optimizer in describe(given, model):
         states, shared = _state_of(optimizer)
+        empty = [optimizer.outer.param_groups[index] for index in optimizer.empty_groups()]
         for group in optimizer.outer.param_groups:
             options = None
             for parameter, shares in optimizer.members(group):
@@ -137,16 +155,24 @@ def encode(
                     if name in entries:
                         raise LayoutError(f"{name!r} is in two optimizers or groups; keep one")
                     if options is None:
-                        chosen = {k: v for k, v in group.items() if k not in NOT_OPTIONS}
-                        options = encoder.entries(chosen, path, _encode.Scope(inline=True))
+                        options = encode_options(group, path, encoder)
                     entries[name] = {
                         "options": options,
                         "state": _encode_state(state, parameter, share, path, encoder),
                     }
                     if shared:
                         entries[name]["shared"] = encoder.entries(shared, (*path, "shared"))
-                        shared = {}
+                    if empty:
+                        entries[name][EMPTY_GROUPS] = [
+                            encode_options(g, path, encoder) for g in empty
+                        ]
+                    shared, empty = {}, []
     return entries
+
+
+def encode_options(group: dict[str, Any], path: Path, encoder: _encode.Encoder) -> Node:
+    options = {key: value for key, value in group.items() if key not in NOT_OPTIONS}
+    return encoder.entries(options, path, _encode.Scope(inline=True))
 
 
 def _state_of(optimizer: Optimizer) -> tuple[dict[int, Any], dict[str, Any]]:
@@ -169,9 +195,28 @@ def _encode_state(
     state: dict[str, Any], parameter: Any, share: Share, path: Path, encoder: _encode.Encoder
 ) -> dict[Any, Node]:
     like = {
-        key: _tree.tagged(_tree.LIKE_PARAMETER, encoder.reference(share.of(value), (*path, key)))
+        key: _encode_like_parameter(value, share, (*path, key), encoder)
         for key, value in state.items()
         if isinstance(value, torch.Tensor) and value.shape == parameter.shape and key != "step"
     }
     others = encoder.entries({k: v for k, v in state.items() if k not in like}, path)
     return {key: like[key] if key in like else others[key] for key in state}
+
+
+def _encode_like_parameter(value: Any, share: Share, path: Path, encoder: _encode.Encoder) -> Node:
+    if (inner := subclasses.inner_tensors(value)) is None:
+        return _tree.tagged(_tree.LIKE_PARAMETER, encoder.reference(share.of(value), path))
+    refuse_composite_in(share, path)
+    fields = {
+        "recipe": encoder.encode(subclasses.recipe_of(value), path, _encode.Scope(inline=True)),
+        "tensors": {name: encoder.reference(part, (*path, name)) for name, part in inner.items()},
+    }
+    return _tree.tagged(_tree.TENSOR_SUBCLASS, fields)
+
+
+def refuse_composite_in(share: Share, path: Path) -> None:
+    if share.slot is not None:
+        raise LayoutError(
+            f"{_tree.label_of(path)} is quantized in blocks, which FSDP1's flat parameters cut "
+            "anywhere; shard the model with fully_shard"
+        )

@@ -39,7 +39,7 @@ def missing_state(given: Any) -> Iterator[torch.Tensor]:
     kind = type(optimizer).__name__
     for group in optimizer.param_groups:
         count = _STATE_COUNTS.get(kind, 0) + bool(group.get("amsgrad") or group.get("centered"))
-        count += kind in ("SGD", "RMSprop") and bool(group["momentum"])
+        count += kind in ("SGD", "RMSprop") and bool(group.get("momentum"))
         for parameter in group["params"]:
             if parameter.requires_grad and not optimizer.state.get(parameter):
                 local = getattr(parameter, "_local_tensor", parameter)

@@ -87,6 +87,17 @@ def layout_of(tensor: Any, label: str) -> Layout:
     return Layout(_DTYPE_NAMES[local.dtype], shape, [Piece(local, (0,) * len(shape), shape)])
 
 
+def wrapped_value(tensor: Any) -> torch.Tensor | None:
+    """The one inner tensor that holds a subclass's whole value, as in torchao's float8 training."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    # That scale is worked out again after every step.
+    names = [name for name in tensor.__tensor_flatten__()[0] if name != "_precomputed_scale"]
+    inner: torch.Tensor | None = getattr(tensor, names[0]) if len(names) == 1 else None
+    is_alike = inner is not None and (inner.dtype, inner.shape) == (tensor.dtype, tensor.shape)
+    return inner if is_alike else None
+
+
 def _dense(tensor: Any, label: str) -> torch.Tensor:
     """`tensor`, if its memory holds its value."""
     if type(tensor) not in PLAIN_TYPES:
@@ -96,6 +107,8 @@ def _dense(tensor: Any, label: str) -> torch.Tensor:
             return _dense(tensor.wait(), label)
         if torch.nn.parameter.is_lazy(tensor):
             raise LayoutError(f"{label} is not initialised yet; run the model once first")
+        if (value := wrapped_value(tensor)) is not None:
+            return _dense(value, label)
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise LayoutError(
                 f"{label} is a {type(tensor).__name__}, whose value is not its memory; give the "

@@ -1,17 +1,27 @@
-"""PEFT models, of which the adapter alone is saved, as PeftModel.from_pretrained reads it."""
+"""PEFT models. PEFT says what each adapter's folder holds, and the state part takes whatever else
+training may change. The frozen base model is not saved."""
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 import sys
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 
 from tiepoint._adapters.transformers import models as transformers_models
-from tiepoint._errors import UsageError, listing
+from tiepoint._core import layout as _layout
+from tiepoint._core.state import STATE_PART
+from tiepoint._errors import UsageError
 
 FILE_STEM = "adapter_model"
+_DEFAULT = "default"
+# What AdaLoRA keeps to decide on ranks.
+_ALLOCATOR_STATE = ("ipt", "exp_avg_ipt", "exp_avg_unc")
 
 
 def _is_peft_model(model: object) -> bool:
@@ -25,49 +35,205 @@ def has_adapter(model: object) -> bool:
     return _is_peft_model(model)
 
 
-def _active_adapter(model: Any) -> str:
-    names: list[str] = model.active_adapters if _is_peft_model(model) else model.active_adapters()
-    if len(names) != 1:
-        raise UsageError(
-            f"the active adapters are {listing(names)}, but a folder holds one; choose it with "
-            "set_adapter(), or give a state_dict"
+@contextlib.contextmanager
+def _changed(config: Any, field: str, value: Any) -> Iterator[None]:
+    before = getattr(config, field)
+    setattr(config, field, value)
+    try:
+        yield
+    finally:
+        setattr(config, field, before)
+
+
+@contextlib.contextmanager
+def prompts_kept(model: Any) -> Iterator[None]:
+    """PEFT runs a prompt encoder to learn what to save, and CPT's then replaces its weights."""
+    encoder = getattr(model, "prompt_encoder", None) if _is_peft_model(model) else None
+    kept = [(parameter, parameter.data) for parameter in encoder.parameters()] if encoder else []
+    try:
+        yield
+    finally:
+        for parameter, data in kept:
+            parameter.data = data
+
+
+def _local_folder(base: str | None) -> str | None:
+    """PEFT reads the base's config to see whether the vocabulary was resized. Asking the hub could
+    hold a save up, and give the ranks different answers."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not base or os.path.isfile(os.path.join(base, "config.json")):
+        return base
+    with contextlib.suppress(ValueError):  # It is no name of the hub's.
+        if isinstance(cached := try_to_load_from_cache(base, "config.json"), str):
+            return os.path.dirname(cached)
+    return None
+
+
+class Adapters:
+    """Those of one model, for one save or load.
+
+    Attributes:
+        tensors: By name. Those in an adapter's subfolder are named FOLDER/NAME.
+        folders: For each name that is not at the top, its subfolder or the state part.
+        absent: After `choose_for_load`, the adapters that the checkpoint lacks.
+    """
+
+    def __init__(
+        self, model: Any, tensors: dict[str, Any], trainable: set[int], buffers: Collection[str]
+    ) -> None:
+        """`tensors` are all of the model's, and `trainable` are the ids of some."""
+        self._model, self._own, self._trainable, self._buffers = model, tensors, trainable, buffers
+        is_peft = _is_peft_model(model)
+        self._prefix = "" if is_peft else "base_model.model."
+        self._base = model.get_base_model() if is_peft else model
+        self._active: str = (model.active_adapters if is_peft else model.active_adapters())[0]
+        names = list(model.peft_config)
+        top = _DEFAULT if is_peft and _DEFAULT in names else self._active
+        # Each adapter's folders. Without one named "default" the active one is at the top too.
+        self._places = [(name, name) for name in names if name != top or name != _DEFAULT]
+        self._places = (
+            [(top, "")] if len(names) == 1 and not is_peft else [*self._places, (top, "")]
         )
-    return names[0]
+        self._places.sort(key=lambda place: place != (_DEFAULT, ""))
+        self.absent: list[str] = []
+        self._offered: set[str] = set()
+        self._choose(self._places, self._for_save, self._may_change)
 
+    def choose_for_load(self, shape_of: Callable[[str, str], Any], parts: Collection[str]) -> None:
+        """`shape_of` gives a name's stored shape in a folder, or None. A checkpoint may hold more
+        than a save would now write, such as embeddings, or less, as one of release 1 does."""
+        places = [(name, name) for name in self._model.peft_config if name in parts]
+        left = [name for name in self._model.peft_config if name not in parts]
+        if top := next((name for name in (self._active, _DEFAULT) if name in left), None):
+            places.insert(0, (top, ""))
+        self.absent = [name for name in left if name != top]
+        kept = {name for name in self._own if shape_of(STATE_PART, self._prefix + name) is not None}
+        in_state = {id(self._own[name]) for name in kept}
+        own = set(map(id, self._own.values()))
 
-def adapter_tensors(model: Any, tensors: dict[str, Any], trainable: set[int]) -> dict[str, Any]:
-    """The active adapter under PEFT's stored names, and whatever else is being trained."""
-    from peft import get_peft_model_state_dict
+        def select(adapter: str, folder: str) -> dict[str, Any]:
+            config = self._model.peft_config[adapter]
+            with contextlib.ExitStack() as changes:
+                if config.peft_type == "ADALORA":  # It would give what is left after pruning.
+                    changes.enter_context(_changed(config, "rank_pattern", None))
+                chosen = self._selected(adapter, with_embeddings=False)
+            chosen |= {
+                self._prefix + name: value
+                for name, value in self._own.items()
+                if shape_of(folder, self._prefix + name) is not None
+            }
+            self._offered |= {f"{folder}/{name}" if folder else name for name in chosen}
+            return {
+                name: value
+                for name, value in chosen.items()
+                if id(value) not in in_state
+                and (id(value) in own or shape_of(folder, name) == tuple(value.shape))
+            }
 
-    # PEFT would gather sharded tensors, so it selects and renames stand-ins.
-    stand_ins = {
-        name: torch.empty(tuple(value.shape), device="meta") for name, value in tensors.items()
-    }
-    values = {id(stand_ins[name]): value for name, value in tensors.items()}
-    selected = get_peft_model_state_dict(
-        model, stand_ins, _active_adapter(model), save_embedding_layers=False
-    )
-    prefix = "" if _is_peft_model(model) else "base_model.model."
-    # What is no stand-in was computed, as prompt embeddings are, and must not alias a parameter.
-    adapter = {
-        prefix + name: values[id(t)] if id(t) in values else t.detach().clone()
-        for name, t in selected.items()
-    }
-    left = trainable - set(map(id, adapter.values()))
-    return adapter | {prefix + name: t for name, t in tensors.items() if id(t) in left}
+        self._choose(places, select, lambda name: name in kept or self._is_trained(name))
 
+    def is_derived(self, name: str) -> bool:
+        """Whether a stored tensor that a load passes over was made from others that it takes."""
+        return name in self._offered
 
-def attached_files(model: Any) -> dict[str, bytes]:
-    fields = model.peft_config[_active_adapter(model)].to_dict() | {"inference_mode": True}
-    base = model.get_base_model() if _is_peft_model(model) else model
-    if not fields.get("base_model_name_or_path"):
-        fields["base_model_name_or_path"] = getattr(base, "name_or_path", None) or None
-    if fields.get("task_type") is None:
-        base_class = transformers_models.own_class(base)
-        fields["auto_mapping"] = {
-            "base_model_class": base_class.__name__,
-            "parent_library": base_class.__module__,
+    def _choose(
+        self,
+        places: list[tuple[str, str]],
+        select: Callable[[str, str], dict[str, Any]],
+        is_wanted: Callable[[str], bool],
+    ) -> None:
+        self.tensors: dict[str, Any] = {}
+        self.folders: dict[str, str] = {}
+        for adapter, folder in places:
+            for name, value in select(adapter, folder).items():
+                self.tensors[f"{folder}/{name}" if folder else name] = value
+                if folder:
+                    self.folders[f"{folder}/{name}"] = folder
+        placed = set(map(id, self.tensors.values()))
+        for name, value in self._own.items():
+            if id(value) not in placed and is_wanted(name):
+                self.tensors[self._prefix + name] = value
+                self.folders[self._prefix + name] = STATE_PART
+
+    def _is_trained(self, name: str) -> bool:
+        return id(self._own[name]) in self._trainable
+
+    def _may_change(self, name: str) -> bool:
+        if self._is_trained(name) or not self._model.peft_config.keys().isdisjoint(name.split(".")):
+            return True
+        # A quantized model may keep its frozen weights in buffers.
+        is_statistic = name.endswith(("running_mean", "running_var", "num_batches_tracked"))
+        is_quantized = getattr(self._base, "is_quantized", False)
+        return name in self._buffers and (is_statistic or not is_quantized)
+
+    def _for_save(self, adapter: str, _folder: str) -> dict[str, Any]:
+        config, field = self._model.peft_config[adapter], "base_model_name_or_path"
+        with _changed(config, field, _local_folder(getattr(config, field))):
+            return self._selected(adapter, with_embeddings="auto")
+
+    def _selected(self, adapter: str, *, with_embeddings: bool | str) -> dict[str, Any]:
+        from peft import get_peft_model_state_dict
+
+        # PEFT would gather sharded tensors, so it gets stand-ins for those.
+        given = {
+            name: value
+            if _layout.is_whole(value) and not hasattr(value, "ds_id")
+            else torch.empty(tuple(value.shape), device="meta")
+            for name, value in self._own.items()
         }
-    # Sets are sorted, because all ranks must give the same bytes.
-    text = json.dumps(fields, indent=2, sort_keys=True, default=sorted)
-    return {"adapter_config.json": text.encode()}
+        values = {id(given[name]): value for name, value in self._own.items()}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
+            selected = get_peft_model_state_dict(
+                self._model, given, adapter, save_embedding_layers=with_embeddings
+            )
+        views = {_layout.view_identity(value) for value in self._own.values()}
+        result = {}
+        for name, tensor in selected.items():
+            value = values.get(id(tensor), tensor)
+            if id(tensor) not in values and tensor.is_meta:
+                raise UsageError(
+                    f"PEFT computes {name!r} from tensors that are sharded here; train this "
+                    "adapter unsharded, or give a state_dict"
+                )
+            # What PEFT has computed, as prompt embeddings are, must not pass for a tie.
+            is_twin = id(tensor) not in values and _layout.view_identity(tensor) in views
+            result[self._prefix + name] = tensor.detach().clone() if is_twin else value
+        return result
+
+    def _allocator_fields(self) -> dict[str, tuple[Any, str]]:
+        tuner = getattr(self._model, "base_model", None)
+        if (allocator := vars(tuner).get("rankallocator") if tuner else None) is None:
+            return {}
+        fields = {f"rankallocator.{field}": (allocator, field) for field in _ALLOCATOR_STATE}
+        return fields | {"rankallocator.rank_pattern": (allocator.peft_config, "rank_pattern")}
+
+    def values(self) -> dict[str, Any]:
+        return {name: getattr(*place) for name, place in self._allocator_fields().items()}
+
+    def set_values(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            holder, field = self._allocator_fields()[name]
+            if field in _ALLOCATOR_STATE:
+                value = {key: tensor.to(self._base.device) for key, tensor in value.items()}
+            setattr(holder, field, value)
+
+    def attached_files(self) -> dict[str, bytes]:
+        return {
+            os.path.join(folder, "adapter_config.json"): self._config_text(adapter).encode()
+            for adapter, folder in self._places
+        }
+
+    def _config_text(self, adapter: str) -> str:
+        fields = self._model.peft_config[adapter].to_dict() | {"inference_mode": True}
+        if not fields.get("base_model_name_or_path"):
+            fields["base_model_name_or_path"] = getattr(self._base, "name_or_path", None) or None
+        if fields.get("task_type") is None:
+            base_class = transformers_models.own_class(self._base)
+            fields["auto_mapping"] = {
+                "base_model_class": base_class.__name__,
+                "parent_library": base_class.__module__,
+            }
+        # Sets are sorted, because all ranks must give the same bytes.
+        return json.dumps(fields, indent=2, sort_keys=True, default=sorted)

@@ -22,6 +22,11 @@ _OTHERS = re.compile(
 )
 _ACCELERATE = re.compile(r"random_states_\d+\.pkl|(optimizer|scheduler)(_\d+)?\.bin")
 
+# Without these two files the stock Trainer would resume with a fresh optimizer, and say nothing.
+# Each is a pickle of one name that does not exist, which torch.load's error then shows.
+_REFUSAL = b"\x80\x02cthis_is_a_Tiepoint_checkpoint\nresume_it_with_tiepoints_Trainer\n."
+STOCK_REFUSALS = {"optimizer.pt": _REFUSAL, "scheduler.pt": _REFUSAL}
+
 
 def _names_in(folder: Path) -> list[str]:
     try:

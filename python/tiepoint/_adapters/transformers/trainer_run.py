@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -35,7 +36,6 @@ class TrainerRun(NumberedRun):
         self._shown = shown
         self._asynchronous = asynchronous
         self._overlap = overlap
-        self._is_prepared = False
         self._processor_files = processor_files
         self._pending: tuple[Any, Callable[[], None]] | None = None
         self._aside: SetAside | None = None
@@ -45,13 +45,13 @@ class TrainerRun(NumberedRun):
     def path(self, name: str) -> str:
         return os.path.join(self._shown, name)
 
-    def prepare(self, model: Any, **arguments: Any) -> None:
-        """Only the first call counts."""
-        if self._asynchronous and not self._is_prepared:
-            self._is_prepared = True
-            self.checkpointer.prepare(model, **arguments)
+    def files_of(self, name: str) -> list[Path]:
+        """Those that the checkpoint is made of, in a folder."""
+        folder = Path(self.path(name))
+        listed = json.loads((folder / "tiepoint.json").read_bytes())["files"]
+        return [folder / file["path"] for file in listed]
 
-    def save(self, name: str, model: Any, then: Callable[[], None], **arguments: Any) -> None:
+    def save(self, name: str, then: Callable[[], None], **arguments: Any) -> None:
         """Replaces any checkpoint of that name. The first rank calls `then` once it is durable."""
         self.poll(wait=True)
         if self.checkpointer.rank == 0:
@@ -59,11 +59,11 @@ class TrainerRun(NumberedRun):
                 self._aside = self.make_way(name)
         if self._asynchronous:
             future = self.checkpointer.save_async(
-                name, model, overwrite=True, overlap=self._overlap, **arguments
+                name, overwrite=True, overlap=self._overlap, **arguments
             )
             self._pending = future, then
         else:
-            self.checkpointer.save(name, model, overwrite=True, **arguments)
+            self.checkpointer.save(name, overwrite=True, **arguments)
             self._follow_up(then)
 
     def poll(self, *, wait: bool = False) -> None:

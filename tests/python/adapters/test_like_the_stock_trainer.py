@@ -1,0 +1,211 @@
+"""What the stock Trainer keeps, ours keeps too."""
+
+import pickle
+import warnings
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import nn
+
+import tiepoint
+import training
+from checks import assert_same, weights
+from differential import compare
+from models import VOCABULARY, logits, tiny
+from ranks import command
+from tiepoint.transformers import Trainer
+from trainers import names, stopped, trained, trainer
+
+pytestmark = pytest.mark.usefixtures("forget_the_accelerator")
+
+
+def lora(**changes):
+    return peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, **changes)
+
+
+def resized(base_folder, seed):
+    base = transformers.AutoModelForCausalLM.from_pretrained(base_folder)
+    torch.manual_seed(seed)
+    base.resize_token_embeddings(VOCABULARY + 4, mean_resizing=False)
+    return base
+
+
+def test_lora_keeps_the_rows_of_added_tokens(ckpt, folder, tmp_path):
+    tiny("llama", tie_word_embeddings=False).save_pretrained(base := tmp_path / "base")
+    model = peft.get_peft_model(resized(base, 1), lora()).eval()
+    opened = peft.PeftModel.from_pretrained(resized(base, 2), ckpt.save("ours", model).path)
+    assert_same(logits(opened), logits(model))
+
+    with warnings.catch_warnings(action="ignore"):
+        model.save_pretrained(tmp_path / "stock")
+    command("tiepoint", "import", tmp_path / "stock", folder / "imported")
+    for name in ("ours", "imported"):
+        other = peft.get_peft_model(resized(base, 3), lora()).eval()
+        ckpt.load(name, other)
+        assert_same(logits(other), logits(model))
+
+
+def two_adapters(first="default", seed=0):
+    torch.manual_seed(0)
+    base = tiny("llama")
+    torch.manual_seed(seed)
+    model = peft.get_peft_model(base, lora(), adapter_name=first)
+    model.add_adapter("second", lora())
+    adapters = [parameter for name, parameter in model.named_parameters() if "lora_" in name]
+    return model, torch.optim.AdamW(adapters, lr=0.1)
+
+
+def train_in_turn(model, optimizer):
+    for adapter in model.peft_config:
+        model.set_adapter(adapter)
+        model(input_ids=torch.tensor([[3, 4, 5]])).logits.square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("first", ["default", "first"])
+@pytest.mark.parametrize("part", ["", "policy"])
+def test_two_adapters_that_are_trained_in_turn_both_resume(ckpt, first, part):
+    def given(model, optimizer):
+        return (
+            {"parts": {part: (model, optimizer)}}
+            if part
+            else {"model": model, "optimizer": optimizer}
+        )
+
+    original, resumed = two_adapters(first), two_adapters(first, seed=1)
+    train_in_turn(*original)
+    info = ckpt.save("a", **given(*original))
+    if not part:
+        opened = peft.PeftModel.from_pretrained(tiny("llama"), Path(info.path, "second"))
+        assert_same(logits(opened), logits(original[0].eval()))
+    ckpt.load("a", **given(*resumed))
+    train_in_turn(*original)
+    train_in_turn(*resumed)
+    assert_same(weights(resumed[0]), weights(original[0]))
+
+
+def test_an_adapter_that_the_checkpoint_lacks_is_named(ckpt):
+    ckpt.save("a", peft.get_peft_model(tiny("llama"), lora()))
+    with pytest.warns(tiepoint.CheckpointWarning, match="lacks the adapters 'second'"):
+        ckpt.load("a", two_adapters()[0])
+
+
+def test_the_statistics_of_a_frozen_base_resume(ckpt):
+    def build():
+        torch.manual_seed(0)
+        base = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+        return peft.get_peft_model(base, peft.LoraConfig(target_modules=["0"]))
+
+    model, resumed = build(), build()
+    model(torch.rand(4, 3))
+    ckpt.save("a", model)
+    ckpt.load("a", resumed)
+    assert_same(weights(resumed), weights(model))
+
+
+class WithNotes(transformers.Trainer):
+    def _save(self, output_dir=None, state_dict=None):
+        super()._save(output_dir, state_dict)
+        Path(output_dir, "tokens.txt").write_text("notes")
+
+
+class WithOwnWeights(transformers.Trainer):
+    def _save(self, output_dir=None, state_dict=None):
+        Path(output_dir).mkdir(parents=True, exist_ok=True)
+        half = {"embedding": self.model.get_input_embeddings().weight.detach().half()}
+        save_file(half, Path(output_dir, "model.safetensors"))
+
+
+class WithTrainedLoss(transformers.Trainer):
+    def create_optimizer(self, *_):
+        self.scale = nn.Parameter(torch.ones(()))
+        self.optimizer = torch.optim.AdamW([*self.model.parameters(), self.scale], lr=0.01)
+
+    def compute_loss(self, model, inputs, **_):
+        self.scale.grad = None  # The Trainer clears only the gradients of the model.
+        return (model(**inputs).loss - self.scale).square()
+
+
+@pytest.mark.parametrize("stock", [WithNotes, WithOwnWeights, WithTrainedLoss])
+def test_a_subclass_saves_its_own_way_and_resumes(tmp_path, stock):
+    ours, _ = compare(tmp_path, lambda kind, folder: trainer(folder, kind=kind, max_steps=4), stock)
+    held = tiepoint.open(ours.parent).load(ours.name).model
+    assert ("transformer.wte.weight" in held) and not list(ours.parent.glob(".tiepoint-*"))
+
+
+def test_the_stock_trainer_fails_by_name_on_our_checkpoint(folder):
+    stopped(trainer(folder), 3)
+    with pytest.raises(pickle.UnpicklingError, match="resume_it_with_tiepoints_Trainer"):
+        trainer(folder, kind=transformers.Trainer).train(resume_from_checkpoint=True)
+
+
+def test_the_way_back_to_the_stock_trainer(folder, tmp_path):
+    class BackToStock(Trainer):
+        _save_checkpoint = transformers.Trainer._save_checkpoint
+
+    expected = trained(trainer(tmp_path / "unbroken", kind=transformers.Trainer))
+    stopped(trainer(folder), 3)
+    trainer(tmp_path / "stock", kind=BackToStock).train(str(folder / "checkpoint-2"))
+    stock = trainer(tmp_path / "stock", kind=transformers.Trainer)
+    assert_same(trained(stock, str(tmp_path / "stock/checkpoint-4")), expected)
+
+
+class OnSave(transformers.TrainerCallback):
+    def __init__(self, function):
+        self.function = function
+
+    def on_save(self, args, state, control, model, **_):
+        self.function(model, Path(args.output_dir, f"checkpoint-{state.global_step}"))
+
+
+def test_on_save_sees_an_asynchronous_commit(folder):
+    seen = []
+    callback = OnSave(lambda _, path: seen.append((path / "tiepoint.json").exists()))
+    given = {"callbacks": [callback], "checkpointer": {"asynchronous": True}}
+    trained(trainer(folder, given=given))
+    assert seen == [True] * 4
+
+
+def test_a_run_stays_resumable_if_on_save_writes_the_model_into_it(folder, tmp_path):
+    expected = trained(trainer(tmp_path / "unbroken"))
+
+    def overwrite(model, path):
+        model.save_pretrained(path, max_shard_size="1KB")
+        (path / "config.json").write_text("{}")
+        (path / "notes.txt").write_text("mine")
+
+    with pytest.warns(tiepoint.CheckpointWarning) as caught:
+        stopped(trainer(folder, given={"callbacks": [OnSave(overwrite)]}), 3)
+    assert any("on_save rewrote 'config.json'" in str(one.message) for one in caught)
+    assert (folder / "checkpoint-2/notes.txt").exists()
+    assert_same(trained(trainer(folder, seed=1), True), expected)
+
+
+def test_what_cannot_be_saved_is_refused_before_the_first_step(folder):
+    model = training.build("gpt2", 0)
+    model.register_buffer("sparse", torch.eye(2).to_sparse())
+    one = trainer(folder, model)
+    with pytest.raises(tiepoint.LayoutError, match="'sparse'"):
+        one.train()
+    assert one.state.global_step == 0
+
+
+def test_a_load_that_was_never_asked_for_stops_the_training(folder):
+    class Forgetful(Trainer):
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            pass
+
+    stopped(trainer(folder), 3)
+    with pytest.raises(tiepoint.UsageError, match="has not been loaded"):
+        trainer(folder, kind=Forgetful).train(resume_from_checkpoint=True)
+
+
+def test_the_trainer_takes_the_options_of_a_save(folder):
+    trained(trainer(folder, given={"checkpointer": {"max_file_size": 4000}}, max_steps=2))
+    assert names(folder) == ["checkpoint-2"]
+    assert (folder / "checkpoint-2/model.safetensors.index.json").exists()

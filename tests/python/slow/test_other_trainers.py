@@ -1,0 +1,185 @@
+"""The stock Trainer and ours side by side, one axis at a time: PEFT's methods, the optimizers, and
+the trainers of TRL and sentence-transformers."""
+
+import dataclasses
+
+import datasets
+import peft
+import pytest
+import sentence_transformers
+import tokenizers
+import torch
+import transformers
+import trl
+from peft.mapping import PEFT_TYPE_TO_CONFIG_MAPPING
+from sentence_transformers.sentence_transformer import losses
+from transformers.training_args import OptimizerNames
+
+import training
+from checks import assert_same
+from differential import compare, with_mixin
+from models import VOCABULARY, logits, tiny
+from trainers import trainer
+
+pytestmark = pytest.mark.usefixtures("forget_the_accelerator")
+
+# What a method needs beside its defaults, on a model that is 32 wide.
+METHODS = {
+    "ADALORA": {"total_step": 4, "init_r": 4, "target_r": 2},
+    "ADAPTION_PROMPT": {"adapter_len": 2, "adapter_layers": 1, "target_modules": "self_attn"},
+    "C3A": {"block_size": 8},
+    "FOURIERFT": {"n_frequency": 20},
+    "MULTITASK_PROMPT_TUNING": {"num_tasks": 1, "num_ranks": 1},
+    "OFT": {"oft_block_size": 8},
+    "P_TUNING": {"encoder_hidden_size": 8},
+    "ROAD": {"group_size": 8},
+    "TRAINABLE_TOKENS": {"token_indices": [3, 4], "target_modules": ["embed_tokens"]},
+    "LN_TUNING": {"target_modules": ["input_layernorm"]},
+    "VBLORA": {"vector_length": 8, "num_vectors": 8},
+    "WAVEFT": {"n_frequency": 20},
+}
+ARRANGEMENTS = {
+    "dora": ("LORA", {"use_dora": True}),
+    "biases": ("LORA", {"bias": "all"}),
+    "embeddings": ("LORA", {"target_modules": ["embed_tokens", "q_proj"]}),
+    "whole modules": ("LORA", {"modules_to_save": ["lm_head", "embed_tokens"]}),
+    "some tokens": ("LORA", {"trainable_token_indices": [3, 4]}),
+    "pissa": ("LORA", {"init_lora_weights": "pissa"}),
+    "top k": ("VBLORA", METHODS["VBLORA"] | {"save_only_topk_weights": True}),
+    "no projection": ("VERA", {"save_projection": False}),
+    "projected prefix": ("PREFIX_TUNING", {"prefix_projection": True, "encoder_hidden_size": 8}),
+} | {kind.value: (kind.value, METHODS.get(kind.value, {})) for kind in PEFT_TYPE_TO_CONFIG_MAPPING}
+
+
+def base(**changes):
+    return tiny("llama", hidden_size=32, intermediate_size=32, attention_bias=True, **changes)
+
+
+def adapted(method, options):
+    kind = PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(method)]
+    usual = {
+        "target_modules": ["q_proj", "v_proj"],
+        "num_virtual_tokens": 2,
+        "task_type": "CAUSAL_LM",
+    }
+    fields = {field.name for field in dataclasses.fields(kind)}
+    config = kind(**{key: value for key, value in usual.items() if key in fields} | options)
+    return peft.get_peft_model(base(), config)
+
+
+@pytest.mark.parametrize("case", ARRANGEMENTS)
+def test_a_peft_method(tmp_path, case):
+    def make(kind, folder):
+        return trainer(folder, adapted(*ARRANGEMENTS[case]), kind=kind, max_steps=4)
+
+    ours, stock = compare(tmp_path, make, transformers.Trainer)
+    try:
+        expected = logits(peft.PeftModel.from_pretrained(base(), stock).eval())
+    except Exception as error:
+        pytest.skip(f"it resumes, but PEFT cannot open its own folder: {error!r:.150}")
+    assert_same(logits(peft.PeftModel.from_pretrained(base(), ours).eval()), expected)
+
+
+def test_adalora_goes_on_pruning_after_a_resume(tmp_path):
+    class Allocating(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **_):
+            model.base_model.update_and_allocate(state.global_step + 1)
+
+    def make(kind, folder):
+        model = adapted("ADALORA", METHODS["ADALORA"] | {"tfinal": 2})
+        return trainer(folder, model, kind=kind, max_steps=4, given={"callbacks": [Allocating()]})
+
+    compare(tmp_path, make, transformers.Trainer)
+
+
+@pytest.mark.parametrize("optim", [name.value for name in OptimizerNames])
+def test_an_optimizer(tmp_path, optim):
+    def make(kind, folder):
+        # Smaller tensors are not quantized.
+        model = tiny("llama", hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+        return trainer(folder, model, kind=kind, max_steps=4, optim=optim)
+
+    compare(tmp_path, make, transformers.Trainer)
+
+
+def tokenizer():
+    words = ["<pad>", "<unk>", "</s>", *map(str, range(VOCABULARY - 3))]
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>")
+    )
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "<pad>", "unk_token": "<unk>", "eos_token": "</s>"}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, model_max_length=12, **special
+    )
+
+
+def texts(*columns):
+    rows = {c: [f"{i % 7} {(i + n) % 5} {n} " for i in range(16)] for n, c in enumerate(columns)}
+    return datasets.Dataset.from_dict(rows)
+
+
+def settings(kind, folder, **more):
+    usual = training.arguments(folder)
+    names = (
+        "per_device_train_batch_size",
+        "learning_rate",
+        "use_cpu",
+        "disable_tqdm",
+        "save_steps",
+    )
+    return kind(
+        str(folder), max_steps=4, report_to=[], **{n: getattr(usual, n) for n in names}, **more
+    )
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO"])
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_a_trl_trainer(tmp_path, name, with_lora):
+    tiny("llama").save_pretrained(tmp_path / "base")
+    columns, options, given = {
+        "SFT": (["text"], {}, {}),
+        "DPO": (["prompt", "chosen", "rejected"], {}, {}),
+        "GRPO": (
+            ["prompt"],
+            {"num_generations": 2, "max_completion_length": 3},
+            {"reward_funcs": lambda completions, **_: [float(len(c)) for c in completions]},
+        ),
+    }[name]
+
+    def make(kind, folder):
+        torch.manual_seed(0)
+        return kind(
+            model=str(tmp_path / "base"),
+            args=settings(getattr(trl, f"{name}Config"), folder, bf16=False, **options),
+            train_dataset=texts(*columns),
+            processing_class=tokenizer(),
+            peft_config=peft.LoraConfig(r=2, task_type="CAUSAL_LM") if with_lora else None,
+            **given,
+        )
+
+    compare(tmp_path, make, getattr(trl, f"{name}Trainer"))
+
+
+@pytest.mark.parametrize("with_classifier", [False, True])
+def test_a_sentence_transformer(tmp_path, with_classifier):
+    tiny("roberta", class_name="RobertaModel", pad_token_id=0).save_pretrained(tmp_path / "base")
+    tokenizer().save_pretrained(tmp_path / "base")
+    stock = sentence_transformers.SentenceTransformerTrainer
+
+    def make(kind, folder):
+        torch.manual_seed(0)
+        model = sentence_transformers.SentenceTransformer(str(tmp_path / "base"), device="cpu")
+        data, loss = texts("a", "b"), losses.MultipleNegativesRankingLoss(model)
+        if with_classifier:
+            data, loss = data.add_column("label", [0, 1] * 8), losses.SoftmaxLoss(model, 16, 2)
+        args = settings(sentence_transformers.SentenceTransformerTrainingArguments, folder)
+        return kind(model=model, args=args, train_dataset=data, loss=loss)
+
+    def embedded(folder):
+        model = sentence_transformers.SentenceTransformer(str(folder), device="cpu")
+        return model.encode(["1 2 3"], convert_to_tensor=True)
+
+    assert_same(*map(embedded, compare(tmp_path, make, stock)))
+    make(with_mixin(stock), tmp_path / "final").save_model()
+    assert_same(embedded(tmp_path / "final"), embedded(tmp_path / "base"))
