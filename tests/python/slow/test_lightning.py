@@ -1,0 +1,191 @@
+"""Lightning's Trainer and Fabric, with Lightning's own strategies as the control."""
+
+import os
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import manual
+import tiepoint
+import tiepoint.lightning as ours
+from checks import assert_same, on_disk
+from ranks import in_processes
+from training import as_launched, whole_weights
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+
+
+class Net(lightning.LightningModule):
+    def __init__(self, width=5, seed=0):
+        super().__init__()
+        self.save_hyperparameters()
+        torch.manual_seed(seed)
+        self.layers = nn.Sequential(nn.Linear(3, width), nn.Linear(width, 3, bias=False))
+
+    def configure_model(self):
+        if self._trainer and self.device_mesh is not None and not hasattr(self.layers, "reshard"):
+            fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, batch):
+        loss = (self.layers(batch) - batch).square().mean()
+        self.log("loss", loss)
+        return loss
+
+    def test_step(self, batch):
+        self.log("loss", self.layers(batch).sum())
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.1)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+def data():
+    """The same on all ranks, so that 1, 2 and 4 of them have equal gradients."""
+    batches = torch.rand(2, 4, 3, generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.DataLoader(batches, batch_size=None)
+
+
+def make(strategy, folder, epochs, *callbacks, **options):
+    devices = dist.get_world_size() if dist.is_initialized() else 1
+    return lightning.Trainer(
+        strategy=strategy,
+        accelerator="cpu",
+        devices=devices,
+        max_epochs=epochs,
+        callbacks=[ModelCheckpoint(folder, **options), *callbacks],
+        logger=False,
+        use_distributed_sampler=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+
+
+def fit(trainer, model, path=None):
+    trainer.fit(model, data(), ckpt_path=path)
+    return whole_weights(model)
+
+
+def listed(folder):
+    return sorted(path.name for path in folder.glob("[!.]*"))
+
+
+@pytest.mark.parametrize("save_last", [True, "link"])
+@pytest.mark.parametrize("averages", [False, True])
+def test_model_checkpoint_and_ckpt_path_keep_their_meaning(tmp_path, save_last, averages):
+    results = []
+    for strategy, name in ((lambda: "auto", "stock"), (ours.SingleDeviceStrategy, "ours")):
+        for epochs, seed, path in ((3, 0, None), (5, 1, "last")):
+            callbacks = [WeightAveraging()] if averages else []
+            options = {"monitor": "loss", "save_top_k": 2, "save_last": save_last}
+            trainer = make(strategy(), tmp_path / name, epochs, *callbacks, **options)
+            weights = fit(trainer, model := Net(seed=seed), path)
+        tested = trainer.test(model, data(), ckpt_path="best", verbose=False)
+        results.append([weights, listed(tmp_path / name), tested])
+    assert_same(results[1], results[0])
+
+
+def test_a_stock_checkpoint_resumes_and_is_never_written_over(folder, tmp_path):
+    expected = fit(make("auto", tmp_path / "unbroken", 3), Net())
+    fit(make("auto", folder, 2, save_last=True), Net())
+    with pytest.warns(tiepoint.CheckpointWarning, match="last.ckpt.replaced"):
+        trainer = make(ours.SingleDeviceStrategy(), folder, 3, save_last=True)
+        assert_same(fit(trainer, Net(seed=1), "last"), expected)
+    assert ours.load_from_checkpoint(Net, folder / "last.ckpt.replaced").hparams.seed == 0
+
+
+def test_load_from_checkpoint_builds_the_module_from_its_hyperparameters(folder):
+    expected = fit(trainer := make(ours.SingleDeviceStrategy(), folder, 1), Net(width=7))
+    model = ours.load_from_checkpoint(Net, trainer.checkpoint_callback.best_model_path, seed=4)
+    assert_same(whole_weights(model), expected)
+    assert dict(model.hparams) == {"width": 7, "seed": 4}
+
+
+class Forgetting(Net):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["mine"] = checkpoint["state_dict"].pop("layers.0.bias")
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"]["layers.0.bias"] = checkpoint["mine"]
+
+
+def test_hooks_may_change_what_is_saved(folder, tmp_path):
+    expected = fit(make("auto", tmp_path / "unbroken", 2), Net())
+    fit(make(ours.SingleDeviceStrategy(), folder, 1, filename="a"), Forgetting())
+    assert "layers.0.bias" not in on_disk(tiepoint.open(folder).latest())
+    trainer = make(ours.SingleDeviceStrategy(), tmp_path / "next", 2)
+    assert_same(fit(trainer, Forgetting(seed=1), folder / "a.ckpt"), expected)
+
+
+def launched(kind):
+    as_launched()
+    os.environ["MASTER_PORT"] = "1"  # The process group is there already.
+    if "Parallel" not in kind.__name__:
+        return kind(cluster_environment=LightningEnvironment())
+    return kind(data_parallel_size=dist.get_world_size(), tensor_parallel_size=1)
+
+
+def fit_on_ranks(kind, folder, epochs, path):
+    trainer = make(launched(kind), folder, epochs, filename="{epoch}")
+    return fit(trainer, Net(seed=epochs - 1), path)
+
+
+def test_a_run_goes_from_ddp_to_model_parallel_and_back(folder, tmp_path):
+    expected = fit(make("auto", tmp_path / "unbroken", 3), Net())
+    in_processes(2, fit_on_ranks, ours.DDPStrategy, folder, 1, None)
+    in_processes(4, fit_on_ranks, ours.ModelParallelStrategy, folder, 2, folder / "epoch=0.ckpt")
+    found = in_processes(2, fit_on_ranks, ours.DDPStrategy, folder, 3, folder / "epoch=1.ckpt")
+    assert_same(found[0], expected)
+
+
+def use_fabric(kind, folder, step):
+    strategy = launched(kind) if dist.is_initialized() else kind()
+    devices = dist.get_world_size() if dist.is_initialized() else 1
+    fabric = lightning.Fabric(strategy=strategy, accelerator="cpu", devices=devices)
+    fabric.launch()
+    model, other = fabric.setup_module(Net(seed=step).layers), nn.Linear(2, 2)
+    optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters(), lr=0.1))
+    state = {"model": model, "other": other, "optimizer": optimizer, "step": None}
+    if step:
+        assert fabric.load(folder / f"step-{step}", state) == {"note": "left over"}
+        assert state["step"] == step
+    for batch in data():
+        fabric.backward((model(batch) - batch).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+    fabric.save(folder / f"step-{step + 1}", state | {"step": step + 1, "note": "left over"})
+    return whole_weights(model)
+
+
+def shard(model, mesh):
+    return fully_shard(model, mesh=mesh["data_parallel"])
+
+
+class ShardingParallel(ours.FabricModelParallelStrategy):
+    def __init__(self, **named):
+        super().__init__(shard, **named)
+
+
+def test_fabric_goes_from_one_process_to_ddp_and_model_parallel(folder, tmp_path):
+    for step in range(4):
+        expected = use_fabric(lightning.fabric.strategies.SingleDeviceStrategy, tmp_path, step)
+    use_fabric(ours.FabricSingleDeviceStrategy, folder, 0)
+    in_processes(2, use_fabric, ours.FabricDDPStrategy, folder, 1)
+    in_processes(2, use_fabric, ShardingParallel, folder, 2)
+    assert_same(use_fabric(ours.FabricSingleDeviceStrategy, folder, 3), expected)
+
+
+def test_fabrics_filter_leaves_tensors_out(folder):
+    fabric = lightning.Fabric(strategy=ours.FabricSingleDeviceStrategy(), accelerator="cpu")
+    fabric.save(folder / "a", {"net": Net()}, filter={"net": lambda key, _: "bias" in key})
+    assert list(fabric.load(Path(folder, "a"))["net"]) == ["layers.0.bias"]
+
+
+def test_the_manuals_example():
+    assert manual.run_examples(manual.FRAMEWORKS, "Lightning", Net=Net, batches=data())
