@@ -29,7 +29,7 @@
 #include "rpc/process_setup.h"
 #include "rpc/status.h"
 #include "rpc/wire.h"
-#include "server/daemon/monitor.h"
+#include "daemon/monitor.h"
 #include "server/options.h"
 #include "server/server.h"
 #include "store/catalogue/commit.h"

@@ -5,9 +5,10 @@ library(
     name = "daemon",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
-    visibility = ["//server:__subpackages__"],
+    visibility = ["//server:__pkg__"],
     deps = [
         "//base",
+        "//keeper",
         "//rpc",
         "//server",
         "//server:options",

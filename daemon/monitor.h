@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_SERVER_DAEMON_MONITOR_H_
-#define TIEPOINT_SERVER_DAEMON_MONITOR_H_
+#ifndef TIEPOINT_DAEMON_MONITOR_H_
+#define TIEPOINT_DAEMON_MONITOR_H_
 
 #include <map>
 #include <memory>
@@ -54,4 +54,4 @@ class Monitor : public prometheus::Collectable, public std::enable_shared_from_t
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_SERVER_DAEMON_MONITOR_H_
+#endif  // TIEPOINT_DAEMON_MONITOR_H_

@@ -1,4 +1,4 @@
-#include "server/daemon/monitor.h"
+#include "daemon/monitor.h"
 
 #include <algorithm>
 #include <exception>
