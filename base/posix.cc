@@ -75,6 +75,15 @@ absl::StatusOr<Mapping> Mapping::Create(int64_t size, int fd) {
   return mapping;
 }
 
+void Mapping::Prefault(int64_t offset, int64_t size, bool in_huge_pages) const {
+  // MADV_COLLAPSE, from Linux 6.1, gives shared memory huge pages where a hint would be ignored.
+  // MADV_POPULATE_WRITE is from Linux 5.14. The headers of glibc 2.28 have neither.
+  constexpr int kCollapse = 25;
+  constexpr int kPopulateWrite = 23;
+  if (in_huge_pages) madvise(&bytes_[offset], size, kCollapse);
+  madvise(&bytes_[offset], size, kPopulateWrite);
+}
+
 Mapping::~Mapping() {
   if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
 }

@@ -74,6 +74,8 @@ class Mapping {
   ~Mapping();
 
   std::span<std::byte> bytes() const { return bytes_; }
+  // Spares a fault for each page of these bytes of shared memory. Old kernels leave it undone.
+  void Prefault(int64_t offset, int64_t size, bool in_huge_pages) const;
 
  private:
   std::span<std::byte> bytes_;

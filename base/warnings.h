@@ -11,6 +11,10 @@ namespace tiepoint {
 // shown.
 using WarningSink = std::function<void(std::string_view topic, const std::string& message)>;
 
+// Takes a line for a log, from any thread: what needs no action, such as a request that is
+// repeated.
+using EventSink = std::function<void(const std::string& message)>;
+
 // Gives `show` the first message of each topic. Without `show`, they go to the log.
 WarningSink OncePerTopic(std::function<void(const std::string&)> show);
 

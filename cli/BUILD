@@ -17,6 +17,7 @@ program(
         "//shard/geometry",
         "//store",
         "//store:open",
+        "//store/catalogue",
         "@system//:absl",
     ],
 )

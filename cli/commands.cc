@@ -1,5 +1,6 @@
 #include "cli/commands.h"
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <cstddef>
@@ -16,13 +17,16 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "cli/output.h"
 #include "cli/progress.h"
 #include "client/run/daemon.h"
+#include "client/run/save_status.h"
 #include "client/run/target.h"
 #include "client/run_client.h"
+#include "convert/copy.h"
 #include "store/names.h"
 #include "store/open_storage.h"
 #include "store/storage.h"
@@ -38,6 +42,25 @@ struct Named {
   std::string target;
 };
 
+// Whether `text` is a run that has checkpoints or has had some.
+bool IsRun(const std::string& text, ConnectOptions connect) {
+  std::error_code ignored;
+  if (!absl::StrContains(text, "://")) {
+    const fs::path folder = ExpandHome(text);
+    if (fs::exists(folder / kManifestFile, ignored)) return false;
+    if (fs::exists(folder / kPrivateFolder, ignored)) return true;
+  }
+  connect.on_warning = [](const std::string&) {};
+  const absl::StatusOr<RunClient> run = RunClient::Connect(text, connect);
+  return run.ok() && !run->List().value_or(std::vector<Info>()).empty();
+}
+
+absl::Status NamesARun(const std::string& argument) {
+  return absl::InvalidArgumentError(
+      absl::StrCat(Quote(argument), " is a run, not a checkpoint; name one of it, such as ",
+                   Quote(absl::StrCat(absl::StripSuffix(argument, "/"), "/", kLatest))));
+}
+
 // Splits TARGET/NAME.
 absl::StatusOr<Named> Locate(const std::string& argument, const ConnectOptions& connect) {
   std::string text = argument;
@@ -51,8 +74,9 @@ absl::StatusOr<Named> Locate(const std::string& argument, const ConnectOptions& 
   const std::string target = slash == std::string::npos ? "." : text.substr(0, slash + 1);
   const absl::StatusOr<Target> parsed = Target::Parse(target);
   if (target.ends_with("://") || (parsed.ok() && parsed->run.empty())) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(Quote(argument), " names no checkpoint; write grpc://HOST:PORT/RUN/NAME"));
+    return absl::InvalidArgumentError(absl::StrCat(
+        Quote(argument),
+        " names no checkpoint; write grpc://HOST:PORT/RUN/NAME, where NAME may be `latest`"));
   }
   TP_ASSIGN_OR_RETURN(RunClient run, RunClient::Connect(target, connect));
   return Named{std::move(run), text.substr(slash + 1), target};
@@ -88,7 +112,9 @@ absl::Status CheckIsRun(const std::string& folder) {
 
 absl::StatusOr<Checkpoint> Open(const std::string& argument, const ConnectOptions& connect) {
   TP_ASSIGN_OR_RETURN(const Named named, Locate(argument, connect));
-  return named.run.Open(named.name);
+  absl::StatusOr<Checkpoint> checkpoint = named.run.Open(named.name);
+  if (absl::IsNotFound(checkpoint.status()) && IsRun(argument, connect)) return NamesARun(argument);
+  return checkpoint;
 }
 
 // A checkpoint, or whatever can be imported.
@@ -99,6 +125,7 @@ absl::StatusOr<Operand> OpenOperand(const std::string& argument, const Invocatio
     return fs::exists(fs::path(path) / file, ignored);
   };
   if (fs::exists(path, ignored) && !has(kManifestFile) && !has(kTableFile)) {
+    if (has(kPrivateFolder) && !ModelFolder::Open(path).ok()) return NamesARun(argument);
     return ModelFolder::Open(path);
   }
   return Open(argument, call.connect);
@@ -126,11 +153,29 @@ auto Watched(Work work) {
   });
 }
 
+// Until it is interrupted, which is no failure.
+absl::Status Follow(const Invocation& call) {
+  std::error_code ignored;
+  if (!absl::StrContains(call.argument, "://") && !fs::exists(ExpandHome(call.argument), ignored))
+    std::cerr << "tiepoint: waiting for the run " << Quote(call.argument) << " to appear\n";
+  TP_ASSIGN_OR_RETURN(const auto mirror,
+                      Mirror::Between(call.argument, call.second, call.connect, call.retention));
+  while (!is_interrupted) {
+    const absl::StatusOr<Info> copy = Watched([&](const Progress& progress) {
+      return mirror->CopyNext({.interrupted = [] { return is_interrupted.load(); }}, progress);
+    });
+    if (is_interrupted && absl::IsCancelled(copy.status())) break;
+    TP_RETURN_IF_ERROR(copy.status());
+    call.report->Done("copied", copy->path);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status ListCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Target target, Target::Parse(call.argument));
-  std::vector<Listing> listings;
+  std::vector<ListedRow> listings;
   const auto add = [&](const std::string& text,
                        const std::optional<std::string>& run) -> absl::Status {
     TP_ASSIGN_OR_RETURN(const RunClient client, RunClient::Connect(text, call.connect));
@@ -158,6 +203,11 @@ absl::Status ListCommand(const Invocation& call) {
 
 absl::Status ShowCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Open(call.argument, call.connect));
+  const auto is_selected = [&](const TensorInfo& one) {
+    return call.selection.Includes(one.part, one.name);
+  };
+  if (!call.selection.patterns.empty() && std::ranges::none_of(checkpoint.tensors(), is_selected))
+    return absl::NotFoundError("--only matches no tensor");
   call.report->Show(checkpoint);
   return absl::OkStatus();
 }
@@ -185,12 +235,52 @@ absl::Status UnpinCommand(const Invocation& call) {
 absl::Status StatusCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Target target, Target::Parse(call.argument));
   if (!target.daemon) {
-    return absl::InvalidArgumentError("status needs a daemon's address, as grpc://HOST:PORT");
+    if (!absl::StrContains(call.argument, "://"))
+      TP_RETURN_IF_ERROR(CheckIsRun(ExpandHome(target.run)));
+    TP_ASSIGN_OR_RETURN(auto storage, OpenStorage(target.run));
+    TP_ASSIGN_OR_RETURN(const auto shown, ReadSaveStatus(Catalogue(std::move(storage), "")));
+    call.report->Saves(shown);
+    return absl::OkStatus();
   }
   TP_ASSIGN_OR_RETURN(auto saves, ListDaemonSaves(*target.daemon, call.connect));
   if (!target.run.empty())
     std::erase_if(saves, [&](const auto& save) { return save.run() != target.run; });
   call.report->Saves(saves);
+  return absl::OkStatus();
+}
+
+absl::Status PathCommand(const Invocation& call) {
+  TP_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Open(call.argument, call.connect));
+  call.report->Path(checkpoint.info());
+  return absl::OkStatus();
+}
+
+absl::Status CopyCommand(const Invocation& call) {
+  if (call.follow) return Follow(call);
+  TP_ASSIGN_OR_RETURN(const Checkpoint source, Open(call.argument, call.connect));
+  std::string target = call.second;
+  std::string name = source.info().name;
+  // As with cp itself, what does not exist yet is a new name if it lies in a run.
+  if (const absl::StatusOr<Named> named = Locate(target, call.connect);
+      named.ok() && !target.ends_with('/') &&
+      (target.starts_with("grpc://") || target.starts_with("grpcs://") ||
+       (!IsRun(target, call.connect) && IsRun(named->target, call.connect)))) {
+    target = named->target;
+    name = named->name;
+  }
+  TP_ASSIGN_OR_RETURN(const Info copy, Watched([&](const Progress& progress) {
+                        return Copy(source, target, name, call.connect, call.save.overwrite,
+                                    progress);
+                      }));
+  call.report->Done("copied", copy.path);
+  return absl::OkStatus();
+}
+
+absl::Status AmendCommand(const Invocation& call) {
+  TP_ASSIGN_OR_RETURN(const Named named, Locate(call.argument, call.connect));
+  TP_ASSIGN_OR_RETURN(const auto paths, AmendIn(named.target, named.name, call.connect));
+  for (const std::string& path : paths) std::cerr << "tiepoint: accepted " << Quote(path) << '\n';
+  call.report->Done(paths.empty() ? "unchanged" : "amended", named.name);
   return absl::OkStatus();
 }
 
@@ -224,8 +314,11 @@ absl::Status DiffCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Operand first, OpenOperand(call.argument, call));
   TP_ASSIGN_OR_RETURN(const Operand second, OpenOperand(call.second, call));
   TP_ASSIGN_OR_RETURN(const Comparison comparison, Watched([&](const Progress& progress) {
-                        return Diff(first, second, progress);
+                        return Diff(first, second, progress,
+                                    std::bind_front(&Selection::Includes, &call.selection));
                       }));
+  if (!call.selection.patterns.empty() && comparison.same == 0 && comparison.differences.empty())
+    return absl::InvalidArgumentError("--only matches no tensor");
   call.report->Differences(comparison);
   return comparison.differences.empty() ? absl::OkStatus() : absl::FailedPreconditionError("");
 }

@@ -13,13 +13,17 @@ namespace tiepoint {
 
 struct Invocation {
   std::string argument;  // a target, a checkpoint, a daemon's address or what is imported
-  std::string second;    // of import, export and diff
+  std::string second;    // of cp, import, export and diff
   ConnectOptions connect;
   Report* report = nullptr;
 
   std::optional<FolderFormat> format;
   SaveOptions save;
   ExportOptions exported;
+  Selection selection;
+  // Of cp.
+  bool follow = false;
+  v1::Retention retention;
 };
 
 absl::Status ListCommand(const Invocation& call);
@@ -29,6 +33,9 @@ absl::Status RemoveCommand(const Invocation& call);
 absl::Status PinCommand(const Invocation& call);
 absl::Status UnpinCommand(const Invocation& call);
 absl::Status StatusCommand(const Invocation& call);
+absl::Status PathCommand(const Invocation& call);
+absl::Status CopyCommand(const Invocation& call);
+absl::Status AmendCommand(const Invocation& call);
 absl::Status ImportCommand(const Invocation& call);
 absl::Status ExportCommand(const Invocation& call);
 // Fails without a message if the two differ.

@@ -36,6 +36,10 @@ Json Summary(const Info& info) {
   json["ties"] = Json::array();
   for (const TieGroup& tie : info.ties)
     json["ties"].push_back({{"part", tie.part}, {"names", tie.names}});
+  json["rescued"] = info.rescued;
+  json["nan"] = info.nan ? Json::array() : Json();
+  for (const TensorName& name : info.nan.value_or(std::vector<TensorName>()))
+    json["nan"].push_back({{"part", name.part}, {"name", name.name}});
   return json;
 }
 
@@ -52,9 +56,10 @@ Json NumberOf(std::optional<double> number) {
 
 class JsonReport : public Report {
  public:
-  explicit JsonReport(std::ostream& out) : out_(out) {}
+  JsonReport(std::ostream& out, Selection selection)
+      : out_(out), selection_(std::move(selection)) {}
 
-  void List(const std::vector<Listing>& listings) override {
+  void List(const std::vector<ListedRow>& listings) override {
     Json json = Json::array();
     for (const auto& [run, info] : listings) {
       json.push_back(Summary(info));
@@ -66,6 +71,7 @@ class JsonReport : public Report {
   void Show(const Checkpoint& checkpoint) override {
     Json tensors = Json::array();
     for (const TensorInfo& tensor : checkpoint.tensors()) {
+      if (!selection_.Includes(tensor.part, tensor.name)) continue;
       tensors.push_back({{"part", tensor.part},
                          {"name", tensor.name},
                          {"dtype", DTypeName(tensor.dtype)},
@@ -119,6 +125,8 @@ class JsonReport : public Report {
     Print({{"same", comparison.same}, {"different", std::move(differences)}});
   }
 
+  void Path(const Info& info) override { Print({{"name", info.name}, {"path", info.path}}); }
+
   void Done(const std::string& deed, const std::string& checkpoint) override {
     Print({{deed, checkpoint}});
   }
@@ -130,16 +138,18 @@ class JsonReport : public Report {
  private:
   // A folder's path need not be UTF-8.
   void Print(const Json& json) {
-    out_ << json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) << '\n';
+    out_ << json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) << '\n'
+         << std::flush;
   }
 
   std::ostream& out_;
+  const Selection selection_;
 };
 
 }  // namespace
 
-std::unique_ptr<Report> MakeJsonReport(std::ostream& out) {
-  return std::make_unique<JsonReport>(out);
+std::unique_ptr<Report> MakeJsonReport(std::ostream& out, Selection selection) {
+  return std::make_unique<JsonReport>(out, std::move(selection));
 }
 
 }  // namespace tiepoint

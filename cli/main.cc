@@ -1,5 +1,7 @@
 // tiepoint: looks at checkpoints and looks after them.
 
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <array>
 #include <csignal>
@@ -11,13 +13,18 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/log/initialize.h"
 #include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "base/text.h"
+#include "base/version.h"
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "cli/report.h"
+#include "cli/suggestion.h"
 
 namespace {
 
@@ -41,7 +48,12 @@ constexpr auto kCommands = std::to_array<Command>({
     {"pin", "CHECKPOINT", "Keep it from being pruned, deleted or overwritten",
      tiepoint::PinCommand},
     {"unpin", "CHECKPOINT", "Undo pin", tiepoint::UnpinCommand},
-    {"status", "DAEMON", "Show the saves under way, and the ranks that they wait for",
+    {"path", "CHECKPOINT", "Print its folder, for a script", tiepoint::PathCommand},
+    {"cp", "CHECKPOINT", "Copy it with all its state, or with --follow each commit of a run",
+     tiepoint::CopyCommand, "TARGET"},
+    {"amend", "CHECKPOINT", "Accept edits to its attached files, such as config.json",
+     tiepoint::AmendCommand},
+    {"status", "TARGET", "Show the saves under way, and the ranks that they wait for",
      tiepoint::StatusCommand},
     {"diff", "A", "Show which tensors differ, and by how much", tiepoint::DiffCommand, "B"},
     {"import", "SOURCE", "Make a checkpoint of a model's folder or a safetensors file",
@@ -78,6 +90,8 @@ void AddConversionOptions(CLI::App& app, tiepoint::Invocation& call) {
                               {"fp16", kF16},
                               {"fp32", kF32}},
                              "Cast the floating-point weights of 16 bits or more");
+  out.add_flag("--model-only", call.exported.model_only,
+               "Leave out the Trainer's state and arguments");
   AddChoice<bool>(out, "--aliases", call.exported.copy_aliases, {{"auto", false}, {"copy", true}},
                   "copy writes a tied tensor under each of its names");
   for (CLI::App* command : {&in, &out}) {
@@ -90,6 +104,52 @@ void AddConversionOptions(CLI::App& app, tiepoint::Invocation& call) {
         ->check(CLI::Range(int64_t{1}, int64_t{1} << 56).description(""))
         ->type_name("SIZE");
   }
+}
+
+void AddCopyOptions(CLI::App& command, tiepoint::Invocation& call) {
+  using tiepoint::v1::Retention;
+  auto* follow =
+      command.add_flag("--follow", call.follow, "Take a run, and copy each commit as it comes");
+  command.add_flag("--overwrite", call.save.overwrite, "Replace a checkpoint of that name")
+      ->excludes(follow);
+  const auto add = [&](const char* name, auto set, const char* summary) {
+    command
+        .add_option_function<int>(
+            name, [&call, set](int n) { (call.retention.*set)(n); }, summary)
+        ->check(CLI::Range(1, 1 << 30).description(""))
+        ->type_name("N")
+        ->needs(follow);
+  };
+  add("--keep-last", &Retention::set_keep_last, "Keep the last N copies");
+  add("--keep-best", &Retention::set_keep_best, "Keep the best N");
+  add("--keep-every", &Retention::set_keep_every, "Keep those whose step is a multiple of N");
+  command
+      .add_option("--best-metric", *call.retention.mutable_best_metric(),
+                  "What --keep-best goes by")
+      ->type_name("NAME")
+      ->needs(follow);
+  command
+      .add_option_function<std::string>(
+          "--best-mode",
+          [&call](const std::string& mode) { call.retention.set_best_is_highest(mode == "max"); },
+          "Which values are best [min]")
+      ->check(CLI::IsMember({"min", "max"}).description(""))
+      ->type_name("min|max")
+      ->needs(follow);
+}
+
+// False if the command line has no word in the place of a command.
+bool ReportUnknownCommand(const CLI::App& app) {
+  const std::vector<std::string> words = app.remaining();
+  if (!app.get_subcommands().empty() || words.empty() || words[0].starts_with('-')) return false;
+  std::vector<std::string> names;
+  names.reserve(kCommands.size());
+  for (const Command& command : kCommands) names.emplace_back(command.name);
+  const std::string meant = tiepoint::SuggestCommand(words[0], names);
+  std::cerr << "tiepoint: there is no command " << tiepoint::Quote(words[0]) << "; "
+            << (meant.empty() ? "--help lists them" : absl::StrCat("did you mean `", meant, "`?"))
+            << '\n';
+  return true;
 }
 
 }  // namespace
@@ -119,7 +179,16 @@ int main(int argc, char** argv) {
     if (command.second != nullptr)
       parser.add_option(command.second, call.second)->required()->type_name("");
   }
+  app.set_version_flag("--version", absl::StrCat("tiepoint ", tiepoint::kVersion));
   AddConversionOptions(app, call);
+  AddCopyOptions(*app.get_subcommand("cp"), call);
+  bool all = false;
+  for (CLI::App* command : {app.get_subcommand("show"), app.get_subcommand("diff")}) {
+    command->add_option("--only", call.selection.patterns, "Just these tensors, as in '*.mlp.*'")
+        ->allow_extra_args(false)
+        ->type_name("PATTERN");
+    command->add_flag("--all", all, "On a terminal too, give each tensor a row of its own");
+  }
   // Only the Python package can act on these.
   std::optional<std::string> model_key;
   bool drop_objects = false;
@@ -143,6 +212,7 @@ int main(int argc, char** argv) {
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() != 0 && ReportUnknownCommand(app)) return kWrongUsage;
     return app.exit(error) == 0 ? 0 : kWrongUsage;
   }
 
@@ -173,15 +243,19 @@ int main(int argc, char** argv) {
     return kWrongUsage;
   }
 
-  const auto report =
-      json ? tiepoint::MakeJsonReport(std::cout) : tiepoint::MakeTextReport(std::cout);
+  call.selection.folds = !all && call.selection.patterns.empty() && isatty(STDOUT_FILENO) == 1;
+  const auto report = json ? tiepoint::MakeJsonReport(std::cout, call.selection)
+                           : tiepoint::MakeTextReport(std::cout, call.selection);
   call.report = report.get();
-  call.connect.timeout = absl::Seconds(timeout);
+  // A mirror is left alone for days, and must outlast what a job would.
+  call.connect.timeout = call.follow && app.count("--timeout") == 0
+                             ? tiepoint::ConnectOptions().timeout
+                             : absl::Seconds(timeout);
   call.connect.on_warning = [](const std::string& message) {
     std::cerr << "tiepoint: " + message + "\n";
   };
   // Other commands end quietly when their reader does, as in `tiepoint ls | head`.
-  if (converts) std::signal(SIGPIPE, SIG_IGN);
+  if (converts || app.got_subcommand("cp")) std::signal(SIGPIPE, SIG_IGN);
   absl::Status status = converts ? tiepoint::CheckOutputIsOpen() : absl::OkStatus();
   for (const Command& command : kCommands) {
     if (status.ok() && app.got_subcommand(command.name)) status = command.run(call);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "cli/selection.h"
 #include "client/checkpoint.h"
 #include "client/info.h"
 #include "convert/convert.h"
@@ -16,7 +17,7 @@
 namespace tiepoint {
 
 // A line of a listing. The run is set when a listing spans a daemon's runs.
-struct Listing {
+struct ListedRow {
   std::optional<std::string> run;
   Info info;
 };
@@ -25,18 +26,19 @@ struct Listing {
 class Report {
  public:
   virtual ~Report() = default;
-  virtual void List(const std::vector<Listing>& listings) = 0;
+  virtual void List(const std::vector<ListedRow>& listings) = 0;
   virtual void Show(const Checkpoint& checkpoint) = 0;
   virtual void Saves(const std::vector<v1::SaveProgress>& saves) = 0;
   virtual void Differences(const Comparison& comparison) = 0;
-  // `deed` is "verified", "deleted", "pinned", "unpinned", "imported" or "exported".
+  virtual void Path(const Info& info) = 0;
+  // `deed` is a word such as "verified".
   virtual void Done(const std::string& deed, const std::string& checkpoint) = 0;
   // Besides the message on stderr.
   virtual void Failed(const absl::Status& status) = 0;
 };
 
-std::unique_ptr<Report> MakeTextReport(std::ostream& out);
-std::unique_ptr<Report> MakeJsonReport(std::ostream& out);
+std::unique_ptr<Report> MakeTextReport(std::ostream& out, Selection selection);
+std::unique_ptr<Report> MakeJsonReport(std::ostream& out, Selection selection);
 
 // As in "waiting for memory".
 std::string PhaseName(v1::SaveProgress::Phase phase);

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <cmath>
+#include <map>
 #include <memory>
 #include <optional>
 #include <ostream>
@@ -8,6 +10,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
@@ -16,6 +19,7 @@
 #include "cli/report.h"
 #include "cli/table.h"
 #include "shard/describe.h"
+#include "store/storage.h"
 
 namespace tiepoint {
 namespace {
@@ -37,24 +41,87 @@ std::string KindOf(const std::optional<TensorInfo>& tensor) {
 
 std::string NumberOf(std::optional<double> number) { return number ? absl::StrCat(*number) : "-"; }
 
+std::string NoteOn(const Info& info) {
+  if (!info.damage.empty()) return "damaged";
+  std::vector<std::string> notes;
+  if (info.copied) notes.emplace_back("copy");
+  if (info.rescued) notes.emplace_back("rescued");
+  if (info.nan && !info.nan->empty()) notes.emplace_back("NaN");
+  return absl::StrJoin(notes, ",");
+}
+
+std::string MetricsOf(const Info& info) {
+  std::vector<std::string> metrics;
+  metrics.reserve(info.metrics.size());
+  for (const auto& [name, value] : info.metrics)
+    metrics.push_back(absl::StrFormat("%s=%.4g", Printable(name), value));
+  return FormatList(metrics, " ");
+}
+
+// The items that each row of a table stands for, in the order of their first ones.
+template <typename Item>
+class Folded {
+ public:
+  struct Row {
+    // A row of one keeps that one's name.
+    std::string Name(const std::string& first) const {
+      return Printable(items.size() == 1 ? first : absl::StrCat(name, " (", items.size(), ")"));
+    }
+
+    // What `cell` gives, if that is the same for all.
+    template <typename Cell>
+    std::string Common(Cell cell) const {
+      const std::string first = cell(*items.front());
+      const auto is_same = [&](const Item* item) { return cell(*item) == first; };
+      return std::ranges::all_of(items, is_same) ? first : "various";
+    }
+
+    std::string name;
+    std::vector<const Item*> items;
+  };
+
+  void Add(const std::string& part, const std::string& name, const Item& item) {
+    const auto [position, is_new] = positions_.try_emplace({part, name}, rows_.size());
+    if (is_new) rows_.push_back({name});
+    rows_[position->second].items.push_back(&item);
+  }
+
+  const std::vector<Row>& rows() const { return rows_; }
+
+ private:
+  std::map<std::pair<std::string, std::string>, size_t> positions_;
+  std::vector<Row> rows_;
+};
+
+const TensorInfo& EitherOf(const Difference& one) {
+  return one.first ? one.first.value()
+                   : one.second.value();  // NOLINT(bugprone-unchecked-optional-access)
+}
+
 class TextReport : public Report {
  public:
-  explicit TextReport(std::ostream& out) : out_(out) {}
+  TextReport(std::ostream& out, Selection selection)
+      : out_(out), selection_(std::move(selection)) {}
 
-  void List(const std::vector<Listing>& listings) override {
+  void List(const std::vector<ListedRow>& listings) override {
     Rows rows = {{"NAME", "STEP", "TIME", "SIZE", "RANKS", "TIES", "PIN"}};
+    const bool has_metrics = std::ranges::any_of(
+        listings, [](const ListedRow& one) { return !one.info.metrics.empty(); });
+    const bool has_notes = std::ranges::any_of(
+        listings, [](const ListedRow& one) { return !NoteOn(one.info).empty(); });
+    if (has_notes) rows.front().emplace_back("NOTE");
+    if (has_metrics) rows.front().emplace_back("METRICS");
     for (const auto& [run, info] : listings) {
       const std::string name = Printable(run ? absl::StrCat(*run, "/", info.name) : info.name);
       const std::string pin = info.pinned ? "pinned" : "";
-      const char* note = info.copied ? "copy" : "";
-      if (!info.damage.empty()) note = "damaged";
-      if (*note != '\0' && rows.front().back() == "PIN") rows.front().emplace_back("NOTE");
       if (info.sequence > 0) {
         rows.push_back({name, StepOf(info), TimeOf(info), FormatBytes(info.size),
-                        absl::StrCat(info.world_size), absl::StrCat(info.ties.size()), pin, note});
+                        absl::StrCat(info.world_size), absl::StrCat(info.ties.size()), pin});
       } else {
-        rows.push_back({name, "-", "unreadable", "-", "-", "-", pin, note});
+        rows.push_back({name, "-", "unreadable", "-", "-", "-", pin});
       }
+      if (has_notes) rows.back().push_back(NoteOn(info));
+      rows.back().push_back(MetricsOf(info));
     }
     PrintTable(rows, out_);
   }
@@ -73,14 +140,33 @@ class TextReport : public Report {
     for (const auto& [metric, value] : info.metrics) {
       summary.push_back({"metric", absl::StrCat(Printable(metric), " = ", value)});
     }
+    if (info.rescued) summary.push_back({"rescued", "yes, from a snapshot after its job had died"});
+    std::vector<std::string> nans;
+    for (const TensorName& name : info.nan.value_or(std::vector<TensorName>()))
+      nans.push_back(Printable(JoinPath(name.part, name.name)));
+    if (!nans.empty()) summary.push_back({"NaN in", FormatList(nans)});
     PrintTable(summary, out_);
 
     Rows tensors = {{"PART", "TENSOR", "DTYPE", "SHAPE", "SIZE", "FILE"}};
+    Folded<TensorInfo> folded;
     for (const TensorInfo& tensor : checkpoint.tensors()) {
-      tensors.push_back({PartOf(tensor.part), Printable(tensor.name),
-                         std::string(DTypeName(tensor.dtype)), FormatShape(tensor.shape),
-                         tensor.kept_name == tensor.name ? FormatBytes(tensor.size) : "tied",
-                         Printable(tensor.file)});
+      if (selection_.Includes(tensor.part, tensor.name))
+        folded.Add(tensor.part, selection_.RowOf(tensor.part, tensor.name), tensor);
+    }
+    for (const auto& row : folded.rows()) {
+      int64_t size = 0;
+      bool all_tied = true;
+      for (const TensorInfo* tensor : row.items) {
+        if (tensor->kept_name != tensor->name) continue;
+        size += tensor->size;
+        all_tied = false;
+      }
+      tensors.push_back(
+          {PartOf(row.items[0]->part), row.Name(row.items[0]->name),
+           row.Common([](const auto& one) { return std::string(DTypeName(one.dtype)); }),
+           row.Common([](const auto& one) { return FormatShape(one.shape); }),
+           all_tied ? "tied" : FormatBytes(size),
+           row.Common([](const auto& one) { return Printable(one.file); })});
     }
     Section(tensors);
 
@@ -106,8 +192,8 @@ class TextReport : public Report {
     for (const v1::SaveProgress& save : saves) {
       const std::vector<int> missing(save.missing_ranks().begin(), save.missing_ranks().end());
       const absl::Duration age = absl::Now() - absl::FromUnixSeconds(save.start_time().seconds());
-      rows.push_back({Printable(absl::StrCat(save.run(), "/", save.name())),
-                      absl::StrCat(save.world_size()), PhaseName(save.phase()),
+      rows.push_back({Printable(JoinPath(save.run(), save.name())), absl::StrCat(save.world_size()),
+                      PhaseName(save.phase()),
                       absl::FormatDuration(absl::Trunc(age, absl::Seconds(1))),
                       save.bytes_total() == 0 ? "-"
                                               : absl::StrCat(FormatBytes(save.bytes_done()), " of ",
@@ -119,19 +205,39 @@ class TextReport : public Report {
 
   void Differences(const Comparison& comparison) override {
     Rows rows = {{"PART", "TENSOR", "A", "B", "DIFFERING", "LARGEST", "MEAN"}};
-    for (const Difference& one : comparison.differences) {
-      const TensorInfo& either = one.first ? *one.first : *one.second;
-      rows.push_back({PartOf(either.part), Printable(either.name), KindOf(one.first),
-                      KindOf(one.second),
-                      one.compared > 0 ? absl::StrCat(one.differing, " of ", one.compared) : "-",
-                      NumberOf(one.largest), NumberOf(one.mean)});
+    Folded<Difference> folded;
+    for (const Difference& one : comparison.differences)
+      folded.Add(EitherOf(one).part, selection_.RowOf(EitherOf(one).part, EitherOf(one).name), one);
+    for (const auto& row : folded.rows()) {
+      Difference sum;
+      for (const Difference* one : row.items) {
+        sum.differing += one->differing;
+        sum.compared += one->compared;
+        if (const std::optional<double> largest = one->largest;
+            largest && (!sum.largest || std::isnan(*largest) || *largest > *sum.largest)) {
+          sum.largest = largest;
+        }
+        if (const std::optional<double> mean = one->mean)
+          sum.mean = sum.mean.value_or(0) + (*mean * static_cast<double>(one->compared));
+      }
+      if (sum.mean) *sum.mean /= static_cast<double>(std::max<int64_t>(sum.compared, 1));
+      const TensorInfo& first = EitherOf(*row.items[0]);
+      rows.push_back({PartOf(first.part), row.Name(first.name),
+                      row.Common([](const Difference& one) { return KindOf(one.first); }),
+                      row.Common([](const Difference& one) { return KindOf(one.second); }),
+                      sum.compared > 0 ? absl::StrCat(sum.differing, " of ", sum.compared) : "-",
+                      NumberOf(sum.largest), NumberOf(sum.mean)});
     }
     if (rows.size() > 1) PrintTable(rows, out_);
-    out_ << "tensors: " << rows.size() - 1 << " different, " << comparison.same << " the same\n";
+    out_ << "tensors: " << comparison.differences.size() << " different, " << comparison.same
+         << " the same\n";
   }
 
+  // As it is, for a script.
+  void Path(const Info& info) override { out_ << info.path << '\n'; }
+
   void Done(const std::string& deed, const std::string& checkpoint) override {
-    out_ << deed << ' ' << Printable(checkpoint) << '\n';
+    out_ << deed << ' ' << Printable(checkpoint) << '\n' << std::flush;
   }
 
   void Failed(const absl::Status& /*status*/) override {}
@@ -144,12 +250,13 @@ class TextReport : public Report {
   }
 
   std::ostream& out_;
+  const Selection selection_;
 };
 
 }  // namespace
 
-std::unique_ptr<Report> MakeTextReport(std::ostream& out) {
-  return std::make_unique<TextReport>(out);
+std::unique_ptr<Report> MakeTextReport(std::ostream& out, Selection selection) {
+  return std::make_unique<TextReport>(out, std::move(selection));
 }
 
 std::string PhaseName(v1::SaveProgress::Phase phase) {

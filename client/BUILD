@@ -42,6 +42,7 @@ library(
         "//base",
         "//client/embedded",
         "//client/load",
+        "//client/preemption",
         "//client/run",
         "//client/save",
         "//client/session",

@@ -50,7 +50,7 @@ class Checkpointer {
  public:
   // `target` is grpc://HOST:PORT/RUN for a daemon, with grpcs:// for TLS. Or it is a folder or
   // s3://BUCKET/PREFIX, which rank 0 then serves from its own process. Apart from
-  // JobOptions::broadcast, this does not wait for the other ranks.
+  // JobOptions::broadcast and JobOptions::rescue, this does not wait for the other ranks.
   static absl::StatusOr<std::unique_ptr<Checkpointer>> Join(std::string_view target,
                                                             const JobOptions& options = {});
 
@@ -73,8 +73,31 @@ class Checkpointer {
   absl::StatusOr<PendingSave> SaveAsync(std::string_view name, const State& state,
                                         const SaveOptions& options = {});
 
-  // Waits until the pending save has copied the memory that is marked copy_later. It does not
-  // report how that save fares.
+  // With JobOptions::rescue. Every rank takes the same snapshots. It copies the state as SaveAsync
+  // does, and writes nothing: the keepers commit it only if the job dies before a later snapshot or
+  // save. It does not wait for a pending save, only until all ranks have the snapshot before it. A
+  // failure of the copies that are made in the background is a warning.
+  absl::Status Snapshot(std::string_view name, const State& state, const SaveOptions& options = {});
+
+  // Takes the place of a Snapshot that this rank cannot prepare. With JobOptions::rescue, call it
+  // too where Abandon takes the place of a SaveAsync.
+  void SkipSnapshot();
+
+  // Has Close hand the last snapshot over to be committed, instead of dropping it. A destructor
+  // that runs for an exception does so by itself.
+  void RequestRescue();
+
+  // Every rank calls it once at every step. It is true on all of them at the same step: when a save
+  // is due, and once after any rank has had a signal or a RequestStop. Otherwise it sends no
+  // message.
+  absl::StatusOr<bool> ShouldSave(int64_t step, const WaitOptions& wait = {});
+  // True on all ranks from the step at which ShouldSave was true for a stop.
+  bool ShouldStop() const;
+  // Any thread of any rank may call it, with the effect of a signal in JobOptions::stop_on.
+  void RequestStop();
+
+  // Waits until the pending save or snapshot has copied the memory that is marked copy_later. It
+  // does not report how that save fares.
   absl::Status WaitCopied(const WaitOptions& wait = {});
 
   // Gets this many bytes of SaveAsync's buffers ready in the background, so that the first such
@@ -109,6 +132,8 @@ class Checkpointer {
 
   // Waits as Wait() does and leaves the job. Without a daemon, rank 0 goes on serving until
   // the others have left or the timeout passes. Later calls give kFailedPrecondition.
+  //
+  // After a stop that no save has followed, it has the last snapshot committed, or else warns.
   absl::Status Close(const WaitOptions& wait = {});
 
  private:

@@ -18,6 +18,23 @@ struct TieGroup {
   std::vector<std::string> names;  // the kept name first
 };
 
+struct TensorName {
+  std::string part;
+  std::string name;
+
+  friend bool operator==(const TensorName&, const TensorName&) = default;
+};
+
+// Where the time of one save went.
+struct Timings {
+  absl::Duration blocked;     // this rank's caller, in Save or SaveAsync
+  absl::Duration waiting;     // from the first rank's arrival to the last one's
+  absl::Duration writing;     // from then until all bytes were durable
+  absl::Duration committing;  // and pruning
+  int64_t bytes = 0;
+  int writers = 0;
+};
+
 // The summary of a checkpoint.
 struct Info {
   std::string name;
@@ -36,8 +53,14 @@ struct Info {
   // read. In that last case, only name, path and pinned hold.
   std::string damage;
   // The run did not commit it under this name: it was copied, renamed or linked here. Such a
-  // checkpoint is never pruned.
+  // checkpoint is never pruned, except by the mirror that made it.
   bool copied = false;
+  // A keeper committed it from a snapshot, after its job had died.
+  bool rescued = false;
+  // The models' parameters that hold a NaN. Nothing if the save did not look, as in release 1.
+  std::optional<std::vector<TensorName>> nan;
+  // Only in what a save returns, and not from a daemon of release 1.
+  std::optional<Timings> timings;
 };
 
 struct FileInfo {
@@ -61,13 +84,6 @@ struct TensorInfo {
   int64_t offset = 0;     // of the bytes in that file
   int64_t size = 0;
   uint64_t checksum = 0;  // CRC-64/NVME of the bytes
-};
-
-struct TensorName {
-  std::string part;
-  std::string name;
-
-  friend bool operator==(const TensorName&, const TensorName&) = default;
 };
 
 }  // namespace tiepoint

@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -29,6 +30,8 @@ struct ConnectOptions {
   // could not be pruned. Rank 0 gets those that concern the whole job. It may be called on any
   // thread, and must not call Tiepoint. Without it, they are logged.
   std::function<void(const std::string&)> on_warning;
+  // Is told in the same way of what belongs in a log: each prune, retry and lost writer.
+  std::function<void(const std::string&)> on_event;
 };
 
 // Who a rank is, and how it finds the others.
@@ -64,6 +67,19 @@ struct JobOptions {
   // Without a daemon: the bytes that each host's writer may use for buffers. More lets it write
   // more at once, which helps a store that is fast and far away.
   int64_t memory = 256 << 20;
+
+  // When Checkpointer::ShouldSave is true: at each step that is a multiple of this,
+  int64_t save_every_steps = 0;
+  // once this long has passed on rank 0 since the last save,
+  absl::Duration save_every_time = absl::InfiniteDuration();
+  // and after any rank has had one of these signals. Their earlier handlers return at Close.
+  std::vector<int> stop_on;
+
+  // Hand snapshots, those of SaveAsync too, to a keeper process on each host, which commits the
+  // last one if the job dies. All ranks must agree on this, and Join then waits for all of them.
+  bool rescue = false;
+  // What is started as the keeper, unless TIEPOINT_KEEPER gives the address of one that is running.
+  std::string keeper_program = "tiepointd";
 };
 
 // For any call that waits.
@@ -73,6 +89,9 @@ struct WaitOptions {
   // Polled on the calling thread about every 50 ms. Returning true ends the call with kCancelled,
   // and a collective call on the other ranks with kAborted.
   std::function<bool()> interrupted;
+  // Is told the bytes done and the total, on the calling thread: of the whole checkpoint in rank
+  // 0's Save, and of the rank's own in a load.
+  std::function<void(int64_t, int64_t)> on_progress;
 };
 
 // All ranks must agree on `overwrite` and `max_file_size`, and on `step` where they give one.

@@ -37,6 +37,8 @@ struct ExportOptions {
   int64_t max_file_size = SaveOptions().max_file_size;
   // A serialised v1::TensorTable, whose assemblies say how to publish the names in the files.
   std::string assemblies;
+  // Leave out the files in which the Trainer and accelerate keep the state of their training.
+  bool model_only = false;
 };
 
 // Writes the models, under their published names, and the attached files to `folder`, which must be
@@ -66,11 +68,14 @@ struct Comparison {
 
 using Operand = std::variant<Checkpoint, ModelFolder>;
 
+// Says of a part and a name whether that tensor counts.
+using NameFilter = std::function<bool(const std::string&, const std::string&)>;
+
 // Tensors of two checkpoints that have the same checksum are not read. An alias that one side
 // leaves out is no difference, nor is the state that a folder has no place for. A checkpoint that
 // has both published names and names in memory is compared under those that the other side has.
 absl::StatusOr<Comparison> Diff(const Operand& first, const Operand& second,
-                                const Progress& progress);
+                                const Progress& progress, const NameFilter& only = nullptr);
 
 }  // namespace tiepoint
 

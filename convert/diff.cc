@@ -139,14 +139,16 @@ class Tally {
 }  // namespace
 
 absl::StatusOr<Comparison> Diff(const Operand& first, const Operand& second,
-                                const Progress& progress) {
+                                const Progress& progress, const NameFilter& only) {
   TP_ASSIGN_OR_RETURN(const auto first_published, AsPublished(first, second));
   TP_ASSIGN_OR_RETURN(const auto second_published, AsPublished(second, first));
   Side left(first_published ? *first_published : first);
   Side right(second_published ? *second_published : second);
   std::set<Name> names;
   for (const Side* side : {&left, &right}) {
-    for (const auto& [name, tensor] : side->tensors()) names.insert(name);
+    for (const auto& [name, tensor] : side->tensors()) {
+      if (!only || only(std::string(name.first), std::string(name.second))) names.insert(name);
+    }
   }
   Comparison result;
   std::vector<Difference> suspects;

@@ -1,6 +1,7 @@
 #include "convert/export_plan.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -33,6 +34,10 @@ namespace {
 
 using Json = nlohmann::json;
 using Entry = ExportPlan::Entry;
+
+constexpr std::array kTrainingFiles = {
+    "trainer_state.json", "training_args.json", "training_args.bin", "optimizer.pt",
+    "scheduler.pt",       "scaler.pt",          "rng_state.pth"};
 
 int64_t SizeOf(const Entry& entry) { return BytesOf(entry.dtype, Volume(entry.source->shape)); }
 
@@ -72,6 +77,7 @@ class Planner {
           file.path.starts_with(absl::StrCat(kStatePart, "/"))) {
         continue;
       }
+      if (options_.model_only && std::ranges::count(kTrainingFiles, file.path) > 0) continue;
       plan_.copies.push_back(file.path);
     }
     if (options_.dtype) {

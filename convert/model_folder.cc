@@ -356,8 +356,10 @@ absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path,
                                               std::optional<FolderFormat> format) {
   if (!Exists(path)) return absl::NotFoundError(absl::StrCat("there is no ", Quote(path)));
   if (Exists(fs::path(path) / kManifestFile) || Exists(fs::path(path) / kTableFile)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        Quote(path), " is a checkpoint already; copy its folder into the run, or export it"));
+    return absl::InvalidArgumentError(
+        absl::StrCat(Quote(path),
+                     " is a checkpoint already; copy it with `tiepoint cp`, or after an edit, "
+                     "accept that with `tiepoint amend`"));
   }
   std::error_code ignored;
   FolderReader reader(path, format);

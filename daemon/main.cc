@@ -24,12 +24,14 @@
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "base/version.h"
+#include "daemon/monitor.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
+#include "keeper/keeper.h"
 #include "rpc/process_setup.h"
 #include "rpc/status.h"
 #include "rpc/wire.h"
-#include "daemon/monitor.h"
 #include "server/options.h"
 #include "server/server.h"
 #include "store/catalogue/commit.h"
@@ -40,6 +42,7 @@ namespace {
 
 struct Flags {
   std::string root;
+  std::string keeper;
   std::string listen = "127.0.0.1:7461";
   std::string metrics;
   std::string writer_of;
@@ -63,8 +66,16 @@ void Define(CLI::App& app, Flags& flags) {
   const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
     return app.add_option(name, value, help)->type_name(type);
   };
-  add("--root", flags.root, "DIR", "The folder that holds the runs, or s3://BUCKET/PREFIX")
-      ->required();
+  auto* root =
+      add("--root", flags.root, "DIR", "The folder that holds the runs, or s3://BUCKET/PREFIX");
+  auto* keeper =
+      add("--keeper", flags.keeper, "ADDRESS",
+          "Only keep snapshots, for ranks that have this @NAME or path as TIEPOINT_KEEPER")
+          ->excludes(root);
+  app.callback([root, keeper] {
+    if (root->empty() && keeper->empty()) throw CLI::RequiredError("--root");
+  });
+  app.set_version_flag("--version", absl::StrCat("tiepointd ", kVersion));
   add("--listen", flags.listen, "HOST:PORT", "Port 0 picks a free one")
       ->take_last()
       ->capture_default_str();
@@ -72,7 +83,8 @@ void Define(CLI::App& app, Flags& flags) {
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
       ->default_str("256MiB");
   add("--metrics", flags.metrics, "HOST:PORT", "Serve Prometheus metrics here, without a token");
-  add("--drain", flags.drain_seconds, "SECONDS", "How long SIGTERM waits for saves under way")
+  add("--drain", flags.drain_seconds, "SECONDS",
+      "How long SIGTERM waits for saves under way, or for a keeper's jobs")
       ->check(CLI::Range(0.0, 1e6).description(""))
       ->capture_default_str();
 
@@ -200,7 +212,19 @@ bool Signalled(const sigset_t& signals, bool wait) {
   return sigtimedwait(&signals, nullptr, &limit) > 0;
 }
 
+absl::Status Keep(const Flags& flags) {
+  const sigset_t stop_signals = PrepareProcess();
+  // A scheduler sends its warning, whichever that is, to every process of the job.
+  for (const int number : {SIGHUP, SIGUSR1, SIGUSR2}) std::signal(number, SIG_IGN);
+  TP_ASSIGN_OR_RETURN(const Descriptor listener, OpenKeeper(flags.keeper));
+  std::cout << "keeping snapshots at " << flags.keeper << '\n' << std::flush;
+  RunKeeper(listener, flags.keeper == "-", absl::Seconds(flags.drain_seconds),
+            [&] { return Signalled(stop_signals, /*wait=*/false); });
+  return absl::OkStatus();
+}
+
 absl::Status Serve(const Flags& flags) {
+  if (!flags.keeper.empty()) return Keep(flags);
   const sigset_t stop_signals = PrepareProcess();
   TP_ASSIGN_OR_RETURN(ServerOptions options, OptionsOf(flags));
   const auto monitor = std::make_shared<Monitor>();

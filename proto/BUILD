@@ -32,7 +32,19 @@ proto_cc_library(
 proto_cc_library(
     name = "coordinator",
     grpc = True,
-    deps = [":common"],
+    deps = [
+        ":common",
+        ":manifest",
+    ],
+)
+
+proto_cc_library(
+    name = "keeper",
+    deps = [
+        ":common",
+        ":coordinator",
+        ":manifest",
+    ],
 )
 
 proto_cc_library(

@@ -24,11 +24,6 @@
 namespace tiepoint {
 namespace {
 
-// MADV_COLLAPSE, from Linux 6.1. It gives shared memory huge pages where a hint would be ignored.
-constexpr int kCollapse = 25;
-// MADV_POPULATE_WRITE, from Linux 5.14. The headers of glibc 2.28 have neither.
-constexpr int kPopulateWrite = 23;
-
 // Every server's name starts with this. So a secret is sent only where the server itself holds the
 // name, and never to whoever has taken that name on another host.
 std::string HostPrefix() { return absl::StrCat("tiepoint-", HostId(), "-"); }
@@ -51,9 +46,6 @@ struct Envelope {
 absl::Status Failed(std::string_view what) {
   return absl::ErrnoToStatus(errno, absl::StrCat("cannot ", what, " shared memory"));
 }
-
-// Spares each process a fault for each page during its first save. Old kernels refuse it.
-void Prefault(std::span<std::byte> bytes) { madvise(bytes.data(), bytes.size(), kPopulateWrite); }
 
 }  // namespace
 
@@ -113,8 +105,7 @@ absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Create(FdServer& fd_
     return Failed("make");
   }
   TP_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Create(size, fd.get()));
-  madvise(mapping.bytes().data(), size, kCollapse);
-  Prefault(mapping.bytes());
+  mapping.Prefault(0, size, /*in_huge_pages=*/true);
   return std::unique_ptr<SharedMemory>(
       new SharedMemory(fd_server, std::move(fd), std::move(mapping)));
 }
@@ -159,7 +150,7 @@ absl::StatusOr<Mapping> MapSharedMemory(std::string_view socket_name, std::strin
   struct stat status{};
   if (fstat(memory.get(), &status) != 0) return Failed("examine");
   TP_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Create(status.st_size, memory.get()));
-  Prefault(mapping.bytes());
+  mapping.Prefault(0, status.st_size, /*in_huge_pages=*/false);
   return mapping;
 }
 

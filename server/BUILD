@@ -7,7 +7,10 @@ library(
         "access.h",
         "options.h",
     ],
-    visibility = ["//server:__subpackages__"],
+    visibility = [
+        "//daemon:__pkg__",
+        "//server:__subpackages__",
+    ],
     deps = [
         "//base",
         "//proto:common",
@@ -30,6 +33,7 @@ library(
     deps = [
         ":options",
         "//base",
+        "//proto:admin",
         "//proto:coordinator_grpc",
         "//proto:roster_grpc",
         "//proto:writer_grpc",
@@ -46,5 +50,5 @@ library(
 cc_binary(
     name = "tiepointd",
     visibility = ["//visibility:public"],
-    deps = ["//server/daemon"],
+    deps = ["//daemon"],
 )

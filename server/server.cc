@@ -39,9 +39,10 @@ namespace {
 constexpr int kPingIntervalMs = 5 * 60 * 1000;
 constexpr int kPingTimeoutMs = 30 * 60 * 1000;
 
-// Attend has no thread of its own, and Recall, which waits for the storage, has.
+// The streams have no thread of their own, and Recall, which waits for the storage, has.
 class CoordinatorService final
-    : public v1::CoordinatorService::WithCallbackMethod_Attend<v1::CoordinatorService::Service> {
+    : public v1::CoordinatorService::WithCallbackMethod_Attend<
+          v1::CoordinatorService::WithCallbackMethod_Reduce<v1::CoordinatorService::Service>> {
  public:
   CoordinatorService(const ServerOptions& options, RunCache& runs, Coordinator& coordinator)
       : options_(options), runs_(runs), coordinator_(coordinator) {}
@@ -50,6 +51,13 @@ class CoordinatorService final
       grpc::CallbackServerContext* context) override {
     const bool may_save = CheckAccess(options_, *context, Access::kWrite).ok();
     return ServerStream<v1::AttendRequest, v1::AttendResponse>::Serve<Coordinator::Stream>(
+        CheckAccess(options_, *context, Access::kRead), coordinator_, may_save);
+  }
+
+  grpc::ServerBidiReactor<v1::ReduceRequest, v1::ReduceResponse>* Reduce(
+      grpc::CallbackServerContext* context) override {
+    const bool may_save = CheckAccess(options_, *context, Access::kWrite).ok();
+    return ServerStream<v1::ReduceRequest, v1::ReduceResponse>::Serve<Coordinator::ReduceStream>(
         CheckAccess(options_, *context, Access::kRead), coordinator_, may_save);
   }
 
@@ -200,6 +208,8 @@ bool Server::Deserted() const { return parts_->coordinator.Deserted(); }
 absl::Status Server::Registered() const {
   return parts_->registration == nullptr ? absl::OkStatus() : parts_->registration->state();
 }
+
+std::vector<v1::SaveProgress> Server::Saves() const { return parts_->coordinator.Saves(); }
 
 int Server::SavesUnderWay() const { return static_cast<int>(parts_->coordinator.Saves().size()); }
 

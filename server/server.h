@@ -3,10 +3,12 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "server/options.h"
+#include "tiepoint/v1/admin.pb.h"
 
 namespace tiepoint {
 
@@ -28,6 +30,7 @@ class Server {
   bool Deserted() const;
   // Of a writer: as WriterRegistration::state.
   absl::Status Registered() const;
+  std::vector<v1::SaveProgress> Saves() const;
   int SavesUnderWay() const;
 
   // Fails health checks, takes no new save, and waits until those under way have ended or `give_up`

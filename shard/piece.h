@@ -98,6 +98,8 @@ struct Tensor {
   bool store_copy = false;
   // For language bindings: the stored tensors that it is made of, if they are others than itself.
   std::shared_ptr<const Assembly> assembly;
+  // On save: it is no parameter, so a NaN in it does not count towards Info::nan.
+  bool is_buffer = false;
 };
 
 }  // namespace tiepoint

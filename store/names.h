@@ -34,10 +34,13 @@ inline constexpr std::string_view kNameFolder = ".tiepoint/names";
 inline constexpr std::string_view kPinFolder = ".tiepoint/pins";
 // By the fingerprint of a checkpoint, and then a random id.
 inline constexpr std::string_view kReaderFolder = ".tiepoint/readers";
+// By the fingerprint of a job.
+inline constexpr std::string_view kRescueFolder = ".tiepoint/rescues";
 // By sequence number.
 inline constexpr std::string_view kClaimFolder = ".tiepoint/claims";
 // By a random id.
 inline constexpr std::string_view kRunIdFolder = ".tiepoint/ids";
+inline constexpr std::string_view kStatusFolder = ".tiepoint/status";
 inline constexpr std::string_view kTrashFolder = ".tiepoint/trash";
 inline constexpr std::string_view kProbeFolder = ".tiepoint/probes";  // also in a daemon's root
 

@@ -62,6 +62,8 @@ struct FileStatus {
   absl::Time written;
   // Unlike `written`, this cannot be set, and it moves when the file is renamed.
   absl::Time changed;
+  // Equal for two names of one file. 0 if unknown.
+  uint64_t inode = 0;
 };
 
 // An entry of a directory that may be a folder with a certain file in it.
@@ -135,6 +137,11 @@ class Storage {
   virtual absl::Status MakeDirectory(std::string_view directory) = 0;
   // Makes the names in a directory durable.
   virtual absl::Status SyncDirectory(std::string_view directory) = 0;
+
+  // Gives a file a second name. kUnimplemented where that is not offered.
+  virtual absl::Status Link(std::string_view /*from*/, std::string_view /*to*/) {
+    return absl::UnimplementedError("this store has no hard links");
+  }
 
   // The next four refuse a path that leads through a symbolic link, and act on a link at its end
   // itself.

@@ -27,11 +27,7 @@ absl::Status CheckOptions(const JobOptions& options, v1::Retention& retention) {
         absl::StrCat("there is no rank ", options.rank, " in a world of ", options.world_size));
   }
   TP_RETURN_IF_ERROR(CheckTimeout(options.connect.timeout));
-  retention.set_keep_last(options.keep_last);
-  retention.set_keep_best(options.keep_best);
-  retention.set_best_metric(options.best_metric);
-  retention.set_best_is_highest(options.best_is_highest);
-  retention.set_keep_every(options.keep_every);
+  retention = RetentionOf(options);
   return CheckRetention(retention);
 }
 
@@ -55,6 +51,16 @@ absl::StatusOr<Target> Prepare(std::string_view text, const JobOptions& options,
 
 }  // namespace
 
+v1::Retention RetentionOf(const JobOptions& options) {
+  v1::Retention retention;
+  retention.set_keep_last(options.keep_last);
+  retention.set_keep_best(options.keep_best);
+  retention.set_best_metric(options.best_metric);
+  retention.set_best_is_highest(options.best_is_highest);
+  retention.set_keep_every(options.keep_every);
+  return retention;
+}
+
 absl::StatusOr<Bootstrap> Bootstrap::Connect(std::string_view text, const JobOptions& options) {
   Bootstrap bootstrap{.target = std::string(text)};
   v1::Invitation invitation;
@@ -77,6 +83,7 @@ absl::StatusOr<Bootstrap> Bootstrap::Connect(std::string_view text, const JobOpt
   join.set_rank(options.rank);
   join.set_world_size(options.world_size);
   join.set_host(HostId());
+  join.set_rescued(options.rescue);
   // A launcher may use its id again for a restart, and the random one tells the two apart.
   join.set_job_id(options.job_id + invitation.job_id());
   join.set_id_is_unique(!target->daemon || options.broadcast);
@@ -98,6 +105,12 @@ absl::StatusOr<Bootstrap> Bootstrap::Connect(std::string_view text, const JobOpt
   if (options.rank == 0 && options.coordinator.empty()) address.host = "127.0.0.1";
   TP_ASSIGN_OR_RETURN(bootstrap.connection, Connection::To(address, "rank 0", bootstrap.token));
   return bootstrap;
+}
+
+absl::StatusOr<std::unique_ptr<Session>> Bootstrap::Join(const JobOptions& options) {
+  TP_ASSIGN_OR_RETURN(auto session, Session::Join(connection, join, options.connect, peer));
+  if (session->start_writer()) StartWriter(options);
+  return session;
 }
 
 void Bootstrap::StartWriter(const JobOptions& options) {

@@ -14,11 +14,15 @@
 
 namespace tiepoint {
 
+v1::Retention RetentionOf(const JobOptions& options);
+
 // How a rank finds its coordinator, which rank 0 first starts where there is no daemon.
 struct Bootstrap {
   // Calls options.broadcast exactly once, whatever fails, so that no other rank waits in vain.
   static absl::StatusOr<Bootstrap> Connect(std::string_view target, const JobOptions& options);
 
+  // Joins the job, and starts this host's writer if the coordinator asks for one.
+  absl::StatusOr<std::unique_ptr<Session>> Join(const JobOptions& options);
   // Sets `server` to a writer for rank 0, or warns why this host cannot have one.
   void StartWriter(const JobOptions& options);
 

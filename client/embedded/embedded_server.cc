@@ -5,6 +5,7 @@
 #include <array>
 #include <climits>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <system_error>
@@ -17,6 +18,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "base/warnings.h"
+#include "client/run/save_status.h"
 #include "rpc/process_setup.h"
 #include "rpc/status.h"
 #include "server/server.h"
@@ -56,6 +58,7 @@ absl::Status CheckStore(const std::shared_ptr<Storage>& storage, const ConnectOp
     // The job may resume from a checkpoint whose overwrite crashed before the user's files were
     // back. The first save tries again, and reports a failure.
     ClearDeadAttempts(run.WithWarnings(OncePerTopic(options.on_warning))).IgnoreError();
+    SaveStatusWriter::ClearDead(run);
   }
   return absl::OkStatus();
 }
@@ -113,9 +116,13 @@ absl::StatusOr<std::unique_ptr<EmbeddedServer>> EmbeddedServer::StartCoordinator
     host = AdvertisedHost(options);
   }
   invitation.set_token(server.token);
+  const Catalogue run(server.storage, "");
   TP_ASSIGN_OR_RETURN(auto started, Server::Start(std::move(server)));
   invitation.set_address(Address{host, started->address().port}.ToString());
-  return std::make_unique<EmbeddedServer>(std::move(started));
+  auto embedded = std::make_unique<EmbeddedServer>(std::move(started));
+  embedded->status_ = std::make_unique<SaveStatusWriter>(
+      run, std::bind_front(&Server::Saves, embedded->server_.get()));
+  return embedded;
 }
 
 }  // namespace tiepoint

@@ -11,6 +11,7 @@
 
 namespace tiepoint {
 
+class SaveStatusWriter;
 class Server;
 
 // The server that a rank runs in its own process where the target is a folder or a bucket. This is
@@ -34,6 +35,7 @@ class EmbeddedServer {
 
  private:
   std::unique_ptr<Server> server_;
+  std::unique_ptr<SaveStatusWriter> status_;  // of a coordinator
 };
 
 }  // namespace tiepoint

@@ -64,7 +64,8 @@ Info ToInfo(const v1::Checkpoint& summary) {
             .path = summary.path(),
             .pinned = summary.pinned(),
             .damage = summary.damage().message(),
-            .copied = summary.copied()};
+            .copied = summary.copied(),
+            .rescued = summary.manifest().rescued()};
   const v1::Manifest& manifest = summary.manifest();
   info.id = manifest.id();
   info.sequence = manifest.sequence();
@@ -77,6 +78,11 @@ Info ToInfo(const v1::Checkpoint& summary) {
   info.parts.assign(manifest.parts().begin(), manifest.parts().end());
   for (const v1::TieGroup& tie : manifest.ties()) {
     info.ties.push_back({tie.part(), NamesInMemory(tie)});
+  }
+  if (manifest.has_nan()) {
+    std::vector<TensorName>& nan = info.nan.emplace();
+    for (const v1::NanReport::Parameter& parameter : manifest.nan().parameters())
+      nan.push_back({parameter.part(), parameter.name()});
   }
   return info;
 }

@@ -42,6 +42,7 @@ class CheckpointReader {
     std::shared_ptr<OpenHold> hold;  // may be null
     // Adds to a report of damage what can be done about it.
     std::function<absl::Status(const absl::Status&)> advise;
+    EventSink log;  // may be null
   };
 
   // kNotFound if `opener` does not lead to the very checkpoint of `summary`. `nearby` says that
@@ -65,7 +66,7 @@ class CheckpointReader {
   template <typename Read>
   auto Reading(const WaitOptions& wait, Read read) const -> decltype(read()) {
     if (setting_.hold != nullptr) setting_.hold->Renew();
-    const RetryScope retries(RetryLimitOf(wait, setting_.timeout));
+    const RetryScope retries(RetryLimitOf(wait, setting_.timeout, setting_.log));
     auto result = read();
     if (result.ok()) return result;
     if constexpr (std::is_same_v<decltype(result), absl::Status>) {

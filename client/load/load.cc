@@ -38,10 +38,12 @@ absl::StatusOr<Loaded> LoadWith(LoadPeers& peers, const CheckpointReader& reader
       TP_ASSIGN_OR_RETURN(loaded.values, agreement.ReadValues(loaded.resized));
     }
     StallTimer timer(options.wait, absl::InfiniteDuration());
-    return reader.Fill(*match, peers.any(), [&, seen = int64_t{0}](int64_t done, int64_t) mutable {
-      if (std::exchange(seen, done) != done) peers.NoteProgress();
-      return timer.CheckInterrupt();
-    });
+    return reader.Fill(*match, peers.any(),
+                       [&, seen = int64_t{0}](int64_t done, int64_t total) mutable {
+                         if (options.wait.on_progress) options.wait.on_progress(done, total);
+                         if (std::exchange(seen, done) != done) peers.NoteProgress();
+                         return timer.CheckInterrupt();
+                       });
   };
   own = peers.Persist([&] { return reader.Reading(options.wait, fill); });
   TP_RETURN_IF_ERROR(peers.Agree("finish loading", own, "").status());

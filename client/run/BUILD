@@ -26,6 +26,7 @@ library(
         "//store/format",
         "@system//:absl",
         "@system//:grpc",
+        "@system//:protobuf",
     ],
     alwayslink = True,
 )

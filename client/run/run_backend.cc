@@ -7,8 +7,11 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
 #include "base/text.h"
+#include "client/run/target.h"
 #include "client/session/stall_timer.h"
+#include "rpc/connection.h"
 #include "shard/errors.h"
 
 namespace tiepoint {
@@ -16,12 +19,23 @@ namespace tiepoint {
 RunBackend::RunBackend(std::string target, const ConnectOptions& options)
     : target_(std::move(target)),
       timeout_(options.timeout),
-      warn_(OncePerTopic(options.on_warning)) {}
+      warn_(OncePerTopic(options.on_warning)),
+      log_(options.on_event ? options.on_event : [](const std::string&) {}) {}
+
+absl::StatusOr<std::shared_ptr<RunBackend>> MakeBackend(std::string_view target,
+                                                        const ConnectOptions& options) {
+  TP_RETURN_IF_ERROR(CheckTimeout(options.timeout));
+  TP_ASSIGN_OR_RETURN(Target parsed, Target::ParseRun(target));
+  if (!parsed.daemon) return MakeStorageBackend(parsed.run, options);
+  TP_ASSIGN_OR_RETURN(const Connection connection,
+                      Connection::To(*parsed.daemon, kDaemonRole, options.token));
+  return MakeServerBackend(connection, options, std::string(target), std::move(parsed.run));
+}
 
 absl::StatusOr<std::shared_ptr<const CheckpointReader>> RunBackend::Open(
     const v1::Checkpoint& summary, bool holds, const WaitOptions& wait) {
   const std::shared_ptr<RunBackend> self = shared_from_this();
-  CheckpointReader::Setting setting{.timeout = timeout_};
+  CheckpointReader::Setting setting{.timeout = timeout_, .log = log_};
   setting.advise = [self, name = summary.name()](const absl::Status& failure) {
     return self->WithAdvice(name, failure);
   };
@@ -31,7 +45,7 @@ absl::StatusOr<std::shared_ptr<const CheckpointReader>> RunBackend::Open(
           return self->Hold(id, name);
         });
   }
-  const RetryScope retries(RetryLimitOf(wait, timeout_));
+  const RetryScope retries(RetryLimitOf(wait, timeout_, log_));
   auto reader = OpenFiles(summary, setting);
   if (!reader.ok()) return WithAdvice(summary.name(), reader.status());
   return reader;

@@ -39,22 +39,29 @@ class RunBackend : public std::enable_shared_from_this<RunBackend> {
   virtual absl::Status SetPinned(std::string_view name, bool pinned) = 0;
   virtual absl::Status Prune(std::string_view name) = 0;
 
+  // As Catalogue::Hold.
+  virtual std::unique_ptr<Lease> Hold(const std::string& id, const std::string& name) = 0;
+
   absl::Duration timeout() const { return timeout_; }
+  // Never null.
+  const EventSink& log() const { return log_; }
   const WarningSink& warn() const { return warn_; }
 
  private:
   virtual absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenFiles(
       const v1::Checkpoint& summary, const CheckpointReader::Setting& setting) = 0;
-  // As Catalogue::Hold.
-  virtual std::unique_ptr<Lease> Hold(const std::string& id, const std::string& name) = 0;
 
   absl::Status WithAdvice(const std::string& name, const absl::Status& failure);
 
   const std::string target_;
   const absl::Duration timeout_;
   const WarningSink warn_;
+  const EventSink log_;
 };
 
+// For any target that RunClient::Connect takes.
+absl::StatusOr<std::shared_ptr<RunBackend>> MakeBackend(std::string_view target,
+                                                        const ConnectOptions& options);
 absl::StatusOr<std::shared_ptr<RunBackend>> MakeStorageBackend(std::string_view root,
                                                                const ConnectOptions& options);
 // `target` is as for RunBackend, and `run` is what the server calls it.

@@ -11,9 +11,7 @@
 #include "base/retry_scope.h"
 #include "base/status_macros.h"
 #include "client/run/run_backend.h"
-#include "client/run/target.h"
 #include "client/session/stall_timer.h"
-#include "rpc/connection.h"
 #include "shard/errors.h"
 #include "store/names.h"
 
@@ -21,16 +19,8 @@ namespace tiepoint {
 
 absl::StatusOr<RunClient> RunClient::Connect(std::string_view target,
                                              const ConnectOptions& options) {
-  TP_RETURN_IF_ERROR(CheckTimeout(options.timeout));
-  TP_ASSIGN_OR_RETURN(Target parsed, Target::ParseRun(target));
-  if (!parsed.daemon) {
-    TP_ASSIGN_OR_RETURN(auto backend, MakeStorageBackend(parsed.run, options));
-    return RunClient(std::move(backend));
-  }
-  TP_ASSIGN_OR_RETURN(const Connection connection,
-                      Connection::To(*parsed.daemon, kDaemonRole, options.token));
-  return RunClient(
-      MakeServerBackend(connection, options, std::string(target), std::move(parsed.run)));
+  TP_ASSIGN_OR_RETURN(auto backend, MakeBackend(target, options));
+  return RunClient(std::move(backend));
 }
 
 absl::StatusOr<std::vector<Info>> RunClient::List() const {

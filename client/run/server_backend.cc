@@ -107,18 +107,23 @@ class RemoteHold : public Lease {
   ~RemoteHold() override { Exchange({}, absl::Seconds(1)); }
 
   bool lost() const override { return stream_.End().has_value(); }
+  bool unprotected() const { return unprotected_; }
   absl::Status refusal() const { return stream_.End().value_or(absl::OkStatus()); }
 
  private:
   void Exchange(v1::HoldRequest request, absl::Duration limit) {
     stream_.Send(std::move(request));
     const WaitOptions wait;
-    for (StallTimer timer(wait, limit);
-         !stream_.Receive() && !stream_.End() && timer.Idle() < limit;) {
+    for (StallTimer timer(wait, limit); !stream_.End() && timer.Idle() < limit;) {
+      if (const std::optional<v1::HoldResponse> response = stream_.Receive()) {
+        unprotected_ = response->unprotected();
+        return;
+      }
       wake_.Wait(kPollInterval);
     }
   }
 
+  bool unprotected_ = false;
   WakeSignal wake_;
   ClientStream<v1::HoldRequest, v1::HoldResponse> stream_;
 };
@@ -188,6 +193,7 @@ class ServerBackend : public RunBackend {
       warn()("hold", absl::StrCat("checkpoint ", Quote(name),
                                   " may be pruned while it is open: ", refusal.message()));
     }
+    if (hold->unprotected()) return nullptr;
     return hold;
   }
 
@@ -253,6 +259,7 @@ class ServerBackend : public RunBackend {
     }
     TP_RETURN_IF_ERROR(response.status());
     for (const std::string& warning : response->warnings()) warn()(warning, warning);
+    for (const std::string& event : response->events()) log()(event);
     return absl::OkStatus();
   }
 

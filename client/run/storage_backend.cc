@@ -19,7 +19,7 @@ class StorageBackend : public RunBackend {
  public:
   StorageBackend(const std::shared_ptr<Storage>& storage, const ConnectOptions& options)
       : RunBackend(storage->Locate(""), options),
-        run_(Catalogue(storage, "").WithWarnings(warn())) {}
+        run_(Catalogue(storage, "").WithWarnings(warn()).WithEvents(log())) {}
 
   absl::StatusOr<std::vector<v1::Checkpoint>> List() override {
     TP_ASSIGN_OR_RETURN(std::vector<Listed> listed, run_.List());

@@ -5,7 +5,10 @@ library(
     name = "save",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
-    visibility = ["//client:__subpackages__"],
+    visibility = [
+        "//:programs",
+        "//client:__subpackages__",
+    ],
     deps = [
         "//base",
         "//client:headers",

@@ -13,7 +13,7 @@ namespace tiepoint {
 
 absl::StatusOr<PreparedSave> PreparedSave::Of(std::string_view name, const State& state,
                                               const SaveOptions& options,
-                                              const v1::Retention& retention, Session& session) {
+                                              const v1::Retention& retention, bool may_assemble) {
   TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
   if (options.metrics.size() > kMaxMetrics) {
     return absl::ResourceExhaustedError(
@@ -33,14 +33,22 @@ absl::StatusOr<PreparedSave> PreparedSave::Of(std::string_view name, const State
   save.request.set_overwrite(options.overwrite);
   save.request.set_max_file_size(options.max_file_size);
   *save.request.mutable_retention() = retention;
-  TP_ASSIGN_OR_RETURN(save.declaration,
-                      Declaration::Of(state, session.CoordinatorHas(v1::CAPABILITY_ASSEMBLIES)));
+  TP_ASSIGN_OR_RETURN(save.declaration, Declaration::Of(state, may_assemble));
   return save;
 }
 
 absl::StatusOr<Info> PreparedSave::Run(Session& session, const WaitOptions& wait) const {
   TP_ASSIGN_OR_RETURN(const v1::Verdict verdict, session.Save(request, declaration, wait));
-  return ToInfo(verdict.checkpoint());
+  Info info = ToInfo(verdict.checkpoint());
+  if (verdict.has_timings()) {
+    const v1::Timings& timings = verdict.timings();
+    info.timings = {.waiting = absl::Microseconds(timings.waiting_us()),
+                    .writing = absl::Microseconds(timings.writing_us()),
+                    .committing = absl::Microseconds(timings.committing_us()),
+                    .bytes = info.size,
+                    .writers = timings.writers()};
+  }
+  return info;
 }
 
 }  // namespace tiepoint

@@ -16,8 +16,9 @@ namespace tiepoint {
 struct PreparedSave {
   static absl::StatusOr<PreparedSave> Of(std::string_view name, const State& state,
                                          const SaveOptions& options, const v1::Retention& retention,
-                                         Session& session);
+                                         bool may_assemble);
 
+  // It leaves Timings::blocked to the caller.
   absl::StatusOr<Info> Run(Session& session, const WaitOptions& wait) const;
 
   v1::Save request;

@@ -54,6 +54,18 @@ absl::Status Snapshot::MakeRoom(int64_t bytes) {
 }
 
 absl::Status Snapshot::Take(std::span<Fragment> fragments) {
+  return Take(fragments, /*owned_too=*/false,
+              [&](int64_t size) -> absl::StatusOr<std::span<std::byte>> {
+                TP_RETURN_IF_ERROR(MakeRoom(size));
+                return buffer_.bytes();
+              });
+}
+
+absl::Status Snapshot::TakeAll(std::span<Fragment> fragments, Room room) {
+  return Take(fragments, /*owned_too=*/true, room);
+}
+
+absl::Status Snapshot::Take(std::span<Fragment> fragments, bool owned_too, Room room) {
   std::vector<Copy> now;
   std::vector<Copy> later;
   std::vector<std::pair<Fragment*, ByteRange>> places;
@@ -61,18 +73,19 @@ absl::Status Snapshot::Take(std::span<Fragment> fragments) {
   for (const bool is_later : {false, true}) {
     for (Fragment& fragment : fragments) {
       const View& view = fragment.view;
-      if (view.memory.owner != nullptr || view.memory.copy_later != is_later) continue;
+      if ((view.memory.owner != nullptr && !owned_too) || view.memory.copy_later != is_later)
+        continue;
       const ByteRange place{size, size + view.runs.bytes()};
       (is_later ? later : now).push_back({view, place});
       places.emplace_back(&fragment, place);
       size += (place.size() + kCacheLine - 1) / kCacheLine * kCacheLine;
     }
   }
-  TP_RETURN_IF_ERROR(MakeRoom(size));
+  TP_ASSIGN_OR_RETURN(room_, room(size));
   TP_RETURN_IF_ERROR(Make(now, kWorkers));
   later_ = std::move(later);
   for (const auto& [fragment, place] : places) {
-    fragment->view = {&buffer_.bytes()[place.begin], Runs(0, {}, {}, place.size())};
+    fragment->view = {&room_[place.begin], Runs(0, {}, {}, place.size())};
   }
   return absl::OkStatus();
 }
@@ -94,7 +107,7 @@ absl::Status Snapshot::Make(std::span<const Copy> copies, int workers) const {
       const ByteRange part{std::max(copy->place.begin, begin),
                            std::min(copy->place.end, begin + kShare)};
       TP_RETURN_IF_ERROR(copy->source.Gather(part.begin - copy->place.begin,
-                                             buffer_.bytes().subspan(part.begin, part.size())));
+                                             room_.subspan(part.begin, part.size())));
     }
     return absl::OkStatus();
   });

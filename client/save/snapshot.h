@@ -1,12 +1,15 @@
 #ifndef TIEPOINT_CLIENT_SAVE_SNAPSHOT_H_
 #define TIEPOINT_CLIENT_SAVE_SNAPSHOT_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <thread>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "base/posix.h"
 #include "shard/geometry/fragment.h"
 
@@ -25,6 +28,9 @@ class Snapshot {
   // Points each fragment whose memory has no owner at a packed copy, which lasts until the next
   // call. It makes those copies now, except where the memory is marked copy_later.
   absl::Status Take(std::span<Fragment> fragments);
+  // The same into the caller's memory, which `room` gives for a size, and for every fragment.
+  using Room = absl::FunctionRef<absl::StatusOr<std::span<std::byte>>(int64_t)>;
+  absl::Status TakeAll(std::span<Fragment> fragments, Room room);
   // Makes the others.
   absl::Status Complete();
 
@@ -35,9 +41,11 @@ class Snapshot {
   };
 
   absl::Status MakeRoom(int64_t bytes);
+  absl::Status Take(std::span<Fragment> fragments, bool owned_too, Room room);
   absl::Status Make(std::span<const Copy> copies, int workers) const;
 
   Mapping buffer_;
+  std::span<std::byte> room_;  // of the last copy
   std::vector<Copy> later_;
   std::jthread toucher_;  // after the buffer, so that it ends first
 };

@@ -15,6 +15,7 @@
 #include "base/text.h"
 #include "rpc/status.h"
 #include "shard/errors.h"
+#include "shard/limits.h"
 #include "tiepoint/v1/coordinator.grpc.pb.h"
 
 namespace tiepoint {
@@ -70,6 +71,9 @@ std::optional<v1::Verdict> CollectiveCall::ReadNews() {
     if (response->has_verdict()) return std::move(*response->mutable_verdict());
     if (!aborted_.ok()) continue;
     timer_.NoteProgress();
+    if (const v1::Progress& told = response->progress();
+        told.bytes_total() > 0 && timer_.wait().on_progress)
+      timer_.wait().on_progress(told.bytes_done(), told.bytes_total());
     if (response->has_void_attempt() && response->void_attempt() == attempt_) {
       report_.reset();
       sender_.reset();
@@ -157,9 +161,22 @@ void CollectiveCall::SendArrive() {
   stream_.Send(std::move(request));
 }
 
+v1::Report CollectiveCall::ReportOf(const Sender& sender) const {
+  v1::Report report = sender.report();
+  v1::NanReport& nan = *report.mutable_nan();
+  for (const int number : sender.nans().found) {
+    if (nan.parameters_size() == kMaxNanNames) break;
+    v1::NanReport::Parameter& parameter = *nan.add_parameters();
+    parameter.set_part(declaration_->parameters[number].first);
+    parameter.set_name(declaration_->parameters[number].second);
+  }
+  return report;
+}
+
 void CollectiveCall::SendReport() {
   if (!report_ || !stream_.connected() || epoch_ != stream_.epoch()) return;
   reported_attempt_ = report_->attempt();
+  if (links_.before_report) links_.before_report(arrive_.save().name(), reported_attempt_);
   v1::AttendRequest request;
   *request.mutable_report() = *report_;
   stream_.Send(std::move(request));
@@ -174,7 +191,7 @@ bool CollectiveCall::Work() {
     if (*step == Sender::Step::kWorked) stream_.SendProgress();
     return true;
   } else if (*step == Sender::Step::kDone) {
-    report_ = sender_->report();
+    report_ = ReportOf(*sender_);
     sender_.reset();
     SendReport();
   }

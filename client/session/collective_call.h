@@ -2,6 +2,7 @@
 #define TIEPOINT_CLIENT_SESSION_COLLECTIVE_CALL_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -27,6 +28,8 @@ struct SaveLinks {
   // The layout that the coordinator has, and the epoch of the stream that brought it.
   std::string uploaded_layout;
   uint64_t upload_epoch = 0;
+  // If set, it is told a save's name and attempt before this rank lets that be committed.
+  std::function<void(const std::string&, const std::string&)> before_report;
 };
 
 // One call of a session, from its Arrive to its verdict, over as many streams and coordinators as
@@ -47,6 +50,7 @@ class CollectiveCall {
   absl::StatusOr<std::optional<v1::Verdict>> CatchUp();
   absl::StatusOr<std::optional<v1::Verdict>> Recall();
   void SendArrive();
+  v1::Report ReportOf(const Sender& sender) const;
   void SendReport();
   // False if there was nothing to do.
   bool Work();

@@ -13,11 +13,12 @@
 namespace tiepoint {
 
 CoordinatorStream::CoordinatorStream(Connection connection, v1::Join join, Peer peer,
-                                     WarningSink warn)
+                                     WarningSink warn, EventSink log)
     : connection_(std::move(connection)),
       join_(std::move(join)),
       peer_(peer),
       warn_(std::move(warn)),
+      log_(std::move(log)),
       lost_(absl::UnavailableError(absl::StrCat("no answer from ", connection_.peer()))) {
   AddOwnCapabilities(join_);
   Open(/*wait_for_server=*/peer == Peer::kStartingRankZero);
@@ -63,12 +64,17 @@ std::optional<v1::AttendResponse> CoordinatorStream::Receive() {
     if (response->has_joined()) {
       joined_ = response->joined();
       resume_.set_job(joined_.job());
+      if (log_ && epoch_ > 0) log_(absl::StrCat("connected again after: ", lost_.message()));
       lost_ = absl::OkStatus();
       ++epoch_;
       continue;
     }
     if (response->has_warning()) {
       warn_(response->warning(), response->warning());
+      continue;
+    }
+    if (response->has_event()) {
+      if (log_) log_(response->event());
       continue;
     }
     if (response->has_verdict())

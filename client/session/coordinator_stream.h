@@ -25,7 +25,8 @@ class CoordinatorStream {
     kStartingRankZero,  // besides, it may not be listening yet
   };
 
-  CoordinatorStream(Connection connection, v1::Join join, Peer peer, WarningSink warn);
+  CoordinatorStream(Connection connection, v1::Join join, Peer peer, WarningSink warn,
+                    EventSink log);
 
   // The rank's own count of its calls.
   uint64_t call() const { return call_; }
@@ -58,6 +59,7 @@ class CoordinatorStream {
   // It has ended, or its coordinator is gone and is not of a kind that comes back.
   bool IsHopeless() const;
 
+  Peer peer() const { return peer_; }
   const Connection& connection() const { return connection_; }
   const v1::Join& join() const { return join_; }
 
@@ -70,6 +72,7 @@ class CoordinatorStream {
   v1::Join join_;
   const Peer peer_;
   const WarningSink warn_;
+  const EventSink log_;
   WakeSignal wake_;
   std::unique_ptr<ClientStream<v1::AttendRequest, v1::AttendResponse>> stream_;
   v1::Joined joined_;

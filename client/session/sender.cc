@@ -30,12 +30,13 @@ absl::Status BadAsk() {
   return absl::InternalError("the server asked for bytes that were not declared");
 }
 
-// Adds a slice to `digest` and to `payload`.
-absl::Status Pack(const Fragment& fragment, ByteRange range, SparseDigest& digest,
+// Adds a slice to `digest` and to `payload`, and shows it to `nans`.
+absl::Status Pack(const Fragment& fragment, ByteRange range, SparseDigest& digest, NanFinder& nans,
                   absl::Cord& payload) {
   const ByteRange packed = fragment.in_tensor.Packed(range);
   if (const std::span<std::byte> bytes = fragment.view.Direct(packed); !bytes.empty()) {
     DigestPacked(fragment.in_tensor, packed.begin, bytes, digest);
+    nans.Look(fragment, bytes);
     const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
     if (packed.size() < kSmallestLent) {
       payload.Append(text);
@@ -50,6 +51,7 @@ absl::Status Pack(const Fragment& fragment, ByteRange range, SparseDigest& diges
   const std::span<std::byte> bytes = std::as_writable_bytes(std::span(copy));
   TP_RETURN_IF_ERROR(fragment.view.Gather(packed.begin, bytes));
   DigestPacked(fragment.in_tensor, packed.begin, bytes, digest);
+  nans.Look(fragment, bytes);
   payload.Append(std::move(copy));
   return absl::OkStatus();
 }
@@ -185,11 +187,12 @@ absl::Status Sender::Answer(const v1::Ask& ask, std::span<std::byte> pool, v1::A
     const ByteRange range{slice.begin(), slice.end()};
     SparseDigest digest;
     if (pool.empty()) {
-      TP_RETURN_IF_ERROR(Pack(*fragment, range, digest, payload));
+      TP_RETURN_IF_ERROR(Pack(*fragment, range, digest, nans_, payload));
     } else if (slice.pool_offset() < 0 || slice.pool_offset() > std::ssize(pool) - range.size()) {
       return BadAsk();
     } else {
-      TP_RETURN_IF_ERROR(copier_.Export(*fragment, range, digest, &pool[slice.pool_offset()]));
+      TP_RETURN_IF_ERROR(
+          copier_.Export(*fragment, range, digest, &pool[slice.pool_offset()], &nans_));
     }
     answer.add_digests(digest.Finish(range.end));
   }

@@ -60,6 +60,7 @@ class Sender {
 
   // Complete once Advance has said kDone.
   const v1::Report& report() const { return report_; }
+  const NanFinder& nans() const { return nans_; }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -93,6 +94,7 @@ class Sender {
   absl::Status linked_;
   absl::flat_hash_set<int64_t> answered_;  // windows
   SliceCopier copier_;
+  NanFinder nans_;
   v1::Report report_;
   // Of the fragment that is being digested.
   SparseDigest digest_;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "base/status_macros.h"
@@ -27,7 +28,7 @@ Session::Session(const Connection& connection, v1::Join join, const ConnectOptio
     : rank_(join.rank()),
       timeout_(options.timeout),
       warn_(OncePerTopic(options.on_warning)),
-      stream_(connection, std::move(join), peer, warn_),
+      stream_(connection, std::move(join), peer, warn_, options.on_event),
       links_{.writers = {connection, rank_, options.transport}} {}
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Join(const Connection& connection, v1::Join join,
@@ -57,6 +58,33 @@ absl::Status Session::AwaitJoined() {
 bool Session::CoordinatorHas(v1::Capability capability) {
   const absl::MutexLock lock(mutex_);
   return HasCapability(stream_.joined(), capability);
+}
+
+absl::Status Session::Require(v1::Capability capability, std::string_view what) {
+  if (CoordinatorHas(capability)) return absl::OkStatus();
+  const absl::MutexLock lock(mutex_);
+  return absl::UnimplementedError(
+      absl::StrCat(stream_.connection().peer(), " lacks the capability ",
+                   absl::StripPrefix(v1::Capability_Name(capability), "CAPABILITY_"), ", which ",
+                   what, " needs; upgrade it"));
+}
+
+JobPlace Session::Place() {
+  const absl::MutexLock lock(mutex_);
+  JobPlace place{.connection = stream_.connection(),
+                 .world_size = stream_.join().world_size(),
+                 .comes_back = stream_.peer() == Peer::kDaemon,
+                 .timeout = timeout_};
+  place.hello.set_run(stream_.join().run());
+  place.hello.set_job_id(stream_.join().job_id());
+  place.hello.set_job(stream_.joined().job());
+  place.hello.set_rank(rank_);
+  return place;
+}
+
+void Session::BeforeReport(std::function<void(const std::string&, const std::string&)> function) {
+  const absl::MutexLock lock(mutex_);
+  links_.before_report = std::move(function);
 }
 
 void Session::ReadWhileIdle() {

@@ -1,7 +1,10 @@
 #ifndef TIEPOINT_CLIENT_SESSION_SESSION_H_
 #define TIEPOINT_CLIENT_SESSION_SESSION_H_
 
+#include <functional>
 #include <memory>
+#include <string>
+#include <string_view>
 #include <thread>
 
 #include "absl/base/thread_annotations.h"
@@ -14,6 +17,7 @@
 #include "client/options.h"
 #include "client/session/collective_call.h"
 #include "client/session/coordinator_stream.h"
+#include "client/session/reduce_stream.h"
 #include "rpc/connection.h"
 #include "shard/plan/declaration.h"
 #include "tiepoint/v1/coordinator.pb.h"
@@ -36,6 +40,13 @@ class Session {
   int rank() const { return rank_; }
   // Of the coordinator that was reached last.
   bool CoordinatorHas(v1::Capability capability);
+  // kUnimplemented, saying that `what` needs it, unless it has.
+  absl::Status Require(v1::Capability capability, std::string_view what);
+
+  // For streams beside this one.
+  JobPlace Place();
+  // As SaveLinks::before_report.
+  void BeforeReport(std::function<void(const std::string&, const std::string&)> function);
 
   // Returns the verdict, or the failure in it.
   absl::StatusOr<v1::Verdict> Call(v1::Arrive arrive, const WaitOptions& wait);

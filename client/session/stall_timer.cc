@@ -14,11 +14,17 @@ absl::Status CheckTimeout(absl::Duration timeout) {
       absl::StrCat("the timeout is ", absl::FormatDuration(timeout), " and must be positive"));
 }
 
-RetryLimit RetryLimitOf(const WaitOptions& wait, absl::Duration default_timeout) {
+RetryLimit RetryLimitOf(const WaitOptions& wait, absl::Duration default_timeout, EventSink log) {
   return {.timeout = wait.timeout.value_or(default_timeout),
-          .given_up = [&wait, caller = std::this_thread::get_id()] {
-            return wait.interrupted && std::this_thread::get_id() == caller && wait.interrupted();
-          }};
+          .given_up =
+              [&wait, caller = std::this_thread::get_id()] {
+                return wait.interrupted && std::this_thread::get_id() == caller &&
+                       wait.interrupted();
+              },
+          .on_try =
+              [log = std::move(log)](const absl::Status& outcome) {
+                if (log && !outcome.ok()) log(absl::StrCat("retrying: ", outcome.message()));
+              }};
 }
 
 absl::Duration StallTimer::Idle() {

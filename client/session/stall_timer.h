@@ -6,6 +6,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "base/retry_scope.h"
+#include "base/warnings.h"
 #include "client/options.h"
 
 namespace tiepoint {
@@ -17,7 +18,8 @@ inline constexpr absl::Duration kPollInterval = absl::Milliseconds(50);
 absl::Status CheckTimeout(absl::Duration timeout);
 
 // For the storage requests of one call. `wait` must outlive the result.
-RetryLimit RetryLimitOf(const WaitOptions& wait, absl::Duration default_timeout);
+RetryLimit RetryLimitOf(const WaitOptions& wait, absl::Duration default_timeout,
+                        EventSink log = nullptr);
 
 // The clock of one wait: the time since the last progress, and the caller's interrupt. Time in
 // which this process did not run hardly counts, so a thawed rank first reads what has come.
@@ -28,6 +30,7 @@ class StallTimer {
       : wait_(wait), timeout_(wait.timeout.value_or(default_timeout)) {}
 
   absl::Duration timeout() const { return timeout_; }
+  const WaitOptions& wait() const { return wait_; }
 
   void NoteProgress() { idle_ = absl::ZeroDuration(); }
   // For a wait that could not look at the clock.

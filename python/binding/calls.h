@@ -46,15 +46,23 @@ auto Run(const Call& call) {
 }
 
 // Like Run, for a call that takes WaitOptions. Python's signal handlers run while it waits, and
-// if one raises, as Ctrl-C's does, the call ends with that exception.
+// if one raises, as Ctrl-C's does, the call ends with that exception. So does `watch`, unless it is
+// None, with the bytes done and the total as far as they are known.
 template <typename Call>
-auto RunInterruptibly(std::optional<double> timeout_seconds, const Call& call) {
+auto RunInterruptibly(std::optional<double> timeout_seconds, const Call& call,
+                      nb::handle watch = nb::none()) {
   std::optional<nb::python_error> interruption;
-  WaitOptions wait;
+  std::pair<int64_t, int64_t> bytes;
+  WaitOptions wait{.on_progress = [&bytes](int64_t done, int64_t total) { bytes = {done, total}; }};
   if (timeout_seconds) wait.timeout = absl::Seconds(*timeout_seconds);
-  wait.interrupted = [&interruption] {
+  wait.interrupted = [&] {
     const nb::gil_scoped_acquire held;
     if (!interruption && PyErr_CheckSignals() != 0) interruption.emplace();
+    try {
+      if (!interruption && !watch.is_none()) watch(bytes.first, bytes.second);
+    } catch (nb::python_error& error) {
+      interruption.emplace(std::move(error));
+    }
     return interruption.has_value();
   };
   auto result = [&] {

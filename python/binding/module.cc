@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -27,6 +28,7 @@
 #include "client/run_client.h"
 #include "python/binding/calls.h"
 #include "python/binding/convert.h"
+#include "python/binding/copy.h"
 #include "python/binding/state.h"
 #include "python/binding/values.h"
 #include "python/binding/warnings.h"
@@ -42,6 +44,15 @@ namespace {
 
 using Timeout = std::optional<double>;
 
+nb::list TakeMessages(const std::function<void(const std::string&)>& sink) {
+  nb::list messages;
+  if (const auto* queue = sink.target<WarningQueue>()) {
+    for (const std::string& text : queue->Take())
+      messages.append(nb::bytes(text.data(), text.size()));
+  }
+  return messages;
+}
+
 void BindOptions(nb::module_& module) {
   nb::class_<ConnectOptions>(module, "ConnectOptions")
       .def("__init__",
@@ -49,16 +60,12 @@ void BindOptions(nb::module_& module) {
              new (self) ConnectOptions{.timeout = absl::Seconds(timeout),
                                        .transport = grpc_only ? Transport::kGrpc : Transport::kAuto,
                                        .token = std::move(token),
-                                       .on_warning = WarningQueue()};
+                                       .on_warning = WarningQueue(),
+                                       .on_event = WarningQueue()};
            })
-      .def("take_warnings", [](const ConnectOptions& self) {
-        nb::list messages;
-        if (const auto* queue = self.on_warning.target<WarningQueue>()) {
-          for (const std::string& text : queue->Take())
-            messages.append(nb::bytes(text.data(), text.size()));
-        }
-        return messages;
-      });
+      .def("take_warnings",
+           [](const ConnectOptions& self) { return TakeMessages(self.on_warning); })
+      .def("take_events", [](const ConnectOptions& self) { return TakeMessages(self.on_event); });
 
   module.def("join_ties", [](size_t count, const std::vector<std::vector<int>>& groups) {
     std::vector<NumberedTie> ties;
@@ -85,6 +92,15 @@ void BindOptions(nb::module_& module) {
       .def_rw("best_is_highest", &JobOptions::best_is_highest)
       .def_rw("keep_every", &JobOptions::keep_every)
       .def_rw("memory", &JobOptions::memory)
+      .def_rw("save_every_steps", &JobOptions::save_every_steps)
+      .def("save_every_seconds",
+           [](JobOptions& self, double seconds) { self.save_every_time = absl::Seconds(seconds); })
+      .def_rw("stop_on", &JobOptions::stop_on)
+      .def("rescue_with",
+           [](JobOptions& self, const nb::bytes& program) {
+             self.rescue = true;
+             self.keeper_program.assign(program.c_str(), program.size());
+           })
       .def_rw("connect", &JobOptions::connect);
 
   nb::class_<SaveOptions>(module, "SaveOptions")
@@ -125,6 +141,20 @@ void BindResults(nb::module_& module) {
       .def_ro("ties", &Info::ties)
       .def_ro("pinned", &Info::pinned)
       .def_ro("copied", &Info::copied)
+      .def_ro("rescued", &Info::rescued)
+      .def_prop_ro("nan",
+                   [](const Info& i) -> nb::object {
+                     return i.nan ? nb::object(NamePairs(*i.nan)) : nb::none();
+                   })
+      .def_prop_ro("timings",
+                   [](const Info& i) -> nb::object {
+                     if (!i.timings) return nb::none();
+                     const auto seconds = absl::ToDoubleSeconds;
+                     return nb::make_tuple(seconds(i.timings->blocked), seconds(i.timings->waiting),
+                                           seconds(i.timings->writing),
+                                           seconds(i.timings->committing), i.timings->bytes,
+                                           i.timings->writers);
+                   })
       .def_prop_ro("damage",
                    [](const Info& i) { return nb::bytes(i.damage.data(), i.damage.size()); });
 
@@ -183,10 +213,14 @@ void BindCheckpoint(nb::module_& module) {
              const std::string contents = Run([&] { return self.ReadFile(path); });
              return nb::bytes(contents.data(), contents.size());
            })
-      .def("load", [](const Checkpoint& self, const State& state, bool strict, Timeout timeout) {
-        return RunInterruptibly(timeout, [&](const WaitOptions& wait) {
-          return self.Load(state, {.strict = strict, .wait = wait, .with_values = false});
-        });
+      .def("load", [](const Checkpoint& self, const State& state, bool strict, Timeout timeout,
+                      nb::handle watch) {
+        return RunInterruptibly(
+            timeout,
+            [&](const WaitOptions& wait) {
+              return self.Load(state, {.strict = strict, .wait = wait, .with_values = false});
+            },
+            watch);
       });
 }
 
@@ -202,9 +236,11 @@ void BindRunClient(nb::module_& module) {
       .def("open", [](const RunClient& self,
                       const std::string& name) { return Run([&] { return self.Open(name); }); })
       .def("verify",
-           [](const RunClient& self, const std::string& name, Timeout timeout) {
-             RunInterruptibly(timeout,
-                              [&](const WaitOptions& wait) { return self.Verify(name, wait); });
+           [](const RunClient& self, const std::string& name, Timeout timeout, nb::handle watch) {
+             RunInterruptibly(
+                 timeout,
+                 [&](const WaitOptions& wait) { return self.Verify(name, wait, wait.on_progress); },
+                 watch);
            })
       .def("delete", [](const RunClient& self,
                         const std::string& name) { Run([&] { return self.Delete(name); }); })
@@ -245,14 +281,17 @@ std::unique_ptr<Checkpointer> Join(const nb::bytes& target, JobOptions options,
   return Unwrap(std::move(joined));
 }
 
-// Binds Save or SaveAsync.
+// Binds Save, SaveAsync or Snapshot.
 template <auto Method>
 auto CallSave(Checkpointer& self, const std::string& name, const State& state, SaveOptions options,
-              Timeout timeout) {
-  return RunInterruptibly(timeout, [&](const WaitOptions& wait) {
-    options.wait = wait;
-    return (self.*Method)(name, state, options);
-  });
+              Timeout timeout, nb::handle watch) {
+  return RunInterruptibly(
+      timeout,
+      [&](const WaitOptions& wait) {
+        options.wait = wait;
+        return (self.*Method)(name, state, options);
+      },
+      watch);
 }
 
 void BindCheckpointer(nb::module_& module) {
@@ -264,6 +303,16 @@ void BindCheckpointer(nb::module_& module) {
       .def_static("join", &Join)
       .def("save", &CallSave<&Checkpointer::Save>)
       .def("save_async", &CallSave<&Checkpointer::SaveAsync>)
+      .def("snapshot", &CallSave<&Checkpointer::Snapshot>)
+      .def("skip_snapshot", &Checkpointer::SkipSnapshot, nb::call_guard<nb::gil_scoped_release>())
+      .def("request_rescue", &Checkpointer::RequestRescue)
+      .def("should_save",
+           [](Checkpointer& self, int64_t step) {
+             return RunInterruptibly(
+                 {}, [&](const WaitOptions& wait) { return self.ShouldSave(step, wait); });
+           })
+      .def("should_stop", &Checkpointer::ShouldStop)
+      .def("request_stop", &Checkpointer::RequestStop)
       .def("prepare",
            [](Checkpointer& self, int64_t bytes) {
              RunInterruptibly({},
@@ -285,11 +334,14 @@ void BindCheckpointer(nb::module_& module) {
            })
       .def("load",
            [](Checkpointer& self, const Checkpoint& checkpoint, const State& state, bool strict,
-              Timeout timeout) {
-             return RunInterruptibly(timeout, [&](const WaitOptions& wait) {
-               return self.Load(checkpoint, state,
-                                {.strict = strict, .wait = wait, .with_values = false});
-             });
+              Timeout timeout, nb::handle watch) {
+             return RunInterruptibly(
+                 timeout,
+                 [&](const WaitOptions& wait) {
+                   return self.Load(checkpoint, state,
+                                    {.strict = strict, .wait = wait, .with_values = false});
+                 },
+                 watch);
            })
       .def(
           "abandon",
@@ -317,4 +369,5 @@ NB_MODULE(_native, module) {
   tiepoint::python::BindCheckpoint(module);
   tiepoint::python::BindRunClient(module);
   tiepoint::python::BindCheckpointer(module);
+  tiepoint::python::BindCopy(module);
 }

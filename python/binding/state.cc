@@ -159,12 +159,13 @@ nb::bytes AsTable(const SharedAssembly& self, std::string_view part, std::string
 
 void AddTensor(State& state, const std::string& part, std::string name, std::string_view dtype,
                const nb::tuple& shape, const nb::list& pieces, bool may_differ, bool store_copy,
-               const std::optional<SharedAssembly>& assembly) {
+               const std::optional<SharedAssembly>& assembly, bool is_buffer) {
   Tensor tensor{.dtype = Unwrap(ParseDType(dtype)),
                 .shape = ShapeFrom(shape),
                 .may_differ = may_differ,
                 .store_copy = store_copy,
-                .assembly = assembly ? assembly->assembly : nullptr};
+                .assembly = assembly ? assembly->assembly : nullptr,
+                .is_buffer = is_buffer};
   for (const nb::handle piece : pieces) {
     tensor.pieces.push_back(PieceFrom(nb::cast<nb::tuple>(piece)));
   }
@@ -196,7 +197,7 @@ void BindState(nb::module_& module) {
   nb::class_<State>(module, "State")
       .def(nb::init<>())
       .def("add_tensor", &AddTensor, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg("assembly") = nb::none())
+           nb::arg(), nb::arg(), nb::arg("assembly") = nb::none(), nb::arg("is_buffer") = false)
       .def("add_part",
            [](State& state, const std::string& part, std::string file_stem) {
              PartOf(state, part).file_stem = std::move(file_stem);

@@ -11,13 +11,13 @@
 
 namespace tiepoint::python {
 
-// A ConnectOptions::on_warning that keeps the messages. They arise on threads that must not wait
-// for the GIL, and Python issues them when its call returns. Copies share the messages.
+// A ConnectOptions::on_warning or on_event that keeps the messages. They arise on threads that must
+// not wait for the GIL, and Python issues them when its call returns. Copies share the messages.
 class WarningQueue {
  public:
   void operator()(const std::string& message) const {
     const absl::MutexLock lock(shared_->mutex);
-    shared_->messages.push_back(message);
+    if (shared_->messages.size() < kMost) shared_->messages.push_back(message);
   }
 
   std::vector<std::string> Take() const {
@@ -26,6 +26,9 @@ class WarningQueue {
   }
 
  private:
+  // A store that is down can fill a log without end.
+  static constexpr size_t kMost = 10'000;
+
   struct Shared {
     absl::Mutex mutex;
     std::vector<std::string> messages ABSL_GUARDED_BY(mutex);

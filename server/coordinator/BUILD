@@ -20,6 +20,7 @@ library(
         "//proto:roster",
         "//rpc",
         "//server:options",
+        "//server/preemption",
         "//server/writer",
         "//shard",
         "//shard:headers",

@@ -68,7 +68,12 @@ void Cleaner::Do(Task task) {
         absl::StrCat("saved ", Quote(task.name), ", but could not ", what, ": ", status.message()));
   };
   task.attempt.reset();
-  warn("prune", Prune(run_, task.retention, task.name));
+  if (task.kind == Kind::kSave) {
+    warn("prune", Prune(run_, task.retention, task.name));
+  } else {
+    warn("prune",
+         task.kind == Kind::kRescue ? PruneRescues(run_) : PruneMirrored(run_, task.retention));
+  }
   {
     const absl::MutexLock lock(mutex_);
     --unpruned_;

@@ -20,11 +20,15 @@ namespace tiepoint {
 // the verdict of a durable save. Failures become warnings. Use it from one thread.
 class Cleaner {
  public:
+  // What was committed. Each prunes only its like.
+  enum class Kind { kSave, kRescue, kMirrored };
+
   struct Task {
     std::unique_ptr<Attempt> attempt;  // committed
     std::string name;
     v1::Retention retention;
     absl::Duration timeout;
+    Kind kind = Kind::kSave;
   };
 
   explicit Cleaner(Catalogue run) : run_(std::move(run)) {}

@@ -14,11 +14,13 @@
 #include "base/text.h"
 #include "google/protobuf/util/time_util.h"
 #include "shard/errors.h"
+#include "shard/limits.h"
 
 namespace tiepoint {
 namespace {
 
 constexpr absl::Duration kLongestSilence = absl::Seconds(5);
+constexpr absl::Duration kBytesInterval = absl::Milliseconds(200);
 
 v1::Verdict FailedVerdict(const absl::Status& cause) {
   v1::Verdict verdict;
@@ -45,6 +47,8 @@ std::vector<int> RanksNotIn(const Map& present, int world_size) {
 std::string PurposeOf(const v1::Arrive& request) {
   if (request.has_save()) return absl::StrCat("save ", Quote(request.save().name()));
   if (request.has_agree()) return Printable(request.agree().topic());
+  if (request.has_rescue())
+    return absl::StrCat("take stage ", request.rescue().stage(), " of a rescue");
   if (!request.has_resolve()) return "";
   if (request.resolve().allow_none()) return "look for the latest checkpoint";
   return absl::StrCat("open ", Quote(request.resolve().name()));
@@ -79,6 +83,23 @@ void Collective::Report(int rank, const v1::Report& report) {
   if (reports_.try_emplace(rank, report.digests().begin(), report.digests().end()).second) {
     stalled_ = absl::ZeroDuration();
   }
+  all_looked_for_nans_ &= report.has_nan();
+  for (const v1::NanReport::Parameter& parameter : report.nan().parameters()) {
+    nans_.emplace(parameter.part(), parameter.name());
+    if (nans_.size() > kMaxNanNames) nans_.erase(std::prev(nans_.end()));
+  }
+}
+
+std::optional<v1::NanReport> Collective::Nans() const {
+  const absl::MutexLock lock(mutex_);
+  if (!all_looked_for_nans_ && nans_.empty()) return std::nullopt;
+  v1::NanReport report;
+  for (const auto& [part, name] : nans_) {
+    v1::NanReport::Parameter& parameter = *report.add_parameters();
+    parameter.set_part(part);
+    parameter.set_name(name);
+  }
+  return report;
 }
 
 void Collective::NoteProgress() {
@@ -152,9 +173,17 @@ bool Collective::Tick(absl::Duration elapsed) {
   const absl::MutexLock lock(mutex_);
   if (verdict_) return false;
   stalled_ += elapsed;
+  since_bytes_told_ += elapsed;
   if (scheduler_ && scheduler_->bytes_written() != bytes_done_) {
     bytes_done_ = scheduler_->bytes_written();
     stalled_ = absl::ZeroDuration();
+    if (since_bytes_told_ > kBytesInterval && waiters_.contains(0)) {
+      since_bytes_told_ = absl::ZeroDuration();
+      v1::AttendResponse response;
+      response.mutable_progress()->set_bytes_done(bytes_done_);
+      response.mutable_progress()->set_bytes_total(bytes_total_);
+      SendTo(*waiters_[0].outbox, waiters_[0].tag, std::move(response));
+    }
   }
   if (stalled_ > timeout_) {
     Decide(committed_ ? *committed_ : FailedVerdict(TimeoutError()));

@@ -6,7 +6,9 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
@@ -92,6 +94,8 @@ class Collective {
   // Tells the ranks to stop waiting for the writers of the attempt.
   void VoidAttempt();
   absl::StatusOr<std::vector<std::vector<uint64_t>>> AwaitReports();
+  // After that: what the ranks have found, unless one of them did not look.
+  std::optional<v1::NanReport> Nans() const;
   // Takes how a request to the store has ended: progress, or the cause of a timeout to come.
   void NoteStorageTry(const absl::Status& status);
   // From now on the deadline too gives a success.
@@ -123,6 +127,9 @@ class Collective {
   std::map<int, Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
   std::map<int, Arrival> arrivals_ ABSL_GUARDED_BY(mutex_);
   std::map<int, std::vector<uint64_t>> reports_ ABSL_GUARDED_BY(mutex_);
+  // By part and name.
+  std::set<std::pair<std::string, std::string>> nans_ ABSL_GUARDED_BY(mutex_);
+  bool all_looked_for_nans_ ABSL_GUARDED_BY(mutex_) = true;
   std::string purpose_ ABSL_GUARDED_BY(mutex_);
   std::optional<std::string> save_name_ ABSL_GUARDED_BY(mutex_);
   Phase phase_ ABSL_GUARDED_BY(mutex_) = v1::SaveProgress::PHASE_DECLARING;
@@ -135,6 +142,7 @@ class Collective {
   absl::Duration timeout_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
   absl::Duration stalled_ ABSL_GUARDED_BY(mutex_);
   absl::Duration silent_ ABSL_GUARDED_BY(mutex_);
+  absl::Duration since_bytes_told_ ABSL_GUARDED_BY(mutex_);
   absl::Status storage_fault_ ABSL_GUARDED_BY(mutex_);
   std::optional<v1::Verdict> committed_ ABSL_GUARDED_BY(mutex_);
   std::optional<v1::Verdict> verdict_ ABSL_GUARDED_BY(mutex_);

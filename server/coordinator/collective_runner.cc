@@ -57,14 +57,24 @@ void CollectiveRunner::Run(Collective& call) {
   // The call's own deadline ends the repeating.
   const RetryScope retries({.timeout = absl::InfiniteDuration(),
                             .given_up = [&] { return call.decided(); },
-                            .on_try = std::bind_front(&Collective::NoteStorageTry, &call)});
+                            .on_try =
+                                [&](const absl::Status& outcome) {
+                                  call.NoteStorageTry(outcome);
+                                  if (!outcome.ok())
+                                    run_.Log(absl::StrCat("retrying: ", outcome.message()));
+                                }});
   if (!request.has_agree() || request.agree().ends_load()) loading_.reset();
   const absl::Time start = absl::Now();
   record_ = {run_.Path(""), request.save().name(), static_cast<int>(arrivals.size())};
   record_.waiting = start - call.start();
 
   v1::Verdict verdict;
+  rescue_.SettleEarlier(call.timeout(), [&] {
+    call.NoteProgress();
+    return !call.decided();
+  });
   const absl::Status status = Decide(call, arrivals, verdict);
+  if (request.has_save() && rescue_.stands_in()) rescue_.NoteOutcome(status);
   *verdict.mutable_status() = ToProto(status);
   record_.bytes = TotalSize(verdict.checkpoint().manifest());
   // After a failure the ranks may try again at once, and need the room.
@@ -83,6 +93,13 @@ absl::Status CollectiveRunner::Decide(Collective& call, const std::vector<Arriva
   const v1::Arrive& request = arrivals.front().request;
   if (request.has_save()) {
     TP_ASSIGN_OR_RETURN(*verdict.mutable_checkpoint(), Save(call, arrivals));
+    *verdict.mutable_timings() = std::exchange(timings_, {});
+  } else if (request.has_rescue()) {
+    std::vector<const v1::Rescue*> requests;
+    requests.reserve(arrivals.size());
+    for (const Arrival& arrival : arrivals) requests.push_back(&arrival.request.rescue());
+    TP_ASSIGN_OR_RETURN(const uint64_t chosen, rescue_.Decide(requests));
+    verdict.set_chosen(chosen);
   } else if (request.has_agree()) {
     TP_ASSIGN_OR_RETURN(*verdict.mutable_flags(), JoinFlags(arrivals));
   } else if (request.resolve().allow_none()) {
@@ -113,33 +130,88 @@ absl::StatusOr<v1::Checkpoint> CollectiveRunner::Save(Collective& call,
         absl::StrCat("the limit of ", options_.max_saves, " saves at once has been reached"));
   }
   TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_PLANNING));
-  TP_ASSIGN_OR_RETURN(const v1::Save save, JoinSaveOptions(arrivals));
+  TP_ASSIGN_OR_RETURN(v1::Save save, JoinSaveOptions(arrivals));
+  if (rescue_.stands_in()) {
+    TP_ASSIGN_OR_RETURN(std::optional<v1::Checkpoint> committed, rescue_.Name(save));
+    if (committed) return *std::move(committed);
+  }
   const absl::Time start = absl::Now();
-  TP_RETURN_IF_ERROR(Plan(arrivals, save.max_file_size()));
+  TP_RETURN_IF_ERROR(Plan(arrivals, save));
   record_.planning = absl::Now() - start;
   TP_RETURN_IF_ERROR(CheckSize());
   TP_ASSIGN_OR_RETURN(v1::Value values, MergeRankValues(arrivals));
 
-  const auto& [merge, files] = *plan_;
   // The room of what was pruned last may be needed.
   cleaner_.AwaitIdle(CleanerWait(call));
   TP_ASSIGN_OR_RETURN(Streamed streamed, Stream(call, arrivals, save));
-  TP_ASSIGN_OR_RETURN(const auto digests, call.AwaitReports());
-  TP_ASSIGN_OR_RETURN(const auto checksums, TensorChecksums(merge, files, streamed.written));
-  TP_RETURN_IF_ERROR(merge.CompareCopies(digests, checksums));
+  TP_ASSIGN_OR_RETURN(Contents contents,
+                      ContentsOf(call, save, streamed.written, std::move(values)));
+  const absl::Time written = absl::Now();
 
-  TP_ASSIGN_OR_RETURN(Contents contents, Contents::Of(merge, files, streamed.written,
-                                                      options_.block_size, std::move(values)));
-  if (save.has_step()) contents.manifest.set_step(save.step());
-  *contents.manifest.mutable_metrics() = save.metrics();
-  contents.manifest.set_world_size(record_.world_size);
+  if (rescue_.stands_in())
+    TP_RETURN_IF_ERROR(rescue_.Announce(save.name(), streamed.attempt->id()));
   TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_COMMITTING));
   TP_ASSIGN_OR_RETURN(v1::Checkpoint committed, streamed.attempt->Commit(std::move(contents)));
   call.NoteCommitted(committed);
-  cleaner_.Add({std::move(streamed.attempt), save.name(),
-                HasRule(save.retention()) ? save.retention() : options_.retention, call.timeout()});
-  cleaner_.AwaitPruned(CleanerWait(call));
+  WarnOfNans(committed);
+  CleanUp(call, save, std::move(streamed.attempt));
+  timings_.set_waiting_us(absl::ToInt64Microseconds(record_.waiting));
+  timings_.set_writing_us(absl::ToInt64Microseconds(written - start));
+  timings_.set_committing_us(absl::ToInt64Microseconds(absl::Now() - written));
+  timings_.set_writers(record_.writers);
   return committed;
+}
+
+absl::StatusOr<Contents> CollectiveRunner::ContentsOf(Collective& call, const v1::Save& save,
+                                                      const std::vector<WrittenFile>& written,
+                                                      v1::Value values) {
+  const auto& [merge, files] = *plan_;
+  TP_ASSIGN_OR_RETURN(const auto digests, call.AwaitReports());
+  if (save.has_copy_of()) return Contents::OfCopy(save.copy_of(), files, written);
+  TP_ASSIGN_OR_RETURN(const auto checksums, TensorChecksums(merge, files, written));
+  TP_RETURN_IF_ERROR(merge.CompareCopies(digests, checksums));
+  std::vector<std::string> differing;
+  for (const MergedTensor* tensor : merge.Differing(digests))
+    differing.push_back(Quote(JoinPath(tensor->part, tensor->names[0].name)));
+  if (!differing.empty()) {
+    run_.Warn("buffers",
+              absl::StrCat("the buffers ", FormatList(differing),
+                           " differ between ranks, and only the lowest rank's are saved; "
+                           "declare how they are sharded, or accept that with may_differ"));
+  }
+  TP_ASSIGN_OR_RETURN(Contents contents,
+                      Contents::Of(merge, files, written, options_.block_size, std::move(values)));
+  v1::Manifest& manifest = contents.manifest;
+  if (save.has_step()) manifest.set_step(save.step());
+  *manifest.mutable_metrics() = save.metrics();
+  manifest.set_world_size(record_.world_size);
+  manifest.set_rescued(rescue_.stands_in());
+  if (std::optional<v1::NanReport> nans = call.Nans()) *manifest.mutable_nan() = *std::move(nans);
+  return contents;
+}
+
+void CollectiveRunner::WarnOfNans(const v1::Checkpoint& committed) const {
+  std::vector<std::string> names;
+  for (const v1::NanReport::Parameter& parameter : committed.manifest().nan().parameters())
+    names.push_back(Quote(JoinPath(parameter.part(), parameter.name())));
+  if (names.empty() || committed.manifest().has_copy()) return;
+  run_.Warn(committed.manifest().id(),
+            absl::StrCat("saved a NaN: checkpoint ", Quote(committed.name()), " has one in ",
+                         FormatList(names), ". Retention keeps the newest checkpoint without one"));
+}
+
+void CollectiveRunner::CleanUp(Collective& call, const v1::Save& save,
+                               std::unique_ptr<Attempt> attempt) {
+  Cleaner::Task task{std::move(attempt), save.name(), save.retention(), call.timeout()};
+  if (rescue_.stands_in()) {
+    task.kind = Cleaner::Kind::kRescue;
+  } else if (save.has_copy_of()) {
+    task.kind = Cleaner::Kind::kMirrored;
+  } else if (!HasRule(task.retention)) {
+    task.retention = options_.retention;
+  }
+  cleaner_.Add(std::move(task));
+  cleaner_.AwaitPruned(CleanerWait(call));
 }
 
 absl::Duration CollectiveRunner::CleanerWait(const Collective& call) const {
@@ -164,8 +236,10 @@ absl::Status CollectiveRunner::CheckSize() const {
   return absl::OkStatus();
 }
 
-absl::Status CollectiveRunner::Plan(const std::vector<Arrival>& arrivals, int64_t max_file_size) {
-  if (plan_ != nullptr && max_file_size == planned_file_size_ &&
+absl::Status CollectiveRunner::Plan(const std::vector<Arrival>& arrivals, const v1::Save& save) {
+  // A copy has no size of file, and its plan is never used again.
+  const int64_t max_file_size = save.has_copy_of() ? 0 : save.max_file_size();
+  if (plan_ != nullptr && max_file_size > 0 && max_file_size == planned_file_size_ &&
       std::ranges::equal(arrivals, planned_layouts_, {}, &Arrival::layout)) {
     return absl::OkStatus();
   }
@@ -179,7 +253,8 @@ absl::Status CollectiveRunner::Plan(const std::vector<Arrival>& arrivals, int64_
     layouts.emplace_back(*arrival.layout);
   }
   TP_ASSIGN_OR_RETURN(MergePlan merge, MergePlan::Of(layouts));
-  TP_ASSIGN_OR_RETURN(FilePlan files, FilePlan::Of(merge, max_file_size));
+  TP_ASSIGN_OR_RETURN(FilePlan files, save.has_copy_of() ? FilePlan::OfCopy(merge)
+                                                         : FilePlan::Of(merge, max_file_size));
   plan_ = std::make_shared<SavePlan>(std::move(merge), std::move(files));
   return absl::OkStatus();
 }
@@ -233,6 +308,7 @@ absl::StatusOr<CollectiveRunner::Streamed> CollectiveRunner::Stream(
     TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_WAITING_FOR_MEMORY));
     const auto scheduler = std::make_shared<WriteScheduler>(options_, registry_, writers,
                                                             *write_plan_, call.timeout());
+    scheduler->LogRetriesTo([run = run_](const std::string& message) { run.Log(message); });
     call.Watch(attempt->id(), scheduler, plan_->files.bytes);
     absl::StatusOr<std::vector<WrittenFile>> written = scheduler->Run(
         *attempt, id_, [&] { Assign(call, attempt->id(), writers, record_.world_size); },
@@ -240,7 +316,10 @@ absl::StatusOr<CollectiveRunner::Streamed> CollectiveRunner::Stream(
     if (!written.ok()) {
       if (!scheduler->lost_a_writer() || tries == kMostAttempts) return written.status();
       const std::string_view loss = written.status().message();
-      run_.Warn(loss, absl::StrCat(loss, "; saving ", Quote(save.name()), " again without it"));
+      const std::string message =
+          absl::StrCat(loss, "; saving ", Quote(save.name()), " again without it");
+      run_.Log(message);
+      run_.Warn(loss, message);
       continue;
     }
     Streamed streamed{std::move(attempt), *std::move(written)};

@@ -16,6 +16,7 @@
 #include "server/coordinator/write_plan.h"
 #include "server/coordinator/writer_registry.h"
 #include "server/options.h"
+#include "server/preemption/job_rescue.h"
 #include "store/catalogue/catalogue.h"
 #include "store/catalogue/commit.h"
 #include "store/format/contents.h"
@@ -28,18 +29,21 @@ class CollectiveRunner {
  public:
   // `saves` counts those of all jobs.
   CollectiveRunner(const ServerOptions& options, WriterRegistry& registry, std::atomic<int>& saves,
-                   Catalogue run)
+                   Catalogue run, const v1::Join& first = {}, bool may_save = true)
       : options_(options),
         registry_(registry),
         saves_(saves),
         run_(std::move(run)),
-        cleaner_(run_) {}
+        cleaner_(run_),
+        rescue_(run_, first, may_save) {}
   CollectiveRunner(const CollectiveRunner&) = delete;
   CollectiveRunner& operator=(const CollectiveRunner&) = delete;
   ~CollectiveRunner() { registry_.Forget(id_); }
 
   // Gives the call its verdict, unless it has failed meanwhile.
   void Run(Collective& call);
+
+  JobRescue& rescue() { return rescue_; }
 
  private:
   struct Streamed {
@@ -50,7 +54,12 @@ class CollectiveRunner {
   absl::Status Decide(Collective& call, const std::vector<Arrival>& arrivals, v1::Verdict& verdict);
   absl::StatusOr<v1::Checkpoint> Open(const std::string& name);
   absl::StatusOr<v1::Checkpoint> Save(Collective& call, const std::vector<Arrival>& arrivals);
-  absl::Status Plan(const std::vector<Arrival>& arrivals, int64_t max_file_size);
+  // Waits for the ranks' reports, and compares their copies.
+  absl::StatusOr<Contents> ContentsOf(Collective& call, const v1::Save& save,
+                                      const std::vector<WrittenFile>& written, v1::Value values);
+  void CleanUp(Collective& call, const v1::Save& save, std::unique_ptr<Attempt> attempt);
+  void WarnOfNans(const v1::Checkpoint& committed) const;
+  absl::Status Plan(const std::vector<Arrival>& arrivals, const v1::Save& save);
   absl::Status CheckSize() const;
   absl::StatusOr<v1::Value> MergeRankValues(const std::vector<Arrival>& arrivals) const;
   // Sets write_plan_, and returns the writers of its shares.
@@ -68,6 +77,7 @@ class CollectiveRunner {
   std::atomic<int>& saves_;
   const Catalogue run_;
   Cleaner cleaner_;
+  JobRescue rescue_;
   const std::string id_ = RandomId();
 
   // The last plans, and what they were made from.
@@ -81,6 +91,7 @@ class CollectiveRunner {
 
   std::unique_ptr<Lease> loading_;  // on the checkpoint that the job opened last
   SaveRecord record_;               // of the save under way
+  v1::Timings timings_;             // likewise
 };
 
 }  // namespace tiepoint

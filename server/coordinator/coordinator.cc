@@ -72,8 +72,8 @@ absl::StatusOr<std::shared_ptr<Job>> Coordinator::Join(
   TP_ASSIGN_OR_RETURN(Catalogue run, runs_.Open(join.run()));
 
   constexpr size_t kLongestId = 1024;
-  if (std::max({join.job_id().size(), join.host().size(), join.resume().job().size()}) >
-      kLongestId) {
+  if (std::max({join.job_id().size(), join.host().size(), join.resume().job().size(),
+                join.stands_in_for().size()}) > kLongestId) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the job id is longer than the limit of ", kLongestId, " bytes"));
   }
@@ -97,11 +97,12 @@ absl::StatusOr<std::shared_ptr<Job>> Coordinator::Join(
   }
   TP_RETURN_IF_ERROR(AllowConnectionsFrom(join.world_size()));
   auto warnings = std::make_shared<JobWarnings>(/*always_log=*/!options_.root_is_run);
-  run = run.WithWarnings(OncePerTopic(std::bind_front(&JobWarnings::Show, warnings)));
-  auto job = std::make_shared<Job>(
-      options_, join,
-      std::make_unique<CollectiveRunner>(options_, registry_, saves_, std::move(run)),
-      std::move(warnings));
+  run = run.WithWarnings(OncePerTopic(std::bind_front(&JobWarnings::Show, warnings)))
+            .WithEvents(std::bind_front(&JobWarnings::Log, warnings));
+  auto job = std::make_shared<Job>(options_, join,
+                                   std::make_unique<CollectiveRunner>(
+                                       options_, registry_, saves_, std::move(run), join, may_save),
+                                   std::move(warnings));
   jobs_.emplace(key, job);
   TP_RETURN_IF_ERROR(
       job->Admit(join, outbox).value_or(absl::InternalError("a new job took no rank")));
@@ -118,6 +119,30 @@ std::vector<v1::SaveProgress> Coordinator::Saves() const {
   std::vector<v1::SaveProgress> saves;
   for (const auto& [key, job] : jobs_) std::ranges::move(job->Saves(), std::back_inserter(saves));
   return saves;
+}
+
+Coordinator::ReduceStream::~ReduceStream() {
+  if (job_ != nullptr) job_->Detach(hello_, outbox_.get());
+}
+
+absl::Status Coordinator::ReduceStream::Receive(v1::ReduceRequest request) {
+  if (job_ != nullptr) {
+    job_->Contribute(hello_, request.contribution());
+    return absl::OkStatus();
+  }
+  hello_ = request.hello();
+  if (!request.has_hello() || !v1::ReduceRequest::Topic_IsValid(hello_.topic()))
+    return absl::InvalidArgumentError("the first message must be a Hello with a known topic");
+  const absl::MutexLock lock(coordinator_.mutex_);
+  for (auto [entry, end] =
+           coordinator_.jobs_.equal_range({hello_.run(), hello_.job_id(), may_save_});
+       entry != end; ++entry) {
+    if (!entry->second->Attach(hello_, outbox_)) continue;
+    job_ = entry->second;
+    return absl::OkStatus();
+  }
+  // After a restart, this stream may be back before the rank's other one.
+  return absl::UnavailableError("the rank is in no job here");
 }
 
 Coordinator::Stream::~Stream() {

@@ -54,6 +54,23 @@ class Coordinator {
     int rank_ = 0;
   };
 
+  // One rank's Reduce stream.
+  class ReduceStream : public Listener<v1::ReduceRequest> {
+   public:
+    ReduceStream(std::shared_ptr<Reduction::RankOutbox> outbox, Coordinator& coordinator,
+                 bool may_save)
+        : outbox_(std::move(outbox)), coordinator_(coordinator), may_save_(may_save) {}
+    ~ReduceStream() override;
+    absl::Status Receive(v1::ReduceRequest request) override;
+
+   private:
+    const std::shared_ptr<Reduction::RankOutbox> outbox_;
+    Coordinator& coordinator_;
+    const bool may_save_;
+    std::shared_ptr<Job> job_;
+    v1::ReduceRequest::Hello hello_;
+  };
+
  private:
   absl::StatusOr<std::shared_ptr<Job>> Join(const v1::Join& join, bool may_save,
                                             const std::shared_ptr<SessionOutbox>& outbox);

@@ -90,6 +90,7 @@ absl::Status Job::Receive(int rank, const SessionOutbox* stream, v1::AttendReque
       for (const auto& [number, call] : calls_) call->FailWithout(rank);
       if (rank == 0) warnings_->SetListener(nullptr);
       members_.Leave(rank);
+      CheckReductions();
       return absl::OkStatus();
     default:
       return absl::InvalidArgumentError("that message is out of place");
@@ -178,13 +179,46 @@ void Job::FailAll(const absl::Status& cause) {
   for (const auto& [number, call] : calls_) call->Fail(cause);
 }
 
+bool Job::Attach(const v1::ReduceRequest::Hello& hello,
+                 const std::shared_ptr<Reduction::RankOutbox>& outbox) {
+  const absl::MutexLock lock(mutex_);
+  if (ended_ || members_.deserted() || !members_.Knows(hello.job()) || hello.rank() < 0 ||
+      hello.rank() >= world_size_) {
+    return false;
+  }
+  Reduction& reduction = reductions_.try_emplace(hello.topic(), world_size_).first->second;
+  reduction.Attach(hello.rank(), outbox, hello.last());
+  return true;
+}
+
+void Job::Contribute(const v1::ReduceRequest::Hello& hello, const v1::Contribution& contribution) {
+  const absl::MutexLock lock(mutex_);
+  reductions_.at(hello.topic()).Add(hello.rank(), contribution);
+  CheckReductions();
+}
+
+void Job::Detach(const v1::ReduceRequest::Hello& hello, const Reduction::RankOutbox* outbox) {
+  const absl::MutexLock lock(mutex_);
+  reductions_.at(hello.topic()).Detach(hello.rank(), outbox);
+}
+
+void Job::CheckReductions() {
+  absl::Status fault = members_.Fault();
+  if (first_to_leave_)
+    fault.Update(absl::AbortedError(absl::StrCat("rank ", *first_to_leave_, " has left the job")));
+  if (fault.ok()) return;
+  for (auto& [topic, reduction] : reductions_) reduction.GiveUp(fault);
+}
+
 void Job::Tick(absl::Duration elapsed) {
   const absl::MutexLock lock(mutex_);
   for (const auto& [number, call] : calls_) {
     // Whoever joins after a deadline has passed is more likely of the next launch.
     if (call->Tick(elapsed)) members_.Seal();
   }
-  if (members_.Tick(elapsed)) FailAll(members_.Fault());
+  if (!members_.Tick(elapsed)) return;
+  FailAll(members_.Fault());
+  CheckReductions();
 }
 
 void Job::Drain() {
@@ -224,24 +258,34 @@ std::vector<v1::SaveProgress> Job::Saves() const {
   return saves;
 }
 
-std::shared_ptr<Collective> Job::NextReady() {
+std::shared_ptr<Collective> Job::NextReady(CollectiveRunner& runner, bool& all_connected) {
   const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return !ready_.empty() || !stopped_.ok() || members_.deserted();
+    return !ready_.empty() || !stopped_.ok() || members_.deserted() ||
+           members_.all_connected() != all_connected;
   };
-  const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
-  if (ready_.empty()) return nullptr;
-  std::shared_ptr<Collective> call = std::move(ready_.front());
-  ready_.pop_front();
-  return call;
+  for (std::string key;; runner.rescue().NoteAllConnected(key, all_connected)) {
+    const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
+    key = members_.key();
+    if (std::exchange(all_connected, members_.all_connected()) != members_.all_connected())
+      continue;
+    if (ready_.empty()) return nullptr;
+    std::shared_ptr<Collective> call = std::move(ready_.front());
+    ready_.pop_front();
+    return call;
+  }
 }
 
 // The runner waits for the storage, also when it is destroyed. The clock of all jobs needs the
 // mutex, so that is never held meanwhile.
 void Job::RunCalls(std::unique_ptr<CollectiveRunner> runner) {
-  while (const std::shared_ptr<Collective> call = NextReady()) runner->Run(*call);
+  bool all_connected = false;
+  while (const std::shared_ptr<Collective> call = NextReady(*runner, all_connected))
+    runner->Run(*call);
   runner.reset();
   const absl::MutexLock lock(mutex_);
   ended_ = true;
+  for (auto& [topic, reduction] : reductions_)
+    reduction.CloseAll(absl::UnavailableError("the job has ended"));
 }
 
 }  // namespace tiepoint

@@ -19,6 +19,7 @@
 #include "server/coordinator/job_warnings.h"
 #include "server/coordinator/members.h"
 #include "server/options.h"
+#include "server/preemption/reduction.h"
 #include "tiepoint/v1/admin.pb.h"
 #include "tiepoint/v1/coordinator.pb.h"
 
@@ -43,6 +44,12 @@ class Job {
   // The stream has ended. Unless the rank said Leave or comes back soon, it has died.
   void Disconnect(int rank, const SessionOutbox* stream);
 
+  // A rank's Reduce stream. False if the rank is not of this job.
+  bool Attach(const v1::ReduceRequest::Hello& hello,
+              const std::shared_ptr<Reduction::RankOutbox>& outbox);
+  void Contribute(const v1::ReduceRequest::Hello& hello, const v1::Contribution& contribution);
+  void Detach(const v1::ReduceRequest::Hello& hello, const Reduction::RankOutbox* outbox);
+
   void Tick(absl::Duration elapsed);
 
   // From now on, calls that have not begun get no answer.
@@ -66,8 +73,11 @@ class Job {
   void Pass(int rank, uint64_t number) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status GaveUp() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void FailAll(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Waits for a call that is complete. Null once there will be none.
-  std::shared_ptr<Collective> NextReady();
+  // Ends the open reductions if a rank has died or left.
+  void CheckReductions() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Waits for a call that is complete, and meanwhile tells the runner whether all ranks are
+  // connected. Null once there will be none.
+  std::shared_ptr<Collective> NextReady(CollectiveRunner& runner, bool& all_connected);
   void RunCalls(std::unique_ptr<CollectiveRunner> runner);
 
   const ServerOptions& options_;
@@ -83,6 +93,7 @@ class Job {
   int first_to_pass_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<int> first_to_leave_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<Collective>> ready_ ABSL_GUARDED_BY(mutex_);
+  std::map<v1::ReduceRequest::Topic, Reduction> reductions_ ABSL_GUARDED_BY(mutex_);
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status stopped_ ABSL_GUARDED_BY(mutex_);
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;

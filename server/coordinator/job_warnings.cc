@@ -13,6 +13,13 @@ void JobWarnings::SetListener(std::shared_ptr<SessionOutbox> outbox) {
   listener_ = std::move(outbox);
 }
 
+void JobWarnings::Log(const std::string& message) {
+  v1::AttendResponse response;
+  response.set_event(message);
+  const absl::MutexLock lock(mutex_);
+  if (listener_ != nullptr) listener_->Send(std::move(response));
+}
+
 void JobWarnings::Show(const std::string& message) {
   std::shared_ptr<SessionOutbox> listener;
   {

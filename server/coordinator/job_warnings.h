@@ -20,6 +20,8 @@ class JobWarnings {
   // Rank 0's stream, or null while it has none that takes warnings.
   void SetListener(std::shared_ptr<SessionOutbox> outbox);
   void Show(const std::string& message);
+  // For the job's log. It is dropped if rank 0 cannot be told.
+  void Log(const std::string& message);
 
  private:
   const bool always_log_;

@@ -59,6 +59,11 @@ class Members {
 
   // Why no call can succeed at present.
   absl::Status Fault() const;
+  bool all_connected() const { return connected_ == world_size_; }
+  // As Joined.job.
+  const std::string& key() const { return key_; }
+  // Whether a rank that was told this key is of this launch.
+  bool Knows(const std::string& key) const { return key == key_ || id_is_unique_; }
   // No rank is connected or expected. That is final.
   bool deserted() const { return sealed_ && connected_ == 0 && away_.empty(); }
 

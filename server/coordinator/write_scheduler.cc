@@ -91,6 +91,7 @@ void WriteScheduler::Post(const WriterHandle* from, v1::EnlistRequest* note) {
     awaited_[writer].assign(note->awaiting().ranks().begin(), note->awaiting().ranks().end());
   } else if (note->has_retrying()) {
     storage_fault_ = FromProto(note->retrying());
+    if (log_) log_(absl::StrCat("retrying: ", storage_fault_.message()));
   } else {
     if (note->has_written() || note->has_batch()) storage_fault_ = absl::OkStatus();
     if (note->has_done()) awaited_[writer].clear();

@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
@@ -16,6 +17,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "base/warnings.h"
 #include "server/coordinator/write_plan.h"
 #include "server/coordinator/writer_registry.h"
 #include "server/options.h"
@@ -42,6 +44,8 @@ class WriteScheduler {
                                                const std::function<void()>& on_ready,
                                                const std::function<void()>& on_loss);
 
+  // Call it before Run. `sink` is told of each request that a writer repeats.
+  void LogRetriesTo(EventSink sink) { log_ = std::move(sink); }
   // Makes Run fail with `cause`, unless it has failed already.
   void Cancel(const absl::Status& cause);
 
@@ -81,6 +85,7 @@ class WriteScheduler {
   const WritePlan& write_plan_;
   const absl::Duration report_interval_;
   absl::flat_hash_map<const WriterHandle*, int> numbers_;  // in writers_
+  EventSink log_;
   std::string attempt_;
   std::vector<Progress> progress_;
   std::vector<bool> is_written_;  // by window

@@ -135,7 +135,9 @@ class AdminService final : public v1::AdminService::Service {
                                v1::PruneCheckpointResponse* response) override {
     return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
       TP_ASSIGN_OR_RETURN(const Catalogue run, OpenWithWarnings(request->run(), *response));
-      return PruneNamed(run, request->name());
+      return PruneNamed(
+          run.WithEvents([&](const std::string& event) { response->add_events(event); }),
+          request->name());
     });
   }
 

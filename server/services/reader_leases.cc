@@ -29,7 +29,7 @@ absl::Status ReaderLeases::Add(const Key& key, const ReaderOutbox& reader) {
   const auto [entry, is_new] = leases_.try_emplace(key);
   Shared& shared = entry->second;
   shared.readers.insert(reader);
-  if (shared.taken) reader->Send({});
+  if (shared.taken) reader->Send(*shared.taken);
   if (is_new) shared.thread = std::jthread(&ReaderLeases::Keep, this, key, std::move(run));
   return absl::OkStatus();
 }
@@ -48,8 +48,9 @@ void ReaderLeases::Keep(const Key& key, const Catalogue& run) {
     {
       const absl::MutexLock lock(mutex_);
       Shared& shared = leases_.at(key);
-      shared.taken = true;
-      for (const ReaderOutbox& reader : shared.readers) reader->Send({});
+      v1::HoldResponse& response = shared.taken.emplace();
+      response.set_unprotected(lease == nullptr);
+      for (const ReaderOutbox& reader : shared.readers) reader->Send(response);
       const auto has_left = [&] { return !shared.leaving.empty(); };
       for (;;) {
         mutex_.Await(absl::Condition(&has_left));
@@ -57,7 +58,7 @@ void ReaderLeases::Keep(const Key& key, const Catalogue& run) {
         if (shared.readers.empty()) break;
         for (const ReaderOutbox& reader : last) reader->Close(absl::OkStatus());
       }
-      shared.taken = false;
+      shared.taken.reset();
     }
     lease.reset();
     for (const ReaderOutbox& reader : last) reader->Close(absl::OkStatus());

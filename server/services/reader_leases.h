@@ -50,7 +50,7 @@ class ReaderLeases {
     std::set<ReaderOutbox> readers;
     // The last to leave. Their streams end once the lease is gone, so that a save can then prune.
     std::set<ReaderOutbox> leaving;
-    bool taken = false;
+    std::optional<v1::HoldResponse> taken;
     std::jthread thread;
   };
 

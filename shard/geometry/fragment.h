@@ -36,6 +36,9 @@ struct Fragment {
   Runs in_tensor;
   int64_t tensor_bytes = 0;
   View view;
+  // Where a save is to look for NaNs in it: its position in Declaration::parameters, and its dtype.
+  int parameter = -1;
+  DType dtype = DType::kU8;
 };
 
 // A tensor's pieces, reduced.

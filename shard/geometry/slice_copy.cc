@@ -23,7 +23,7 @@ int64_t StepOf(const Fragment& fragment) {
 }  // namespace
 
 absl::Status SliceCopier::Export(const Fragment& fragment, ByteRange range, SparseDigest& digest,
-                                 std::byte* image) {
+                                 std::byte* image, NanFinder* nans) {
   const ByteRange packed = fragment.in_tensor.Packed(range);
   for (int64_t at = packed.begin; at < packed.end; at += StepOf(fragment)) {
     const ByteRange step{at, std::min(at + StepOf(fragment), packed.end)};
@@ -35,6 +35,7 @@ absl::Status SliceCopier::Export(const Fragment& fragment, ByteRange range, Spar
       TP_RETURN_IF_ERROR(fragment.view.Gather(at, bytes));
     }
     DigestPacked(fragment.in_tensor, at, bytes, digest);
+    if (nans != nullptr) nans->Look(fragment, bytes);
     if (image != nullptr) ScatterPacked(fragment.in_tensor, at, bytes, image, range.begin);
   }
   return absl::OkStatus();

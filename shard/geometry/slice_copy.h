@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "shard/geometry/checksum.h"
 #include "shard/geometry/fragment.h"
+#include "shard/geometry/nan.h"
 #include "shard/geometry/read_ahead.h"
 #include "shard/geometry/runs.h"
 
@@ -21,9 +22,9 @@ namespace tiepoint {
 // needs its own.
 class SliceCopier {
  public:
-  // Adds the slice to `digest`, and copies it to `image` unless that is null.
+  // Adds the slice to `digest`. Unless they are null, copies it to `image` and shows it to `nans`.
   absl::Status Export(const Fragment& fragment, ByteRange range, SparseDigest& digest,
-                      std::byte* image);
+                      std::byte* image, NanFinder* nans = nullptr);
 
   // Says that this slice will be exported, so that a device can start on it.
   void Expect(const Fragment& fragment, ByteRange range);

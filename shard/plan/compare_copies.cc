@@ -91,6 +91,26 @@ absl::Status CompareTensor(const MergedTensor& tensor, uint64_t checksum, Digest
 
 }  // namespace
 
+uint64_t MergePlan::DigestFrom(const Holder& holder,
+                               std::span<const std::vector<uint64_t>> digests) const {
+  const std::vector<int32_t>& fragments = copies_to_digest_[holder.rank];
+  return digests[holder.rank]
+                [std::ranges::lower_bound(fragments, holder.fragment) - fragments.begin()];
+}
+
+std::vector<const MergedTensor*> MergePlan::Differing(
+    std::span<const std::vector<uint64_t>> digests) const {
+  const auto digest_of = [&](const Holder& holder) { return DigestFrom(holder, digests); };
+  std::vector<const MergedTensor*> differing;
+  for (const MergedTensor& tensor : tensors_) {
+    const auto differs = [&](const Region& region) {
+      return !CompareReplicas(tensor, region, digest_of).ok();
+    };
+    if (std::ranges::any_of(tensor.watched, differs)) differing.push_back(&tensor);
+  }
+  return differing;
+}
+
 absl::Status MergePlan::CompareCopies(std::span<const std::vector<uint64_t>> digests,
                                       std::span<const uint64_t> checksums) const {
   for (size_t rank = 0; rank < copies_to_digest_.size(); ++rank) {
@@ -100,11 +120,7 @@ absl::Status MergePlan::CompareCopies(std::span<const std::vector<uint64_t>> dig
                                                      copies_to_digest_[rank].size()));
     }
   }
-  const auto digest_of = [&](const Holder& holder) {
-    const std::vector<int32_t>& fragments = copies_to_digest_[holder.rank];
-    return digests[holder.rank]
-                  [std::ranges::lower_bound(fragments, holder.fragment) - fragments.begin()];
-  };
+  const auto digest_of = [&](const Holder& holder) { return DigestFrom(holder, digests); };
   for (size_t i = 0; i < tensors_.size(); ++i) {
     TP_RETURN_IF_ERROR(CompareTensor(tensors_[i], checksums[i], digest_of));
   }

@@ -73,13 +73,18 @@ absl::Status AddSources(std::string_view name, const Tensor& tensor,
       return LayoutError(absl::StrCat("it differs in dtype or shape from the rest of ",
                                       Quote(block.source), ", as which it is stored"));
     }
-    std::ranges::move(by_block[b], std::back_inserter(source.fragments));
+    for (Fragment& fragment : by_block[b]) {
+      fragment.parameter = held.front().parameter;
+      fragment.dtype = tensor.dtype;
+      source.fragments.push_back(std::move(fragment));
+    }
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<Outgoing>> ListOutgoing(std::string_view part, const StateDict& dict,
-                                                   bool may_assemble, v1::PartLayout& out) {
+                                                   bool may_assemble, v1::PartLayout& out,
+                                                   Declaration& declaration) {
   TP_ASSIGN_OR_RETURN(ReducedDict reduced, ReducedDict::Of(part, dict));
   std::vector<Outgoing> outgoing;
   outgoing.reserve(dict.tensors.size());
@@ -90,6 +95,13 @@ absl::StatusOr<std::vector<Outgoing>> ListOutgoing(std::string_view part, const 
     const auto& [name, tensor] = dict.tensors[i];
     TP_RETURN_IF_ERROR(CheckUtf8(name));
     ReducedDict::Entry& entry = reduced.entries[i];
+    if (IsModelPart(part) && !tensor.is_buffer) {
+      for (Fragment& fragment : entry.fragments.held) {
+        fragment.parameter = static_cast<int>(declaration.parameters.size());
+        fragment.dtype = tensor.dtype;
+      }
+      declaration.parameters.emplace_back(part, name);
+    }
     const size_t position = outgoing.size();
     if (tensor.assembly == nullptr || !may_assemble) {
       outgoing.push_back({name, &tensor.shape, &tensor, std::move(entry.fragments.held)});
@@ -106,10 +118,11 @@ absl::StatusOr<std::vector<Outgoing>> ListOutgoing(std::string_view part, const 
 }
 
 absl::Status DeclarePart(std::string_view part, const StateDict& dict, bool may_assemble,
-                         v1::PartLayout& out, std::vector<Fragment>& fragments) {
+                         v1::PartLayout& out, Declaration& declaration) {
   TP_RETURN_IF_ERROR(CheckUtf8(part));
   TP_RETURN_IF_ERROR(CheckUtf8(dict.file_stem));
-  TP_ASSIGN_OR_RETURN(std::vector<Outgoing> outgoing, ListOutgoing(part, dict, may_assemble, out));
+  TP_ASSIGN_OR_RETURN(std::vector<Outgoing> outgoing,
+                      ListOutgoing(part, dict, may_assemble, out, declaration));
   out.set_name(part);
   out.set_file_stem(dict.file_stem);
   for (Outgoing& stored : outgoing) {
@@ -117,7 +130,8 @@ absl::Status DeclarePart(std::string_view part, const StateDict& dict, bool may_
     declared.set_name(stored.name);
     declared.set_dtype(DTypeName(stored.tensor->dtype));
     declared.mutable_shape()->Assign(stored.shape->begin(), stored.shape->end());
-    declared.set_may_differ(stored.tensor->may_differ);
+    declared.set_may_differ(stored.tensor->may_differ || stored.tensor->is_buffer);
+    declared.set_warn_if_differs(!stored.tensor->may_differ && stored.tensor->is_buffer);
     declared.set_store_copy(stored.tensor->store_copy);
     if (stored.same_memory_as >= 0) {
       declared.set_same_memory_as(stored.same_memory_as);
@@ -127,7 +141,7 @@ absl::Status DeclarePart(std::string_view part, const StateDict& dict, bool may_
     for (Fragment& fragment : stored.fragments) {
       declared.mutable_boxes()->Add(fragment.box.offset.begin(), fragment.box.offset.end());
       declared.mutable_boxes()->Add(fragment.box.size.begin(), fragment.box.size.end());
-      fragments.push_back(std::move(fragment));
+      declaration.fragments.push_back(std::move(fragment));
     }
   }
   for (const Tie& tie : dict.ties) {
@@ -149,8 +163,7 @@ absl::StatusOr<Declaration> Declaration::Of(const State& state, bool may_assembl
   Declaration declaration;
   TP_ASSIGN_OR_RETURN(const auto parts, PartsOf(state));
   for (const auto& [part, dict] : parts) {
-    TP_RETURN_IF_ERROR(
-        DeclarePart(part, *dict, may_assemble, *layout.add_parts(), declaration.fragments));
+    TP_RETURN_IF_ERROR(DeclarePart(part, *dict, may_assemble, *layout.add_parts(), declaration));
     declaration.ignored_assemblies |=
         !may_assemble && std::ranges::any_of(dict->tensors, [](const auto& named) {
           return named.second.assembly != nullptr;
@@ -160,8 +173,7 @@ absl::StatusOr<Declaration> Declaration::Of(const State& state, bool may_assembl
   for (const auto& [path, contents] : state.files) {
     files.Add(path, Tensor::Whole(DType::kU8, {std::ssize(contents)}, contents.data()));
   }
-  TP_RETURN_IF_ERROR(
-      DeclarePart(kFilesPart, files, false, *layout.add_parts(), declaration.fragments));
+  TP_RETURN_IF_ERROR(DeclarePart(kFilesPart, files, false, *layout.add_parts(), declaration));
 
   auto& values = *google::protobuf::Arena::Create<v1::Value>(&arena);
   TP_RETURN_IF_ERROR(ValueCodec::Encode(state.values, values));
@@ -173,6 +185,14 @@ absl::StatusOr<Declaration> Declaration::Of(const State& state, bool may_assembl
   }
   declaration.layout = layout.SerializeAsString();
   declaration.values = values.SerializeAsString();
+  return declaration;
+}
+
+absl::StatusOr<Declaration> Declaration::OfFiles(const StateDict& files) {
+  Declaration declaration;
+  v1::Layout layout;
+  TP_RETURN_IF_ERROR(DeclarePart(kFilesPart, files, false, *layout.add_parts(), declaration));
+  declaration.layout = layout.SerializeAsString();
   return declaration;
 }
 

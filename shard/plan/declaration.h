@@ -17,10 +17,14 @@ struct Declaration {
   // Checks all that one rank can check alone. Without `may_assemble`, which a coordinator of
   // release 1 cannot, each tensor is declared as it is in memory.
   static absl::StatusOr<Declaration> Of(const State& state, bool may_assemble = true);
+  // Of attached files alone, each a vector of bytes that is named by its path.
+  static absl::StatusOr<Declaration> OfFiles(const StateDict& files);
 
   std::string layout;               // a serialised v1::Layout
   std::string values;               // a serialised v1::Value
   std::vector<Fragment> fragments;  // as the layout numbers them
+  // The part and the name in memory of each tensor in which a NaN counts.
+  std::vector<std::pair<std::string, std::string>> parameters;
   bool ignored_assemblies = false;
 };
 

@@ -36,6 +36,7 @@ struct Declared {
   int first_rank = 0;
   int last_rank = -1;
   bool may_differ = false;
+  bool is_silent = false;  // about a difference
   bool store_copy = false;
   std::vector<Region> regions;
 };
@@ -143,6 +144,10 @@ absl::StatusOr<MergedTensor> Merge(std::string_view part, std::span<Declared* co
     return InContext(DescribeTensor(part, kept.name), status);
   }
   if (may_differ) {
+    if (std::ranges::none_of(members, &Declared::is_silent)) {
+      std::ranges::copy_if(merged.source.regions(), std::back_inserter(merged.watched),
+                           [](const Region& region) { return region.holders.size() > 1; });
+    }
     merged.source.KeepLowestRanks();
     for (Cover& copy : merged.other_copies) copy.KeepLowestRanks();
   }
@@ -214,6 +219,7 @@ class MergePlanner {
         return refuse(LayoutError("it is given twice"));
       }
       declared.may_differ |= tensor.may_differ();
+      declared.is_silent |= tensor.may_differ() && !tensor.warn_if_differs();
       declared.store_copy |= tensor.store_copy();
 
       const v1::TensorLayout* boxes = &tensor;
@@ -321,6 +327,7 @@ class MergePlanner {
       for (const Region& region : tensor.source.regions()) {
         if (region.holders.size() > 1) witness(region);
       }
+      std::ranges::for_each(tensor.watched, witness);
       for (const Cover& copy : tensor.other_copies) std::ranges::for_each(copy.regions(), witness);
     }
     for (std::vector<int32_t>& fragments : plan_.copies_to_digest_) {

@@ -34,6 +34,8 @@ struct MergedTensor {
   Cover source;
   // Tied copies that are sharded in another way than the source. They are only compared.
   std::vector<Cover> other_copies;
+  // Regions of the source with all their holders, where a difference is only a warning.
+  std::vector<Region> watched;
 };
 
 // What a save will store, and which rank has each byte. It is immutable, and holds for as long as
@@ -61,9 +63,13 @@ class MergePlan {
   // A mismatch error names the tensor, the region and the ranks.
   absl::Status CompareCopies(std::span<const std::vector<uint64_t>> digests,
                              std::span<const uint64_t> checksums) const;
+  // After that: the tensors of which watched replicas differ.
+  std::vector<const MergedTensor*> Differing(std::span<const std::vector<uint64_t>> digests) const;
 
  private:
   friend class MergePlanner;
+
+  uint64_t DigestFrom(const Holder& holder, std::span<const std::vector<uint64_t>> digests) const;
 
   std::vector<MergedTensor> tensors_;
   std::map<std::string, std::string, std::less<>> parts_;

@@ -1,5 +1,6 @@
 #include "store/catalogue/catalogue.h"
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <string>
@@ -8,7 +9,10 @@
 #include <vector>
 
 #include "absl/log/log.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
@@ -19,6 +23,34 @@
 #include "store/names.h"
 
 namespace tiepoint {
+
+namespace {
+
+constexpr std::string_view kFollower = "follow-";
+
+// What CommitsAfter was given, from an id or a lease's name that begins with its result.
+std::optional<std::pair<int64_t, int>> ParseFollower(std::string_view text) {
+  if (!absl::ConsumePrefix(&text, kFollower)) return std::nullopt;
+  const std::vector<std::string_view> words = absl::StrSplit(text, '-');
+  std::pair<int64_t, int> numbers;
+  if (words.size() < 2 || !absl::SimpleAtoi(words[0], &numbers.first) ||
+      !absl::SimpleAtoi(words[1], &numbers.second)) {
+    return std::nullopt;
+  }
+  return numbers;
+}
+
+}  // namespace
+
+Catalogue Catalogue::WithEvents(EventSink sink) const {
+  Catalogue copy = *this;
+  copy.log_ = std::move(sink);
+  return copy;
+}
+
+void Catalogue::Log(const std::string& message) const {
+  if (log_) log_(message);
+}
 
 Catalogue Catalogue::WithWarnings(WarningSink sink) const {
   Catalogue copy = *this;
@@ -152,16 +184,31 @@ std::unique_ptr<Lease> Catalogue::Hold(std::string_view id, std::string_view nam
       !storage_->MakeDirectories(Path(kReaderFolder)).ok()) {
     return nullptr;
   }
-  return storage_->TakeLease(Path(kReaderFolder, FingerprintOf(id) + RandomId())).value_or(nullptr);
+  const auto follower = ParseFollower(id);
+  const std::string held =
+      follower ? CommitsAfter(follower->first, follower->second) + "-" : FingerprintOf(id);
+  return storage_->TakeLease(Path(kReaderFolder, held + RandomId())).value_or(nullptr);
 }
 
-absl::StatusOr<bool> Catalogue::IsHeld(std::string_view id) const {
+std::string Catalogue::CommitsAfter(int64_t sequence, int count) {
+  return absl::StrCat(kFollower, sequence, "-", count);
+}
+
+absl::StatusOr<bool> Catalogue::IsHeld(const v1::Manifest& manifest) const {
   TP_ASSIGN_OR_RETURN(const std::vector<std::string> leases, storage_->List(Path(kReaderFolder)));
   bool held = false;
   for (const std::string& lease : leases) {
     TP_ASSIGN_OR_RETURN(const bool live, storage_->IsLeased(Path(kReaderFolder, lease)));
     if (!live) storage_->Remove(Path(kReaderFolder, lease)).IgnoreError();
-    held |= live && lease.starts_with(FingerprintOf(id));
+    held |= live && lease.starts_with(FingerprintOf(manifest.id()));
+    const auto follower = ParseFollower(lease);
+    if (held || !live || !follower || manifest.sequence() <= follower->first) continue;
+    TP_ASSIGN_OR_RETURN(const Scanned scanned, Scan());
+    held = std::ranges::count_if(scanned.checkpoints, [&](const auto& other) {
+             const int64_t sequence = other->summary.manifest().sequence();
+             return (!other->summary.copied() || other->IsMirrored()) &&
+                    sequence > follower->first && sequence < manifest.sequence();
+           }) < follower->second;
   }
   return held;
 }

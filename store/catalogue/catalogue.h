@@ -33,6 +33,10 @@ class Catalogue {
   Catalogue WithWarnings(WarningSink sink) const;
   void Warn(std::string_view topic, const std::string& message) const;
 
+  // A copy whose events go to `sink`. Otherwise nobody is told of them.
+  Catalogue WithEvents(EventSink sink) const;
+  void Log(const std::string& message) const;
+
   // kInvalidArgument if the run's folder is itself a checkpoint.
   absl::Status CheckIsRun() const;
 
@@ -66,8 +70,11 @@ class Catalogue {
   // then see that it is still there. Null if no lease can be written, as on a read-only mount. If
   // `name` is a link, the lease is taken in the run that it leads to.
   std::unique_ptr<Lease> Hold(std::string_view id, std::string_view name = {}) const;
+  // In place of an id, for a follower: it holds the first `count` commits above `sequence`, those
+  // that are yet to come too.
+  static std::string CommitsAfter(int64_t sequence, int count);
   // Also removes the leases of dead readers.
-  absl::StatusOr<bool> IsHeld(std::string_view id) const;
+  absl::StatusOr<bool> IsHeld(const v1::Manifest& manifest) const;
 
   // Whether the storage has passed CheckFit.
   std::atomic<bool>& known_fit() const { return shared_->known_fit; }
@@ -100,6 +107,7 @@ class Catalogue {
   std::string run_;
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
   WarningSink warn_;
+  EventSink log_;
 };
 
 // The names of the runs under a root, sorted.

@@ -37,9 +37,17 @@ absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal remo
 // What is in use goes after a later save, and another process may be pruning too.
 absl::Status PruneOne(const Catalogue& run, const Listed& checkpoint) {
   const absl::Status status = Unlist(run, checkpoint, Removal::kPrune);
+  if (status.ok()) run.Log(absl::StrCat("pruned ", Quote(checkpoint.summary.name())));
   const bool is_spared = KindOf(status) == ErrorKind::kNone &&
                          (absl::IsAborted(status) || absl::IsFailedPrecondition(status));
   return is_spared || absl::IsNotFound(status) ? absl::OkStatus() : status;
+}
+
+absl::Status PruneAmong(const Catalogue& run, const Listing& line, const v1::Retention& retention) {
+  TP_ASSIGN_OR_RETURN(const std::vector<const Listed*> expired, FindExpired(line, retention));
+  absl::Status status;
+  for (const Listed* checkpoint : expired) status.Update(PruneOne(run, *checkpoint));
+  return status;
 }
 
 }  // namespace
@@ -55,6 +63,8 @@ absl::StatusOr<std::unique_ptr<Attempt>> Attempt::Begin(const Catalogue& run, st
 }
 
 absl::StatusOr<std::string> Attempt::Stamp(v1::Manifest& manifest) const {
+  manifest.set_id(id_);
+  if (manifest.sequence() > 0) return EncodeManifest(manifest);
   TP_ASSIGN_OR_RETURN(const Catalogue::Scanned scanned, run_.Scan());
   // Above other runs' checkpoints too, since release 1 goes by the number alone.
   int64_t highest = 0;
@@ -63,7 +73,6 @@ absl::StatusOr<std::string> Attempt::Stamp(v1::Manifest& manifest) const {
   TP_ASSIGN_OR_RETURN(*manifest.mutable_run_id(), scanned.lineage.TakeRunId());
   TP_ASSIGN_OR_RETURN(const int64_t sequence, scanned.lineage.ClaimSequence(highest));
   manifest.set_sequence(sequence);
-  manifest.set_id(id_);
   manifest.set_name(name_);
   *manifest.mutable_time() = google::protobuf::util::TimeUtil::GetCurrentTime();
   return EncodeManifest(manifest);
@@ -73,6 +82,7 @@ v1::Checkpoint Attempt::Summarise(v1::Manifest manifest) const {
   v1::Checkpoint summary;
   summary.set_name(name_);
   summary.set_path(storage_.Locate(run_.Path(name_)));
+  summary.set_copied(manifest.has_copy());
   *summary.mutable_manifest() = std::move(manifest);
   return summary;
 }
@@ -125,9 +135,9 @@ absl::Status CheckMayGo(const Catalogue& run, const Listed& found, std::string_v
   if (found.summary.pinned()) return PinnedError(found.summary.name());
   if (FingerprintOf(id) != wanted) return absl::AbortedError(label + " has just been replaced");
   if (removal == Removal::kDelete) return absl::OkStatus();
-  if (found.summary.copied() || found.summary.has_damage())
+  if ((found.summary.copied() && !found.IsMirrored()) || found.summary.has_damage())
     return absl::AbortedError(label + " is a copy, or cannot be read");
-  TP_ASSIGN_OR_RETURN(const bool held, run.IsHeld(id));
+  TP_ASSIGN_OR_RETURN(const bool held, run.IsHeld(found.summary.manifest()));
   return held ? absl::AbortedError(label + " is being loaded") : absl::OkStatus();
 }
 
@@ -145,15 +155,24 @@ absl::Status Prune(const Catalogue& run, const v1::Retention& retention,
                    std::string_view just_committed) {
   if (!HasRule(retention)) return absl::OkStatus();
   TP_ASSIGN_OR_RETURN(const Listing settled, run.ListSettled(just_committed));
-  TP_ASSIGN_OR_RETURN(const std::vector<const Listed*> expired, FindExpired(settled, retention));
-  absl::Status status;
-  for (const Listed* checkpoint : expired) status.Update(PruneOne(run, *checkpoint));
-  return status;
+  return PruneAmong(run, settled, retention);
+}
+
+absl::Status PruneRescues(const Catalogue& run) {
+  TP_ASSIGN_OR_RETURN(const Listing settled, run.ListSettled());
+  return PruneAmong(run, settled, v1::Retention());
+}
+
+absl::Status PruneMirrored(const Catalogue& run, const v1::Retention& retention) {
+  if (!HasRule(retention)) return absl::OkStatus();
+  TP_ASSIGN_OR_RETURN(Catalogue::Scanned scanned, run.Scan());
+  std::erase_if(scanned.checkpoints, [](const auto& one) { return !one->IsMirrored(); });
+  return PruneAmong(run, scanned.checkpoints, retention);
 }
 
 absl::Status PruneNamed(const Catalogue& run, std::string_view name) {
   TP_ASSIGN_OR_RETURN(const std::optional<Listed> checkpoint, run.Find(name));
-  if (!checkpoint) return absl::OkStatus();
+  if (!checkpoint || checkpoint->summary.copied()) return absl::OkStatus();
   TP_RETURN_IF_ERROR(PruneOne(run, *checkpoint));
   return EmptyTrash(run);
 }

@@ -45,7 +45,8 @@ class Attempt {
  protected:
   Attempt(Catalogue run, std::string name);
 
-  // Claims a sequence number, completes the manifest and returns its text.
+  // Completes the manifest and returns its text. It claims a sequence number unless the manifest
+  // has one, as that of a copy or an amendment does.
   absl::StatusOr<std::string> Stamp(v1::Manifest& manifest) const;
   v1::Checkpoint Summarise(v1::Manifest manifest) const;
   absl::Status NameTaken(std::string_view advice) const;
@@ -72,6 +73,12 @@ absl::Status Delete(const Catalogue& run, std::string_view name);
 // caller should then empty the trash.
 absl::Status Prune(const Catalogue& run, const v1::Retention& retention,
                    std::string_view just_committed = {});
+
+// Prunes only what earlier rescues have committed.
+absl::Status PruneRescues(const Catalogue& run);
+
+// Prunes only what a mirror has copied here.
+absl::Status PruneMirrored(const Catalogue& run, const v1::Retention& retention);
 
 // Prunes one checkpoint, for a caller with a rule of its own, and empties the trash. It is no
 // failure if the checkpoint is absent or is spared, as one that is pinned, copied or being read is.

@@ -36,6 +36,12 @@ class CommitProtocol {
   virtual absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
                                                          bool overwrite,
                                                          const FilePlan& plan) const = 0;
+  // Atomically replaces `old`, pinned or not, with `contents`, and takes over those of its files
+  // that these list and do not hold. kAborted if it has been replaced meanwhile.
+  virtual absl::Status Amend(const Catalogue& /*run*/, const Listed& /*old*/,
+                             const Contents& /*contents*/) const {
+    return absl::UnimplementedError("only a checkpoint in a folder can be amended");
+  }
   // Afterwards the attempt cannot be committed, and if it has been, that is durable.
   virtual absl::Status Fence(const Catalogue& run, std::string_view name,
                              std::string_view attempt) const = 0;

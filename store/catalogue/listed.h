@@ -20,6 +20,10 @@ struct Listed {
 
   // False if somebody has copied, renamed or linked it to this name.
   bool HasSavedName() const { return summary.manifest().name() == summary.name(); }
+  // A mirror has put it here, under this name.
+  bool IsMirrored() const {
+    return summary.manifest().copy().mirrored() && HasSavedName() && !linked;
+  }
 };
 
 using Listing = std::vector<std::shared_ptr<const Listed>>;

@@ -34,6 +34,8 @@ std::string ParentOf(const std::string& path) {
   return slash == std::string::npos ? "" : path.substr(0, slash);
 }
 
+}  // namespace
+
 absl::StatusOr<bool> HasChecksum(Storage& storage, const std::string& path, uint64_t expected) {
   const auto file = storage.Open(path, Caching::kCached);
   if (absl::IsPermissionDenied(file.status())) return false;
@@ -48,6 +50,8 @@ absl::StatusOr<bool> HasChecksum(Storage& storage, const std::string& path, uint
   }
   return checksum == expected;
 }
+
+namespace {
 
 // Nothing for a file that is absent.
 absl::StatusOr<std::optional<int64_t>> SizeOf(Storage& storage, const std::string& path) {
@@ -74,8 +78,9 @@ absl::StatusOr<OwnFiles> OwnFiles::Find(Storage& storage, const std::string& top
   TP_ASSIGN_OR_RETURN(const FileStatus last, storage.Stat(JoinPath(top, kManifestFile)));
   // Copying a run gives the manifest a new time, which may be later than an edit's. If the
   // storage's clock is ahead of the coordinator's, that costs only a read.
-  const absl::Time saved = std::min(last.written, absl::FromUnixSeconds(manifest.time().seconds()) +
-                                                      absl::Nanoseconds(manifest.time().nanos()));
+  const auto& time = manifest.has_copy() ? manifest.copy().time() : manifest.time();
+  const absl::Time saved = std::min(
+      last.written, absl::FromUnixSeconds(time.seconds()) + absl::Nanoseconds(time.nanos()));
   // Renaming a folder into place leaves the times of its files alone.
   std::set<std::string> touched_folders;
   OwnFiles own;
@@ -135,10 +140,13 @@ absl::Status CheckFileSizes(Storage& storage, const Listed& checkpoint,
     } else if (const auto found = sizes->find(file.path()); found != sizes->end()) {
       size = found->second;
     }
-    if (!size) return absl::DataLossError(absl::StrCat(Quote(file.path()), " is missing"));
-    if (*size != file.size()) {
+    if (!size)
       return absl::DataLossError(
-          absl::StrCat(Quote(file.path()), " has ", *size, " bytes instead of ", file.size()));
+          absl::StrCat(Quote(file.path()), " is missing", AdviceOnChange(file)));
+    if (*size != file.size()) {
+      return absl::DataLossError(absl::StrCat(Quote(file.path()), " has ", *size,
+                                              " bytes instead of ", file.size(),
+                                              AdviceOnChange(file)));
     }
   }
   return absl::OkStatus();

@@ -41,6 +41,9 @@ struct OwnFiles {
   std::vector<std::string> folders;
 };
 
+// Reads the whole file. False too if that is not allowed.
+absl::StatusOr<bool> HasChecksum(Storage& storage, const std::string& path, uint64_t expected);
+
 // Says that pruning has left such files where they are.
 void WarnOfChangedFiles(const Catalogue& run, const std::string& name, const OwnFiles& own);
 

@@ -39,6 +39,7 @@ absl::StatusOr<std::vector<const Listed*>> FindExpired(const Listing& ours,
     const auto& metrics = ours[i]->summary.manifest().metrics();
     const auto found = metrics.find(retention.best_metric());
     if (found == metrics.end() || std::isnan(found->second)) continue;
+    if (ours[i]->summary.manifest().rescued()) continue;
     ranked.emplace(retention.best_is_highest() ? -found->second : found->second, -i);
   }
   if (retention.keep_best() > 0 && ranked.empty()) {
@@ -51,13 +52,21 @@ absl::StatusOr<std::vector<const Listed*>> FindExpired(const Listing& ours,
   }
 
   std::vector<const Listed*> expired;
-  for (int i = 0; i < std::ssize(ours) - std::max(retention.keep_last(), 1); ++i) {
+  int recent = 0;
+  bool has_clean = false;
+  for (int i = static_cast<int>(ours.size()) - 1; i >= 0; --i) {
     const v1::Manifest& manifest = ours[i]->summary.manifest();
+    const bool is_last_clean =
+        manifest.nan().parameters().empty() && !std::exchange(has_clean, true);
     const bool is_milestone = retention.keep_every() > 0 && manifest.has_step() &&
                               manifest.step() % retention.keep_every() == 0;
-    if (!is_milestone && !best.contains(i) && !ours[i]->summary.pinned())
+    const bool is_kept =
+        !manifest.rescued() && (++recent <= std::max(retention.keep_last(), 1) ||
+                                !HasRule(retention) || is_milestone || best.contains(i));
+    if (!is_kept && !is_last_clean && i + 1 < std::ssize(ours) && !ours[i]->summary.pinned())
       expired.push_back(ours[i].get());
   }
+  std::ranges::reverse(expired);
   return expired;
 }
 

@@ -17,5 +17,6 @@ library(
         "//store/catalogue",
         "//store/format",
         "@system//:absl",
+        "@system//:protobuf",
     ],
 )

@@ -35,6 +35,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/errors.h"
+#include "store/catalogue/own_files.h"
 #include "store/names.h"
 
 namespace tiepoint {
@@ -123,6 +124,20 @@ class FolderAttempt : public Attempt {
     return absl::OkStatus();
   }
 
+  // In place of Begin and Commit.
+  absl::Status Amend(const Listed& old, const Contents& contents) {
+    amended_ = old.summary.manifest().id();
+    FilePlan plan{.folders = OwnPaths(contents.manifest).folders};
+    plan.folders.erase("");
+    TP_RETURN_IF_ERROR(Begin(plan));
+    for (const v1::StoredFile& file : contents.manifest.files()) {
+      if (contents.side_files.contains(file.path())) continue;
+      TP_RETURN_IF_ERROR(
+          storage_.Link(JoinPath(old.folder, file.path()), JoinPath(staging_, file.path())));
+    }
+    return Commit(contents).status();
+  }
+
   absl::StatusOr<v1::Checkpoint> Commit(Contents contents) override {
     for (const auto& [path, bytes] : contents.side_files) {
       TP_RETURN_IF_ERROR(WriteFile(storage_, JoinPath(staging_, path), bytes));
@@ -143,6 +158,10 @@ class FolderAttempt : public Attempt {
  private:
   // Whether there is a checkpoint to replace.
   absl::StatusOr<bool> CheckTarget() const {
+    if (amended_) {
+      TP_RETURN_IF_ERROR(CheckIsAmended(run_.Path(name_)));
+      return true;
+    }
     TP_ASSIGN_OR_RETURN(const std::optional<Listed> old, run_.Find(name_));
     if (!old) {
       TP_ASSIGN_OR_RETURN(const bool taken, storage_.Exists(run_.Path(name_)));
@@ -154,10 +173,19 @@ class FolderAttempt : public Attempt {
     return true;
   }
 
+  // An amendment must not take the place of a newer save.
+  absl::Status CheckIsAmended(const std::string& folder) const {
+    if (!amended_) return absl::OkStatus();
+    TP_ASSIGN_OR_RETURN(const std::optional<Listed> found, run_.Examine(name_, folder));
+    if (found && found->summary.manifest().id() == *amended_) return absl::OkStatus();
+    return absl::AbortedError(
+        absl::StrCat("checkpoint ", Quote(name_), " has just been deleted or replaced"));
+  }
+
   absl::Status Publish() {
     const std::string target = run_.Path(name_);
     // A pin outlives a folder that was removed by hand, and is not meant for its successor.
-    TP_RETURN_IF_ERROR(storage_.Remove(run_.Path(kPinFolder, name_)));
+    if (!amended_) TP_RETURN_IF_ERROR(storage_.Remove(run_.Path(kPinFolder, name_)));
     const absl::Status renamed = storage_.Rename(staging_, target);
     if (!renamed.ok()) {
       // NFS can report failure for a rename that it repeated after it had worked.
@@ -175,13 +203,15 @@ class FolderAttempt : public Attempt {
     TP_RETURN_IF_ERROR(storage_.MakeDirectories(JoinPath(run_.Path(kOverwriteFolder, id_), name_)));
     const std::string target = run_.Path(name_);
     const absl::Status exchanged = storage_.Exchange(staging_, target);
-    if (exchanged.ok()) return Settle([&] { return storage_.Exchange(staging_, target); });
+    if (exchanged.ok())
+      return Settle([&] { return storage_.Exchange(staging_, target); }, CheckIsAmended(staging_));
     if (!absl::IsUnimplemented(exchanged)) return exchanged;
 
     const std::string aside = run_.Path(kReplacedFolder, name_);
     TP_RETURN_IF_ERROR(storage_.MakeDirectories(run_.Path(kReplacedFolder)));
     TP_RETURN_IF_ERROR(storage_.Rename(target, aside));
-    const absl::Status status = Publish();
+    absl::Status status = CheckIsAmended(aside);
+    if (status.ok()) status = Publish();
     if (KindOf(status) == ErrorKind::kOutcomeUnknown) return status;
     // Readers find the right one whether or not this works, and the next attempt does it again.
     (status.ok() ? BeginRetiring(run_, id_, name_, aside) : storage_.Rename(aside, target))
@@ -189,9 +219,9 @@ class FolderAttempt : public Attempt {
     return status;
   }
 
-  // Step 7.
-  absl::Status Settle(absl::FunctionRef<absl::Status()> undo) {
-    const absl::Status status = storage_.SyncDirectory(run_.Path(""));
+  // Step 7. A `status` that is a failure undoes the commit too.
+  absl::Status Settle(absl::FunctionRef<absl::Status()> undo, absl::Status status = {}) {
+    if (status.ok()) status = storage_.SyncDirectory(run_.Path(""));
     if (status.ok()) return status;
     // Until the run's folder is synced, a power cut may bring back either folder under the name, so
     // neither may lose a file. ClearDead syncs before it clears.
@@ -205,6 +235,7 @@ class FolderAttempt : public Attempt {
   const std::string staging_;
   std::set<std::string> folders_;
   std::unique_ptr<Lease> lease_;
+  std::optional<std::string> amended_;  // the id of that checkpoint
   bool replaces_ = false;
   bool may_discard_ = true;
 };
@@ -219,6 +250,11 @@ absl::StatusOr<std::unique_ptr<Attempt>> FolderCommit::Begin(const Catalogue& ru
   auto attempt = std::make_unique<folder::FolderAttempt>(run, std::move(name), overwrite);
   TP_RETURN_IF_ERROR(attempt->Begin(plan));
   return attempt;
+}
+
+absl::Status FolderCommit::Amend(const Catalogue& run, const Listed& old,
+                                 const Contents& contents) const {
+  return folder::FolderAttempt(run, old.summary.name(), /*overwrite=*/true).Amend(old, contents);
 }
 
 absl::Status FolderCommit::Fence(const Catalogue& run, std::string_view /*name*/,

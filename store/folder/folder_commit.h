@@ -21,6 +21,8 @@ class FolderCommit final : public CommitProtocol {
   absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
                                                  bool overwrite,
                                                  const FilePlan& plan) const override;
+  absl::Status Amend(const Catalogue& run, const Listed& old,
+                     const Contents& contents) const override;
   absl::Status Fence(const Catalogue& run, std::string_view name,
                      std::string_view attempt) const override;
   absl::Status ClearDead(const Catalogue& run) const override;

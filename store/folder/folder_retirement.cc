@@ -11,6 +11,7 @@
 // folder without a live lease takes up at step 2.
 
 #include <algorithm>
+#include <optional>
 #include <ranges>
 #include <set>
 #include <string>
@@ -24,6 +25,7 @@
 #include "absl/time/time.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "google/protobuf/util/time_util.h"
 #include "shard/errors.h"
 #include "store/catalogue/own_files.h"
 #include "store/folder/folder_commit.h"
@@ -72,6 +74,7 @@ class Retirement {
       spared.files.emplace(kManifestFile);
       // What cannot be moved must not keep the large files on the disk. Step 4 reports it.
       all_moved = MoveBack("", &spared).ok();
+      TP_RETURN_IF_ERROR(DiscardTakenOver(manifest));
     }
     TP_ASSIGN_OR_RETURN(OwnFiles own, OwnFiles::Find(storage_, held_, manifest));
     if (successor.kind == Kind::kAbsent) WarnOfChangedFiles(run_, name_, own);
@@ -82,6 +85,29 @@ class Retirement {
   }
 
  private:
+  // An amended checkpoint has the same files: the tensors' by hard links, and copies of the edited.
+  absl::Status DiscardTakenOver(const v1::Manifest& manifest) const {
+    const std::optional<Listed> successor = run_.Examine(name_, home_).value_or(std::nullopt);
+    if (!successor || successor->summary.manifest().time() != manifest.time())
+      return absl::OkStatus();
+    TP_RETURN_IF_ERROR(storage_.MakeDirectories(run_.Path(kTrashFolder)));
+    for (const v1::StoredFile& file : successor->summary.manifest().files()) {
+      const std::string path = JoinPath(held_, file.path());
+      TP_ASSIGN_OR_RETURN(const FileStatus theirs, storage_.Stat(path));
+      TP_ASSIGN_OR_RETURN(const FileStatus ours, storage_.Stat(JoinPath(home_, file.path())));
+      if (theirs.kind != Kind::kFile || ours.kind != Kind::kFile || theirs.size != ours.size)
+        continue;
+      const auto is_copy = [&](const std::string& one) {
+        return HasChecksum(storage_, one, ChecksumOf(file)).value_or(false);
+      };
+      if ((theirs.inode != 0 && theirs.inode == ours.inode) ||
+          (is_copy(path) && is_copy(JoinPath(home_, file.path())))) {
+        TP_RETURN_IF_ERROR(Discard(run_, path));
+      }
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status DiscardOwn(const OwnFiles& own, bool has_manifest) const {
     TP_RETURN_IF_ERROR(storage_.MakeDirectories(run_.Path(kTrashFolder)));
     for (const std::string& file : own.intact)

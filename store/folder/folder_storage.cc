@@ -103,7 +103,7 @@ class FolderStorage : public Storage {
     }
     return FileStatus{KindOfFile(status.st_mode), status.st_size,
                       absl::TimeFromTimespec(status.st_mtim),
-                      absl::TimeFromTimespec(status.st_ctim)};
+                      absl::TimeFromTimespec(status.st_ctim), status.st_ino};
   }
 
   absl::StatusOr<std::vector<std::string>> List(std::string_view directory) override {
@@ -197,6 +197,15 @@ class FolderStorage : public Storage {
     const int error = errno == ENOTEMPTY || errno == ENOTDIR ? EEXIST : errno;
     return StorageError(error, absl::StrCat("rename ", Quote(source.shown()), " to"),
                         target.shown());
+  }
+
+  absl::Status Link(std::string_view from, std::string_view to) override {
+    const RootedPath source = WithoutLinks(from);
+    const RootedPath target = WithoutLinks(to);
+    const int result = source.With([&](const char* first) {
+      return target.With([&](const char* second) { return link(first, second); });
+    });
+    return result == 0 ? absl::OkStatus() : source.Failed("make a hard link to");
   }
 
   absl::Status Exchange(std::string_view a, std::string_view b) override {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <map>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -11,6 +12,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "base/text.h"
+#include "google/protobuf/util/time_util.h"
 #include "shard/describe.h"
 #include "shard/errors.h"
 #include "shard/geometry/checksum.h"
@@ -145,6 +148,26 @@ absl::StatusOr<Contents> Contents::Of(const MergePlan& merge, const FilePlan& fi
   for (const auto& [path, bytes] : contents.side_files) {
     ListFile(path, std::ssize(bytes), Checksum(bytes), false, manifest);
   }
+  return contents;
+}
+
+absl::StatusOr<Contents> Contents::OfCopy(v1::Manifest manifest, const FilePlan& files,
+                                          const std::vector<WrittenFile>& written) {
+  Contents contents;
+  std::map<std::string_view, std::pair<int64_t, uint64_t>> copied;
+  for (size_t f = 0; f < files.files.size(); ++f) {
+    contents.receipts.push_back(written[f].receipts);
+    copied[files.files[f].path] = {files.files[f].size, written[f].placements.at(0)};
+  }
+  for (const v1::StoredFile& file : manifest.files()) {
+    const auto found = copied.extract(file.path());
+    if (found.empty() || found.mapped() != std::pair(file.size(), ChecksumOf(file)))
+      return absl::DataLossError(absl::StrCat(Quote(file.path()), " fails its checksum"));
+  }
+  if (!copied.empty() || manifest.sequence() < 1 || !manifest.has_copy())
+    return absl::InvalidArgumentError("the manifest is not that of this copy");
+  *manifest.mutable_copy()->mutable_time() = google::protobuf::util::TimeUtil::GetCurrentTime();
+  contents.manifest = std::move(manifest);
   return contents;
 }
 

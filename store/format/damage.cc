@@ -34,8 +34,10 @@ bool IsIntact(const TableEntry& entry, const ReadableFile& source) {
 }  // namespace
 
 absl::Status StoredCheckpoint::Damaged(std::string_view path, std::string_view fault) const {
+  const int file = FindFile(path);
   return UnlessGone(
-      absl::DataLossError(absl::StrCat(label_, " is damaged: ", Quote(path), " ", fault)));
+      absl::DataLossError(absl::StrCat(label_, " is damaged: ", Quote(path), " ", fault,
+                                       file < 0 ? "" : AdviceOnChange(manifest_.files(file)))));
 }
 
 // Files are opened by path, so those of a successor look like damage to this one's.

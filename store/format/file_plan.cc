@@ -54,6 +54,21 @@ class FilePlanner {
     return std::move(plan_);
   }
 
+  absl::StatusOr<FilePlan> PlanCopy() && {
+    int64_t total = 0;
+    for (int t = 0; t < std::ssize(merge_.tensors()); ++t) {
+      const MergedTensor& file = merge_.tensors()[t];
+      total += file.grid.bytes;
+      if (file.part != kFilesPart || file.names[0].name == kManifestFile ||
+          total > kMaxCheckpointBytes) {
+        return absl::InvalidArgumentError("the layout is not that of a copy");
+      }
+      plan_.files.push_back({file.names[0].name, "", {{t}}, file.grid.bytes});
+    }
+    TP_RETURN_IF_ERROR(FindFolders());
+    return std::move(plan_);
+  }
+
  private:
   const MergedTensor& TensorOf(const Placement& at) const { return merge_.tensors()[at.tensor]; }
   const std::string& NameOf(const Placement& at) const { return TensorOf(at).names[at.name].name; }
@@ -157,7 +172,8 @@ class FilePlanner {
   }
 
   absl::Status FindFolders() {
-    if (std::ssize(plan_.files) > kMaxFiles) {
+    // A copy's plan also has the files that a save writes at its commit.
+    if (std::ssize(plan_.files) > (max_file_size_ == 0 ? 2 : 1) * kMaxFiles) {
       return absl::ResourceExhaustedError(
           absl::StrCat(plan_.files.size(), " files are more than the limit of ", kMaxFiles,
                        "; attach fewer, or raise max_file_size"));
@@ -195,6 +211,10 @@ class FilePlanner {
 };
 
 }  // namespace
+
+absl::StatusOr<FilePlan> FilePlan::OfCopy(const MergePlan& plan) {
+  return FilePlanner(plan, /*max_file_size=*/0).PlanCopy();
+}
 
 absl::StatusOr<FilePlan> FilePlan::Of(const MergePlan& plan, int64_t max_file_size) {
   if (max_file_size <= 0) {

@@ -32,6 +32,8 @@ struct PlannedFile {
 struct FilePlan {
   // kInvalidArgument for a part, stem or attached file whose name is unfit or shadows another.
   static absl::StatusOr<FilePlan> Of(const MergePlan& plan, int64_t max_file_size);
+  // For a copy, whose attached files are all of a checkpoint's.
+  static absl::StatusOr<FilePlan> OfCopy(const MergePlan& plan);
 
   std::vector<PlannedFile> files;
   std::map<std::string, std::string> indexes;  // contents by path

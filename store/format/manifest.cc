@@ -129,6 +129,11 @@ uint64_t ChecksumOf(const v1::StoredFile& file) {
   return absl::SimpleHexAtoi(file.checksum(), &checksum) ? checksum : 0;
 }
 
+std::string_view AdviceOnChange(const v1::StoredFile& file) {
+  if (!file.has_blocks() || file.path().ends_with(".safetensors")) return "";
+  return " (if that is your edit, accept it with `tiepoint amend`)";
+}
+
 int64_t TotalSize(const v1::Manifest& manifest) {
   int64_t total = 0;
   for (const v1::StoredFile& file : manifest.files()) total += file.size();

@@ -25,6 +25,9 @@ absl::StatusOr<v1::Manifest> ReadManifest(const ReadableFile& file);
 // Of a file in a decoded manifest.
 uint64_t ChecksumOf(const v1::StoredFile& file);
 
+// What to add to a report that this file is not as it was saved. Empty unless it is an attached
+// one.
+std::string_view AdviceOnChange(const v1::StoredFile& file);
 // The bytes in all its files.
 int64_t TotalSize(const v1::Manifest& manifest);
 

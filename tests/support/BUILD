@@ -51,6 +51,7 @@ library(
         ":support",
         "//base",
         "//client",
+        "//convert",
         "//server",
         "//shard",
         "//store",

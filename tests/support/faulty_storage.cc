@@ -92,6 +92,11 @@ class HookedStorage : public Storage {
     return real_->Rename(from, to);
   }
 
+  absl::Status Link(std::string_view from, std::string_view to) override {
+    TP_RETURN_IF_ERROR(hook_("link", to));
+    return real_->Link(from, to);
+  }
+
   absl::Status Exchange(std::string_view a, std::string_view b) override {
     TP_RETURN_IF_ERROR(hook_("exchange", b));
     return real_->Exchange(a, b);

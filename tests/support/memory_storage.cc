@@ -166,6 +166,15 @@ class Memory : public MemoryStorage {
     return absl::OkStatus();
   }
 
+  absl::Status Link(std::string_view from, std::string_view to) override {
+    const std::scoped_lock lock(mutex_);
+    TP_RETURN_IF_ERROR(Call("link", to));
+    if (Find(from) == kNone || Find(ParentOf(to)) == kNone)
+      return StorageError(ENOENT, "link", from);
+    Record({{EntryOf(to), Find(from)}});
+    return absl::OkStatus();
+  }
+
   absl::Status Exchange(std::string_view a, std::string_view b) override {
     const std::scoped_lock lock(mutex_);
     TP_RETURN_IF_ERROR(Call("exchange", b));

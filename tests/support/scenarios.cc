@@ -6,14 +6,18 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "client/checkpointer.h"
+#include "convert/copy.h"
 #include "server/server.h"
 #include "shard/errors.h"
+#include "store/catalogue/amend.h"
 #include "store/catalogue/commit.h"
+#include "store/folder/folder_storage.h"
 #include "store/format/stored_checkpoint.h"
 #include "store/names.h"
 #include "tests/support/testing.h"
@@ -48,6 +52,28 @@ auto Saving(const std::string& name, int keep_last) {
   return [=](const Store& storage, const auto& answered) {
     return SaveStep(storage, name, 2, keep_last, answered);
   };
+}
+
+std::unique_ptr<Server> Serve(const Store& storage) {
+  return Must(Server::Start({.storage = storage,
+                             .block_size = 4096,
+                             .window_size = 8192,
+                             .windows_per_save = 1,
+                             .prune_wait = absl::Minutes(1)}));
+}
+
+absl::Status CopyIn(const Store& storage,
+                    const std::function<void(const absl::Status&)>& answered) {
+  const TempFolder folder;
+  EXPECT_OK(SaveStep(Must(OpenFolderStorage(folder.path())), "b", 2));
+  const Checkpoint source = Must(Must(RunClient::Connect(folder / "run")).Open("b"));
+  const auto server = Serve(storage);
+  const absl::Status status = Copy(source, "grpc://" + server->address().ToString() + "/run", "b",
+                                   {.on_warning = [](const std::string&) {}}, /*overwrite=*/false,
+                                   [](int64_t, int64_t) { return absl::OkStatus(); })
+                                  .status();
+  answered(status);
+  return status;
 }
 
 template <typename Change>
@@ -85,6 +111,7 @@ std::vector<Scenario> Scenarios(bool with_overwrite) {
   };
   std::vector<Scenario> scenarios = {
       {"FirstSave", [](const Store&) {}, Saving("b", 0), "", {"b=2"}, true},
+      {"Copy", one, CopyIn, "a=1", {"b=2? a=1"}, true},
       {"Prune", one, Saving("b", 1), "a=1", {"a=1 b=2", "b=2"}, true},
       {"PruneAroundAForeignFile",
        annotated,
@@ -115,6 +142,23 @@ std::vector<Scenario> Scenarios(bool with_overwrite) {
       ASSERT_OK(storage->MakeDirectory("run/a/eval"));
       for (const auto& [path, bytes] : files) ASSERT_OK(WriteFile(*storage, path, bytes));
     };
+    const auto edited = [=](const Store& storage) {
+      ASSERT_OK(SaveStep(storage, "a", 1, 0, nullptr, {{"config.json", "old"}}));
+      ASSERT_OK(SetPinned({storage, "run"}, "a", true));
+      ASSERT_OK(storage->Remove("run/a/config.json"));
+      ASSERT_OK(WriteFile(*storage, "run/a/config.json", "edited"));
+      ASSERT_OK(WriteFile(*storage, notes, "dear"));
+    };
+    for (const char* name : {"Amend", "AmendWithoutExchange"}) {
+      scenarios.push_back({name,
+                           edited,
+                           Changing([](const Catalogue& run) { return Amend(run, "a").status(); }),
+                           "a=edited*",
+                           {"a=1*"},
+                           true,
+                           "",
+                           {{notes, "dear"}, {"run/a/config.json", "edited"}}});
+    }
     for (const char* name : {"Overwrite", "OverwriteWithoutExchange"}) {
       scenarios.push_back({name, one, Saving("a", 0), "a=1", {"a=2"}, true});
       scenarios.push_back({absl::StrCat("AroundForeignFiles", name),
@@ -131,17 +175,14 @@ std::vector<Scenario> Scenarios(bool with_overwrite) {
 }
 
 absl::Status SaveStep(const Store& storage, const std::string& name, int step, int keep_last,
-                      const std::function<void(const absl::Status&)>& answered) {
-  const auto server = Must(Server::Start({.storage = storage,
-                                          .block_size = 4096,
-                                          .window_size = 8192,
-                                          .windows_per_save = 1,
-                                          .prune_wait = absl::Minutes(1)}));
+                      const std::function<void(const absl::Status&)>& answered,
+                      const std::map<std::string, std::string>& files) {
+  const auto server = Serve(storage);
   const auto checkpointer = Must(Checkpointer::Join(
       "grpc://" + server->address().ToString() + "/run",
       {.connect = {.on_warning = [](const std::string&) {}}, .keep_last = keep_last}));
   const std::string bytes = BytesOf(step);
-  State state;
+  State state{.files = files};
   state.model.Add("w", Tensor::Whole(DType::kU8, {kBytes}, bytes.data()));
   const absl::Status status =
       checkpointer->Save(name, state, {.step = step, .overwrite = true}).status();
@@ -153,9 +194,11 @@ std::string StateOf(const Store& storage) {
   std::vector<std::string> words;
   for (const Listed& listed : Must(Catalogue(storage, "run").List())) {
     const absl::Status whole = Check(storage, listed);
+    const std::string fault =
+        absl::StrContains(whole.message(), "amend") ? "edited" : whole.ToString();
     words.push_back(
         absl::StrCat(listed.summary.name(), "=",
-                     whole.ok() ? absl::StrCat(listed.summary.manifest().step()) : whole.ToString(),
+                     whole.ok() ? absl::StrCat(listed.summary.manifest().step()) : fault,
                      listed.summary.pinned() ? "*" : "", listed.summary.copied() ? "?" : ""));
   }
   return absl::StrJoin(words, " ");

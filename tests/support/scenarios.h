@@ -16,7 +16,7 @@ namespace tiepoint::testing {
 // One way to change the run "run", for tests that interrupt it at every point.
 //
 // The states of a run are written as in "a=1* b=2": the checkpoint a is of step 1 and pinned.
-// A copy has a "?".
+// A copy has a "?", and "a=edited" wants amending.
 struct Scenario {
   std::string name;
   std::function<void(const std::shared_ptr<Storage>&)> prepare;
@@ -46,7 +46,8 @@ std::vector<Scenario> Scenarios(bool with_overwrite);
 // Saves through a server of its own. The bytes follow from the step.
 absl::Status SaveStep(const std::shared_ptr<Storage>& storage, const std::string& name, int step,
                       int keep_last = 0,
-                      const std::function<void(const absl::Status&)>& answered = nullptr);
+                      const std::function<void(const absl::Status&)>& answered = nullptr,
+                      const std::map<std::string, std::string>& files = {});
 
 // Reads every byte. What is wrong with a checkpoint takes the place of its step.
 std::string StateOf(const std::shared_ptr<Storage>& storage);

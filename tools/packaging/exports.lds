@@ -11,7 +11,11 @@
       tiepoint::Checkpointer::Load*;
       tiepoint::Checkpointer::Open*;
       tiepoint::Checkpointer::Prepare*;
+      tiepoint::Checkpointer::Request*;
       tiepoint::Checkpointer::Save*;
+      tiepoint::Checkpointer::Should*;
+      tiepoint::Checkpointer::SkipSnapshot*;
+      tiepoint::Checkpointer::Snapshot*;
       tiepoint::Checkpointer::Wait*;
       tiepoint::Checkpointer::run*;
       tiepoint::PendingSave::*;

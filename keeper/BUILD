@@ -1,0 +1,19 @@
+load("//tools/bazel:rules.bzl", "library")
+
+# The mode of tiepointd that outlives a job's ranks, and commits their last snapshot.
+library(
+    name = "keeper",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//:programs"],
+    deps = [
+        "//base",
+        "//client:headers",
+        "//client/embedded",
+        "//client/preemption",
+        "//client/session",
+        "//proto:keeper",
+        "//rpc",
+        "@system//:absl",
+    ],
+)
