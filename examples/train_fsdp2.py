@@ -1,9 +1,10 @@
 """Trains a small language model with FSDP2 on the CPU, and resumes it on any number of ranks.
 
-    ./dev run torchrun --nproc-per-node 4 examples/train_fsdp2.py out/fsdp2 --kill-after 12
+    ./dev run torchrun --nproc-per-node 4 examples/train_fsdp2.py out/fsdp2 --kill-in 12
     ./dev run torchrun --nproc-per-node 3 examples/train_fsdp2.py out/fsdp2
 
-The first job is killed after step 12. The second goes on from the last checkpoint committed.
+The first job is killed in step 12, and has last saved step 10. Its keeper commits the snapshot of
+step 11, from which the second goes on. On a SIGTERM, either job saves and stops.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import tiepoint
 parser = argparse.ArgumentParser()
 parser.add_argument("target", help="a folder, s3://BUCKET/PREFIX or grpc://HOST:PORT/RUN")
 parser.add_argument("--steps", type=int, default=20)
-parser.add_argument("--kill-after", type=int, help="die without warning after this step")
+parser.add_argument("--kill-in", type=int, help="die without warning in this step")
 arguments = parser.parse_args()
 
 dist.init_process_group("gloo")
@@ -51,17 +52,21 @@ def train(step: int) -> float:
     return total.item() / world_size
 
 
-with tiepoint.Checkpointer(arguments.target, keep_last=2) as ckpt:
+with tiepoint.Checkpointer(
+    arguments.target, keep_last=2, save_every=5, stop_on=[signal.SIGTERM], rescue=True
+) as ckpt:
     state = {"model": model, "optimizer": optimizer, "extra": {"scheduler": scheduler}}
     done = ckpt.load("latest", **state).info.step if ckpt.latest() else 0
     for step in range(done + 1, arguments.steps + 1):
         loss = train(step)
         if rank == 0:
             print(f"step {step} on {world_size} ranks: loss {loss:.4f}", flush=True)
-        if step % 5 == 0:
-            ckpt.save_async(f"step-{step}", **state, step=step, metrics={"loss": loss})
-        if step == arguments.kill_after:
+        if step == arguments.kill_in:
             os.kill(os.getpid(), signal.SIGKILL)
+        take = ckpt.save_async if ckpt.should_save(step) else ckpt.snapshot
+        take(f"step-{step}", **state, step=step, metrics={"loss": loss})
+        if ckpt.should_stop():
+            break
     latest = ckpt.latest()
 
 if rank == 0 and latest and os.path.isdir(latest.path):

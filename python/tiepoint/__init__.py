@@ -4,6 +4,7 @@ Start with Checkpointer. `tiepoint.open` reads a run from one process.
 """
 
 from tiepoint._checkpointer import Checkpointer
+from tiepoint._copying import amend, copy, mirror
 from tiepoint._errors import (
     AbortedError,
     AccessError,
@@ -24,7 +25,7 @@ from tiepoint._errors import (
 from tiepoint._importers.torch_formats import import_torch
 from tiepoint._per_rank import PerRank
 from tiepoint._reader import Reader, open
-from tiepoint._results import Info, Loaded
+from tiepoint._results import Info, Loaded, Timings
 from tiepoint._shard import Shard
 
 __version__ = "0.1.0"
@@ -49,9 +50,13 @@ __all__ = [
     "Shard",
     "StorageError",
     "TimeoutError",
+    "Timings",
     "UnavailableError",
     "UsageError",
+    "amend",
+    "copy",
     "import_torch",
+    "mirror",
     "open",
 ]
 

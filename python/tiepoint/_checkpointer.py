@@ -5,21 +5,25 @@ from __future__ import annotations
 import atexit
 import concurrent.futures
 import contextlib
+import datetime
+import functools
 import math
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Literal, TypeVar
 
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
 from tiepoint._core.state import Buffers, Purpose, StateBuilder, without_garbage_collection
-from tiepoint._errors import Error, TimeoutError, UsageError, as_status, warn
+from tiepoint._errors import Error, NotFoundError, TimeoutError, UsageError, as_status, warn
 from tiepoint._launch import job as _job
 from tiepoint._load import load as _load
 from tiepoint._load.source import Source
+from tiepoint._reporting import Watch, log_events, log_load, log_save
 from tiepoint._results import Info, Loaded, info_from
 from tiepoint._run import Run, checkpoint_name
 from tiepoint._save import gather as _save
@@ -27,6 +31,7 @@ from tiepoint._save.future import SaveFuture
 from tiepoint._save.overlap import LateCopy, StepHooks
 
 _Self = TypeVar("_Self", bound="Checkpointer")
+_Started = TypeVar("_Started")
 
 # How long rank 0 goes on serving when it leaves by an exception. The others may never leave.
 _FAREWELL_SECONDS = 2.0
@@ -35,8 +40,9 @@ _FAREWELL_SECONDS = 2.0
 class Checkpointer(Run):
     """Saves and loads the checkpoints of one run.
 
-    Every rank calls the constructor, `save`, `save_async`, `latest`, `load` and `close`, in the
-    same order and from one thread at a time. The other methods are for any one rank.
+    Every rank calls the constructor, `save`, `save_async`, `snapshot`, `should_save`, `latest`,
+    `load` and `close`, in the same order and from one thread at a time.
+    The other methods are for any one rank.
 
     Args:
         target: A folder or s3://BUCKET/PREFIX, which rank 0 then serves, or grpc://HOST:PORT/RUN
@@ -57,6 +63,11 @@ class Checkpointer(Run):
         token: The access token. By default the environment variable TIEPOINT_TOKEN.
         memory: Without a daemon, the bytes that each host's writer may use for buffers, 256 MiB
             by default. More helps a store that is fast and far away.
+        save_every: When `should_save` is true: at the multiples of a number of steps, or once a
+            timedelta has passed since the last save.
+        stop_on: Signals that mean "save and stop". Their earlier handlers return on closing.
+        rescue: Hand snapshots to a keeper process on each host, which commits the last one if the
+            job dies. It holds this rank's pieces twice.
     """
 
     def __init__(
@@ -76,22 +87,22 @@ class Checkpointer(Run):
         transport: _arguments.Transport = "auto",
         token: str | None = None,
         memory: int | None = None,
+        save_every: int | datetime.timedelta | None = None,
+        stop_on: int | Collection[int] = (),
+        rescue: bool = False,
     ) -> None:
         options = _native.JobOptions()
         self._connect_options = _arguments.connect_options(timeout, transport, token)
         options.connect = self._connect_options
         options.job_id = _arguments.text(job_id or "", "job_id")
         options.coordinator = _arguments.text(coordinator or "", "coordinator")
-        if keep_last is not None:
-            options.keep_last = _arguments.integer(keep_last, "keep_last", 1, 2**31 - 1)
-        if keep_best is not None:
-            options.keep_best = _arguments.integer(keep_best, "keep_best", 1, 2**31 - 1)
-        if keep_every is not None:
-            options.keep_every = _arguments.integer(keep_every, "keep_every", 1, 2**63 - 1)
+        _arguments.set_retention(options, keep_last, keep_best, best_metric, best_mode, keep_every)
+        _arguments.set_schedule(options, save_every, stop_on)
+        if rescue:
+            options.rescue_with(os.fsencode(_job.PROGRAMS / "tiepointd"))
+        self._rescues, self._stop_on = bool(rescue), options.stop_on
         if memory is not None:
             options.memory = _arguments.integer(memory, "memory", 1, 2**63 - 1)
-        options.best_metric = _arguments.text(best_metric or "", "best_metric")
-        options.best_is_highest = _arguments.choice(best_mode, "best_mode", "min", "max") == "max"
         launch = _job.identify(rank, world_size)
         self._rank, self._world_size = launch.rank, launch.world_size
         self._target = _arguments.target(target)
@@ -102,6 +113,7 @@ class Checkpointer(Run):
         self._busy = threading.Lock()
         self._buffers = Buffers()
         self._hooks = StepHooks()
+        self._has_stopped = False
         # The pending save, after those whose failures nobody has collected.
         self._saves: list[SaveFuture] = []
         atexit.register(self._close_at_exit)
@@ -137,6 +149,7 @@ class Checkpointer(Run):
         overwrite: bool = False,
         max_file_size: int | None = None,
         names: _save.Names = "published",
+        tokenizer: Any = None,
         timeout: float | None = None,
     ) -> Info:
         """Commits one checkpoint from the pieces of all ranks, and returns once it is durable.
@@ -152,22 +165,27 @@ class Checkpointer(Run):
             ties: [[kept, alias, ...], ...] after `rename`, for ties that span ranks. A dict
                 gives such lists by part, with "" for the model.
             rename: From the models' names to stored names: a dict or a function.
-            files: Files to attach, by path: bytes, text, or the Path of a file to copy.
+            files: Files to attach, by path: bytes, text, or the Path of a file or a folder to copy.
             aliases: "copy" writes a tied tensor under every one of its names.
             may_differ: Patterns of names whose replicas are not compared.
             overwrite: Replace a checkpoint of the same name.
             max_file_size: Tensor bytes in one file, 5 GB by default.
             names: A transformers model's files get the names and shapes that save_pretrained
                 writes, or with "memory" those of its state_dict. Loads offer the latter either way.
+            tokenizer: A tokenizer or a processor, whose files are attached. Rank 0's counts.
             timeout: Replaces the Checkpointer's.
         """
         request = _save.Request(
             model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
-            may_differ, overwrite, max_file_size, names,
+            may_differ, overwrite, max_file_size, names, tokenizer,
         )  # fmt: skip
+        start = time.monotonic()
         with self._collective() as native, self._then_earlier_failure(name, "was committed"):
-            state, options, limit = self._describe_save(name, request, Purpose.SAVE, timeout)
-            return info_from(native.save(name, state.native, options, limit))
+            with self._preparing():
+                state, options, limit = self._describe_save(name, request, Purpose.SAVE, timeout)
+            with Watch(self._connect_options, f"saving {name!r}", self._rank) as watch:
+                saved = native.save(name, state.native, options, limit, watch)
+                return self._report_save(saved, time.monotonic() - start)
 
     def save_async(
         self,
@@ -187,6 +205,7 @@ class Checkpointer(Run):
         overwrite: bool = False,
         max_file_size: int | None = None,
         names: _save.Names = "published",
+        tokenizer: Any = None,
         timeout: float | None = None,
         overlap: bool = False,
     ) -> concurrent.futures.Future[Info]:
@@ -201,23 +220,70 @@ class Checkpointer(Run):
         """
         request = _save.Request(
             model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
-            may_differ, overwrite, max_file_size, names,
+            may_differ, overwrite, max_file_size, names, tokenizer,
         )  # fmt: skip
+        start = time.monotonic()
         with self._collective() as native, self._then_earlier_failure(name, "has been started"):
-            late = LateCopy(self._rank, self._buffers, self._hooks) if overlap else None
-            # C++ calls it back, so it is kept here whatever becomes of this call.
-            self._hooks.copy = late
-            try:
-                state, options, limit = self._describe_save(
-                    name, request, Purpose.SAVE_ASYNC, timeout, late
-                )
-                pending = native.save_async(name, state.native, options, limit)
-            except BaseException:
-                if late is not None:
-                    late.give_up()
-                raise
-            self._saves.append(SaveFuture(name, pending, in_use=self._buffers))
+            pending = self._start_copy(
+                native.save_async, name, request, timeout, overlap, self._preparing()
+            )
+            finish = functools.partial(self._report_save, blocked=time.monotonic() - start)
+            self._saves.append(SaveFuture(name, pending, self._buffers, finish))
             return self._saves[-1]
+
+    def snapshot(
+        self,
+        name: str,
+        model: Any = None,
+        *,
+        optimizer: Any = None,
+        parts: Mapping[str, Any] | None = None,
+        extra: Mapping[Any, Any] | None = None,
+        step: int | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        ties: _save.Ties | Mapping[str, _save.Ties] | None = None,
+        rename: _arguments.Rename = None,
+        files: Mapping[str, bytes | str | os.PathLike[str]] | None = None,
+        aliases: Literal["auto", "copy"] = "auto",
+        may_differ: _arguments.Patterns = (),
+        overwrite: bool = False,
+        max_file_size: int | None = None,
+        names: _save.Names = "published",
+        tokenizer: Any = None,
+        timeout: float | None = None,
+        overlap: bool = False,
+    ) -> None:
+        """Copies the state as `save_async` does, and writes nothing. It needs `rescue=True`.
+
+        The keepers commit it only if the job dies before a later snapshot or save. It does not wait
+        for a pending save.
+        """
+        request = _save.Request(
+            model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
+            may_differ, overwrite, max_file_size, names, tokenizer,
+        )  # fmt: skip
+        with self._exclusive() as native:
+            if not self._rescues:
+                raise UsageError("a snapshot needs Checkpointer(..., rescue=True)")
+            self._start_copy(
+                native.snapshot, name, request, timeout, overlap, contextlib.nullcontext()
+            )
+        self._issue_warnings()
+
+    def should_save(self, step: int) -> bool:
+        """Every rank calls it once at every step. It is true on all of them at the same step: when
+        `save_every` says so, and once after any rank has had a signal or a `request_stop`."""
+        with self._exclusive() as native:
+            return native.should_save(_arguments.integer(step, "step", -(2**63) + 1, 2**63 - 1))
+
+    def should_stop(self) -> bool:
+        """True on all ranks from the step at which `should_save` was true for a stop."""
+        return self._has_stopped if self._native is None else self._native.should_stop()
+
+    def request_stop(self) -> None:
+        """Has the effect of a signal in `stop_on`. Any thread of any rank may call it."""
+        if (native := self._native) is not None:
+            native.request_stop()
 
     def prepare(
         self,
@@ -239,7 +305,7 @@ class Checkpointer(Run):
             state = StateBuilder(Purpose.PREPARE, self._buffers)
             request = _save.Request(model, optimizer, parts, extra)
             _save.gather(state, request, self._rank, self._world_size)
-            native.prepare(state.prepare_snapshots())
+            native.prepare(state.prepare_snapshots(for_keeper=self._rescues))
 
     def wait_copied(self, *, timeout: float | None = None) -> None:
         """Waits until an overlapped save has its copy, so that anything may be changed again."""
@@ -325,14 +391,20 @@ class Checkpointer(Run):
                 device_map=device_map,
                 offload_folder=offload_folder,
             )
-            return _load.run(
-                Source(native.open(name, limit), self._open_alone),
-                request,
-                self._rank,
-                self._buffers,
-                lambda opened, state, is_strict: native.load(opened, state, is_strict, limit),
-                self._preparing,
-            )
+            start = time.monotonic()
+            with Watch(self._connect_options, f"loading {name!r}", self._rank) as watch:
+                loaded = _load.run(
+                    Source(native.open(name, limit), self._open_alone),
+                    request,
+                    self._rank,
+                    self._buffers,
+                    lambda opened, state, strictly: native.load(
+                        opened, state, strictly, limit, watch
+                    ),
+                    self._preparing,
+                )
+            log_load(loaded.info, self._rank, start)
+            return loaded
 
     def delete(self, name: str | Info) -> None:
         """Deletes a checkpoint's whole folder, with whatever else is in it, unless it is pinned."""
@@ -358,6 +430,7 @@ class Checkpointer(Run):
             try:
                 self._join_saves()
             except BaseException:
+                native.request_rescue()
                 self._saves[-1].abort()
                 self._join_saves()
                 self._leave(native, _FAREWELL_SECONDS)
@@ -379,7 +452,7 @@ class Checkpointer(Run):
             self.close()
             return
         try:
-            self.close(timeout=_FAREWELL_SECONDS)
+            self._close_after_failure()
         except Error as failure:
             # The exception that is on its way out is the cause, and must not be replaced.
             warn(f"while leaving after {type(error).__name__}: {failure}")
@@ -387,12 +460,25 @@ class Checkpointer(Run):
     def __repr__(self) -> str:
         return f"<Checkpointer for {self._target!r}, rank {self._rank} of {self._world_size}>"
 
+    def _await_rescues(self) -> None:
+        """Collective. Any such call first waits for the rescue of an earlier job."""
+        with self._collective() as native, contextlib.suppress(NotFoundError):
+            # Unlike `latest`, this cannot fail for a damaged checkpoint.
+            native.open("no such checkpoint", None)
+
     def _close_at_exit(self) -> None:
-        has_crashed = hasattr(sys, "last_value")
-        self.close(timeout=_FAREWELL_SECONDS if has_crashed else None)
+        if hasattr(sys, "last_value"):
+            self._close_after_failure()
+        else:
+            self.close()
+
+    def _close_after_failure(self) -> None:
+        if self._native is not None:
+            self._native.request_rescue()
+        self.close(timeout=_FAREWELL_SECONDS)
 
     def _leave(self, native: _native.Checkpointer, timeout: float | None) -> None:
-        self._native = None
+        self._native, self._has_stopped = None, native.should_stop()
         atexit.unregister(self._close_at_exit)
         native.close(timeout)
         self._hooks.remove_all()
@@ -463,7 +549,7 @@ class Checkpointer(Run):
         timeout: float | None,
         late: LateCopy | None = None,
     ) -> tuple[StateBuilder, _native.SaveOptions, float | None]:
-        with self._preparing(), without_garbage_collection():
+        with without_garbage_collection():
             _arguments.text(name, "a checkpoint's name")
             limit, options = _arguments.seconds(timeout), _save.native_options(request)
             state = StateBuilder(purpose, self._buffers, late.takes if late else None)
@@ -472,6 +558,44 @@ class Checkpointer(Run):
             if late is not None:
                 options.report_copied_to(late)
             return state, options, limit
+
+    def _start_copy(
+        self,
+        call: Callable[..., _Started],
+        name: str,
+        request: _save.Request,
+        timeout: float | None,
+        overlap: bool,
+        preparing: contextlib.AbstractContextManager[None],
+    ) -> _Started:
+        """`call` is C++'s save_async or snapshot. `preparing` goes around what leads up to it."""
+        late = None
+        try:
+            with preparing:
+                try:
+                    # The hooks know of one copy at a time.
+                    self.wait_copied()
+                    late = LateCopy(self._rank, self._buffers, self._hooks) if overlap else None
+                    # C++ calls it back, so it is kept here whatever becomes of this call.
+                    self._hooks.copy = late
+                    purpose = Purpose.KEPT_SNAPSHOT if self._rescues else Purpose.SAVE_ASYNC
+                    state, options, limit = self._describe_save(
+                        name, request, purpose, timeout, late
+                    )
+                except BaseException:
+                    self._open().skip_snapshot()
+                    raise
+            return call(name, state.native, options, limit, Watch(self._connect_options, name))
+        except BaseException:
+            if late is not None:
+                late.give_up()
+            raise
+
+    def _report_save(self, saved: _native.Info, blocked: float) -> Info:
+        info = info_from(saved, blocked)
+        log_save(info, self._rank)
+        log_events(self._connect_options)
+        return info
 
     @contextlib.contextmanager
     def _then_earlier_failure(self, name: str, success: str) -> Iterator[None]:

@@ -14,18 +14,17 @@ from typing import NoReturn
 from tiepoint._core.checkpoint_path import CheckpointPath
 from tiepoint._errors import Error, UnavailableError, UsageError
 from tiepoint._importers import torch_formats as _import
+from tiepoint._launch.job import PROGRAMS
 from tiepoint._load import export_names
 from tiepoint._load.source import Source
 from tiepoint._reader import Reader
-
-_PROGRAMS = Path(__file__).parent / "_bin"
 
 
 def _become(name: str) -> NoReturn:
     # Python ignores these two, and a program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    os.execv(_PROGRAMS / name, [name, *sys.argv[1:]])
+    os.execv(PROGRAMS / name, [name, *sys.argv[1:]])
 
 
 def _check_output_is_open() -> None:
@@ -53,7 +52,7 @@ def _finish(code: int, output: str, remarks: list[str]) -> NoReturn:
 def _parse_conversion() -> dict[str, str]:
     """The command line as the native program reads it. Empty unless it imports or exports."""
     answer = subprocess.run(
-        [_PROGRAMS / "tiepoint", *sys.argv[1:]],
+        [PROGRAMS / "tiepoint", *sys.argv[1:]],
         env=os.environ | {"TIEPOINT_PRINT_CONVERSION": "1"},
         capture_output=True,
     )

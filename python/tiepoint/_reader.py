@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from tiepoint._core.state import Buffers
 from tiepoint._errors import TimeoutError, UsageError
 from tiepoint._load import load as _load
 from tiepoint._load.source import Source
+from tiepoint._reporting import Watch, log_load
 from tiepoint._results import Info, Loaded, info_from
 from tiepoint._run import Run, checkpoint_name
 
@@ -72,6 +73,38 @@ class Reader(Run):
             time.sleep(min(max(pause, rest), left))
             pause = min(pause * 1.2, _LONGEST_PAUSE_SECONDS)
 
+    def follow(
+        self, after: Info | None = None, *, hold: int = 4, timeout: float | None = None
+    ) -> Generator[Info, None, None]:
+        """Each commit in order, from the oldest that there is or the one after `after`.
+
+        From this call on, the one in hand and the next `hold` are not pruned, until the result is
+        closed or dropped. It warns of commits that were lost all the same. It waits for the next
+        for ever, or raises a TimeoutError after `timeout` seconds.
+        """
+        if after is not None and not isinstance(after, Info):
+            raise UsageError(f"after must be an Info or None, not {after!r}")
+        limit = _arguments.seconds(timeout)
+        follower = _native.Follower.of(
+            os.fsencode(self._target),
+            self._connect_options,
+            _arguments.integer(hold, "hold", 0, 2**30),
+            None if after is None else (after.sequence, round(after.time.timestamp() * 1e6)),
+        )
+        return self._commits(follower, limit)
+
+    def _commits(
+        self, follower: _native.Follower, limit: float | None
+    ) -> Generator[Info, None, None]:
+        try:
+            while True:
+                info = info_from(follower.next(limit))
+                self._issue_warnings()
+                yield info
+        finally:
+            # A traceback would keep it, and so its lease.
+            del follower
+
     def load(
         self,
         name: str | Info = "latest",
@@ -118,13 +151,16 @@ class Reader(Run):
             only=None if only is None else _arguments.matcher(only, "only"),
             dtype=None if dtype is None else _float_dtype_name(dtype),
         )
-        loaded = _load.run(
-            Source(self._run.open(checkpoint_name(name)), self._run.open),
-            request,
-            0,
-            Buffers(),
-            lambda checkpoint, state, is_strict: checkpoint.load(state, is_strict, limit),
-        )
+        name, start = checkpoint_name(name), time.monotonic()
+        with Watch(self._connect_options, f"loading {name!r}") as watch:
+            loaded = _load.run(
+                Source(self._run.open(name), self._run.open),
+                request,
+                0,
+                Buffers(),
+                lambda opened, state, is_strict: opened.load(state, is_strict, limit, watch),
+            )
+        log_load(loaded.info, 0, start)
         self._issue_warnings()
         return loaded
 

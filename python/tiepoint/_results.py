@@ -12,6 +12,27 @@ from tiepoint import _native
 
 
 @dataclasses.dataclass(frozen=True)
+class Timings:
+    """Where the time of one save went, in seconds.
+
+    Attributes:
+        blocked: For which the call held this rank up.
+        waiting: From the first rank's arrival to the last one's.
+        writing: From then until all bytes were durable.
+        committing: From then until the checkpoint was there, and older ones pruned.
+        bytes: Of the checkpoint.
+        writers: How many hosts or daemons wrote them.
+    """
+
+    blocked: float
+    waiting: float
+    writing: float
+    committing: float
+    bytes: int
+    writers: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Info:
     """The summary of a checkpoint.
 
@@ -30,7 +51,11 @@ class Info:
         pinned: Whether it is protected from pruning and deletion.
         damage: In a listing, the file that is missing or has the wrong length, or why the manifest
             is unreadable. In that last case, only name, path and pinned hold.
-        copied: Whether it was copied, renamed or linked to this name. It is then never pruned.
+        copied: Whether it was copied, renamed or linked to this name. It is then never pruned,
+            except by the mirror that made it.
+        rescued: Whether a keeper committed it from a snapshot, after its job had died.
+        nan: The names of the models' parameters that hold a NaN, or None if the save did not look.
+        timings: Only on what a save returns, and not through a daemon of release 1.
     """
 
     name: str
@@ -47,6 +72,9 @@ class Info:
     pinned: bool
     damage: str | None
     copied: bool = False
+    rescued: bool = False
+    nan: list[str] | None = None
+    timings: Timings | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -102,7 +130,9 @@ def qualified(part: str, name: str) -> str:
     return f"{part}/{name}" if part else name
 
 
-def info_from(native: _native.Info) -> Info:
+def info_from(native: _native.Info, blocked: float = 0.0) -> Info:
+    """`blocked` is for the timings of a save, of which C++ has seen only a part."""
+    nan, timings = native.nan, native.timings
     return Info(
         name=native.name,
         path=os.fsdecode(native.path),
@@ -118,4 +148,7 @@ def info_from(native: _native.Info) -> Info:
         pinned=native.pinned,
         damage=native.damage.decode(errors="backslashreplace") or None,
         copied=native.copied,
+        rescued=native.rescued,
+        nan=None if nan is None else [qualified(*pair) for pair in nan],
+        timings=None if timings is None else Timings(blocked, *timings[1:]),
     )

@@ -7,7 +7,7 @@ import builtins
 
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
-from tiepoint._errors import warn
+from tiepoint._reporting import Watch, issue_messages
 from tiepoint._results import Info, info_from
 
 
@@ -22,9 +22,7 @@ class Run(abc.ABC):
     def _client(self) -> _native.RunClient: ...
 
     def _issue_warnings(self) -> None:
-        """Those that C++ has had since the last call."""
-        for message in self._connect_options.take_warnings():
-            warn(message.decode(errors="backslashreplace"))
+        issue_messages(self._connect_options)
 
     def _prune(self, name: str) -> None:
         """Removes a checkpoint as retention would, with its exceptions."""
@@ -37,7 +35,9 @@ class Run(abc.ABC):
 
     def verify(self, name: str | Info = "latest", *, timeout: float | None = None) -> None:
         """Reads every byte. Raises a CorruptionError that names the damaged files and tensors."""
-        self._client().verify(checkpoint_name(name), _arguments.seconds(timeout))
+        name = checkpoint_name(name)
+        with Watch(self._connect_options, f"verifying {name!r}") as watch:
+            self._client().verify(name, _arguments.seconds(timeout), watch)
         self._issue_warnings()
 
     def read_file(self, name: str | Info, path: str) -> bytes:

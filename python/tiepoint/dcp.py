@@ -316,7 +316,7 @@ class StorageReader(_Storage, storage.StorageReader):
             tensors.append((item, local))
         state = StateBuilder(Purpose.LOAD, Buffers())
         wanted.hand_to(state)
-        source.checkpoint.load(state.native, False, None)
+        source.checkpoint.load(state.native, False, None, lambda *_: None)
         state.mark_written()
         for item, local in tensors:
             planner.commit_tensor(item, local)

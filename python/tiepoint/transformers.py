@@ -12,6 +12,7 @@ import dataclasses
 import json
 import os
 import shutil
+import signal
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -26,9 +27,11 @@ from transformers.trainer_callback import ExportableState
 from tiepoint._adapters.torch import generators as torch_random
 from tiepoint._adapters.torch.modules import Modules
 from tiepoint._adapters.transformers import (
+    hub,
     model_folder,
     own_saving,
     peft_models,
+    preemption,
     save_callbacks,
     trainer_batch,
 )
@@ -42,7 +45,7 @@ from tiepoint._errors import NotFoundError, UsageError, listing, warn
 from tiepoint._per_rank import PerRank
 from tiepoint._reader import Reader
 from tiepoint._results import Loaded
-from tiepoint._save import gather as _save
+from tiepoint._save import attachments, gather as _save
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -93,7 +96,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             a dict of Checkpointer's arguments, in which "target" may be either of those or absent,
             "asynchronous" lets training go on while a save is written, and "overlap" also while it
             is copied, as for Checkpointer.save_async. It also takes these options of
-            Checkpointer.save: "ties", "aliases", "may_differ", "max_file_size" and "names".
+            Checkpointer.save: "ties", "aliases", "may_differ", "max_file_size" and "names". With
+            "rescue", it takes a snapshot at every step, or at each "snapshot_every"th.
     """
 
     def __init_subclass__(cls, **arguments: Any) -> None:
@@ -110,6 +114,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self.__overlap and not self.__asynchronous:
             raise UsageError('a save with "overlap" is asynchronous; leave one of the two out')
         self.__save_options = _save.take_options(self.__options)
+        every = self.__options.pop("snapshot_every", None)
+        self.__snapshot_every = _arguments.integer(
+            1 if every is None else every, "snapshot_every", 1, 2**63
+        )
+        is_own = isinstance(self.__target, Checkpointer)
+        self.__rescues = self.__target._rescues if is_own else bool(self.__options.get("rescue"))
+        if every is not None and not self.__rescues:
+            raise UsageError('"snapshot_every" needs "rescue": True')
+        self.__saved_step: int | None = None
+        self.__snapshot_files: dict[str, bytes] | None = None
         if isinstance(self.__target, Checkpointer) and self.__options:
             raise UsageError(f"give {sorted(self.__options)} to the Checkpointer itself")
         self.__run: TrainerRun | None = None
@@ -121,6 +135,18 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.__watch: save_callbacks.FolderWatch | None = None
         self.__is_watching = False
         super().__init__(*given, **named)
+        if getattr(self.args, "enable_jit_checkpoint", False):
+            preemption.remove_stock_handling(self)
+            if not is_own:
+                others = self.__options.get("stop_on", ())
+                self.__options["stop_on"] = [
+                    signal.SIGTERM,
+                    *([others] if isinstance(others, int) else others),
+                ]
+            elif signal.SIGTERM not in self.__target._stop_on:
+                raise UsageError(
+                    "enable_jit_checkpoint needs a Checkpointer with stop_on=[signal.SIGTERM]"
+                )
         for is_used, what in (
             (self.is_fsdp_xla_enabled, "XLA's FSDP"),
             (transformers.utils.is_sagemaker_mp_enabled(), "SageMaker's model parallelism"),
@@ -131,7 +157,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def train(self, resume_from_checkpoint: Any = None, *given: Any, **named: Any) -> Any:
         with self.__running() as opened:
             self.__has_stepped = False
+            self.__saved_step = self.__snapshot_files = None
             self.add_callback(at_start := _AtStart(self.__check_start))
+            agreed = preemption.AgreedSaves(lambda: self.__open_run(self._trial).checkpointer)
+            if isinstance(self.__target, Checkpointer) or {"stop_on", "save_every"} & set(
+                self.__options
+            ):
+                self.add_callback(agreed)
+                opened.callback(self.remove_callback, agreed)
             try:
                 if resume_from_checkpoint:
                     resume_from_checkpoint = self.__begin_resume(resume_from_checkpoint, opened)
@@ -154,7 +187,17 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.__run.wait()
             if self.args.save_total_limit is not None:
                 self.__hidden_limit, self.args.save_total_limit = self.args.save_total_limit, None
+        if self.__run is not None and ("loss" in logs or "train_runtime" in logs):
+            logs = logs | self.__run.take_metrics()
         super().log(logs, *given, **named)
+
+    def push_to_hub(self, *given: Any, **named: Any) -> Any:
+        with hub.without_private_files():
+            return super().push_to_hub(*given, **named)
+
+    def _push_from_checkpoint(self, *given: Any, **named: Any) -> Any:
+        with hub.without_private_files():
+            return super()._push_from_checkpoint(*given, **named)
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         """Writes a folder for from_pretrained. All ranks must call it if the model is sharded."""
@@ -197,13 +240,33 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         # The optimizer has its state by now.
         if not self.__has_stepped and self.__opened is not None:
             self.__has_stepped = True
-            self.__check_state(prepares=self.__asynchronous)
+            self.__check_state(prepares=self.__asynchronous or self.__rescues)
         if self.__run is not None:
             self.__run.poll()
         self.__is_watching = False
         super()._maybe_log_save_evaluate(*given, **named)
         if self.__is_watching:
             self.__save_again_if_changed()
+        step = self.state.global_step
+        is_due = step != self.__saved_step and step % self.__snapshot_every == 0
+        if self.__rescues and is_due and self.__opened is not None:
+            self.__snapshot(self.__open_run(self._trial), step)
+
+    def __snapshot(self, run: TrainerRun, step: int) -> None:
+        """A subclass's own way to save would write the model out, so that is left to the saves."""
+        files = {}
+        if self.is_world_process_zero():
+            if self.__snapshot_files is None:
+                self.__snapshot_files = self.__processor_files()
+            files = self.__trainer_files() | self.__snapshot_files
+        with peft_models.prompts_kept(self.model):
+            state = self.__state()
+        if "optimizer" in state and self.is_world_process_zero():
+            files |= STOCK_REFUSALS
+        metrics, self.__saved_step = self.__metrics(), step
+        run.snapshot(
+            name_of(step), step=step, metrics=metrics, files=files, **state, **self.__save_options
+        )
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.hp_search_backend is None and trial is None:
@@ -230,8 +293,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 self.accelerator.wait_for_everyone()
 
     def __save(self, run: TrainerRun, name: str, committed: Callable[[], None]) -> None:
-        state = self.__state(run.checkpointer)
-        files = self.__checkpoint_files() if self.is_world_process_zero() else {}
+        with run.checkpointer._preparing():
+            state = self.__state()
+        files = (
+            self.__trainer_files() | self.__processor_files()
+            if self.is_world_process_zero()
+            else {}
+        )
+        self.__saved_step = self.state.global_step
         if own_saving.overrides(type(self).__mro__, "_save", "save_model"):
             files |= self.__own_files(state["model"])
         if "optimizer" in state and self.is_world_process_zero():
@@ -266,9 +335,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             model.add_parameters_of(self.optimizer)
         return model
 
-    def __state(self, checkpointer: Checkpointer) -> dict[str, Any]:
-        with checkpointer._preparing():
-            state: dict[str, Any] = {"model": self.__described()}
+    def __state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"model": self.__described()}
         state["extra"] = {"global_batch": self.__global_batch()}
         if not self.args.save_only_model and self.optimizer is not None:
             state["optimizer"] = self.optimizer
@@ -287,11 +355,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def __check_state(self, *, prepares: bool) -> None:
         """Raises now what the first save would. A trial's run is not known until that save."""
-        if self.args.save_strategy == "no" or self.hp_search_backend is not None:
+        saves = self.args.save_strategy != "no" or self.__rescues or "stop_on" in self.__options
+        if not saves or self.hp_search_backend is not None:
             return
         checkpointer = self.__open_run().checkpointer
-        with peft_models.prompts_kept(self.model):
-            state = self.__state(checkpointer)
+        with checkpointer._preparing(), peft_models.prompts_kept(self.model):
+            state = self.__state()
         if prepares:
             checkpointer.prepare(**state)
         else:
@@ -451,6 +520,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         # A search resumes a trial from its own folder, whose run is not known yet.
         run = self.__open_run() if self.hp_search_backend is None or wanted is True else None
         if run is not None:
+            run.checkpointer._await_rescues()
             run.put_back()
         if run is not None and wanted is True:
             if (name := run.to_resume()) is None:
@@ -537,7 +607,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         name = self.args.metric_for_best_model
         return [] if name is None else [name, f"eval_{name}"]
 
-    def __checkpoint_files(self) -> dict[str, bytes]:
+    def __trainer_files(self) -> dict[str, bytes]:
         exported: dict[str, list[Any]] = {}
         for callback in [*self.callback_handler.callbacks, self.control]:
             if isinstance(callback, ExportableState):
@@ -550,17 +620,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         files["training_args.json"] = json.dumps(
             self.args.to_dict(), indent=2, default=str
         ).encode()
-        return files | self.__processor_files()
+        return files
 
     def __processor_files(self) -> dict[str, bytes]:
         processor = self.processing_class
         if processor is None:
             processor = getattr(self.data_collator, "tokenizer", None)
-        if processor is None:
-            return {}
-        with tempfile.TemporaryDirectory() as folder:
-            processor.save_pretrained(folder)
-            return files_in(folder)
+        return {} if processor is None else attachments.of_tokenizer(processor)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]

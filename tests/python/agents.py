@@ -21,8 +21,9 @@ def free_port():
 class Agents(contextlib.ExitStack):
     """`backend` is "static", "c10d", or "unshared": c10d with a new store for each restart."""
 
-    def __init__(self, backend, target, signals, *arguments):
+    def __init__(self, backend, target, signals, *arguments, job=JOB):
         super().__init__()
+        self.job = job
         self.backend, self.target, self.signals = backend, target, signals
         self.arguments, self.port, self.agents = arguments, free_port(), {}
 
@@ -44,8 +45,9 @@ class Agents(contextlib.ExitStack):
             words += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{self.port}"]
             words += ["--rdzv-id=job", "--rdzv-conf=is_host=0,keep_alive_interval=2"]
         environment = os.environ | {"TEST_NODE": str(node)}
+        environment["PYTHONPATH"] += f":{Path(__file__).parent}"
         environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = str(int(self.backend == "unshared"))
-        words += [JOB, self.target, self.signals, *self.arguments]
+        words += [self.job, self.target, self.signals, *self.arguments]
         self.agents[node] = self.enter_context(subprocess.Popen(words, env=environment))
         self.callback(self.agents[node].terminate)
 

@@ -19,6 +19,8 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::tiepoint.CheckpointWarning")
+    # Many tests save random bits.
+    config.addinivalue_line("filterwarnings", "ignore:saved a NaN:tiepoint.CheckpointWarning")
 
 
 class Daemon(NamedTuple):

@@ -1,5 +1,6 @@
 """Small models that the tests share. None is downloaded."""
 
+import tokenizers
 import torch
 import transformers
 from torch import nn
@@ -88,3 +89,15 @@ def from_pretrained(model_class, path, **options):
     model, report = model_class.from_pretrained(path, output_loading_info=True, **options)
     assert not any(report.values()), report
     return model
+
+
+def tokenizer():
+    words = ["<pad>", "<unk>", "</s>", *map(str, range(VOCABULARY - 3))]
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>")
+    )
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "<pad>", "unk_token": "<unk>", "eos_token": "</s>"}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, model_max_length=12, **special
+    )

@@ -70,6 +70,7 @@ def _work(folder, rank, world_size, body, arguments):
 
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", tiepoint.CheckpointWarning)
+    warnings.filterwarnings("ignore", "saved a NaN")
     try:
         dist.init_process_group(
             "gloo",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import fnmatch
 import numbers
 import operator
@@ -83,6 +84,34 @@ def connect_options(timeout: float, transport: str, token: str | None) -> _nativ
         raise UsageError("timeout must be a positive number of seconds, not None")
     grpc_only = choice(transport, "transport", "auto", "grpc") == "grpc"
     return _native.ConnectOptions(limit, grpc_only, text(token or "", "token"))
+
+
+def set_retention(
+    options: _native.JobOptions,
+    keep_last: int | None,
+    keep_best: int | None,
+    best_metric: str | None,
+    best_mode: str,
+    keep_every: int | None,
+) -> None:
+    if keep_last is not None:
+        options.keep_last = integer(keep_last, "keep_last", 1, 2**31 - 1)
+    if keep_best is not None:
+        options.keep_best = integer(keep_best, "keep_best", 1, 2**31 - 1)
+    if keep_every is not None:
+        options.keep_every = integer(keep_every, "keep_every", 1, 2**63 - 1)
+    options.best_metric = text(best_metric or "", "best_metric")
+    options.best_is_highest = choice(best_mode, "best_mode", "min", "max") == "max"
+
+
+def set_schedule(options: _native.JobOptions, save_every: object, stop_on: object) -> None:
+    if isinstance(save_every, datetime.timedelta):
+        options.save_every_seconds(save_every.total_seconds())
+    elif save_every is not None:
+        what = "save_every, unless it is a timedelta,"
+        options.save_every_steps = integer(save_every, what, 1, 2**63 - 1)
+    signals = stop_on if isinstance(stop_on, (list, tuple, set, frozenset)) else [stop_on]
+    options.stop_on = [integer(one, "a signal in stop_on", 1, 64) for one in signals]
 
 
 def matcher(patterns: Patterns, what: str) -> Callable[[str], bool]:

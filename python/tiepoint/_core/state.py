@@ -25,6 +25,8 @@ STATE_PART = "state"
 class Purpose(enum.Enum):
     SAVE = enum.auto()
     SAVE_ASYNC = enum.auto()
+    # C++ copies all of it at once, into the memory that it shares with the keeper.
+    KEPT_SNAPSHOT = enum.auto()
     # Describes a save that is not made, to learn its size.
     PREPARE = enum.auto()
     LOAD = enum.auto()
@@ -33,6 +35,7 @@ class Purpose(enum.Enum):
 _ACCESS = {
     Purpose.SAVE: Access.READ,
     Purpose.SAVE_ASYNC: Access.SNAPSHOT,
+    Purpose.KEPT_SNAPSHOT: Access.READ,
     Purpose.PREPARE: Access.SNAPSHOT,
     Purpose.LOAD: Access.WRITE,
 }
@@ -82,7 +85,8 @@ class StateBuilder:
         self._shared: dict[tuple[int, str], _native.Memory | HostCopy] = {}
         # From the first HostCopy on, tensors wait here for its address.
         self._waiting: list[tuple[Any, ...]] | None = None
-        self._host_sizes: dict[int, int] = {}
+        # Each piece's bytes, and whether a device would copy them.
+        self._sizes: dict[int, tuple[int, bool]] = {}
         for kept in buffers:
             kept.start_over()
 
@@ -97,6 +101,7 @@ class StateBuilder:
         may_differ: bool = False,
         store_copy: bool = False,
         assembly: _native.Assembly | None = None,
+        is_buffer: bool = False,
     ) -> None:
         """Adds a tensor. A load converts from `stored_dtype`, if that is another."""
         dtype, shape = stored_dtype or layout.dtype, layout.shape
@@ -108,7 +113,7 @@ class StateBuilder:
             if not shape:
                 raise LayoutError(f"{label} is a scalar of {dtype}; give it an axis")
             shape = _dtypes.in_single_elements(shape)
-        stored, rest = _dtypes.STORED_NAME[dtype], (may_differ, store_copy, assembly)
+        stored, rest = _dtypes.STORED_NAME[dtype], (may_differ, store_copy, assembly, is_buffer)
         if self._waiting is None:
             self.native.add_tensor(part, name, stored, shape, pieces, *rest)
         else:
@@ -127,11 +132,12 @@ class StateBuilder:
             ]
             self.native.add_tensor(part, name, dtype, shape, placed, *rest)
 
-    def prepare_snapshots(self) -> int:
+    def prepare_snapshots(self, *, for_keeper: bool = False) -> int:
         """Gets the devices' memory ready, and returns the bytes that C++ would copy."""
-        for kept in self._buffers:
+        for kept in () if for_keeper else self._buffers:
             kept.prepare()
-        return sum(size + _CACHE_LINE for size in self._host_sizes.values())
+        sizes = self._sizes.values()
+        return sum(size + _CACHE_LINE for size, by_device in sizes if for_keeper or not by_device)
 
     def mark_written(self) -> None:
         """Tells autograd that a load has changed the tensors."""
@@ -155,18 +161,25 @@ class StateBuilder:
                 place = framework.tensors.locate(local, label, writes)
                 if writes:
                     self._written.setdefault(framework, []).append(local)
-                elif self._is_late is not None and self._is_late(framework, local, label):
-                    access = Access.LATE_SNAPSHOT
             # C++ takes one stride for a flat range, and none for elements below a byte.
             awkward = (start is not None and local.ndim != 1) or dtype == _dtypes.PACKED_PAIRS
-            if place is None or converted or (place[1] and awkward):
+            is_indirect = place is None or converted or bool(place[1] and awkward)
+            # A device copies late only into memory of its own.
+            if (
+                self._is_late is not None
+                and not isinstance(local, np.ndarray)
+                and not (is_indirect and self.purpose is Purpose.KEPT_SNAPSHOT)
+                and self._is_late(framework, local, label)
+            ):
+                access = Access.LATE_SNAPSHOT
+            if place is None or is_indirect:
                 memory = self._through_python(local, dtype, label, access)
             else:
                 memory, strides = place
         flat = None if start is None else (start, start + math.prod(local.shape))
-        if self.purpose is Purpose.PREPARE and not isinstance(memory, HostCopy):
+        if self.purpose is Purpose.PREPARE:
             count = math.prod(size) if flat is None else flat[1] - flat[0]
-            self._host_sizes[id(local)] = count * _dtypes.ITEM_SIZE[dtype]
+            self._sizes[id(local)] = count * _dtypes.ITEM_SIZE[dtype], isinstance(memory, HostCopy)
         if dtype == _dtypes.PACKED_PAIRS:
             offset, size = _dtypes.in_single_elements(offset), _dtypes.in_single_elements(size)
             flat = flat and (flat[0] * 2, flat[1] * 2)

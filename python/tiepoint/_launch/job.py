@@ -5,12 +5,14 @@ from __future__ import annotations
 import collections
 import dataclasses
 import os
+from pathlib import Path
 
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
 from tiepoint._errors import UsageError
 from tiepoint._launch import launchers as _launch, rendezvous as _rendezvous
 
+PROGRAMS = Path(__file__).parent.parent / "_bin"
 _INT32_MAX = 2**31 - 1
 
 # A launch may make one Checkpointer after another for a run, and each is a job of its own.

@@ -287,7 +287,7 @@ class _SavedPerRank(Mapping[Key, Any]):
         if not _tree.is_plain(node):
             state = StateBuilder(Purpose.LOAD, Buffers())
             wanted.hand_to(state)
-            source.checkpoint.load(state.native, False, None)
+            source.checkpoint.load(state.native, False, None, lambda *_: None)
         return finish()
 
     def __repr__(self) -> str:

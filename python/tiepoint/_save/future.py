@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import concurrent.futures
 import threading
+from collections.abc import Callable
 
 from tiepoint import _native
-from tiepoint._results import Info, info_from
+from tiepoint._results import Info
 
 
 class SaveFuture(concurrent.futures.Future[Info]):
     """Remembers whether anyone has been told of its failure, so that none passes unseen."""
 
-    def __init__(self, name: str, pending: _native.PendingSave, in_use: object) -> None:
-        """`in_use` is kept alive until the save has ended."""
+    def __init__(
+        self,
+        name: str,
+        pending: _native.PendingSave,
+        in_use: object,
+        finish: Callable[[_native.Info], Info],
+    ) -> None:
+        """`in_use` is kept alive until the save has ended, and `finish` makes its result."""
         super().__init__()
         self.name = name
         self._pending = pending
@@ -21,12 +28,12 @@ class SaveFuture(concurrent.futures.Future[Info]):
         self.set_running_or_notify_cancel()
         # Not a daemon: the interpreter waits for the save before it exits.
         threading.Thread(
-            target=self._follow, args=(in_use,), name="tiepoint-save", daemon=False
+            target=self._follow, args=(in_use, finish), name="tiepoint-save", daemon=False
         ).start()
 
-    def _follow(self, in_use: object) -> None:
+    def _follow(self, in_use: object, finish: Callable[[_native.Info], Info]) -> None:
         try:
-            info = info_from(self._pending.wait())
+            info = finish(self._pending.wait())
         except Exception as error:
             self.set_exception(error.with_traceback(None))
         else:

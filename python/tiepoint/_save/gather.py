@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments, frameworks, layout as _layout, tree as _tree
-from tiepoint._core.model import Model, Published, describe, joined
+from tiepoint._core.model import Model, Published, describe, is_extra_state, joined
 from tiepoint._core.state import (
     STATE_PART,
     Claim,
@@ -17,8 +16,9 @@ from tiepoint._core.state import (
     StateBuilder,
     without_garbage_collection,
 )
-from tiepoint._errors import StorageError, UsageError, listing, warn
+from tiepoint._errors import UsageError, listing, warn
 from tiepoint._results import qualified
+from tiepoint._save import attachments
 from tiepoint._save.encode import Encoder
 from tiepoint._save.overlap import LateCopy
 
@@ -44,6 +44,7 @@ class Request(NamedTuple):
     overwrite: bool = False
     max_file_size: int | None = None
     names: Names = "published"
+    tokenizer: Any = None
 
 
 def take_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -119,7 +120,10 @@ def gather(
             state.native.add_tie(part, tie, Claim.DECLARED)
     if values:
         state.native.set_values(values)
-    for path, contents in (files | _given_files(request.files)).items():
+    # One rank's are enough, and writing them out takes long.
+    if request.tokenizer is not None and rank == 0:
+        files |= attachments.of_tokenizer(request.tokenizer)
+    for path, contents in (files | attachments.given(request.files)).items():
         state.native.add_file(path, contents)
 
 
@@ -147,24 +151,10 @@ def _declared_ties(ties: Ties | Mapping[str, Ties] | None) -> dict[str, list[lis
     }
 
 
-def _given_files(files: Mapping[str, Any] | None) -> dict[str, bytes]:
-    result = {}
-    for path, contents in _arguments.mapping(files, "files").items():
-        _arguments.text(path, "a path in files")
-        if isinstance(contents, os.PathLike):
-            try:
-                result[path] = Path(contents).read_bytes()
-            except OSError as error:
-                raise StorageError(f"cannot read files[{path!r}]: {error}") from error
-        elif isinstance(contents, (bytes, bytearray)):
-            result[path] = bytes(contents)
-        elif isinstance(contents, str):
-            result[path] = _arguments.text(contents, f"files[{path!r}]").encode()
-        else:
-            raise UsageError(
-                f"files[{path!r}] must be bytes, text or a Path, not a {type(contents).__name__}"
-            )
-    return result
+def _differs_in_normal_use(buffer: str) -> bool:
+    """Any other buffer that differs between ranks gets a warning."""
+    statistics = ("running_mean", "running_var", "num_batches_tracked", "._mean", "._variance")
+    return is_extra_state(buffer) or buffer.endswith(statistics)
 
 
 class _ModelSave:
@@ -215,11 +205,14 @@ class _ModelSave:
                 *(model.place_of(part, name) if name in model.folders else (part, stored)),
                 layouts[name],
                 label,
-                may_differ=name in model.buffers or may_differ(name) or may_differ(stored),
+                may_differ=(name in model.buffers and _differs_in_normal_use(name))
+                or may_differ(name)
+                or may_differ(stored),
                 store_copy=copy_aliases
                 or name in model.copied
                 or (copy_others and name not in rebuilt),
                 assembly=published.assemblies.get(name),
+                is_buffer=name in model.buffers,
             )
         for group in self._groups:
             claim = Claim.PREFERRED if self._sources.intersection(group) else Claim.NONE

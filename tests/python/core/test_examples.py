@@ -8,7 +8,7 @@ import torch
 import tiepoint
 import training
 from manual import FRAMEWORKS, ROOT, blocks, run_examples
-from models import tiny, tokens
+from models import tiny, tokenizer, tokens
 from ranks import torchrun
 
 
@@ -18,15 +18,13 @@ def test_the_fsdp2_example_is_killed_and_resumes_on_another_number_of_ranks(fold
         return {int(step): float(loss) for step, loss in lines}
 
     script = ROOT / "examples" / "train_fsdp2.py"
-    killed = torchrun(3, script, folder, "--kill-after=12", check=False)
+    killed = torchrun(3, script, folder, "--kill-in=12", check=False)
     assert killed.returncode != 0 and "SIGKILL" in killed.stderr, killed.stderr
-    committed = tiepoint.open(folder).latest().step
     resumed = torchrun(2, script, folder)
     before, after = losses(killed), losses(resumed)
-    assert list(after) == list(range(committed + 1, 21))
+    assert list(after) == list(range(12, 21))
     # Sums over other numbers of ranks round differently.
-    for step in range(committed + 1, 13):
-        assert after[step] == pytest.approx(before[step], abs=1e-3)
+    assert after[12] == pytest.approx(before[12], abs=1e-3)
     assert after[20] < before[1] / 2
     assert f"from_pretrained opens {folder / 'step-20'}" in resumed.stdout
 
@@ -62,6 +60,7 @@ def readers_own_objects():
         "optimizer": optimizer,
         "scheduler": scheduler,
         "loader": loader,
+        "tokenizer": tokenizer(),
         "dataset": training.examples(),
         "train_one_step": train_one_step,
     }

@@ -276,3 +276,24 @@ checks.assert_same(checks.weights(model), checks.weights(models.tiny("mixtral"))
         pytest.warns(tiepoint.CheckpointWarning, match="lacks the capability ASSEMBLIES"),
     ):
         assert_same(on_disk(ckpt.save("a", model)), weights(model))
+
+
+def test_release_1s_daemon_is_named_where_it_cannot_rescue_or_copy(old, ckpt):
+    target = f"grpc://{old.daemon()[1]}/other"
+    with pytest.raises(tiepoint.Error, match="lacks the capability PREEMPTION"):
+        tiepoint.Checkpointer(target, rescue=True)
+    with pytest.raises(tiepoint.Error, match="lacks the capability COPIES"):
+        tiepoint.copy(ckpt.save("a", {}).path, target)
+    with tiepoint.Checkpointer(target) as through_it:
+        info = through_it.save("a", {})
+    assert (info.nan, info.timings) == (None, None)
+
+
+def test_release_1_reads_what_was_rescued_copied_and_amended(old, folder, tmp_path):
+    with tiepoint.Checkpointer(folder, rescue=True) as ckpt:
+        ckpt.snapshot("a", tiny("llama"))
+        ckpt.request_stop()
+    (folder / "a/config.json").write_text("{}")
+    tiepoint.amend(folder / "a")
+    for path in (folder / "a", tiepoint.copy(folder / "a", tmp_path / "copy").path):
+        assert old.command("verify", path) == "verified a\n"

@@ -7,7 +7,6 @@ import datasets
 import peft
 import pytest
 import sentence_transformers
-import tokenizers
 import torch
 import transformers
 import trl
@@ -18,7 +17,7 @@ from transformers.training_args import OptimizerNames
 import training
 from checks import assert_same
 from differential import compare, with_mixin
-from models import VOCABULARY, logits, tiny
+from models import logits, tiny, tokenizer
 from trainers import trainer
 
 pytestmark = pytest.mark.usefixtures("forget_the_accelerator")
@@ -100,18 +99,6 @@ def test_an_optimizer(tmp_path, optim):
         return trainer(folder, model, kind=kind, max_steps=4, optim=optim)
 
     compare(tmp_path, make, transformers.Trainer)
-
-
-def tokenizer():
-    words = ["<pad>", "<unk>", "</s>", *map(str, range(VOCABULARY - 3))]
-    inner = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>")
-    )
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    special = {"pad_token": "<pad>", "unk_token": "<unk>", "eos_token": "</s>"}
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, model_max_length=12, **special
-    )
 
 
 def texts(*columns):

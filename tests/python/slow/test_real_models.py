@@ -90,3 +90,15 @@ def test_fine_tuned_on_two_ranks_resumed_on_three_and_opened(name, folder):
     assert opened.get_output_embeddings().weight is opened.get_input_embeddings().weight
     with torch.no_grad():
         torch.testing.assert_close(opened(batch).logits, logits, atol=1e-3, rtol=1e-4)
+
+
+def test_a_pipeline_runs_on_a_plain_loops_checkpoint(ckpt):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    chat = [{"role": "user", "content": "What is a checkpoint?"}]
+    ours, theirs = (
+        transformers.pipeline("text-generation", path)(chat, max_new_tokens=8, do_sample=False)
+        for path in (ckpt.save("a", model, tokenizer=tokenizer).path, name)
+    )
+    assert ours == theirs and ours[0]["generated_text"][-1]["content"]

@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import tiepoint
+from copies import assert_travels
 from ranks import command, torchrun
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "train_fsdp2.py"
@@ -24,10 +25,8 @@ def run():
 
 
 def test_the_example_resumes_on_other_ranks_prunes_and_downloads(run, tmp_path):
-    assert torchrun(3, EXAMPLE, run, "--kill-after=14", check=False).returncode != 0
-    committed = tiepoint.open(run).latest().step
-    resumed = torchrun(2, EXAMPLE, run).stdout
-    assert resumed.startswith(f"step {committed + 1} on 2 ranks")
+    assert torchrun(3, EXAMPLE, run, "--kill-in=14", check=False).returncode != 0
+    assert torchrun(2, EXAMPLE, run).stdout.startswith("step 14 on 2 ranks")
 
     store = fsspec.filesystem("s3")
     assert {Path(key).name for key in store.ls(run)} == {".tiepoint", "step-15", "step-20"}
@@ -35,6 +34,18 @@ def test_the_example_resumes_on_other_ranks_prunes_and_downloads(run, tmp_path):
     downloaded = AutoModelForCausalLM.from_pretrained(tmp_path / "copy").state_dict()
     torch.testing.assert_close(downloaded, tiepoint.open(run).load().model, rtol=0, atol=0)
     command("tiepoint", "verify", tmp_path / "copy")
+
+
+def test_a_checkpoint_goes_from_a_folder_to_the_store_to_a_daemon_and_back(run, served, tmp_path):
+    assert_travels(tmp_path / "first", run, served, tmp_path / "back")
+
+
+def test_a_mirror_in_the_store_prunes_its_copies(ckpt, folder, run):
+    copies = tiepoint.mirror(folder, run, keep_last=1)
+    for name in "abc":
+        ckpt.save(name, {"w": np.ones(3 << 20)})
+        assert next(copies).name == name
+    assert [info.name for info in tiepoint.open(run).list()] == ["c"]
 
 
 def test_the_command_manages_a_run(run):

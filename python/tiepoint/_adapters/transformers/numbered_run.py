@@ -79,14 +79,20 @@ class NumberedRun:
         return chosen
 
     def prune(self, limit: int, protected: Collection[str]) -> None:
-        """Removes the oldest beyond `limit`. Pinned, damaged and copied ones do not count, and one
-        that is being read goes at a later call."""
+        """Removes the oldest beyond `limit`. Pinned, damaged, copied and rescued ones do not count,
+        and one that is being read goes at a later call."""
         task = "remove a checkpoint beyond the limit"
         with self._reporting(task):
+            whole = [info for info in self._ours() if not (info.damage or info.copied)]
+            # A run that diverges keeps its last good one besides.
+            clean = [info for info in whole if not info.nan][-1:] if whole and whole[-1].nan else []
+            for info in whole[:-1]:
+                if info.rescued and info not in clean:
+                    self.checkpointer._prune(info.name)
             ours = [
                 (info.time.timestamp(), info.name)
-                for info in self._ours()
-                if not (info.pinned or info.damage or info.copied)
+                for info in whole
+                if not (info.pinned or info.rescued)
             ]
             stock = sorted(self._counted_stock())
             names = [name for _, name in heapq.merge(ours, stock)]
@@ -95,7 +101,7 @@ class NumberedRun:
                 with self._reporting(task):
                     if any(name == other for _, other in stock):
                         SetAside.begin(self.place(name), "pruned").finish(self._remove_stock_files)
-                    else:
+                    elif not any(name == info.name for info in clean):
                         self.checkpointer._prune(name)
 
     def make_way(self, name: str) -> SetAside | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 from collections.abc import Callable, Collection
@@ -12,6 +13,7 @@ from tiepoint._adapters.transformers import stock_folders
 from tiepoint._adapters.transformers.numbered_run import NumberedRun
 from tiepoint._adapters.transformers.set_aside import SetAside
 from tiepoint._checkpointer import Checkpointer
+from tiepoint._results import Timings
 
 _PREFIX = "checkpoint-"
 
@@ -39,6 +41,7 @@ class TrainerRun(NumberedRun):
         self._processor_files = processor_files
         self._pending: tuple[Any, Callable[[], None]] | None = None
         self._aside: SetAside | None = None
+        self._timings: Timings | None = None
         if checkpointer.rank == 0:
             self.recover()
 
@@ -63,8 +66,17 @@ class TrainerRun(NumberedRun):
             )
             self._pending = future, then
         else:
-            self.checkpointer.save(name, overwrite=True, **arguments)
+            self._timings = self.checkpointer.save(name, overwrite=True, **arguments).timings
             self._follow_up(then)
+
+    def snapshot(self, name: str, **arguments: Any) -> None:
+        self.checkpointer.snapshot(name, overlap=self._overlap, **arguments)
+
+    def take_metrics(self) -> dict[str, float]:
+        """The timings of the last save, once."""
+        timings, self._timings = self._timings, None
+        fields = {} if timings is None else dataclasses.asdict(timings)
+        return {f"checkpoint_{name}": round(value, 4) for name, value in fields.items()}
 
     def poll(self, *, wait: bool = False) -> None:
         """Follows up an asynchronous save that has ended. A failure is left to the Checkpointer,
@@ -73,6 +85,8 @@ class TrainerRun(NumberedRun):
             self.finish()
         elif self._pending[0].join(None if wait else 0):
             (future, then), self._pending = self._pending, None
+            if future.failure() is None:
+                self._timings = future.result().timings
             self._follow_up(then if future.failure() is None else None)
 
     def wait(self) -> None:

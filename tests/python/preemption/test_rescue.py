@@ -1,0 +1,242 @@
+"""A keeper commits the last snapshot of a job that has died."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import tiepoint
+from checks import assert_same, weights
+from models import tiny, tokens
+from ranks import command, on_threads
+from trainers import names, stopped, trained, trainer
+
+CHAOS = Path(__file__).parents[1] / "jobs" / "rescue_chaos.py"
+
+
+def script(target, body, options=""):
+    """A job of one rank, with `ckpt`, `at(step)` and `die()`."""
+    return f"""
+import os, signal, sys, time, numpy as np, tiepoint
+at = lambda step: dict(name=f"step-{{step}}", model={{"w": np.full(999, step)}}, step=step)
+die = lambda: os.kill(os.getpid(), signal.SIGKILL)
+ckpt = tiepoint.Checkpointer({str(target)!r}, rescue=True, {options})
+{textwrap.dedent(body)}"""
+
+
+def run(target, body, options="", launcher=()):
+    return command(*launcher, sys.executable, "-c", script(target, body, options), check=False)
+
+
+def resumed(target):
+    """The run's checkpoints, with a star for a rescued one, as the next job finds them."""
+    with tiepoint.Checkpointer(target, timeout=60) as ckpt:
+        if latest := ckpt.latest():
+            assert ckpt.load(latest).model["w"].tolist() == [latest.step] * 999
+        return [info.name + "*" * info.rescued for info in ckpt.list()]
+
+
+@contextlib.contextmanager
+def sidecar(monkeypatch, address=None):
+    address = address or f"@tiepoint-test-{uuid.uuid4().hex}"
+    monkeypatch.setenv("TIEPOINT_KEEPER", str(address))
+    with subprocess.Popen(["tiepointd", "--keeper", address], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_jobs_that_are_killed_at_random_resume_from_their_last_snapshot(target):
+    assert "'rescued'" in command(sys.executable, CHAOS, target, 15, 1).stdout
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("ckpt.snapshot(**at(1)); ckpt.snapshot(**at(2)); die()", ["step-2*"]),
+        ("ckpt.snapshot(**at(1)); ckpt.save(**at(2)); die()", ["step-2"]),
+        ("ckpt.save(**at(1)); ckpt.snapshot(**at(1)); die()", ["step-1"]),
+        ("ckpt.save(**at(1) | {'name': 'a'}); ckpt.snapshot(**at(2) | {'name': 'a'}); die()",
+         ["a", "a-rescued*"]),
+        ("ckpt.snapshot(**at(1)); ckpt.close()", []),
+        ("ckpt.snapshot(**at(1))", []),
+        ("die()", []),
+        ("ckpt.snapshot(**at(1)); raise KeyError", ["step-1*"]),
+        ("with ckpt: ckpt.snapshot(**at(1)); sys.exit(3)", ["step-1*"]),
+        # A data loader's worker has the rank's descriptors, and outlives it.
+        ("ckpt.snapshot(**at(1))\nif os.fork(): die()\n"
+         "os.close(1); os.close(2); time.sleep(3); os._exit(0)",
+         ["step-1*"]),
+        ("ckpt.snapshot(**at(1))\ntry: ckpt.snapshot('a', 7)\nexcept tiepoint.Error: die()",
+         ["step-1*"]),
+    ],
+)  # fmt: skip
+def test_what_is_committed(folder, body, expected):
+    run(folder, body)
+    assert resumed(folder) == expected
+    assert not list(folder.glob(".tiepoint/rescues/*"))
+
+
+def test_a_kill_just_after_save_async_loses_nothing(target):
+    run(target, "ckpt.save_async(**at(1), extra={'large': np.ones(5_000_000)}); die()")
+    assert resumed(target) in (["step-1"], ["step-1*"])
+
+
+def test_the_keeper_outlives_mpirun(folder):
+    body = """
+        for step in (1, 2): ckpt.snapshot(**at(step))
+        ckpt.latest()
+        die() if ckpt.rank == 1 else time.sleep(60)"""
+    run(folder, body, launcher=["mpirun", "-n", "2"])
+    assert resumed(folder) == ["step-2*"]
+
+
+def test_a_crash_loop_rotates_no_save_away_and_a_later_save_prunes_the_rescue(folder):
+    run(folder, "ckpt.save(**at(1)); ckpt.save(**at(2)); ckpt.close()", "keep_last=2")
+    for step in (3, 4, 5):
+        run(folder, f"ckpt.snapshot(**at({step})); die()", "keep_last=2")
+    assert resumed(folder)[:2] == ["step-1", "step-2"]
+    assert "rescued" in command("tiepoint", "ls", folder).stdout
+    assert "rescued" in command("tiepoint", "show", folder / "latest").stdout
+    run(folder, "ckpt.save(**at(6)); ckpt.close()", "keep_last=2")
+    assert resumed(folder) == ["step-2", "step-6"]
+
+
+def test_a_stop_that_was_never_served_commits_the_snapshot_or_warns(folder):
+    with tiepoint.Checkpointer(folder, rescue=True) as ckpt:
+        ckpt.snapshot("a", {"w": np.ones(2)})
+        ckpt.request_stop()
+    assert tiepoint.open(folder).latest().rescued
+    with pytest.warns(match="asked to stop.*without a save"), tiepoint.Checkpointer(folder) as ckpt:
+        ckpt.request_stop()
+
+
+def test_a_keeper_that_dies_costs_a_warning(folder, monkeypatch, tmp_path):
+    with sidecar(monkeypatch, tmp_path / "socket") as keeper:
+        with tiepoint.Checkpointer(folder, rescue=True) as ckpt:
+            ckpt.snapshot("a", {"w": np.ones(2)})
+            keeper.kill()
+            keeper.wait()
+            with pytest.warns(tiepoint.CheckpointWarning, match="keeper has failed"):
+                ckpt.snapshot("b", {"w": np.ones(2)})
+            ckpt.save_async("c", {"w": np.ones(2)}).result()
+        # The next takes its place.
+        with sidecar(monkeypatch, tmp_path / "socket"), pytest.warns(match="no snapshot of it"):
+            tiepoint.Checkpointer(folder, rescue=True).close()
+
+
+def test_a_late_rescue_is_fenced(target, monkeypatch):
+    with sidecar(monkeypatch) as keeper:
+        run(target, f"ckpt.snapshot(**at(9)); os.kill({keeper.pid}, signal.SIGSTOP); die()")
+        with tiepoint.Checkpointer(target, timeout=1) as ckpt:
+            with pytest.warns(tiepoint.CheckpointWarning, match="did not finish within 1s"):
+                assert ckpt.latest() is None
+            keeper.send_signal(signal.SIGCONT)
+            keeper.terminate()
+            assert keeper.wait(60) == 0
+            assert ckpt.list() == []
+
+
+def test_a_live_job_is_never_fenced_and_yields_to_a_later_save(folder):
+    def fail(other_saves):
+        with contextlib.suppress(KeyError), tiepoint.Checkpointer(folder, rescue=True) as ckpt:
+            ckpt.snapshot(f"a-{other_saves}", {"w": np.full(999, 1)}, step=1)
+            with tiepoint.Checkpointer(folder) as other:
+                other.latest()
+                if other_saves:
+                    other.save("b", {"w": np.full(999, 2)}, step=2)
+            raise KeyError
+
+    fail(False)
+    assert resumed(folder) == ["a-False*"]
+    fail(True)
+    with pytest.warns(tiepoint.CheckpointWarning, match="another job has saved to the run since"):
+        assert resumed(folder) == ["a-False*", "b"]
+
+
+def test_ranks_that_take_different_snapshots_are_told(folder):
+    def body(ckpt):
+        ckpt.snapshot(f"a-{ckpt.rank}", {})
+        ckpt.snapshot("b", {})
+
+    with pytest.warns(tiepoint.CheckpointWarning, match="different names or steps"):
+        on_threads(folder, 2, body, rescue=True)
+
+
+def test_what_cannot_work_is_refused_early(ckpt, folder, monkeypatch):
+    with pytest.raises(tiepoint.UsageError, match="rescue=True"):
+        ckpt.snapshot("a", {})
+    huge = {"w": torch.zeros(1).expand(2**42)}
+    with tiepoint.Checkpointer(folder, rescue=True) as rescued:
+        for call in (lambda: rescued.prepare(huge), lambda: rescued.snapshot("a", huge)):
+            with pytest.raises(tiepoint.LimitError, match=r"two snapshots of 17.6 TB.*has only"):
+                call()
+    monkeypatch.setenv("TIEPOINT_KEEPER", "keeper:7461")
+    with pytest.raises(tiepoint.UsageError, match="no keeper's address"):
+        tiepoint.Checkpointer(folder, rescue=True)
+
+
+def test_the_keeper_ends_with_its_job(folder):
+    def keepers():
+        return Path("/proc/net/unix").read_text().count("@tiepoint-keeper-")
+
+    with tiepoint.Checkpointer(folder, rescue=True) as ckpt:
+        ckpt.snapshot("a", {"w": np.ones(2)})
+        during = keepers()
+    deadline = time.monotonic() + 30
+    while keepers() >= during:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    links = (os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+    assert not any("tiepoint-snapshot" in link for link in links)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_model_and_its_optimizer_are_rescued_as_they_were_at_the_call(folder, overlap):
+    def step(model, optimizer):
+        model(tokens(0), labels=tokens(0)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model, other = tiny("mixtral"), tiny("mixtral", seed=1)
+    optimizer, fresh = (torch.optim.AdamW(one.parameters()) for one in (model, other))
+    with contextlib.suppress(KeyError), tiepoint.Checkpointer(folder, rescue=True) as ckpt:
+        ckpt.prepare(model, optimizer=optimizer)
+        for number in range(4):
+            take = ckpt.save_async if number == 1 else ckpt.snapshot
+            take(f"step-{number}", model, optimizer=optimizer, overlap=overlap)
+            step(model, optimizer)
+        raise KeyError
+    with tiepoint.Checkpointer(folder) as ckpt:
+        info = ckpt.load("latest", other, optimizer=fresh).info
+    assert (info.name, info.rescued, info.nan) == ("step-3", True, [])
+    step(other, fresh)
+    assert_same(weights(other), weights(model))
+
+
+@pytest.mark.usefixtures("forget_the_accelerator")
+@pytest.mark.parametrize(
+    ("options", "step"), [({}, 5), ({"overlap": True}, 5), ({"snapshot_every": 2}, 4)]
+)
+def test_the_trainer_goes_on_from_its_last_snapshot(folder, tmp_path, options, step):
+    def make(seed=0):
+        given = {"checkpointer": {"rescue": True} | options}
+        return trainer(folder, seed=seed, given=given, save_steps=3, save_total_limit=2)
+
+    expected = trained(trainer(tmp_path / "unbroken"))
+    stopped(make(), 6)
+    with tiepoint.Checkpointer(folder) as ckpt:
+        assert ckpt.latest().name == f"checkpoint-{step}"
+    assert_same(trained(make(seed=1), True), expected)
+    assert names(folder) == ["checkpoint-6", "checkpoint-8"]
