@@ -73,5 +73,7 @@ TARGETS = {
     "save_s3": Target(over_limit=1.3),
     "save_four_writers": Target(3.4),
     "save_experts": Target(over_limit=1.15),
+    "snapshot": Target(over_limit=1.3),
+    "copy": Target(over_limit=1.3),
     "save_long_run": Target(over_limit=4),
 }

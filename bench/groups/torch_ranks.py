@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import tiepoint
 from bench import machine, peers, shapes, timing, workload
-from bench.groups import overlap
+from bench.groups import overlap, preemption
 from bench.results import Row, Times, fastest, median
 from bench.settings import Settings
 from bench.timing import Contender
@@ -245,6 +245,10 @@ class Groups:
     def overlap(self) -> list[Row]:
         third = workload.sharded(shapes.llama(self._settings.size / 3), ROWS, self._mesh)
         return overlap.measure(self._settings, third, f"{self._daemon.url}/run")
+
+    def snapshot(self) -> list[Row]:
+        state = workload.sharded(self._shapes, ROWS, self._mesh)
+        return preemption.snapshots(self._settings, state, self._bytes)
 
     def prepare(self) -> list[Row]:
         state = workload.sharded(self._shapes, ROWS, self._mesh)
