@@ -55,6 +55,36 @@ bool IsRun(const std::string& text, ConnectOptions connect) {
   return run.ok() && !run->List().value_or(std::vector<Info>()).empty();
 }
 
+// A folder with a stray checkpoint in it, or a link to one, is not where a run is kept.
+bool HasBeenSavedTo(const std::string& text, const ConnectOptions& connect) {
+  if (absl::StrContains(text, "://")) return IsRun(text, connect);
+  std::error_code ignored;
+  return fs::exists(fs::path(ExpandHome(text)) / kPrivateFolder, ignored);
+}
+
+// Notes which patterns of --only have matched a tensor, since any of them may be mistyped.
+class Matches {
+ public:
+  explicit Matches(const Selection& selection)
+      : selection_(selection), unmatched_(selection.patterns) {}
+
+  bool Includes(const std::string& part, const std::string& name) {
+    std::erase_if(unmatched_, [&](const std::string& pattern) {
+      return Selection{.patterns = {pattern}}.Includes(part, name);
+    });
+    return selection_.Includes(part, name);
+  }
+
+  absl::Status Check(absl::StatusCode code) const {
+    if (unmatched_.empty()) return absl::OkStatus();
+    return {code, absl::StrCat("--only matches no tensor with ", Quote(unmatched_.front()))};
+  }
+
+ private:
+  const Selection& selection_;
+  std::vector<std::string> unmatched_;
+};
+
 absl::Status NamesARun(const std::string& argument) {
   return absl::InvalidArgumentError(
       absl::StrCat(Quote(argument), " is a run, not a checkpoint; name one of it, such as ",
@@ -155,11 +185,15 @@ auto Watched(Work work) {
 
 // Until it is interrupted, which is no failure.
 absl::Status Follow(const Invocation& call) {
-  std::error_code ignored;
-  if (!absl::StrContains(call.argument, "://") && !fs::exists(ExpandHome(call.argument), ignored))
-    std::cerr << "tiepoint: waiting for the run " << Quote(call.argument) << " to appear\n";
+  const bool is_run = IsRun(call.argument, call.connect);
+  if (!is_run && Open(call.argument, call.connect).ok()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        Quote(call.argument), " is a checkpoint, not a run, and --follow needs a run"));
+  }
   TP_ASSIGN_OR_RETURN(const auto mirror,
                       Mirror::Between(call.argument, call.second, call.connect, call.retention));
+  if (!is_run)
+    std::cerr << "tiepoint: waiting for the run " << Quote(call.argument) << " to appear\n";
   while (!is_interrupted) {
     const absl::StatusOr<Info> copy = Watched([&](const Progress& progress) {
       return mirror->CopyNext({.interrupted = [] { return is_interrupted.load(); }}, progress);
@@ -203,11 +237,9 @@ absl::Status ListCommand(const Invocation& call) {
 
 absl::Status ShowCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Open(call.argument, call.connect));
-  const auto is_selected = [&](const TensorInfo& one) {
-    return call.selection.Includes(one.part, one.name);
-  };
-  if (!call.selection.patterns.empty() && std::ranges::none_of(checkpoint.tensors(), is_selected))
-    return absl::NotFoundError("--only matches no tensor");
+  Matches matches(call.selection);
+  for (const TensorInfo& one : checkpoint.tensors()) matches.Includes(one.part, one.name);
+  TP_RETURN_IF_ERROR(matches.Check(absl::StatusCode::kNotFound));
   call.report->Show(checkpoint);
   return absl::OkStatus();
 }
@@ -264,7 +296,7 @@ absl::Status CopyCommand(const Invocation& call) {
   if (const absl::StatusOr<Named> named = Locate(target, call.connect);
       named.ok() && !target.ends_with('/') &&
       (target.starts_with("grpc://") || target.starts_with("grpcs://") ||
-       (!IsRun(target, call.connect) && IsRun(named->target, call.connect)))) {
+       (!IsRun(target, call.connect) && HasBeenSavedTo(named->target, call.connect)))) {
     target = named->target;
     name = named->name;
   }
@@ -278,8 +310,21 @@ absl::Status CopyCommand(const Invocation& call) {
 
 absl::Status AmendCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Named named, Locate(call.argument, call.connect));
-  TP_ASSIGN_OR_RETURN(const auto paths, AmendIn(named.target, named.name, call.connect));
-  for (const std::string& path : paths) std::cerr << "tiepoint: accepted " << Quote(path) << '\n';
+  std::error_code error;
+  const fs::path here = fs::current_path(error);
+  const fs::path run = fs::absolute(ExpandHome(named.target), error).lexically_normal();
+  const std::optional<Info> latest =
+      named.name == kLatest ? named.run.Latest().value_or(std::nullopt) : std::nullopt;
+  const std::string name = latest ? latest->name : named.name;
+  TP_ASSIGN_OR_RETURN(const auto paths, AmendIn(named.target, name, call.connect));
+  for (const std::string& path : paths) {
+    const auto size = static_cast<int64_t>(fs::file_size(run / name / path, error));
+    std::cerr << "tiepoint: accepted " << Quote(path) << ", which "
+              << (error ? "is removed" : "now has " + FormatBytes(size)) << '\n';
+  }
+  if (fs::current_path(error) != here)
+    std::cerr
+        << "tiepoint: the current folder has been replaced; enter it again with cd \"$PWD\"\n";
   call.report->Done(paths.empty() ? "unchanged" : "amended", named.name);
   return absl::OkStatus();
 }
@@ -313,12 +358,12 @@ absl::Status ExportCommand(const Invocation& call) {
 absl::Status DiffCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Operand first, OpenOperand(call.argument, call));
   TP_ASSIGN_OR_RETURN(const Operand second, OpenOperand(call.second, call));
+  Matches matches(call.selection);
   TP_ASSIGN_OR_RETURN(const Comparison comparison, Watched([&](const Progress& progress) {
                         return Diff(first, second, progress,
-                                    std::bind_front(&Selection::Includes, &call.selection));
+                                    std::bind_front(&Matches::Includes, &matches));
                       }));
-  if (!call.selection.patterns.empty() && comparison.same == 0 && comparison.differences.empty())
-    return absl::InvalidArgumentError("--only matches no tensor");
+  TP_RETURN_IF_ERROR(matches.Check(absl::StatusCode::kInvalidArgument));
   call.report->Differences(comparison);
   return comparison.differences.empty() ? absl::OkStatus() : absl::FailedPreconditionError("");
 }

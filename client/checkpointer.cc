@@ -188,6 +188,8 @@ class Checkpointer::Impl {
       unreported_.back().second.Cancel();
       AwaitSaver({}).IgnoreError();
     }
+    const absl::Status failure = TakeFailure();
+    wants_rescue_ |= !failure.ok();
     const bool is_unserved = steps_ != nullptr && steps_->has_unserved_stop();
     if (kept_ != nullptr) kept_->End(wants_rescue_ || is_unserved, wait);
     session_->Leave();
@@ -202,7 +204,7 @@ class Checkpointer::Impl {
     if (interrupted.ok() && !wants_rescue_) AwaitKeeper(is_unserved, wait);
     kept_.reset();
     if (steps_ != nullptr) steps_->Close();
-    TP_RETURN_IF_ERROR(TakeFailure());
+    TP_RETURN_IF_ERROR(failure);
     return interrupted;
   }
 
@@ -237,7 +239,7 @@ class Checkpointer::Impl {
 
   void NoteSaved(absl::StatusOr<Info>& result, absl::Duration blocked) {
     if (kept_ != nullptr) kept_->NoteSaved(result);
-    if (!result.ok()) return;
+    if (!result.ok()) return steps_->NoteFailedSave();
     if (std::optional<Timings>& timings = result->timings) timings->blocked = blocked;
   }
 
@@ -248,9 +250,11 @@ class Checkpointer::Impl {
       if (kept_ != nullptr && rank_ == 0) kept_->keeper().AwaitOutcome(wait, kGrace).IgnoreError();
       return;
     }
-    const absl::Status rescued =
-        kept_ != nullptr ? kept_->keeper().AwaitOutcome(wait, wait.timeout.value_or(timeout_))
-                         : absl::FailedPreconditionError("the option `rescue` is off");
+    absl::Status rescued = kept_ != nullptr
+                               ? kept_->keeper().AwaitOutcome(wait, wait.timeout.value_or(timeout_))
+                               : absl::FailedPreconditionError("the option `rescue` is off");
+    if (rescued.ok() && !kept_->has_unsaved_snapshot())
+      rescued = absl::FailedPreconditionError("it has taken none since it last saved");
     if (rescued.ok()) return;
     warn_("stop", absl::StrCat("the job was asked to stop and has closed without a save, and no "
                                "snapshot is known to be committed: ",

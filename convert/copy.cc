@@ -1,8 +1,11 @@
 #include "convert/copy.h"
 
+#include <algorithm>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -20,6 +23,7 @@
 #include "client/save/prepared_save.h"
 #include "convert/copy_source.h"
 #include "convert/new_folders.h"
+#include "google/protobuf/util/time_util.h"
 #include "shard/errors.h"
 #include "store/catalogue/amend.h"
 #include "store/catalogue/listed.h"
@@ -56,6 +60,22 @@ void WarnOfOthersFiles(const CheckpointReader& source, const ConnectOptions& con
                        Quote(top.native()), " since the save"));
 }
 
+// Without an id, a commit of release 1 would pass for one of the target's own.
+std::string RunIdOf(const v1::Manifest& manifest, const fs::path& path) {
+  return manifest.run_id().empty() ? FingerprintOf(path.parent_path().native()) : manifest.run_id();
+}
+
+void WarnIfAmendedSince(const v1::Checkpoint& source, const v1::Checkpoint& copy,
+                        const WarningSink& warn) {
+  if (source.manifest().time() != copy.manifest().time() ||
+      std::ranges::equal(source.manifest().files(), copy.manifest().files(), {},
+                         &v1::StoredFile::checksum, &v1::StoredFile::checksum)) {
+    return;
+  }
+  warn(copy.path(), absl::StrCat(Quote(source.path()), " and its copy ", Quote(copy.path()),
+                                 " differ by an amendment, which a mirror does not carry over"));
+}
+
 struct CopyOptions {
   bool overwrite = false;
   // Of a mirror.
@@ -73,9 +93,7 @@ absl::StatusOr<Info> SaveCopy(Session& session, const CheckpointReader& source,
   save.request.set_name(name);
   save.request.set_overwrite(options.overwrite);
   v1::Manifest& manifest = *save.request.mutable_copy_of() = source.stored().manifest();
-  // Without an id, a commit of release 1 would pass for one of the target's own.
-  if (manifest.run_id().empty())
-    manifest.set_run_id(FingerprintOf(fs::path(source.info().path).parent_path().native()));
+  manifest.set_run_id(RunIdOf(manifest, source.info().path));
   manifest.mutable_copy()->set_mirrored(options.retention.has_value());
   if (options.retention) {
     *save.request.mutable_retention() = *options.retention;
@@ -129,9 +147,18 @@ class RunMirror : public Mirror {
       const Listed there{.summary = run_->Get(info.name).value_or(v1::Checkpoint())};
       // Somebody has copied it already.
       if (there.summary.has_manifest() && ToInfo(there.summary).time == info.time) continue;
-      // The source has been overwritten since. Nothing but the mirror's own copy gives way.
+      // The source has been overwritten since. Nothing but a mirror's copy from it gives way.
+      const bool is_own = there.IsMirrored() &&
+                          there.summary.manifest().run_id() ==
+                              RunIdOf(CheckpointReader::Of(next).stored().manifest(), info.path);
+      if (there.IsMirrored() && !is_own) {
+        return absl::AlreadyExistsError(
+            absl::StrCat(Quote(there.summary.path()),
+                         " is the copy of another run's checkpoint; give each "
+                         "run a mirror of its own"));
+      }
       absl::StatusOr<Info> copy =
-          CopyTo(target_, connect_, next, info.name, {there.IsMirrored(), retention_}, progress);
+          CopyTo(target_, connect_, next, info.name, {is_own, retention_}, progress);
       const bool is_lost = KindOf(copy.status()) == ErrorKind::kNone &&
                            (absl::IsDataLoss(copy.status()) || absl::IsNotFound(copy.status()));
       if (!is_lost) return copy;
@@ -168,9 +195,18 @@ absl::StatusOr<std::unique_ptr<Mirror>> Mirror::Between(const std::string& sourc
   if (source == target ||
       (!sources.empty() && !copies.empty() && sources[0].path() == copies[0].path()))
     return absl::InvalidArgumentError("a run cannot be its own mirror");
+  std::set<std::string> run_ids;
+  std::map<std::string_view, const v1::Checkpoint*> by_name;
+  for (const v1::Checkpoint& one : sources) {
+    run_ids.insert(RunIdOf(one.manifest(), one.path()));
+    by_name[one.name()] = &one;
+  }
   Follower::Options options{.hold = kHeldForMirror, .wanted = retention};
   for (const v1::Checkpoint& copy : copies) {
-    if (Listed{.summary = copy}.IsMirrored()) options.after = copy.manifest();
+    if (!Listed{.summary = copy}.IsMirrored()) continue;
+    if (run_ids.contains(copy.manifest().run_id())) options.after = copy.manifest();
+    if (const auto found = by_name.find(copy.name()); found != by_name.end())
+      WarnIfAmendedSince(*found->second, copy, from->warn());
   }
   return std::make_unique<RunMirror>(Follower(std::move(from), std::move(options)), std::move(to),
                                      target, connect, retention);

@@ -68,6 +68,8 @@ class KeptSnapshots {
 
   // The rank is done. The keepers commit the last snapshot if any rank says so.
   void End(bool commit, const WaitOptions& wait);
+  // No save may be running.
+  bool has_unsaved_snapshot() const { return count_ > saves_.covered(); }
   KeeperLink& keeper() { return keeper_; }
 
  private:

@@ -108,9 +108,14 @@ void StepAgreement::NoteSave() {
   saved_since_stop_ = Noticed() || stop_agreed_;
 }
 
+void StepAgreement::NoteFailedSave() {
+  const absl::MutexLock lock(mutex_);
+  saved_since_stop_ = false;
+}
+
 bool StepAgreement::has_unserved_stop() const {
   const absl::MutexLock lock(mutex_);
-  return (Noticed() || stop_agreed_) && !saved_since_stop_ && !should_stop_;
+  return (Noticed() || stop_agreed_) && !saved_since_stop_;
 }
 
 void StepAgreement::Close() {

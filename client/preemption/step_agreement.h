@@ -37,6 +37,7 @@ class StepAgreement {
 
   // A save has begun, for whatever reason.
   void NoteSave();
+  void NoteFailedSave();
   // This rank knows of a stop, and no save has followed.
   bool has_unserved_stop() const;
   // Ends the stream and restores the signals' handlers.

@@ -29,6 +29,21 @@ bool Follows(const v1::Manifest& manifest, const v1::Manifest& earlier) {
   return manifest.time() > earlier.time();
 }
 
+// Whether the run has been put back to a state before `last`, and has given out its numbers again.
+bool WasRestored(const Listing& line, const v1::Manifest& last) {
+  bool has_reused_number = false;
+  for (const auto& one : line) {
+    const v1::Manifest& manifest = one->summary.manifest();
+    if (manifest.run_id() != last.run_id() || manifest.sequence() > last.sequence()) continue;
+    // A caller's time is rounded.
+    const int64_t later =
+        google::protobuf::util::TimeUtil::DurationToMilliseconds(manifest.time() - last.time());
+    if (later == 0 && manifest.sequence() == last.sequence()) return false;
+    has_reused_number |= later > 0;
+  }
+  return has_reused_number;
+}
+
 // The run's own commits, or its copies if it has nothing else. With a rule, those that it keeps.
 Listing LineOf(const std::vector<v1::Checkpoint>& all, const v1::Retention& wanted) {
   Listing line;
@@ -40,7 +55,9 @@ Listing LineOf(const std::vector<v1::Checkpoint>& all, const v1::Retention& want
     }
   }
   if (!HasRule(wanted)) return line;
-  const auto expired = FindExpired(line, wanted).value_or(std::vector<const Listed*>());
+  Listing whole = line;
+  std::erase_if(whole, [](const auto& one) { return one->summary.has_damage(); });
+  const auto expired = FindExpired(whole, wanted).value_or(std::vector<const Listed*>());
   std::erase_if(line, [&](const auto& one) { return std::ranges::count(expired, one.get()) > 0; });
   return line;
 }
@@ -103,12 +120,19 @@ absl::StatusOr<Checkpoint> Follower::Next(const WaitOptions& wait) {
 absl::StatusOr<std::optional<Checkpoint>> Follower::TryNext() {
   for (;;) {
     TP_ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> all, run_->List());
+    for (const v1::Checkpoint& one : all) {
+      if (one.has_manifest()) continue;
+      run_->warn()(one.path(),
+                   absl::StrCat("skipped ", Quote(one.path()), ": ", one.damage().message()));
+    }
     const Listing line = LineOf(all, options_.wanted);
     // A caller's `after` is of this run, if it can be.
     if (last_ && last_->id().empty() && !line.empty() &&
         line.back()->summary.manifest().sequence() >= last_->sequence()) {
       last_->set_run_id(line.back()->summary.manifest().run_id());
     }
+    // Without a run's id, the times decide.
+    if (last_ && WasRestored(line, *last_)) last_->clear_run_id();
     const auto found = std::ranges::find_if(
         line, [&](const auto& one) { return !last_ || Follows(one->summary.manifest(), *last_); });
     if (found == line.end()) return std::nullopt;

@@ -8,6 +8,8 @@
 # Two minutes before the time limit the ranks get SIGUSR1. Give their Checkpointer
 # stop_on=[signal.SIGUSR1], so that they save and stop, and the job is then put back into the queue.
 # With rescue=True they use the keepers that are started here, which outlive the ranks' job step.
+# Slurm's own SIGTERM ends the daemons too, so no save can follow it. For a preemption to give the same
+# notice as the time limit, the cluster needs PreemptParameters=send_user_signal and a GraceTime.
 #
 #SBATCH --job-name=tiepoint
 #SBATCH --requeue
@@ -46,15 +48,14 @@ on_each_node tiepointd --keeper "$TIEPOINT_KEEPER"
 srun --overlap "$@" &
 training=$! warned=false status=0
 # srun passes this signal on to its tasks.
-trap 'warned=true; kill -USR1 "$training"' USR1
+trap 'warned=true; kill -USR1 "$training" 2>/dev/null || true' USR1
 while kill -0 "$training" 2>/dev/null; do wait "$training" || true; done
 wait "$training" || status=$?
 
 # A rescue needs the keepers and the daemons for a little longer.
 if ((status != 0)); then
   sleep 3
-  for _ in {1..100}; do
-    [[ $(tiepoint status "$TIEPOINT_TARGET") == "no save is under way" ]] && break
+  while saves=$(tiepoint status "$TIEPOINT_TARGET") && [[ $saves != "no save is under way" ]]; do
     sleep 1
   done
 fi

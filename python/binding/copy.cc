@@ -64,8 +64,9 @@ std::unique_ptr<Mirror> MirrorBetween(const nb::bytes& source, const nb::bytes& 
 void BindCopy(nb::module_& module) {
   nb::class_<Follower>(module, "Follower")
       .def_static("of", &Follow)
-      .def("next", [](Follower& self, Timeout timeout) {
-        return RunInterruptibly(timeout, [&](const WaitOptions& wait) { return self.Next(wait); })
+      .def("next", [](Follower& self, Timeout timeout, nb::handle watch) {
+        return RunInterruptibly(
+                   timeout, [&](const WaitOptions& wait) { return self.Next(wait); }, watch)
             .info();
       });
 

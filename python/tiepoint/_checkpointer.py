@@ -37,6 +37,10 @@ _Started = TypeVar("_Started")
 _FAREWELL_SECONDS = 2.0
 
 
+def _is_failure(error: BaseException | None) -> bool:
+    return bool(error.code) if isinstance(error, SystemExit) else error is not None
+
+
 class Checkpointer(Run):
     """Saves and loads the checkpoints of one run.
 
@@ -435,10 +439,14 @@ class Checkpointer(Run):
                 self._join_saves()
                 self._leave(native, _FAREWELL_SECONDS)
                 raise
+            failure = self._take_failure(self._saves)
+            # The second is a `finally` on the way out.
+            if failure or _is_failure(sys.exc_info()[1]):
+                native.request_rescue()
             try:
                 self._leave(native, limit)
             finally:
-                if failure := self._take_failure(self._saves):
+                if failure:
                     raise failure
         self._issue_warnings()
 
@@ -448,7 +456,7 @@ class Checkpointer(Run):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        if error is None or (isinstance(error, SystemExit) and not error.code):
+        if not _is_failure(error):
             self.close()
             return
         try:

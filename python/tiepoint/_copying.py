@@ -9,7 +9,7 @@ from typing import Literal
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
 from tiepoint._core.checkpoint_path import CheckpointPath
-from tiepoint._reporting import Watch, issue_messages, logger
+from tiepoint._reporting import EndlessWatch, Watch, issue_messages, logger
 from tiepoint._results import Info, info_from
 
 
@@ -76,7 +76,7 @@ def _copies(
 ) -> Generator[Info, None, None]:
     try:
         while True:
-            with Watch(options, "copying") as watch:
+            with EndlessWatch(options, "copying") as watch:
                 made = native.copy_next(limit, watch)
             yield _report(made, options)
     finally:

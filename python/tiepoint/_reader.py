@@ -15,7 +15,7 @@ from tiepoint._core.state import Buffers
 from tiepoint._errors import TimeoutError, UsageError
 from tiepoint._load import load as _load
 from tiepoint._load.source import Source
-from tiepoint._reporting import Watch, log_load
+from tiepoint._reporting import EndlessWatch, Watch, log_load
 from tiepoint._results import Info, Loaded, info_from
 from tiepoint._run import Run, checkpoint_name
 
@@ -98,8 +98,8 @@ class Reader(Run):
     ) -> Generator[Info, None, None]:
         try:
             while True:
-                info = info_from(follower.next(limit))
-                self._issue_warnings()
+                with EndlessWatch(self._connect_options, "following") as watch:
+                    info = info_from(follower.next(limit, watch))
                 yield info
         finally:
             # A traceback would keep it, and so its lease.

@@ -54,6 +54,8 @@ class Watch:
     """Is called by C++ while a call waits. It logs what happens meanwhile, and on rank 0's terminal
     shows a bar once the call has taken a while."""
 
+    _report = staticmethod(log_events)
+
     def __init__(self, options: _native.ConnectOptions, label: str, rank: int = 0) -> None:
         self._options = options
         self._label = label
@@ -62,7 +64,7 @@ class Watch:
         self._bar: Any = None
 
     def __call__(self, done: int, total: int) -> None:
-        log_events(self._options)
+        self._report(self._options)
         if not self._may_show or not total or time.monotonic() - self._start < _QUIET_SECONDS:
             return
         if self._bar is None:
@@ -79,4 +81,10 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.close()
-        log_events(self._options)
+        self._report(self._options)
+
+
+class EndlessWatch(Watch):
+    """For a call that may wait for ever, and so cannot keep its warnings until it returns."""
+
+    _report = staticmethod(issue_messages)

@@ -71,8 +71,8 @@ void Cleaner::Do(Task task) {
   if (task.kind == Kind::kSave) {
     warn("prune", Prune(run_, task.retention, task.name));
   } else {
-    warn("prune",
-         task.kind == Kind::kRescue ? PruneRescues(run_) : PruneMirrored(run_, task.retention));
+    warn("prune", task.kind == Kind::kRescue ? PruneRescues(run_)
+                                             : PruneMirrored(run_, task.retention, task.name));
   }
   {
     const absl::MutexLock lock(mutex_);

@@ -37,10 +37,13 @@ void JobRescue::NoteAllConnected(const std::string& job, bool all_connected) {
   lease_ = Record()
                .TakeLease(stands_in() ? RescueRecord::Holder::kKeepers : RescueRecord::Holder::kJob)
                .value_or(nullptr);
+  // Another job that was quicker to come back to a restarted daemon has taken this one for dead.
+  Record().OpenIfBothAreAlive().IgnoreError();
 }
 
 void JobRescue::SettleEarlier(absl::Duration timeout, absl::FunctionRef<bool()> is_wanted) {
-  if (all_settled_ || !may_save_) return;
+  // The stand-ins of two jobs that die together must not wait for each other.
+  if (all_settled_ || !may_save_ || (stands_in() && has_looked_)) return;
   // A lease can outlast its job until the keepers have noticed, and a restart may be quicker.
   const absl::Duration grace =
       std::exchange(has_looked_, true) || stands_in() ? absl::ZeroDuration() : absl::Seconds(1);
@@ -53,11 +56,21 @@ absl::StatusOr<int64_t> JobRescue::LastSequence() const {
   TP_ASSIGN_OR_RETURN(const Catalogue::Scanned scanned, run_.Scan());
   int64_t last = 0;
   for (const auto& one : scanned.checkpoints) {
-    const v1::Manifest& manifest = one->summary.manifest();
-    // Another job's rescue is either of an earlier job, or has fenced this one.
-    if (!one->summary.copied() && !manifest.rescued()) last = std::max(last, manifest.sequence());
+    if (!one->summary.copied()) last = std::max(last, one->summary.manifest().sequence());
   }
   return last;
+}
+
+absl::Status JobRescue::CheckIsNewest() const {
+  TP_ASSIGN_OR_RETURN(const Catalogue::Scanned scanned, run_.Scan());
+  for (const auto& one : scanned.checkpoints) {
+    const v1::Manifest& manifest = one->summary.manifest();
+    if (one->summary.copied() || manifest.sequence() <= sequence_) continue;
+    // A job that hung is rescued when it is killed, which can be long after its successor began.
+    if (manifest.rescued() && manifest.has_step() && step_ && manifest.step() < *step_) continue;
+    return absl::AbortedError("another job has saved to the run since, and that may be newer");
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<uint64_t> JobRescue::Decide(const std::vector<const v1::Rescue*>& requests) {
@@ -73,7 +86,7 @@ absl::StatusOr<uint64_t> JobRescue::Decide(const std::vector<const v1::Rescue*>&
   return chosen;
 }
 
-absl::StatusOr<uint64_t> JobRescue::Choose(const std::vector<const v1::Rescue*>& requests) const {
+absl::StatusOr<uint64_t> JobRescue::Choose(const std::vector<const v1::Rescue*>& requests) {
   TP_RETURN_IF_ERROR(Record().Begin());
   uint64_t covered = 0;
   int64_t sequence = 0;
@@ -95,18 +108,18 @@ absl::StatusOr<uint64_t> JobRescue::Choose(const std::vector<const v1::Rescue*>&
   }
   std::erase_if(holders, [&](const auto& entry) { return entry.second != requests.size(); });
   if (holders.empty() || holders.rbegin()->first <= covered) return 0;
-  TP_ASSIGN_OR_RETURN(const int64_t last, LastSequence());
-  if (last > sequence)
-    return absl::AbortedError("another job has saved to the run since, and that may be newer");
+  sequence_ = sequence;
   return holders.rbegin()->first;
 }
 
-absl::StatusOr<std::optional<v1::Checkpoint>> JobRescue::Name(v1::Save& save) const {
+absl::StatusOr<std::optional<v1::Checkpoint>> JobRescue::Name(v1::Save& save) {
   std::optional<Listed> latest = run_.Find(kLatest).value_or(std::nullopt);
   if (latest && latest->summary.name() == save.name() && save.has_step() &&
       latest->summary.manifest().has_step() && latest->summary.manifest().step() == save.step()) {
     return std::move(latest->summary);
   }
+  if (save.has_step()) step_ = save.step();
+  TP_RETURN_IF_ERROR(CheckIsNewest());
   std::string stem = save.name().substr(0, 230);
   while (!IsUtf8(stem)) stem.pop_back();
   save.set_overwrite(false);
@@ -119,7 +132,8 @@ absl::StatusOr<std::optional<v1::Checkpoint>> JobRescue::Name(v1::Save& save) co
 }
 
 absl::Status JobRescue::Announce(std::string_view name, std::string_view attempt) const {
-  return Record().Announce(name, attempt);
+  TP_RETURN_IF_ERROR(Record().Announce(name, attempt));
+  return CheckIsNewest();
 }
 
 void JobRescue::NoteOutcome(const absl::Status& status) const {

@@ -38,14 +38,16 @@ class JobRescue {
 
   // The rest is for the stand-ins' save.
   // Gives it a name that is free. Returns the checkpoint instead if that step is committed already.
-  absl::StatusOr<std::optional<v1::Checkpoint>> Name(v1::Save& save) const;
+  absl::StatusOr<std::optional<v1::Checkpoint>> Name(v1::Save& save);
   absl::Status Announce(std::string_view name, std::string_view attempt) const;
   void NoteOutcome(const absl::Status& status) const;
 
  private:
   RescueRecord Record() const;
   absl::StatusOr<int64_t> LastSequence() const;
-  absl::StatusOr<uint64_t> Choose(const std::vector<const v1::Rescue*>& requests) const;
+  // kAborted if another job has committed what may be newer than the snapshot.
+  absl::Status CheckIsNewest() const;
+  absl::StatusOr<uint64_t> Choose(const std::vector<const v1::Rescue*>& requests);
 
   const Catalogue run_;
   const bool may_save_;
@@ -53,6 +55,9 @@ class JobRescue {
   const std::string stands_in_for_;
   std::string job_;
   std::unique_ptr<Lease> lease_;
+  // Of the last commit that the dead job knew, and of the snapshot.
+  int64_t sequence_ = 0;
+  std::optional<int64_t> step_;
   bool has_looked_ = false;
   bool all_settled_ = false;
 };

@@ -163,10 +163,16 @@ absl::Status PruneRescues(const Catalogue& run) {
   return PruneAmong(run, settled, v1::Retention());
 }
 
-absl::Status PruneMirrored(const Catalogue& run, const v1::Retention& retention) {
+absl::Status PruneMirrored(const Catalogue& run, const v1::Retention& retention,
+                           std::string_view just_copied) {
   if (!HasRule(retention)) return absl::OkStatus();
+  TP_ASSIGN_OR_RETURN(const std::optional<Listed> copy, run.Find(just_copied));
+  if (!copy) return absl::OkStatus();
+  const std::string& source = copy->summary.manifest().run_id();
   TP_ASSIGN_OR_RETURN(Catalogue::Scanned scanned, run.Scan());
-  std::erase_if(scanned.checkpoints, [](const auto& one) { return !one->IsMirrored(); });
+  std::erase_if(scanned.checkpoints, [&](const auto& one) {
+    return !one->IsMirrored() || one->summary.manifest().run_id() != source;
+  });
   return PruneAmong(run, scanned.checkpoints, retention);
 }
 

@@ -78,7 +78,8 @@ absl::Status Prune(const Catalogue& run, const v1::Retention& retention,
 absl::Status PruneRescues(const Catalogue& run);
 
 // Prunes only what a mirror has copied here.
-absl::Status PruneMirrored(const Catalogue& run, const v1::Retention& retention);
+absl::Status PruneMirrored(const Catalogue& run, const v1::Retention& retention,
+                           std::string_view just_copied);
 
 // Prunes one checkpoint, for a caller with a rule of its own, and empties the trash. It is no
 // failure if the checkpoint is absent or is spared, as one that is pinned, copied or being read is.

@@ -54,6 +54,11 @@ absl::Status RescueRecord::Open() const {
   return absl::IsAlreadyExists(marked) ? absl::OkStatus() : marked;
 }
 
+absl::Status RescueRecord::OpenIfBothAreAlive() const {
+  TP_ASSIGN_OR_RETURN(const bool has_keepers, run_.storage().IsLeased(Path(kKeepers)));
+  return has_keepers ? Open() : absl::OkStatus();
+}
+
 absl::Status RescueRecord::CheckOpen() const {
   // Opening asks an NFS server, where a mere look may be answered from the cache.
   const absl::Status there = run_.storage().Open(Path(), Caching::kCached).status();

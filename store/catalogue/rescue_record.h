@@ -36,6 +36,7 @@ class RescueRecord {
   absl::StatusOr<std::unique_ptr<Lease>> TakeLease(Holder holder) const;
   // kFailedPrecondition unless the job is seen to be alive in this run.
   absl::Status Open() const;
+  absl::Status OpenIfBothAreAlive() const;
   // The job has ended, whatever its lease says. kAborted if the rescue has been fenced.
   absl::Status Begin() const;
   // Call it just before the commit. Likewise kAborted.

@@ -33,6 +33,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/random_id.h"
 #include "base/status_macros.h"
+#include "base/status_proto.h"
 #include "base/text.h"
 #include "shard/errors.h"
 #include "store/catalogue/own_files.h"
@@ -178,6 +179,8 @@ class FolderAttempt : public Attempt {
     if (!amended_) return absl::OkStatus();
     TP_ASSIGN_OR_RETURN(const std::optional<Listed> found, run_.Examine(name_, folder));
     if (found && found->summary.manifest().id() == *amended_) return absl::OkStatus();
+    const absl::Status damage = found ? FromProto(found->summary.damage()) : absl::OkStatus();
+    if (KindOf(damage) == ErrorKind::kStorage) return damage;
     return absl::AbortedError(
         absl::StrCat("checkpoint ", Quote(name_), " has just been deleted or replaced"));
   }

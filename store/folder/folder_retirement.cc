@@ -85,6 +85,16 @@ class Retirement {
   }
 
  private:
+  absl::StatusOr<bool> LiesInRealFolders(std::string_view file) const {
+    for (size_t end = file.find('/'); end != std::string_view::npos;
+         end = file.find('/', end + 1)) {
+      TP_ASSIGN_OR_RETURN(const FileStatus parent,
+                          storage_.Stat(JoinPath(held_, file.substr(0, end))));
+      if (parent.kind != Kind::kFolder) return false;
+    }
+    return true;
+  }
+
   // An amended checkpoint has the same files: the tensors' by hard links, and copies of the edited.
   absl::Status DiscardTakenOver(const v1::Manifest& manifest) const {
     const std::optional<Listed> successor = run_.Examine(name_, home_).value_or(std::nullopt);
@@ -92,6 +102,8 @@ class Retirement {
       return absl::OkStatus();
     TP_RETURN_IF_ERROR(storage_.MakeDirectories(run_.Path(kTrashFolder)));
     for (const v1::StoredFile& file : successor->summary.manifest().files()) {
+      TP_ASSIGN_OR_RETURN(const bool is_inside, LiesInRealFolders(file.path()));
+      if (!is_inside) continue;
       const std::string path = JoinPath(held_, file.path());
       TP_ASSIGN_OR_RETURN(const FileStatus theirs, storage_.Stat(path));
       TP_ASSIGN_OR_RETURN(const FileStatus ours, storage_.Stat(JoinPath(home_, file.path())));

@@ -74,9 +74,9 @@ class TokenTest : public ::testing::Test {
 };
 
 TEST_F(TokenTest, EveryRpcRefusesAMissingOrWrongTokenAndEveryChangeAReadOnlyOne) {
-  const std::set<std::string> reading = {"Attend",          "DescribeCheckpoint", "Hold",
-                                         "ListCheckpoints", "ListRuns",           "ListSaves",
-                                         "ReadFile",        "VerifyCheckpoint"};
+  const std::set<std::string> reading = {
+      "Attend",    "DescribeCheckpoint", "Hold",   "ListCheckpoints", "ListRuns",
+      "ListSaves", "ReadFile",           "Reduce", "VerifyCheckpoint"};
   int methods = 0;
   for (const google::protobuf::Descriptor* message :
        {v1::ListRunsRequest::descriptor(), v1::Join::descriptor(),
@@ -97,7 +97,7 @@ TEST_F(TokenTest, EveryRpcRefusesAMissingOrWrongTokenAndEveryChangeAReadOnlyOne)
                                                     : grpc::PERMISSION_DENIED);
     }
   }
-  EXPECT_EQ(methods, 14);
+  EXPECT_EQ(methods, 15);
 }
 
 TEST_F(TokenTest, AReadOnlyJobLoadsAndCannotSaveOrGetIntoAnother) {

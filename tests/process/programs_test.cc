@@ -48,9 +48,9 @@ class CommandTest : public ::testing::TestWithParam<bool> {
 };
 
 TEST_P(CommandTest, ListsOldestFirst) {
-  EXPECT_THAT(
-      Tiepoint({"ls", target_}),
-      ContainsRegex("NAME +STEP +TIME +SIZE +RANKS +TIES +PIN\nz +10 +20.* 8.1. kB +1 +1\na +- "));
+  EXPECT_THAT(Tiepoint({"ls", target_}),
+              ContainsRegex("NAME +STEP +TIME +SIZE +RANKS +TIES +PIN +METRICS\nz +10 +20.* 8.1. "
+                            "kB +1 +1 +loss=1.5\na +- "));
   EXPECT_THAT(Tiepoint({"ls", daemon_.Url()}), ContainsRegex("run/z .*\nrun/a "));
   const Json listed = Json::parse(Tiepoint({"ls", target_ + "/", "--json"}));
   ASSERT_EQ(listed.size(), 2);
@@ -93,7 +93,7 @@ TEST(ProgramsTest, WrongUsageExitsWithTwo) {
   Tiepoint({"frobnicate", "x"}, 2);
   EXPECT_THAT(Tiepoint({"ls", "ftp://x"}, 2), HasSubstr("neither a folder nor"));
   EXPECT_THAT(Tiepoint({"show", daemon.Url("/run")}, 2), HasSubstr("names no checkpoint"));
-  EXPECT_THAT(Tiepoint({"status", root.path()}, 2), HasSubstr("grpc://"));
+  EXPECT_THAT(Tiepoint({"status", root.path()}), HasSubstr("no save is under way"));
   EXPECT_THAT(Tiepoint({"ls", root / "typo"}, 1), HasSubstr("no folder"));
   EXPECT_EQ(Tiepoint({"status", daemon.Url(), "--json"}), "[]\n");
 }

@@ -37,6 +37,7 @@ def test_an_edited_config_is_accepted(ckpt, folder, tmp_path):
 
     result = command("tiepoint", "amend", path)
     assert result.stdout == "amended a\n" and result.stderr.count("\n") == 3
+    assert "'gone.txt', which is removed" in result.stderr and "now has 300 kB" in result.stderr
     ckpt.verify("a")
     info = ckpt.list()[0]
     assert (info.name, info.sequence, info.pinned, info.damage) == ("a", saved.sequence, True, None)
@@ -67,7 +68,7 @@ def test_tensors_and_their_tables_are_never_accepted(ckpt, file):
     time.sleep(0.05)  # A file's times have a coarse clock.
     with (path / file).open("r+b") as opened:
         opened.seek(-1, 2)
-        opened.write(b"?")
+        opened.write(b"!")
     before = (path / "tiepoint.json").read_bytes()
     with pytest.raises(tiepoint.UsageError, match=f"{file}.*cannot be amended"):
         tiepoint.amend(path)
@@ -104,3 +105,12 @@ def test_the_model_alone_is_exported(folder, tmp_path):
     command("tiepoint", "export", "--model-only", folder / "latest", tmp_path / "out")
     left = sorted(path.name for path in (tmp_path / "out").iterdir())
     assert left == ["config.json", "generation_config.json", "model.safetensors"]
+
+
+def test_nothing_is_removed_through_a_linked_subfolder(ckpt, folder, tmp_path):
+    ckpt.save("a", {"w": np.ones(2)}, files={"words/list.txt": "a"})
+    (folder / "a/words").rename(tmp_path / "words")
+    (folder / "a/words").symlink_to(tmp_path / "words")
+    assert "clear up" not in command("tiepoint", "amend", folder / "a").stderr
+    assert tiepoint.amend(folder / "a") == []
+    assert (tmp_path / "words/list.txt").read_text() == "a"

@@ -124,6 +124,66 @@ def test_a_mirror_keeps_the_order_and_prunes_only_its_own(ckpt, folder, target, 
         tiepoint.mirror(target, f"{target}/")
 
 
+def saved_run(run, *steps):
+    with tiepoint.Checkpointer(run) as ckpt:
+        for step in steps:
+            save(ckpt, step, files={"notes.txt": "a"})
+    return run
+
+
+def mirrored(source, target, **rules):
+    """What a mirror copies until it has caught up."""
+    names = []
+    with pytest.raises(tiepoint.TimeoutError):
+        for copy in tiepoint.mirror(source, target, timeout=0.2, **rules):
+            names.append(copy.name)
+    return names
+
+
+def test_a_mirror_leaves_the_copies_of_another_run_alone(tmp_path):
+    older, newer = saved_run(tmp_path / "older", 7, 8), saved_run(tmp_path / "newer", 1, 2)
+    mirror = tmp_path / "mirror"
+    assert mirrored(newer, mirror) == ["step-1", "step-2"]
+    assert mirrored(older, mirror, keep_last=1) == ["step-8"]
+    with pytest.raises(tiepoint.Error, match="another run's checkpoint"):
+        mirrored(saved_run(tmp_path / "third", 2), mirror)
+    assert sorted(listed(mirror)) == ["step-1", "step-2", "step-8"]
+
+
+def test_a_mirror_goes_on_after_its_source_was_restored(tmp_path):
+    run, mirror = saved_run(tmp_path / "run", 1), tmp_path / "mirror"
+    shutil.copytree(run, tmp_path / "backup")
+    assert len(mirrored(saved_run(run, 2, 3, 4), mirror)) == 4
+    shutil.rmtree(run)
+    (tmp_path / "backup").rename(run)
+    assert mirrored(saved_run(run, 20, 30), mirror) == ["step-20", "step-30"]
+
+
+def test_a_mirror_tells_of_damage_and_of_an_amendment(tmp_path):
+    run, mirror = saved_run(tmp_path / "run", 1, 2, 3), tmp_path / "mirror"
+    os.truncate(run / "step-3/model.safetensors", 10)
+    (run / "step-1/tiepoint.json").write_text("x")
+    with pytest.warns(tiepoint.CheckpointWarning) as caught:
+        assert mirrored(run, mirror, keep_last=1) == ["step-2"]
+        (run / "step-2/notes.txt").write_text("b")
+        tiepoint.amend(run / "step-2")
+        assert mirrored(run, mirror, keep_last=1) == []
+    text = " ".join(str(warning.message) for warning in caught)
+    assert "step-1" in text and "step-3" in text and "differ by an amendment" in text
+
+
+def test_a_link_to_a_checkpoint_makes_no_folder_a_run(tmp_path):
+    run, home = saved_run(tmp_path / "run", 1, 2), tmp_path / "home"
+    home.mkdir()
+    (home / "best").symlink_to(run / "step-2")
+    command("tiepoint", "cp", run / "step-1", home / "backup")
+    assert listed(home / "backup") == ["step-1"]
+    refused = command("tiepoint", "cp", run / "latest", home / "mirror", "--follow", check=False)
+    assert "not a run" in refused.stderr
+    words = ["diff", run / "step-1", run / "step-2", "--only=w", "--only=ww"]
+    assert "no tensor with 'ww'" in command("tiepoint", *words, check=False).stderr
+
+
 def test_a_mirror_that_is_killed_at_random_ends_with_the_newest(folder, tmp_path):
     chance, mirror, size, last = random.Random(0), tmp_path / "mirror", 1_000_000, 30
 

@@ -74,6 +74,12 @@ def test_jobs_that_are_killed_at_random_resume_from_their_last_snapshot(target):
         ("die()", []),
         ("ckpt.snapshot(**at(1)); raise KeyError", ["step-1*"]),
         ("with ckpt: ckpt.snapshot(**at(1)); sys.exit(3)", ["step-1*"]),
+        ("try: ckpt.snapshot(**at(1)); sys.exit(3)\nfinally: ckpt.close()", ["step-1*"]),
+        ("ckpt.save(**at(1)); ckpt.save_async(**at(2) | {'name': 'step-1'}); ckpt.close()",
+         ["step-1", "step-1-rescued*"]),
+        ("ckpt.snapshot(**at(1)); ckpt.request_stop()\n"
+         "while not ckpt.should_stop(): ckpt.should_save(1)",
+         ["step-1*"]),
         # A data loader's worker has the rank's descriptors, and outlives it.
         ("ckpt.snapshot(**at(1))\nif os.fork(): die()\n"
          "os.close(1); os.close(2); time.sleep(3); os._exit(0)",
@@ -118,8 +124,12 @@ def test_a_stop_that_was_never_served_commits_the_snapshot_or_warns(folder):
         ckpt.snapshot("a", {"w": np.ones(2)})
         ckpt.request_stop()
     assert tiepoint.open(folder).latest().rescued
-    with pytest.warns(match="asked to stop.*without a save"), tiepoint.Checkpointer(folder) as ckpt:
-        ckpt.request_stop()
+    for rescue in (False, True):
+        with (
+            pytest.warns(match="asked to stop.*without a save"),
+            tiepoint.Checkpointer(folder, rescue=rescue) as ckpt,
+        ):
+            ckpt.request_stop()
 
 
 def test_a_keeper_that_dies_costs_a_warning(folder, monkeypatch, tmp_path):
@@ -163,6 +173,17 @@ def test_a_live_job_is_never_fenced_and_yields_to_a_later_save(folder):
     fail(True)
     with pytest.warns(tiepoint.CheckpointWarning, match="another job has saved to the run since"):
         assert resumed(folder) == ["a-False*", "b"]
+
+
+@pytest.mark.filterwarnings("ignore:.*another job has saved")
+@pytest.mark.parametrize("steps", [(1, 9), (9, 1)])
+def test_of_two_jobs_that_die_the_higher_step_stands(folder, steps):
+    with contextlib.suppress(KeyError), tiepoint.Checkpointer(folder, rescue=True) as hung:
+        hung.snapshot(f"step-{steps[0]}", {"w": np.full(999, steps[0])}, step=steps[0])
+        run(folder, f"ckpt.snapshot(**at({steps[1]})); die()")
+        assert resumed(folder) == [f"step-{steps[1]}*"]
+        raise KeyError
+    assert resumed(folder)[-1] == "step-9*"
 
 
 def test_ranks_that_take_different_snapshots_are_told(folder):
@@ -240,3 +261,17 @@ def test_the_trainer_goes_on_from_its_last_snapshot(folder, tmp_path, options, s
         assert ckpt.latest().name == f"checkpoint-{step}"
     assert_same(trained(make(seed=1), True), expected)
     assert names(folder) == ["checkpoint-6", "checkpoint-8"]
+
+
+@pytest.mark.usefixtures("forget_the_accelerator")
+def test_the_trainer_goes_on_from_a_rescue_whose_name_was_taken(folder, tmp_path):
+    def make(seed=0):
+        return trainer(folder, seed=seed, given={"checkpointer": {"rescue": True}}, save_steps=3)
+
+    expected = trained(trainer(tmp_path / "unbroken"))
+    (folder / "checkpoint-5").mkdir(parents=True)
+    stopped(make(), 6)
+    with tiepoint.Checkpointer(folder) as ckpt:
+        assert ckpt.latest().name == "checkpoint-5-rescued"
+        ckpt.delete("checkpoint-3")
+    assert_same(trained(make(seed=1), True), expected)

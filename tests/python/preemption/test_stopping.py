@@ -65,7 +65,7 @@ def test_ranks_that_run_at_their_own_speeds_agree(target, seed):
             if ckpt.should_save(step):
                 chosen.append(step)
             if ckpt.should_stop():
-                ckpt.latest()
+                ckpt.save("last", {})
                 return chosen
 
     results = on_threads(target, 3, body, save_every=datetime.timedelta(milliseconds=30))
@@ -113,6 +113,7 @@ def test_handlers_are_installed_only_on_request_and_return(folder):
             signal.raise_signal(signal.SIGUSR1)
             assert caught == [1] and not ckpt.should_stop()
             assert ckpt.should_save(1) and ckpt.should_stop() and not ckpt.should_save(2)
+            ckpt.save("last", {})
         signal.raise_signal(signal.SIGUSR1)
         assert caught == [1, 1] and ckpt.should_stop()
     finally:

@@ -32,7 +32,7 @@ class NumberedRun:
         target = checkpointer._target
         self._run = os.path.realpath(target) if is_folder(target) else target.rstrip("/")
         self._prefix = prefix
-        self._pattern = re.compile(re.escape(prefix) + r"\d+")
+        self._pattern = re.compile(re.escape(prefix) + r"\d+(-rescued(-\d+)?)?")
         self._is_stock = is_stock
 
     def place(self, name: str) -> CheckpointPath:
@@ -67,7 +67,8 @@ class NumberedRun:
         names += [info.name for info in ours if not info.sequence]
         if not names:
             return None
-        chosen = max(names, key=self._number)
+        # A rescue has a longer name if it found its own taken.
+        chosen = max(names, key=lambda name: (self._number(name), len(name), name))
         links = [path for path in self._entries() if path.is_symlink()]
         others = {info.name for info in ours} | {path.name for path in links}
         passed = sorted(name for name in others if self._number(name) > self._number(chosen))
@@ -87,7 +88,7 @@ class NumberedRun:
             # A run that diverges keeps its last good one besides.
             clean = [info for info in whole if not info.nan][-1:] if whole and whole[-1].nan else []
             for info in whole[:-1]:
-                if info.rescued and info not in clean:
+                if info.rescued and info not in clean and info.name not in protected:
                     self.checkpointer._prune(info.name)
             ours = [
                 (info.time.timestamp(), info.name)
@@ -135,7 +136,7 @@ class NumberedRun:
         """From a folder that is pruned or replaced."""
 
     def _number(self, name: str) -> int:
-        return int(name.removeprefix(self._prefix))
+        return int(name.removeprefix(self._prefix).partition("-")[0])
 
     def _ours(self) -> list[Info]:
         return [info for info in self.checkpointer.list() if self._pattern.fullmatch(info.name)]
