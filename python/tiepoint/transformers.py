@@ -542,7 +542,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.__saved_batch = self.__batch_of(source, found, state)
         folder = opened.enter_context(tempfile.TemporaryDirectory())
         Path(folder, STATE_FILE).write_bytes(state)
-        best = json.loads(state).get("best_model_checkpoint")
+        fields = json.loads(state)
+        best = fields.get("best_model_checkpoint")
+        if run is not None and run.place(place.name) == place:
+            run.keep_if_rescued(name_of(fields.get("best_global_step") or 0))
         if best and run is not None and run.place(place.name) == place:
             # The run may have been moved since.
             name = os.path.basename(best)

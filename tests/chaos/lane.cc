@@ -132,7 +132,8 @@ absl::Status Lane::Judge(bool overwrite, Round& round) {
   std::map<int, std::set<std::string>> verdicts;  // by step
   round.all_succeeded = true;
   for (const auto& rank : ranks_) {
-    if (rank->Wait() != 0 && rank->Wait() != 128 + SIGKILL) return Broken("a rank crashed");
+    if (rank->Wait() != 0 && rank->Wait() != 128 + SIGKILL)
+      return Broken(absl::StrCat("a rank crashed with the status ", rank->Wait()));
     round.all_succeeded &= absl::StrContains(rank->out(), "loaded");
     for (const std::string_view line : absl::StrSplit(rank->out(), '\n')) {
       std::istringstream words{std::string(line)};
@@ -147,7 +148,10 @@ absl::Status Lane::Judge(bool overwrite, Round& round) {
       return Broken("the ranks' verdicts conflict");
     if (words.contains("saved")) acknowledged_[step] = NameOfStep(step, overwrite);
   }
-  if (std::ranges::any_of(daemons_, &Process::HasEnded)) return Broken("a daemon crashed");
+  for (const auto& daemon : daemons_) {
+    if (daemon->HasEnded())
+      return Broken(absl::StrCat("a daemon crashed with the status ", daemon->Wait()));
+  }
 
   // A commit whose ranks have all gone may still be under way.
   if (!Eventually([&] {

@@ -18,7 +18,7 @@ from ranks import in_processes
 from tiepoint._adapters.transformers.trainer_run import TrainerRun
 from tiepoint._core import versions as _versions
 from tiepoint.transformers import Trainer, TrainerMixin
-from trainers import names, stopped, trained, trainer
+from trainers import Stop, names, stopped, trained, trainer
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +127,20 @@ def judged(folder, given, seed=0, **changes):
     given = given | {"eval_dataset": training.examples(2)}
     best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
     return trainer(folder, seed=seed, kind=Judged, given=given, **best, **changes)
+
+
+def test_a_best_checkpoint_that_was_rescued_outlives_the_next_rescue(folder):
+    def make():
+        return judged(folder, {"checkpointer": {"rescue": True}}, save_steps=8, save_total_limit=1)
+
+    stopped(make(), 5)
+    second = make()
+    second.add_callback(Stop(7))
+    with pytest.raises(InterruptedError):
+        second.train(resume_from_checkpoint=True)
+    last = make()
+    assert_same(trained(last, True), tiepoint.open(folder).load("checkpoint-4").model)
+    assert last.state.best_model_checkpoint == f"{folder}/checkpoint-4"
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])

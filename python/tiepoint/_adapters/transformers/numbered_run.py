@@ -88,7 +88,7 @@ class NumberedRun:
             # A run that diverges keeps its last good one besides.
             clean = [info for info in whole if not info.nan][-1:] if whole and whole[-1].nan else []
             for info in whole[:-1]:
-                if info.rescued and info not in clean and info.name not in protected:
+                if info.rescued and not (info.pinned or info in clean or info.name in protected):
                     self.checkpointer._prune(info.name)
             ours = [
                 (info.time.timestamp(), info.name)
@@ -104,6 +104,14 @@ class NumberedRun:
                         SetAside.begin(self.place(name), "pruned").finish(self._remove_stock_files)
                     elif not any(name == info.name for info in clean):
                         self.checkpointer._prune(name)
+
+    def keep_if_rescued(self, name: str) -> None:
+        """For the best checkpoint, which the next rescue would prune if it is one itself."""
+        if self.checkpointer.rank != 0:
+            return
+        with self._reporting("pin the best checkpoint"):
+            if any(info.name == name and info.rescued for info in self._ours()):
+                self.checkpointer.pin(name)
 
     def make_way(self, name: str) -> SetAside | None:
         """Frees a name that no checkpoint of ours has. `settle` must follow the save."""
