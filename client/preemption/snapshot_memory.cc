@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "base/available_memory.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -28,6 +29,7 @@ constexpr uint64_t kTaken = uint64_t{1} << 63;
 constexpr int64_t kHugePage = 2 << 20;
 // The ranks of a host take their memory side by side, and each looks at what is left in between.
 constexpr int64_t kStep = 64 * kHugePage;
+constexpr absl::Duration kLongestCopy = absl::Seconds(5);
 
 absl::Status Failed() { return absl::ErrnoToStatus(errno, "cannot make memory for snapshots"); }
 
@@ -87,6 +89,8 @@ struct SnapshotMemory::Page {
   // The number of the whole snapshot in each buffer, or 0. The keeper adds kTaken.
   std::array<std::atomic<uint64_t>, kBuffers> states;
   std::array<ByteRange, kBuffers> records;
+  // Only a hint, which a copy that fails leaves set.
+  std::atomic<bool> is_copying;
   // The one at this count, modulo 2, is valid.
   std::atomic<uint64_t> notes;
   std::array<Saves, 2> saves;
@@ -155,14 +159,16 @@ absl::Status SnapshotMemory::Reserve(int64_t bytes, int in_use, const std::stop_
 absl::StatusOr<std::span<std::byte>> SnapshotMemory::Invalidate(int buffer) {
   uint64_t state = page().states[buffer] & ~kTaken;
   if (!page().states[buffer].compare_exchange_strong(state, 0)) return Taken();
+  page().is_copying = true;
   return buffers_[buffer].mapping.bytes().first(buffers_[buffer].size);
 }
 
 absl::Status SnapshotMemory::Publish(int buffer, uint64_t number, ByteRange record) {
   page().records[buffer] = record;
   uint64_t invalid = 0;
-  return page().states[buffer].compare_exchange_strong(invalid, number) ? absl::OkStatus()
-                                                                        : Taken();
+  const bool is_published = page().states[buffer].compare_exchange_strong(invalid, number);
+  page().is_copying = false;
+  return is_published ? absl::OkStatus() : Taken();
 }
 
 void SnapshotMemory::Note(const v1::SavesSoFar& saves) {
@@ -190,6 +196,11 @@ bool SnapshotMemory::RankLives() const {
 }
 
 std::array<uint64_t, SnapshotMemory::kBuffers> SnapshotMemory::TakeBuffers() {
+  // The rank that died may have finished the snapshot that this one is still copying.
+  for (const absl::Time end = absl::Now() + kLongestCopy;
+       page().is_copying && RankLives() && absl::Now() < end;) {
+    absl::SleepFor(absl::Milliseconds(1));
+  }
   std::array<uint64_t, kBuffers> numbers{};
   for (int i = 0; i < kBuffers; ++i) numbers[i] = page().states[i].fetch_or(kTaken) & ~kTaken;
   return numbers;

@@ -48,6 +48,9 @@ def loop():
         done = ckpt.load("latest", model, optimizer=optimizer).info.step if ckpt.latest() else 0
         for step in range(done + 1, STEPS + 1):
             begin(step)
+            # As in real training, a save has ended well before the next snapshots.
+            if step % 5 == 1:
+                ckpt.wait()
             model(tokens(step + rank), labels=tokens(step + rank)).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
