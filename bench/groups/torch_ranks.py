@@ -101,7 +101,8 @@ class Groups:
             def clear() -> None:
                 timing.on_first_rank(lambda: checkpointer.delete("timed"))
 
-            return timing.timed(lambda: checkpointer.save("timed", model, names=names), after=clear)
+            save = self._watching_memory(lambda: checkpointer.save("timed", model, names=names))
+            return timing.timed(save, after=clear)
 
         times = self._in_turn({"published": saving("published"), "memory": saving("memory")}, dict)
         return [
