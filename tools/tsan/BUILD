@@ -2,7 +2,10 @@ cc_library(
     name = "tsan",
     srcs = ["libraries.cc"],
     copts = ["-fno-sanitize=thread"],
-    linkopts = ["-rdynamic"],
+    linkopts = [
+        "-ldl",
+        "-rdynamic",
+    ],
     tags = ["manual"],
     visibility = ["//visibility:public"],
     deps = ["@system//:absl"],
