@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <csignal>
-#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -17,9 +16,9 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "cli/arguments.h"
 #include "cli/output.h"
 #include "cli/progress.h"
 #include "client/run/daemon.h"
@@ -36,82 +35,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Named {
-  RunClient run;
-  std::string name;
-  std::string target;
-};
-
-// Whether `text` is a run that has checkpoints or has had some.
-bool IsRun(const std::string& text, ConnectOptions connect) {
-  std::error_code ignored;
-  if (!absl::StrContains(text, "://")) {
-    const fs::path folder = ExpandHome(text);
-    if (fs::exists(folder / kManifestFile, ignored)) return false;
-    if (fs::exists(folder / kPrivateFolder, ignored)) return true;
-  }
-  connect.on_warning = [](const std::string&) {};
-  const absl::StatusOr<RunClient> run = RunClient::Connect(text, connect);
-  return run.ok() && !run->List().value_or(std::vector<Info>()).empty();
-}
-
-// A folder with a stray checkpoint in it, or a link to one, is not where a run is kept.
-bool HasBeenSavedTo(const std::string& text, const ConnectOptions& connect) {
-  if (absl::StrContains(text, "://")) return IsRun(text, connect);
-  std::error_code ignored;
-  return fs::exists(fs::path(ExpandHome(text)) / kPrivateFolder, ignored);
-}
-
-// Notes which patterns of --only have matched a tensor, since any of them may be mistyped.
-class Matches {
- public:
-  explicit Matches(const Selection& selection)
-      : selection_(selection), unmatched_(selection.patterns) {}
-
-  bool Includes(const std::string& part, const std::string& name) {
-    std::erase_if(unmatched_, [&](const std::string& pattern) {
-      return Selection{.patterns = {pattern}}.Includes(part, name);
-    });
-    return selection_.Includes(part, name);
-  }
-
-  absl::Status Check(absl::StatusCode code) const {
-    if (unmatched_.empty()) return absl::OkStatus();
-    return {code, absl::StrCat("--only matches no tensor with ", Quote(unmatched_.front()))};
-  }
-
- private:
-  const Selection& selection_;
-  std::vector<std::string> unmatched_;
-};
-
-absl::Status NamesARun(const std::string& argument) {
-  return absl::InvalidArgumentError(
-      absl::StrCat(Quote(argument), " is a run, not a checkpoint; name one of it, such as ",
-                   Quote(absl::StrCat(absl::StripSuffix(argument, "/"), "/", kLatest))));
-}
-
-// Splits TARGET/NAME.
-absl::StatusOr<Named> Locate(const std::string& argument, const ConnectOptions& connect) {
-  std::string text = argument;
-  while (text.size() > 1 && text.ends_with('/')) text.pop_back();
-  if (const fs::path last = fs::path(text).filename();
-      !absl::StrContains(text, "://") && (last == "." || last == "..")) {
-    std::error_code ignored;
-    text = fs::canonical(text, ignored);
-  }
-  const size_t slash = text.rfind('/');
-  const std::string target = slash == std::string::npos ? "." : text.substr(0, slash + 1);
-  const absl::StatusOr<Target> parsed = Target::Parse(target);
-  if (target.ends_with("://") || (parsed.ok() && parsed->run.empty())) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        Quote(argument),
-        " names no checkpoint; write grpc://HOST:PORT/RUN/NAME, where NAME may be `latest`"));
-  }
-  TP_ASSIGN_OR_RETURN(RunClient run, RunClient::Connect(target, connect));
-  return Named{std::move(run), text.substr(slash + 1), target};
-}
-
 absl::Status Change(const Invocation& call,
                     absl::Status (RunClient::*method)(std::string_view) const,
                     const std::string& deed) {
@@ -124,41 +47,6 @@ absl::Status Change(const Invocation& call,
   TP_RETURN_IF_ERROR((checkpoint.run.*method)(checkpoint.name));
   call.report->Done(deed, checkpoint.name);
   return absl::OkStatus();
-}
-
-// A mistyped folder, or a checkpoint in place of its run, should not look like an empty run.
-absl::Status CheckIsRun(const std::string& folder) {
-  std::error_code ignored;
-  if (!fs::exists(folder, ignored)) {
-    return absl::NotFoundError(absl::StrCat("there is no folder ", Quote(folder)));
-  }
-  if (fs::exists(fs::path(folder) / kManifestFile, ignored) &&
-      !fs::exists(fs::path(folder) / kClaimFolder, ignored)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        Quote(folder), " is a checkpoint, not a run; use `show`, or list the folder above it"));
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Checkpoint> Open(const std::string& argument, const ConnectOptions& connect) {
-  TP_ASSIGN_OR_RETURN(const Named named, Locate(argument, connect));
-  absl::StatusOr<Checkpoint> checkpoint = named.run.Open(named.name);
-  if (absl::IsNotFound(checkpoint.status()) && IsRun(argument, connect)) return NamesARun(argument);
-  return checkpoint;
-}
-
-// A checkpoint, or whatever can be imported.
-absl::StatusOr<Operand> OpenOperand(const std::string& argument, const Invocation& call) {
-  const std::string path = ExpandHome(argument);
-  std::error_code ignored;
-  const auto has = [&](std::string_view file) {
-    return fs::exists(fs::path(path) / file, ignored);
-  };
-  if (fs::exists(path, ignored) && !has(kManifestFile) && !has(kTableFile)) {
-    if (has(kPrivateFolder) && !ModelFolder::Open(path).ok()) return NamesARun(argument);
-    return ModelFolder::Open(path);
-  }
-  return Open(argument, call.connect);
 }
 
 // Library threads receive signals too.
@@ -356,8 +244,8 @@ absl::Status ExportCommand(const Invocation& call) {
 }
 
 absl::Status DiffCommand(const Invocation& call) {
-  TP_ASSIGN_OR_RETURN(const Operand first, OpenOperand(call.argument, call));
-  TP_ASSIGN_OR_RETURN(const Operand second, OpenOperand(call.second, call));
+  TP_ASSIGN_OR_RETURN(const Operand first, OpenOperand(call.argument, call.connect));
+  TP_ASSIGN_OR_RETURN(const Operand second, OpenOperand(call.second, call.connect));
   Matches matches(call.selection);
   TP_ASSIGN_OR_RETURN(const Comparison comparison, Watched([&](const Progress& progress) {
                         return Diff(first, second, progress,

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "base/text.h"
 #include "shard/state.h"
 #include "store/storage.h"
 
@@ -36,6 +37,18 @@ std::string Selection::RowOf(std::string_view part, const std::string& name) con
     if (!word.empty() && std::ranges::all_of(word, absl::ascii_isdigit)) word = "*";
   }
   return absl::StrJoin(words, ".");
+}
+
+bool Matches::Includes(const std::string& part, const std::string& name) {
+  std::erase_if(unmatched_, [&](const std::string& pattern) {
+    return Selection{.patterns = {pattern}}.Includes(part, name);
+  });
+  return selection_.Includes(part, name);
+}
+
+absl::Status Matches::Check(absl::StatusCode code) const {
+  if (unmatched_.empty()) return absl::OkStatus();
+  return {code, absl::StrCat("--only matches no tensor with ", Quote(unmatched_.front()))};
 }
 
 }  // namespace tiepoint

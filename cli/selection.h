@@ -5,6 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/status/status.h"
+
 namespace tiepoint {
 
 // Which tensors `show` and `diff` print, and how.
@@ -17,6 +19,21 @@ struct Selection {
 
   std::vector<std::string> patterns;
   bool folds = false;
+};
+
+// Notes which patterns have matched a tensor, since any of them may be mistyped.
+class Matches {
+ public:
+  explicit Matches(const Selection& selection)
+      : selection_(selection), unmatched_(selection.patterns) {}
+
+  bool Includes(const std::string& part, const std::string& name);
+  // Fails with `code` if a pattern has matched nothing.
+  absl::Status Check(absl::StatusCode code) const;
+
+ private:
+  const Selection& selection_;
+  std::vector<std::string> unmatched_;
 };
 
 }  // namespace tiepoint
