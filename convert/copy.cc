@@ -1,6 +1,7 @@
 #include "convert/copy.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <filesystem>
 #include <map>
 #include <memory>
@@ -40,6 +41,8 @@ namespace fs = std::filesystem;
 
 // A slow mirror must not fill the trainer's disk.
 constexpr int kHeldForMirror = 2;
+// Leaves room for a number after a name.
+constexpr size_t kLongestStem = 220;
 
 void WarnOfOthersFiles(const CheckpointReader& source, const ConnectOptions& connect) {
   const OwnPaths own(source.stored().manifest());
@@ -65,15 +68,22 @@ std::string RunIdOf(const v1::Manifest& manifest, const fs::path& path) {
   return manifest.run_id().empty() ? FingerprintOf(path.parent_path().native()) : manifest.run_id();
 }
 
-void WarnIfAmendedSince(const v1::Checkpoint& source, const v1::Checkpoint& copy,
-                        const WarningSink& warn) {
-  if (source.manifest().time() != copy.manifest().time() ||
-      std::ranges::equal(source.manifest().files(), copy.manifest().files(), {},
-                         &v1::StoredFile::checksum, &v1::StoredFile::checksum)) {
-    return;
+void WarnOfAmendments(const std::vector<v1::Checkpoint>& sources,
+                      const std::vector<v1::Checkpoint>& copies, const WarningSink& warn) {
+  std::map<std::string_view, const v1::Checkpoint*> by_name;
+  for (const v1::Checkpoint& source : sources) by_name[source.name()] = &source;
+  for (const v1::Checkpoint& copy : copies) {
+    const auto found = by_name.find(copy.name());
+    if (found == by_name.end() || !Listed{.summary = copy}.IsMirrored()) continue;
+    const v1::Checkpoint& source = *found->second;
+    if (source.manifest().time() != copy.manifest().time() ||
+        std::ranges::equal(source.manifest().files(), copy.manifest().files(), {},
+                           &v1::StoredFile::checksum, &v1::StoredFile::checksum)) {
+      continue;
+    }
+    warn(copy.path(), absl::StrCat(Quote(source.path()), " and its copy ", Quote(copy.path()),
+                                   " differ by an amendment, which a mirror does not carry over"));
   }
-  warn(copy.path(), absl::StrCat(Quote(source.path()), " and its copy ", Quote(copy.path()),
-                                 " differ by an amendment, which a mirror does not carry over"));
 }
 
 struct CopyOptions {
@@ -131,47 +141,73 @@ absl::StatusOr<Info> CopyTo(const std::string& target, const ConnectOptions& con
 
 class RunMirror : public Mirror {
  public:
-  RunMirror(Follower follower, std::shared_ptr<RunBackend> run, std::string target,
-            ConnectOptions connect, v1::Retention retention)
-      : follower_(std::move(follower)),
-        run_(std::move(run)),
+  RunMirror(std::shared_ptr<RunBackend> from, Follower::Options options,
+            std::shared_ptr<RunBackend> to, std::string target, ConnectOptions connect)
+      : from_(std::move(from)),
+        to_(std::move(to)),
         target_(std::move(target)),
         connect_(std::move(connect)),
-        retention_(std::move(retention)) {}
+        retention_(options.wanted),
+        follower_(from_, std::move(options)) {}
 
   absl::StatusOr<Info> CopyNext(const WaitOptions& wait, const Progress& progress) override {
     for (;;) {
       TP_ASSIGN_OR_RETURN(const Checkpoint next, follower_.Next(wait));
       const Info& info = next.info();
       const RetryScope retries({.timeout = connect_.timeout});
-      const Listed there{.summary = run_->Get(info.name).value_or(v1::Checkpoint())};
+      const Listed there{.summary = to_->Get(info.name).value_or(v1::Checkpoint())};
       // Somebody has copied it already.
       if (there.summary.has_manifest() && ToInfo(there.summary).time == info.time) continue;
-      // The source has been overwritten since. Nothing but a mirror's copy from it gives way.
-      const bool is_own = there.IsMirrored() &&
-                          there.summary.manifest().run_id() ==
-                              RunIdOf(CheckpointReader::Of(next).stored().manifest(), info.path);
-      if (there.IsMirrored() && !is_own) {
-        return absl::AlreadyExistsError(
-            absl::StrCat(Quote(there.summary.path()),
-                         " is the copy of another run's checkpoint; give each "
-                         "run a mirror of its own"));
+      absl::StatusOr<Info> copy = CopyOver(there, next, progress);
+      if (copy.ok()) {
+        WarnOfAmendments(from_->List().value_or(std::vector<v1::Checkpoint>()),
+                         to_->List().value_or(std::vector<v1::Checkpoint>()), to_->warn());
       }
-      absl::StatusOr<Info> copy =
-          CopyTo(target_, connect_, next, info.name, {is_own, retention_}, progress);
       const bool is_lost = KindOf(copy.status()) == ErrorKind::kNone &&
                            (absl::IsDataLoss(copy.status()) || absl::IsNotFound(copy.status()));
       if (!is_lost) return copy;
-      run_->warn()(info.id, absl::StrCat("skipped a commit: ", copy.status().message()));
+      to_->warn()(info.id, absl::StrCat("skipped a commit: ", copy.status().message()));
     }
   }
 
  private:
-  Follower follower_;
-  const std::shared_ptr<RunBackend> run_;
+  // `there` is what has the name of `next` in the target, if anything has.
+  absl::StatusOr<Info> CopyOver(const Listed& there, const Checkpoint& next,
+                                const Progress& progress) const {
+    const Info& info = next.info();
+    if (!there.IsMirrored())
+      return CopyTo(target_, connect_, next, info.name, {false, retention_}, progress);
+    // The source has been overwritten since. Nothing but a mirror's copy from it gives way.
+    if (there.summary.manifest().run_id() !=
+        RunIdOf(CheckpointReader::Of(next).stored().manifest(), info.path)) {
+      return absl::AlreadyExistsError(absl::StrCat(
+          Quote(there.summary.path()),
+          " is the copy of another run's checkpoint; give each run a mirror of its own"));
+    }
+    if (!there.summary.pinned()) {
+      absl::StatusOr<Info> copy =
+          CopyTo(target_, connect_, next, info.name, {true, retention_}, progress);
+      if (!absl::IsAlreadyExists(copy.status())) return copy;
+    }
+    // An error would end the backup of all later commits too.
+    std::string name = info.name.substr(0, kLongestStem);
+    while (!IsUtf8(name)) name.pop_back();
+    absl::StrAppend(&name, "-commit-", info.sequence);
+    TP_ASSIGN_OR_RETURN(Info copy,
+                        CopyTo(target_, connect_, next, name, {false, retention_}, progress));
+    to_->warn()(copy.path,
+                absl::StrCat(Quote(info.path), " has been saved again, and its older copy ",
+                             there.summary.pinned() ? "is pinned" : "cannot be overwritten",
+                             ", so the new one is ", Quote(copy.path)));
+    return copy;
+  }
+
+  const std::shared_ptr<RunBackend> from_;
+  const std::shared_ptr<RunBackend> to_;
   const std::string target_;
   const ConnectOptions connect_;
   const v1::Retention retention_;
+  Follower follower_;
 };
 
 }  // namespace
@@ -196,20 +232,15 @@ absl::StatusOr<std::unique_ptr<Mirror>> Mirror::Between(const std::string& sourc
       (!sources.empty() && !copies.empty() && sources[0].path() == copies[0].path()))
     return absl::InvalidArgumentError("a run cannot be its own mirror");
   std::set<std::string> run_ids;
-  std::map<std::string_view, const v1::Checkpoint*> by_name;
-  for (const v1::Checkpoint& one : sources) {
-    run_ids.insert(RunIdOf(one.manifest(), one.path()));
-    by_name[one.name()] = &one;
-  }
+  for (const v1::Checkpoint& one : sources) run_ids.insert(RunIdOf(one.manifest(), one.path()));
   Follower::Options options{.hold = kHeldForMirror, .wanted = retention};
   for (const v1::Checkpoint& copy : copies) {
-    if (!Listed{.summary = copy}.IsMirrored()) continue;
-    if (run_ids.contains(copy.manifest().run_id())) options.after = copy.manifest();
-    if (const auto found = by_name.find(copy.name()); found != by_name.end())
-      WarnIfAmendedSince(*found->second, copy, from->warn());
+    if (Listed{.summary = copy}.IsMirrored() && run_ids.contains(copy.manifest().run_id()))
+      options.after = copy.manifest();
   }
-  return std::make_unique<RunMirror>(Follower(std::move(from), std::move(options)), std::move(to),
-                                     target, connect, retention);
+  WarnOfAmendments(sources, copies, to->warn());
+  return std::make_unique<RunMirror>(std::move(from), std::move(options), std::move(to), target,
+                                     connect);
 }
 
 absl::StatusOr<std::vector<std::string>> AmendIn(const std::string& folder, std::string_view name,

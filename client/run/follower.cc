@@ -4,6 +4,7 @@
 #include <chrono>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -89,9 +90,9 @@ absl::StatusOr<Checkpoint> Follower::Next(const WaitOptions& wait) {
        pause = std::min(pause * 1.2, absl::Seconds(1))) {
     const Clock::time_point start = Clock::now();
     HoldAfter(last_ ? last_->sequence() : 0);
-    // A listing costs more, as it looks at every file.
+    // A listing costs more, as it looks at every file. But a new copy need not be the latest.
     const absl::StatusOr<v1::Checkpoint> latest = run_->Get(kLatest);
-    const std::string id = latest.ok() ? latest->manifest().id() : "";
+    const std::string id = latest.ok() && !latest->copied() ? latest->manifest().id() : "";
     absl::StatusOr<std::optional<Checkpoint>> next = std::nullopt;
     if (id.empty() || id != seen) next = TryNext();
     if (next.ok()) {
@@ -133,6 +134,7 @@ absl::StatusOr<std::optional<Checkpoint>> Follower::TryNext() {
     }
     // Without a run's id, the times decide.
     if (last_ && WasRestored(line, *last_)) last_->clear_run_id();
+    WarnOfLateCopies(all);
     const auto found = std::ranges::find_if(
         line, [&](const auto& one) { return !last_ || Follows(one->summary.manifest(), *last_); });
     if (found == line.end()) return std::nullopt;
@@ -151,6 +153,23 @@ absl::StatusOr<std::optional<Checkpoint>> Follower::TryNext() {
     run_->warn()(next.manifest().id(),
                  absl::StrCat("skipped a commit: ", reader.status().message()));
   }
+}
+
+void Follower::WarnOfLateCopies(const std::vector<v1::Checkpoint>& all) {
+  const bool follows_copies = std::ranges::all_of(
+      all, [](const v1::Checkpoint& one) { return one.copied() || !one.has_manifest(); });
+  std::set<std::string> ids;
+  for (const v1::Checkpoint& one : all) {
+    if (!one.has_manifest()) continue;
+    const std::string& id = *ids.insert(one.manifest().id()).first;
+    if (!follows_copies || !last_ || !listed_ || listed_->contains(id) ||
+        Follows(one.manifest(), *last_)) {
+      continue;
+    }
+    run_->warn()(id, absl::StrCat("skipped ", Quote(one.path()),
+                                  ": it was copied in after one that is no older"));
+  }
+  listed_ = std::move(ids);
 }
 
 void Follower::WarnOfGap(const v1::Checkpoint& next, const std::vector<v1::Checkpoint>& all) const {

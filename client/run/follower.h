@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -41,10 +42,13 @@ class Follower {
   // Nothing if there is none yet.
   absl::StatusOr<std::optional<Checkpoint>> TryNext();
   void WarnOfGap(const v1::Checkpoint& next, const std::vector<v1::Checkpoint>& all) const;
+  void WarnOfLateCopies(const std::vector<v1::Checkpoint>& all);
 
   const std::shared_ptr<RunBackend> run_;
   const Options options_;
   std::optional<v1::Manifest> last_;
+  // The ids in the last listing.
+  std::optional<std::set<std::string>> listed_;
   std::optional<Checkpoint> in_hand_;
   std::unique_ptr<Lease> lease_;
   int64_t held_after_ = -1;

@@ -172,6 +172,30 @@ def test_a_mirror_tells_of_damage_and_of_an_amendment(tmp_path):
     assert "step-1" in text and "step-3" in text and "differ by an amendment" in text
 
 
+def test_a_running_mirror_tells_of_an_amendment_at_its_next_copy(tmp_path):
+    run = saved_run(tmp_path / "run", 1, 2)
+    copies = tiepoint.mirror(run, tmp_path / "mirror")
+    assert next(copies).name == "step-1"
+    (run / "step-1/notes.txt").write_text("b")
+    tiepoint.amend(run / "step-1")
+    with pytest.warns(tiepoint.CheckpointWarning, match="step-1' differ by an amendment"):
+        assert next(copies).name == "step-2"
+
+
+def test_a_mirror_goes_on_beside_a_pinned_copy_whose_name_is_saved_again(ckpt, folder, tmp_path):
+    mirror = tmp_path / "mirror"
+    save(ckpt, 1)
+    assert mirrored(folder, mirror) == ["step-1"]
+    command("tiepoint", "pin", mirror / "step-1")
+    save(ckpt, 1, size=5, overwrite=True)
+    save(ckpt, 2)
+    with pytest.warns(tiepoint.CheckpointWarning, match="older copy is pinned"):
+        assert mirrored(folder, mirror) == ["step-1-commit-2", "step-2"]
+    run = tiepoint.open(mirror)
+    assert [len(run.load(info).model["w"]) for info in run.list()] == [10, 5, 10]
+    assert mirrored(folder, mirror) == []
+
+
 def test_a_link_to_a_checkpoint_makes_no_folder_a_run(tmp_path):
     run, home = saved_run(tmp_path / "run", 1, 2), tmp_path / "home"
     home.mkdir()

@@ -48,6 +48,16 @@ def test_a_mirror_in_the_store_prunes_its_copies(ckpt, folder, run):
     assert [info.name for info in tiepoint.open(run).list()] == ["c"]
 
 
+@pytest.mark.filterwarnings("ignore:.*older copy cannot be overwritten")
+def test_a_mirror_in_the_store_outlasts_a_name_that_is_saved_again(ckpt, folder, run):
+    names = []
+    for step in range(1, 5):
+        ckpt.save("last", {"w": np.full(3, step)}, overwrite=True)
+        names.append(next(tiepoint.mirror(folder, run, keep_last=2)).name)
+        assert tiepoint.open(run).load().model["w"][0] == step
+    assert names == ["last", "last-commit-2", "last-commit-3", "last"]
+
+
 def test_the_command_manages_a_run(run):
     with tiepoint.Checkpointer(run) as ckpt:
         for name in "ab":

@@ -55,6 +55,18 @@ def test_it_begins_after_a_given_commit_and_outlasts_the_run(folder):
     assert next(commits).step == 9
 
 
+def test_an_older_copy_that_comes_late_is_not_passed_over_in_silence(ckpt, tmp_path):
+    first, second, third = save(ckpt, 1, 2, 3)
+    copies = tmp_path / "copies"
+    tiepoint.copy(second.path, copies)
+    commits = tiepoint.open(copies).follow()
+    assert next(commits).step == 2
+    for info in (first, third):
+        tiepoint.copy(info.path, copies)
+    with pytest.warns(tiepoint.CheckpointWarning, match="skipped .*step-1.*copied in after"):
+        assert next(commits).step == 3
+
+
 def test_a_damaged_commit_and_a_lease_that_cannot_be_written_warn(ckpt, folder):
     save(ckpt, 1, 2)
     (folder / "step-1/state/table.pb").write_text("damage")
