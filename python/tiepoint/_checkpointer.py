@@ -27,7 +27,7 @@ from tiepoint._reporting import Watch, log_events, log_load, log_save
 from tiepoint._results import Info, Loaded, info_from
 from tiepoint._run import Run, checkpoint_name
 from tiepoint._save import gather as _save
-from tiepoint._save.future import SaveFuture
+from tiepoint._save.future import AsyncSaves, SaveFuture
 from tiepoint._save.overlap import LateCopy, StepHooks
 
 _Self = TypeVar("_Self", bound="Checkpointer")
@@ -118,8 +118,7 @@ class Checkpointer(Run):
         self._buffers = Buffers()
         self._hooks = StepHooks()
         self._has_stopped = False
-        # The pending save, after those whose failures nobody has collected.
-        self._saves: list[SaveFuture] = []
+        self._saves = AsyncSaves()
         atexit.register(self._close_at_exit)
         try:
             self._issue_warnings()
@@ -184,7 +183,7 @@ class Checkpointer(Run):
             may_differ, overwrite, max_file_size, names, tokenizer,
         )  # fmt: skip
         start = time.monotonic()
-        with self._collective() as native, self._then_earlier_failure(name, "was committed"):
+        with self._collective() as native, self._saves.then_earlier_failure(name, "was committed"):
             with self._preparing():
                 state, options, limit = self._describe_save(name, request, Purpose.SAVE, timeout)
             with Watch(self._connect_options, f"saving {name!r}", self._rank) as watch:
@@ -227,13 +226,15 @@ class Checkpointer(Run):
             may_differ, overwrite, max_file_size, names, tokenizer,
         )  # fmt: skip
         start = time.monotonic()
-        with self._collective() as native, self._then_earlier_failure(name, "has been started"):
+        with (
+            self._collective() as native,
+            self._saves.then_earlier_failure(name, "has been started"),
+        ):
             pending = self._start_copy(
                 native.save_async, name, request, timeout, overlap, self._preparing()
             )
             finish = functools.partial(self._report_save, blocked=time.monotonic() - start)
-            self._saves.append(SaveFuture(name, pending, self._buffers, finish))
-            return self._saves[-1]
+            return self._saves.add(SaveFuture(name, pending, self._buffers, finish))
 
     def snapshot(
         self,
@@ -304,7 +305,7 @@ class Checkpointer(Run):
         other rank.
         """
         with self._exclusive() as native, without_garbage_collection():
-            self._join_saves()
+            self._saves.join()
             native.wait()
             state = StateBuilder(Purpose.PREPARE, self._buffers)
             request = _save.Request(model, optimizer, parts, extra)
@@ -324,11 +325,8 @@ class Checkpointer(Run):
         After `timeout` seconds, or Ctrl-C, the save goes on.
         """
         self._check_process()
-        limit = _arguments.seconds(timeout)
-        for save in list(self._saves):
-            if not save.join(None if limit == math.inf else limit):
-                raise TimeoutError(f"the save of {save.name!r} is still running after {limit:g} s")
-        if failure := self._take_failure(self._saves):
+        self._saves.wait(_arguments.seconds(timeout))
+        if failure := self._saves.take_failure():
             raise failure
         if self._native is not None:
             with self._exclusive() as native:
@@ -432,14 +430,14 @@ class Checkpointer(Run):
         limit = _arguments.seconds(timeout)
         with self._exclusive() as native:
             try:
-                self._join_saves()
+                self._saves.join()
             except BaseException:
                 native.request_rescue()
-                self._saves[-1].abort()
-                self._join_saves()
+                self._saves.abort_pending()
+                self._saves.join()
                 self._leave(native, _FAREWELL_SECONDS)
                 raise
-            failure = self._take_failure(self._saves)
+            failure = self._saves.take_failure()
             # The second is a `finally` on the way out.
             if failure or _is_failure(sys.exc_info()[1]):
                 native.request_rescue()
@@ -529,16 +527,11 @@ class Checkpointer(Run):
     def _collective(self) -> Iterator[_native.Checkpointer]:
         with self._exclusive() as native:
             with self._preparing():
-                self._join_saves()
+                self._saves.join()
                 # An interrupt can come between the start of a save and the making of its Future.
                 native.wait()
             yield native
         self._issue_warnings()
-
-    def _join_saves(self) -> None:
-        for save in self._saves:
-            save.join()
-        self._saves = [save for save in self._saves if save.uncollected_failure()]
 
     @contextlib.contextmanager
     def _preparing(self) -> Iterator[None]:
@@ -604,27 +597,3 @@ class Checkpointer(Run):
         log_save(info, self._rank)
         log_events(self._connect_options)
         return info
-
-    @contextlib.contextmanager
-    def _then_earlier_failure(self, name: str, success: str) -> Iterator[None]:
-        """Around a save. One failure must not cost the next checkpoint, so it is raised after."""
-        earlier = list(self._saves)
-        try:
-            yield
-        except Error as error:
-            if failure := self._take_failure(
-                earlier, f"; the save of {name!r} failed too: {error}"
-            ):
-                raise failure from error
-            raise
-        if failure := self._take_failure(earlier, f"; the save of {name!r} {success}"):
-            raise failure
-
-    def _take_failure(self, saves: list[SaveFuture], sequel: str = "") -> BaseException | None:
-        """Collects the first failure among `saves` that nobody has."""
-        for save in saves:
-            if save.done() and save.uncollected_failure() and (error := save.exception()):
-                return type(error)(
-                    f"the asynchronous save of {save.name!r} failed: {error}{sequel}"
-                )
-        return None

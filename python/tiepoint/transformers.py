@@ -8,16 +8,13 @@ Callbacks cannot replace saving or loading, so this overrides the Trainer's own 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 import shutil
-import signal
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 import torch
 import transformers
@@ -35,16 +32,17 @@ from tiepoint._adapters.transformers import (
     save_callbacks,
     trainer_batch,
 )
+from tiepoint._adapters.transformers.resume import Resume
 from tiepoint._adapters.transformers.stock_folders import STATE_FILE, STOCK_REFUSALS
+from tiepoint._adapters.transformers.trainer_options import TrainerOptions
 from tiepoint._adapters.transformers.trainer_run import TrainerRun, name_of
 from tiepoint._checkpointer import Checkpointer
 from tiepoint._core import arguments as _arguments, layout as _layout, versions as _versions
 from tiepoint._core.checkpoint_path import CheckpointPath, files_in, is_folder
 from tiepoint._core.model import Model, describe
-from tiepoint._errors import NotFoundError, UsageError, listing, warn
+from tiepoint._errors import UsageError, listing, warn
 from tiepoint._per_rank import PerRank
 from tiepoint._reader import Reader
-from tiepoint._results import Loaded
 from tiepoint._save import attachments, gather as _save
 
 __all__ = ["Trainer", "TrainerMixin"]
@@ -57,35 +55,12 @@ else:
     _Base = object
 
 
-@dataclasses.dataclass
-class _Resume:
-    """The checkpoint that a call of `train` resumes from."""
-
-    source: Checkpointer | Reader
-    name: str
-    folder: str  # where the stock Trainer finds trainer_state.json
-    best: str | None
-    random: dict[str, Any] | None = None
-    is_loaded: bool = False
-
-
 class _AtStart(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, function: Callable[[], None]) -> None:
         self._function = function
 
     def on_train_begin(self, *_given: Any, **_named: Any) -> None:
         self._function()
-
-
-def _without_deepspeed_load(folder: str) -> contextlib.AbstractContextManager[Any]:
-    """The stock Trainer gives the folder to DeepSpeed by a function, not by a method."""
-    stock = transformers.trainer.deepspeed_load_checkpoint
-
-    def load(engine: Any, path: str, *given: Any, **named: Any) -> None:
-        if path != folder:
-            stock(engine, path, *given, **named)
-
-    return mock.patch.object(transformers.trainer, "deepspeed_load_checkpoint", load)
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
@@ -106,29 +81,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             raise UsageError(f"TrainerMixin must come before the Trainer in {cls.__name__}'s bases")
 
     def __init__(self, *given: Any, checkpointer: Any = None, **named: Any) -> None:
-        is_dict = isinstance(checkpointer, Mapping)
-        self.__options = dict(checkpointer) if is_dict else {"target": checkpointer}
-        self.__target = self.__options.pop("target", None)
-        self.__overlap = bool(self.__options.pop("overlap", False))
-        self.__asynchronous = bool(self.__options.pop("asynchronous", self.__overlap))
-        if self.__overlap and not self.__asynchronous:
-            raise UsageError('a save with "overlap" is asynchronous; leave one of the two out')
-        self.__save_options = _save.take_options(self.__options)
-        every = self.__options.pop("snapshot_every", None)
-        self.__snapshot_every = _arguments.integer(
-            1 if every is None else every, "snapshot_every", 1, 2**63
-        )
-        is_own = isinstance(self.__target, Checkpointer)
-        self.__rescues = self.__target._rescues if is_own else bool(self.__options.get("rescue"))
-        if every is not None and not self.__rescues:
-            raise UsageError('"snapshot_every" needs "rescue": True')
+        self.__options = TrainerOptions(checkpointer)
         self.__saved_step: int | None = None
         self.__snapshot_files: dict[str, bytes] | None = None
-        if isinstance(self.__target, Checkpointer) and self.__options:
-            raise UsageError(f"give {sorted(self.__options)} to the Checkpointer itself")
         self.__run: TrainerRun | None = None
         self.__opened: contextlib.ExitStack | None = None
-        self.__resume: _Resume | None = None
+        self.__resume: Resume | None = None
         self.__hidden_limit: int | None = None
         self.__saved_batch: int | None = None
         self.__has_stepped = False
@@ -137,16 +95,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         super().__init__(*given, **named)
         if getattr(self.args, "enable_jit_checkpoint", False):
             preemption.remove_stock_handling(self)
-            if not is_own:
-                others = self.__options.get("stop_on", ())
-                self.__options["stop_on"] = [
-                    signal.SIGTERM,
-                    *([others] if isinstance(others, int) else others),
-                ]
-            elif signal.SIGTERM not in self.__target._stop_on:
-                raise UsageError(
-                    "enable_jit_checkpoint needs a Checkpointer with stop_on=[signal.SIGTERM]"
-                )
+            self.__options.stop_on_sigterm()
         for is_used, what in (
             (self.is_fsdp_xla_enabled, "XLA's FSDP"),
             (transformers.utils.is_sagemaker_mp_enabled(), "SageMaker's model parallelism"),
@@ -160,9 +109,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.__saved_step = self.__snapshot_files = None
             self.add_callback(at_start := _AtStart(self.__check_start))
             agreed = preemption.AgreedSaves(lambda: self.__open_run(self._trial).checkpointer)
-            if isinstance(self.__target, Checkpointer) or {"stop_on", "save_every"} & set(
-                self.__options
-            ):
+            if self.__options.may_ask_for_saves:
                 self.add_callback(agreed)
                 opened.callback(self.remove_callback, agreed)
             try:
@@ -225,7 +172,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 ranks: dict[str, Any] = {} if is_sharded else {"rank": 0, "world_size": 1}
                 with Checkpointer(scratch, **ranks) as checkpointer:
                     files = self.__processor_files() if is_writer else {}
-                    checkpointer.save("model", model, files=files, **self.__save_options)
+                    checkpointer.save("model", model, files=files, **self.__options.for_save)
                 if is_writer:
                     torch.save(self.args, scratch / "model" / "training_args.bin")
             if is_writer:
@@ -240,7 +187,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         # The optimizer has its state by now.
         if not self.__has_stepped and self.__opened is not None:
             self.__has_stepped = True
-            self.__check_state(prepares=self.__asynchronous or self.__rescues)
+            self.__check_state(prepares=self.__options.asynchronous or self.__options.rescues)
         if self.__run is not None:
             self.__run.poll()
         self.__is_watching = False
@@ -248,8 +195,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self.__is_watching:
             self.__save_again_if_changed()
         step = self.state.global_step
-        is_due = step != self.__saved_step and step % self.__snapshot_every == 0
-        if self.__rescues and is_due and self.__opened is not None:
+        is_due = step != self.__saved_step and step % self.__options.snapshot_every == 0
+        if self.__options.rescues and is_due and self.__opened is not None:
             self.__snapshot(self.__open_run(self._trial), step)
 
     def __snapshot(self, run: TrainerRun, step: int) -> None:
@@ -265,7 +212,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             files |= STOCK_REFUSALS
         metrics, self.__saved_step = self.__metrics(), step
         run.snapshot(
-            name_of(step), step=step, metrics=metrics, files=files, **state, **self.__save_options
+            name_of(step),
+            step=step,
+            metrics=metrics,
+            files=files,
+            **state,
+            **self.__options.for_save,
         )
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -307,7 +259,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             files |= STOCK_REFUSALS
         step, metrics = self.state.global_step, self.__metrics()
         run.save(
-            name, committed, step=step, metrics=metrics, files=files, **state, **self.__save_options
+            name,
+            committed,
+            step=step,
+            metrics=metrics,
+            files=files,
+            **state,
+            **self.__options.for_save,
         )
 
     def __save_again_if_changed(self) -> None:
@@ -355,7 +313,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def __check_state(self, *, prepares: bool) -> None:
         """Raises now what the first save would. A trial's run is not known until that save."""
-        saves = self.args.save_strategy != "no" or self.__rescues or "stop_on" in self.__options
+        saves = self.args.save_strategy != "no" or self.__options.rescues
+        saves = saves or "stop_on" in self.__options.for_checkpointer
         if not saves or self.hp_search_backend is not None:
             return
         checkpointer = self.__open_run().checkpointer
@@ -364,7 +323,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if prepares:
             checkpointer.prepare(**state)
         else:
-            _save.check(state | self.__save_options)
+            _save.check(state | self.__options.for_save)
 
     def __saves_its_own_way(
         self, save: Callable[..., None], folder: Path, is_sharded: bool
@@ -413,7 +372,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return (
             model.is_pretrained()
             and self.args.device.type != "xla"
-            and self.__save_options.keys() <= {"may_differ"}
+            and self.__options.for_save.keys() <= {"may_differ"}
             and (bool(model.file_stem) or all(len(set(g) - set(aliases)) == 1 for g in groups))
             and all(source in aliases.get(name, ()) for name, source in ties.items())
         )
@@ -487,23 +446,22 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         assert self.__opened is not None
         if self.__run is None:
             folder = self._get_output_dir(trial)
-            if isinstance(self.__target, Checkpointer):
-                checkpointer, target = self.__target, self.__target._target
-            else:
-                target = os.fspath(self.__target or self.args.output_dir)
-                if target.startswith("~"):
-                    target = _arguments.target(target)
+            checkpointer = self.__options.checkpointer
+            target = os.fspath(self.__options.target or self.args.output_dir)
+            if target.startswith("~"):
+                target = _arguments.target(target)
             if folder != self.args.output_dir:
-                if isinstance(self.__target, Checkpointer):
+                if checkpointer is not None:
                     raise UsageError("each trial of a search is a run; give checkpointer= a target")
                 target += ("/" if is_folder(target) else "-") + os.path.basename(folder)
-            if not isinstance(self.__target, Checkpointer):
-                checkpointer = self.__opened.enter_context(Checkpointer(target, **self.__options))
+            if checkpointer is None:
+                checkpointer = Checkpointer(target, **self.__options.for_checkpointer)
+                self.__opened.enter_context(checkpointer)
             self.__run = TrainerRun(
                 checkpointer,
                 target,
-                asynchronous=self.__asynchronous,
-                overlap=self.__overlap,
+                asynchronous=self.__options.asynchronous,
+                overlap=self.__options.overlap,
                 processor_files=self.__processor_files,
             )
             self.__opened.callback(self.__run.finish)
@@ -512,8 +470,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def __source(self, place: CheckpointPath) -> Checkpointer | Reader:
         if self.__run is not None and self.__run.place(place.name) == place:
             return self.__run.checkpointer
-        known = {k: v for k, v in self.__options.items() if k in ("timeout", "transport", "token")}
-        return Reader(place.run, **known)
+        return Reader(place.run, **self.__options.for_reader)
 
     def __begin_resume(self, wanted: Any, opened: contextlib.ExitStack) -> str:
         """Returns the folder that the stock Trainer is to be given."""
@@ -529,49 +486,17 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if (place := CheckpointPath.to_load(wanted)).is_foreign():
             self.__saved_batch = trainer_batch.of_stock_folder(Path(str(place)))
             return str(place if os.fspath(wanted).startswith("~") else os.fspath(wanted))
-        source = self.__source(place)
-        found = source.load(place.name, extra={})
-        info = found.info
-        try:
-            state = source.read_file(info, STATE_FILE)
-        except NotFoundError:
-            raise NotFoundError(
-                f"{str(place)!r} has no {STATE_FILE}, so no Trainer saved it; load it into the "
-                "model, and train without resume_from_checkpoint"
-            ) from None
-        self.__saved_batch = self.__batch_of(source, found, state)
-        folder = opened.enter_context(tempfile.TemporaryDirectory())
-        Path(folder, STATE_FILE).write_bytes(state)
-        fields = json.loads(state)
-        best = fields.get("best_model_checkpoint")
-        if run is not None and run.place(place.name) == place:
-            run.keep_if_rescued(name_of(fields.get("best_global_step") or 0))
-        if best and run is not None and run.place(place.name) == place:
-            # The run may have been moved since.
-            name = os.path.basename(best)
-            best = run.path(name) if name in run.names() else None
-        elif best and is_folder(best):
-            best = None
-        self.__resume = _Resume(source, info.name, folder, best)
+        resume = Resume(self.__source(place), place, opened)
+        resume.find_best(run)
+        self.__resume, self.__saved_batch = resume, resume.global_batch(self)
         if self.is_deepspeed_enabled:
-            opened.enter_context(_without_deepspeed_load(folder))
-        return folder
+            opened.enter_context(resume.without_deepspeed_load())
+        return resume.folder
 
     def __global_batch(self) -> int:
         if self.accelerator.split_batches:
             return int(self._train_batch_size * self.args.gradient_accumulation_steps)
         return int(self.get_total_train_batch_size(self.args))
-
-    def __batch_of(self, source: Checkpointer | Reader, found: Loaded, state: bytes) -> int | None:
-        if "global_batch" in found.extra:
-            return int(found.extra["global_batch"])
-        with contextlib.suppress(*trainer_batch.UNKNOWN):
-            arguments = json.loads(source.read_file(found.info, "training_args.json"))
-            # A model can be split by its own plan, of which the arguments say nothing.
-            if arguments.get("parallelism_config") or self.get_tp_size() == 1:
-                ranks = found.info.world_size
-                return trainer_batch.from_arguments(arguments, json.loads(state), ranks)
-        return None
 
     def __compare_batches(self) -> None:
         saved, self.__saved_batch = self.__saved_batch, None
@@ -582,7 +507,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 "skip examples; keep per-device batch x accumulation x data-parallel ranks the same"
             )
 
-    def __resuming(self, checkpoint: str | None) -> _Resume | None:
+    def __resuming(self, checkpoint: str | None) -> Resume | None:
         return self.__resume if self.__resume and self.__resume.folder == checkpoint else None
 
     def __best_name(self) -> str | None:

@@ -69,7 +69,7 @@ class OpenRun:
         failure = None
         if self._future is not None:
             self._future.join()
-            failure, self._future = self.checkpointer._take_failure([self._future]), None
+            failure, self._future = self._future.take_failure(), None
             self._failure = self._failure or failure
         self._around_save.__exit__(type(failure) if failure else None, failure, None)
 
@@ -86,7 +86,7 @@ class OpenRun:
             self._forget()
             with self._closing, self._around_save:
                 # A save that has started must end before anything is put back in its place.
-                self.checkpointer._join_saves()
+                self.checkpointer._saves.join()
                 if isinstance(error, Error):
                     self.raise_failure(f"; the next save failed too: {error}")
                 elif self._failure is not None:

@@ -96,7 +96,7 @@ class TrainerRun(NumberedRun):
     def finish(self) -> None:
         """Leaves nothing set aside, even if an exception came before the follow-up of a save."""
         if self._aside is not None:
-            self.checkpointer._join_saves()
+            self.checkpointer._saves.join()
             self._follow_up(None)
 
     def _follow_up(self, then: Callable[[], None] | None) -> None:
