@@ -135,37 +135,3 @@ def load_one(settings: Settings) -> list[Row]:
     return [
         Row("load_one", ours, min(times.values(), key=median, default=[]), other_peers=dict(times))
     ]
-
-
-def copy(settings: Settings) -> list[Row]:
-    """`tiepoint cp` within one disk, which has to read the bytes and to write them."""
-    size = shapes.total_bytes(shapes.llama(settings.size))
-    with tiepoint.Checkpointer(settings.folder / "run") as ckpt:
-        path = Path(
-            ckpt.save("timed", {"w": np.random.default_rng(0).integers(2**62, size=size // 8)}).path
-        )
-
-    def bare(kind: str, file: Path, threads: int) -> float:
-        flags = [f"--bytes={size}", f"--threads={threads}", f"--path={file}"]
-        return float(machine.output(machine.PROGRAMS / "bench/programs/limits", kind, *flags))
-
-    times: defaultdict[str, Times] = defaultdict(list)
-    there = settings.folder / "copy"
-    for _ in range(settings.runs + 1):
-        works: dict[str, Callable[[], float]] = {
-            "ours": lambda: _seconds(lambda: machine.output("tiepoint", "cp", path, there)),
-            "cp": lambda: _seconds(
-                lambda: machine.output("sh", "-c", 'cp -r "$0" "$1" && sync', path, there)
-            ),
-            "write": lambda: bare("write", there, 8),
-            "read": lambda: bare("read", path / "model.safetensors", 8),
-        }
-        for name, work in works.items():
-            for descriptor in machine.each_file(path):
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-            times[name].append(work())
-            machine.output("rm", "-rf", there)
-            os.sync()
-    slower = max(times["write"], times["read"], key=median)
-    details = {f"{side} alone, s": round(median(times[side]), 3) for side in ("read", "write")}
-    return [Row("copy", times["ours"], times["cp"], slower, details=details)]
