@@ -1,7 +1,8 @@
-"""Runs the Python examples of the manual as they are written."""
+"""Runs the examples of the manual as they are written."""
 
 import contextlib
 import re
+import shlex
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,12 @@ def blocks(page, section=None):
     if section is not None:
         text = text.split(f"\n## {section}\n")[1].split("\n## ")[0]
     return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def commands(page, start):
+    """The words of each command on the page that begins so."""
+    lines = re.findall(rf"^    ({re.escape(start)} .*)", page.read_text(), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 def run_examples(page, section=None, **readers_own):

@@ -1,32 +1,35 @@
-"""The examples, and the Python in the manual, run as they are written."""
+"""The examples, and those in the manual, run as they are written."""
 
 import re
+import subprocess
 
 import pytest
 import torch
 
 import tiepoint
 import training
-from manual import FRAMEWORKS, ROOT, blocks, run_examples
+from manual import FRAMEWORKS, ROOT, blocks, commands, run_examples
 from models import tiny, tokenizer, tokens
-from ranks import torchrun
+from ranks import command, torchrun
+from remote import wait_until
 
 
-def test_the_fsdp2_example_is_killed_and_resumes_on_another_number_of_ranks(folder):
+def test_the_fsdp2_example_is_killed_and_resumes_on_another_number_of_ranks(tmp_path):
     def losses(result):
         lines = re.findall(r"step (\d+) on \d ranks: loss (.+)", result.stdout)
         return {int(step): float(loss) for step, loss in lines}
 
-    script = ROOT / "examples" / "train_fsdp2.py"
-    killed = torchrun(3, script, folder, "--kill-in=12", check=False)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    first, second = commands(ROOT / "README.md", "./dev run torchrun --nproc-per-node")
+    killed = torchrun(*first[4:], cwd=tmp_path, check=False)
     assert killed.returncode != 0 and "SIGKILL" in killed.stderr, killed.stderr
-    resumed = torchrun(2, script, folder)
+    resumed = torchrun(*second[4:], cwd=tmp_path)
     before, after = losses(killed), losses(resumed)
     assert list(after) == list(range(12, 21))
     # Sums over other numbers of ranks round differently.
     assert after[12] == pytest.approx(before[12], abs=1e-3)
     assert after[20] < before[1] / 2
-    assert f"from_pretrained opens {folder / 'step-20'}" in resumed.stdout
+    assert re.search("from_pretrained opens .*out/run/step-20", resumed.stdout)
 
 
 class Loader:
@@ -78,6 +81,26 @@ PAGES = [
 @pytest.mark.usefixtures("forget_the_accelerator")
 def test_the_python_on_a_page_runs(page):
     assert run_examples(page, **readers_own_objects())
+
+
+def test_the_commands_for_working_with_a_run(tmp_path, monkeypatch):
+    """A folder stands for the bucket here. The s3 suite makes the same copies to MinIO."""
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs" / "runs.md"
+    exec(blocks(page)[0], readers_own_objects())
+    for words in commands(page, "tiepoint"):
+        words = [word.replace("s3://", "") for word in words]
+        if "--follow" not in words:
+            command(*words)
+            continue
+        with subprocess.Popen(words) as mirror:
+            try:
+                wait_until(lambda: len(tiepoint.open("bucket/mirror").list()) == 2)
+            finally:
+                mirror.terminate()
+        assert mirror.returncode == 0
+    assert tiepoint.open("bucket/backup").latest().name == "step-2"
+    assert {info.name for info in tiepoint.open("run").list()} == {"step-1", "step-2", "best"}
 
 
 def test_the_manuals_links_lead_somewhere():

@@ -18,6 +18,7 @@ import tiepoint
 from checks import assert_same, weights
 from models import tiny, tokens
 from ranks import command, on_threads
+from remote import wait_until
 from trainers import names, stopped, trained, trainer
 
 CHAOS = Path(__file__).parents[1] / "jobs" / "rescue_chaos.py"
@@ -156,6 +157,45 @@ def test_a_late_rescue_is_fenced(target, monkeypatch):
             keeper.terminate()
             assert keeper.wait(60) == 0
             assert ckpt.list() == []
+
+
+@contextlib.contextmanager
+def daemon_at(root, address="127.0.0.1:0"):
+    """It ends by being killed."""
+    words = ["tiepointd", "--root", root, "--listen", address]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[-1]
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("taken_for_dead", [False, True])
+def test_a_job_that_has_outlived_its_daemon_is_still_rescued(tmp_path, taken_for_dead):
+    body = """
+        ckpt.snapshot(**at(1)); print(flush=True); input()
+        ckpt.latest(); ckpt.snapshot(**at(2)); print(flush=True); input(); die()"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with contextlib.ExitStack() as exits:
+        with daemon_at(tmp_path) as address:
+            words = [sys.executable, "-c", script(f"grpc://{address}/run", body)]
+            job = exits.enter_context(subprocess.Popen(words, **pipes))
+            exits.callback(job.kill)
+            assert job.stdout.readline() == "\n"
+        if taken_for_dead:
+            with pytest.warns(tiepoint.CheckpointWarning, match="no snapshot of it"):
+                assert resumed(tmp_path / "run") == []
+        # The new daemon makes these anew, once the job and its keeper have both come back.
+        rescues = tmp_path / "run/.tiepoint/rescues"
+        for lease in [*rescues.glob("*.job"), *rescues.glob("*.keepers")]:
+            lease.unlink()
+        exits.enter_context(daemon_at(tmp_path, address))
+        print(file=job.stdin, flush=True)
+        assert job.stdout.readline() == "\n"
+        wait_until(lambda: {path.suffix for path in rescues.iterdir()} == {"", ".job", ".keepers"})
+        print(file=job.stdin, flush=True)
+        job.wait()
+        assert resumed(f"grpc://{address}/run") == ["step-2*"]
 
 
 def test_a_live_job_is_never_fenced_and_yields_to_a_later_save(folder):
