@@ -18,8 +18,15 @@ from pathlib import Path
 
 @functools.cache
 def _own_includes(path: Path) -> list[Path]:
-    names = re.findall(r'#include "(?:tiepoint/)?(.+)"', path.read_text())
-    return [Path(name) for name in names if Path(name).is_file()]
+    """A generated header stands for its schema, which imports others."""
+    names = re.findall(r'^(?:#include|import) "(.+)"', path.read_text(), re.MULTILINE)
+    paths = [
+        Path("proto", re.sub(r"(\.grpc)?\.pb\.h$", ".proto", name))
+        if name.startswith("tiepoint/v1/")
+        else Path(name.removeprefix("tiepoint/"))
+        for name in names
+    ]
+    return [path for path in paths if path.is_file()]
 
 
 def _inputs(source: Path) -> list[Path]:
@@ -28,8 +35,7 @@ def _inputs(source: Path) -> list[Path]:
     for file in files:
         files += [header for header in _own_includes(file) if header not in files]
     files += [Path(".clang-tidy"), Path(".bazelrc"), Path("tools/lint/tidy.sh")]
-    files += [Path("tools/env/build.yml"), Path("tools/env/lint.yml")]
-    return files + sorted(Path("proto/tiepoint").rglob("*.proto"))
+    return [*files, Path("tools/env/build.yml"), Path("tools/env/lint.yml")]
 
 
 def _digest(files: list[Path]) -> str:
