@@ -16,6 +16,7 @@
 #include "rpc/process_setup.h"
 #include "rpc/shared_memory.h"
 #include "rpc/status.h"
+#include "shard/geometry/read_ahead.h"
 #include "tiepoint/v1/writer.grpc.pb.h"
 
 namespace tiepoint {
@@ -103,6 +104,8 @@ void Sender::Attach(Attachment& attachment) {
   v1::TransferRequest request;
   request.mutable_attach()->set_attempt(assignment_.attempt());
   request.mutable_attach()->set_rank(links_.rank);
+  request.mutable_attach()->set_reads_ahead(std::ranges::any_of(
+      fragments_, [](const Fragment& fragment) { return ReadAhead::Serves(fragment.view); }));
   attachment.stream->Send(std::move(request));
 }
 

@@ -222,12 +222,14 @@ void ShareWriter::DismissRanks() {
   ranks_.clear();
 }
 
-void ShareWriter::Attach(int rank, const std::shared_ptr<RankOutbox>& outbox) {
+void ShareWriter::Attach(const v1::Attach& attach, const std::shared_ptr<RankOutbox>& outbox) {
+  const int rank = attach.rank();
   const absl::MutexLock lock(mutex_);
   if (slots_.empty() || unfilled_ == 0 || !failure_.ok()) return outbox->Close(absl::OkStatus());
   if (const auto old = std::exchange(ranks_[rank], outbox)) {
     old->Close(absl::UnavailableError("the rank has attached again"));
   }
+  if (attach.reads_ahead()) most_filling_ = static_cast<int>(slots_.size());
   outbox->Send(offer_);
   for (const Slot& slot : slots_) {
     if (const auto found = slot.awaited.find(rank); found != slot.awaited.end()) {

@@ -47,7 +47,7 @@ class ShareWriter {
   // Makes Run fail with `cause`, unless it has failed already.
   void Cancel(const absl::Status& cause);
 
-  void Attach(int rank, const std::shared_ptr<RankOutbox>& outbox);
+  void Attach(const v1::Attach& attach, const std::shared_ptr<RankOutbox>& outbox);
   // An answer that is not awaited is dropped.
   void Deliver(int rank, const RankOutbox* from, v1::Answer answer);
 
@@ -92,8 +92,9 @@ class ShareWriter {
   absl::flat_hash_map<int, std::shared_ptr<RankOutbox>> ranks_ ABSL_GUARDED_BY(mutex_);
   // The disk completes writes in batches. If all the windows that this frees were filled at once,
   // they would share the cores and be ready late, all together, with the disk idle meanwhile.
-  // Where bytes cross a network it is the other way round, and the limit is lifted. A rank that
-  // has nothing to do is always given a window, as its own link may be what is slow.
+  // Where bytes come over a network, or from a device or a store, it is the other way round, and
+  // the limit is lifted. A rank that has nothing to do is always given a window, as its own link
+  // may be what is slow.
   int most_filling_ ABSL_GUARDED_BY(mutex_);
   std::multiset<int> filling_ ABSL_GUARDED_BY(mutex_);  // each such window's lead rank
   int64_t unfilled_ ABSL_GUARDED_BY(mutex_) = 0;

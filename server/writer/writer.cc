@@ -73,7 +73,7 @@ absl::Status Writer::Stream::Receive(v1::TransferRequest request) {
     // The attempt is over. A holder of replicas may never have been needed.
     outbox_->Close(absl::OkStatus());
   } else if (request.has_attach()) {
-    share_writer->Attach(rank_, outbox_);
+    share_writer->Attach(request.attach(), outbox_);
   } else {
     share_writer->Deliver(rank_, outbox_.get(), std::move(*request.mutable_answer()));
   }
