@@ -75,5 +75,6 @@ TARGETS = {
     "save_experts": Target(over_limit=1.15),
     "snapshot": Target(over_limit=1.3),
     "copy": Target(over_limit=1.3),
+    "copy_s3": Target(over_limit=1.3),
     "save_long_run": Target(over_limit=4),
 }

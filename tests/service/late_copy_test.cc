@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
 #include "base/posix.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -75,7 +76,7 @@ TEST_F(LateCopyTest, PreparingMoreThanTheHostHasIsRefused) {
   });
 }
 
-// A started read arrives only when it is awaited.
+// A started read arrives only when it is awaited, and takes a while.
 class FakeDevice : public DeviceMemory {
  public:
   explicit FakeDevice(std::string bytes) : bytes_(std::move(bytes)) {}
@@ -100,6 +101,7 @@ class FakeDevice : public DeviceMemory {
     return absl::OkStatus();
   }
   absl::Status AwaitRead(std::span<std::byte> out) override {
+    absl::SleepFor(absl::Milliseconds(1));
     return Read(started_.extract(out.data()).mapped(), out);
   }
 
@@ -119,6 +121,8 @@ class FakeDevice : public DeviceMemory {
 };
 
 TEST_F(LateCopyTest, ADeviceHasSeveralCopiesUnderWayAndLoadsFromPinnedMemory) {
+  server_options_.windows_per_save = 8;
+  Restart();
   const auto source = std::make_shared<FakeDevice>(saved_.bytes);
   const auto destination = std::make_shared<FakeDevice>(std::string(saved_.bytes.size(), 'x'));
   RunJob(1, [&](int, Checkpointer& checkpointer) {
@@ -130,7 +134,8 @@ TEST_F(LateCopyTest, ADeviceHasSeveralCopiesUnderWayAndLoadsFromPinnedMemory) {
     EXPECT_OK(checkpointer.Load("a", state));
   });
   ExpectStored("a", {saved_});
-  EXPECT_GT(source->most_started(), 1);
+  // However few cores there are.
+  EXPECT_GT(source->most_started(), 3);
   EXPECT_EQ(source->started(), 0);
   EXPECT_TRUE(destination->bytes() == saved_.bytes);
 }
