@@ -23,7 +23,7 @@ struct Match {
   static absl::StatusOr<Match> Of(const StoredCheckpoint& stored, const State& destination);
 
   Match() = default;
-  Match(Match&&) = default;
+  Match(Match&&) noexcept = default;
   Match& operator=(Match&&) = default;
 
   // A layout error that lists `missing`, if there are any.
