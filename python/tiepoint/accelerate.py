@@ -18,8 +18,8 @@ from accelerate.utils import broadcast_object_list
 
 from tiepoint._adapters.accelerate.open_run import OpenRun
 from tiepoint._adapters.torch import generators as torch_random
-from tiepoint._adapters.transformers import stock_folders
-from tiepoint._adapters.transformers.numbered_run import NumberedRun
+from tiepoint._adapters.trainer import stock_folders
+from tiepoint._adapters.trainer.numbered_run import NumberedRun
 from tiepoint._checkpointer import Checkpointer
 from tiepoint._core import arguments as _arguments, layout as _layout, versions as _versions
 from tiepoint._core.checkpoint_path import CheckpointPath, files_in, is_folder

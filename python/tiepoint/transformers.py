@@ -23,19 +23,19 @@ from transformers.trainer_callback import ExportableState
 
 from tiepoint._adapters.torch import generators as torch_random
 from tiepoint._adapters.torch.modules import Modules
-from tiepoint._adapters.transformers import (
+from tiepoint._adapters.trainer import (
     hub,
     model_folder,
     own_saving,
-    peft_models,
     preemption,
     save_callbacks,
     trainer_batch,
 )
-from tiepoint._adapters.transformers.resume import Resume
-from tiepoint._adapters.transformers.stock_folders import STATE_FILE, STOCK_REFUSALS
-from tiepoint._adapters.transformers.trainer_options import TrainerOptions
-from tiepoint._adapters.transformers.trainer_run import TrainerRun, name_of
+from tiepoint._adapters.trainer.resume import Resume
+from tiepoint._adapters.trainer.stock_folders import STATE_FILE, STOCK_REFUSALS
+from tiepoint._adapters.trainer.trainer_options import TrainerOptions
+from tiepoint._adapters.trainer.trainer_run import TrainerRun, name_of
+from tiepoint._adapters.transformers import peft_models
 from tiepoint._checkpointer import Checkpointer
 from tiepoint._core import arguments as _arguments, layout as _layout, versions as _versions
 from tiepoint._core.checkpoint_path import CheckpointPath, files_in, is_folder

@@ -15,7 +15,7 @@ import training
 from checks import assert_same, weights
 from models import from_pretrained, logits, tiny
 from ranks import in_processes
-from tiepoint._adapters.transformers.trainer_run import TrainerRun
+from tiepoint._adapters.trainer.trainer_run import TrainerRun
 from tiepoint._core import versions as _versions
 from tiepoint.transformers import Trainer, TrainerMixin
 from trainers import Stop, names, stopped, trained, trainer

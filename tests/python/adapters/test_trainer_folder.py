@@ -10,7 +10,7 @@ import transformers
 import tiepoint
 import training
 from ranks import in_processes
-from tiepoint._adapters.transformers import model_folder
+from tiepoint._adapters.trainer import model_folder
 from tiepoint.transformers import Trainer
 from trainers import names, stopped, trained, trainer
 

@@ -1,1 +1,1 @@
-"""transformers and PEFT, and the numbered runs that the Trainer and accelerate keep."""
+"""transformers and PEFT models."""

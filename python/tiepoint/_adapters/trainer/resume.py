@@ -12,9 +12,9 @@ from unittest import mock
 
 import transformers
 
-from tiepoint._adapters.transformers import trainer_batch
-from tiepoint._adapters.transformers.stock_folders import STATE_FILE
-from tiepoint._adapters.transformers.trainer_run import TrainerRun, name_of
+from tiepoint._adapters.trainer import trainer_batch
+from tiepoint._adapters.trainer.stock_folders import STATE_FILE
+from tiepoint._adapters.trainer.trainer_run import TrainerRun, name_of
 from tiepoint._checkpointer import Checkpointer
 from tiepoint._core.checkpoint_path import CheckpointPath, is_folder
 from tiepoint._errors import NotFoundError

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tiepoint._adapters.transformers.stock_folders import ARGUMENTS_FILE, STATE_FILE
+from tiepoint._adapters.trainer.stock_folders import ARGUMENTS_FILE, STATE_FILE
 from tiepoint._errors import Error
 
 # What comes of arguments that are missing, or laid out in an unknown way.

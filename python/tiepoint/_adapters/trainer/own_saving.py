@@ -10,7 +10,7 @@ from typing import Any
 import safetensors
 import torch
 
-from tiepoint._adapters.transformers.stock_folders import ARGUMENTS_FILE
+from tiepoint._adapters.trainer.stock_folders import ARGUMENTS_FILE
 from tiepoint._core import layout as _layout
 from tiepoint._core.checkpoint_path import files_in
 from tiepoint._core.model import Model

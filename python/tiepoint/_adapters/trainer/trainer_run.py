@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from tiepoint._adapters.transformers import stock_folders
-from tiepoint._adapters.transformers.numbered_run import NumberedRun
-from tiepoint._adapters.transformers.set_aside import SetAside
+from tiepoint._adapters.trainer import stock_folders
+from tiepoint._adapters.trainer.numbered_run import NumberedRun
+from tiepoint._adapters.trainer.set_aside import SetAside
 from tiepoint._checkpointer import Checkpointer
 from tiepoint._results import Timings
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from tiepoint._adapters.transformers.set_aside import SetAside
+from tiepoint._adapters.trainer.set_aside import SetAside
 from tiepoint._checkpointer import Checkpointer
 from tiepoint._core import files as _files
 from tiepoint._core.checkpoint_path import CheckpointPath, is_folder

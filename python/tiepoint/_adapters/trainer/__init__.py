@@ -1,0 +1,1 @@
+"""The transformers Trainer, and the numbered runs that it and accelerate keep."""
