@@ -4,4 +4,6 @@ build //bench/programs:all
 use_minio
 # The rows for several hosts start another, inside their own network.
 PATH=$PATH:$(environment minio)/bin
+DLROVER_PACKAGES=$(environment dlrover)/lib/python3.13/site-packages || exit
+export DLROVER_PACKAGES
 PYTHONPATH=$ROOT:$ROOT/tests/python:$PYTHONPATH python -m bench "$@"
