@@ -1,9 +1,12 @@
-load("//tools/bazel:rules.bzl", "library")
+load("//tools/bazel:rules.bzl", "gtest", "library")
 
 # A save on the rank, before and beside the streaming.
 library(
     name = "save",
-    srcs = glob(["*.cc"]),
+    srcs = glob(
+        ["*.cc"],
+        exclude = ["*_test.cc"],
+    ),
     hdrs = glob(["*.h"]),
     visibility = [
         "//:programs",
@@ -22,4 +25,9 @@ library(
         "@system//:absl",
     ],
     alwayslink = True,
+)
+
+gtest(
+    name = "uncached_copy_test",
+    deps = [":save"],
 )

@@ -15,6 +15,7 @@
 #include "base/parallel.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "client/save/uncached_copy.h"
 
 namespace tiepoint {
 namespace {
@@ -106,8 +107,13 @@ absl::Status Snapshot::Make(std::span<const Copy> copies, int workers) const {
     for (; copy != copies.end() && copy->place.begin < begin + kShare; ++copy) {
       const ByteRange part{std::max(copy->place.begin, begin),
                            std::min(copy->place.end, begin + kShare)};
-      TP_RETURN_IF_ERROR(copy->source.Gather(part.begin - copy->place.begin,
-                                             room_.subspan(part.begin, part.size())));
+      const int64_t start = part.begin - copy->place.begin;
+      const std::span<std::byte> target = room_.subspan(part.begin, part.size());
+      if (const auto direct = copy->source.Direct({start, start + part.size()}); !direct.empty()) {
+        CopyUncached(direct, target.data());
+      } else {
+        TP_RETURN_IF_ERROR(copy->source.Gather(start, target));
+      }
     }
     return absl::OkStatus();
   });
