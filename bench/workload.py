@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from safetensors import safe_open
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
@@ -90,6 +92,18 @@ def with_adam(state: State) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     optimizer.step()
     optimizer.zero_grad()
     return module, optimizer
+
+
+def training_passes(count: float) -> Callable[[], None]:
+    """Keeps the cores busy and the ranks in step, as training does, without touching the state."""
+    layer, batch = torch.nn.Linear(1024, 1024), torch.randn(1024, 1024)
+
+    def run() -> None:
+        for _ in range(max(round(count), 1)):
+            layer(batch).square().mean().backward()
+            dist.all_reduce(torch.ones(1024))
+
+    return run
 
 
 def check_file(folder: Path, state: State) -> None:

@@ -7,8 +7,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-import torch
-import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import tiepoint
@@ -26,13 +24,8 @@ def _clear(ckpt: tiepoint.Checkpointer) -> None:
 def measure(settings: Settings, state: State, target: str) -> list[Row]:
     """`state` is the parameters, which are a third of what is saved."""
     module, optimizer = workload.with_adam(state)
-    layer, batch = torch.nn.Linear(1024, 1024), torch.randn(1024, 1024)
+    passes = workload.training_passes(12 * settings.size)
     stalls: defaultdict[str, Times] = defaultdict(list)
-
-    def passes() -> None:
-        for _ in range(max(round(12 * settings.size), 1)):
-            layer(batch).square().mean().backward()
-            dist.all_reduce(torch.ones(1024))
 
     def loop(
         name: str, start: Callable[[], object], *ends: Callable[[], object]

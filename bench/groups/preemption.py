@@ -13,7 +13,6 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.device_mesh import init_device_mesh
@@ -25,22 +24,12 @@ from bench.settings import Settings
 from bench.workload import State
 
 _STEPS = 3
-
-
-def _training_step(size: float) -> Callable[[], None]:
-    layer, batch = torch.nn.Linear(1024, 1024), torch.randn(1024, 1024)
-
-    def step() -> None:
-        for _ in range(max(round(6 * size), 1)):
-            layer(batch).square().mean().backward()
-            dist.all_reduce(torch.ones(1024))
-
-    return step
+_PASSES_PER_STEP = 6
 
 
 def snapshots(settings: Settings, state: State, size: int) -> list[Row]:
     """On each rank. `size` is the bytes of all ranks."""
-    train = _training_step(settings.size)
+    train = workload.training_passes(_PASSES_PER_STEP * settings.size)
     saver = peers.DcpAsync(settings.folder / "peer", state, cached=True)
 
     def loop(take: Callable[[], object], end: Callable[[], object] = int) -> timing.Contender:
@@ -147,7 +136,7 @@ def _work(kind: str, folder: Path, size: float, role: str) -> None:
     state = workload.sharded(shapes.llama(size), workload.ROWS, mesh)
     for tensor in state.values():
         tensor.to_local().fill_(rank + 1 if role == "first" else 0)
-    train = _training_step(size)
+    train = workload.training_passes(_PASSES_PER_STEP * size)
     if kind == "DLRover":
         flash_checkpoint.use_dlrover()
     if role == "first" and kind == "ours":

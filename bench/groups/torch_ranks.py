@@ -258,17 +258,14 @@ class Groups:
     def training(self) -> list[Row]:
         """What one asynchronous save adds to a loop that keeps every core busy."""
         state = workload.sharded(self._shapes, ROWS, self._mesh)
-        layer = torch.nn.Linear(1024, 1024)
-        batch = torch.randn(1024, 1024)
+        passes = workload.training_passes(40 * self._settings.size)
 
         def loop(
             start: Callable[[], object], wait: Callable[[], object], clear: Callable[[], object]
         ) -> Contender:
             def work() -> None:
                 start()
-                for _ in range(max(round(40 * self._settings.size), 1)):
-                    layer(batch).square().mean().backward()
-                    dist.all_reduce(torch.ones(1024))
+                passes()
                 wait()
 
             return timing.timed(work, after=clear)
