@@ -1,4 +1,4 @@
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 
 #include <optional>
 #include <string_view>

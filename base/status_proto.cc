@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 

@@ -5,9 +5,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/checkpoint.h"
-#include "client/options.h"
-#include "client/run_client.h"
+#include "tiepoint/client/checkpoint.h"
+#include "tiepoint/client/options.h"
+#include "tiepoint/client/run_client.h"
 #include "convert/convert.h"
 
 namespace tiepoint {

@@ -24,7 +24,7 @@
 #include "client/run/daemon.h"
 #include "client/run/save_status.h"
 #include "client/run/target.h"
-#include "client/run_client.h"
+#include "tiepoint/client/run_client.h"
 #include "convert/copy.h"
 #include "store/names.h"
 #include "store/open_storage.h"

@@ -6,7 +6,7 @@
 
 #include "absl/status/status.h"
 #include "cli/report.h"
-#include "client/options.h"
+#include "tiepoint/client/options.h"
 #include "convert/convert.h"
 
 namespace tiepoint {

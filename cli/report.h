@@ -9,8 +9,8 @@
 
 #include "absl/status/status.h"
 #include "cli/selection.h"
-#include "client/checkpoint.h"
-#include "client/info.h"
+#include "tiepoint/client/checkpoint.h"
+#include "tiepoint/client/info.h"
 #include "convert/convert.h"
 #include "tiepoint/v1/admin.pb.h"
 

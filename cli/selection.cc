@@ -12,7 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/text.h"
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 #include "store/storage.h"
 
 namespace tiepoint {

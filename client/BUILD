@@ -1,30 +1,21 @@
 load("//tools/bazel:rules.bzl", "library")
 
-PUBLIC_HEADERS = [
-    "checkpoint.h",
-    "checkpointer.h",
-    "info.h",
-    "options.h",
-    "run_client.h",
-]
-
-# As "tiepoint/client/NAME.h".
-cc_library(
-    name = "prefixed_headers",
-    hdrs = PUBLIC_HEADERS,
-    include_prefix = "tiepoint/client",
-)
-
-# Also as "client/NAME.h", which release 1 had.
+# The public headers, included as "tiepoint/client/NAME.h".
 cc_library(
     name = "headers",
-    hdrs = PUBLIC_HEADERS,
+    hdrs = [
+        "checkpoint.h",
+        "checkpointer.h",
+        "info.h",
+        "options.h",
+        "run_client.h",
+    ],
+    include_prefix = "tiepoint/client",
     visibility = [
         "//:programs",
         "//client:__subpackages__",
     ],
     deps = [
-        ":prefixed_headers",
         "//shard:headers",
         "@system//:absl",
     ],

@@ -1,4 +1,4 @@
-#include "client/checkpointer.h"
+#include "tiepoint/client/checkpointer.h"
 
 #include <unistd.h>
 

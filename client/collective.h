@@ -6,13 +6,13 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "client/checkpoint.h"
-#include "client/info.h"
+#include "tiepoint/client/checkpoint.h"
+#include "tiepoint/client/info.h"
 #include "client/load/checkpoint_reader.h"
-#include "client/options.h"
+#include "tiepoint/client/options.h"
 #include "client/run/run_backend.h"
 #include "client/session/session.h"
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 

@@ -10,11 +10,11 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/checkpoint.h"
-#include "client/info.h"
-#include "client/options.h"
+#include "tiepoint/client/checkpoint.h"
+#include "tiepoint/client/info.h"
+#include "tiepoint/client/options.h"
 #include "convert/model_folder.h"
-#include "shard/dtype.h"
+#include "tiepoint/shard/dtype.h"
 
 namespace tiepoint {
 

@@ -25,7 +25,7 @@
 #include "convert/copy_source.h"
 #include "convert/new_folders.h"
 #include "google/protobuf/util/time_util.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "store/catalogue/amend.h"
 #include "store/catalogue/listed.h"
 #include "store/catalogue/own_files.h"

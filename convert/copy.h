@@ -8,9 +8,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/checkpoint.h"
-#include "client/info.h"
-#include "client/options.h"
+#include "tiepoint/client/checkpoint.h"
+#include "tiepoint/client/info.h"
+#include "tiepoint/client/options.h"
 #include "convert/convert.h"
 #include "tiepoint/v1/common.pb.h"
 

@@ -12,7 +12,7 @@
 #include "absl/status/status.h"
 #include "base/posix.h"
 #include "client/load/checkpoint_reader.h"
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 

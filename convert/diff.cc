@@ -17,7 +17,7 @@
 #include "convert/convert.h"
 #include "convert/elements.h"
 #include "shard/geometry/geometry.h"
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 namespace {

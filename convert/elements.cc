@@ -13,7 +13,7 @@
 #include <span>
 #include <utility>
 
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 namespace {

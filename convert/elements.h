@@ -7,9 +7,9 @@
 #include <span>
 
 #include "absl/status/status.h"
-#include "client/checkpoint.h"
-#include "client/info.h"
-#include "shard/dtype.h"
+#include "tiepoint/client/checkpoint.h"
+#include "tiepoint/client/info.h"
+#include "tiepoint/shard/dtype.h"
 
 namespace tiepoint {
 

@@ -25,7 +25,7 @@
 #include "convert/python_json.h"
 #include "shard/describe.h"
 #include "shard/geometry/geometry.h"
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 #include "store/format/safetensors.h"
 #include "store/names.h"
 

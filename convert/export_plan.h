@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/checkpoint.h"
+#include "tiepoint/client/checkpoint.h"
 #include "convert/convert.h"
 
 namespace tiepoint {

@@ -22,7 +22,7 @@
 #include "convert/foreign_files.h"
 #include "convert/other_files.h"
 #include "convert/paddle.h"
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 #include "store/names.h"
 #include "store/storage.h"
 

@@ -11,9 +11,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/info.h"
+#include "tiepoint/client/info.h"
 #include "convert/other_files.h"
-#include "shard/value.h"
+#include "tiepoint/shard/value.h"
 
 namespace tiepoint {
 

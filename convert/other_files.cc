@@ -19,7 +19,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "convert/foreign_files.h"
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 #include "store/names.h"
 #include "store/storage.h"
 

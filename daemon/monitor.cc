@@ -15,7 +15,7 @@
 #include "absl/time/clock.h"
 #include "base/text.h"
 #include "prometheus/metric_family.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "store/catalogue/catalogue.h"
 
 namespace tiepoint {

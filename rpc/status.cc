@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_proto.h"
 #include "base/text.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 

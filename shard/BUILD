@@ -1,24 +1,16 @@
 load("//tools/bazel:rules.bzl", "library")
 
-PUBLIC_HEADERS = [
-    "dtype.h",
-    "errors.h",
-    "piece.h",
-    "state.h",
-    "value.h",
-]
-
-# As "tiepoint/shard/NAME.h".
-cc_library(
-    name = "prefixed_headers",
-    hdrs = PUBLIC_HEADERS,
-    include_prefix = "tiepoint/shard",
-)
-
-# Also as "shard/NAME.h", which release 1 had.
+# The public headers, included as "tiepoint/shard/NAME.h".
 cc_library(
     name = "headers",
-    hdrs = PUBLIC_HEADERS,
+    hdrs = [
+        "dtype.h",
+        "errors.h",
+        "piece.h",
+        "state.h",
+        "value.h",
+    ],
+    include_prefix = "tiepoint/shard",
     visibility = [
         "//:programs",
         "//base:__subpackages__",
@@ -29,7 +21,6 @@ cc_library(
         "//store:__subpackages__",
     ],
     deps = [
-        ":prefixed_headers",
         "@system//:absl",
     ],
 )

@@ -12,7 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "base/text.h"
 #include "shard/parts.h"
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 

@@ -6,8 +6,8 @@
 #include <string>
 #include <string_view>
 
-#include "shard/piece.h"
-#include "shard/value.h"
+#include "tiepoint/shard/piece.h"
+#include "tiepoint/shard/value.h"
 
 namespace tiepoint {
 

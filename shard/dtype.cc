@@ -1,4 +1,4 @@
-#include "shard/dtype.h"
+#include "tiepoint/shard/dtype.h"
 
 #include <array>
 #include <cstddef>
@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 

@@ -1,4 +1,4 @@
-#include "shard/piece.h"
+#include "tiepoint/shard/piece.h"
 
 #include <utility>
 

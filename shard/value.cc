@@ -1,4 +1,4 @@
-#include "shard/value.h"
+#include "tiepoint/shard/value.h"
 
 #include <bit>
 #include <cstdint>

@@ -17,7 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/parallel.h"
-#include "client/checkpointer.h"
+#include "tiepoint/client/checkpointer.h"
 
 ABSL_FLAG(std::string, target, "", "The run to save to");
 ABSL_FLAG(int, ranks, 1024, "The number of ranks");

@@ -20,7 +20,7 @@
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
 #include "bench/programs/disk_limit.h"
-#include "client/mpi/mpi.h"
+#include "tiepoint/client/mpi/mpi.h"
 
 ABSL_FLAG(std::string, target, "", "The run to save to");
 ABSL_FLAG(std::string, shapes, "", "The file of shapes");

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "client/options.h"
+#include "tiepoint/client/options.h"
 #include "rpc/wire.h"
 #include "tiepoint/v1/coordinator.pb.h"
 

@@ -1,4 +1,4 @@
-#include "client/checkpoint.h"
+#include "tiepoint/client/checkpoint.h"
 
 #include <cstdint>
 #include <string>

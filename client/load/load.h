@@ -7,10 +7,10 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/checkpoint.h"
+#include "tiepoint/client/checkpoint.h"
 #include "client/load/checkpoint_reader.h"
-#include "client/options.h"
-#include "shard/state.h"
+#include "tiepoint/client/options.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 

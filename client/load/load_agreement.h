@@ -9,9 +9,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/checkpoint.h"
+#include "tiepoint/client/checkpoint.h"
 #include "client/load/match.h"
-#include "shard/value.h"
+#include "tiepoint/shard/value.h"
 #include "store/format/stored_checkpoint.h"
 
 namespace tiepoint {

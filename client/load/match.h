@@ -8,10 +8,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/info.h"
+#include "tiepoint/client/info.h"
 #include "shard/plan/declaration.h"
 #include "shard/plan/load_plan.h"
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 #include "store/format/stored_checkpoint.h"
 
 namespace tiepoint {

@@ -1,19 +1,13 @@
 load("//tools/bazel:rules.bzl", "library")
 
-# As "tiepoint/client/mpi/mpi.h".
-cc_library(
-    name = "prefixed_headers",
-    hdrs = ["mpi.h"],
-    include_prefix = "tiepoint/client/mpi",
-)
-
+# Its header is included as "tiepoint/client/mpi/mpi.h".
 library(
     name = "mpi",
     srcs = ["mpi.cc"],
     hdrs = ["mpi.h"],
+    include_prefix = "tiepoint/client/mpi",
     visibility = ["//visibility:public"],
     deps = [
-        ":prefixed_headers",
         "//client",
         "@system//:absl",
         "@system//:mpi",

@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "base/warnings.h"
-#include "client/options.h"
+#include "tiepoint/client/options.h"
 #include "client/preemption/keeper_socket.h"
 #include "client/preemption/snapshot_memory.h"
 #include "client/session/session.h"

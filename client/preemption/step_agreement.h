@@ -12,7 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "client/options.h"
+#include "tiepoint/client/options.h"
 #include "client/preemption/stop_signals.h"
 #include "client/session/reduce_stream.h"
 #include "client/session/session.h"

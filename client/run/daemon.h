@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/options.h"
+#include "tiepoint/client/options.h"
 #include "rpc/wire.h"
 #include "tiepoint/v1/admin.pb.h"
 

@@ -10,8 +10,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/checkpoint.h"
-#include "client/options.h"
+#include "tiepoint/client/checkpoint.h"
+#include "tiepoint/client/options.h"
 #include "client/run/run_backend.h"
 #include "tiepoint/v1/common.pb.h"
 

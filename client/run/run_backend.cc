@@ -12,7 +12,7 @@
 #include "client/run/target.h"
 #include "client/session/stall_timer.h"
 #include "rpc/connection.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 

@@ -11,7 +11,7 @@
 #include "absl/time/time.h"
 #include "base/warnings.h"
 #include "client/load/checkpoint_reader.h"
-#include "client/options.h"
+#include "tiepoint/client/options.h"
 #include "store/format/verify.h"
 #include "tiepoint/v1/common.pb.h"
 

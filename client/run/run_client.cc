@@ -1,4 +1,4 @@
-#include "client/run_client.h"
+#include "tiepoint/client/run_client.h"
 
 #include <cstdint>
 #include <functional>
@@ -12,7 +12,7 @@
 #include "base/status_macros.h"
 #include "client/run/run_backend.h"
 #include "client/session/stall_timer.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "store/names.h"
 
 namespace tiepoint {

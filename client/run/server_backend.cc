@@ -25,7 +25,7 @@
 #include "rpc/client_stream.h"
 #include "rpc/connection.h"
 #include "rpc/status.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "store/open_storage.h"
 #include "tiepoint/v1/admin.grpc.pb.h"
 #include "tiepoint/v1/reader.grpc.pb.h"

@@ -1,6 +1,6 @@
 #include <memory>
 
-#include "client/checkpointer.h"
+#include "tiepoint/client/checkpointer.h"
 #include "client/save/save_outcome.h"
 
 namespace tiepoint {

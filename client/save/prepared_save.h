@@ -4,11 +4,11 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "client/info.h"
-#include "client/options.h"
+#include "tiepoint/client/info.h"
+#include "tiepoint/client/options.h"
 #include "client/session/session.h"
 #include "shard/plan/declaration.h"
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/notification.h"
-#include "client/checkpointer.h"
+#include "tiepoint/client/checkpointer.h"
 
 namespace tiepoint {
 

@@ -14,7 +14,7 @@
 #include "base/status_proto.h"
 #include "base/text.h"
 #include "rpc/status.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "shard/limits.h"
 #include "tiepoint/v1/coordinator.grpc.pb.h"
 

@@ -9,7 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "client/options.h"
+#include "tiepoint/client/options.h"
 #include "client/session/coordinator_stream.h"
 #include "client/session/sender.h"
 #include "client/session/stall_timer.h"

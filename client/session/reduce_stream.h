@@ -13,7 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "client/options.h"
+#include "tiepoint/client/options.h"
 #include "rpc/client_stream.h"
 #include "rpc/connection.h"
 #include "tiepoint/v1/coordinator.pb.h"

@@ -18,7 +18,7 @@
 #include "absl/strings/cord.h"
 #include "absl/time/time.h"
 #include "base/posix.h"
-#include "client/options.h"
+#include "tiepoint/client/options.h"
 #include "rpc/client_stream.h"
 #include "rpc/connection.h"
 #include "shard/geometry/checksum.h"

@@ -14,7 +14,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
-#include "client/options.h"
+#include "tiepoint/client/options.h"
 #include "client/session/collective_call.h"
 #include "client/session/coordinator_stream.h"
 #include "client/session/reduce_stream.h"

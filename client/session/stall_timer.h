@@ -7,7 +7,7 @@
 #include "absl/time/time.h"
 #include "base/retry_scope.h"
 #include "base/warnings.h"
-#include "client/options.h"
+#include "tiepoint/client/options.h"
 
 namespace tiepoint {
 

@@ -10,7 +10,7 @@
 #include <string_view>
 
 #include "absl/status/status.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint::python {
 namespace {

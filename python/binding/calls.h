@@ -11,7 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "client/options.h"
+#include "tiepoint/client/options.h"
 
 namespace tiepoint::python {
 

@@ -20,11 +20,11 @@
 #include "base/status_macros.h"
 #include "python/binding/calls.h"
 #include "python/binding/values.h"
-#include "shard/dtype.h"
+#include "tiepoint/shard/dtype.h"
 #include "shard/geometry/device_memory.h"
-#include "shard/piece.h"
+#include "tiepoint/shard/piece.h"
 #include "shard/plan/assembly.h"
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 #include "tiepoint/v1/manifest.pb.h"
 
 namespace tiepoint::python {

@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "shard/value.h"
+#include "tiepoint/shard/value.h"
 
 namespace tiepoint::python {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "shard/value.h"
+#include "tiepoint/shard/value.h"
 
 namespace tiepoint::python {
 

@@ -13,7 +13,7 @@
 #include "base/status_proto.h"
 #include "base/text.h"
 #include "google/protobuf/util/time_util.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "shard/limits.h"
 
 namespace tiepoint {

@@ -22,7 +22,7 @@
 #include "server/coordinator/agreement.h"
 #include "server/coordinator/read_back.h"
 #include "server/coordinator/write_scheduler.h"
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 #include "shard/value/value_merge.h"
 #include "store/catalogue/retention.h"
 #include "store/format/manifest.h"

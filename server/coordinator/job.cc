@@ -11,7 +11,7 @@
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "rpc/capabilities.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {

@@ -21,7 +21,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/describe.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "shard/limits.h"
 
 namespace tiepoint {

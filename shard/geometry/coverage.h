@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "shard/geometry/geometry.h"
 #include "shard/geometry/runs.h"
-#include "shard/piece.h"
+#include "tiepoint/shard/piece.h"
 
 namespace tiepoint {
 

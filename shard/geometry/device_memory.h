@@ -7,7 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "shard/piece.h"
+#include "tiepoint/shard/piece.h"
 
 namespace tiepoint {
 

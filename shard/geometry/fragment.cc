@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "shard/describe.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "shard/limits.h"
 
 namespace tiepoint {

@@ -7,8 +7,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "shard/dtype.h"
-#include "shard/piece.h"
+#include "tiepoint/shard/dtype.h"
+#include "tiepoint/shard/piece.h"
 
 namespace tiepoint {
 

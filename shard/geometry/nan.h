@@ -5,7 +5,7 @@
 #include <set>
 #include <span>
 
-#include "shard/dtype.h"
+#include "tiepoint/shard/dtype.h"
 #include "shard/geometry/fragment.h"
 
 namespace tiepoint {

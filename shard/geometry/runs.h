@@ -6,7 +6,7 @@
 #include <span>
 
 #include "absl/container/inlined_vector.h"
-#include "shard/piece.h"
+#include "tiepoint/shard/piece.h"
 
 namespace tiepoint {
 

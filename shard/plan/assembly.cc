@@ -12,7 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "shard/geometry/checksum.h"
 #include "shard/geometry/device_memory.h"
 #include "shard/geometry/geometry.h"

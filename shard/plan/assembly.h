@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "shard/dtype.h"
+#include "tiepoint/shard/dtype.h"
 #include "shard/geometry/fragment.h"
-#include "shard/piece.h"
+#include "tiepoint/shard/piece.h"
 #include "tiepoint/v1/assembly.pb.h"
 
 namespace tiepoint {

@@ -13,7 +13,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/describe.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "shard/geometry/checksum.h"
 #include "shard/parts.h"
 #include "shard/plan/merge_plan.h"

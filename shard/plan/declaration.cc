@@ -17,7 +17,7 @@
 #include "base/text.h"
 #include "google/protobuf/arena.h"
 #include "shard/describe.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "shard/limits.h"
 #include "shard/parts.h"
 #include "shard/plan/assembly.h"

@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "shard/geometry/fragment.h"
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 

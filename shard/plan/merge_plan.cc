@@ -18,7 +18,7 @@
 #include "base/text.h"
 #include "google/protobuf/arena.h"
 #include "shard/describe.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "shard/limits.h"
 #include "shard/plan/tie_groups.h"
 #include "shard/value/bounded_parse.h"

@@ -11,7 +11,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "shard/dtype.h"
+#include "tiepoint/shard/dtype.h"
 #include "shard/geometry/coverage.h"
 #include "shard/geometry/geometry.h"
 #include "shard/plan/part_assemblies.h"

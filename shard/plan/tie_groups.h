@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 

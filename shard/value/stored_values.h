@@ -11,7 +11,7 @@
 #include "absl/base/call_once.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "shard/value.h"
+#include "tiepoint/shard/value.h"
 #include "tiepoint/v1/value.pb.h"
 
 namespace tiepoint {

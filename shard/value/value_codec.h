@@ -4,7 +4,7 @@
 #include <map>
 
 #include "absl/status/status.h"
-#include "shard/value.h"
+#include "tiepoint/shard/value.h"
 #include "tiepoint/v1/value.pb.h"
 
 namespace tiepoint {

@@ -14,9 +14,9 @@
 #include "base/status_macros.h"
 #include "google/protobuf/arena.h"
 #include "shard/describe.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "shard/limits.h"
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 #include "shard/value/bounded_parse.h"
 #include "shard/value/value_codec.h"
 

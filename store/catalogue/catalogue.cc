@@ -17,8 +17,8 @@
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "base/text.h"
-#include "shard/errors.h"
-#include "shard/state.h"
+#include "tiepoint/shard/errors.h"
+#include "tiepoint/shard/state.h"
 #include "store/format/manifest.h"
 #include "store/names.h"
 

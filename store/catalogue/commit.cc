@@ -16,7 +16,7 @@
 #include "base/status_proto.h"
 #include "base/text.h"
 #include "google/protobuf/util/time_util.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "store/catalogue/commit_protocol.h"
 #include "store/catalogue/own_files.h"
 #include "store/catalogue/retention.h"

@@ -35,7 +35,7 @@
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "base/text.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "store/catalogue/own_files.h"
 #include "store/names.h"
 

@@ -5,7 +5,7 @@
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "store/folder/folder_commit.h"
 #include "store/names.h"
 

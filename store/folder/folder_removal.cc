@@ -17,7 +17,7 @@
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "store/folder/folder_commit.h"
 #include "store/names.h"
 

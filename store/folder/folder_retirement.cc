@@ -26,7 +26,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "google/protobuf/util/time_util.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "store/catalogue/own_files.h"
 #include "store/folder/folder_commit.h"
 #include "store/format/manifest.h"

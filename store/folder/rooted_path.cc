@@ -14,7 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "base/text.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "store/storage.h"
 
 namespace tiepoint {

@@ -15,7 +15,7 @@
 #include "base/text.h"
 #include "google/protobuf/util/time_util.h"
 #include "shard/describe.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "shard/geometry/checksum.h"
 #include "shard/parts.h"
 #include "store/format/block_checksums.h"

@@ -13,10 +13,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "shard/dtype.h"
+#include "tiepoint/shard/dtype.h"
 #include "shard/geometry/runs.h"
-#include "shard/piece.h"
-#include "shard/value.h"
+#include "tiepoint/shard/piece.h"
+#include "tiepoint/shard/value.h"
 #include "shard/value/stored_values.h"
 #include "store/format/block_checksums.h"
 #include "store/format/name_table.h"

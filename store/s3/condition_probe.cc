@@ -15,7 +15,7 @@
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "store/names.h"
 #include "store/s3/bucket.h"
 #include "store/s3/object_commit.h"

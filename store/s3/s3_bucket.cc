@@ -36,7 +36,7 @@
 #include "base/parallel.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "shard/errors.h"
+#include "tiepoint/shard/errors.h"
 #include "store/names.h"
 #include "store/s3/s3_connection.h"
 #include "store/storage.h"

@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
-#include "client/checkpointer.h"
-#include "shard/errors.h"
+#include "tiepoint/client/checkpointer.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint::testing {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "client/checkpoint.h"
+#include "tiepoint/client/checkpoint.h"
 
 namespace tiepoint::testing {
 

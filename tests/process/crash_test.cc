@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "client/checkpointer.h"
-#include "client/run_client.h"
+#include "tiepoint/client/checkpointer.h"
+#include "tiepoint/client/run_client.h"
 #include "tests/support/process.h"
 #include "tests/support/proxy.h"
 

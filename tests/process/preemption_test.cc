@@ -11,7 +11,7 @@
 #include "absl/synchronization/barrier.h"
 #include "absl/time/clock.h"
 #include "base/random_id.h"
-#include "client/checkpointer.h"
+#include "tiepoint/client/checkpointer.h"
 #include "gmock/gmock.h"
 #include "tests/support/process.h"
 #include "tests/support/testing.h"

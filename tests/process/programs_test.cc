@@ -10,7 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/posix.h"
-#include "client/checkpointer.h"
+#include "tiepoint/client/checkpointer.h"
 #include "tests/support/process.h"
 #include "tests/support/proxy.h"
 

@@ -11,7 +11,7 @@
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "base/status_macros.h"
-#include "client/checkpointer.h"
+#include "tiepoint/client/checkpointer.h"
 
 ABSL_FLAG(std::string, target, "", "The run");
 ABSL_FLAG(std::string, name, "step-20", "The checkpoint");

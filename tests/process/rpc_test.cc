@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/status_proto.h"
-#include "client/checkpointer.h"
+#include "tiepoint/client/checkpointer.h"
 #include "shard/geometry/checksum.h"
 #include "shard/plan/declaration.h"
 #include "tests/support/process.h"

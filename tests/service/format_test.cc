@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "client/checkpointer.h"
+#include "tiepoint/client/checkpointer.h"
 #include "tests/support/naive.h"
 #include "tests/support/service_fixture.h"
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "shard/state.h"
+#include "tiepoint/shard/state.h"
 #include "tests/support/testing.h"
 
 namespace tiepoint::testing {

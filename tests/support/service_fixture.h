@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "client/checkpointer.h"
+#include "tiepoint/client/checkpointer.h"
 #include "server/server.h"
 #include "tests/support/naive.h"
 #include "tests/support/testing.h"

@@ -41,7 +41,7 @@ libdir=${{prefix}}/lib
 Name: tiepoint
 Description: Sharded checkpoints for model training. Compile with -std=c++20.
 Version: {version}
-Cflags: -I${{prefix}}/include/tiepoint -isystem ${{prefix}}/include
+Cflags: -isystem ${{prefix}}/include
 Libs: -L${{libdir}} -Wl,-rpath,${{libdir}} -pthread -ltiepoint -Wl,--push-state,--as-needed \
 {libraries} -Wl,--pop-state
 """

@@ -109,7 +109,7 @@ def test_the_wheel_has_its_types_and_licenses():
 
 PROGRAM = """
 #include <iostream>
-#include "client/checkpointer.h"
+#include "tiepoint/client/checkpointer.h"
 #include "tiepoint/client/run_client.h"
 
 int main(int, char** argv) {
