@@ -32,6 +32,7 @@
 #include "rpc/process_setup.h"
 #include "rpc/status.h"
 #include "rpc/wire.h"
+#include "server/access.h"
 #include "server/options.h"
 #include "server/server.h"
 #include "store/catalogue/commit.h"
@@ -108,7 +109,8 @@ void Define(CLI::App& app, Flags& flags) {
   add("--tls-client-ca", flags.tls_files.client_ca, "FILE",
       "Demand client certificates signed by this")
       ->needs(key);
-  app.add_flag("--insecure", flags.insecure, "Listen beyond loopback with neither token nor TLS");
+  app.add_flag("--insecure", flags.insecure,
+               "Without a token, admit anyone and not only this user");
 
   app.option_defaults()->group("Several writers");
   auto* writer_of =
@@ -144,14 +146,12 @@ absl::Status SetAccess(const Flags& flags, ServerOptions& options) {
     if ((*options.tls.*field).empty())
       return absl::InvalidArgumentError(absl::StrCat(Quote(flags.tls_files.*field), " is empty"));
   }
-  const bool has_token = !options.token.empty() || !options.read_only_token.empty();
-  if (has_token || options.listen.IsLoopback() || flags.insecure) return absl::OkStatus();
-  const std::string risk =
-      absl::StrCat("anyone who reaches ", flags.listen, " could read and delete checkpoints");
-  if (!options.tls)
-    return absl::InvalidArgumentError(risk + "; set TIEPOINT_TOKEN, use TLS, or pass --insecure");
-  LOG_IF(WARNING, options.tls->client_ca.empty()) << risk << "; add a token or --tls-client-ca";
-  return absl::OkStatus();
+  options.insecure = flags.insecure;
+  // The server would refuse too, but only after the root has been made.
+  const absl::Status safe = CheckListenAddress(options);
+  if (safe.ok()) return safe;
+  return absl::InvalidArgumentError(absl::StrCat(
+      safe.message(), ", demand client certificates with --tls-client-ca, or pass --insecure"));
 }
 
 absl::StatusOr<ServerOptions> OptionsOf(const Flags& flags) {

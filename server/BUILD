@@ -1,11 +1,15 @@
-load("//tools/bazel:rules.bzl", "library")
+load("//tools/bazel:rules.bzl", "gtest", "library")
 
 library(
     name = "options",
-    srcs = ["access.cc"],
+    srcs = [
+        "access.cc",
+        "peer_user.cc",
+    ],
     hdrs = [
         "access.h",
         "options.h",
+        "peer_user.h",
     ],
     visibility = [
         "//daemon:__pkg__",
@@ -44,6 +48,15 @@ library(
         "//store/catalogue",
         "@system//:absl",
         "@system//:grpc",
+    ],
+)
+
+gtest(
+    name = "peer_user_test",
+    deps = [
+        ":options",
+        "//base",
+        "@system//:absl",
     ],
 )
 

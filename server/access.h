@@ -10,10 +10,23 @@
 
 namespace tiepoint {
 
+// Who gets in. The first of these that a server has decides:
+//
+//   1. A token, or a read-only one: callers that send one of them.
+//   2. An authority for client certificates: callers that TLS has let through.
+//   3. `insecure`: anyone.
+//   4. None of them: processes of the server's own user, on its host.
+//
+// Health checks and reflection tell nothing of the store, and are open to all who can connect.
+
 enum class Access { kRead, kWrite };
 
-// kUnauthenticated unless the call carries one of the server's tokens, if it has any.
-// kPermissionDenied if that is the read-only one and more is `needed`.
+// kInvalidArgument for a server that listens beyond loopback with none of 1 to 3, since it cannot
+// tell who calls from another host.
+absl::Status CheckListenAddress(const ServerOptions& options);
+
+// kUnauthenticated unless the caller gets in. kPermissionDenied if it has the read-only token and
+// more is `needed`.
 absl::Status CheckAccess(const ServerOptions& options, const grpc::ServerContextBase& context,
                          Access needed);
 

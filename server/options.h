@@ -42,10 +42,11 @@ struct ServerOptions {
   bool root_is_run = false;
   // Port 0 picks a free one.
   Address listen = {"127.0.0.1", 0};
-  // If either is set, every call but health checks and reflection must carry one of them.
+  // server/access.h says whom these four let in.
   std::string token;
   std::string read_only_token;
   std::optional<TlsOptions> tls;
+  bool insecure = false;
 
   // Serve only as a writer of this coordinator, presenting `token` to it.
   std::optional<Address> writer_of;

@@ -39,7 +39,7 @@ namespace {
 constexpr int kPingIntervalMs = 5 * 60 * 1000;
 constexpr int kPingTimeoutMs = 30 * 60 * 1000;
 
-// The streams have no thread of their own, and Recall, which waits for the storage, has.
+// Recall blocks on storage, so it gets its own thread. Streams use gRPC's.
 class CoordinatorService final
     : public v1::CoordinatorService::WithCallbackMethod_Attend<
           v1::CoordinatorService::WithCallbackMethod_Reduce<v1::CoordinatorService::Service>> {
@@ -149,6 +149,7 @@ struct Server::Parts {
 };
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
+  TP_RETURN_IF_ERROR(CheckListenAddress(options));
   InitializeGrpc();
   if (options.window_size < options.storage->traits().smallest_window)
     options.window_size = 8 << 20;

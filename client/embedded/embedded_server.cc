@@ -105,11 +105,6 @@ absl::StatusOr<std::unique_ptr<EmbeddedServer>> EmbeddedServer::StartCoordinator
     if (!options.broadcast) {
       TP_ASSIGN_OR_RETURN(server.token, ChooseToken(options.connect.token));
     }
-    if (!server.listen.IsLoopback() && server.token.empty()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("rank 0 would listen on ", options.coordinator,
-                       " for anyone; give all ranks the same TIEPOINT_TOKEN"));
-    }
   } else if (options.world_size > 1 && !options.single_host) {
     // gRPC takes this for every address, of either family.
     server.listen.host = "[::]";

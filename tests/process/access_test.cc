@@ -11,7 +11,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_proto.h"
-#include "tiepoint/client/checkpointer.h"
 #include "gmock/gmock.h"
 #include "google/protobuf/descriptor.h"
 #include "grpcpp/generic/generic_stub.h"
@@ -19,6 +18,7 @@
 #include "rpc/connection.h"
 #include "shard/limits.h"
 #include "tests/support/process.h"
+#include "tiepoint/client/checkpointer.h"
 #include "tiepoint/v1/admin.pb.h"
 #include "tiepoint/v1/coordinator.grpc.pb.h"
 #include "tiepoint/v1/layout.pb.h"
@@ -166,6 +166,18 @@ TEST_F(TlsTest, AClientChecksTheServer) {
   EXPECT_THAT(list.out(), HasSubstr("run/1"));
   EXPECT_THAT(Save(daemon.Url(), "server"), HasSubstr("cannot reach the daemon"));
   EXPECT_THAT(Save("grpcs://" + daemon.address(), "absent"), HasSubstr("TIEPOINT_TLS_CA"));
+}
+
+TEST_F(TlsTest, TlsAloneDoesNotOpenAnAddress) {
+  // No host has this address, so a daemon that failed to refuse it could not listen either.
+  std::vector<std::string> words = {"server/tiepointd", "--root", root_ / "new",
+                                    "--listen=192.0.2.1:0"};
+  words.insert(words.end(), tls_.begin(), tls_.end());
+  Process daemon(words);
+  EXPECT_EQ(daemon.Wait(), 2);
+  for (const char* way_out : {"TIEPOINT_TOKEN", "--tls-client-ca", "--insecure"})
+    EXPECT_THAT(daemon.err(), HasSubstr(way_out));
+  EXPECT_THAT(NamesIn(root_.path()), IsEmpty());
 }
 
 TEST_F(TlsTest, TheServerChecksClientsAndWritersToo) {
