@@ -67,6 +67,19 @@ int64_t DataBytes(const Json& header) {
   return bytes;
 }
 
+// Only the parser's exception says where the fault is.
+absl::StatusOr<Json> ParseJson(const fs::path& path, const std::string& text) {
+  try {
+    return Json::parse(text);
+  } catch (const Json::parse_error& error) {
+    // It begins with the exception's id, and may quote a token of any length.
+    const std::string_view what = error.what();
+    return Fault(
+        path, absl::StrCat("is not valid JSON: ", Printable(what.substr(what.find(' ') + 1, 300)),
+                           error.byte > text.size() ? "; it may be truncated" : ""));
+  }
+}
+
 // A path that leaves the folder belongs to the machine that wrote the index.
 std::string LocalPath(const std::string& written) {
   const fs::path path = fs::path(absl::StrReplaceAll(written, {{"\\", "/"}})).lexically_normal();
@@ -131,8 +144,8 @@ absl::StatusOr<TensorFile> ReadTensorFile(const fs::path& path) {
 absl::StatusOr<ShardIndex> ReadShardIndex(const fs::path& path) {
   TP_ASSIGN_OR_RETURN(const auto file, OpenForeignFile(path));
   TP_ASSIGN_OR_RETURN(const std::string text, ReadSome(*file, 0, 4 * kMaxSafetensorsHeader));
-  const Json json = Json::parse(ToStrictJson(text), nullptr, /*allow_exceptions=*/false);
-  if (!json.is_object()) return Fault(path, "is not a JSON object; it may be truncated");
+  TP_ASSIGN_OR_RETURN(const Json json, ParseJson(path, ToStrictJson(text)));
+  if (!json.is_object()) return Fault(path, "is not a JSON object");
   const auto map = json.find("weight_map");
   if (map == json.end() || !map->is_object()) {
     return Fault(path, "has no weight_map, so its tensors were not saved whole");

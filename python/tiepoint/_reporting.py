@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import sys
 import time
@@ -15,6 +16,7 @@ logger = logging.getLogger("tiepoint")
 
 # A call that ends sooner shows no bar.
 _QUIET_SECONDS = 2.0
+_LOGGED_FIELDS = ("name", "path", "id", "sequence", "step", "metrics", "world_size", "size")
 
 
 def log_events(options: _native.ConnectOptions) -> None:
@@ -29,8 +31,14 @@ def issue_messages(options: _native.ConnectOptions) -> None:
         warn(message.decode(errors="backslashreplace"))
 
 
-def _level_for(rank: int) -> int:
-    return logging.INFO if rank == 0 else logging.DEBUG
+def _log(message: str, info: Info, rank: int = 0) -> None:
+    """The record holds only plain values, since handlers write it as JSON or send it elsewhere."""
+    checkpoint = {name: getattr(info, name) for name in _LOGGED_FIELDS} | {
+        "time": info.time.isoformat(),
+        "timings": info.timings and dataclasses.asdict(info.timings),
+    }
+    level = logging.INFO if rank == 0 else logging.DEBUG
+    logger.log(level, "%s", message, extra={"checkpoint": checkpoint})
 
 
 def log_save(info: Info, rank: int) -> None:
@@ -40,14 +48,15 @@ def log_save(info: Info, rank: int) -> None:
             f": blocked {spent.blocked:.3f} s, waited {spent.waiting:.3f} s for the ranks, wrote "
             f"for {spent.writing:.3f} s, committed in {spent.committing:.3f} s"
         )
-    logger.log(_level_for(rank), "%s", message, extra={"checkpoint": info})
+    _log(message, info, rank)
 
 
 def log_load(info: Info, rank: int, start: float) -> None:
-    seconds = time.monotonic() - start
-    logger.log(
-        _level_for(rank), "loaded %r in %.3f s", info.path, seconds, extra={"checkpoint": info}
-    )
+    _log(f"loaded {info.path!r} in {time.monotonic() - start:.3f} s", info, rank)
+
+
+def log_copy(info: Info) -> None:
+    _log(f"copied to {info.path!r}", info)
 
 
 class Watch:

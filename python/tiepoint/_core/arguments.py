@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from tiepoint import _native
 from tiepoint._core.state import STATE_PART
+from tiepoint._core.tree import RESERVED_KEYS
 from tiepoint._errors import UsageError, warn
 
 Target = str | os.PathLike[str]
@@ -61,6 +62,13 @@ def mapping(value: Any, what: str) -> Mapping[Any, Any]:
     if not isinstance(value, Mapping):
         raise UsageError(f"{what} must be a dict, not a {type(value).__name__}")
     return value
+
+
+def extra(value: Any) -> Mapping[Any, Any]:
+    given = mapping(value, "extra")
+    if reserved := [key for key in RESERVED_KEYS if key in given]:
+        raise UsageError(f"the key {reserved[0]!r} of extra is reserved; choose another")
+    return given
 
 
 def target(value: Target) -> str:

@@ -209,9 +209,13 @@ def _without_objects(value: Any, path: _tree.Path, found: list[str]) -> Any:
 def _read_shards(loader: _pickles.Loader, index: Path) -> tuple[_Leaves, set[str]]:
     folder = index.parent
     with _pickles.opened(index) as file:
+        try:
+            contents = json.loads(file.read())
+        except json.JSONDecodeError as error:
+            raise CorruptionError(f"{str(index)!r} is not valid JSON: {error}") from None
         shard_of = {
             name: shard.replace("\\", "/").rpartition("/")[2]
-            for name, shard in json.loads(file.read())["weight_map"].items()
+            for name, shard in contents["weight_map"].items()
         }
     if not shard_of:
         raise CorruptionError(

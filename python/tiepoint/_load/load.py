@@ -140,8 +140,8 @@ class _Plan:
                 self._finishes[part] = plan_whole(self._context, part, request.dtype)
             else:
                 self._plan_model(part, model, optimizers, cleanup)
-        self._refuse_missing()
         self._extra = self._plan_extra()
+        self._refuse_missing()
         wanted.hand_to(self.state)
         if self._restorer.per_rank_keys:
             self.state.native.set_values(self._restorer.per_rank_keys)
@@ -193,6 +193,7 @@ class _Plan:
         # A missing tensor is the cause of its missing state, and C++ explains it better.
         if not any(model.missing for model in self._models):
             names += self._missing_state
+        names += self._restorer.unfilled
         if names:
             raise LayoutError(
                 f"the checkpoint {self._source.info.name!r} lacks {listing(names)}; pass "
@@ -213,7 +214,7 @@ class _Plan:
             )
 
     def _plan_extra(self) -> Finish:
-        given = _arguments.mapping(self._request.extra, "extra")
+        given = _arguments.extra(self._request.extra)
         source = self._source
         saved = [key for key in source.values if key not in _tree.RESERVED_KEYS]
         finishes = {
@@ -221,7 +222,7 @@ class _Plan:
             for key in saved
             if key in given or (self._request.takes_all_extra and key not in source.values.plain)
         }
-        self._restorer.missing += [_tree.label_of((key,)) for key in given if key not in saved]
+        self._restorer.note_missing(given, source.values, ())
 
         def finish() -> Deferred:
             restored = {key: entry() for key, entry in finishes.items()}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +44,8 @@ class Restorer:
         self._wanted = wanted
         self._rank = rank
         self.missing: list[str] = []
+        # Those of them in `extra` that would go on with stale state, which strict= refuses.
+        self.unfilled: list[str] = []
         # The per-rank values that were given, at their paths, for C++ to check their keys.
         self.per_rank_keys: dict[Key, Node] = {}
         # Of those, the ones whose keys have changed. The caller fills it in before finishing.
@@ -79,6 +81,17 @@ class Restorer:
         """For state that its owner will be handed whole. `current` is what it has now."""
         return self.plan(node, current, path, Scope(in_object=True))
 
+    def note_missing(self, given: Mapping[Key, Any], saved: Container[Key], path: Path) -> None:
+        for key, value in given.items():
+            if key not in saved:
+                place = (*path, key)
+                self.missing.append(label_of(place))
+                # PerRank(None) asks for a value, as None does.
+                is_question = isinstance(value, PerRank) and value.value is None
+                is_extra = place[0] not in _tree.RESERVED_KEYS
+                if is_extra and not is_question and _is_filled_in_place(value):
+                    self.unfilled.append(label_of(place))
+
     def _dropped(self, given: Any, saved: str, path: Path, scope: Scope) -> Any:
         """Lets the saved value replace a given one of another kind, unless that is to be filled."""
         if not scope.in_object and _is_filled_in_place(given):
@@ -108,7 +121,7 @@ class Restorer:
             if takes_all or key in given or _tree.is_plain(node)
         }
         if not takes_all:
-            self.missing += [label_of((*path, key)) for key in given if key not in saved]
+            self.note_missing(given, saved, path)
 
         def finish() -> Any:
             in_place = type(given) is kind and not scope.in_object

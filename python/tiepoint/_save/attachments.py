@@ -12,24 +12,29 @@ from tiepoint._core import arguments as _arguments
 from tiepoint._core.checkpoint_path import files_in
 from tiepoint._errors import LimitError, StorageError, UsageError, listing, warn
 
-# They are held in memory. This also ends a walk through links that lead in a circle.
-_MOST_BYTES_IN_A_FOLDER = 1 << 30
+# What is read from paths is held in memory.
+_MOST_BYTES_FROM_PATHS = 1 << 30
+# This ends a walk through links that lead in a circle.
 _MOST_ENTRIES_IN_A_FOLDER = 8192
 
 
 def given(files: Mapping[str, Any] | None) -> dict[str, bytes]:
     """The contents by path, for the argument `files`."""
-    result: dict[str, bytes] = {}
-    for path, contents in _arguments.mapping(files, "files").items():
+    try:
+        sources = _sources(_arguments.mapping(files, "files"))
+        _check_size([source for source in sources.values() if isinstance(source, Path)])
+        return {path: s.read_bytes() if isinstance(s, Path) else s for path, s in sources.items()}
+    except OSError as error:
+        raise StorageError(f"cannot read what files= names: {error}") from error
+
+
+def _sources(files: Mapping[str, Any]) -> dict[str, bytes | Path]:
+    result: dict[str, bytes | Path] = {}
+    for path, contents in files.items():
         label = f"files[{_arguments.text(path, 'a path in files')!r}]"
         if isinstance(contents, os.PathLike):
-            try:
-                if os.path.isdir(contents):
-                    result |= _of_folder(Path(contents), path, label)
-                else:
-                    result[path] = Path(contents).read_bytes()
-            except OSError as error:
-                raise StorageError(f"cannot read {label}: {error}") from error
+            source = Path(contents)
+            result |= _of_folder(source, path, label) if source.is_dir() else {path: source}
         elif isinstance(contents, (bytes, bytearray)):
             result[path] = bytes(contents)
         elif isinstance(contents, str):
@@ -46,7 +51,21 @@ def given(files: Mapping[str, Any] | None) -> dict[str, bytes]:
     return result
 
 
-def _of_folder(folder: Path, place: str, label: str) -> dict[str, bytes]:
+def _check_size(paths: list[Path]) -> None:
+    sizes = [path.stat().st_size for path in paths]
+    # A pipe or a device has no size, and may never end.
+    if odd := [str(path) for path in paths if not path.is_file()]:
+        raise UsageError(f"files= names {listing(odd)}, which are no plain files")
+    if sum(sizes) > _MOST_BYTES_FROM_PATHS:
+        size, largest = max(zip(sizes, paths, strict=True))
+        raise LimitError(
+            f"the paths in files= hold {sum(sizes)} bytes, more than the limit of "
+            f"{_MOST_BYTES_FROM_PATHS}, and {str(largest)!r} has {size} of them; save what is "
+            "large as tensors, or keep it outside the checkpoint"
+        )
+
+
+def _of_folder(folder: Path, place: str, label: str) -> dict[str, Path]:
     def fail(error: OSError) -> None:
         raise error
 
@@ -61,17 +80,11 @@ def _of_folder(folder: Path, place: str, label: str) -> dict[str, bytes]:
             raise LimitError(
                 f"{label} has more entries than the limit of {_MOST_ENTRIES_IN_A_FOLDER}"
             )
-    if (size := sum(path.stat().st_size for path in paths)) > _MOST_BYTES_IN_A_FOLDER:
-        raise LimitError(
-            f"{label} holds {size} bytes, more than the limit of {_MOST_BYTES_IN_A_FOLDER}"
-        )
-    if odd := [str(path) for path in paths if not path.is_file()]:
-        raise UsageError(f"{label} holds {listing(odd)}, which are no plain files")
     if hidden:
         warn(f"{label} is attached without {listing(hidden)}, as a checkpoint has no hidden files")
     elif not paths:
         warn(f"{label} is a folder without files, so nothing of it is attached")
-    return {(place / path.relative_to(folder)).as_posix(): path.read_bytes() for path in paths}
+    return {(place / path.relative_to(folder)).as_posix(): path for path in paths}
 
 
 def of_tokenizer(tokenizer: Any) -> dict[str, bytes]:

@@ -95,10 +95,7 @@ def gather(
     publishes = names == "published" and request.rename is None
     declared = _declared_ties(request.ties)
     encoder = Encoder(state, rank, may_differ)
-    extra = _arguments.mapping(request.extra, "extra")
-    if reserved := [key for key in _tree.RESERVED_KEYS if key in extra]:
-        raise UsageError(f"the key {reserved[0]!r} of extra is reserved; choose another")
-    values = encoder.entries(extra, ())
+    values = encoder.entries(_arguments.extra(request.extra), ())
     files: dict[str, bytes] = {}
     given = _arguments.models(request.model, request.optimizer, request.parts)
     for part, (one_model, optimizers) in given.items():

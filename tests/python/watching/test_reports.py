@@ -46,7 +46,7 @@ def test_the_log_has_each_save_load_and_prune(target, caplog):
         ckpt.load()
     verbs = sorted(record.getMessage().split()[0] for record in caplog.records)
     assert verbs == ["loaded", "pruned", "saved", "saved"]
-    assert caplog.records[0].checkpoint.name == "a"
+    assert caplog.records[0].checkpoint["name"] == "a"
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
