@@ -5,10 +5,12 @@ package_group(
         "//bench/...",
         "//cli/...",
         "//convert/...",
+        "//copy/...",
         "//daemon/...",
         "//examples/...",
         "//keeper/...",
         "//python/...",
+        "//snapshot/...",
         "//tests/...",
     ],
 )

@@ -25,6 +25,15 @@ absl::Status StorageError(int error_number, std::string_view verb, std::string_v
       ErrorKind::kStorage);
 }
 
+uint32_t Umask() {
+  std::ifstream status("/proc/self/status");
+  uint32_t mask = 0;
+  for (std::string word; status >> word && word != "Umask:";) {
+  }
+  status >> std::oct >> mask;
+  return mask;
+}
+
 std::string BootId() {
   std::string id;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> id;

@@ -19,6 +19,9 @@ namespace tiepoint {
 // A storage error such as "cannot write '/a/b': No space left on device".
 absl::Status StorageError(int error_number, std::string_view verb, std::string_view path);
 
+// This process's, which it reads without changing it.
+uint32_t Umask();
+
 // Tells the running kernel from any other, on this host or another.
 std::string BootId();
 

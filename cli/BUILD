@@ -12,6 +12,7 @@ program(
         "//client",
         "//client/run",
         "//convert",
+        "//copy",
         "//proto:admin",
         "//shard",
         "//shard/geometry",

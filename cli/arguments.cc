@@ -11,6 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "base/posix.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/run/target.h"
@@ -70,7 +71,8 @@ absl::StatusOr<Named> Locate(const std::string& argument, const ConnectOptions& 
 
 absl::Status CheckIsRun(const std::string& folder) {
   std::error_code ignored;
-  if (!fs::exists(folder, ignored)) {
+  if (std::error_code error; !fs::exists(folder, error)) {
+    if (error) return StorageError(error.value(), "look at", folder);
     return absl::NotFoundError(absl::StrCat("there is no folder ", Quote(folder)));
   }
   if (fs::exists(fs::path(folder) / kManifestFile, ignored) &&

@@ -5,10 +5,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "convert/convert.h"
 #include "tiepoint/client/checkpoint.h"
 #include "tiepoint/client/options.h"
 #include "tiepoint/client/run_client.h"
-#include "convert/convert.h"
 
 namespace tiepoint {
 

@@ -1,5 +1,7 @@
 #include "cli/commands.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <atomic>
 #include <csignal>
@@ -8,6 +10,7 @@
 #include <functional>
 #include <iostream>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -16,6 +19,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "base/posix.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "cli/arguments.h"
@@ -24,11 +28,12 @@
 #include "client/run/daemon.h"
 #include "client/run/save_status.h"
 #include "client/run/target.h"
-#include "tiepoint/client/run_client.h"
-#include "convert/copy.h"
+#include "copy/copy.h"
+#include "copy/mirror.h"
 #include "store/names.h"
 #include "store/open_storage.h"
 #include "store/storage.h"
+#include "tiepoint/client/run_client.h"
 
 namespace tiepoint {
 namespace {
@@ -36,7 +41,7 @@ namespace {
 namespace fs = std::filesystem;
 
 absl::Status Change(const Invocation& call,
-                    absl::Status (RunClient::*method)(std::string_view) const,
+                    absl::Status (RunClient::*method)(const CheckpointRef&) const,
                     const std::string& deed) {
   TP_ASSIGN_OR_RETURN(Named checkpoint, Locate(call.argument, call.connect));
   // Resolved here, so that the output says which one it was.
@@ -47,6 +52,21 @@ absl::Status Change(const Invocation& call,
   TP_RETURN_IF_ERROR((checkpoint.run.*method)(checkpoint.name));
   call.report->Done(deed, checkpoint.name);
   return absl::OkStatus();
+}
+
+// Has nobody read an import who may not read all of its source.
+void KeepAsPrivateAs(const ModelFolder& source) {
+  std::set<std::string> paths = {source.path};
+  for (const TensorInfo& tensor : source.tensors) paths.insert(tensor.file);
+  for (const auto& [attached, path] : source.others.attachments) paths.insert(path);
+  mode_t mask = Umask();
+  for (const std::string& path : paths) {
+    struct stat status{};
+    if (stat(path.c_str(), &status) != 0) continue;
+    if ((status.st_mode & S_IRGRP) == 0) mask |= S_IRWXG;
+    if ((status.st_mode & S_IROTH) == 0) mask |= S_IRWXO;
+  }
+  umask(mask);
 }
 
 // Library threads receive signals too.
@@ -146,6 +166,13 @@ absl::Status RemoveCommand(const Invocation& call) {
   return Change(call, &RunClient::Delete, "deleted");
 }
 
+absl::Status RollbackCommand(const Invocation& call) {
+  TP_ASSIGN_OR_RETURN(const Named named, Locate(call.argument, call.connect));
+  TP_ASSIGN_OR_RETURN(const Info latest, named.run.RollBack(named.name));
+  call.report->Done("rolled back to", latest.name);
+  return absl::OkStatus();
+}
+
 absl::Status PinCommand(const Invocation& call) { return Change(call, &RunClient::Pin, "pinned"); }
 
 absl::Status UnpinCommand(const Invocation& call) {
@@ -221,6 +248,7 @@ absl::Status ImportCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Named named, Locate(call.second, call.connect));
   TP_ASSIGN_OR_RETURN(const ModelFolder source,
                       ModelFolder::Open(ExpandHome(call.argument), call.format));
+  KeepAsPrivateAs(source);
   TP_ASSIGN_OR_RETURN(const Info info, Watched([&](const Progress& progress) {
                         return Import(source, named.target, named.name, call.connect, call.save,
                                       progress);

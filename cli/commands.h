@@ -6,8 +6,8 @@
 
 #include "absl/status/status.h"
 #include "cli/report.h"
-#include "tiepoint/client/options.h"
 #include "convert/convert.h"
+#include "tiepoint/client/options.h"
 
 namespace tiepoint {
 
@@ -30,6 +30,7 @@ absl::Status ListCommand(const Invocation& call);
 absl::Status ShowCommand(const Invocation& call);
 absl::Status VerifyCommand(const Invocation& call);
 absl::Status RemoveCommand(const Invocation& call);
+absl::Status RollbackCommand(const Invocation& call);
 absl::Status PinCommand(const Invocation& call);
 absl::Status UnpinCommand(const Invocation& call);
 absl::Status StatusCommand(const Invocation& call);

@@ -37,6 +37,10 @@ Json Summary(const Info& info) {
   for (const TieGroup& tie : info.ties)
     json["ties"].push_back({{"part", tie.part}, {"names", tie.names}});
   json["rescued"] = info.rescued;
+  json["abandoned"] = info.abandoned;
+  json["diverged"] = Json::array();
+  for (const TensorName& name : info.diverged)
+    json["diverged"].push_back({{"part", name.part}, {"name", name.name}});
   json["nan"] = info.nan ? Json::array() : Json();
   for (const TensorName& name : info.nan.value_or(std::vector<TensorName>()))
     json["nan"].push_back({{"part", name.part}, {"name", name.name}});

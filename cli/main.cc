@@ -45,6 +45,8 @@ constexpr auto kCommands = std::to_array<Command>({
     {"show", "CHECKPOINT", "Show tensors, tie groups and files", tiepoint::ShowCommand},
     {"verify", "CHECKPOINT", "Read every byte, and name what is damaged", tiepoint::VerifyCommand},
     {"rm", "CHECKPOINT", "Delete a checkpoint", tiepoint::RemoveCommand},
+    {"rollback", "CHECKPOINT", "Make it the latest, and abandon the commits after it",
+     tiepoint::RollbackCommand},
     {"pin", "CHECKPOINT", "Keep it from being pruned, deleted or overwritten",
      tiepoint::PinCommand},
     {"unpin", "CHECKPOINT", "Undo pin", tiepoint::UnpinCommand},

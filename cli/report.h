@@ -9,9 +9,9 @@
 
 #include "absl/status/status.h"
 #include "cli/selection.h"
+#include "convert/convert.h"
 #include "tiepoint/client/checkpoint.h"
 #include "tiepoint/client/info.h"
-#include "convert/convert.h"
 #include "tiepoint/v1/admin.pb.h"
 
 namespace tiepoint {

@@ -12,8 +12,8 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/text.h"
-#include "tiepoint/shard/state.h"
 #include "store/storage.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 

@@ -46,6 +46,8 @@ std::string NoteOn(const Info& info) {
   std::vector<std::string> notes;
   if (info.copied) notes.emplace_back("copy");
   if (info.rescued) notes.emplace_back("rescued");
+  if (info.abandoned) notes.emplace_back("abandoned");
+  if (!info.diverged.empty()) notes.emplace_back("diverged");
   if (info.nan && !info.nan->empty()) notes.emplace_back("NaN");
   return absl::StrJoin(notes, ",");
 }
@@ -140,7 +142,14 @@ class TextReport : public Report {
     for (const auto& [metric, value] : info.metrics) {
       summary.push_back({"metric", absl::StrCat(Printable(metric), " = ", value)});
     }
-    if (info.rescued) summary.push_back({"rescued", "yes, from a snapshot after its job had died"});
+    if (info.rescued)
+      summary.push_back({"rescued", "yes, from a snapshot after its job had ended"});
+    if (info.abandoned) summary.push_back({"abandoned", "yes, by a rollback"});
+    std::vector<std::string> diverged;
+    diverged.reserve(info.diverged.size());
+    for (const TensorName& name : info.diverged)
+      diverged.push_back(Printable(JoinPath(name.part, name.name)));
+    if (!diverged.empty()) summary.push_back({"diverged in", FormatList(diverged)});
     std::vector<std::string> nans;
     for (const TensorName& name : info.nan.value_or(std::vector<TensorName>()))
       nans.push_back(Printable(JoinPath(name.part, name.name)));

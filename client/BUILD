@@ -38,6 +38,7 @@ library(
         "//client/save",
         "//client/session",
         "//shard:headers",
+        "//snapshot",
         "//store",
         "@system//:absl",
     ],

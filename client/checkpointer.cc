@@ -25,13 +25,13 @@
 #include "base/warnings.h"
 #include "client/collective.h"
 #include "client/embedded/bootstrap.h"
-#include "client/preemption/kept_snapshots.h"
 #include "client/preemption/step_agreement.h"
 #include "client/save/prepared_save.h"
 #include "client/save/save_outcome.h"
-#include "client/save/snapshot.h"
 #include "client/session/session.h"
 #include "client/session/stall_timer.h"
+#include "snapshot/keeper_custody.h"
+#include "snapshot/snapshots.h"
 
 namespace tiepoint {
 
@@ -40,22 +40,24 @@ namespace tiepoint {
 class Checkpointer::Impl {
  public:
   Impl(Bootstrap bootstrap, std::unique_ptr<Session> session, const JobOptions& options)
-      : rank_(options.rank),
+      : rescues_(options.rescue),
         world_size_(options.world_size),
-        retention_(std::move(bootstrap.retention)),
         timeout_(options.connect.timeout),
         server_(std::move(bootstrap.server)),
         backend_(MakeServerBackend(bootstrap.connection, options.connect, bootstrap.target,
                                    bootstrap.join.run())),
         run_(backend_),
         warn_(OncePerTopic(options.connect.on_warning)),
-        session_(std::move(session)),
-        may_assemble_(session_->CoordinatorHas(v1::CAPABILITY_ASSEMBLIES)) {}
+        session_(std::move(session)) {
+    *of_job_.mutable_retention() = std::move(bootstrap.retention);
+  }
 
   absl::Status StartPreemption(std::string_view target, const JobOptions& options) {
     TP_ASSIGN_OR_RETURN(steps_, StepAgreement::Start(*session_, options));
     if (!options.rescue) return absl::OkStatus();
-    TP_ASSIGN_OR_RETURN(kept_, KeptSnapshots::Start(*session_, target, options));
+    TP_ASSIGN_OR_RETURN(auto custody, MakeKeeperCustody(*session_, target, options,
+                                                        std::bind_front(&Impl::Check, this)));
+    snapshots_.emplace(std::move(custody), warn_);
     return absl::OkStatus();
   }
 
@@ -66,8 +68,7 @@ class Checkpointer::Impl {
     const Clock::time_point start = Clock::now();
     TP_RETURN_IF_ERROR(BeginCall(options.wait));
     const absl::StatusOr<PreparedSave> save = Declare(name, state, options);
-    if (!save.ok()) Abandon(save.status());
-    if (kept_ != nullptr) kept_->NoteSaving();
+    save.ok() ? custody().NoteSaving(state, *save) : Abandon(save.status());
     absl::StatusOr<Info> result = save.ok() ? save->Run(*session_, options.wait) : save.status();
     if (result.ok()) steps_->NoteSave();
     NoteSaved(result, absl::FromChrono(Clock::now() - start));
@@ -82,14 +83,18 @@ class Checkpointer::Impl {
       SkipSnapshot();
       return begun;
     }
-    absl::StatusOr<PreparedSave> save = Declare(name, state, options);
-    if (!save.ok()) SkipSnapshot();
-    absl::StatusOr<std::function<absl::Status()>> complete =
-        save.ok() ? BeginCopy(*save, options) : save.status();
-    const absl::Status earlier = ReportEarlierFailure(name, complete.status(), "has been started");
-    if (!complete.ok()) {
-      Abandon(complete.status());
-      return earlier.ok() ? complete.status() : earlier;
+    absl::StatusOr<PreparedSave> save = DeclareSnapshot(name, state, options);
+    if (absl::Status free = save.ok() ? CheckNameIsFree(save->request) : absl::OkStatus();
+        !free.ok())
+      save = free;
+    const absl::StatusOr<Snapshots::Copied> copied =
+        Take(state, save, Custody::Use::kSave, options);
+    const absl::Status earlier = ReportEarlierFailure(name, copied.status(), "has been started");
+    if (!copied.ok()) {
+      // Its snapshot may have been begun.
+      custody().NoteSaved(copied.status());
+      Abandon(copied.status());
+      return earlier.ok() ? copied.status() : earlier;
     }
     steps_->NoteSave();
     const PendingSave pending;
@@ -99,53 +104,39 @@ class Checkpointer::Impl {
       saving_ = true;
     }
     saver_ = std::thread(&Impl::SaveInBackground, this, *std::move(save), options.wait.timeout,
-                         *std::move(complete), pending, absl::FromChrono(Clock::now() - start));
+                         *copied, pending, absl::FromChrono(Clock::now() - start));
     TP_RETURN_IF_ERROR(earlier);
     return pending;
   }
 
   absl::Status TakeSnapshot(std::string_view name, const State& state, const SaveOptions& options) {
     TP_RETURN_IF_ERROR(CheckOpen());
-    if (kept_ == nullptr) {
-      return absl::FailedPreconditionError(
-          "a snapshot needs the option `rescue`, without which nobody would commit it");
-    }
-    // The session may be the saving thread's.
-    absl::StatusOr<PreparedSave> save =
-        PreparedSave::Of(name, state, options, retention_, may_assemble_);
-    if (save.ok()) return kept_->Take(*std::move(save), options);
-    kept_->Skip();
-    return save.status();
+    session_->trainer().NoteStep();
+    absl::StatusOr<PreparedSave> save = DeclareSnapshot(name, state, options);
+    return Take(state, save, Custody::Use::kRescue, options).status();
   }
 
   void SkipSnapshot() {
-    if (CheckOpen().ok() && kept_ != nullptr) kept_->Skip();
+    if (CheckOpen().ok()) snapshots_->Skip();
   }
-
-  void RequestRescue() { wants_rescue_ = true; }
-
+  void RequestRescue() { has_failed_ = true; }
   absl::StatusOr<bool> ShouldSave(int64_t step, const WaitOptions& wait) {
     TP_RETURN_IF_ERROR(CheckOpen());
+    session_->trainer().NoteStep();
     return steps_->ShouldSave(step, wait);
   }
-
   StepAgreement& steps() const { return *steps_; }
 
   absl::Status WaitCopied(const WaitOptions& wait) {
     TP_RETURN_IF_ERROR(CheckProcess());
-    if (kept_ != nullptr) return kept_->AwaitCopies(wait);
-    if (!saver_.joinable()) return absl::OkStatus();
-    const absl::Notification& copied = unreported_.back().second.outcome_->copied;
-    for (StallTimer timer(wait, timeout_); !copied.WaitForNotificationWithTimeout(kPollInterval);) {
-      TP_RETURN_IF_ERROR(timer.CheckInterrupt());
-    }
-    return absl::OkStatus();
+    return snapshots_ ? snapshots_->AwaitCopies(wait) : absl::OkStatus();
   }
 
   absl::Status Prepare(int64_t bytes, const WaitOptions& wait) {
     TP_RETURN_IF_ERROR(CheckOpen());
     TP_RETURN_IF_ERROR(AwaitSaver(wait));
-    return kept_ != nullptr ? kept_->Prepare(bytes) : snapshot_.Prepare(bytes);
+    TP_RETURN_IF_ERROR(snapshots_->AwaitCopies(wait));
+    return custody().Prepare(bytes);
   }
 
   absl::Status Wait(const WaitOptions& wait) {
@@ -154,21 +145,42 @@ class Checkpointer::Impl {
     return TakeFailure();
   }
 
-  absl::StatusOr<std::optional<Info>> Latest(const WaitOptions& wait) {
+  absl::Status SetTraining(bool trains, const std::optional<Info>& resumes_from,
+                           const WaitOptions& wait) {
     TP_RETURN_IF_ERROR(BeginCall(wait));
-    return FindLatestTogether(*session_, wait);
+    TP_RETURN_IF_ERROR(SetTrainingTogether(*session_, trains, wait));
+    of_job_.clear_resumes_from();
+    if (resumes_from)
+      *of_job_.mutable_resumes_from() = ReferenceTo(resumes_from->name, resumes_from->id);
+    return absl::OkStatus();
   }
 
-  absl::StatusOr<Checkpoint> Open(std::string_view name, const WaitOptions& wait) {
+  absl::StatusOr<Info> RollBack(const CheckpointRef& target, const WaitOptions& wait) {
     TP_RETURN_IF_ERROR(BeginCall(wait));
-    TP_ASSIGN_OR_RETURN(auto reader, OpenTogether(*session_, *backend_, name, wait));
+    TP_ASSIGN_OR_RETURN(Info latest, RollBackTogether(*session_, target, wait));
+    // The run has voided them. This spares the keepers the try, and Close the warning.
+    custody().NoteLoaded({}, /*voids=*/true);
+    return latest;
+  }
+
+  absl::StatusOr<std::optional<Info>> Latest(bool with_state, const WaitOptions& wait) {
+    TP_RETURN_IF_ERROR(BeginCall(wait));
+    return FindLatestTogether(*session_, with_state, wait);
+  }
+
+  absl::StatusOr<Checkpoint> Open(const CheckpointRef& wanted, const WaitOptions& wait) {
+    TP_RETURN_IF_ERROR(BeginCall(wait));
+    TP_ASSIGN_OR_RETURN(auto reader, OpenTogether(*session_, *backend_, wanted, wait));
     return Checkpoint(std::move(reader));
   }
 
   absl::StatusOr<Loaded> Load(const CheckpointReader& reader, const State& destination,
                               const LoadOptions& options) {
     TP_RETURN_IF_ERROR(BeginCall(options.wait));
-    return LoadTogether(*session_, world_size_, reader, destination, options);
+    TP_ASSIGN_OR_RETURN(Loaded loaded,
+                        LoadTogether(*session_, world_size_, reader, destination, options));
+    custody().NoteLoaded(destination, options.voids_snapshot);
+    return loaded;
   }
 
   void Abandon(const absl::Status& cause) {
@@ -189,20 +201,18 @@ class Checkpointer::Impl {
       AwaitSaver({}).IgnoreError();
     }
     const absl::Status failure = TakeFailure();
-    wants_rescue_ |= !failure.ok();
-    const bool is_unserved = steps_ != nullptr && steps_->has_unserved_stop();
-    if (kept_ != nullptr) kept_->End(wants_rescue_ || is_unserved, wait);
+    snapshots_->AwaitCopies({}).IgnoreError();
+    custody().End({has_failed_ || !failure.ok() ? kGrace : wait.timeout, wait.interrupted});
     session_->Leave();
     session_.reset();
-    snapshot_.Clear();
     for (StallTimer timer(wait, timeout_); server_ != nullptr && interrupted.ok() &&
                                            !server_->Deserted() && timer.Idle() < timer.timeout();
          interrupted = timer.CheckInterrupt()) {
       absl::SleepFor(absl::Milliseconds(2));
     }
     server_.reset();
-    if (interrupted.ok() && !wants_rescue_) AwaitKeeper(is_unserved, wait);
-    kept_.reset();
+    if (interrupted.ok()) AwaitRescue(wait);
+    snapshots_.reset();
     if (steps_ != nullptr) steps_->Close();
     TP_RETURN_IF_ERROR(failure);
     return interrupted;
@@ -211,54 +221,60 @@ class Checkpointer::Impl {
  private:
   using Clock = std::chrono::steady_clock;
 
+  Custody& custody() { return snapshots_->custody(); }
+
   absl::StatusOr<PreparedSave> Declare(std::string_view name, const State& state,
                                        const SaveOptions& options) {
-    may_assemble_ = session_->CoordinatorHas(v1::CAPABILITY_ASSEMBLIES);
-    return PreparedSave::Of(name, state, options, retention_, may_assemble_);
+    of_job_.set_term(session_->trainer().term);
+    return PreparedSave::Of(name, state, options, of_job_);
   }
 
-  // Makes the copies that cannot wait, and returns what makes the others.
-  absl::StatusOr<std::function<absl::Status()>> BeginCopy(PreparedSave& save,
-                                                          const SaveOptions& options) {
-    if (kept_ == nullptr) {
-      TP_RETURN_IF_ERROR(snapshot_.Take(save.declaration.fragments));
-      return [this, on_copied = options.on_copied] {
-        absl::Status copied = snapshot_.Complete();
-        if (on_copied) copied.Update(on_copied());
-        return copied;
-      };
-    }
-    const bool overlaps = KeptSnapshots::Overlaps(save, options);
-    TP_ASSIGN_OR_RETURN(const KeptSnapshots::Begun begun, kept_->BeginForSave(save, options.wait));
-    kept_->NoteSaving();
-    if (overlaps)
-      return std::bind_front(&KeptSnapshots::Complete, kept_.get(), begun, options.on_copied);
-    // So that a kill right after the call finds it whole.
-    return [copied = kept_->Complete(begun, nullptr)] { return copied; };
+  // What keepers may commit needs a term. The job has none yet if another trainer held the run when
+  // it started, and it has made no call since.
+  absl::StatusOr<PreparedSave> DeclareSnapshot(std::string_view name, const State& state,
+                                               const SaveOptions& options) {
+    if (rescues_ && session_->trainer().term == 0)
+      TP_RETURN_IF_ERROR(SetTraining(true, std::nullopt, options.wait));
+    return Declare(name, state, options);
+  }
+
+  absl::StatusOr<Snapshots::Copied> Take(const State& state, absl::StatusOr<PreparedSave>& save,
+                                         Custody::Use use, const SaveOptions& options) {
+    if (save.ok()) return snapshots_->Take(state, *save, use, options);
+    snapshots_->Skip();
+    return save.status();
+  }
+
+  // An asynchronous save would report this a whole interval late. It meets any other failure again.
+  absl::Status CheckNameIsFree(const v1::Save& save) const {
+    // Its rollback may free the name.
+    if (save.has_resumes_from()) return absl::OkStatus();
+    const absl::Status status = backend_->CheckSaveName(save);
+    const bool is_refused = absl::IsAlreadyExists(status) || absl::IsFailedPrecondition(status);
+    return is_refused && KindOf(status) == ErrorKind::kNone ? status : absl::OkStatus();
+  }
+
+  absl::Status Check(v1::Arrive arrive, const Declaration& declaration, const WaitOptions& wait) {
+    TP_RETURN_IF_ERROR(BeginCall(wait));
+    return session_->Call(std::move(arrive), declaration, wait).status();
   }
 
   void NoteSaved(absl::StatusOr<Info>& result, absl::Duration blocked) {
-    if (kept_ != nullptr) kept_->NoteSaved(result);
+    custody().NoteSaved(result);
     if (!result.ok()) return steps_->NoteFailedSave();
     if (std::optional<Timings>& timings = result->timings) timings->blocked = blocked;
   }
 
-  // The process may take its container, and so the keeper, down with it.
-  void AwaitKeeper(bool has_unserved_stop, const WaitOptions& wait) {
-    if (!has_unserved_stop) {
-      // So that the run is left alone once the job has closed.
-      if (kept_ != nullptr && rank_ == 0) kept_->keeper().AwaitOutcome(wait, kGrace).IgnoreError();
-      return;
+  void AwaitRescue(const WaitOptions& wait) {
+    const absl::StatusOr<bool> rescued = custody().AwaitRescue(wait);
+    if (!rescued.ok()) {
+      warn_("rescue", absl::StrCat("the job's last snapshot is not known to be committed: ",
+                                   rescued.status().message()));
+    } else if (!*rescued && steps_ != nullptr && steps_->has_unserved_stop()) {
+      warn_("stop",
+            "the job was asked to stop and has closed without a save, and no snapshot was left to "
+            "commit");
     }
-    absl::Status rescued = kept_ != nullptr
-                               ? kept_->keeper().AwaitOutcome(wait, wait.timeout.value_or(timeout_))
-                               : absl::FailedPreconditionError("the option `rescue` is off");
-    if (rescued.ok() && !kept_->has_unsaved_snapshot())
-      rescued = absl::FailedPreconditionError("it has taken none since it last saved");
-    if (rescued.ok()) return;
-    warn_("stop", absl::StrCat("the job was asked to stop and has closed without a save, and no "
-                               "snapshot is known to be committed: ",
-                               rescued.message()));
   }
 
   absl::Status CheckProcess() const {
@@ -277,7 +293,7 @@ class Checkpointer::Impl {
     TP_RETURN_IF_ERROR(CheckOpen());
     absl::Status status = CheckTimeout(wait.timeout.value_or(timeout_));
     if (status.ok()) status = AwaitSaver(wait);
-    if (status.ok() && kept_ != nullptr) status = kept_->AwaitCopies(wait);
+    if (status.ok()) status = snapshots_->AwaitCopies(wait);
     if (!status.ok()) Abandon(status);
     return status;
   }
@@ -293,11 +309,10 @@ class Checkpointer::Impl {
   }
 
   void SaveInBackground(PreparedSave save, std::optional<absl::Duration> timeout,
-                        const std::function<absl::Status()>& complete, const PendingSave& pending,
+                        const Snapshots::Copied& copy, const PendingSave& pending,
                         absl::Duration blocked) {
     PendingSave::Outcome& outcome = *pending.outcome_;
-    const absl::Status copied = complete();
-    outcome.copied.Notify();
+    const absl::Status& copied = copy.get();
     if (copied.ok()) {
       outcome.result = save.Run(*session_, {timeout, [&] { return outcome.cancelled.load(); }});
     } else {
@@ -336,21 +351,19 @@ class Checkpointer::Impl {
   }
 
   const pid_t pid_ = getpid();
-  const int rank_;
+  const bool rescues_;
   const int world_size_;
-  const v1::Retention retention_;
   const absl::Duration timeout_;
   std::unique_ptr<EmbeddedServer> server_;
   const std::shared_ptr<RunBackend> backend_;
   const RunClient run_;
   const WarningSink warn_;
   std::unique_ptr<Session> session_;  // null once closed
-  bool may_assemble_;
+  v1::Save of_job_;                   // what all its saves have in common
   std::unique_ptr<StepAgreement> steps_;
-  // With a rescue, the first takes the place of the second.
-  std::unique_ptr<KeptSnapshots> kept_;
-  tiepoint::Snapshot snapshot_;
-  bool wants_rescue_ = false;
+  std::optional<Snapshots> snapshots_{std::in_place, MakePrivateCustody(), warn_};  // until closed
+  bool has_failed_ = false;
+
   std::thread saver_;
   // Asynchronous saves by name, oldest first. One that is running is the last.
   std::deque<std::pair<std::string, PendingSave>> unreported_;
@@ -420,12 +433,31 @@ absl::Status Checkpointer::Prepare(int64_t bytes, const WaitOptions& wait) {
 
 absl::Status Checkpointer::Wait(const WaitOptions& wait) { return impl_->Wait(wait); }
 
-absl::StatusOr<std::optional<Info>> Checkpointer::Latest(const WaitOptions& wait) {
-  return impl_->Latest(wait);
+absl::Status Checkpointer::BeginTraining(const std::optional<Info>& resumes_from,
+                                         const WaitOptions& wait) {
+  return impl_->SetTraining(true, resumes_from, wait);
 }
 
-absl::StatusOr<Checkpoint> Checkpointer::Open(std::string_view name, const WaitOptions& wait) {
-  return impl_->Open(name, wait);
+absl::Status Checkpointer::EndTraining(const WaitOptions& wait) {
+  return impl_->SetTraining(false, std::nullopt, wait);
+}
+
+absl::StatusOr<Info> Checkpointer::RollBack(const CheckpointRef& checkpoint,
+                                            const WaitOptions& wait) {
+  return impl_->RollBack(checkpoint, wait);
+}
+
+absl::StatusOr<std::optional<Info>> Checkpointer::Latest(const WaitOptions& wait) {
+  return impl_->Latest(/*with_state=*/false, wait);
+}
+
+absl::StatusOr<std::optional<Info>> Checkpointer::LatestWithState(const WaitOptions& wait) {
+  return impl_->Latest(/*with_state=*/true, wait);
+}
+
+absl::StatusOr<Checkpoint> Checkpointer::Open(const CheckpointRef& checkpoint,
+                                              const WaitOptions& wait) {
+  return impl_->Open(checkpoint, wait);
 }
 
 absl::StatusOr<Loaded> Checkpointer::Load(const Checkpoint& checkpoint, const State& destination,
@@ -433,10 +465,10 @@ absl::StatusOr<Loaded> Checkpointer::Load(const Checkpoint& checkpoint, const St
   return impl_->Load(*checkpoint.reader_, destination, options);
 }
 
-absl::StatusOr<Loaded> Checkpointer::Load(std::string_view name, const State& destination,
+absl::StatusOr<Loaded> Checkpointer::Load(const CheckpointRef& checkpoint, const State& destination,
                                           const LoadOptions& options) {
-  TP_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Open(name, options.wait));
-  return Load(checkpoint, destination, options);
+  TP_ASSIGN_OR_RETURN(const Checkpoint opened, Open(checkpoint, options.wait));
+  return Load(opened, destination, options);
 }
 
 void Checkpointer::Abandon(const absl::Status& cause) { impl_->Abandon(cause); }

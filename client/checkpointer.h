@@ -45,7 +45,7 @@ class PendingSave {
 // Calls marked "collective" are made by every rank, in the same order, and give all ranks the same
 // verdict. They use no collective of the training job, and first wait for a pending save. Use one
 // Checkpointer from one thread at a time; a process may hold several, as different ranks too.
-// shard/errors.h lists the error codes.
+// tiepoint/shard/errors.h lists the error codes.
 class Checkpointer {
  public:
   // `target` is grpc://HOST:PORT/RUN for a daemon, with grpcs:// for TLS. Or it is a folder or
@@ -69,13 +69,15 @@ class Checkpointer {
 
   // Collective. Copies the state into reused buffers and returns; the caller may then change it,
   // apart from Memory that has an owner or is marked copy_later.
+  // A name that is taken is refused at once.
   // An uncollected earlier failure is returned once this save has started; Wait() reaches this one.
   absl::StatusOr<PendingSave> SaveAsync(std::string_view name, const State& state,
                                         const SaveOptions& options = {});
 
   // With JobOptions::rescue. Every rank takes the same snapshots. It copies the state as SaveAsync
-  // does, and writes nothing: the keepers commit it only if the job dies before a later snapshot or
-  // save. It does not wait for a pending save, only until all ranks have the snapshot before it. A
+  // does, and writes nothing: the keepers commit the last one when the job ends, unless a save has
+  // made it needless. It waits until all ranks have the snapshot before it, and for a pending save
+  // only when the tensors or their sharding are new, which the coordinator then checks. A
   // failure of the copies that are made in the background is a warning.
   absl::Status Snapshot(std::string_view name, const State& state, const SaveOptions& options = {});
 
@@ -83,8 +85,8 @@ class Checkpointer {
   // too where Abandon takes the place of a SaveAsync.
   void SkipSnapshot();
 
-  // Has Close hand the last snapshot over to be committed, instead of dropping it. A destructor
-  // that runs for an exception does so by itself.
+  // Says that the job has failed, so that Close does not wait long for other ranks to finish their
+  // last snapshot. A destructor that runs for an exception does so by itself.
   void RequestRescue();
 
   // Every rank calls it once at every step. It is true on all of them at the same step: when a save
@@ -107,11 +109,23 @@ class Checkpointer {
   // Waits for the pending save, and returns the first failure that nobody has collected.
   absl::Status Wait(const WaitOptions& wait = {});
 
-  // Collective. The last checkpoint committed, or nothing in a new run.
-  absl::StatusOr<std::optional<Info>> Latest(const WaitOptions& wait = {});
+  // Collective. Makes the job the run's one trainer, as a save_every or `rescue` does from the
+  // start. It waits for another trainer to end, to fall silent for 30 s or to make no step for the
+  // timeout, and gives kDeadlineExceeded if that one trains on. A step is a call of ShouldSave or
+  // Snapshot, or any collective call. With `resumes_from`, the first commit from now on rolls the
+  // run back to that checkpoint.
+  absl::Status BeginTraining(const std::optional<Info>& resumes_from = {},
+                             const WaitOptions& wait = {});
+  // Collective. Lets the next trainer in, as Close does.
+  absl::Status EndTraining(const WaitOptions& wait = {});
+  // Collective. As RunClient::RollBack, which a trainer's own hold would refuse. Load it next.
+  absl::StatusOr<Info> RollBack(const CheckpointRef& checkpoint, const WaitOptions& wait = {});
 
+  // Collective. As in RunClient, once the rescues of earlier jobs have ended.
+  absl::StatusOr<std::optional<Info>> Latest(const WaitOptions& wait = {});
+  absl::StatusOr<std::optional<Info>> LatestWithState(const WaitOptions& wait = {});
   // Collective. Opens the same checkpoint on every rank, to be looked at before it is loaded.
-  absl::StatusOr<Checkpoint> Open(std::string_view name, const WaitOptions& wait = {});
+  absl::StatusOr<Checkpoint> Open(const CheckpointRef& checkpoint, const WaitOptions& wait = {});
 
   // Collective. Fills `destination` in place, in its own sharding. A tensor without pieces counts
   // as wanted and is checked. A load that any rank must refuse, for names, shapes, dtypes, ties or
@@ -119,7 +133,7 @@ class Checkpointer {
   absl::StatusOr<Loaded> Load(const Checkpoint& checkpoint, const State& destination,
                               const LoadOptions& options = {});
   // Open, then Load.
-  absl::StatusOr<Loaded> Load(std::string_view name, const State& destination,
+  absl::StatusOr<Loaded> Load(const CheckpointRef& checkpoint, const State& destination,
                               const LoadOptions& options = {});
 
   // Takes the place of this rank's next collective call, when it cannot prepare for it. The other
@@ -133,7 +147,8 @@ class Checkpointer {
   // Waits as Wait() does and leaves the job. Without a daemon, rank 0 goes on serving until
   // the others have left or the timeout passes. Later calls give kFailedPrecondition.
   //
-  // After a stop that no save has followed, it has the last snapshot committed, or else warns.
+  // With JobOptions::rescue, it waits until the keepers have committed the last snapshot, and warns
+  // if they could not.
   absl::Status Close(const WaitOptions& wait = {});
 
  private:

@@ -64,9 +64,11 @@ class JobPeers : public LoadPeers {
 
 }  // namespace
 
-absl::StatusOr<std::optional<Info>> FindLatestTogether(Session& session, const WaitOptions& wait) {
+absl::StatusOr<std::optional<Info>> FindLatestTogether(Session& session, bool with_state,
+                                                       const WaitOptions& wait) {
   v1::Arrive arrive;
-  arrive.mutable_resolve()->set_name(kLatest);
+  arrive.mutable_resolve()->mutable_checkpoint()->set_name(kLatest);
+  arrive.mutable_resolve()->set_with_state(with_state);
   arrive.mutable_resolve()->set_allow_none(true);
   TP_ASSIGN_OR_RETURN(const v1::Verdict verdict, session.Call(std::move(arrive), wait));
   if (!verdict.has_checkpoint()) return std::nullopt;
@@ -75,17 +77,16 @@ absl::StatusOr<std::optional<Info>> FindLatestTogether(Session& session, const W
 
 absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(Session& session,
                                                                      RunBackend& run,
-                                                                     std::string_view name,
+                                                                     const CheckpointRef& wanted,
                                                                      const WaitOptions& wait) {
   v1::Arrive arrive;
-  arrive.mutable_resolve()->set_name(name);
+  *arrive.mutable_resolve()->mutable_checkpoint() = ReferenceTo(wanted.name, wanted.id);
   TP_ASSIGN_OR_RETURN(const v1::Verdict verdict,
-                      CallUnlessFailed(session, CheckNameOrLatest(name), std::move(arrive), wait));
+                      CallUnlessFailed(session, CheckRef(wanted), std::move(arrive), wait));
   std::shared_ptr<const CheckpointReader> reader;
   // The coordinator holds it until the ranks do.
-  const bool holds = session.rank() == 0 || session.CoordinatorHas(v1::CAPABILITY_SHARED_HOLDS);
   const absl::Status own = session.Persist(wait, [&]() -> absl::Status {
-    TP_ASSIGN_OR_RETURN(reader, run.Open(verdict.checkpoint(), holds, wait));
+    TP_ASSIGN_OR_RETURN(reader, run.Open(verdict.checkpoint(), /*holds=*/true, wait));
     return absl::OkStatus();
   });
   const std::string topic = Topic("read the tables of", ToInfo(verdict.checkpoint()));
@@ -93,11 +94,25 @@ absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(Session& se
   return reader;
 }
 
-absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size,
-                                    const CheckpointReader& reader, const State& destination,
-                                    const LoadOptions& options) {
-  JobPeers peers(session, world_size, reader.info(), options.wait);
-  return LoadWith(peers, reader, destination, options);
+absl::StatusOr<Info> RollBackTogether(Session& session, const CheckpointRef& target,
+                                      const WaitOptions& wait) {
+  v1::Arrive arrive;
+  *arrive.mutable_roll_back() = ReferenceTo(target.name, target.id);
+  TP_ASSIGN_OR_RETURN(const v1::Verdict verdict,
+                      CallUnlessFailed(session, CheckRef(target), std::move(arrive), wait));
+  return ToInfo(verdict.checkpoint());
+}
+
+absl::Status SetTrainingTogether(Session& session, bool trains, const WaitOptions& wait) {
+  v1::Arrive arrive;
+  arrive.set_train(trains);
+  return session.Call(std::move(arrive), wait).status();
+}
+
+absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size, const TensorSource& source,
+                                    const State& destination, const LoadOptions& options) {
+  JobPeers peers(session, world_size, source.info(), options.wait);
+  return LoadWith(peers, source, destination, options);
 }
 
 }  // namespace tiepoint

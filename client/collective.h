@@ -6,12 +6,12 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "tiepoint/client/checkpoint.h"
-#include "tiepoint/client/info.h"
 #include "client/load/checkpoint_reader.h"
-#include "tiepoint/client/options.h"
 #include "client/run/run_backend.h"
 #include "client/session/session.h"
+#include "tiepoint/client/checkpoint.h"
+#include "tiepoint/client/info.h"
+#include "tiepoint/client/options.h"
 #include "tiepoint/shard/state.h"
 
 namespace tiepoint {
@@ -20,16 +20,20 @@ namespace tiepoint {
 // on one rank is put to the coordinator, so that all ranks stop at the same call with the same
 // verdict.
 
-absl::StatusOr<std::optional<Info>> FindLatestTogether(Session& session, const WaitOptions& wait);
+absl::StatusOr<std::optional<Info>> FindLatestTogether(Session& session, bool with_state,
+                                                       const WaitOptions& wait);
 
 absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(Session& session,
                                                                      RunBackend& run,
-                                                                     std::string_view name,
+                                                                     const CheckpointRef& wanted,
                                                                      const WaitOptions& wait);
 
-absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size,
-                                    const CheckpointReader& reader, const State& destination,
-                                    const LoadOptions& options);
+absl::StatusOr<Info> RollBackTogether(Session& session, const CheckpointRef& target,
+                                      const WaitOptions& wait);
+absl::Status SetTrainingTogether(Session& session, bool trains, const WaitOptions& wait);
+
+absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size, const TensorSource& source,
+                                    const State& destination, const LoadOptions& options);
 
 }  // namespace tiepoint
 

@@ -5,6 +5,8 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/time/time.h"
@@ -55,12 +57,31 @@ struct Info {
   // The run did not commit it under this name: it was copied, renamed or linked here. Such a
   // checkpoint is never pruned, except by the mirror that made it.
   bool copied = false;
-  // A keeper committed it from a snapshot, after its job had died.
+  // A keeper committed it from a snapshot, after its job had ended.
   bool rescued = false;
   // The models' parameters that hold a NaN. Nothing if the save did not look, as in release 1.
   std::optional<std::vector<TensorName>> nan;
-  // Only in what a save returns, and not from a daemon of release 1.
+  // Only in what a save returns.
   std::optional<Timings> timings;
+  // The parameters and optimizer tensors that have a NaN, and the parameters that have an infinity,
+  // where the last sound commit had none. With any, no job resumes from it unless it is named.
+  std::vector<TensorName> diverged;
+  // It was committed after the target of a rollback, and before that rollback.
+  bool abandoned = false;
+};
+
+// Says which checkpoint is meant. It converts from a name, which may be "latest", and from an Info,
+// which means that very commit and never a later one of the same name.
+struct CheckpointRef {
+  // NOLINTBEGIN(google-explicit-constructor): callers pass names and Infos as they are.
+  CheckpointRef(const char* name) : name(name) {}
+  CheckpointRef(std::string_view name) : name(name) {}
+  CheckpointRef(std::string name, std::string id = "") : name(std::move(name)), id(std::move(id)) {}
+  CheckpointRef(const Info& info) : name(info.name), id(info.id) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  std::string name;
+  std::string id;
 };
 
 struct FileInfo {

@@ -53,7 +53,7 @@ struct JobOptions {
   std::string advertised_host;
   ConnectOptions connect;
 
-  // Retention. After each commit the run keeps its newest checkpoint, the pinned ones and those
+  // Retention. After each commit the run keeps its latest checkpoint, the pinned ones and those
   // that any of these rules names. With none set, the daemon's rules apply, and otherwise all are
   // kept.
   int keep_last = 0;
@@ -68,6 +68,8 @@ struct JobOptions {
   // more at once, which helps a store that is fast and far away.
   int64_t memory = 256 << 20;
 
+  // A job with a save_every or `rescue` is a trainer: see Checkpointer::BeginTraining.
+  //
   // When Checkpointer::ShouldSave is true: at each step that is a multiple of this,
   int64_t save_every_steps = 0;
   // once this long has passed on rank 0 since the last save,
@@ -76,7 +78,8 @@ struct JobOptions {
   std::vector<int> stop_on;
 
   // Hand snapshots, those of SaveAsync too, to a keeper process on each host, which commits the
-  // last one if the job dies. All ranks must agree on this, and Join then waits for all of them.
+  // last one however the job ends. All ranks must agree on this, and Join then waits for all of
+  // them.
   bool rescue = false;
   // What is started as the keeper, unless TIEPOINT_KEEPER gives the address of one that is running.
   std::string keeper_program = "tiepointd";
@@ -107,6 +110,9 @@ struct SaveOptions {
   // For SaveAsync: called once on the saving thread, when all memory has been copied and none has
   // been sent. A failure fails the save on all ranks. It must not call the Checkpointer.
   std::function<absl::Status()> on_copied;
+  // With `overwrite`, also take the place of a link, or of a folder that is no checkpoint. These
+  // files of that folder are removed, and the others move into the checkpoint.
+  std::optional<std::vector<std::string>> replaces;
 };
 
 struct LoadOptions {
@@ -115,6 +121,9 @@ struct LoadOptions {
   WaitOptions wait;
   // Without this, Loaded::values is None, and the saved plain values are not decoded.
   bool with_values = true;
+  // Whether the destination is the state of the job's last snapshot, which the load then voids. By
+  // default it is if the two share memory.
+  std::optional<bool> voids_snapshot;
 };
 
 }  // namespace tiepoint

@@ -34,27 +34,37 @@ class RunClient {
   // then copies from other runs.
   absl::StatusOr<std::vector<Info>> List() const;
 
-  // The last one that the run committed, or the newest in a run that holds only copies, or nothing
-  // in a new run. Fails if any manifest is unreadable, because that one might be the last.
+  // The newest commit that is neither diverged nor abandoned, or nothing in a new run. Copies count
+  // only in a run that has no such commit of its own. Fails if any manifest is unreadable, because
+  // that one might be the last.
   absl::StatusOr<std::optional<Info>> Latest() const;
+  // The same among those with an optimizer's state or plain values, which a job resumes from.
+  absl::StatusOr<std::optional<Info>> LatestWithState() const;
 
   // kNotFound if there is no such checkpoint.
-  absl::StatusOr<Checkpoint> Open(std::string_view name) const;
+  absl::StatusOr<Checkpoint> Open(const CheckpointRef& checkpoint) const;
 
   // Reads every byte, on the host that holds the store. kDataLoss names the damaged files and
   // tensors. `progress` is told the bytes done and the total, on the calling thread.
-  absl::Status Verify(std::string_view name, const WaitOptions& wait = {},
+  absl::Status Verify(const CheckpointRef& checkpoint, const WaitOptions& wait = {},
                       const std::function<void(int64_t, int64_t)>& progress = nullptr) const;
 
   // Removes its whole folder, with whatever else is in it. kFailedPrecondition if it is pinned.
-  absl::Status Delete(std::string_view name) const;
+  absl::Status Delete(const CheckpointRef& checkpoint) const;
   // Removes it as retention would, for a caller with a rule of its own. So it does nothing to one
   // that is absent, pinned, copied or open, and leaves the files that others have put into it.
   absl::Status Prune(std::string_view name) const;
 
+  // Applies `keep_last` now, as a save would. The checkpoints in `keep` stay, and count towards it.
+  // With a `prefix`, it concerns only those that were saved as that and a number.
+  absl::Status PruneToLast(int keep_last, const std::vector<std::string>& keep = {},
+                           std::string_view prefix = {}) const;
+  // Makes it the latest, abandons the commits after it, and voids every earlier snapshot. It
+  // deletes nothing. kFailedPrecondition while a trainer holds the run.
+  absl::StatusOr<Info> RollBack(const CheckpointRef& checkpoint) const;
   // A pinned checkpoint is not pruned, deleted or overwritten.
-  absl::Status Pin(std::string_view name) const;
-  absl::Status Unpin(std::string_view name) const;
+  absl::Status Pin(const CheckpointRef& checkpoint) const;
+  absl::Status Unpin(const CheckpointRef& checkpoint) const;
 
  private:
   std::shared_ptr<RunBackend> backend_;

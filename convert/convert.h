@@ -10,10 +10,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "convert/model_folder.h"
 #include "tiepoint/client/checkpoint.h"
 #include "tiepoint/client/info.h"
 #include "tiepoint/client/options.h"
-#include "convert/model_folder.h"
 #include "tiepoint/shard/dtype.h"
 
 namespace tiepoint {

@@ -28,9 +28,13 @@ constexpr int64_t kBufferBytes = kElementsAtOnce * 8;
 
 class Exporter {
  public:
-  Exporter(const Checkpoint& checkpoint, const ExportPlan& plan, Storage& storage,
-           const Progress& progress)
-      : checkpoint_(checkpoint), plan_(plan), storage_(storage), progress_(progress) {
+  Exporter(const Checkpoint& checkpoint, const ExportPlan& plan,
+           const v1::ListFilesResponse& listed, Storage& storage, const Progress& progress)
+      : checkpoint_(checkpoint),
+        plan_(plan),
+        listed_(listed),
+        storage_(storage),
+        progress_(progress) {
     for (const auto& file : plan.tensor_files) total_ += file.data_bytes;
   }
 
@@ -40,6 +44,7 @@ class Exporter {
       TP_ASSIGN_OR_RETURN(const std::string contents, checkpoint_.ReadFile(path));
       TP_RETURN_IF_ERROR(WriteText(path, contents));
     }
+    for (const auto& file : listed_.added()) TP_RETURN_IF_ERROR(CopyAdded(file));
     for (const auto& file : plan_.tensor_files) TP_RETURN_IF_ERROR(WriteTensors(file));
     for (const std::string& folder : folders_) TP_RETURN_IF_ERROR(storage_.SyncDirectory(folder));
     TP_RETURN_IF_ERROR(storage_.SyncDirectory(""));
@@ -55,13 +60,45 @@ class Exporter {
 
   absl::Status WriteText(const std::string& path, const std::string& text) {
     TP_RETURN_IF_ERROR(MakeFolderFor(path));
-    return WriteFile(storage_, path, text);
+    return WriteFile(storage_, path, text, WithheldFrom(path));
+  }
+
+  // What the checkpoint's file of this path, and the folders above it, keep from others. The
+  // export's own folder may exist already, so each file has to.
+  uint32_t WithheldFrom(fs::path path) const {
+    uint32_t bits = 0;
+    for (bool is_top = false; !is_top; path = path.parent_path()) {
+      is_top = path.empty();
+      if (const auto found = listed_.withheld().find(path.native());
+          found != listed_.withheld().end())
+        bits |= found->second;
+    }
+    return bits;
+  }
+
+  absl::Status CopyAdded(const v1::ListFilesResponse::File& added) {
+    TP_RETURN_IF_ERROR(MakeFolderFor(added.path()));
+    TP_ASSIGN_OR_RETURN(const auto source,
+                        CheckpointReader::Of(checkpoint_).stored().OpenAdded(added.path()));
+    TP_ASSIGN_OR_RETURN(const auto file, storage_.Create(added.path(), source->size()));
+    TP_RETURN_IF_ERROR(storage_.Withhold(added.path(), WithheldFrom(added.path())));
+    for (int64_t at = 0; at < source->size(); at += kBufferBytes) {
+      TP_RETURN_IF_ERROR(progress_(done_, total_));
+      const std::span bytes(in_.get(), std::min(kBufferBytes, source->size() - at));
+      TP_RETURN_IF_ERROR(source->ReadAt(at, bytes));
+      TP_RETURN_IF_ERROR(file->WriteAt(at, bytes));
+    }
+    return file->Finish();
   }
 
   absl::Status WriteTensors(const ExportPlan::TensorFile& planned) {
     TP_RETURN_IF_ERROR(MakeFolderFor(planned.path));
     position_ = std::ssize(planned.header);
     TP_ASSIGN_OR_RETURN(file_, storage_.Create(planned.path, position_ + planned.data_bytes));
+    uint32_t withheld = 0;
+    for (const ExportPlan::Entry& entry : planned.entries)
+      withheld |= WithheldFrom(entry.source->file);
+    TP_RETURN_IF_ERROR(storage_.Withhold(planned.path, withheld));
     TP_RETURN_IF_ERROR(file_->WriteAt(0, std::as_bytes(std::span(planned.header))));
     for (const ExportPlan::Entry& entry : planned.entries) {
       for (int64_t at = 0, end = Volume(entry.source->shape); at < end; at += kElementsAtOnce) {
@@ -103,6 +140,7 @@ class Exporter {
 
   const Checkpoint& checkpoint_;
   const ExportPlan& plan_;
+  const v1::ListFilesResponse& listed_;
   Storage& storage_;
   const Progress& progress_;
   std::set<std::string> folders_;
@@ -132,8 +170,13 @@ absl::StatusOr<std::vector<std::string>> Export(const Checkpoint& checkpoint,
   if (reader.stored().has_assemblies()) assemblies.Clear();
   TP_ASSIGN_OR_RETURN(const Checkpoint published, reader.WithAssemblies(assemblies));
   TP_ASSIGN_OR_RETURN(ExportPlan plan, ExportPlan::Of(published, options));
+  TP_ASSIGN_OR_RETURN(v1::ListFilesResponse listed, reader.ListFiles());
+  if (!listed.left_out().empty()) plan.remarks.push_back(DescribeLeftOut(checkpoint, listed));
+  for (v1::ListFilesResponse::File& file : std::exchange(*listed.mutable_added(), {})) {
+    if (plan.TakesAdded(file.path(), options)) *listed.add_added() = std::move(file);
+  }
   TP_RETURN_IF_ERROR(WriteStagedFolder(folder, [&](Storage& storage) {
-    return Exporter(published, plan, storage, progress).WriteAll();
+    return Exporter(published, plan, listed, storage, progress).WriteAll();
   }));
   return std::move(plan.remarks);
 }

@@ -25,9 +25,9 @@
 #include "convert/python_json.h"
 #include "shard/describe.h"
 #include "shard/geometry/geometry.h"
-#include "tiepoint/shard/state.h"
 #include "store/format/safetensors.h"
 #include "store/names.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 namespace {
@@ -229,6 +229,20 @@ class Planner {
 };
 
 }  // namespace
+
+bool ExportPlan::TakesAdded(const std::string& path, const ExportOptions& options) {
+  if (options.model_only && std::ranges::count(kTrainingFiles, path) > 0) return false;
+  const bool clashes = std::ranges::any_of(tensor_files, [&](const TensorFile& file) {
+    return file.path == path || (!file.entries.empty() &&
+                                 LooksLikeTensorFile(JoinPath(file.entries.front().source->part,
+                                                              StemOf(*file.entries.front().source)),
+                                                     path));
+  });
+  if (!clashes && !texts.contains(path)) return true;
+  remarks.push_back(absl::StrCat("left out ", Quote(path),
+                                 ", which a loader could take for the exported weights"));
+  return false;
+}
 
 absl::StatusOr<ExportPlan> ExportPlan::Of(const Checkpoint& checkpoint,
                                           const ExportOptions& options) {

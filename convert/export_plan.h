@@ -7,14 +7,18 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "tiepoint/client/checkpoint.h"
 #include "convert/convert.h"
+#include "tiepoint/client/checkpoint.h"
 
 namespace tiepoint {
 
 // Every file of an export. It points into the checkpoint that it was made for.
 struct ExportPlan {
   static absl::StatusOr<ExportPlan> Of(const Checkpoint& checkpoint, const ExportOptions& options);
+
+  // Whether a file that somebody has put into the checkpoint goes along. It remarks on one that
+  // could be taken for the exported weights.
+  bool TakesAdded(const std::string& path, const ExportOptions& options);
 
   struct Entry {
     std::string name;

@@ -11,10 +11,10 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "tiepoint/client/checkpointer.h"
 #include "convert/convert.h"
 #include "convert/new_folders.h"
 #include "convert/other_files.h"
+#include "tiepoint/client/checkpointer.h"
 #include "tiepoint/shard/state.h"
 
 namespace tiepoint {

@@ -22,9 +22,9 @@
 #include "convert/foreign_files.h"
 #include "convert/other_files.h"
 #include "convert/paddle.h"
-#include "tiepoint/shard/state.h"
 #include "store/names.h"
 #include "store/storage.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 namespace {

@@ -11,8 +11,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "tiepoint/client/info.h"
 #include "convert/other_files.h"
+#include "tiepoint/client/info.h"
 #include "tiepoint/shard/value.h"
 
 namespace tiepoint {

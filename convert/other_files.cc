@@ -19,9 +19,9 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "convert/foreign_files.h"
-#include "tiepoint/shard/state.h"
 #include "store/names.h"
 #include "store/storage.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 namespace {

@@ -15,8 +15,8 @@
 #include "absl/time/clock.h"
 #include "base/text.h"
 #include "prometheus/metric_family.h"
-#include "tiepoint/shard/errors.h"
 #include "store/catalogue/catalogue.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {

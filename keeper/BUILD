@@ -10,10 +10,10 @@ library(
         "//base",
         "//client:headers",
         "//client/embedded",
-        "//client/preemption",
         "//client/session",
         "//proto:keeper",
         "//rpc",
+        "//snapshot",
         "@system//:absl",
     ],
 )

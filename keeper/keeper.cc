@@ -18,8 +18,8 @@
 
 #include "absl/log/log.h"
 #include "absl/strings/numbers.h"
-#include "client/preemption/keeper_socket.h"
 #include "keeper/stand_in.h"
+#include "snapshot/keeper_socket.h"
 
 namespace tiepoint {
 namespace {

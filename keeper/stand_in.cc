@@ -2,30 +2,32 @@
 
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "base/text.h"
 #include "client/embedded/bootstrap.h"
-#include "client/preemption/snapshot_memory.h"
 #include "client/session/reduce_stream.h"
 #include "client/session/session.h"
 #include "client/session/stall_timer.h"
+#include "rpc/protocol.h"
+#include "snapshot/rescue_rule.h"
+#include "snapshot/snapshot_memory.h"
 
 namespace tiepoint {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 // All stand-ins hear of a death at once, so one that takes longer is lost.
 constexpr absl::Duration kLongestSilence = absl::Minutes(1);
@@ -72,32 +74,54 @@ class RankStandIn {
     TP_ASSIGN_OR_RETURN(bootstrap_, Bootstrap::Connect(hello.target(), options));
     bootstrap_.join.set_stands_in_for(hello.job());
     TP_ASSIGN_OR_RETURN(session_, bootstrap_.Join(options));
-    TP_ASSIGN_OR_RETURN(sequence_at_start_, Call(v1::Rescue::STAGE_OPEN));
-    return absl::OkStatus();
+    return Call(v1::Rescue::STAGE_OPEN).status();
   }
 
   // Returns once the job has ended, and has been rescued if it needs that.
   absl::Status Serve() {
-    TP_ASSIGN_OR_RETURN(const bool is_wanted, AwaitEnd());
-    if (!is_wanted) return Call(v1::Rescue::STAGE_CLOSE).status();
+    ReduceStream ends(session_->Place(), v1::ReduceRequest::TOPIC_END);
+    while (ends.asked() == 0 && !ends.ResultOf(1) && !HasRankEnded()) {
+    }
+    // A rank that closes waits for as long as it hears this.
+    absl::Notification done;
+    const std::jthread teller([&] {
+      v1::KeeperMessage working;
+      working.mutable_working();
+      while (!done.WaitForNotificationWithTimeout(absl::Seconds(1)))
+        rank_.Send(working).IgnoreError();
+    });
+    const absl::Cleanup stop_telling = [&] { done.Notify(); };
+    TP_RETURN_IF_ERROR(AgreeOnEnd(ends));
+
+    const absl::Status outcome = Rescue();
+    v1::Rescue close;
+    *close.mutable_outcome() = ToProto(outcome);
+    Call(v1::Rescue::STAGE_CLOSE, std::move(close)).IgnoreError();
+    return outcome;
+  }
+
+ private:
+  absl::Status Rescue() {
     const std::array<uint64_t, SnapshotMemory::kBuffers> numbers = memory_->TakeBuffers();
     v1::Rescue rescue;
     for (const uint64_t number : numbers) {
       if (number > 0) rescue.add_snapshots(number);
     }
-    v1::SavesSoFar& saves = *rescue.mutable_saves() = memory_->Saves();
-    saves.set_sequence(std::max(saves.sequence(), static_cast<int64_t>(sequence_at_start_)));
-    TP_ASSIGN_OR_RETURN(const uint64_t chosen, Call(v1::Rescue::STAGE_CHOOSE, std::move(rescue)));
-    if (chosen == 0) return absl::OkStatus();
-    const absl::StatusOr<PreparedSave> save = memory_->Read(numbers[0] == chosen ? 0 : 1);
-    if (!save.ok()) session_->Abandon(save.status());
-    TP_RETURN_IF_ERROR(save.status());
-    TP_ASSIGN_OR_RETURN(const Info info, save->Run(*session_, {}));
-    LOG_IF(INFO, session_->rank() == 0) << "rescued " << Quote(info.path);
-    return absl::OkStatus();
+    *rescue.mutable_saves() = memory_->Saves();
+    TP_ASSIGN_OR_RETURN(const v1::Verdict verdict,
+                        Call(v1::Rescue::STAGE_CHOOSE, std::move(rescue)));
+    absl::Status outcome;
+    for (const uint64_t chosen : verdict.chosen()) {
+      const absl::StatusOr<PreparedSave> save = memory_->Read(numbers[0] == chosen ? 0 : 1);
+      if (!save.ok()) session_->Abandon(save.status());
+      const absl::StatusOr<Info> info = save.ok() ? save->Run(*session_, {}) : save.status();
+      LOG_IF(INFO, info.ok() && session_->rank() == 0) << "rescued " << Quote(info->path);
+      outcome.Update(info.status());
+      if (!CouldNeverBeSaved(info.status())) break;
+    }
+    return outcome;
   }
 
- private:
   absl::StatusOr<std::string> ExchangeInvitations(const std::string& own) const {
     v1::KeeperMessage message;
     if (v1::Invitation invitation; invitation.ParseFromString(own))
@@ -111,51 +135,30 @@ class RankStandIn {
     return absl::AbortedError("the rank has died");
   }
 
-  absl::StatusOr<uint64_t> Call(v1::Rescue::Stage stage, v1::Rescue rescue = {}) {
+  absl::StatusOr<v1::Verdict> Call(v1::Rescue::Stage stage, v1::Rescue rescue = {}) {
     v1::Arrive arrive;
     rescue.set_stage(stage);
     *arrive.mutable_rescue() = std::move(rescue);
-    TP_ASSIGN_OR_RETURN(
-        const v1::Verdict verdict,
-        session_->Call(std::move(arrive), {.timeout = std::min(timeout_, kLongestSilence)}));
-    return verdict.chosen();
+    return session_->Call(std::move(arrive), {.timeout = std::min(timeout_, kLongestSilence)});
   }
 
-  // Whether the rank wants a rescue, once it has ended.
-  std::optional<bool> LookAtRank() const {
-    // In this order, since a rank that closes says so first.
-    const bool lives = memory_->RankLives();
-    const auto message = rank_.Receive(lives ? kLookInterval : absl::ZeroDuration());
-    if (message.ok() && message->has_value()) return (*message)->end().commit();
-    if (!memory_->RankLives() && !lives) return true;
+  bool HasRankEnded() const {
+    const auto message = rank_.Receive(kLookInterval);
+    if ((message.ok() && message->has_value()) || !memory_->RankLives()) return true;
     // A rank that has only hung up has given its keeper up, and goes on.
     if (!message.ok()) absl::SleepFor(kLookInterval);
-    return std::nullopt;
+    return false;
   }
 
-  // Whether any rank has died or wants a rescue. Otherwise all have closed.
-  absl::StatusOr<bool> AwaitEnd() {
-    ReduceStream ends(session_->Place(), v1::ReduceRequest::TOPIC_END);
+  // Once one rank has ended, no later snapshot can be whole on all, so nobody waits for its own.
+  absl::Status AgreeOnEnd(ReduceStream& ends) const {
     v1::Contribution own;
     own.set_round(1);
-    for (std::optional<bool> wants; !wants && ends.asked() == 0 && !ends.ResultOf(1);) {
-      wants = LookAtRank();
-      own.set_flag(wants.value_or(false));
-    }
-    own.set_urgent(own.flag());
+    own.set_urgent(true);
     ends.Contribute(own);
-    Clock::time_point since = Clock::now();
-    for (const Clock::time_point start = since; !ends.ResultOf(1);) {
-      ends.Await(1, {.timeout = kLookInterval}).IgnoreError();
-      if (!own.urgent() && ends.asked() == 0) since = Clock::now();
-      if (absl::FromChrono(Clock::now() - since) > kLongestSilence ||
-          absl::FromChrono(Clock::now() - start) > timeout_) {
-        return absl::DeadlineExceededError("the keeper of another rank has not answered");
-      }
-    }
-    TP_ASSIGN_OR_RETURN(const v1::Reduced reduced,
-                        ends.ResultOf(1).value_or(absl::InternalError("")));
-    return reduced.any_flag();
+    if (!ends.Await(1, {.timeout = std::min(timeout_, kLongestSilence)}).ok())
+      return absl::DeadlineExceededError("the keeper of another rank has not answered");
+    return ends.ResultOf(1).value_or(absl::InternalError("")).status();
   }
 
   const KeeperSocket& rank_;
@@ -163,7 +166,6 @@ class RankStandIn {
   absl::Duration timeout_;
   Bootstrap bootstrap_;
   std::unique_ptr<Session> session_;
-  uint64_t sequence_at_start_ = 0;
 };
 
 absl::Status Tell(const KeeperSocket& rank, absl::Status outcome) {
@@ -181,8 +183,8 @@ absl::Status StandIn(const KeeperSocket& rank) {
   // Somebody has only looked whether a keeper is there.
   if (!first.ok() || !first->has_value()) return absl::OkStatus();
   const v1::KeeperMessage::Hello& hello = (*first)->hello();
-  if (hello.version() != SnapshotMemory::kVersion)
-    return Tell(rank, absl::UnimplementedError("it is of another release than the job's library"));
+  if (absl::Status fits = CheckProtocol(hello.protocol(), "the rank", "its keeper"); !fits.ok())
+    return Tell(rank, std::move(fits));
   absl::StatusOr<std::unique_ptr<SnapshotMemory>> memory =
       SnapshotMemory::Adopt(std::move(descriptors));
   if (!memory.ok()) return Tell(rank, memory.status());

@@ -2,7 +2,7 @@
 #define TIEPOINT_KEEPER_STAND_IN_H_
 
 #include "absl/status/status.h"
-#include "client/preemption/keeper_socket.h"
+#include "snapshot/keeper_socket.h"
 
 namespace tiepoint {
 

@@ -23,6 +23,7 @@
             "//client/load",
             "//client/run",
             "//convert",
+            "//copy",
             "//shard",
             "//shard/geometry",
             "//shard/plan",

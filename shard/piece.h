@@ -100,6 +100,8 @@ struct Tensor {
   std::shared_ptr<const Assembly> assembly;
   // On save: it is no parameter, so a NaN in it does not count towards Info::nan.
   bool is_buffer = false;
+  // On save, in State::tensors: it is an optimizer's, so a NaN in it makes the checkpoint diverged.
+  bool is_optimizer_state = false;
 };
 
 }  // namespace tiepoint

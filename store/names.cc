@@ -7,9 +7,11 @@
 #include <string_view>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "base/text.h"
 #include "shard/geometry/checksum.h"
 
@@ -25,6 +27,17 @@ std::string_view FaultOf(std::string_view name) {
   if (!IsUtf8(name)) return "is not UTF-8";
   if (std::ranges::any_of(name, absl::ascii_iscntrl)) return "contains a control character";
   return {};
+}
+
+constexpr std::string_view kNumbered = "-commit-";
+constexpr std::string_view kRescued = "-rescued";
+
+// Leaves room for an ending, and cuts no character in two.
+std::string_view StemOf(std::string_view name, size_t longest) {
+  if (name.size() <= longest) return name;
+  for (name = name.substr(0, longest); name.size() > longest - 4 && !IsUtf8(name);)
+    name.remove_suffix(1);
+  return name;
 }
 
 }  // namespace
@@ -65,11 +78,30 @@ bool LooksLikeTensorFile(std::string_view stem, std::string_view name) {
 }
 
 std::string DisplacedName(std::string_view name, int number) {
-  // Leaves room for the ending, and cuts no character in two.
-  if (name.size() > 230) {
-    for (name = name.substr(0, 230); name.size() > 226 && !IsUtf8(name);) name.remove_suffix(1);
-  }
-  return absl::StrCat(name, ".replaced", number == 1 ? "" : absl::StrCat("-", number));
+  return absl::StrCat(StemOf(name, 230), ".replaced", number == 1 ? "" : absl::StrCat("-", number));
+}
+
+std::string NumberedName(std::string_view name, int64_t number) {
+  return absl::StrCat(StemOf(name, 220), kNumbered, number);
+}
+
+int64_t NumberIn(std::string_view numbered) {
+  const size_t at = numbered.rfind(kNumbered);
+  int64_t number = 0;
+  return at != std::string_view::npos &&
+                 absl::SimpleAtoi(numbered.substr(at + kNumbered.size()), &number)
+             ? number
+             : 0;
+}
+
+std::string RescuedName(std::string_view name, int number) {
+  return absl::StrCat(StemOf(name, 230), kRescued, number == 1 ? "" : absl::StrCat("-", number));
+}
+
+bool IsPrefixAndNumber(std::string_view prefix, std::string_view name) {
+  if (!absl::ConsumePrefix(&name, prefix)) return false;
+  name = name.substr(0, name.find(kRescued));
+  return !name.empty() && std::ranges::all_of(name, absl::ascii_isdigit);
 }
 
 std::string FingerprintOf(std::string_view id) { return FormatChecksum(Checksum(id)); }

@@ -1,6 +1,7 @@
 #ifndef TIEPOINT_STORE_NAMES_H_
 #define TIEPOINT_STORE_NAMES_H_
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -8,7 +9,8 @@
 
 namespace tiepoint {
 
-// Every name in the store is built or checked here.
+// The folders of a run, and the names of checkpoints and their files. What lies within a private
+// folder is named by the code that owns that folder.
 
 inline constexpr std::string_view kLatest = "latest";
 
@@ -32,12 +34,19 @@ inline constexpr std::string_view kCommittedFolder = ".tiepoint/committed";
 inline constexpr std::string_view kReplacedFolder = ".tiepoint/replaced";
 inline constexpr std::string_view kNameFolder = ".tiepoint/names";
 inline constexpr std::string_view kPinFolder = ".tiepoint/pins";
+// Pruning has left users' files under this name, and a save may take them in.
+inline constexpr std::string_view kLeftoverFolder = ".tiepoint/leftovers";
+// What is saved under this name from now on is stored under a suffix.
+inline constexpr std::string_view kAliasFolder = ".tiepoint/aliases";
 // By the fingerprint of a checkpoint, and then a random id.
 inline constexpr std::string_view kReaderFolder = ".tiepoint/readers";
 // By the fingerprint of a job.
 inline constexpr std::string_view kRescueFolder = ".tiepoint/rescues";
 // By sequence number.
 inline constexpr std::string_view kClaimFolder = ".tiepoint/claims";
+inline constexpr std::string_view kRollbackFolder = ".tiepoint/rollbacks";
+// By the term of a trainer.
+inline constexpr std::string_view kTrainerFolder = ".tiepoint/trainer";
 // By a random id.
 inline constexpr std::string_view kRunIdFolder = ".tiepoint/ids";
 inline constexpr std::string_view kStatusFolder = ".tiepoint/status";
@@ -64,6 +73,15 @@ bool LooksLikeTensorFile(std::string_view stem, std::string_view name);
 
 // What somebody's file is renamed to when a save has taken its name. `number` counts from 1.
 std::string DisplacedName(std::string_view name, int number);
+
+// NAME-commit-NUMBER, for a checkpoint that cannot have the name that it was saved under.
+std::string NumberedName(std::string_view name, int64_t number);
+// The NUMBER of such a name, or 0.
+int64_t NumberIn(std::string_view numbered);
+// What a rescue is saved as if its name is taken. `number` counts from 1.
+std::string RescuedName(std::string_view name, int number);
+// Whether `name` is `prefix` and a number, or what a rescue has made of that.
+bool IsPrefixAndNumber(std::string_view prefix, std::string_view name);
 
 // Stands for a manifest's id, which may be any text, in a file's name.
 std::string FingerprintOf(std::string_view id);

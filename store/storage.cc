@@ -22,8 +22,10 @@ absl::StatusOr<std::vector<Subfolder>> Storage::Survey(std::string_view director
   return subfolders;
 }
 
-absl::Status WriteFile(Storage& storage, std::string_view path, std::string_view contents) {
+absl::Status WriteFile(Storage& storage, std::string_view path, std::string_view contents,
+                       uint32_t withheld) {
   TP_ASSIGN_OR_RETURN(const auto file, storage.Create(path, std::ssize(contents)));
+  TP_RETURN_IF_ERROR(storage.Withhold(path, withheld));
   TP_RETURN_IF_ERROR(file->WriteAt(0, std::as_bytes(std::span(contents))));
   return file->Finish();
 }

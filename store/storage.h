@@ -64,6 +64,8 @@ struct FileStatus {
   absl::Time changed;
   // Equal for two names of one file. 0 if unknown.
   uint64_t inode = 0;
+  // The permission bits of group and others that it lacks.
+  uint32_t withheld = 0;
 };
 
 // An entry of a directory that may be a folder with a certain file in it.
@@ -138,6 +140,10 @@ class Storage {
   // Makes the names in a directory durable.
   virtual absl::Status SyncDirectory(std::string_view directory) = 0;
 
+  // Takes these permission bits from a file or folder, where the store has such.
+  virtual absl::Status Withhold(std::string_view /*path*/, uint32_t /*bits*/) {
+    return absl::OkStatus();
+  }
   // Gives a file a second name. kUnimplemented where that is not offered.
   virtual absl::Status Link(std::string_view /*from*/, std::string_view /*to*/) {
     return absl::UnimplementedError("this store has no hard links");
@@ -164,8 +170,9 @@ class Storage {
   virtual const CommitProtocol& commit_protocol() const = 0;
 };
 
-// Creates, writes and finishes a file.
-absl::Status WriteFile(Storage& storage, std::string_view path, std::string_view contents);
+// Creates, writes and finishes a file, which lacks the permission bits `withheld`.
+absl::Status WriteFile(Storage& storage, std::string_view path, std::string_view contents,
+                       uint32_t withheld = 0);
 
 // kDataLoss if the file is longer than `max_size`.
 absl::StatusOr<std::string> ReadAll(const ReadableFile& file, int64_t max_size);

@@ -1,5 +1,8 @@
 #include "client/embedded/bootstrap.h"
 
+#include <unistd.h>
+
+#include <array>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -84,6 +87,11 @@ absl::StatusOr<Bootstrap> Bootstrap::Connect(std::string_view text, const JobOpt
   join.set_world_size(options.world_size);
   join.set_host(HostId());
   join.set_rescued(options.rescue);
+  join.set_trains(options.rescue || options.save_every_steps > 0 ||
+                  options.save_every_time < absl::InfiniteDuration());
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  join.set_process(absl::StrCat("process ", getpid(), " on ", host.data()));
   // A launcher may use its id again for a restart, and the random one tells the two apart.
   join.set_job_id(options.job_id + invitation.job_id());
   join.set_id_is_unique(!target->daemon || options.broadcast);

@@ -7,9 +7,9 @@
 
 #include "absl/status/statusor.h"
 #include "client/embedded/embedded_server.h"
-#include "tiepoint/client/options.h"
 #include "client/session/session.h"
 #include "rpc/connection.h"
+#include "tiepoint/client/options.h"
 #include "tiepoint/v1/coordinator.pb.h"
 
 namespace tiepoint {

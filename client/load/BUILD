@@ -14,6 +14,7 @@ library(
         "//client:headers",
         "//client/session",
         "//proto:common",
+        "//proto:reader",
         "//shard",
         "//shard:headers",
         "//shard/geometry",

@@ -28,7 +28,7 @@ const Value& Checkpoint::values() const { return reader_->stored().values()->roo
 
 absl::StatusOr<Value> Checkpoint::ReadPerRank(const Value::Path& path,
                                               const Value::Key& key) const {
-  return reader_->Reading({}, [&] { return reader_->stored().ReadPerRank(path, key); });
+  return reader_->ReadPerRank(path, key, {});
 }
 
 absl::StatusOr<std::string> Checkpoint::ReadFile(std::string_view path) const {
@@ -36,13 +36,11 @@ absl::StatusOr<std::string> Checkpoint::ReadFile(std::string_view path) const {
 }
 
 absl::Status Checkpoint::Read(const State& destination, const WaitOptions& wait) const {
-  TP_ASSIGN_OR_RETURN(const Match match, Match::Of(reader_->stored(), destination));
-  TP_RETURN_IF_ERROR(match.RefuseMissing(reader_->stored()));
+  TP_ASSIGN_OR_RETURN(const Match match, Match::Of(*reader_, destination));
+  TP_RETURN_IF_ERROR(match.RefuseMissing(*reader_));
   StallTimer timer(wait, absl::InfiniteDuration());
-  return reader_->Reading(wait, [&] {
-    return reader_->Fill(match, /*in_company=*/false,
-                         [&](int64_t, int64_t) { return timer.CheckInterrupt(); });
-  });
+  return reader_->Fill(match, /*in_company=*/false, wait,
+                       [&](int64_t, int64_t) { return timer.CheckInterrupt(); });
 }
 
 absl::StatusOr<Loaded> Checkpoint::Load(const State& destination,

@@ -11,10 +11,12 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "base/parallel.h"
 #include "base/posix.h"
 #include "base/status_macros.h"
+#include "base/text.h"
 #include "shard/geometry/device_memory.h"
 #include "shard/geometry/slice_copy.h"
 #include "shard/plan/load_plan.h"
@@ -65,7 +67,10 @@ Info ToInfo(const v1::Checkpoint& summary) {
             .pinned = summary.pinned(),
             .damage = summary.damage().message(),
             .copied = summary.copied(),
-            .rescued = summary.manifest().rescued()};
+            .rescued = summary.manifest().rescued(),
+            .abandoned = summary.abandoned()};
+  for (const v1::NanReport::Parameter& tensor : summary.diverged())
+    info.diverged.push_back({tensor.part(), tensor.name()});
   const v1::Manifest& manifest = summary.manifest();
   info.id = manifest.id();
   info.sequence = manifest.sequence();
@@ -120,8 +125,8 @@ absl::StatusOr<Checkpoint> CheckpointReader::WithAssemblies(
       std::make_shared<const CheckpointReader>(info_, std::move(stored), nearby_, setting_));
 }
 
-absl::Status CheckpointReader::Fill(const Match& match, bool in_company,
-                                    const ProgressFn& progress) const {
+absl::Status CheckpointReader::FillFromFiles(const Match& match, bool in_company,
+                                             const ProgressFn& progress) const {
   std::vector<Want> own;
   std::vector<Want> shared;
   int64_t total = 0;
@@ -181,6 +186,14 @@ absl::Status CheckpointReader::Read(std::span<const Want> wants, Pace pace,
     TP_RETURN_IF_ERROR(ParallelFor(end - first, pace.workers, read_one, poll));
   }
   return absl::OkStatus();
+}
+
+std::string DescribeLeftOut(const Checkpoint& source, const v1::ListFilesResponse& listed) {
+  std::vector<std::string> paths;
+  for (const std::string& path : listed.left_out()) paths.push_back(Quote(path));
+  return absl::StrCat("left out ", FormatList(paths), ", which somebody has put into ",
+                      Quote(source.info().path),
+                      ": hidden and unreadable files, links and other checkpoints are not copied");
 }
 
 }  // namespace tiepoint

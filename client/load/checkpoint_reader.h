@@ -13,22 +13,24 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "base/retry_scope.h"
-#include "tiepoint/client/checkpoint.h"
-#include "tiepoint/client/info.h"
 #include "client/load/match.h"
 #include "client/load/open_hold.h"
-#include "tiepoint/client/options.h"
+#include "client/load/tensor_source.h"
 #include "client/session/stall_timer.h"
 #include "store/format/stored_checkpoint.h"
 #include "store/format/verify.h"
+#include "tiepoint/client/checkpoint.h"
+#include "tiepoint/client/info.h"
+#include "tiepoint/client/options.h"
 #include "tiepoint/v1/common.pb.h"
+#include "tiepoint/v1/reader.pb.h"
 
 namespace tiepoint {
 
 Info ToInfo(const v1::Checkpoint& summary);
 
 // What stands behind a Checkpoint. Threads may share it.
-class CheckpointReader {
+class CheckpointReader final : public TensorSource {
  public:
   struct Pace {
     Caching caching;
@@ -43,6 +45,7 @@ class CheckpointReader {
     // Adds to a report of damage what can be done about it.
     std::function<absl::Status(const absl::Status&)> advise;
     EventSink log;  // may be null
+    std::function<absl::StatusOr<v1::ListFilesResponse>()> list_files;
   };
 
   // kNotFound if `opener` does not lead to the very checkpoint of `summary`. `nearby` says that
@@ -58,9 +61,24 @@ class CheckpointReader {
   // the names in the files.
   absl::StatusOr<Checkpoint> WithAssemblies(const v1::TensorTable& assemblies) const;
 
-  // Reads what `match` wants into its memory, and zeroes the padding. `in_company` says that other
-  // ranks are loading too, and perhaps the same blocks.
-  absl::Status Fill(const Match& match, bool in_company, const ProgressFn& progress) const;
+  const Info& info() const override { return info_; }
+  const std::string& label() const override { return stored_.label(); }
+  const NameTable& table() const override { return stored_.table(); }
+  const NameTable& stored_table() const override { return stored_.stored_table(); }
+  const StoredValues& values() const override { return *stored_.values(); }
+  absl::StatusOr<Value> ReadPerRank(const Value::Path& path, const Value::Key& key,
+                                    const WaitOptions& wait) const override {
+    return Reading(wait, [&] { return stored_.ReadPerRank(path, key); });
+  }
+  absl::Status Fill(const Match& match, bool in_company, const WaitOptions& wait,
+                    const ProgressFn& progress) const override {
+    return Reading(wait, [&] { return FillFromFiles(match, in_company, progress); });
+  }
+
+  // The files that users have added, and who may read each file.
+  absl::StatusOr<v1::ListFilesResponse> ListFiles() const {
+    return Reading({}, setting_.list_files);
+  }
 
   // Every read of the files goes through this. `read` returns an absl::Status or a StatusOr.
   template <typename Read>
@@ -76,13 +94,13 @@ class CheckpointReader {
     }
   }
 
-  const Info& info() const { return info_; }
   const StoredCheckpoint& stored() const { return stored_; }
   const std::vector<FileInfo>& files() const { return files_; }
   // Matches stored().table().
   const std::vector<TensorInfo>& tensors() const { return tensors_; }
 
  private:
+  absl::Status FillFromFiles(const Match& match, bool in_company, const ProgressFn& progress) const;
   absl::Status Read(std::span<const Want> wants, Pace pace, std::atomic<int64_t>& done,
                     const std::function<absl::Status()>& poll) const;
 
@@ -93,6 +111,9 @@ class CheckpointReader {
   std::vector<FileInfo> files_;
   std::vector<TensorInfo> tensors_;
 };
+
+// For the user of a copy or an export.
+std::string DescribeLeftOut(const Checkpoint& source, const v1::ListFilesResponse& listed);
 
 }  // namespace tiepoint
 

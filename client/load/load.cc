@@ -18,34 +18,33 @@ absl::StatusOr<std::string> LoadPeers::Agree(std::string_view /*step*/, const ab
   return flags;
 }
 
-absl::StatusOr<Loaded> LoadWith(LoadPeers& peers, const CheckpointReader& reader,
+absl::StatusOr<Loaded> LoadWith(LoadPeers& peers, const TensorSource& source,
                                 const State& destination, const LoadOptions& options) {
-  const StoredCheckpoint& stored = reader.stored();
-  const LoadAgreement agreement(stored, destination.values);
-  absl::StatusOr<Match> match = Match::Of(stored, destination);
+  const LoadAgreement agreement(source, destination.values);
+  absl::StatusOr<Match> match = Match::Of(source, destination);
   absl::Status own = match.status();
-  if (own.ok() && options.strict) own = match->RefuseMissing(stored);
+  if (own.ok() && options.strict) own = match->RefuseMissing(source);
   TP_ASSIGN_OR_RETURN(
       const std::string flags,
       peers.Agree("load", own, own.ok() ? agreement.OwnFlags(*match, options.strict) : ""));
-  Loaded loaded{reader.info()};
+  Loaded loaded{source.info()};
   TP_RETURN_IF_ERROR(agreement.Conclude(flags, loaded));
   loaded.missing = match->missing;
   loaded.split_ties = match->split_ties;
 
   const auto fill = [&]() -> absl::Status {
     if (options.with_values) {
-      TP_ASSIGN_OR_RETURN(loaded.values, agreement.ReadValues(loaded.resized));
+      TP_ASSIGN_OR_RETURN(loaded.values, agreement.ReadValues(loaded.resized, options.wait));
     }
     StallTimer timer(options.wait, absl::InfiniteDuration());
-    return reader.Fill(*match, peers.any(),
+    return source.Fill(*match, peers.any(), options.wait,
                        [&, seen = int64_t{0}](int64_t done, int64_t total) mutable {
                          if (options.wait.on_progress) options.wait.on_progress(done, total);
                          if (std::exchange(seen, done) != done) peers.NoteProgress();
                          return timer.CheckInterrupt();
                        });
   };
-  own = peers.Persist([&] { return reader.Reading(options.wait, fill); });
+  own = peers.Persist(fill);
   TP_RETURN_IF_ERROR(peers.Agree("finish loading", own, "").status());
   return loaded;
 }

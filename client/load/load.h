@@ -7,8 +7,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "client/load/tensor_source.h"
 #include "tiepoint/client/checkpoint.h"
-#include "client/load/checkpoint_reader.h"
 #include "tiepoint/client/options.h"
 #include "tiepoint/shard/state.h"
 
@@ -29,7 +29,7 @@ class LoadPeers {
 };
 
 // Matches the destination against the table, agrees that nothing is refused, and then fills it.
-absl::StatusOr<Loaded> LoadWith(LoadPeers& peers, const CheckpointReader& reader,
+absl::StatusOr<Loaded> LoadWith(LoadPeers& peers, const TensorSource& source,
                                 const State& destination, const LoadOptions& options);
 
 }  // namespace tiepoint

@@ -11,8 +11,8 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "shard/describe.h"
-#include "tiepoint/shard/errors.h"
 #include "shard/value/value_codec.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {
@@ -25,14 +25,14 @@ constexpr size_t kFirstSavedKey = 3;
 
 }  // namespace
 
-LoadAgreement::LoadAgreement(const StoredCheckpoint& stored, const Value& destination_values)
-    : stored_(stored),
-      saved_(stored.values()->per_rank()),
+LoadAgreement::LoadAgreement(const TensorSource& source, const Value& destination_values)
+    : source_(source),
+      saved_(source.values().per_rank()),
       given_(FindPerRankValues(destination_values)),
-      strict_flag_(stored.table().size()),
+      strict_flag_(source.table().size()),
       count_(strict_flag_ + 1) {
   part_flags_[std::string(kModelPart)] = count_++;
-  for (const std::string& part : stored.manifest().parts()) part_flags_[part] = count_++;
+  for (const std::string& part : source.info().parts) part_flags_[part] = count_++;
   for (const auto& [path, value] : saved_) {
     per_rank_flags_[path] = count_;
     count_ += kFirstSavedKey + value.extents.size();
@@ -65,8 +65,8 @@ absl::Status LoadAgreement::Conclude(std::string_view flags, Loaded& loaded) con
   if (flags.size() != (count_ + 7) / 8) return absl::InternalError("the flags came back resized");
   const auto is_set = [&](size_t flag) { return (flags[flag / 8] >> (flag % 8) & 1) != 0; };
 
-  for (int i = 0; i < std::ssize(stored_.table()); ++i) {
-    const TableEntry& entry = stored_.table()[i];
+  for (int i = 0; i < std::ssize(source_.table()); ++i) {
+    const TableEntry& entry = source_.table()[i];
     if (entry.kept != i || is_set(i)) continue;
     const auto part = part_flags_.find(entry.part);
     if (part == part_flags_.end()) {
@@ -76,7 +76,7 @@ absl::Status LoadAgreement::Conclude(std::string_view flags, Loaded& loaded) con
     }
   }
   if (is_set(strict_flag_) && !loaded.unexpected.empty()) {
-    return LayoutError(absl::StrCat(stored_.label(), " has ", FormatTensorNames(loaded.unexpected),
+    return LayoutError(absl::StrCat(source_.label(), " has ", FormatTensorNames(loaded.unexpected),
                                     ", which no rank wants; turn strict off to load the rest"));
   }
 
@@ -96,18 +96,19 @@ absl::Status LoadAgreement::Conclude(std::string_view flags, Loaded& loaded) con
   return absl::OkStatus();
 }
 
-absl::StatusOr<Value> LoadAgreement::ReadValues(const std::vector<Value::Path>& resized) const {
+absl::StatusOr<Value> LoadAgreement::ReadValues(const std::vector<Value::Path>& resized,
+                                                const WaitOptions& wait) const {
   std::map<Value::Path, Value> own;
   for (const auto& [path, given] : given_) {
     if (!saved_.contains(path)) continue;
     auto [key, value] = given->entries().front();
     if (std::ranges::count(resized, path) == 0) {
-      TP_ASSIGN_OR_RETURN(value, stored_.ReadPerRank(path, key));
+      TP_ASSIGN_OR_RETURN(value, source_.ReadPerRank(path, key, wait));
     }
     own[path] = Value::PerRank(std::move(key), std::move(value), given->on_resize())
                     .WithTag(saved_.at(path).keys.tag());
   }
-  return ValueCodec::Replace(stored_.values()->root(), std::move(own));
+  return ValueCodec::Replace(source_.values().root(), std::move(own));
 }
 
 }  // namespace tiepoint

@@ -9,10 +9,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "tiepoint/client/checkpoint.h"
 #include "client/load/match.h"
+#include "client/load/tensor_source.h"
+#include "tiepoint/client/checkpoint.h"
 #include "tiepoint/shard/value.h"
-#include "store/format/stored_checkpoint.h"
 
 namespace tiepoint {
 
@@ -21,7 +21,7 @@ namespace tiepoint {
 // them, and all draw the same conclusion from the result. The arguments must outlive it.
 class LoadAgreement {
  public:
-  LoadAgreement(const StoredCheckpoint& stored, const Value& destination_values);
+  LoadAgreement(const TensorSource& source, const Value& destination_values);
 
   std::string OwnFlags(const Match& match, bool strict) const;
 
@@ -29,10 +29,11 @@ class LoadAgreement {
   absl::Status Conclude(std::string_view flags, Loaded& loaded) const;
 
   // The saved values with this rank's per-rank entries read in. `resized` is what Conclude found.
-  absl::StatusOr<Value> ReadValues(const std::vector<Value::Path>& resized) const;
+  absl::StatusOr<Value> ReadValues(const std::vector<Value::Path>& resized,
+                                   const WaitOptions& wait) const;
 
  private:
-  const StoredCheckpoint& stored_;
+  const TensorSource& source_;
   const std::map<Value::Path, StoredValues::PerRank>& saved_;
   const std::map<Value::Path, const Value*> given_;
   // The positions of flags. Table entries come first, each at its own number.

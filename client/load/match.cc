@@ -13,9 +13,9 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/describe.h"
-#include "tiepoint/shard/errors.h"
 #include "shard/plan/assembly.h"
 #include "shard/plan/tie_groups.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {
@@ -23,9 +23,9 @@ namespace {
 // Matches one StateDict. Its names go by position, followed by those that only its ties mention.
 class PartMatcher {
  public:
-  PartMatcher(const StoredCheckpoint& stored, std::string_view part, const StateDict& dict,
+  PartMatcher(const TensorSource& stored, std::string_view part, const StateDict& dict,
               const ReducedDict& reduced, Match& match)
-      : stored_(stored), part_(part), dict_(dict), reduced_(reduced), match_(match) {}
+      : source_(stored), part_(part), dict_(dict), reduced_(reduced), match_(match) {}
 
   absl::Status Run() {
     // How many of the destination's own groups draw on each recorded tie.
@@ -40,21 +40,20 @@ class PartMatcher {
           continue;
         }
         // A name that the checkpoint lacks takes the value of one that it is tied to here.
-        const int own = stored_.Find(part_, names_[number]);
+        const int own = source_.Find(part_, names_[number]);
         const int entry = own >= 0 ? own : source;
         if (entry < 0) {
           match_.missing.push_back({std::string(part_), std::string(names_[number])});
           continue;
         }
-        TP_RETURN_IF_ERROR(AddWants(number, stored_.table()[entry]));
-        drawn.insert(stored_.table()[entry].kept);
+        TP_RETURN_IF_ERROR(AddWants(number, source_.table()[entry]));
+        drawn.insert(source_.table()[entry].kept);
       }
       for (const int kept : drawn) ++draws[kept];
     }
-    for (const v1::TieGroup& tie : stored_.manifest().ties()) {
-      std::vector<std::string> names = NamesInMemory(tie);
-      if (tie.part() != part_ || draws[stored_.Find(part_, names[0])] < 2) continue;
-      match_.split_ties.push_back({tie.part(), std::move(names)});
+    for (const TieGroup& tie : source_.info().ties) {
+      if (tie.part == part_ && draws[source_.Find(part_, tie.names[0])] > 1)
+        match_.split_ties.push_back(tie);
     }
     return absl::OkStatus();
   }
@@ -84,14 +83,14 @@ class PartMatcher {
   absl::StatusOr<int> FindSource(const std::vector<int>& group) const {
     int source = -1;
     for (const int number : group) {
-      const int entry = stored_.Find(part_, names_[number]);
+      const int entry = source_.Find(part_, names_[number]);
       if (entry < 0) continue;
       if (source < 0) source = entry;
-      const TableEntry& a = stored_.table()[source];
-      const TableEntry& b = stored_.table()[entry];
+      const TableEntry& a = source_.table()[source];
+      const TableEntry& b = source_.table()[entry];
       if (a.checksum != b.checksum || a.dtype != b.dtype || a.shape != b.shape) {
         return MismatchError(absl::StrCat("the destination ties ", DescribeTensor(part_, a.name),
-                                          " to ", Quote(b.name), ", and ", stored_.label(),
+                                          " to ", Quote(b.name), ", and ", source_.label(),
                                           " holds different values for them; untie them first"));
       }
     }
@@ -102,7 +101,7 @@ class PartMatcher {
                          const TableEntry& entry) const {
     if (dtype == entry.dtype && shape == entry.shape) return absl::OkStatus();
     return LayoutError(absl::StrCat(DescribeTensor(part_, name), " is ", DTypeName(entry.dtype),
-                                    " ", FormatShape(entry.shape), " in ", stored_.label(), " and ",
+                                    " ", FormatShape(entry.shape), " in ", source_.label(), " and ",
                                     DTypeName(dtype), " ", FormatShape(shape),
                                     " in the destination"));
   }
@@ -127,10 +126,10 @@ class PartMatcher {
     TP_ASSIGN_OR_RETURN(auto by_block, assembly.Cut(tensor.dtype, fragments.held));
     for (size_t b = 0; b < by_block.size(); ++b) {
       const Assembly::Block& block = assembly.blocks()[b];
-      const int found = stored_.Find(part_, block.source);
+      const int found = source_.Find(part_, block.source);
       if (found < 0)
-        return LayoutError(absl::StrCat(stored_.label(), " lacks ", Quote(block.source)));
-      const TableEntry& source = stored_.table()[found];
+        return LayoutError(absl::StrCat(source_.label(), " lacks ", Quote(block.source)));
+      const TableEntry& source = source_.table()[found];
       TP_RETURN_IF_ERROR(CheckType(block.source, tensor.dtype, block.source_shape, source));
       match_.wanted[source.kept] = true;
       TP_RETURN_IF_ERROR(AddReads(source, match_.cuts.emplace_back(std::move(by_block[b]))));
@@ -155,7 +154,7 @@ class PartMatcher {
       return absl::OkStatus();
     }
     TP_ASSIGN_OR_RETURN(auto by_block, entry.assembly->Cut(entry.dtype, fragments));
-    const NameTable& sources = stored_.stored_table();
+    const NameTable& sources = source_.stored_table();
     for (size_t b = 0; b < by_block.size(); ++b) {
       if (by_block[b].empty()) continue;
       const int source = FindName(sources, part_, entry.assembly->blocks()[b].source);
@@ -173,7 +172,7 @@ class PartMatcher {
                                         : "it is read-only"));
   }
 
-  const StoredCheckpoint& stored_;
+  const TensorSource& source_;
   const std::string_view part_;
   const StateDict& dict_;
   const ReducedDict& reduced_;
@@ -183,7 +182,7 @@ class PartMatcher {
 
 }  // namespace
 
-absl::StatusOr<Match> Match::Of(const StoredCheckpoint& stored, const State& destination) {
+absl::StatusOr<Match> Match::Of(const TensorSource& stored, const State& destination) {
   Match match;
   match.wanted.resize(stored.table().size());
   TP_ASSIGN_OR_RETURN(const auto parts, PartsOf(destination));
@@ -196,7 +195,7 @@ absl::StatusOr<Match> Match::Of(const StoredCheckpoint& stored, const State& des
   return match;
 }
 
-absl::Status Match::RefuseMissing(const StoredCheckpoint& stored) const {
+absl::Status Match::RefuseMissing(const TensorSource& stored) const {
   if (missing.empty()) return absl::OkStatus();
   return LayoutError(absl::StrCat(stored.label(), " lacks ", FormatTensorNames(missing)));
 }

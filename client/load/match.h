@@ -8,11 +8,11 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "tiepoint/client/info.h"
+#include "client/load/tensor_source.h"
 #include "shard/plan/declaration.h"
 #include "shard/plan/load_plan.h"
+#include "tiepoint/client/info.h"
 #include "tiepoint/shard/state.h"
-#include "store/format/stored_checkpoint.h"
 
 namespace tiepoint {
 
@@ -20,14 +20,14 @@ namespace tiepoint {
 struct Match {
   // A layout error for another shape or dtype, or for memory that cannot be written. A mismatch
   // error if the destination ties what the checkpoint holds as different values.
-  static absl::StatusOr<Match> Of(const StoredCheckpoint& stored, const State& destination);
+  static absl::StatusOr<Match> Of(const TensorSource& stored, const State& destination);
 
   Match() = default;
   Match(Match&&) noexcept = default;
   Match& operator=(Match&&) = default;
 
   // A layout error that lists `missing`, if there are any.
-  absl::Status RefuseMissing(const StoredCheckpoint& stored) const;
+  absl::Status RefuseMissing(const TensorSource& stored) const;
 
   std::vector<Want> wants;
   std::vector<const View*> padding;

@@ -1,6 +1,6 @@
 load("//tools/bazel:rules.bzl", "library")
 
-# Agreeing on a step to stop at, and the snapshots that a keeper holds.
+# Agreeing on a step to stop at.
 library(
     name = "preemption",
     srcs = glob(["*.cc"]),
@@ -12,15 +12,8 @@ library(
     deps = [
         "//base",
         "//client:headers",
-        "//client/save",
         "//client/session",
         "//proto:coordinator",
-        "//proto:keeper",
-        "//proto:layout",
-        "//shard",
-        "//shard/geometry",
-        "//store",
-        "//store:open",
         "@system//:absl",
     ],
 )

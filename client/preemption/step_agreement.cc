@@ -16,7 +16,6 @@ absl::StatusOr<std::unique_ptr<StepAgreement>> StepAgreement::Start(Session& ses
   TP_ASSIGN_OR_RETURN(auto signals, StopSignals::Install(options.stop_on));
   std::unique_ptr<StepAgreement> agreement(new StepAgreement(session, options, std::move(signals)));
   if (!options.stop_on.empty() || options.save_every_time < absl::InfiniteDuration()) {
-    TP_RETURN_IF_ERROR(agreement->supported_);
     agreement->Connect();
   }
   return agreement;
@@ -25,9 +24,6 @@ absl::StatusOr<std::unique_ptr<StepAgreement>> StepAgreement::Start(Session& ses
 StepAgreement::StepAgreement(Session& session, const JobOptions& options,
                              std::unique_ptr<StopSignals> signals)
     : place_(session.Place()),
-      supported_(options.world_size == 1
-                     ? absl::OkStatus()
-                     : session.Require(v1::CAPABILITY_PREEMPTION, "agreeing on a step")),
       every_steps_(options.save_every_steps),
       every_time_(options.rank == 0 ? options.save_every_time : absl::InfiniteDuration()),
       signals_(std::move(signals)) {}
@@ -50,8 +46,8 @@ void StepAgreement::TakeResult(ReduceStream& stream) {
   if (!result) return;
   holding_ = false;
   if (result->ok()) {
-    chosen_[(*result)->highest() + 1] |= (*result)->any_flag();
-    stop_agreed_ |= (*result)->any_flag();
+    chosen_[(*result)->highest() + 1] |= (*result)->flags() != 0;
+    stop_agreed_ |= (*result)->flags() != 0;
   } else {
     // A rank has gone, and no save can succeed unless it comes back.
     next_try_ = Clock::now() + std::chrono::seconds(1);
@@ -73,7 +69,7 @@ void StepAgreement::Advance(ReduceStream& stream) {
   v1::Contribution contribution;
   contribution.set_round(round_);
   contribution.set_value(calls_);
-  contribution.set_flag(stops);
+  contribution.set_flags(stops ? 1 : 0);
   contribution.set_urgent(true);
   stream.Contribute(contribution);
   TakeResult(stream);
@@ -81,7 +77,6 @@ void StepAgreement::Advance(ReduceStream& stream) {
 
 absl::StatusOr<bool> StepAgreement::ShouldSave(int64_t step, const WaitOptions& wait) {
   const bool is_regular = every_steps_ > 0 && step % every_steps_ == 0;
-  if (!supported_.ok()) return requested_ ? absl::StatusOr<bool>(supported_) : is_regular;
   if (stream_ == nullptr) Connect();
   const absl::MutexLock lock(mutex_);
   absl::Status status;

@@ -12,10 +12,10 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "tiepoint/client/options.h"
 #include "client/preemption/stop_signals.h"
 #include "client/session/reduce_stream.h"
 #include "client/session/session.h"
+#include "tiepoint/client/options.h"
 
 namespace tiepoint {
 
@@ -54,7 +54,6 @@ class StepAgreement {
   void TakeResult(ReduceStream& stream) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const JobPlace place_;
-  const absl::Status supported_;
   const int64_t every_steps_;
   const absl::Duration every_time_;
   std::atomic<bool> requested_ = false;

@@ -17,6 +17,8 @@ library(
         "//proto:admin",
         "//proto:admin_grpc",
         "//proto:common",
+        "//proto:coordinator",
+        "//proto:reader",
         "//proto:reader_grpc",
         "//rpc",
         "//shard:headers",

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "tiepoint/client/options.h"
 #include "rpc/wire.h"
+#include "tiepoint/client/options.h"
 #include "tiepoint/v1/admin.pb.h"
 
 namespace tiepoint {

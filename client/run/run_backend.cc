@@ -12,9 +12,17 @@
 #include "client/run/target.h"
 #include "client/session/stall_timer.h"
 #include "rpc/connection.h"
+#include "store/catalogue/line.h"
+#include "store/names.h"
 #include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
+
+absl::Status CheckRef(const CheckpointRef& checkpoint) {
+  TP_RETURN_IF_ERROR(CheckNameOrLatest(checkpoint.name));
+  return IsUtf8(checkpoint.id) ? absl::OkStatus()
+                               : absl::InvalidArgumentError("the id is not UTF-8");
+}
 
 RunBackend::RunBackend(std::string target, const ConnectOptions& options)
     : target_(std::move(target)),
@@ -39,11 +47,14 @@ absl::StatusOr<std::shared_ptr<const CheckpointReader>> RunBackend::Open(
   setting.advise = [self, name = summary.name()](const absl::Status& failure) {
     return self->WithAdvice(name, failure);
   };
+  setting.list_files = [self, same = CheckpointRef(summary.name(), summary.manifest().id())] {
+    return self->ListFiles(same);
+  };
   if (holds) {
-    setting.hold =
-        std::make_shared<OpenHold>([self, id = summary.manifest().id(), name = summary.name()] {
-          return self->Hold(id, name);
-        });
+    v1::HoldRequest request;
+    request.set_id(summary.manifest().id());
+    request.set_name(summary.stored_name());
+    setting.hold = std::make_shared<OpenHold>([self, request] { return self->Hold(request); });
   }
   const RetryScope retries(RetryLimitOf(wait, timeout_, log_));
   auto reader = OpenFiles(summary, setting);
@@ -53,19 +64,20 @@ absl::StatusOr<std::shared_ptr<const CheckpointReader>> RunBackend::Open(
 
 absl::Status RunBackend::WithAdvice(const std::string& name, const absl::Status& failure) {
   if (!absl::IsDataLoss(failure) || KindOf(failure) != ErrorKind::kNone) return failure;
-  const absl::StatusOr<std::vector<v1::Checkpoint>> listed = List();
+  absl::StatusOr<RunListing> listed = List(/*checks_files=*/true);
   if (!listed.ok()) return failure;
-  const auto whole = std::find_if(listed->rbegin(), listed->rend(), [&](const auto& other) {
-    return other.name() != name && !other.has_damage();
+  std::erase_if(listed->checkpoints, [&](const auto& one) {
+    return one->summary.name() == name || one->summary.has_damage();
   });
-  if (whole == listed->rend()) {
+  const Listed* whole = Latest(listed->checkpoints);
+  if (whole == nullptr) {
     return absl::DataLossError(
         absl::StrCat(failure.message(), "; the run has no other whole checkpoint"));
   }
-  return absl::DataLossError(
-      absl::StrCat(failure.message(), "; the last one whose files are all there is ",
-                   Quote(whole->name()), ". To go on from that, clear the way with `tiepoint rm ",
-                   Quote(JoinPath(target_, name)), "`"));
+  return absl::DataLossError(absl::StrCat(
+      failure.message(), "; the last one whose files are all there is ",
+      Quote(whole->summary.name()), ". To go on from that, clear the way with `tiepoint rm ",
+      Quote(JoinPath(target_, name)), "`"));
 }
 
 }  // namespace tiepoint

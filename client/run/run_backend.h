@@ -11,13 +11,25 @@
 #include "absl/time/time.h"
 #include "base/warnings.h"
 #include "client/load/checkpoint_reader.h"
-#include "tiepoint/client/options.h"
+#include "store/catalogue/listed.h"
 #include "store/format/verify.h"
+#include "tiepoint/client/options.h"
 #include "tiepoint/v1/common.pb.h"
+#include "tiepoint/v1/coordinator.pb.h"
+#include "tiepoint/v1/reader.pb.h"
 
 namespace tiepoint {
 
 class Connection;
+
+// kInvalidArgument for an unfit name or id.
+absl::Status CheckRef(const CheckpointRef& checkpoint);
+
+// One look at a whole run.
+struct RunListing {
+  Listing checkpoints;  // of which only the summaries are set
+  std::vector<v1::Rollback> rollbacks;
+};
 
 // How a RunClient reaches its run: in storage, or through a server. Names have been checked.
 // Threads may share it.
@@ -27,21 +39,26 @@ class RunBackend : public std::enable_shared_from_this<RunBackend> {
   RunBackend(std::string target, const ConnectOptions& options);
   virtual ~RunBackend() = default;
 
-  virtual absl::StatusOr<std::vector<v1::Checkpoint>> List() = 0;
-  // Fails for a damaged one.
-  virtual absl::StatusOr<v1::Checkpoint> Get(std::string_view name) = 0;
+  // These are as in Catalogue, except that Get fails for a damaged one.
+  virtual absl::StatusOr<RunListing> List(bool checks_files) = 0;
+  virtual absl::StatusOr<v1::Checkpoint> Get(const CheckpointRef& wanted, bool with_state) = 0;
   // With `holds`, it is not pruned while the result exists.
   absl::StatusOr<std::shared_ptr<const CheckpointReader>> Open(const v1::Checkpoint& summary,
                                                                bool holds, const WaitOptions& wait);
-  virtual absl::Status Verify(std::string_view name, const WaitOptions& wait,
+  virtual absl::Status Verify(const CheckpointRef& wanted, const WaitOptions& wait,
                               const ProgressFn& progress) = 0;
-  virtual absl::Status Delete(std::string_view name) = 0;
-  virtual absl::Status SetPinned(std::string_view name, bool pinned) = 0;
-  virtual absl::Status Prune(std::string_view name) = 0;
+  virtual absl::Status Delete(const CheckpointRef& wanted) = 0;
+  virtual absl::Status SetPinned(const CheckpointRef& wanted, bool pinned) = 0;
+  virtual absl::Status PruneNamed(std::string_view name) = 0;
+  virtual absl::Status Prune(const v1::Retention& retention) = 0;
+  virtual absl::StatusOr<v1::Checkpoint> RollBack(const CheckpointRef& target) = 0;
+  virtual absl::Status CopyRollback(const v1::Rollback& rollback) = 0;
+  // As naming.h decides, if it can be asked within seconds.
+  virtual absl::Status CheckSaveName(const v1::Save& save) = 0;
+  // As in holds.h. The request's run and protocol are filled in.
+  virtual std::unique_ptr<Lease> Hold(v1::HoldRequest request) = 0;
 
-  // As Catalogue::Hold.
-  virtual std::unique_ptr<Lease> Hold(const std::string& id, const std::string& name) = 0;
-
+  const std::string& target() const { return target_; }
   absl::Duration timeout() const { return timeout_; }
   // Never null.
   const EventSink& log() const { return log_; }
@@ -51,6 +68,7 @@ class RunBackend : public std::enable_shared_from_this<RunBackend> {
   virtual absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenFiles(
       const v1::Checkpoint& summary, const CheckpointReader::Setting& setting) = 0;
 
+  virtual absl::StatusOr<v1::ListFilesResponse> ListFiles(const CheckpointRef& wanted) = 0;
   absl::Status WithAdvice(const std::string& name, const absl::Status& failure);
 
   const std::string target_;

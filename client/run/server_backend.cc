@@ -24,9 +24,10 @@
 #include "client/session/stall_timer.h"
 #include "rpc/client_stream.h"
 #include "rpc/connection.h"
+#include "rpc/protocol.h"
 #include "rpc/status.h"
-#include "tiepoint/shard/errors.h"
 #include "store/open_storage.h"
+#include "tiepoint/shard/errors.h"
 #include "tiepoint/v1/admin.grpc.pb.h"
 #include "tiepoint/v1/reader.grpc.pb.h"
 
@@ -138,25 +139,37 @@ class ServerBackend : public RunBackend {
         admin_(connection.channel()),
         run_(std::move(run)) {}
 
-  absl::StatusOr<std::vector<v1::Checkpoint>> List() override {
-    std::vector<v1::Checkpoint> summaries;
+  absl::StatusOr<RunListing> List(bool checks_files) override {
+    RunListing listing;
     v1::ListCheckpointsRequest request;
     request.set_run(run_);
+    request.set_unchecked(!checks_files);
     do {
       TP_ASSIGN_OR_RETURN(const auto page, Ask(line_, admin_, &Admin::ListCheckpoints, request));
-      summaries.insert(summaries.end(), page.checkpoints().begin(), page.checkpoints().end());
+      TP_RETURN_IF_ERROR(CheckProtocol(page.protocol(), line_.connection.peer(), "this client"));
+      for (const v1::Checkpoint& one : page.checkpoints())
+        listing.checkpoints.push_back(std::make_shared<Listed>("", one));
+      listing.rollbacks.insert(listing.rollbacks.end(), page.rollbacks().begin(),
+                               page.rollbacks().end());
       request.set_page_token(page.next_page_token());
     } while (!request.page_token().empty());
-    return summaries;
+    return listing;
   }
 
-  absl::StatusOr<v1::Checkpoint> Get(std::string_view name) override {
-    auto request = About<v1::DescribeCheckpointRequest>(name);
+  absl::StatusOr<v1::Checkpoint> Get(const CheckpointRef& wanted, bool with_state) override {
+    auto request = About<v1::DescribeCheckpointRequest>(wanted);
     request.set_page_size(-1);
+    request.set_with_state(with_state);
     TP_ASSIGN_OR_RETURN(const auto response,
                         Ask(line_, admin_, &Admin::DescribeCheckpoint, request));
+    TP_RETURN_IF_ERROR(CheckProtocol(response.protocol(), line_.connection.peer(), "this client"));
     for (const std::string& warning : response.warnings()) warn()(warning, warning);
     return response.checkpoint();
+  }
+
+  absl::StatusOr<v1::ListFilesResponse> ListFiles(const CheckpointRef& wanted) override {
+    Reader reader(line_.connection.channel());
+    return Ask(line_, reader, &Reader::ListFiles, About<v1::ListFilesRequest>(wanted));
   }
 
   absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenFiles(
@@ -172,7 +185,7 @@ class ServerBackend : public RunBackend {
     }
     return CheckpointReader::Open(
         summary,
-        [line = line_, about = About<v1::ReadFileRequest>(summary.name())](
+        [line = line_, about = About<v1::ReadFileRequest>(summary.stored_name())](
             std::string_view path, Caching) -> absl::StatusOr<std::unique_ptr<ReadableFile>> {
           v1::ReadFileRequest request = about;
           request.set_path(path);
@@ -183,21 +196,19 @@ class ServerBackend : public RunBackend {
         /*nearby=*/false, setting);
   }
 
-  std::unique_ptr<Lease> Hold(const std::string& id, const std::string& name) override {
-    v1::HoldRequest request;
+  std::unique_ptr<Lease> Hold(v1::HoldRequest request) override {
     request.set_run(run_);
-    request.set_id(id);
-    request.set_name(name);
-    auto hold = std::make_unique<RemoteHold>(line_, std::move(request));
+    request.set_protocol(kProtocol);
+    auto hold = std::make_unique<RemoteHold>(line_, request);
     if (const absl::Status refusal = hold->refusal(); !refusal.ok() && !IsConnectionLost(refusal)) {
-      warn()("hold", absl::StrCat("checkpoint ", Quote(name),
+      warn()("hold", absl::StrCat("checkpoint ", Quote(request.name()),
                                   " may be pruned while it is open: ", refusal.message()));
     }
     if (hold->unprotected()) return nullptr;
     return hold;
   }
 
-  absl::Status Verify(std::string_view name, const WaitOptions& wait,
+  absl::Status Verify(const CheckpointRef& wanted, const WaitOptions& wait,
                       const ProgressFn& progress) override {
     grpc::ClientContext context;
     line_.connection.Authorize(context);
@@ -208,7 +219,7 @@ class ServerBackend : public RunBackend {
     // On a thread of its own, so that this one can give up.
     std::thread listener([&] {
       const auto stream =
-          admin_.VerifyCheckpoint(&context, About<v1::VerifyCheckpointRequest>(name));
+          admin_.VerifyCheckpoint(&context, About<v1::VerifyCheckpointRequest>(wanted));
       for (v1::VerifyCheckpointResponse response; stream->Read(&response);) {
         const absl::MutexLock lock(mutex);
         latest = response;
@@ -237,39 +248,70 @@ class ServerBackend : public RunBackend {
     return status.ok() ? FromGrpc(outcome, line_.connection.peer()) : status;
   }
 
-  absl::Status Delete(std::string_view name) override {
-    return Ask(line_, admin_, &Admin::DeleteCheckpoint, About<v1::DeleteCheckpointRequest>(name))
+  absl::Status Delete(const CheckpointRef& wanted) override {
+    return Ask(line_, admin_, &Admin::DeleteCheckpoint, About<v1::DeleteCheckpointRequest>(wanted))
         .status();
   }
 
-  absl::Status SetPinned(std::string_view name, bool pinned) override {
-    auto request = About<v1::SetPinRequest>(name);
+  absl::Status SetPinned(const CheckpointRef& wanted, bool pinned) override {
+    auto request = About<v1::SetPinRequest>(wanted);
     request.set_pinned(pinned);
     return Ask(line_, admin_, &Admin::SetPin, request).status();
   }
 
-  absl::Status Prune(std::string_view name) override {
-    const auto response =
-        Ask(line_, admin_, &Admin::PruneCheckpoint, About<v1::PruneCheckpointRequest>(name));
-    if (absl::IsUnimplemented(response.status()) && KindOf(response.status()) == ErrorKind::kNone) {
-      return absl::UnimplementedError(
-          absl::StrCat(line_.connection.peer(),
-                       " lacks the call PruneCheckpoint; upgrade it, or give it a "
-                       "rule such as keep_last"));
-    }
-    TP_RETURN_IF_ERROR(response.status());
-    for (const std::string& warning : response->warnings()) warn()(warning, warning);
-    for (const std::string& event : response->events()) log()(event);
-    return absl::OkStatus();
+  absl::Status PruneNamed(std::string_view name) override {
+    return Tell(
+        Ask(line_, admin_, &Admin::PruneCheckpoint, About<v1::PruneCheckpointRequest>(name)));
+  }
+
+  absl::Status Prune(const v1::Retention& retention) override {
+    v1::PruneRunRequest request;
+    request.set_run(run_);
+    *request.mutable_retention() = retention;
+    return Tell(Ask(line_, admin_, &Admin::PruneRun, request));
+  }
+
+  absl::StatusOr<v1::Checkpoint> RollBack(const CheckpointRef& target) override {
+    // A daemon of an earlier release would only say that it has no such call.
+    TP_RETURN_IF_ERROR(Get(target, /*with_state=*/false).status());
+    TP_ASSIGN_OR_RETURN(const auto response,
+                        Ask(line_, admin_, &Admin::RollBack, About<v1::RollBackRequest>(target)));
+    return response.checkpoint();
+  }
+
+  absl::Status CopyRollback(const v1::Rollback& rollback) override {
+    v1::CopyRollbackRequest request;
+    request.set_run(run_);
+    *request.mutable_rollback() = rollback;
+    return Ask(line_, admin_, &Admin::CopyRollback, request).status();
+  }
+
+  absl::Status CheckSaveName(const v1::Save& save) override {
+    auto request = About<v1::CheckSaveNameRequest>(save.name());
+    request.set_overwrite(save.overwrite());
+    request.set_replaces(save.has_replaces());
+    return Ask({line_.connection, std::min(line_.timeout, absl::Seconds(5))}, admin_,
+               &Admin::CheckSaveName, request)
+        .status();
   }
 
  private:
   template <typename Request>
-  Request About(std::string_view name) const {
+  Request About(const CheckpointRef& checkpoint) const {
     Request request;
     request.set_run(run_);
-    request.set_name(name);
+    request.set_name(checkpoint.name);
+    if constexpr (requires { request.id(); }) request.set_id(checkpoint.id);
     return request;
+  }
+
+  // Passes on what pruning has had to say.
+  template <typename Response>
+  absl::Status Tell(const absl::StatusOr<Response>& response) const {
+    TP_RETURN_IF_ERROR(response.status());
+    for (const std::string& warning : response->warnings()) warn()(warning, warning);
+    for (const std::string& event : response->events()) log()(event);
+    return absl::OkStatus();
   }
 
   const Line line_;

@@ -7,8 +7,12 @@
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
 #include "client/run/run_backend.h"
+#include "store/catalogue/added_files.h"
 #include "store/catalogue/catalogue.h"
 #include "store/catalogue/commit.h"
+#include "store/catalogue/holds.h"
+#include "store/catalogue/pruning.h"
+#include "store/catalogue/rollback.h"
 #include "store/names.h"
 #include "store/open_storage.h"
 
@@ -21,16 +25,16 @@ class StorageBackend : public RunBackend {
       : RunBackend(storage->Locate(""), options),
         run_(Catalogue(storage, "").WithWarnings(warn()).WithEvents(log())) {}
 
-  absl::StatusOr<std::vector<v1::Checkpoint>> List() override {
-    TP_ASSIGN_OR_RETURN(std::vector<Listed> listed, run_.List());
-    std::vector<v1::Checkpoint> summaries;
-    summaries.reserve(listed.size());
-    for (Listed& checkpoint : listed) summaries.push_back(std::move(checkpoint.summary));
-    return summaries;
+  absl::StatusOr<RunListing> List(bool checks_files) override {
+    TP_ASSIGN_OR_RETURN(Catalogue::Checked checked, run_.List(checks_files));
+    RunListing listing{.rollbacks = std::move(checked.rollbacks)};
+    for (Listed& one : checked.checkpoints)
+      listing.checkpoints.push_back(std::make_shared<Listed>(std::move(one)));
+    return listing;
   }
 
-  absl::StatusOr<v1::Checkpoint> Get(std::string_view name) override {
-    TP_ASSIGN_OR_RETURN(Listed found, run_.GetReadable(name));
+  absl::StatusOr<v1::Checkpoint> Get(const CheckpointRef& wanted, bool with_state) override {
+    TP_ASSIGN_OR_RETURN(Listed found, run_.GetReadable(ToReference(wanted), with_state));
     return std::move(found.summary);
   }
 
@@ -43,27 +47,55 @@ class StorageBackend : public RunBackend {
                                   /*nearby=*/run_.storage().traits().is_file_system, setting);
   }
 
-  std::unique_ptr<Lease> Hold(const std::string& id, const std::string& name) override {
-    return run_.Hold(id, name);
+  absl::StatusOr<v1::ListFilesResponse> ListFiles(const CheckpointRef& wanted) override {
+    TP_ASSIGN_OR_RETURN(const Listed found, run_.GetReadable(ToReference(wanted)));
+    return tiepoint::ListFiles(run_.storage(), found);
   }
 
-  absl::Status Verify(std::string_view name, const WaitOptions& /*wait*/,
+  std::unique_ptr<Lease> Hold(v1::HoldRequest request) override {
+    return request.count() > 0 ? HoldAfter(run_, request.after(), request.count())
+                               : tiepoint::Hold(run_, request.id(), request.name());
+  }
+
+  absl::Status Verify(const CheckpointRef& wanted, const WaitOptions& /*wait*/,
                       const ProgressFn& progress) override {
-    TP_ASSIGN_OR_RETURN(const v1::Checkpoint summary, Get(name));
-    const auto hold = Hold(summary.manifest().id(), summary.name());
-    TP_ASSIGN_OR_RETURN(const auto reader, OpenFiles(summary, {}));
+    TP_ASSIGN_OR_RETURN(const Listed found, run_.GetReadable(ToReference(wanted)));
+    const auto hold = tiepoint::Hold(run_, found);
+    TP_ASSIGN_OR_RETURN(const auto reader, OpenFiles(found.summary, {}));
     return tiepoint::Verify(reader->stored(), progress);
   }
 
-  absl::Status Delete(std::string_view name) override { return tiepoint::Delete(run_, name); }
-
-  absl::Status SetPinned(std::string_view name, bool pinned) override {
-    return tiepoint::SetPinned(run_, name, pinned);
+  absl::Status Delete(const CheckpointRef& wanted) override {
+    return tiepoint::Delete(run_, ToReference(wanted));
   }
-
-  absl::Status Prune(std::string_view name) override { return PruneNamed(run_, name); }
+  absl::Status SetPinned(const CheckpointRef& wanted, bool pinned) override {
+    return tiepoint::SetPinned(run_, ToReference(wanted), pinned);
+  }
+  absl::Status PruneNamed(std::string_view name) override {
+    return ThenEmptyTrash(tiepoint::PruneNamed(run_, name));
+  }
+  absl::Status Prune(const v1::Retention& retention) override {
+    return ThenEmptyTrash(tiepoint::Prune(run_, retention));
+  }
+  absl::StatusOr<v1::Checkpoint> RollBack(const CheckpointRef& target) override {
+    return tiepoint::RollBack(run_, ToReference(target));
+  }
+  absl::Status CopyRollback(const v1::Rollback& rollback) override {
+    return tiepoint::CopyRollback(run_, rollback);
+  }
+  // Only jobs save, and they go through their coordinator.
+  absl::Status CheckSaveName(const v1::Save& /*save*/) override { return absl::OkStatus(); }
 
  private:
+  static v1::Reference ToReference(const CheckpointRef& one) {
+    return ReferenceTo(one.name, one.id);
+  }
+
+  absl::Status ThenEmptyTrash(absl::Status pruned) const {
+    pruned.Update(EmptyTrash(run_));
+    return pruned;
+  }
+
   const Catalogue run_;
 };
 

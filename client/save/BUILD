@@ -1,12 +1,9 @@
-load("//tools/bazel:rules.bzl", "gtest", "library")
+load("//tools/bazel:rules.bzl", "library")
 
 # A save on the rank, before and beside the streaming.
 library(
     name = "save",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*_test.cc"],
-    ),
+    srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
     visibility = [
         "//:programs",
@@ -25,9 +22,4 @@ library(
         "@system//:absl",
     ],
     alwayslink = True,
-)
-
-gtest(
-    name = "uncached_copy_test",
-    deps = [":save"],
 )

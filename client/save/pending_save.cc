@@ -1,7 +1,7 @@
 #include <memory>
 
-#include "tiepoint/client/checkpointer.h"
 #include "client/save/save_outcome.h"
+#include "tiepoint/client/checkpointer.h"
 
 namespace tiepoint {
 

@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "base/posix.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/load/checkpoint_reader.h"
@@ -12,14 +13,13 @@
 namespace tiepoint {
 
 absl::StatusOr<PreparedSave> PreparedSave::Of(std::string_view name, const State& state,
-                                              const SaveOptions& options,
-                                              const v1::Retention& retention, bool may_assemble) {
+                                              const SaveOptions& options, v1::Save of_job) {
   TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
   if (options.metrics.size() > kMaxMetrics) {
     return absl::ResourceExhaustedError(
         absl::StrCat(options.metrics.size(), " metrics are more than the limit of ", kMaxMetrics));
   }
-  PreparedSave save;
+  PreparedSave save{std::move(of_job)};
   save.request.set_name(name);
   if (options.step) save.request.set_step(*options.step);
   for (const auto& [metric, value] : options.metrics) {
@@ -32,13 +32,19 @@ absl::StatusOr<PreparedSave> PreparedSave::Of(std::string_view name, const State
   }
   save.request.set_overwrite(options.overwrite);
   save.request.set_max_file_size(options.max_file_size);
-  *save.request.mutable_retention() = retention;
-  TP_ASSIGN_OR_RETURN(save.declaration, Declaration::Of(state, may_assemble));
+  save.request.set_umask(Umask());
+  if (options.replaces)
+    save.request.mutable_replaces()->mutable_paths()->Assign(options.replaces->begin(),
+                                                             options.replaces->end());
+  TP_ASSIGN_OR_RETURN(save.declaration, Declaration::Of(state));
   return save;
 }
 
 absl::StatusOr<Info> PreparedSave::Run(Session& session, const WaitOptions& wait) const {
-  TP_ASSIGN_OR_RETURN(const v1::Verdict verdict, session.Save(request, declaration, wait));
+  v1::Arrive arrive;
+  *arrive.mutable_save() = request;
+  TP_ASSIGN_OR_RETURN(const v1::Verdict verdict,
+                      session.Call(std::move(arrive), declaration, wait));
   Info info = ToInfo(verdict.checkpoint());
   if (verdict.has_timings()) {
     const v1::Timings& timings = verdict.timings();

@@ -4,19 +4,19 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "tiepoint/client/info.h"
-#include "tiepoint/client/options.h"
 #include "client/session/session.h"
 #include "shard/plan/declaration.h"
+#include "tiepoint/client/info.h"
+#include "tiepoint/client/options.h"
 #include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 
 // A save, checked and ready to be run on any thread.
 struct PreparedSave {
+  // `of_job` has the fields that are the same for all of the job's saves.
   static absl::StatusOr<PreparedSave> Of(std::string_view name, const State& state,
-                                         const SaveOptions& options, const v1::Retention& retention,
-                                         bool may_assemble);
+                                         const SaveOptions& options, v1::Save of_job);
 
   // It leaves Timings::blocked to the caller.
   absl::StatusOr<Info> Run(Session& session, const WaitOptions& wait) const;

@@ -11,7 +11,6 @@ namespace tiepoint {
 
 // Shared by a PendingSave, its Checkpointer and the thread that saves.
 struct PendingSave::Outcome {
-  absl::Notification copied;
   absl::Notification done;
   absl::StatusOr<Info> result;  // set before `done`
   std::atomic<bool> cancelled = false;

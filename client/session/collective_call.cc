@@ -14,8 +14,8 @@
 #include "base/status_proto.h"
 #include "base/text.h"
 #include "rpc/status.h"
-#include "tiepoint/shard/errors.h"
 #include "shard/limits.h"
+#include "tiepoint/shard/errors.h"
 #include "tiepoint/v1/coordinator.grpc.pb.h"
 
 namespace tiepoint {
@@ -141,7 +141,7 @@ void CollectiveCall::SendArrive() {
   if (declaration_ != nullptr) {
     const bool same =
         links_.upload_epoch == epoch_ && links_.uploaded_layout == declaration_->layout;
-    arrive_.mutable_save()->set_same_layout(same);
+    arrive_.set_same_layout(same);
     if (!same) links_.uploaded_layout = declaration_->layout;
     links_.upload_epoch = epoch_;
     std::string_view layout = same ? std::string_view() : declaration_->layout;
@@ -164,11 +164,20 @@ void CollectiveCall::SendArrive() {
 v1::Report CollectiveCall::ReportOf(const Sender& sender) const {
   v1::Report report = sender.report();
   v1::NanReport& nan = *report.mutable_nan();
-  for (const int number : sender.nans().found) {
-    if (nan.parameters_size() == kMaxNanNames) break;
-    v1::NanReport::Parameter& parameter = *nan.add_parameters();
-    parameter.set_part(declaration_->parameters[number].first);
-    parameter.set_name(declaration_->parameters[number].second);
+  const auto add = [&](auto& list, int number) {
+    if (list.size() == kMaxNanNames) return;
+    v1::NanReport::Parameter& tensor = *list.Add();
+    tensor.set_part(declaration_->parameters[number].first);
+    tensor.set_name(declaration_->parameters[number].second);
+  };
+  const auto is_optimizers = [&](int number) {
+    return declaration_->parameters[number].first == kStatePart;
+  };
+  for (const int number : sender.nans().nans)
+    add(is_optimizers(number) ? *nan.mutable_optimizer_tensors() : *nan.mutable_parameters(),
+        number);
+  for (const int number : sender.nans().infinities) {
+    if (!is_optimizers(number)) add(*nan.mutable_infinite(), number);
   }
   return report;
 }

@@ -9,11 +9,11 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "tiepoint/client/options.h"
 #include "client/session/coordinator_stream.h"
 #include "client/session/sender.h"
 #include "client/session/stall_timer.h"
 #include "shard/plan/declaration.h"
+#include "tiepoint/client/options.h"
 #include "tiepoint/v1/coordinator.pb.h"
 
 namespace tiepoint {

@@ -6,21 +6,23 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "rpc/capabilities.h"
+#include "rpc/protocol.h"
 #include "rpc/status.h"
 #include "tiepoint/v1/coordinator.grpc.pb.h"
 
 namespace tiepoint {
 
 CoordinatorStream::CoordinatorStream(Connection connection, v1::Join join, Peer peer,
-                                     WarningSink warn, EventSink log)
+                                     WarningSink warn, EventSink log, TrainerState& trainer)
     : connection_(std::move(connection)),
       join_(std::move(join)),
       peer_(peer),
       warn_(std::move(warn)),
       log_(std::move(log)),
+      trainer_(trainer),
       lost_(absl::UnavailableError(absl::StrCat("no answer from ", connection_.peer()))) {
-  AddOwnCapabilities(join_);
+  join_.set_protocol(kProtocol);
+  resume_.mutable_holding()->set_trains(join_.trains());
   Open(/*wait_for_server=*/peer == Peer::kStartingRankZero);
 }
 
@@ -54,20 +56,47 @@ void CoordinatorStream::SendProgress() {
   const Clock::time_point now = Clock::now();
   if (now - progress_sent_at_ < std::chrono::milliseconds(200)) return;
   progress_sent_at_ = now;
+  trainer_.NoteStep();
   v1::AttendRequest request;
   request.mutable_progress();
   Send(std::move(request));
 }
 
+void CoordinatorStream::SendPulse() {
+  const Clock::time_point now = Clock::now();
+  if (join_.rank() != 0 || !resume_.holding().trains() || !connected() ||
+      now - pulse_sent_at_ < std::chrono::milliseconds(400))
+    return;
+  pulse_sent_at_ = now;
+  v1::AttendRequest request;
+  request.mutable_pulse()->set_idle_ms(
+      absl::ToInt64Milliseconds(absl::FromChrono(now - trainer_.last_step.load())));
+  Send(std::move(request));
+}
+
+void CoordinatorStream::TakeJoined(const v1::Joined& joined) {
+  const absl::Status fits = CheckProtocol(joined.protocol(), connection_.peer(), "this rank");
+  if (log_ && epoch_ > 0 && fits.ok())
+    log_(absl::StrCat("connected again after: ", lost_.message()));
+  lost_ = fits;
+  ended_ = !fits.ok();
+  if (ended_) return;
+  joined_ = joined;
+  resume_.set_job(joined_.job());
+  ++epoch_;
+}
+
 std::optional<v1::AttendResponse> CoordinatorStream::Receive() {
+  SendPulse();
   while (std::optional<v1::AttendResponse> response = stream_->Receive()) {
     if (response->has_joined()) {
-      joined_ = response->joined();
-      resume_.set_job(joined_.job());
-      if (log_ && epoch_ > 0) log_(absl::StrCat("connected again after: ", lost_.message()));
-      lost_ = absl::OkStatus();
-      ++epoch_;
+      TakeJoined(response->joined());
       continue;
+    }
+    if (response->has_verdict() || response->progress().bytes_done() > 0) trainer_.NoteStep();
+    if (response->verdict().has_holding()) {
+      *resume_.mutable_holding() = response->verdict().holding();
+      trainer_.term = resume_.holding().term();
     }
     if (response->has_warning()) {
       warn_(response->warning(), response->warning());

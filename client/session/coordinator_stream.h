@@ -1,6 +1,7 @@
 #ifndef TIEPOINT_CLIENT_SESSION_COORDINATOR_STREAM_H_
 #define TIEPOINT_CLIENT_SESSION_COORDINATOR_STREAM_H_
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -15,6 +16,14 @@
 
 namespace tiepoint {
 
+// What any thread may know and say of a job as a trainer, even while a call is under way.
+struct TrainerState {
+  void NoteStep() { last_step = std::chrono::steady_clock::now(); }
+
+  std::atomic<int64_t> term = 0;  // as in v1::Holding
+  std::atomic<std::chrono::steady_clock::time_point> last_step = std::chrono::steady_clock::now();
+};
+
 // A rank's stream to its coordinator, which it opens again whenever it breaks. No call blocks. Use
 // it from one thread at a time.
 class CoordinatorStream {
@@ -26,7 +35,7 @@ class CoordinatorStream {
   };
 
   CoordinatorStream(Connection connection, v1::Join join, Peer peer, WarningSink warn,
-                    EventSink log);
+                    EventSink log, TrainerState& trainer);
 
   // The rank's own count of its calls.
   uint64_t call() const { return call_; }
@@ -67,12 +76,15 @@ class CoordinatorStream {
   using Clock = std::chrono::steady_clock;
 
   void Open(bool wait_for_server);
+  void TakeJoined(const v1::Joined& joined);
+  void SendPulse();
 
   const Connection connection_;
   v1::Join join_;
   const Peer peer_;
   const WarningSink warn_;
   const EventSink log_;
+  TrainerState& trainer_;
   WakeSignal wake_;
   std::unique_ptr<ClientStream<v1::AttendRequest, v1::AttendResponse>> stream_;
   v1::Joined joined_;
@@ -82,6 +94,7 @@ class CoordinatorStream {
   Clock::time_point lost_at_;
   Clock::time_point opened_at_;
   Clock::time_point progress_sent_at_;
+  Clock::time_point pulse_sent_at_;
   uint64_t call_ = 0;
   v1::Resume resume_;
 };

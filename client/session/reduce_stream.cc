@@ -96,7 +96,7 @@ void ReduceStream::Contribute(const v1::Contribution& contribution) {
   alone.set_round(contribution.round());
   alone.set_lowest(contribution.value());
   alone.set_highest(contribution.value());
-  alone.set_any_flag(contribution.flag());
+  alone.set_flags(contribution.flags());
   Record(alone);
 }
 

@@ -13,9 +13,9 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "tiepoint/client/options.h"
 #include "rpc/client_stream.h"
 #include "rpc/connection.h"
+#include "tiepoint/client/options.h"
 #include "tiepoint/v1/coordinator.pb.h"
 
 namespace tiepoint {

@@ -18,12 +18,12 @@
 #include "absl/strings/cord.h"
 #include "absl/time/time.h"
 #include "base/posix.h"
-#include "tiepoint/client/options.h"
 #include "rpc/client_stream.h"
 #include "rpc/connection.h"
 #include "shard/geometry/checksum.h"
 #include "shard/geometry/fragment.h"
 #include "shard/geometry/slice_copy.h"
+#include "tiepoint/client/options.h"
 #include "tiepoint/v1/coordinator.pb.h"
 #include "tiepoint/v1/writer.pb.h"
 

@@ -5,14 +5,12 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "client/session/collective_call.h"
 #include "client/session/stall_timer.h"
-#include "rpc/capabilities.h"
 #include "rpc/status.h"
 
 namespace tiepoint {
@@ -28,7 +26,7 @@ Session::Session(const Connection& connection, v1::Join join, const ConnectOptio
     : rank_(join.rank()),
       timeout_(options.timeout),
       warn_(OncePerTopic(options.on_warning)),
-      stream_(connection, std::move(join), peer, warn_, options.on_event),
+      stream_(connection, std::move(join), peer, warn_, options.on_event, trainer_),
       links_{.writers = {connection, rank_, options.transport}} {}
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Join(const Connection& connection, v1::Join join,
@@ -53,20 +51,6 @@ absl::Status Session::AwaitJoined() {
   }
   start_writer_ = stream_.joined().start_writer();
   return absl::OkStatus();
-}
-
-bool Session::CoordinatorHas(v1::Capability capability) {
-  const absl::MutexLock lock(mutex_);
-  return HasCapability(stream_.joined(), capability);
-}
-
-absl::Status Session::Require(v1::Capability capability, std::string_view what) {
-  if (CoordinatorHas(capability)) return absl::OkStatus();
-  const absl::MutexLock lock(mutex_);
-  return absl::UnimplementedError(
-      absl::StrCat(stream_.connection().peer(), " lacks the capability ",
-                   absl::StripPrefix(v1::Capability_Name(capability), "CAPABILITY_"), ", which ",
-                   what, " needs; upgrade it"));
 }
 
 JobPlace Session::Place() {
@@ -116,25 +100,8 @@ absl::StatusOr<v1::Verdict> Session::Call(v1::Arrive arrive, const WaitOptions& 
   return Run(std::move(arrive), nullptr, wait);
 }
 
-absl::StatusOr<v1::Verdict> Session::Save(v1::Save save, const Declaration& declaration,
+absl::StatusOr<v1::Verdict> Session::Call(v1::Arrive arrive, const Declaration& declaration,
                                           const WaitOptions& wait) {
-  if (save.overwrite() && rank() == 0 && !CoordinatorHas(v1::CAPABILITY_KEEPS_OTHERS_FILES)) {
-    const absl::MutexLock lock(mutex_);
-    warn_("overwrite",
-          absl::StrCat(stream_.connection().peer(),
-                       " lacks the capability KEEPS_OTHERS_FILES, so an overwrite also "
-                       "removes what others have put into the checkpoint; upgrade it"));
-  }
-  if (declaration.ignored_assemblies && rank() == 0) {
-    const absl::MutexLock lock(mutex_);
-    warn_(
-        "assemblies",
-        absl::StrCat(stream_.connection().peer(),
-                     " lacks the capability ASSEMBLIES, so the model is stored under its names in "
-                     "memory, which other programs than transformers 5 may not read; upgrade it"));
-  }
-  v1::Arrive arrive;
-  *arrive.mutable_save() = std::move(save);
   return Run(std::move(arrive), &declaration, wait);
 }
 

@@ -14,12 +14,12 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
-#include "tiepoint/client/options.h"
 #include "client/session/collective_call.h"
 #include "client/session/coordinator_stream.h"
 #include "client/session/reduce_stream.h"
 #include "rpc/connection.h"
 #include "shard/plan/declaration.h"
+#include "tiepoint/client/options.h"
 #include "tiepoint/v1/coordinator.pb.h"
 
 namespace tiepoint {
@@ -38,11 +38,8 @@ class Session {
   bool start_writer() const { return start_writer_; }
 
   int rank() const { return rank_; }
-  // Of the coordinator that was reached last.
-  bool CoordinatorHas(v1::Capability capability);
-  // kUnimplemented, saying that `what` needs it, unless it has.
-  absl::Status Require(v1::Capability capability, std::string_view what);
-
+  // Any thread may use it at any time.
+  TrainerState& trainer() { return trainer_; }
   // For streams beside this one.
   JobPlace Place();
   // As SaveLinks::before_report.
@@ -50,7 +47,8 @@ class Session {
 
   // Returns the verdict, or the failure in it.
   absl::StatusOr<v1::Verdict> Call(v1::Arrive arrive, const WaitOptions& wait);
-  absl::StatusOr<v1::Verdict> Save(v1::Save save, const Declaration& declaration,
+  // The same for a save or a check.
+  absl::StatusOr<v1::Verdict> Call(v1::Arrive arrive, const Declaration& declaration,
                                    const WaitOptions& wait);
 
   // Fails the next call for all ranks, without waiting.
@@ -79,6 +77,7 @@ class Session {
   const absl::Duration timeout_;
   const WarningSink warn_;
   bool start_writer_ = false;
+  TrainerState trainer_;
 
   // A call holds it from its start to its verdict. The idle reader only ever tries it.
   absl::Mutex mutex_;

@@ -9,11 +9,11 @@
 #include <string>
 #include <vector>
 
-#include "tiepoint/client/info.h"
 #include "convert/model_folder.h"
 #include "convert/new_folders.h"
 #include "convert/other_files.h"
 #include "python/binding/calls.h"
+#include "tiepoint/client/info.h"
 #include "tiepoint/shard/dtype.h"
 
 namespace tiepoint::python {

@@ -15,7 +15,8 @@
 #include "client/embedded/bootstrap.h"
 #include "client/run/follower.h"
 #include "client/run/run_backend.h"
-#include "convert/copy.h"
+#include "copy/copy.h"
+#include "copy/mirror.h"
 #include "google/protobuf/util/time_util.h"
 #include "python/binding/calls.h"
 
@@ -35,20 +36,18 @@ Progress ProgressOf(const WaitOptions& wait) {
 }
 
 // `after` is the sequence number and the time in microseconds of a commit.
-std::unique_ptr<Follower> Follow(const nb::bytes& target, const ConnectOptions& connect, int hold,
+std::unique_ptr<Follower> Follow(const nb::bytes& target, const ConnectOptions& connect, int held,
                                  std::optional<std::pair<int64_t, int64_t>> after) {
   const std::string text = FromBytes(target);
+  std::optional<v1::Manifest> last;
+  if (after) {
+    last.emplace().set_sequence(after->first);
+    *last->mutable_time() =
+        google::protobuf::util::TimeUtil::MicrosecondsToTimestamp(after->second);
+  }
   return Run([&]() -> absl::StatusOr<std::unique_ptr<Follower>> {
     TP_ASSIGN_OR_RETURN(auto run, MakeBackend(text, connect));
-    Follower::Options options{.hold = hold};
-    if (after) {
-      v1::Manifest& manifest = options.after.emplace();
-      manifest.set_sequence(after->first);
-      // The caller's time has been rounded.
-      *manifest.mutable_time() =
-          google::protobuf::util::TimeUtil::MicrosecondsToTimestamp(after->second + 2);
-    }
-    return std::make_unique<Follower>(std::move(run), std::move(options));
+    return std::make_unique<Follower>(std::move(run), held, std::move(last));
   });
 }
 
@@ -66,9 +65,15 @@ void BindCopy(nb::module_& module) {
       .def_static("of", &Follow)
       .def("next", [](Follower& self, Timeout timeout, nb::handle watch) {
         return RunInterruptibly(
-                   timeout, [&](const WaitOptions& wait) { return self.Next(wait); }, watch)
-            .info();
+            timeout, [&](const WaitOptions& wait) { return self.Next(wait); }, watch);
       });
+  module.def("await_latest", [](const nb::bytes& target, const ConnectOptions& connect,
+                                Timeout timeout, nb::handle watch) {
+    const std::string text = FromBytes(target);
+    const auto run = Run([&] { return MakeBackend(text, connect); });
+    return RunInterruptibly(
+        timeout, [&](const WaitOptions& wait) { return AwaitLatest(run, wait); }, watch);
+  });
 
   nb::class_<Mirror>(module, "Mirror")
       .def_static("between", &MirrorBetween)

@@ -20,29 +20,40 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "tiepoint/client/checkpoint.h"
-#include "tiepoint/client/checkpointer.h"
-#include "tiepoint/client/info.h"
 #include "client/load/checkpoint_reader.h"
-#include "tiepoint/client/options.h"
-#include "tiepoint/client/run_client.h"
+#include "nanobind/stl/pair.h"
 #include "python/binding/calls.h"
 #include "python/binding/convert.h"
 #include "python/binding/copy.h"
 #include "python/binding/state.h"
 #include "python/binding/values.h"
 #include "python/binding/warnings.h"
-#include "tiepoint/shard/dtype.h"
 #include "shard/plan/tie_groups.h"
-#include "tiepoint/shard/state.h"
-#include "tiepoint/shard/value.h"
 #include "shard/value/stored_values.h"
 #include "store/open_storage.h"
+#include "tiepoint/client/checkpoint.h"
+#include "tiepoint/client/checkpointer.h"
+#include "tiepoint/client/info.h"
+#include "tiepoint/client/options.h"
+#include "tiepoint/client/run_client.h"
+#include "tiepoint/shard/dtype.h"
+#include "tiepoint/shard/state.h"
+#include "tiepoint/shard/value.h"
 
 namespace tiepoint::python {
 namespace {
 
 using Timeout = std::optional<double>;
+// The name and the id of a CheckpointRef.
+using Ref = std::pair<std::string, std::string>;
+
+CheckpointRef ToRef(const Ref& ref) { return {ref.first, ref.second}; }
+
+// Binds a method of RunClient that takes a checkpoint and nothing else.
+template <auto Method>
+auto CallWithRef(const RunClient& self, const Ref& ref) {
+  return Run([&] { return (self.*Method)(ToRef(ref)); });
+}
 
 nb::list TakeMessages(const std::function<void(const std::string&)>& sink) {
   nb::list messages;
@@ -109,6 +120,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("metrics", &SaveOptions::metrics)
       .def_rw("overwrite", &SaveOptions::overwrite)
       .def_rw("max_file_size", &SaveOptions::max_file_size)
+      .def_rw("replaces", &SaveOptions::replaces)
       // The caller keeps `copy` alive until the save has ended.
       .def("report_copied_to", [](SaveOptions& self, nb::handle copy) {
         self.on_copied = [copy] { return CallForStatus([&] { return copy.attr("on_copied")(); }); };
@@ -142,6 +154,8 @@ void BindResults(nb::module_& module) {
       .def_ro("pinned", &Info::pinned)
       .def_ro("copied", &Info::copied)
       .def_ro("rescued", &Info::rescued)
+      .def_ro("abandoned", &Info::abandoned)
+      .def_prop_ro("diverged", [](const Info& i) { return NamePairs(i.diverged); })
       .def_prop_ro("nan",
                    [](const Info& i) -> nb::object {
                      return i.nan ? nb::object(NamePairs(*i.nan)) : nb::none();
@@ -196,6 +210,12 @@ void BindCheckpoint(nb::module_& module) {
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def("info", [](const Checkpoint& self) { return self.info(); })
       .def("tensors", &TensorRows)
+      .def("files",
+           [](const Checkpoint& self) {
+             nb::list paths;
+             for (const FileInfo& file : self.files()) paths.append(file.path);
+             return paths;
+           })
       .def("has_assemblies",
            [](const Checkpoint& self) {
              return CheckpointReader::Of(self).stored().has_assemblies();
@@ -232,25 +252,31 @@ void BindRunClient(nb::module_& module) {
                     return Run([&] { return RunClient::Connect(text, options); });
                   })
       .def("list", [](const RunClient& self) { return Run([&] { return self.List(); }); })
-      .def("latest", [](const RunClient& self) { return Run([&] { return self.Latest(); }); })
-      .def("open", [](const RunClient& self,
-                      const std::string& name) { return Run([&] { return self.Open(name); }); })
+      .def("latest",
+           [](const RunClient& self, bool with_state) {
+             return Run([&] { return with_state ? self.LatestWithState() : self.Latest(); });
+           })
+      .def("open", &CallWithRef<&RunClient::Open>)
       .def("verify",
-           [](const RunClient& self, const std::string& name, Timeout timeout, nb::handle watch) {
+           [](const RunClient& self, const Ref& ref, Timeout timeout, nb::handle watch) {
              RunInterruptibly(
                  timeout,
-                 [&](const WaitOptions& wait) { return self.Verify(name, wait, wait.on_progress); },
+                 [&](const WaitOptions& wait) {
+                   return self.Verify(ToRef(ref), wait, wait.on_progress);
+                 },
                  watch);
            })
-      .def("delete", [](const RunClient& self,
-                        const std::string& name) { Run([&] { return self.Delete(name); }); })
       .def("prune", [](const RunClient& self,
                        const std::string& name) { Run([&] { return self.Prune(name); }); })
-      .def("pin", [](const RunClient& self,
-                     const std::string& name) { Run([&] { return self.Pin(name); }); })
-      .def("unpin", [](const RunClient& self, const std::string& name) {
-        Run([&] { return self.Unpin(name); });
-      });
+      .def("prune_to_last",
+           [](const RunClient& self, int count, const std::vector<std::string>& keep,
+              const std::string& prefix) {
+             Run([&] { return self.PruneToLast(count, keep, prefix); });
+           })
+      .def("delete", &CallWithRef<&RunClient::Delete>)
+      .def("roll_back", &CallWithRef<&RunClient::RollBack>)
+      .def("pin", &CallWithRef<&RunClient::Pin>)
+      .def("unpin", &CallWithRef<&RunClient::Unpin>);
 }
 
 // `broadcast` is None or a function from bytes to bytes. What it raises ends the call.
@@ -322,24 +348,50 @@ void BindCheckpointer(nb::module_& module) {
            [](Checkpointer& self) {
              RunInterruptibly({}, [&](const WaitOptions& wait) { return self.Wait(wait); });
            })
-      .def("latest",
+      .def("begin_training",
+           [](Checkpointer& self, const std::optional<Ref>& from, nb::handle watch) {
+             const std::optional<Info> info =
+                 from ? std::optional(Info{.name = from->first, .id = from->second}) : std::nullopt;
+             RunInterruptibly(
+                 {}, [&](const WaitOptions& wait) { return self.BeginTraining(info, wait); },
+                 watch);
+           })
+      .def("end_training",
            [](Checkpointer& self, Timeout timeout) {
-             return RunInterruptibly(timeout,
-                                     [&](const WaitOptions& wait) { return self.Latest(wait); });
+             RunInterruptibly(timeout,
+                              [&](const WaitOptions& wait) { return self.EndTraining(wait); });
+           })
+      .def("roll_back",
+           [](Checkpointer& self, const Ref& ref, Timeout timeout) {
+             return RunInterruptibly(
+                 timeout, [&](const WaitOptions& wait) { return self.RollBack(ToRef(ref), wait); });
+           })
+      .def("latest",
+           [](Checkpointer& self, bool with_state, Timeout timeout, nb::handle watch) {
+             return RunInterruptibly(
+                 timeout,
+                 [&](const WaitOptions& wait) {
+                   return with_state ? self.LatestWithState(wait) : self.Latest(wait);
+                 },
+                 watch);
            })
       .def("open",
-           [](Checkpointer& self, const std::string& name, Timeout timeout) {
+           [](Checkpointer& self, const Ref& ref, Timeout timeout, nb::handle watch) {
              return RunInterruptibly(
-                 timeout, [&](const WaitOptions& wait) { return self.Open(name, wait); });
+                 timeout, [&](const WaitOptions& wait) { return self.Open(ToRef(ref), wait); },
+                 watch);
            })
       .def("load",
            [](Checkpointer& self, const Checkpoint& checkpoint, const State& state, bool strict,
-              Timeout timeout, nb::handle watch) {
+              std::optional<bool> voids_snapshot, Timeout timeout, nb::handle watch) {
              return RunInterruptibly(
                  timeout,
                  [&](const WaitOptions& wait) {
                    return self.Load(checkpoint, state,
-                                    {.strict = strict, .wait = wait, .with_values = false});
+                                    {.strict = strict,
+                                     .wait = wait,
+                                     .with_values = false,
+                                     .voids_snapshot = voids_snapshot});
                  },
                  watch);
            })

@@ -20,10 +20,10 @@
 #include "base/status_macros.h"
 #include "python/binding/calls.h"
 #include "python/binding/values.h"
-#include "tiepoint/shard/dtype.h"
 #include "shard/geometry/device_memory.h"
-#include "tiepoint/shard/piece.h"
 #include "shard/plan/assembly.h"
+#include "tiepoint/shard/dtype.h"
+#include "tiepoint/shard/piece.h"
 #include "tiepoint/shard/state.h"
 #include "tiepoint/v1/manifest.pb.h"
 
@@ -159,13 +159,15 @@ nb::bytes AsTable(const SharedAssembly& self, std::string_view part, std::string
 
 void AddTensor(State& state, const std::string& part, std::string name, std::string_view dtype,
                const nb::tuple& shape, const nb::list& pieces, bool may_differ, bool store_copy,
-               const std::optional<SharedAssembly>& assembly, bool is_buffer) {
+               const std::optional<SharedAssembly>& assembly, bool is_buffer,
+               bool is_optimizer_state) {
   Tensor tensor{.dtype = Unwrap(ParseDType(dtype)),
                 .shape = ShapeFrom(shape),
                 .may_differ = may_differ,
                 .store_copy = store_copy,
                 .assembly = assembly ? assembly->assembly : nullptr,
-                .is_buffer = is_buffer};
+                .is_buffer = is_buffer,
+                .is_optimizer_state = is_optimizer_state};
   for (const nb::handle piece : pieces) {
     tensor.pieces.push_back(PieceFrom(nb::cast<nb::tuple>(piece)));
   }
@@ -197,7 +199,8 @@ void BindState(nb::module_& module) {
   nb::class_<State>(module, "State")
       .def(nb::init<>())
       .def("add_tensor", &AddTensor, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg("assembly") = nb::none(), nb::arg("is_buffer") = false)
+           nb::arg(), nb::arg(), nb::arg("assembly") = nb::none(), nb::arg("is_buffer") = false,
+           nb::arg("is_optimizer_state") = false)
       .def("add_part",
            [](State& state, const std::string& part, std::string file_stem) {
              PartOf(state, part).file_stem = std::move(file_stem);

@@ -19,16 +19,17 @@ from typing import Any, Literal, TypeVar
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
 from tiepoint._core.state import Buffers, Purpose, StateBuilder, without_garbage_collection
-from tiepoint._errors import Error, NotFoundError, TimeoutError, UsageError, as_status, warn
+from tiepoint._errors import Error, TimeoutError, UsageError, as_status, warn
 from tiepoint._launch import job as _job
 from tiepoint._load import load as _load
 from tiepoint._load.source import Source
-from tiepoint._reporting import Watch, log_events, log_load, log_save
+from tiepoint._reporting import EndlessWatch, Watch, log_events, log_load, log_save
 from tiepoint._results import Info, Loaded, info_from
-from tiepoint._run import Run, checkpoint_name
+from tiepoint._run import Run, reference
 from tiepoint._save import gather as _save
 from tiepoint._save.future import AsyncSaves, SaveFuture
 from tiepoint._save.overlap import LateCopy, StepHooks
+from tiepoint._save.owners import SnapshotOwners
 
 _Self = TypeVar("_Self", bound="Checkpointer")
 _Started = TypeVar("_Started")
@@ -45,7 +46,8 @@ class Checkpointer(Run):
     """Saves and loads the checkpoints of one run.
 
     Every rank calls the constructor, `save`, `save_async`, `snapshot`, `should_save`, `latest`,
-    `load` and `close`, in the same order and from one thread at a time.
+    `load`, `rollback`, `begin_training`, `end_training` and `close`, in the same order and from one
+    thread at a time.
     The other methods are for any one rank.
 
     Args:
@@ -57,7 +59,7 @@ class Checkpointer(Run):
         coordinator: Without a daemon, the HOST:PORT where rank 0 is to listen, if the ranks have
             no other way to meet.
         keep_last: After each save, keep this many of the newest checkpoints. With any of the
-            keep_ rules, what none of them keeps is deleted, unless it is pinned or the newest.
+            keep_ rules, what none of them keeps is deleted, unless it is pinned or the latest.
         keep_best: Keep this many of the best, by `best_metric` among the saves' `metrics`.
         best_metric: The name of that metric.
         best_mode: Whether its lowest or its highest values are best.
@@ -68,10 +70,11 @@ class Checkpointer(Run):
         memory: Without a daemon, the bytes that each host's writer may use for buffers, 256 MiB
             by default. More helps a store that is fast and far away.
         save_every: When `should_save` is true: at the multiples of a number of steps, or once a
-            timedelta has passed since the last save.
+            timedelta has passed since the last save. With this or `rescue`, the job is the run's one
+            trainer, as after `begin_training`.
         stop_on: Signals that mean "save and stop". Their earlier handlers return on closing.
-        rescue: Hand snapshots to a keeper process on each host, which commits the last one if the
-            job dies. It holds this rank's pieces twice.
+        rescue: Hand snapshots to a keeper process on each host, which commits the last one however
+            the job ends. It holds this rank's pieces twice.
     """
 
     def __init__(
@@ -119,6 +122,7 @@ class Checkpointer(Run):
         self._hooks = StepHooks()
         self._has_stopped = False
         self._saves = AsyncSaves()
+        self._snapshot_owners = SnapshotOwners()
         atexit.register(self._close_at_exit)
         try:
             self._issue_warnings()
@@ -133,6 +137,14 @@ class Checkpointer(Run):
     @property
     def world_size(self) -> int:
         return self._world_size
+
+    @property
+    def rescues(self) -> bool:
+        return self._rescues
+
+    @property
+    def stop_on(self) -> tuple[int, ...]:
+        return tuple(self._stop_on)
 
     def save(
         self,
@@ -153,6 +165,7 @@ class Checkpointer(Run):
         max_file_size: int | None = None,
         names: _save.Names = "published",
         tokenizer: Any = None,
+        replaces: Collection[str] | None = None,
         timeout: float | None = None,
     ) -> Info:
         """Commits one checkpoint from the pieces of all ranks, and returns once it is durable.
@@ -176,15 +189,17 @@ class Checkpointer(Run):
             names: A transformers model's files get the names and shapes that save_pretrained
                 writes, or with "memory" those of its state_dict. Loads offer the latter either way.
             tokenizer: A tokenizer or a processor, whose files are attached. Rank 0's counts.
+            replaces: With `overwrite`, also take the place of a link, or of a folder that is no
+                checkpoint. These files of that folder are removed, and the others move in.
             timeout: Replaces the Checkpointer's.
         """
         request = _save.Request(
             model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
-            may_differ, overwrite, max_file_size, names, tokenizer,
+            may_differ, overwrite, max_file_size, names, tokenizer, replaces,
         )  # fmt: skip
         start = time.monotonic()
         with self._collective() as native, self._saves.then_earlier_failure(name, "was committed"):
-            with self._preparing():
+            with self.preparing():
                 state, options, limit = self._describe_save(name, request, Purpose.SAVE, timeout)
             with Watch(self._connect_options, f"saving {name!r}", self._rank) as watch:
                 saved = native.save(name, state.native, options, limit, watch)
@@ -209,13 +224,15 @@ class Checkpointer(Run):
         max_file_size: int | None = None,
         names: _save.Names = "published",
         tokenizer: Any = None,
+        replaces: Collection[str] | None = None,
         timeout: float | None = None,
         overlap: bool = False,
     ) -> concurrent.futures.Future[Info]:
         """As `save`, but returns as soon as everything may be changed again.
 
-        It first waits for the save before it. A failure that nobody takes from the Future is
-        raised by `wait`, by `close`, or by the next save after that one has been tried.
+        It first waits for the save before it, and refuses a name that is taken. A later failure
+        that nobody takes from the Future is raised by `wait`, by `close`, or by the next save after
+        that one has been tried.
 
         With `overlap` it returns sooner, and the optimizers' parameters and state are copied while
         the next passes run. Their next step waits for that. Until that step, or `wait_copied`, the
@@ -223,7 +240,7 @@ class Checkpointer(Run):
         """
         request = _save.Request(
             model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
-            may_differ, overwrite, max_file_size, names, tokenizer,
+            may_differ, overwrite, max_file_size, names, tokenizer, replaces,
         )  # fmt: skip
         start = time.monotonic()
         with (
@@ -231,7 +248,7 @@ class Checkpointer(Run):
             self._saves.then_earlier_failure(name, "has been started"),
         ):
             pending = self._start_copy(
-                native.save_async, name, request, timeout, overlap, self._preparing()
+                native.save_async, name, request, timeout, overlap, self.preparing()
             )
             finish = functools.partial(self._report_save, blocked=time.monotonic() - start)
             return self._saves.add(SaveFuture(name, pending, self._buffers, finish))
@@ -260,8 +277,8 @@ class Checkpointer(Run):
     ) -> None:
         """Copies the state as `save_async` does, and writes nothing. It needs `rescue=True`.
 
-        The keepers commit it only if the job dies before a later snapshot or save. It does not wait
-        for a pending save.
+        The keepers commit the last one when the job ends, unless a save has made it needless. It
+        does not wait for a pending save.
         """
         request = _save.Request(
             model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
@@ -333,12 +350,50 @@ class Checkpointer(Run):
                 native.wait()
         self._issue_warnings()
 
-    def latest(self, *, timeout: float | None = None) -> Info | None:
-        """The last checkpoint committed, the same on all ranks, or None in a new run."""
+    def join_pending(self) -> None:
+        """Waits for the pending save, and leaves its failure for the next call to raise."""
+        self._saves.join()
+
+    def begin_training(self, resumes_from: Info | None = None) -> None:
+        """Makes this job the run's one trainer, until `end_training` or `close`.
+
+        It waits for another trainer to end, to fall silent for 30 s or to make no step for the
+        timeout, and raises a TimeoutError if that one trains on. A step is a call of `should_save`
+        or `snapshot`, or a save or a load. With `resumes_from`, the first commit from now on rolls
+        the run back to that checkpoint.
+        """
+        with self._collective() as native, self._waiting() as watch:
+            with self.preparing():
+                start = None if resumes_from is None else reference(resumes_from)
+            native.begin_training(start, watch)
+
+    def end_training(self, *, timeout: float | None = None) -> None:
+        """Lets the next trainer in."""
         with self._collective() as native:
-            with self._preparing():
+            with self.preparing():
                 limit = _arguments.seconds(timeout)
-            info = native.latest(limit)
+            native.end_training(limit)
+
+    def rollback(self, name: str | Info, *, timeout: float | None = None) -> Info:
+        """Makes a checkpoint the latest, abandons those after it, and voids earlier snapshots.
+
+        It deletes nothing and loads nothing, and is refused while another job trains on the run.
+        """
+        with self._collective() as native:
+            with self.preparing():
+                target, limit = reference(name), _arguments.seconds(timeout)
+            return info_from(native.roll_back(target, limit))
+
+    def latest(self, *, with_state: bool = False, timeout: float | None = None) -> Info | None:
+        """The newest commit that is neither diverged nor abandoned, or None in a new run.
+
+        It is the same on all ranks, and waits for the rescue of an earlier job. With `with_state`,
+        it is the newest such that has an optimizer's state or `extra`.
+        """
+        with self._collective() as native, self._waiting() as watch:
+            with self.preparing():
+                limit = _arguments.seconds(timeout)
+            info = native.latest(bool(with_state), limit, watch)
             return None if info is None else info_from(info)
 
     def load(
@@ -377,9 +432,9 @@ class Checkpointer(Run):
             timeout: Replaces the Checkpointer's.
         """
         with self._collective() as native:
-            with self._preparing():
+            with self.preparing():
                 limit = _arguments.seconds(timeout)
-                name = checkpoint_name(name)
+                wanted = reference(name)
                 takes_all = all(given is None for given in (model, optimizer, parts, extra))
                 models = _arguments.models(model, optimizer, parts)
             request = _load.Request(
@@ -394,36 +449,27 @@ class Checkpointer(Run):
                 offload_folder=offload_folder,
             )
             start = time.monotonic()
-            with Watch(self._connect_options, f"loading {name!r}", self._rank) as watch:
+            voids = self._snapshot_owners.are_among(model, optimizer, parts, extra)
+            with Watch(self._connect_options, f"loading {wanted[0]!r}", self._rank) as watch:
                 loaded = _load.run(
-                    Source(native.open(name, limit), self._open_alone),
+                    Source(native.open(wanted, limit, self._waiting()), self._open_alone),
                     request,
                     self._rank,
                     self._buffers,
                     lambda opened, state, strictly: native.load(
-                        opened, state, strictly, limit, watch
+                        opened, state, strictly, voids, limit, watch
                     ),
-                    self._preparing,
+                    self.preparing,
                 )
             log_load(loaded.info, self._rank, start)
             return loaded
-
-    def delete(self, name: str | Info) -> None:
-        """Deletes a checkpoint's whole folder, with whatever else is in it, unless it is pinned."""
-        self._client().delete(checkpoint_name(name))
-
-    def pin(self, name: str | Info) -> None:
-        """Protects a checkpoint from pruning, deletion and overwriting."""
-        self._client().pin(checkpoint_name(name))
-
-    def unpin(self, name: str | Info) -> None:
-        self._client().unpin(checkpoint_name(name))
 
     def close(self, *, timeout: float | None = None) -> None:
         """Finishes the pending save, leaves the job, and raises a failure that nobody collected.
 
         With a folder target, rank 0 serves the others until they have closed or the timeout has
-        passed. Ctrl-C gives the pending save up. Closing twice does nothing.
+        passed. With `rescue`, it waits until the last snapshot is committed. Ctrl-C gives the
+        pending save up. Closing twice does nothing.
         """
         if self._native is None or os.getpid() != self._process:
             return
@@ -438,7 +484,7 @@ class Checkpointer(Run):
                 self._leave(native, _FAREWELL_SECONDS)
                 raise
             failure = self._saves.take_failure()
-            # The second is a `finally` on the way out.
+            # In a `finally`, an exception may be on its way out.
             if failure or _is_failure(sys.exc_info()[1]):
                 native.request_rescue()
             try:
@@ -466,11 +512,9 @@ class Checkpointer(Run):
     def __repr__(self) -> str:
         return f"<Checkpointer for {self._target!r}, rank {self._rank} of {self._world_size}>"
 
-    def _await_rescues(self) -> None:
-        """Collective. Any such call first waits for the rescue of an earlier job."""
-        with self._collective() as native, contextlib.suppress(NotFoundError):
-            # Unlike `latest`, this cannot fail for a damaged checkpoint.
-            native.open("no such checkpoint", None)
+    def _waiting(self) -> EndlessWatch:
+        """Says at once who holds the run that a call waits for."""
+        return EndlessWatch(self._connect_options, "waiting")
 
     def _close_at_exit(self) -> None:
         if hasattr(sys, "last_value"):
@@ -503,12 +547,12 @@ class Checkpointer(Run):
     def _client(self) -> _native.RunClient:
         return self._open().run()
 
-    def _open_alone(self, name: str) -> _native.Checkpoint:
+    def _open_alone(self, info: Info) -> _native.Checkpoint:
         """Works after closing too, when rank 0 may have stopped serving."""
         if self._native is not None:
-            return self._client().open(name)
+            return self._client().open(reference(info))
         target = os.fsencode(self._target)
-        return _native.RunClient.connect(target, self._connect_options).open(name)
+        return _native.RunClient.connect(target, self._connect_options).open(reference(info))
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[_native.Checkpointer]:
@@ -526,7 +570,7 @@ class Checkpointer(Run):
     @contextlib.contextmanager
     def _collective(self) -> Iterator[_native.Checkpointer]:
         with self._exclusive() as native:
-            with self._preparing():
+            with self.preparing():
                 self._saves.join()
                 # An interrupt can come between the start of a save and the making of its Future.
                 native.wait()
@@ -534,7 +578,7 @@ class Checkpointer(Run):
         self._issue_warnings()
 
     @contextlib.contextmanager
-    def _preparing(self) -> Iterator[None]:
+    def preparing(self) -> Iterator[None]:
         """Around what leads up to a collective call. The other ranks learn of a failure at once."""
         try:
             yield
@@ -580,6 +624,8 @@ class Checkpointer(Run):
                     # C++ calls it back, so it is kept here whatever becomes of this call.
                     self._hooks.copy = late
                     purpose = Purpose.KEPT_SNAPSHOT if self._rescues else Purpose.SAVE_ASYNC
+                    if self._rescues:
+                        self._snapshot_owners.note(*request[:4])
                     state, options, limit = self._describe_save(
                         name, request, purpose, timeout, late
                     )

@@ -34,7 +34,7 @@ def copy(
     """
     options = _arguments.connect_options(timeout, "auto", token)
     place = CheckpointPath.to_load(checkpoint)
-    source = _native.RunClient.connect(os.fsencode(place.run), options).open(place.name)
+    source = _native.RunClient.connect(os.fsencode(place.run), options).open((place.name, ""))
     try:
         name = source.info().name if name is None else _arguments.text(name, "name")
         there = os.fsencode(_arguments.target(target))

@@ -64,8 +64,10 @@ def _add_published_names(parsed: dict[str, str]) -> None:
     """Tells the native export how to publish a model, which only transformers knows."""
     try:
         place = CheckpointPath.to_load(parsed["source"])
-        run = Reader(place.run, timeout=float(parsed["timeout"]))._client()
-        table, remarks = export_names.assemblies_for(Source(run.open(place.name), run.open))
+        run = Reader(place.run, timeout=float(parsed["timeout"]))
+        table, remarks = export_names.assemblies_for(
+            Source(run.checkpoint(place.name), run.checkpoint)
+        )
     except Error:
         return  # The native program meets the same error, and reports it.
     for remark in remarks:

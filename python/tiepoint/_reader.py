@@ -1,4 +1,4 @@
-"""Reader: one process's read-only view of a run."""
+"""Reader: one process's view of a run."""
 
 from __future__ import annotations
 
@@ -12,15 +12,12 @@ import numpy as np
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments, dtypes as _dtypes
 from tiepoint._core.state import Buffers
-from tiepoint._errors import TimeoutError, UsageError
+from tiepoint._errors import UsageError
 from tiepoint._load import load as _load
 from tiepoint._load.source import Source
 from tiepoint._reporting import EndlessWatch, Watch, log_load
 from tiepoint._results import Info, Loaded, info_from
-from tiepoint._run import Run, checkpoint_name
-
-_LONGEST_PAUSE_SECONDS = 2.0
-_REST_PER_LOOK = 50
+from tiepoint._run import Run, reference
 
 
 class Reader(Run):
@@ -42,56 +39,58 @@ class Reader(Run):
     def _client(self) -> _native.RunClient:
         return self._run
 
-    def latest(self) -> Info | None:
-        """The last checkpoint committed, or None in a new run."""
-        info = self._run.latest()
-        self._issue_warnings()
+    def latest(self, *, with_state: bool = False) -> Info | None:
+        """The newest commit that is neither diverged nor abandoned, or None in a new run.
+
+        With `with_state`, it is the newest such that has an optimizer's state or `extra`.
+        """
+        with self._asking() as run:
+            info = run.latest(bool(with_state))
         return None if info is None else info_from(info)
+
+    def rollback(self, name: str | Info) -> Info:
+        """Makes a checkpoint the latest, abandons those after it, and voids earlier snapshots.
+
+        It deletes nothing, and is refused while a job trains on the run.
+        """
+        with self._asking() as run:
+            return info_from(run.roll_back(reference(name)))
+
+    def checkpoint(self, name: str | Info) -> _native.Checkpoint:
+        """For integrations: opens a checkpoint, which is not pruned while the result exists."""
+        with self._asking() as run:
+            return run.open(reference(name))
 
     def wait(self, after: Info | None = None, *, timeout: float | None = None) -> Info:
         """The next checkpoint after `after`, or the latest without it, as soon as there is one.
 
         Raises a TimeoutError after `timeout` seconds, which may be math.inf.
         """
-        if after is not None and not isinstance(after, Info):
-            raise UsageError(f"after must be an Info or None, not {after!r}")
         limit = _arguments.seconds(timeout) or self._timeout
-        deadline, pause = time.monotonic() + limit, 0.01
-        while True:
-            asked = time.monotonic()
-            latest = self.latest()
-            if latest is not None and after is None:
-                return latest
-            if latest is not None and after is not None and _follows(latest, after):
-                # Copies count only in a run that has nothing else.
-                line = (i for i in self.list() if i.sequence and (latest.copied or not i.copied))
-                return next((info for info in line if _follows(info, after)), latest)
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(f"no new checkpoint appeared in {self._target} for {limit:g} s")
-            # A long run takes longer to look at, and is looked at less often.
-            rest = min(_REST_PER_LOOK * (time.monotonic() - asked), _LONGEST_PAUSE_SECONDS)
-            time.sleep(min(max(pause, rest), left))
-            pause = min(pause * 1.2, _LONGEST_PAUSE_SECONDS)
+        if after is not None:
+            return next(self._commits(self._follower(after, held=0), limit))
+        with EndlessWatch(self._connect_options, "waiting") as watch:
+            target = os.fsencode(self._target)
+            return info_from(_native.await_latest(target, self._connect_options, limit, watch))
 
     def follow(
         self, after: Info | None = None, *, hold: int = 4, timeout: float | None = None
     ) -> Generator[Info, None, None]:
-        """Each commit in order, from the oldest that there is or the one after `after`.
+        """Each commit on the run's line, from the oldest that there is or the one after `after`.
 
         From this call on, the one in hand and the next `hold` are not pruned, until the result is
         closed or dropped. It warns of commits that were lost all the same. It waits for the next
         for ever, or raises a TimeoutError after `timeout` seconds.
         """
+        limit = _arguments.seconds(timeout)
+        held = _arguments.integer(hold, "hold", 0, 2**30) + 1
+        return self._commits(self._follower(after, held), limit)
+
+    def _follower(self, after: Info | None, held: int) -> _native.Follower:
         if after is not None and not isinstance(after, Info):
             raise UsageError(f"after must be an Info or None, not {after!r}")
-        limit = _arguments.seconds(timeout)
-        follower = _native.Follower.of(
-            os.fsencode(self._target),
-            self._connect_options,
-            _arguments.integer(hold, "hold", 0, 2**30),
-            None if after is None else (after.sequence, round(after.time.timestamp() * 1e6)),
-        )
-        return self._commits(follower, limit)
+        last = None if after is None else (after.sequence, round(after.time.timestamp() * 1e6))
+        return _native.Follower.of(os.fsencode(self._target), self._connect_options, held, last)
 
     def _commits(
         self, follower: _native.Follower, limit: float | None
@@ -151,10 +150,10 @@ class Reader(Run):
             only=None if only is None else _arguments.matcher(only, "only"),
             dtype=None if dtype is None else _float_dtype_name(dtype),
         )
-        name, start = checkpoint_name(name), time.monotonic()
-        with Watch(self._connect_options, f"loading {name!r}") as watch:
+        wanted, start = reference(name), time.monotonic()
+        with Watch(self._connect_options, f"loading {wanted[0]!r}") as watch:
             loaded = _load.run(
-                Source(self._run.open(name), self._run.open),
+                Source(self.checkpoint(name), self.checkpoint),
                 request,
                 0,
                 Buffers(),
@@ -166,13 +165,6 @@ class Reader(Run):
 
     def __repr__(self) -> str:
         return f"<Reader for {self._target!r}>"
-
-
-def _follows(info: Info, earlier: Info) -> bool:
-    """A copy's sequence number is that of another run."""
-    if (info.copied or earlier.copied) and info.id != earlier.id and info.time > earlier.time:
-        return True
-    return info.sequence > earlier.sequence and not (info.copied and info.time < earlier.time)
 
 
 def _float_dtype_name(dtype: Any) -> str:

@@ -53,9 +53,12 @@ class Info:
             is unreadable. In that last case, only name, path and pinned hold.
         copied: Whether it was copied, renamed or linked to this name. It is then never pruned,
             except by the mirror that made it.
-        rescued: Whether a keeper committed it from a snapshot, after its job had died.
+        rescued: Whether a keeper committed it from a snapshot, after its job had ended.
         nan: The names of the models' parameters that hold a NaN, or None if the save did not look.
-        timings: Only on what a save returns, and not through a daemon of release 1.
+        timings: Only on what a save returns.
+        diverged: The parameters and optimizer tensors that have a NaN, and the parameters that have
+            an infinity, where the last sound commit had none. With any, `latest` passes it over.
+        abandoned: Whether it came after the target of a rollback, and before that rollback.
     """
 
     name: str
@@ -75,6 +78,8 @@ class Info:
     rescued: bool = False
     nan: list[str] | None = None
     timings: Timings | None = dataclasses.field(default=None, compare=False, repr=False)
+    diverged: list[str] = dataclasses.field(default_factory=list)
+    abandoned: bool = False
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -151,4 +156,6 @@ def info_from(native: _native.Info, blocked: float = 0.0) -> Info:
         rescued=native.rescued,
         nan=None if nan is None else [qualified(*pair) for pair in nan],
         timings=None if timings is None else Timings(blocked, *timings[1:]),
+        diverged=[qualified(*pair) for pair in native.diverged],
+        abandoned=native.abandoned,
     )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import abc
 import builtins
+import contextlib
+from collections.abc import Collection, Iterator
 
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
@@ -11,12 +13,16 @@ from tiepoint._reporting import Watch, issue_messages
 from tiepoint._results import Info, info_from
 
 
-def checkpoint_name(name: str | Info) -> str:
-    return name.name if isinstance(name, Info) else _arguments.text(name, "a checkpoint's name")
+def reference(name: str | Info) -> tuple[str, str]:
+    """How C++ takes a checkpoint. An Info means that very commit, and no later one of its name."""
+    if isinstance(name, Info):
+        return name.name, name.id
+    return _arguments.text(name, "a checkpoint's name"), ""
 
 
 class Run(abc.ABC):
     _connect_options: _native.ConnectOptions
+    _target: str
 
     @abc.abstractmethod
     def _client(self) -> _native.RunClient: ...
@@ -24,10 +30,17 @@ class Run(abc.ABC):
     def _issue_warnings(self) -> None:
         issue_messages(self._connect_options)
 
-    def _prune(self, name: str) -> None:
-        """Removes a checkpoint as retention would, with its exceptions."""
-        self._client().prune(name)
-        self._issue_warnings()
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[_native.RunClient]:
+        try:
+            yield self._client()
+        finally:
+            self._issue_warnings()
+
+    @property
+    def target(self) -> str:
+        """The run's absolute folder, or its address."""
+        return self._target
 
     def list(self) -> builtins.list[Info]:
         """The run's checkpoints, oldest first."""
@@ -35,17 +48,51 @@ class Run(abc.ABC):
 
     def verify(self, name: str | Info = "latest", *, timeout: float | None = None) -> None:
         """Reads every byte. Raises a CorruptionError that names the damaged files and tensors."""
-        name = checkpoint_name(name)
-        with Watch(self._connect_options, f"verifying {name!r}") as watch:
-            self._client().verify(name, _arguments.seconds(timeout), watch)
-        self._issue_warnings()
+        wanted = reference(name)
+        label = f"verifying {wanted[0]!r}"
+        with self._asking() as run, Watch(self._connect_options, label) as watch:
+            run.verify(wanted, _arguments.seconds(timeout), watch)
+
+    def files(self, name: str | Info) -> builtins.list[str]:
+        """The paths of the files that a save has written into a checkpoint, but for its manifest."""
+        with self._asking() as run:
+            return run.open(reference(name)).files()
 
     def read_file(self, name: str | Info, path: str) -> bytes:
         """The checked contents of a file that was attached to a checkpoint."""
-        checkpoint = self._client().open(checkpoint_name(name))
-        try:
-            self._issue_warnings()
-            return checkpoint.read_file(_arguments.text(path, "the path"))
-        finally:
-            # An open checkpoint holds off pruning, and a traceback would keep it open.
-            del checkpoint
+        path = _arguments.text(path, "the path")
+        with self._asking() as run:
+            return run.open(reference(name)).read_file(path)
+
+    def delete(self, name: str | Info) -> None:
+        """Deletes a checkpoint's whole folder, with whatever else is in it, unless it is pinned."""
+        with self._asking() as run:
+            run.delete(reference(name))
+
+    def pin(self, name: str | Info) -> None:
+        """Protects a checkpoint from pruning, deletion and overwriting."""
+        with self._asking() as run:
+            run.pin(reference(name))
+
+    def unpin(self, name: str | Info) -> None:
+        with self._asking() as run:
+            run.unpin(reference(name))
+
+    def prune(self, keep_last: int, *, keep: Collection[str] = (), prefix: str = "") -> None:
+        """Applies `keep_last` now, as a save would.
+
+        Args:
+            keep_last: As for Checkpointer.
+            keep: The names of checkpoints that stay, and count towards `keep_last`.
+            prefix: Prune only among those that were saved as this and a number.
+        """
+        count = _arguments.integer(keep_last, "keep_last", 1, 2**31 - 1)
+        names = [reference(name)[0] for name in ([keep] if isinstance(keep, str) else keep)]
+        with self._asking() as run:
+            run.prune_to_last(count, names, _arguments.text(prefix, "prefix"))
+
+    def prune_one(self, name: str) -> None:
+        """Removes a checkpoint as retention would: not while it is pinned or being read, and not
+        the files that others have put into it."""
+        with self._asking() as run:
+            run.prune(_arguments.text(name, "a checkpoint's name"))

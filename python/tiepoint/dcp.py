@@ -248,8 +248,8 @@ class StorageReader(_Storage, storage.StorageReader):
 
     def read_metadata(self) -> described.Metadata:
         place = CheckpointPath.to_load(self._path)
-        run = Reader(place.run, **self._options)._client()
-        source = self._source = Source(run.open(place.name), run.open)
+        run = Reader(place.run, **self._options)
+        source = self._source = Source(run.checkpoint(place.name), run.checkpoint)
         prefix = tuple(source.values.get(_flat_state.MODEL_KEY, ["model"]))
         if self._model_key is not None:
             prefix = tuple(self._model_key.split(".")) if self._model_key else ()

@@ -21,6 +21,7 @@ library(
         "//rpc",
         "//server:options",
         "//server/preemption",
+        "//server/saves",
         "//server/writer",
         "//shard",
         "//shard:headers",

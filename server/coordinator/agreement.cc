@@ -9,9 +9,9 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "tiepoint/shard/errors.h"
 #include "shard/limits.h"
 #include "store/catalogue/retention.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {
@@ -35,7 +35,7 @@ absl::Status CheckAgreement(const std::vector<Arrival>& arrivals, std::string_vi
 }
 
 std::string DescribeRetention(const v1::Arrive& request) {
-  const v1::Retention& retention = request.save().retention();
+  const v1::Retention& retention = SaveOf(request).retention();
   if (!HasRule(retention)) return "";
   return absl::StrCat("keep_last=", retention.keep_last(), " keep_best=", retention.keep_best(),
                       " by the ", retention.best_is_highest() ? "highest " : "lowest ",
@@ -53,18 +53,18 @@ absl::Status CheckSamePurpose(const std::vector<Arrival>& arrivals) {
 
 absl::StatusOr<v1::Save> JoinSaveOptions(const std::vector<Arrival>& arrivals) {
   TP_RETURN_IF_ERROR(CheckAgreement(arrivals, "the step", [](const v1::Arrive& request) {
-    return request.save().has_step() ? absl::StrCat(request.save().step()) : "";
+    return SaveOf(request).has_step() ? absl::StrCat(SaveOf(request).step()) : "";
   }));
   TP_RETURN_IF_ERROR(CheckAgreement(arrivals, "the options", [](const v1::Arrive& request) {
-    const v1::Save& save = request.save();
+    const v1::Save& save = SaveOf(request);
     return absl::StrCat("overwrite=", save.overwrite() ? "true" : "false",
                         " max_file_size=", save.max_file_size());
   }));
   TP_RETURN_IF_ERROR(CheckAgreement(arrivals, "what to keep", DescribeRetention));
 
-  v1::Save joined = arrivals.front().request.save();
+  v1::Save joined = SaveOf(arrivals.front().request);
   for (const Arrival& arrival : arrivals) {
-    const v1::Save& save = arrival.request.save();
+    const v1::Save& save = SaveOf(arrival.request);
     if (save.has_step()) joined.set_step(save.step());
     if (HasRule(save.retention())) *joined.mutable_retention() = save.retention();
     joined.mutable_metrics()->insert(save.metrics().begin(), save.metrics().end());

@@ -10,6 +10,11 @@
 
 namespace tiepoint {
 
+// Of a save or a check.
+inline const v1::Save& SaveOf(const v1::Arrive& request) {
+  return request.has_check() ? request.check() : request.save();
+}
+
 // One request out of what all ranks have brought to a call. Each gives a mismatch error, naming the
 // ranks, for what must be equal and is not.
 

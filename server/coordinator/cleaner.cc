@@ -68,12 +68,7 @@ void Cleaner::Do(Task task) {
         absl::StrCat("saved ", Quote(task.name), ", but could not ", what, ": ", status.message()));
   };
   task.attempt.reset();
-  if (task.kind == Kind::kSave) {
-    warn("prune", Prune(run_, task.retention, task.name));
-  } else {
-    warn("prune", task.kind == Kind::kRescue ? PruneRescues(run_)
-                                             : PruneMirrored(run_, task.retention, task.name));
-  }
+  warn("prune", task.prune());
   {
     const absl::MutexLock lock(mutex_);
     --unpruned_;

@@ -2,6 +2,7 @@
 #define TIEPOINT_SERVER_COORDINATOR_CLEANER_H_
 
 #include <deque>
+#include <functional>
 #include <memory>
 #include <string>
 #include <thread>
@@ -12,7 +13,6 @@
 #include "absl/time/time.h"
 #include "store/catalogue/catalogue.h"
 #include "store/catalogue/commit.h"
-#include "tiepoint/v1/common.pb.h"
 
 namespace tiepoint {
 
@@ -20,15 +20,11 @@ namespace tiepoint {
 // the verdict of a durable save. Failures become warnings. Use it from one thread.
 class Cleaner {
  public:
-  // What was committed. Each prunes only its like.
-  enum class Kind { kSave, kRescue, kMirrored };
-
   struct Task {
     std::unique_ptr<Attempt> attempt;  // committed
     std::string name;
-    v1::Retention retention;
+    std::function<absl::Status()> prune;
     absl::Duration timeout;
-    Kind kind = Kind::kSave;
   };
 
   explicit Cleaner(Catalogue run) : run_(std::move(run)) {}

@@ -13,8 +13,8 @@
 #include "base/status_proto.h"
 #include "base/text.h"
 #include "google/protobuf/util/time_util.h"
-#include "tiepoint/shard/errors.h"
 #include "shard/limits.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {
@@ -49,9 +49,14 @@ std::string PurposeOf(const v1::Arrive& request) {
   if (request.has_agree()) return Printable(request.agree().topic());
   if (request.has_rescue())
     return absl::StrCat("take stage ", request.rescue().stage(), " of a rescue");
+  if (request.has_check())
+    return absl::StrCat("check the snapshot ", Quote(request.check().name()));
+  if (request.has_roll_back())
+    return absl::StrCat("roll back to ", Quote(request.roll_back().name()));
+  if (request.has_train()) return request.train() ? "begin training" : "end training";
   if (!request.has_resolve()) return "";
   if (request.resolve().allow_none()) return "look for the latest checkpoint";
-  return absl::StrCat("open ", Quote(request.resolve().name()));
+  return absl::StrCat("open ", Quote(request.resolve().checkpoint().name()));
 }
 
 bool Collective::Arrive(int rank, Arrival arrival) {
@@ -60,7 +65,6 @@ bool Collective::Arrive(int rank, Arrival arrival) {
   Waiter& waiter = entry->second;
   waiter.outbox = arrival.outbox;
   waiter.tag = arrival.tag;
-  waiter.takes_void = arrival.takes_void;
   if (purpose_.empty()) purpose_ = PurposeOf(arrival.request);
   if (verdict_) {
     v1::AttendResponse response;
@@ -83,21 +87,28 @@ void Collective::Report(int rank, const v1::Report& report) {
   if (reports_.try_emplace(rank, report.digests().begin(), report.digests().end()).second) {
     stalled_ = absl::ZeroDuration();
   }
-  all_looked_for_nans_ &= report.has_nan();
-  for (const v1::NanReport::Parameter& parameter : report.nan().parameters()) {
-    nans_.emplace(parameter.part(), parameter.name());
-    if (nans_.size() > kMaxNanNames) nans_.erase(std::prev(nans_.end()));
+  const v1::NanReport& nan = report.nan();
+  for (size_t list = 0;
+       const auto* found : {&nan.parameters(), &nan.optimizer_tensors(), &nan.infinite()}) {
+    auto& names = nans_[list++];
+    for (const v1::NanReport::Parameter& tensor : *found) {
+      names.emplace(tensor.part(), tensor.name());
+      if (names.size() > kMaxNanNames) names.erase(std::prev(names.end()));
+    }
   }
 }
 
-std::optional<v1::NanReport> Collective::Nans() const {
+v1::NanReport Collective::Nans() const {
   const absl::MutexLock lock(mutex_);
-  if (!all_looked_for_nans_ && nans_.empty()) return std::nullopt;
   v1::NanReport report;
-  for (const auto& [part, name] : nans_) {
-    v1::NanReport::Parameter& parameter = *report.add_parameters();
-    parameter.set_part(part);
-    parameter.set_name(name);
+  for (size_t list = 0;
+       auto* found : {report.mutable_parameters(), report.mutable_optimizer_tensors(),
+                      report.mutable_infinite()}) {
+    for (const auto& [part, name] : nans_[list++]) {
+      v1::NanReport::Parameter& tensor = *found->Add();
+      tensor.set_part(part);
+      tensor.set_name(name);
+    }
   }
   return report;
 }
@@ -299,7 +310,6 @@ void Collective::VoidAttempt() {
   phase_ = v1::SaveProgress::PHASE_PLANNING;
   stalled_ = absl::ZeroDuration();
   for (auto& [rank, waiter] : waiters_) {
-    if (!waiter.takes_void) continue;
     waiter.assignment.emplace().set_void_attempt(attempt_);
     SendTo(*waiter.outbox, waiter.tag, *waiter.assignment);
   }

@@ -1,6 +1,7 @@
 #ifndef TIEPOINT_SERVER_COORDINATOR_COLLECTIVE_H_
 #define TIEPOINT_SERVER_COORDINATOR_COLLECTIVE_H_
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -35,7 +36,6 @@ struct Arrival {
   std::shared_ptr<const std::string> layout;
   std::string values;
   std::string host;
-  bool takes_void = false;  // it knows AttendResponse.void_attempt
 };
 
 // What a rank is doing, as in "save 'step-1'". Empty for a failure, which fits any call.
@@ -94,8 +94,8 @@ class Collective {
   // Tells the ranks to stop waiting for the writers of the attempt.
   void VoidAttempt();
   absl::StatusOr<std::vector<std::vector<uint64_t>>> AwaitReports();
-  // After that: what the ranks have found, unless one of them did not look.
-  std::optional<v1::NanReport> Nans() const;
+  // After that: what the ranks have found.
+  v1::NanReport Nans() const;
   // Takes how a request to the store has ended: progress, or the cause of a timeout to come.
   void NoteStorageTry(const absl::Status& status);
   // From now on the deadline too gives a success.
@@ -109,7 +109,6 @@ class Collective {
   struct Waiter {
     std::shared_ptr<SessionOutbox> outbox;
     uint64_t tag = 0;
-    bool takes_void = false;
     // The last that it was told of an attempt.
     std::optional<v1::AttendResponse> assignment;
   };
@@ -127,9 +126,8 @@ class Collective {
   std::map<int, Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
   std::map<int, Arrival> arrivals_ ABSL_GUARDED_BY(mutex_);
   std::map<int, std::vector<uint64_t>> reports_ ABSL_GUARDED_BY(mutex_);
-  // By part and name.
-  std::set<std::pair<std::string, std::string>> nans_ ABSL_GUARDED_BY(mutex_);
-  bool all_looked_for_nans_ ABSL_GUARDED_BY(mutex_) = true;
+  // Each list of a NanReport, by part and name.
+  std::array<std::set<std::pair<std::string, std::string>>, 3> nans_ ABSL_GUARDED_BY(mutex_);
   std::string purpose_ ABSL_GUARDED_BY(mutex_);
   std::optional<std::string> save_name_ ABSL_GUARDED_BY(mutex_);
   Phase phase_ ABSL_GUARDED_BY(mutex_) = v1::SaveProgress::PHASE_DECLARING;

@@ -14,8 +14,8 @@
 #include "absl/time/time.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
-#include "rpc/capabilities.h"
 #include "rpc/process_setup.h"
+#include "rpc/protocol.h"
 #include "server/access.h"
 #include "shard/limits.h"
 
@@ -151,15 +151,16 @@ Coordinator::Stream::~Stream() {
 
 absl::Status Coordinator::Stream::Receive(v1::AttendRequest request) {
   if (!may_save_ && request.has_upload()) return absl::OkStatus();
-  if (!may_save_ && request.arrive().has_save()) {
+  if (const v1::Arrive& call = request.arrive();
+      !may_save_ && (call.has_save() || call.has_check() || call.has_roll_back())) {
     *request.mutable_arrive()->mutable_failure() = ToProto(ReadOnlyError());
   }
   if (job_ != nullptr) return job_->Receive(rank_, outbox_.get(), std::move(request));
   if (!request.has_join()) return absl::InvalidArgumentError("the first message must be a Join");
+  TP_RETURN_IF_ERROR(CheckProtocol(request.join().protocol(), "this rank", "its coordinator"));
   rank_ = request.join().rank();
   if (const absl::Status& unfit = coordinator_.options_.unfit;
-      !unfit.ok() && may_save_ && rank_ == 0 && !request.join().has_resume() &&
-      HasCapability(request.join(), v1::CAPABILITY_WARNINGS)) {
+      !unfit.ok() && may_save_ && rank_ == 0 && !request.join().has_resume()) {
     v1::AttendResponse response;
     response.set_warning(
         absl::StrCat("the daemon found at its start that saves would fail: ", unfit.message()));

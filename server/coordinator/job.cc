@@ -10,7 +10,6 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
-#include "rpc/capabilities.h"
 #include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
@@ -35,6 +34,7 @@ Job::Job(const ServerOptions& options, const v1::Join& first,
       run_(first.run()),
       world_size_(first.world_size()),
       warnings_(std::move(warnings)),
+      pulse_(runner->pulse()),
       members_(options, first),
       thread_(&Job::RunCalls, this, std::move(runner)) {}
 
@@ -49,8 +49,7 @@ std::optional<absl::Status> Job::Admit(const v1::Join& join,
     FailAll(*admitted);
     return admitted;
   }
-  if (join.rank() == 0 && HasCapability(join, v1::CAPABILITY_WARNINGS))
-    warnings_->SetListener(outbox);
+  if (join.rank() == 0) warnings_->SetListener(outbox);
   if (join.has_resume()) Resume(join.resume(), join.rank());
   return admitted;
 }
@@ -74,6 +73,9 @@ absl::Status Job::Receive(int rank, const SessionOutbox* stream, v1::AttendReque
       return absl::OkStatus();
     case v1::AttendRequest::kProgress:
       for (const auto& [number, call] : calls_) call->NoteProgress();
+      return absl::OkStatus();
+    case v1::AttendRequest::kPulse:
+      pulse_->Note(absl::Milliseconds(request.pulse().idle_ms()));
       return absl::OkStatus();
     case v1::AttendRequest::kArrive:
       return Arrive(rank, std::move(request));
@@ -112,14 +114,13 @@ const std::shared_ptr<Collective>& Job::CallAt(uint64_t number) {
 absl::Status Job::Arrive(int rank, v1::AttendRequest request) {
   Members::Member& member = members_.at(rank);
   Arrival arrival{member.outbox, request.call(), std::move(*request.mutable_arrive())};
-  const bool is_save = arrival.request.has_save();
-  v1::Upload upload = members_.TakeUpload(member, is_save && !arrival.request.save().same_layout());
+  const bool is_save = arrival.request.has_save() || arrival.request.has_check();
+  v1::Upload upload = members_.TakeUpload(member, is_save && !arrival.request.same_layout());
   if (is_save) {
     if (member.layout == nullptr) return absl::InvalidArgumentError("no layout has been uploaded");
     arrival.layout = member.layout;
     arrival.values = std::move(*upload.mutable_values());
     arrival.host = member.host;
-    arrival.takes_void = member.takes_void;
   } else if (arrival.request.purpose_case() == v1::Arrive::PURPOSE_NOT_SET) {
     return absl::UnimplementedError("this coordinator does not know that kind of call");
   }
@@ -263,7 +264,7 @@ std::shared_ptr<Collective> Job::NextReady(CollectiveRunner& runner, bool& all_c
     return !ready_.empty() || !stopped_.ok() || members_.deserted() ||
            members_.all_connected() != all_connected;
   };
-  for (std::string key;; runner.rescue().NoteAllConnected(key, all_connected)) {
+  for (std::string key;; runner.NoteAllConnected(key, all_connected)) {
     const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
     key = members_.key();
     if (std::exchange(all_connected, members_.all_connected()) != members_.all_connected())

@@ -84,6 +84,7 @@ class Job {
   const std::string run_;
   const int world_size_;
   const std::shared_ptr<JobWarnings> warnings_;
+  const std::shared_ptr<TrainerPulse> pulse_;
 
   mutable absl::Mutex mutex_;
   Members members_ ABSL_GUARDED_BY(mutex_);

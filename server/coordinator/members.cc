@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/posix.h"
 #include "base/random_id.h"
-#include "rpc/capabilities.h"
+#include "rpc/protocol.h"
 #include "shard/limits.h"
 
 namespace tiepoint {
@@ -45,7 +45,6 @@ std::optional<absl::Status> Members::Admit(const v1::Join& join,
     old->Close(absl::UnavailableError("the rank has joined again"));
   }
   member.host = join.host();
-  member.takes_void = HasCapability(join, v1::CAPABILITY_VOID_ATTEMPTS);
   TakeUpload(member, /*has_layout=*/false);
   away_.erase(join.rank());
   dead_.erase(join.rank());
@@ -54,7 +53,7 @@ std::optional<absl::Status> Members::Admit(const v1::Join& join,
   response.mutable_joined()->set_job(key_);
   response.mutable_joined()->set_incarnation(incarnation_);
   response.mutable_joined()->set_start_writer(WantsWriter(join));
-  AddOwnCapabilities(*response.mutable_joined());
+  response.mutable_joined()->set_protocol(kProtocol);
   outbox->Send(std::move(response));
   return absl::OkStatus();
 }

@@ -22,7 +22,6 @@ class Members {
   struct Member {
     std::shared_ptr<SessionOutbox> outbox;  // null while it is not connected
     std::string host;
-    bool takes_void = false;           // as in Arrival
     uint64_t skipped = 0;              // as in Resume
     std::shared_ptr<Collective> call;  // its last
     v1::Upload upload;

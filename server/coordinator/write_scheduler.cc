@@ -93,7 +93,7 @@ void WriteScheduler::Post(const WriterHandle* from, v1::EnlistRequest* note) {
     storage_fault_ = FromProto(note->retrying());
     if (log_) log_(absl::StrCat("retrying: ", storage_fault_.message()));
   } else {
-    if (note->has_written() || note->has_batch()) storage_fault_ = absl::OkStatus();
+    if (note->has_batch()) storage_fault_ = absl::OkStatus();
     if (note->has_done()) awaited_[writer].clear();
     news_.push_back({writer, std::move(*note)});
   }
@@ -164,7 +164,6 @@ absl::Status WriteScheduler::Take(const News& news) {
       progress.planned = note.ready().has_plans() ? windows : 0;
       progress.plans_ahead = std::max(kPlansAhead, int64_t{4} * note.ready().depth());
     }
-    if (note.has_written()) TP_RETURN_IF_ERROR(Record(news.writer, note.written()));
     for (const v1::Written& written : note.batch().written()) {
       TP_RETURN_IF_ERROR(Record(news.writer, written));
     }

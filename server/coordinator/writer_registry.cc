@@ -14,6 +14,7 @@
 #include "base/posix.h"
 #include "base/random_id.h"
 #include "base/status_macros.h"
+#include "rpc/protocol.h"
 #include "rpc/wire.h"
 #include "store/names.h"
 #include "store/shared_file_probe.h"
@@ -140,6 +141,7 @@ WriterRegistry::Stream::~Stream() {
 
 absl::Status WriterRegistry::Stream::Greet(const v1::EnlistRequest::Hello& hello) {
   const ServerOptions& options = registry_.options_;
+  TP_RETURN_IF_ERROR(CheckProtocol(hello.protocol(), "this writer", "its coordinator"));
   if (hello.window_size() != options.window_size) {
     return absl::FailedPreconditionError(absl::StrCat(
         "the writer does not have the coordinator's kind of store: its windows are of ",
@@ -148,8 +150,7 @@ absl::Status WriterRegistry::Stream::Greet(const v1::EnlistRequest::Hello& hello
   TP_ASSIGN_OR_RETURN(std::string address, Complete(hello.address(), peer_));
   writer_ = std::make_shared<WriterHandle>(
       std::move(address), hello.host(),
-      [outbox = outbox_](v1::EnlistResponse order) { outbox->Send(std::move(order)); },
-      hello.splits_blocks());
+      [outbox = outbox_](v1::EnlistResponse order) { outbox->Send(std::move(order)); });
   examiner_ = std::thread([this] {
     if (const absl::Status status = Examine(); !status.ok()) outbox_->Close(status);
   });
@@ -169,14 +170,12 @@ absl::Status WriterRegistry::Stream::Examine() {
   }
   outbox_->Send(std::move(response));
 
-  bool wrote = false;
   {
-    const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return proof_ || ended_; };
+    const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return proved_ || ended_; };
     const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
     if (ended_) return absl::OkStatus();
-    wrote = proof_->wrote();
   }
-  if (shared != nullptr && wrote) TP_RETURN_IF_ERROR(shared->Finish());
+  if (shared != nullptr) TP_RETURN_IF_ERROR(shared->Finish());
   shared.reset();
   return Admit();
 }
@@ -188,7 +187,7 @@ absl::Status WriterRegistry::Stream::Receive(v1::EnlistRequest request) {
   }
   if (request.has_proof()) {
     const absl::MutexLock lock(mutex_);
-    proof_ = request.proof();
+    proved_ = true;
   } else {
     registry_.Route(writer_.get(), std::move(request));
   }

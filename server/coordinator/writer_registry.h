@@ -30,8 +30,6 @@ struct WriterHandle {
   std::string host;
   // Does not block.
   std::function<void(v1::EnlistResponse)> send;
-  // As in its Hello.
-  bool splits_blocks = true;
 };
 
 // The writers of a coordinator. It passes what they say on to the attempts that it concerns.
@@ -81,7 +79,7 @@ class WriterRegistry {
     const std::string peer_;
     std::shared_ptr<WriterHandle> writer_;
     absl::Mutex mutex_;
-    std::optional<v1::EnlistRequest::Proof> proof_ ABSL_GUARDED_BY(mutex_);
+    bool proved_ ABSL_GUARDED_BY(mutex_) = false;
     bool ended_ ABSL_GUARDED_BY(mutex_) = false;
     std::thread examiner_;
   };

@@ -1,6 +1,6 @@
 load("//tools/bazel:rules.bzl", "library")
 
-# The coordinator's part in agreeing on a step, and in rescuing a job that has died.
+# The coordinator's part in agreeing on a step, in holding a run's line, and in waiting for rescues.
 library(
     name = "preemption",
     srcs = glob(["*.cc"]),

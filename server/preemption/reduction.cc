@@ -51,7 +51,7 @@ void Reduction::Add(int rank, const v1::Contribution& contribution) {
   for (const auto& [other, one] : contributions_) {
     reduced.set_lowest(std::min(reduced.lowest(), one.value()));
     reduced.set_highest(std::max(reduced.highest(), one.value()));
-    reduced.set_any_flag(reduced.any_flag() || one.flag());
+    reduced.set_flags(reduced.flags() | one.flags());
   }
   Decide(std::move(reduced));
 }

@@ -12,10 +12,14 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
+#include "rpc/protocol.h"
 #include "server/access.h"
 #include "server/services/services.h"
 #include "store/catalogue/catalogue.h"
 #include "store/catalogue/commit.h"
+#include "store/catalogue/holds.h"
+#include "store/catalogue/pruning.h"
+#include "store/catalogue/rollback.h"
 #include "store/format/stored_checkpoint.h"
 #include "store/format/verify.h"
 #include "tiepoint/v1/admin.grpc.pb.h"
@@ -63,7 +67,11 @@ class AdminService final : public v1::AdminService::Service {
                                v1::ListCheckpointsResponse* response) override {
     return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
       TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
-      TP_ASSIGN_OR_RETURN(const auto checkpoints, run.List());
+      TP_ASSIGN_OR_RETURN(const Catalogue::Checked all, run.List(!request->unchecked()));
+      const std::vector<Listed>& checkpoints = all.checkpoints;
+      response->set_protocol(kProtocol);
+      if (request->page_token().empty())
+        response->mutable_rollbacks()->Assign(all.rollbacks.begin(), all.rollbacks.end());
       const auto key_of = [](const Listed& listed) { return listed.position; };
       FillPage(checkpoints, *request, *response, key_of, [&](const Listed& listed) {
         return (*response->add_checkpoints() = listed.summary).ByteSizeLong();
@@ -77,7 +85,10 @@ class AdminService final : public v1::AdminService::Service {
                                   v1::DescribeCheckpointResponse* response) override {
     return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
       TP_ASSIGN_OR_RETURN(const Catalogue run, OpenWithWarnings(request->run(), *response));
-      TP_ASSIGN_OR_RETURN(const Listed found, run.GetReadable(request->name()));
+      TP_ASSIGN_OR_RETURN(
+          const Listed found,
+          run.GetReadable(ReferenceTo(request->name(), request->id()), request->with_state()));
+      response->set_protocol(kProtocol);
       if (request->page_token().empty()) *response->mutable_checkpoint() = found.summary;
       if (request->page_size() < 0) return absl::OkStatus();
       TP_ASSIGN_OR_RETURN(const StoredCheckpoint checkpoint, Open(found));
@@ -108,8 +119,9 @@ class AdminService final : public v1::AdminService::Service {
                                 grpc::ServerWriter<v1::VerifyCheckpointResponse>* writer) override {
     return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
       TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
-      TP_ASSIGN_OR_RETURN(const Listed found, run.GetReadable(request->name()));
-      const auto hold = run.Hold(found.summary.manifest().id(), found.summary.name());
+      TP_ASSIGN_OR_RETURN(const Listed found,
+                          run.GetReadable(ReferenceTo(request->name(), request->id())));
+      const auto hold = Hold(run, found);
       TP_ASSIGN_OR_RETURN(const StoredCheckpoint checkpoint, Open(found));
       return Verify(checkpoint, [&](int64_t done, int64_t total) {
         v1::VerifyCheckpointResponse progress;
@@ -126,7 +138,7 @@ class AdminService final : public v1::AdminService::Service {
                                 v1::DeleteCheckpointResponse* /*response*/) override {
     return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
       TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
-      return Delete(run, request->name());
+      return Delete(run, ReferenceTo(request->name(), request->id()));
     });
   }
 
@@ -134,10 +146,50 @@ class AdminService final : public v1::AdminService::Service {
                                const v1::PruneCheckpointRequest* request,
                                v1::PruneCheckpointResponse* response) override {
     return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
-      TP_ASSIGN_OR_RETURN(const Catalogue run, OpenWithWarnings(request->run(), *response));
-      return PruneNamed(
-          run.WithEvents([&](const std::string& event) { response->add_events(event); }),
-          request->name());
+      return Pruning(request->run(), *response,
+                     [&](const Catalogue& run) { return PruneNamed(run, request->name()); });
+    });
+  }
+
+  grpc::Status PruneRun(grpc::ServerContext* context, const v1::PruneRunRequest* request,
+                        v1::PruneRunResponse* response) override {
+    return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
+      TP_RETURN_IF_ERROR(CheckRetention(request->retention()));
+      return Pruning(request->run(), *response,
+                     [&](const Catalogue& run) { return Prune(run, request->retention()); });
+    });
+  }
+
+  grpc::Status RollBack(grpc::ServerContext* context, const v1::RollBackRequest* request,
+                        v1::RollBackResponse* response) override {
+    return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
+      TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
+      // A caller that has given up must not find the rollback made later.
+      std::unique_ptr<TrainerLease> lease;
+      TP_ASSIGN_OR_RETURN(
+          *response->mutable_checkpoint(),
+          tiepoint::RollBack(
+              run, ReferenceTo(request->name(), request->id()),
+              {.who = "a rollback", .is_wanted = [&] { return !context->IsCancelled(); }}, lease));
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status CopyRollback(grpc::ServerContext* context, const v1::CopyRollbackRequest* request,
+                            v1::CopyRollbackResponse* /*response*/) override {
+    return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
+      TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
+      return tiepoint::CopyRollback(run, request->rollback());
+    });
+  }
+
+  grpc::Status CheckSaveName(grpc::ServerContext* context, const v1::CheckSaveNameRequest* request,
+                             v1::CheckSaveNameResponse* /*response*/) override {
+    return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
+      TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
+      CommitRequest save{request->name(), request->overwrite()};
+      if (request->replaces()) save.replaces.emplace();
+      return ChooseDestination(run, save).status();
     });
   }
 
@@ -145,7 +197,7 @@ class AdminService final : public v1::AdminService::Service {
                       v1::SetPinResponse* /*response*/) override {
     return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
       TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
-      return SetPinned(run, request->name(), request->pinned());
+      return SetPinned(run, ReferenceTo(request->name(), request->id()), request->pinned());
     });
   }
 
@@ -164,6 +216,16 @@ class AdminService final : public v1::AdminService::Service {
     return run.WithWarnings([&response](std::string_view, const std::string& message) {
       response.add_warnings(message);
     });
+  }
+
+  template <typename Response>
+  absl::Status Pruning(const std::string& name, Response& response,
+                       absl::FunctionRef<absl::Status(const Catalogue&)> prune) const {
+    TP_ASSIGN_OR_RETURN(const Catalogue run, OpenWithWarnings(name, response));
+    absl::Status status =
+        prune(run.WithEvents([&](const std::string& event) { response.add_events(event); }));
+    status.Update(EmptyTrash(run));
+    return status;
   }
 
   absl::StatusOr<StoredCheckpoint> Open(const Listed& found) const {

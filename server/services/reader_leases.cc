@@ -8,6 +8,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "rpc/protocol.h"
+#include "store/catalogue/holds.h"
 
 namespace tiepoint {
 
@@ -43,7 +45,8 @@ void ReaderLeases::Remove(const Key& key, const ReaderOutbox& reader) {
 
 void ReaderLeases::Keep(const Key& key, const Catalogue& run) {
   for (;;) {
-    std::unique_ptr<Lease> lease = run.Hold(std::get<1>(key), std::get<2>(key));
+    const auto& [unused, id, name, after, count] = key;
+    std::unique_ptr<Lease> lease = count > 0 ? HoldAfter(run, after, count) : Hold(run, id, name);
     std::set<ReaderOutbox> last;
     {
       const absl::MutexLock lock(mutex_);
@@ -81,7 +84,8 @@ absl::Status ReaderLeases::Stream::Receive(v1::HoldRequest request) {
     leases_.Remove(*std::exchange(key_, std::nullopt), outbox_);
     return absl::OkStatus();
   }
-  Key key(request.run(), request.id(), request.name());
+  TP_RETURN_IF_ERROR(CheckProtocol(request.protocol(), "this reader", "the daemon"));
+  Key key(request.run(), request.id(), request.name(), request.after(), request.count());
   TP_RETURN_IF_ERROR(leases_.Add(key, outbox_));
   key_ = std::move(key);
   return absl::OkStatus();

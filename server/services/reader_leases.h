@@ -25,7 +25,8 @@ namespace tiepoint {
 class ReaderLeases {
  public:
   using ReaderOutbox = std::shared_ptr<Outbox<v1::HoldResponse>>;
-  using Key = std::tuple<std::string, std::string, std::string>;  // run, id and name
+  // The run, id, name, after and count of a request.
+  using Key = std::tuple<std::string, std::string, std::string, int64_t, int>;
 
   explicit ReaderLeases(RunCache& runs) : runs_(runs) {}
   // All streams must have ended. Waits until the leases are gone.

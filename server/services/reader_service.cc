@@ -20,6 +20,7 @@
 #include "server/access.h"
 #include "server/services/reader_leases.h"
 #include "server/services/services.h"
+#include "store/catalogue/added_files.h"
 #include "store/names.h"
 #include "tiepoint/v1/reader.grpc.pb.h"
 
@@ -105,6 +106,17 @@ class ReaderService final
       if (length <= 0) return absl::OkStatus();
       TP_ASSIGN_OR_RETURN(const absl::Cord data, buffers_->Read(*file, request->offset(), length));
       response->set_data(data);
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status ListFiles(grpc::ServerContext* context, const v1::ListFilesRequest* request,
+                         v1::ListFilesResponse* response) override {
+    return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
+      TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
+      TP_ASSIGN_OR_RETURN(const Listed found,
+                          run.GetReadable(ReferenceTo(request->name(), request->id())));
+      TP_ASSIGN_OR_RETURN(*response, tiepoint::ListFiles(run.storage(), found));
       return absl::OkStatus();
     });
   }

@@ -14,10 +14,6 @@ void ShareReporter::Add(v1::Written written, bool needs_plans) {
   constexpr int kManySegments = 1000;
   const absl::MutexLock lock(mutex_);
   wrote_since_tick_ = true;
-  if (interval_.count() <= 0) {
-    *held_.mutable_written() = std::move(written);
-    return FlushLocked();
-  }
   const bool is_long = written.segments_size() > kManySegments;
   *held_.mutable_batch()->add_written() = std::move(written);
   // After a quiet time, the coordinator's timeout may be about to pass.

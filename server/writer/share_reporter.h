@@ -19,7 +19,6 @@ class ShareReporter {
   // Sends a message to the coordinator, without blocking.
   using Notify = std::function<void(v1::EnlistRequest)>;
 
-  // With an interval of 0, as for a coordinator of release 1, each window is reported at once.
   ShareReporter(Notify notify, std::chrono::milliseconds interval)
       : notify_(std::move(notify)), interval_(interval) {}
 

@@ -92,7 +92,6 @@ absl::Status ShareWriter::Run(PoolBudget& budget) {
 }
 
 bool ShareWriter::RecoverPlans(WindowPool& pool) {
-  if (share_.plan_id().empty()) return false;
   SharePlans& kept = pool.kept_plans();
   const absl::MutexLock lock(mutex_);
   if (kept.id == share_.plan_id()) {

@@ -13,6 +13,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "rpc/client_stream.h"
+#include "rpc/protocol.h"
 #include "rpc/status.h"
 #include "store/shared_file_probe.h"
 #include "tiepoint/v1/roster.grpc.pb.h"
@@ -76,7 +77,7 @@ absl::Status WriterRegistration::Serve() {
       Address{as_seen ? options_.advertised_host : listen.host, listen.port}.ToString());
   request.mutable_hello()->set_host(HostId());
   request.mutable_hello()->set_window_size(options_.window_size);
-  request.mutable_hello()->set_splits_blocks(true);
+  request.mutable_hello()->set_protocol(kProtocol);
   notify(request);
 
   for (auto beat = std::chrono::steady_clock::now(); !stopping_.HasBeenNotified();) {
@@ -93,7 +94,7 @@ absl::Status WriterRegistration::Serve() {
       wake.Wait(absl::Milliseconds(50));
     } else if (order->has_challenge()) {
       TP_RETURN_IF_ERROR(Prove(order->challenge()));
-      request.mutable_proof()->set_wrote(!order->challenge().shared_path().empty());
+      request.mutable_proof();
       notify(request);
     } else if (order->has_enlisted()) {
       Become(absl::OkStatus());

@@ -10,9 +10,9 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "shard/describe.h"
-#include "tiepoint/shard/errors.h"
 #include "shard/geometry/runs.h"
 #include "shard/limits.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 

@@ -1,5 +1,6 @@
 #include "shard/geometry/nan.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -8,17 +9,18 @@
 namespace tiepoint {
 namespace {
 
-// With its sign masked off, a NaN is a larger integer than any other value. So the largest word
-// tells, which takes two instructions for each vector.
+// With its sign masked off, a NaN is a larger integer than any other value, and an infinity is the
+// next. So the largest word tells, which takes two instructions for each vector.
 template <typename Word>
 struct Pattern {
   Word flip;
   Word mask;
   Word largest_number;
+  bool has_infinity = true;  // which is then the largest number
 };
 
 template <typename Word, size_t kVectorBytes>
-[[gnu::always_inline]] inline bool Scan(Pattern<Word> pattern, std::span<const std::byte> bytes) {
+[[gnu::always_inline]] inline Word Scan(Pattern<Word> pattern, std::span<const std::byte> bytes) {
   using Vector [[gnu::vector_size(kVectorBytes)]] = Word;
   // Several chains, so that no comparison waits for the one before.
   constexpr size_t kChains = 4;
@@ -36,32 +38,32 @@ template <typename Word, size_t kVectorBytes>
   }
   for (size_t chain = 1; chain < kChains; ++chain)
     largest[0] = largest[chain] > largest[0] ? largest[chain] : largest[0];
-  bool found = false;
+  Word found = 0;
   for (size_t lane = 0; lane < kVectorBytes / sizeof(Word); ++lane)
-    found |= largest[0][lane] > pattern.largest_number;
+    found = std::max<Word>(found, largest[0][lane]);
   for (; at + sizeof(Word) <= bytes.size(); at += sizeof(Word)) {
     Word word = 0;
     std::memcpy(&word, &bytes[at], sizeof(Word));
-    found |= static_cast<Word>((word ^ pattern.flip) & pattern.mask) > pattern.largest_number;
+    found = std::max<Word>(found, (word ^ pattern.flip) & pattern.mask);
   }
   return found;
 }
 
 #ifdef __x86_64__
 template <typename Word>
-[[gnu::target("avx512bw")]] bool ScanAvx512(Pattern<Word> pattern,
+[[gnu::target("avx512bw")]] Word ScanAvx512(Pattern<Word> pattern,
                                             std::span<const std::byte> bytes) {
   return Scan<Word, 64>(pattern, bytes);
 }
 
 template <typename Word>
-[[gnu::target("avx2")]] bool ScanAvx2(Pattern<Word> pattern, std::span<const std::byte> bytes) {
+[[gnu::target("avx2")]] Word ScanAvx2(Pattern<Word> pattern, std::span<const std::byte> bytes) {
   return Scan<Word, 32>(pattern, bytes);
 }
 #endif
 
 template <typename Word>
-bool ScanWidest(Pattern<Word> pattern, std::span<const std::byte> bytes) {
+Word ScanWidest(Pattern<Word> pattern, std::span<const std::byte> bytes) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bw")) return ScanAvx512(pattern, bytes);
   if (__builtin_cpu_supports("avx2")) return ScanAvx2(pattern, bytes);
@@ -69,31 +71,43 @@ bool ScanWidest(Pattern<Word> pattern, std::span<const std::byte> bytes) {
   return Scan<Word, 16>(pattern, bytes);
 }
 
+template <typename Word>
+NonFinite Find(Pattern<Word> pattern, std::span<const std::byte> bytes) {
+  const Word largest = ScanWidest(pattern, bytes);
+  NonFinite found{largest > pattern.largest_number,
+                  pattern.has_infinity && largest == pattern.largest_number};
+  if (!found.nan || !pattern.has_infinity) return found;
+  // A NaN hides an infinity. This makes infinities, and nothing else, the largest word.
+  pattern.flip = pattern.mask ^ pattern.largest_number;
+  found.infinity = ScanWidest(pattern, bytes) == pattern.mask;
+  return found;
+}
+
 }  // namespace
 
-bool HasNan(DType dtype, std::span<const std::byte> bytes) {
+NonFinite FindNonFinite(DType dtype, std::span<const std::byte> bytes) {
   switch (dtype) {
     case DType::kF8E5M2:
-      return ScanWidest<uint8_t>({0, 0x7f, 0x7c}, bytes);
+      return Find<uint8_t>({0, 0x7f, 0x7c}, bytes);
     case DType::kF8E4M3:
-      return ScanWidest<uint8_t>({0, 0x7f, 0x7e}, bytes);
+      return Find<uint8_t>({0, 0x7f, 0x7e, false}, bytes);
     case DType::kF8E8M0:
-      return ScanWidest<uint8_t>({0, 0xff, 0xfe}, bytes);
+      return Find<uint8_t>({0, 0xff, 0xfe, false}, bytes);
     case DType::kF8E4M3Fnuz:
     case DType::kF8E5M2Fnuz:
       // Their one NaN is where -0 would be.
-      return ScanWidest<uint8_t>({0x7f, 0xff, 0xfe}, bytes);
+      return Find<uint8_t>({0x7f, 0xff, 0xfe, false}, bytes);
     case DType::kF16:
-      return ScanWidest<uint16_t>({0, 0x7fff, 0x7c00}, bytes);
+      return Find<uint16_t>({0, 0x7fff, 0x7c00}, bytes);
     case DType::kBF16:
-      return ScanWidest<uint16_t>({0, 0x7fff, 0x7f80}, bytes);
+      return Find<uint16_t>({0, 0x7fff, 0x7f80}, bytes);
     case DType::kF32:
     case DType::kC64:
-      return ScanWidest<uint32_t>({0, 0x7fff'ffff, 0x7f80'0000}, bytes);
+      return Find<uint32_t>({0, 0x7fff'ffff, 0x7f80'0000}, bytes);
     case DType::kF64:
-      return ScanWidest<uint64_t>({0, 0x7fff'ffff'ffff'ffff, 0x7ff0'0000'0000'0000}, bytes);
+      return Find<uint64_t>({0, 0x7fff'ffff'ffff'ffff, 0x7ff0'0000'0000'0000}, bytes);
     default:
-      return false;
+      return {};
   }
 }
 

@@ -5,21 +5,30 @@
 #include <set>
 #include <span>
 
-#include "tiepoint/shard/dtype.h"
 #include "shard/geometry/fragment.h"
+#include "tiepoint/shard/dtype.h"
 
 namespace tiepoint {
 
-// `bytes` are whole elements, at any address.
-bool HasNan(DType dtype, std::span<const std::byte> bytes);
+struct NonFinite {
+  bool nan = false;
+  bool infinity = false;
+};
 
-// Gathers the parameters that hold a NaN, from their bytes as these pass by.
+// `bytes` are whole elements, at any address.
+NonFinite FindNonFinite(DType dtype, std::span<const std::byte> bytes);
+
+// Gathers the parameters that are not finite, from their bytes as these pass by.
 struct NanFinder {
   void Look(const Fragment& fragment, std::span<const std::byte> bytes) {
-    if (fragment.parameter >= 0 && HasNan(fragment.dtype, bytes)) found.insert(fragment.parameter);
+    if (fragment.parameter < 0) return;
+    const NonFinite found = FindNonFinite(fragment.dtype, bytes);
+    if (found.nan) nans.insert(fragment.parameter);
+    if (found.infinity) infinities.insert(fragment.parameter);
   }
 
-  std::set<int> found;
+  std::set<int> nans;
+  std::set<int> infinities;
 };
 
 }  // namespace tiepoint

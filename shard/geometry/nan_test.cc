@@ -2,13 +2,19 @@
 
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "gtest/gtest.h"
 
 namespace tiepoint::testing {
 namespace {
+
+bool HasNan(DType dtype, std::span<const std::byte> bytes) {
+  return FindNonFinite(dtype, bytes).nan;
+}
 
 // At every position of a vector and of its tail, and at an odd address.
 template <typename Word>
@@ -40,6 +46,22 @@ TEST(NanTest, OneIsFoundAmongTheNumbersThatAreMostLikeIt) {
   ExpectFound<uint32_t>(DType::kC64, 0xffff'ffff, 0x7f80'0000);
   ExpectFound<uint64_t>(DType::kF64, 0x7ff0'0000'0000'0001, 0xfff0'0000'0000'0000);
   EXPECT_FALSE(HasNan(DType::kI32, std::vector(64, std::byte{0xff})));
+}
+
+TEST(NanTest, AnInfinityIsToldFromANanAndFoundBesideOne) {
+  std::vector<float> values(1000, std::numeric_limits<float>::max());
+  const auto find = [&] {
+    const NonFinite found = FindNonFinite(DType::kF32, std::as_bytes(std::span(values)));
+    return std::pair(found.nan, found.infinity);
+  };
+  EXPECT_EQ(find(), std::pair(false, false));
+  values[7] = -std::numeric_limits<float>::infinity();
+  EXPECT_EQ(find(), std::pair(false, true));
+  values[8] = std::numeric_limits<float>::quiet_NaN();
+  EXPECT_EQ(find(), std::pair(true, true));
+  values[7] = 0;
+  EXPECT_EQ(find(), std::pair(true, false));
+  EXPECT_FALSE(FindNonFinite(DType::kF8E4M3, std::vector(64, std::byte{0x7e})).infinity);
 }
 
 }  // namespace

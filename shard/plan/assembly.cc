@@ -12,11 +12,11 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "tiepoint/shard/errors.h"
 #include "shard/geometry/checksum.h"
 #include "shard/geometry/device_memory.h"
 #include "shard/geometry/geometry.h"
 #include "shard/limits.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "tiepoint/shard/dtype.h"
 #include "shard/geometry/fragment.h"
+#include "tiepoint/shard/dtype.h"
 #include "tiepoint/shard/piece.h"
 #include "tiepoint/v1/assembly.pb.h"
 

@@ -13,10 +13,10 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/describe.h"
-#include "tiepoint/shard/errors.h"
 #include "shard/geometry/checksum.h"
 #include "shard/parts.h"
 #include "shard/plan/merge_plan.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {

@@ -17,11 +17,11 @@
 #include "base/text.h"
 #include "google/protobuf/arena.h"
 #include "shard/describe.h"
-#include "tiepoint/shard/errors.h"
 #include "shard/limits.h"
 #include "shard/parts.h"
 #include "shard/plan/assembly.h"
 #include "shard/value/value_codec.h"
+#include "tiepoint/shard/errors.h"
 #include "tiepoint/v1/layout.pb.h"
 #include "tiepoint/v1/value.pb.h"
 
@@ -83,8 +83,7 @@ absl::Status AddSources(std::string_view name, const Tensor& tensor,
 }
 
 absl::StatusOr<std::vector<Outgoing>> ListOutgoing(std::string_view part, const StateDict& dict,
-                                                   bool may_assemble, v1::PartLayout& out,
-                                                   Declaration& declaration) {
+                                                   v1::PartLayout& out, Declaration& declaration) {
   TP_ASSIGN_OR_RETURN(ReducedDict reduced, ReducedDict::Of(part, dict));
   std::vector<Outgoing> outgoing;
   outgoing.reserve(dict.tensors.size());
@@ -95,7 +94,7 @@ absl::StatusOr<std::vector<Outgoing>> ListOutgoing(std::string_view part, const 
     const auto& [name, tensor] = dict.tensors[i];
     TP_RETURN_IF_ERROR(CheckUtf8(name));
     ReducedDict::Entry& entry = reduced.entries[i];
-    if (IsModelPart(part) && !tensor.is_buffer) {
+    if (IsModelPart(part) ? !tensor.is_buffer : tensor.is_optimizer_state) {
       for (Fragment& fragment : entry.fragments.held) {
         fragment.parameter = static_cast<int>(declaration.parameters.size());
         fragment.dtype = tensor.dtype;
@@ -103,7 +102,7 @@ absl::StatusOr<std::vector<Outgoing>> ListOutgoing(std::string_view part, const 
       declaration.parameters.emplace_back(part, name);
     }
     const size_t position = outgoing.size();
-    if (tensor.assembly == nullptr || !may_assemble) {
+    if (tensor.assembly == nullptr) {
       outgoing.push_back({name, &tensor.shape, &tensor, std::move(entry.fragments.held)});
     } else {
       const absl::Status added =
@@ -117,12 +116,11 @@ absl::StatusOr<std::vector<Outgoing>> ListOutgoing(std::string_view part, const 
   return outgoing;
 }
 
-absl::Status DeclarePart(std::string_view part, const StateDict& dict, bool may_assemble,
-                         v1::PartLayout& out, Declaration& declaration) {
+absl::Status DeclarePart(std::string_view part, const StateDict& dict, v1::PartLayout& out,
+                         Declaration& declaration) {
   TP_RETURN_IF_ERROR(CheckUtf8(part));
   TP_RETURN_IF_ERROR(CheckUtf8(dict.file_stem));
-  TP_ASSIGN_OR_RETURN(std::vector<Outgoing> outgoing,
-                      ListOutgoing(part, dict, may_assemble, out, declaration));
+  TP_ASSIGN_OR_RETURN(std::vector<Outgoing> outgoing, ListOutgoing(part, dict, out, declaration));
   out.set_name(part);
   out.set_file_stem(dict.file_stem);
   for (Outgoing& stored : outgoing) {
@@ -157,23 +155,20 @@ absl::Status DeclarePart(std::string_view part, const StateDict& dict, bool may_
 
 }  // namespace
 
-absl::StatusOr<Declaration> Declaration::Of(const State& state, bool may_assemble) {
+absl::StatusOr<Declaration> Declaration::Of(const State& state) {
   google::protobuf::Arena arena;
   auto& layout = *google::protobuf::Arena::Create<v1::Layout>(&arena);
   Declaration declaration;
   TP_ASSIGN_OR_RETURN(const auto parts, PartsOf(state));
   for (const auto& [part, dict] : parts) {
-    TP_RETURN_IF_ERROR(DeclarePart(part, *dict, may_assemble, *layout.add_parts(), declaration));
-    declaration.ignored_assemblies |=
-        !may_assemble && std::ranges::any_of(dict->tensors, [](const auto& named) {
-          return named.second.assembly != nullptr;
-        });
+    TP_RETURN_IF_ERROR(DeclarePart(part, *dict, *layout.add_parts(), declaration));
   }
+  declaration.tensor_layout_size = layout.ByteSizeLong();
   StateDict files;
   for (const auto& [path, contents] : state.files) {
     files.Add(path, Tensor::Whole(DType::kU8, {std::ssize(contents)}, contents.data()));
   }
-  TP_RETURN_IF_ERROR(DeclarePart(kFilesPart, files, false, *layout.add_parts(), declaration));
+  TP_RETURN_IF_ERROR(DeclarePart(kFilesPart, files, *layout.add_parts(), declaration));
 
   auto& values = *google::protobuf::Arena::Create<v1::Value>(&arena);
   TP_RETURN_IF_ERROR(ValueCodec::Encode(state.values, values));
@@ -191,7 +186,7 @@ absl::StatusOr<Declaration> Declaration::Of(const State& state, bool may_assembl
 absl::StatusOr<Declaration> Declaration::OfFiles(const StateDict& files) {
   Declaration declaration;
   v1::Layout layout;
-  TP_RETURN_IF_ERROR(DeclarePart(kFilesPart, files, false, *layout.add_parts(), declaration));
+  TP_RETURN_IF_ERROR(DeclarePart(kFilesPart, files, *layout.add_parts(), declaration));
   declaration.layout = layout.SerializeAsString();
   return declaration;
 }

@@ -14,18 +14,17 @@ namespace tiepoint {
 
 // One rank's share of a save, ready to be sent. The fragments point into the state's memory.
 struct Declaration {
-  // Checks all that one rank can check alone. Without `may_assemble`, which a coordinator of
-  // release 1 cannot, each tensor is declared as it is in memory.
-  static absl::StatusOr<Declaration> Of(const State& state, bool may_assemble = true);
+  // Checks all that one rank can check alone.
+  static absl::StatusOr<Declaration> Of(const State& state);
   // Of attached files alone, each a vector of bytes that is named by its path.
   static absl::StatusOr<Declaration> OfFiles(const StateDict& files);
 
   std::string layout;               // a serialised v1::Layout
+  size_t tensor_layout_size = 0;    // the rest of it is that of the attached files
   std::string values;               // a serialised v1::Value
   std::vector<Fragment> fragments;  // as the layout numbers them
-  // The part and the name in memory of each tensor in which a NaN counts.
+  // The part and the name in memory of each parameter, and of each tensor of an optimizer.
   std::vector<std::pair<std::string, std::string>> parameters;
-  bool ignored_assemblies = false;
 };
 
 // The state's StateDicts by the names of their parts. Refuses a further model with the name of

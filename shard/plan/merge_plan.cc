@@ -18,10 +18,10 @@
 #include "base/text.h"
 #include "google/protobuf/arena.h"
 #include "shard/describe.h"
-#include "tiepoint/shard/errors.h"
 #include "shard/limits.h"
 #include "shard/plan/tie_groups.h"
 #include "shard/value/bounded_parse.h"
+#include "tiepoint/shard/errors.h"
 #include "tiepoint/v1/layout.pb.h"
 
 namespace tiepoint {

@@ -11,10 +11,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "tiepoint/shard/dtype.h"
 #include "shard/geometry/coverage.h"
 #include "shard/geometry/geometry.h"
 #include "shard/plan/part_assemblies.h"
+#include "tiepoint/shard/dtype.h"
 
 namespace tiepoint {
 

@@ -8,8 +8,8 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/describe.h"
-#include "tiepoint/shard/errors.h"
 #include "shard/limits.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {

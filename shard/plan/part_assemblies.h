@@ -13,9 +13,9 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "shard/plan/assembly.h"
 #include "tiepoint/shard/dtype.h"
 #include "tiepoint/shard/piece.h"
-#include "shard/plan/assembly.h"
 #include "tiepoint/v1/assembly.pb.h"
 
 namespace tiepoint {

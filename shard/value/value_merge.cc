@@ -14,11 +14,11 @@
 #include "base/status_macros.h"
 #include "google/protobuf/arena.h"
 #include "shard/describe.h"
-#include "tiepoint/shard/errors.h"
 #include "shard/limits.h"
-#include "tiepoint/shard/state.h"
 #include "shard/value/bounded_parse.h"
 #include "shard/value/value_codec.h"
+#include "tiepoint/shard/errors.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 namespace {

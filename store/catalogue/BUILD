@@ -15,6 +15,7 @@ library(
         "//base",
         "//proto:common",
         "//proto:manifest",
+        "//proto:reader",
         "//shard",
         "//shard:headers",
         "//shard/geometry",

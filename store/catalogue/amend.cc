@@ -13,8 +13,9 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/geometry/checksum.h"
+#include "store/catalogue/added_files.h"
 #include "store/catalogue/commit.h"
-#include "store/catalogue/commit_protocol.h"
+#include "store/catalogue/holds.h"
 #include "store/catalogue/own_files.h"
 #include "store/format/block_checksums.h"
 #include "store/format/contents.h"
@@ -72,6 +73,7 @@ absl::StatusOr<Contents> WithEdits(const StoredCheckpoint& stored, Edits edits) 
   TP_ASSIGN_OR_RETURN(const std::string old_table, stored.ReadFile(kTableFile));
   Contents contents{.manifest = old};
   contents.manifest.clear_files();
+  contents.manifest.add_earlier_ids(old.id());
   std::string& blocks = contents.side_files[std::string(kBlocksFile)];
   const size_t block_size = old.block_size();
   std::vector<int> new_numbers;
@@ -110,18 +112,33 @@ absl::StatusOr<Contents> WithEdits(const StoredCheckpoint& stored, Edits edits) 
   return contents;
 }
 
+// Commits `contents` in place of `old`, with those files of that which it lists and does not hold.
+absl::Status Supersede(const Catalogue& run, const Listed& old, const Contents& contents) {
+  const OwnPaths paths(contents.manifest);
+  CommitRequest request{.name = old.summary.name(), .supersedes = old.manifest().id()};
+  TP_ASSIGN_OR_RETURN(const v1::ListFilesResponse files, ListFiles(run.storage(), old));
+  request.withheld.insert(files.withheld().begin(), files.withheld().end());
+  FilePlan plan{.folders = paths.folders};
+  plan.folders.erase("");
+  TP_ASSIGN_OR_RETURN(const auto attempt, Attempt::Begin(run, std::move(request), plan));
+  for (const std::string& path : paths.files) {
+    if (!contents.side_files.contains(path)) TP_RETURN_IF_ERROR(attempt->TakeOver(old, path));
+  }
+  return attempt->Commit(contents).status();
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<std::string>> Amend(const Catalogue& run, std::string_view name) {
   // An amendment that was killed may have left it aside.
   TP_RETURN_IF_ERROR(ClearDeadAttempts(run));
-  TP_ASSIGN_OR_RETURN(const Listed old, run.GetReadable(name));
+  TP_ASSIGN_OR_RETURN(const Listed old, run.GetReadable(ReferenceTo(name)));
   if (old.linked) {
     return absl::FailedPreconditionError(absl::StrCat(
         Quote(old.summary.path()), " is a symbolic link; amend the checkpoint where it lies"));
   }
   const std::string& id = old.summary.manifest().id();
-  const auto hold = run.Hold(id);
+  const auto hold = Hold(run, id);
   TP_ASSIGN_OR_RETURN(
       const StoredCheckpoint stored,
       StoredCheckpoint::Open(OpenerFor(run.shared_storage(), old.folder), old.summary.path(), id));
@@ -130,7 +147,7 @@ absl::StatusOr<std::vector<std::string>> Amend(const Catalogue& run, std::string
   for (const auto& [path, contents] : edits) paths.push_back(path);
   if (paths.empty()) return paths;
   TP_ASSIGN_OR_RETURN(const Contents contents, WithEdits(stored, std::move(edits)));
-  TP_RETURN_IF_ERROR(run.storage().commit_protocol().Amend(run, old, contents));
+  TP_RETURN_IF_ERROR(Supersede(run, old, contents));
   // The next save tries again, and reports a failure.
   EmptyTrash(run).IgnoreError();
   return paths;

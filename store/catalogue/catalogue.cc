@@ -9,38 +9,17 @@
 #include <vector>
 
 #include "absl/log/log.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
-#include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "base/text.h"
-#include "tiepoint/shard/errors.h"
-#include "tiepoint/shard/state.h"
+#include "store/catalogue/line.h"
 #include "store/format/manifest.h"
 #include "store/names.h"
+#include "tiepoint/shard/errors.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
-
-namespace {
-
-constexpr std::string_view kFollower = "follow-";
-
-// What CommitsAfter was given, from an id or a lease's name that begins with its result.
-std::optional<std::pair<int64_t, int>> ParseFollower(std::string_view text) {
-  if (!absl::ConsumePrefix(&text, kFollower)) return std::nullopt;
-  const std::vector<std::string_view> words = absl::StrSplit(text, '-');
-  std::pair<int64_t, int> numbers;
-  if (words.size() < 2 || !absl::SimpleAtoi(words[0], &numbers.first) ||
-      !absl::SimpleAtoi(words[1], &numbers.second)) {
-    return std::nullopt;
-  }
-  return numbers;
-}
-
-}  // namespace
 
 Catalogue Catalogue::WithEvents(EventSink sink) const {
   Catalogue copy = *this;
@@ -73,24 +52,62 @@ absl::Status Catalogue::CheckIsRun() const {
   return NotARunError(storage_->Locate(run_));
 }
 
-absl::StatusOr<std::optional<Listed>> Catalogue::Find(std::string_view name) const {
-  if (name == kLatest) return FindLatest();
-  TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
-  TP_ASSIGN_OR_RETURN(std::optional<Listed> checkpoint, ReadNamed(name));
+absl::StatusOr<std::optional<Listed>> Catalogue::FindStored(std::string_view stored_name) const {
+  TP_RETURN_IF_ERROR(CheckName("checkpoint", stored_name));
+  TP_ASSIGN_OR_RETURN(std::optional<Listed> checkpoint, ReadNamed(stored_name));
   return WithFlags(std::move(checkpoint));
 }
 
-absl::StatusOr<Listed> Catalogue::Get(std::string_view name) const {
-  TP_ASSIGN_OR_RETURN(std::optional<Listed> checkpoint, Find(name));
-  if (checkpoint) return *std::move(checkpoint);
-  TP_RETURN_IF_ERROR(CheckIsRun());
-  return absl::NotFoundError(absl::StrCat("there is no checkpoint ",
-                                          name == kLatest ? "" : Quote(name) + " ", "in ",
-                                          Quote(storage_->Locate(run_))));
+absl::StatusOr<std::optional<Listed>> Catalogue::Find(std::string_view name) const {
+  if (name == kLatest) return FindLatest(/*with_state=*/false);
+  TP_ASSIGN_OR_RETURN(std::optional<Listed> stored, FindStored(name));
+  TP_ASSIGN_OR_RETURN(const FileStatus alias, storage_->Stat(Path(kAliasFolder, name)));
+  if (alias.kind == FileStatus::Kind::kAbsent &&
+      (stored ? !DependsOnOthers(*stored) : NumberIn(name) == 0))
+    return stored;
+  TP_ASSIGN_OR_RETURN(const Scanned scanned, Scan());
+  for (const auto& one : scanned.checkpoints) {
+    if (one->summary.name() == name) return *one;
+  }
+  return std::nullopt;
 }
 
-absl::StatusOr<Listed> Catalogue::GetReadable(std::string_view name) const {
-  TP_ASSIGN_OR_RETURN(Listed checkpoint, Get(name));
+absl::StatusOr<std::optional<Listed>> Catalogue::Find(const v1::Reference& wanted,
+                                                      bool with_state) const {
+  if (wanted.name() == kLatest) return FindLatest(with_state);
+  TP_ASSIGN_OR_RETURN(std::optional<Listed> named, Find(wanted.name()));
+  if (wanted.id().empty() || (named && (named->Is(wanted.id()) || named->summary.has_damage())))
+    return named;
+  // It may have given its name to a later save.
+  TP_ASSIGN_OR_RETURN(const Scanned scanned, Scan());
+  for (const auto& one : scanned.checkpoints) {
+    const bool is_renamed = one->manifest().id() == wanted.id()
+                                ? one->HasSavedName() || one->IsStoredAs(wanted.name())
+                                : one->IsStoredAs(wanted.name());
+    if (is_renamed && one->Is(wanted.id())) return *one;
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<Listed> Catalogue::Get(const v1::Reference& wanted, bool with_state) const {
+  TP_ASSIGN_OR_RETURN(std::optional<Listed> checkpoint, Find(wanted, with_state));
+  if (checkpoint) return *std::move(checkpoint);
+  TP_RETURN_IF_ERROR(CheckIsRun());
+  const std::string run = Quote(storage_->Locate(run_));
+  if (wanted.name() != kLatest) {
+    return absl::NotFoundError(absl::StrCat(
+        "there is no checkpoint ", Quote(wanted.name()), " in ", run,
+        wanted.id().empty() ? "" : " that is this very commit: it has been deleted or replaced"));
+  }
+  const bool has_any = !shared_->cache.Last(absl::InfiniteDuration()).value_or(Listing()).empty();
+  return absl::NotFoundError(absl::StrCat(
+      "there is no checkpoint in ", run,
+      has_any ? " that a job could resume from; name one, or accept one with `tiepoint rollback`"
+              : ""));
+}
+
+absl::StatusOr<Listed> Catalogue::GetReadable(const v1::Reference& wanted, bool with_state) const {
+  TP_ASSIGN_OR_RETURN(Listed checkpoint, Get(wanted, with_state));
   TP_RETURN_IF_ERROR(DamageOf(checkpoint.summary));
   return checkpoint;
 }
@@ -104,11 +121,12 @@ absl::StatusOr<std::optional<Listed>> Catalogue::Examine(std::string_view name,
 absl::StatusOr<std::optional<Listed>> Catalogue::WithFlags(std::optional<Listed> checkpoint) const {
   if (!checkpoint) return checkpoint;
   v1::Checkpoint& summary = checkpoint->summary;
-  TP_ASSIGN_OR_RETURN(const FileStatus pin, storage_->Stat(Path(kPinFolder, summary.name())));
+  TP_ASSIGN_OR_RETURN(const FileStatus pin,
+                      storage_->Stat(Path(kPinFolder, summary.stored_name())));
   summary.set_pinned(pin.kind != FileStatus::Kind::kAbsent);
   TP_ASSIGN_OR_RETURN(const Lineage lineage, Lineage::Read(*storage_, run_));
-  summary.set_copied(lineage.IsCopy(*checkpoint));
-  return checkpoint;
+  Listing alone = {std::make_shared<Listed>(*std::move(checkpoint))};
+  return *Arrange(alone, lineage).front();
 }
 
 absl::StatusOr<std::optional<Listed>> Catalogue::ReadNamed(std::string_view name) const {
@@ -160,6 +178,7 @@ absl::StatusOr<std::optional<Listed>> Catalogue::ReadFolder(std::string_view nam
   Listed checkpoint{std::move(folder)};
   v1::Checkpoint& summary = checkpoint.summary;
   summary.set_name(name);
+  summary.set_stored_name(name);
   summary.set_path(storage_->Locate(checkpoint.folder));
   if (!has_objects) {
     TP_ASSIGN_OR_RETURN(const FileStatus status,
@@ -173,44 +192,6 @@ absl::StatusOr<std::optional<Listed>> Catalogue::ReadFolder(std::string_view nam
     *summary.mutable_damage() = ToProto(manifest.status());
   }
   return checkpoint;
-}
-
-std::unique_ptr<Lease> Catalogue::Hold(std::string_view id, std::string_view name) const {
-  if (CheckName("", name).ok()) {
-    if (auto other = storage_->AroundTargetOf(Path(name))) return Catalogue(other, "").Hold(id);
-  }
-  // A reader leaves no trace in a folder that nobody saves to.
-  if (!storage_->Exists(Path(kPrivateFolder)).value_or(false) ||
-      !storage_->MakeDirectories(Path(kReaderFolder)).ok()) {
-    return nullptr;
-  }
-  const auto follower = ParseFollower(id);
-  const std::string held =
-      follower ? CommitsAfter(follower->first, follower->second) + "-" : FingerprintOf(id);
-  return storage_->TakeLease(Path(kReaderFolder, held + RandomId())).value_or(nullptr);
-}
-
-std::string Catalogue::CommitsAfter(int64_t sequence, int count) {
-  return absl::StrCat(kFollower, sequence, "-", count);
-}
-
-absl::StatusOr<bool> Catalogue::IsHeld(const v1::Manifest& manifest) const {
-  TP_ASSIGN_OR_RETURN(const std::vector<std::string> leases, storage_->List(Path(kReaderFolder)));
-  bool held = false;
-  for (const std::string& lease : leases) {
-    TP_ASSIGN_OR_RETURN(const bool live, storage_->IsLeased(Path(kReaderFolder, lease)));
-    if (!live) storage_->Remove(Path(kReaderFolder, lease)).IgnoreError();
-    held |= live && lease.starts_with(FingerprintOf(manifest.id()));
-    const auto follower = ParseFollower(lease);
-    if (held || !live || !follower || manifest.sequence() <= follower->first) continue;
-    TP_ASSIGN_OR_RETURN(const Scanned scanned, Scan());
-    held = std::ranges::count_if(scanned.checkpoints, [&](const auto& other) {
-             const int64_t sequence = other->summary.manifest().sequence();
-             return (!other->summary.copied() || other->IsMirrored()) &&
-                    sequence > follower->first && sequence < manifest.sequence();
-           }) < follower->second;
-  }
-  return held;
 }
 
 absl::StatusOr<std::vector<std::string>> ListRuns(const std::shared_ptr<Storage>& storage) {

@@ -22,7 +22,7 @@ namespace tiepoint {
 // The checkpoints of one run. The storage is the only record, so threads and processes may use one
 // run at the same time. Copies share a cache of manifests. Folders that Tiepoint did not write are
 // never listed or touched. "latest" works as any name, and a name is checked before it becomes a
-// path.
+// path. line.h has the order of commits, and commit.h changes a run.
 class Catalogue {
  public:
   // `run` is a checked name, or empty if the storage's root is the run.
@@ -40,19 +40,26 @@ class Catalogue {
   // kInvalidArgument if the run's folder is itself a checkpoint.
   absl::Status CheckIsRun() const;
 
-  // In the order of Lineage::PositionsOf. One that has a file of the wrong length is marked as
-  // damaged too.
-  absl::StatusOr<std::vector<Listed>> List() const;
+  struct Checked {
+    std::vector<Listed> checkpoints;  // in the order of line.h
+    std::vector<v1::Rollback> rollbacks;
+  };
+  // With `checks_files`, one that has a file of the wrong length is marked as damaged too.
+  absl::StatusOr<Checked> List(bool checks_files = true) const;
 
   // Nothing if there is no such checkpoint. One that is asked for by name may be damaged; "latest"
   // fails instead if any manifest is, because that one might be the last.
   absl::StatusOr<std::optional<Listed>> Find(std::string_view name) const;
+  absl::StatusOr<std::optional<Listed>> Find(const v1::Reference& wanted,
+                                             bool with_state = false) const;
   // The same, but kNotFound for nothing.
-  absl::StatusOr<Listed> Get(std::string_view name) const;
+  absl::StatusOr<Listed> Get(const v1::Reference& wanted, bool with_state = false) const;
   // The same, and fails for a damaged one.
-  absl::StatusOr<Listed> GetReadable(std::string_view name) const;
+  absl::StatusOr<Listed> GetReadable(const v1::Reference& wanted, bool with_state = false) const;
 
-  // What lies in `folder`, taken to be called `name`. Nothing if that is no checkpoint.
+  // For the commit protocols, which go by stored names and do not look at the rest of the run.
+  absl::StatusOr<std::optional<Listed>> FindStored(std::string_view stored_name) const;
+  // What lies in `folder`, taken to be stored as `name`. Nothing if that is no checkpoint.
   absl::StatusOr<std::optional<Listed>> Examine(std::string_view name, std::string folder) const;
 
   // One look at the whole run. It reads only the manifests that are new or have changed.
@@ -63,18 +70,8 @@ class Catalogue {
   };
   absl::StatusOr<Scanned> Scan() const;
   // The run's own commits, oldest first, without those that may yet be undone. After a commit, give
-  // its name: the commit has just scanned the run, and that is not done again.
+  // its stored name: the commit has just scanned the run, and that is not done again.
   absl::StatusOr<Listing> ListSettled(std::string_view just_committed = {}) const;
-
-  // Keeps the checkpoint with this id from being pruned while the lease exists. The caller must
-  // then see that it is still there. Null if no lease can be written, as on a read-only mount. If
-  // `name` is a link, the lease is taken in the run that it leads to.
-  std::unique_ptr<Lease> Hold(std::string_view id, std::string_view name = {}) const;
-  // In place of an id, for a follower: it holds the first `count` commits above `sequence`, those
-  // that are yet to come too.
-  static std::string CommitsAfter(int64_t sequence, int count);
-  // Also removes the leases of dead readers.
-  absl::StatusOr<bool> IsHeld(const v1::Manifest& manifest) const;
 
   // Whether the storage has passed CheckFit.
   std::atomic<bool>& known_fit() const { return shared_->known_fit; }
@@ -95,9 +92,9 @@ class Catalogue {
   // In catalogue_scan.cc.
   absl::StatusOr<Listing> ReadSubfolders(const std::vector<Subfolder>& subfolders) const;
   absl::Status DropUnreadableStrangers(Listing& found, const Lineage& lineage) const;
-  absl::StatusOr<std::optional<Listed>> FindLatest() const;
+  absl::StatusOr<std::optional<Listed>> FindLatest(bool with_state) const;
 
-  // These leave `pinned` and `copied` unset.
+  // These leave the pin and what Arrange sets unset.
   absl::StatusOr<std::optional<Listed>> ReadNamed(std::string_view name) const;
   absl::StatusOr<std::optional<Listed>> ReadFolder(std::string_view name, std::string folder) const;
 

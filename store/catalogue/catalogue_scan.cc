@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <numeric>
 #include <optional>
 #include <set>
 #include <string>
@@ -23,10 +22,12 @@
 #include "base/status_proto.h"
 #include "base/text.h"
 #include "google/protobuf/util/time_util.h"
-#include "tiepoint/shard/errors.h"
 #include "store/catalogue/catalogue.h"
+#include "store/catalogue/divergence.h"
+#include "store/catalogue/line.h"
 #include "store/catalogue/own_files.h"
 #include "store/names.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {
@@ -36,38 +37,30 @@ std::string WithoutDigits(std::string name) {
   return name;
 }
 
-bool IsForbidden(const Listed& checkpoint) {
-  return checkpoint.summary.damage().code() ==
-         static_cast<int>(absl::StatusCode::kPermissionDenied);
+bool IsForbidden(const std::shared_ptr<const Listed>& checkpoint) {
+  return checkpoint != nullptr && checkpoint->summary.damage().code() ==
+                                      static_cast<int>(absl::StatusCode::kPermissionDenied);
 }
 
-Listing Sorted(const Listing& found, const Lineage& lineage) {
-  const std::vector<Lineage::Position> positions = lineage.PositionsOf(found);
-  std::vector<size_t> order(found.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, [&](size_t a, size_t b) {
-    const auto comparison = positions[a] <=> positions[b];
-    return comparison != 0 ? comparison < 0 : found[a]->summary.name() < found[b]->summary.name();
-  });
-  Listing sorted;
-  sorted.reserve(found.size());
-  for (const size_t i : order) sorted.push_back(found[i]);
-  return sorted;
-}
-
-// The other runs' checkpoints that somebody could take for newer than `latest`.
-std::vector<std::string> PassedOver(const Catalogue::Scanned& scanned, const Listed& latest) {
-  const v1::Manifest& chosen = latest.summary.manifest();
-  const bool is_own = scanned.lineage.Includes(latest);
-  std::vector<std::string> names;
-  for (const auto& other : scanned.checkpoints) {
-    const v1::Manifest& manifest = other->summary.manifest();
-    if (scanned.lineage.Includes(*other) || manifest.id() == chosen.id()) continue;
-    const bool is_later = manifest.time() > chosen.time();
-    if (manifest.sequence() > chosen.sequence() || (is_own && is_later))
-      names.push_back(Quote(other->summary.name()));
+// Empty if `latest`, which may be null, passes over nothing.
+std::string DescribePassedOver(const Listing& listing, const Listed* latest) {
+  std::vector<std::string> diverged;
+  std::vector<std::string> copies;
+  std::string tensors;
+  for (const auto& one : PassedOver(listing, latest)) {
+    (one->summary.on_line() ? diverged : copies).push_back(Quote(one->summary.name()));
+    if (one->summary.on_line() && tensors.empty()) tensors = FormatTensors(one->summary.diverged());
   }
-  return names;
+  std::string text;
+  if (!diverged.empty()) {
+    absl::StrAppend(&text, "; passed over ", FormatList(diverged),
+                    ", where training had diverged, with a NaN or an infinity in ", tensors);
+  }
+  if (!copies.empty()) {
+    absl::StrAppend(&text, "; passed over ", FormatList(copies),
+                    ", which this run did not commit under such a name");
+  }
+  return text;
 }
 
 }  // namespace
@@ -88,20 +81,17 @@ absl::StatusOr<Catalogue::Scanned> Catalogue::Scan() const {
   TP_ASSIGN_OR_RETURN(const std::vector<std::string> pins, storage_->List(Path(kPinFolder)));
   for (std::shared_ptr<const Listed>& checkpoint : found) {
     if (checkpoint == nullptr) continue;
-    const bool pinned = std::ranges::binary_search(pins, checkpoint->summary.name());
-    const bool copied = lineage.IsCopy(*checkpoint);
-    if (pinned == checkpoint->summary.pinned() && copied == checkpoint->summary.copied()) continue;
+    const bool pinned = std::ranges::binary_search(pins, checkpoint->summary.stored_name());
+    if (pinned == checkpoint->summary.pinned()) continue;
     const auto changed = std::make_shared<Listed>(*checkpoint);
     changed->summary.set_pinned(pinned);
-    changed->summary.set_copied(copied);
     checkpoint = changed;
   }
-  shared_->cache.Remember(subfolders, found);
-  std::erase(found, nullptr);
   TP_RETURN_IF_ERROR(DropUnreadableStrangers(found, lineage));
-  found = Sorted(found, lineage);
-  shared_->cache.SetLast(found, start);
-  return Scanned{std::move(found), std::move(lineage), std::move(subfolders)};
+  Listing listing = Arrange(found, lineage);
+  shared_->cache.Remember(subfolders, found);
+  shared_->cache.SetLast(listing, start);
+  return Scanned{std::move(listing), std::move(lineage), std::move(subfolders)};
 }
 
 absl::StatusOr<Listing> Catalogue::ReadSubfolders(const std::vector<Subfolder>& subfolders) const {
@@ -119,6 +109,7 @@ absl::StatusOr<Listing> Catalogue::ReadSubfolders(const std::vector<Subfolder>& 
         if (!read.ok()) {
           Listed unreadable{Path(name)};
           unreadable.summary.set_name(name);
+          unreadable.summary.set_stored_name(name);
           unreadable.summary.set_path(storage_->Locate(unreadable.folder));
           *unreadable.summary.mutable_damage() = ToProto(read.status());
           read = std::move(unreadable);
@@ -132,31 +123,31 @@ absl::StatusOr<Listing> Catalogue::ReadSubfolders(const std::vector<Subfolder>& 
 // A folder that we may not enter is a checkpoint if a commit has left its mark for that name, or if
 // there is another sign of that. Otherwise it is somebody's logs, say.
 absl::Status Catalogue::DropUnreadableStrangers(Listing& found, const Lineage& lineage) const {
-  if (std::ranges::none_of(found, [](const auto& one) { return IsForbidden(*one); }))
-    return absl::OkStatus();
+  if (std::ranges::none_of(found, IsForbidden)) return absl::OkStatus();
   TP_ASSIGN_OR_RETURN(const auto committed, storage_->List(Path(kCommittedFolder)));
   std::set<std::string> patterns;
   int64_t highest = 0;
   for (const auto& checkpoint : found) {
-    if (!checkpoint->summary.has_manifest()) continue;
+    if (checkpoint == nullptr || !checkpoint->summary.has_manifest()) continue;
     patterns.insert(WithoutDigits(checkpoint->summary.name()));
     highest = std::max(highest, checkpoint->summary.manifest().sequence());
   }
-  std::erase_if(found, [&](const std::shared_ptr<const Listed>& one) {
+  for (std::shared_ptr<const Listed>& one : found) {
+    if (!IsForbidden(one) || storage_->Exists(JoinPath(one->folder, kManifestFile)).value_or(false))
+      continue;
     const std::string& name = one->summary.name();
-    if (!IsForbidden(*one) ||
-        storage_->Exists(JoinPath(one->folder, kManifestFile)).value_or(false))
-      return false;
-    return name == "lost+found" ||
-           !(std::ranges::binary_search(committed, name) ||
-             patterns.contains(WithoutDigits(name)) || lineage.HasUnmarkedCommitAfter(highest));
-  });
+    if (name == "lost+found" ||
+        !(std::ranges::binary_search(committed, name) || patterns.contains(WithoutDigits(name)) ||
+          lineage.HasUnmarkedCommitAfter(highest))) {
+      one = nullptr;
+    }
+  }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Listed>> Catalogue::List() const {
+absl::StatusOr<Catalogue::Checked> Catalogue::List(bool checks_files) const {
   TP_ASSIGN_OR_RETURN(const Scanned scanned, Scan());
-  const std::vector<Lineage::Position> positions = scanned.lineage.PositionsOf(scanned.checkpoints);
+  const std::vector<Position> positions = PositionsOf(scanned.checkpoints, scanned.lineage);
   std::map<std::string_view, const std::map<std::string, int64_t>*> sizes;
   for (const Subfolder& subfolder : scanned.subfolders) {
     if (subfolder.sizes) sizes[subfolder.name] = &*subfolder.sizes;
@@ -165,9 +156,10 @@ absl::StatusOr<std::vector<Listed>> Catalogue::List() const {
   TP_RETURN_IF_ERROR(ParallelFor(
       checked.size(), storage_->traits().requests_at_once, [&](size_t i, int) -> absl::Status {
         Listed checkpoint = *scanned.checkpoints[i];
-        const std::string& name = checkpoint.summary.name();
+        const std::string& name = checkpoint.summary.stored_name();
         const auto known = sizes.find(name);
-        if (!CheckFileSizes(*storage_, checkpoint, known == sizes.end() ? nullptr : known->second)
+        if (checks_files &&
+            !CheckFileSizes(*storage_, checkpoint, known == sizes.end() ? nullptr : known->second)
                  .ok()) {
           // It may have been pruned or replaced since, and a listing may be older than a manifest.
           const absl::Status whole = CheckFileSizes(*storage_, checkpoint);
@@ -176,9 +168,9 @@ absl::StatusOr<std::vector<Listed>> Catalogue::List() const {
           if (!whole.ok() && now->summary.manifest().id() == checkpoint.summary.manifest().id())
             *checkpoint.summary.mutable_damage() = ToProto(whole);
         }
-        const auto [kind, time, sequence, is_original] = positions[i];
+        const auto [kind, time, sequence, rank] = positions[i];
         checkpoint.position =
-            absl::StrFormat("%d/%020d/%020d/%d/%s", kind, time, sequence, is_original, name);
+            absl::StrFormat("%d/%020d/%020d/%020d/%s", kind, time, sequence, rank, name);
         checked[i] = std::move(checkpoint);
         return absl::OkStatus();
       }));
@@ -186,10 +178,10 @@ absl::StatusOr<std::vector<Listed>> Catalogue::List() const {
   for (std::optional<Listed>& checkpoint : checked) {
     if (checkpoint) checkpoints.push_back(*std::move(checkpoint));
   }
-  return checkpoints;
+  return Checked{std::move(checkpoints), scanned.lineage.rollbacks()};
 }
 
-absl::StatusOr<std::optional<Listed>> Catalogue::FindLatest() const {
+absl::StatusOr<std::optional<Listed>> Catalogue::FindLatest(bool with_state) const {
   // A name that proves to be no checkpoint may have just been pruned, in favour of one that came
   // too late to be seen. Other programs' folders may come and go without end, hence the bound.
   constexpr int kMostLooks = 8;
@@ -206,34 +198,41 @@ absl::StatusOr<std::optional<Listed>> Catalogue::FindLatest() const {
   }
   if (scanned.checkpoints.empty()) return std::nullopt;
   const Listed& first = *scanned.checkpoints.front();
-  const Listed& latest = *scanned.checkpoints.back();
+  const Listed* latest = Latest(scanned.checkpoints, with_state);
   if (first.summary.has_damage()) {
-    return InContext(absl::StrCat("cannot tell which checkpoint is the latest; name one",
-                                  latest.summary.has_damage()
-                                      ? ""
-                                      : absl::StrCat(", such as ", Quote(latest.summary.name())),
-                                  ", or remove this one with `tiepoint rm`"),
-                     DamageOf(first.summary));
+    return InContext(
+        absl::StrCat("cannot tell which checkpoint is the latest; name one",
+                     latest == nullptr ? "" : ", such as " + Quote(latest->summary.name()),
+                     ", or remove this one with `tiepoint rm`"),
+        DamageOf(first.summary));
   }
-  if (const std::vector<std::string> others = PassedOver(scanned, latest); !others.empty()) {
-    const std::string names = FormatList(others);
-    Warn(names, absl::StrCat("the latest checkpoint of ", Quote(storage_->Locate(run_)), " is ",
-                             Quote(latest.summary.name()), "; passed over ", names,
-                             ", which this run did not commit under such a name. Name a "
-                             "checkpoint to load it"));
+  if (const std::string passed = DescribePassedOver(scanned.checkpoints, latest); !passed.empty()) {
+    const std::string run = Quote(storage_->Locate(run_));
+    Warn(passed,
+         absl::StrCat(
+             latest == nullptr ? absl::StrCat(run, " has no checkpoint to resume from")
+                               : absl::StrCat("the latest checkpoint of ", run, " is ",
+                                              Quote(latest->summary.name())),
+             passed,
+             ". Name a checkpoint to load it, or make it the latest with `tiepoint rollback`"));
   }
-  return latest;
+  if (latest == nullptr) return std::nullopt;
+  return *latest;
 }
 
 absl::StatusOr<Listing> Catalogue::ListSettled(std::string_view just_committed) const {
   std::optional<Listing> recent;
+  std::optional<Listed> newest;
   if (!just_committed.empty()) recent = shared_->cache.Last(absl::Seconds(1));
-  Listing listing;
   if (recent) {
+    TP_ASSIGN_OR_RETURN(newest, FindStored(just_committed));
+  }
+  Listing listing;
+  if (newest && !DependsOnOthers(*newest)) {
     listing = *std::move(recent);
-    std::erase_if(listing, [&](const auto& one) { return one->summary.name() == just_committed; });
-    TP_ASSIGN_OR_RETURN(std::optional<Listed> newest, Find(just_committed));
-    if (newest) listing.push_back(std::make_shared<Listed>(*std::move(newest)));
+    std::erase_if(listing,
+                  [&](const auto& one) { return one->summary.stored_name() == just_committed; });
+    listing.push_back(std::make_shared<Listed>(*std::move(newest)));
   } else {
     TP_ASSIGN_OR_RETURN(Scanned scanned, Scan());
     listing = std::move(scanned.checkpoints);
@@ -256,7 +255,8 @@ absl::StatusOr<Listing> Catalogue::ListSettled(std::string_view just_committed) 
       TP_ASSIGN_OR_RETURN(live, storage_->IsLeased(Path(kLeaseFolder, id)));
     }
     // The attempt may have undone its commit and ended since the first look.
-    TP_ASSIGN_OR_RETURN(const std::optional<Listed> now, ReadNamed(checkpoint->summary.name()));
+    TP_ASSIGN_OR_RETURN(const std::optional<Listed> now,
+                        ReadNamed(checkpoint->summary.stored_name()));
     if (!live && now && now->summary.manifest().id() == id) {
       shared_->cache.Settle(*checkpoint);
     } else {

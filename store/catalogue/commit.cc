@@ -10,95 +10,71 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "base/text.h"
 #include "google/protobuf/util/time_util.h"
-#include "tiepoint/shard/errors.h"
 #include "store/catalogue/commit_protocol.h"
-#include "store/catalogue/own_files.h"
-#include "store/catalogue/retention.h"
+#include "store/catalogue/holds.h"
 #include "store/format/manifest.h"
 #include "store/names.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {
 
 const CommitProtocol& ProtocolOf(const Catalogue& run) { return run.storage().commit_protocol(); }
 
-absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal) {
-  const std::string fingerprint = FingerprintOf(checkpoint.summary.manifest().id());
-  TP_RETURN_IF_ERROR(CheckMayGo(run, checkpoint, fingerprint, removal));
-  return ProtocolOf(run).Unlist(run, checkpoint, removal);
-}
-
-// What is in use goes after a later save, and another process may be pruning too.
-absl::Status PruneOne(const Catalogue& run, const Listed& checkpoint) {
-  const absl::Status status = Unlist(run, checkpoint, Removal::kPrune);
-  if (status.ok()) run.Log(absl::StrCat("pruned ", Quote(checkpoint.summary.name())));
-  const bool is_spared = KindOf(status) == ErrorKind::kNone &&
-                         (absl::IsAborted(status) || absl::IsFailedPrecondition(status));
-  return is_spared || absl::IsNotFound(status) ? absl::OkStatus() : status;
-}
-
-absl::Status PruneAmong(const Catalogue& run, const Listing& line, const v1::Retention& retention) {
-  TP_ASSIGN_OR_RETURN(const std::vector<const Listed*> expired, FindExpired(line, retention));
-  absl::Status status;
-  for (const Listed* checkpoint : expired) status.Update(PruneOne(run, *checkpoint));
-  return status;
-}
-
 }  // namespace
 
-Attempt::Attempt(Catalogue run, std::string name)
-    : run_(std::move(run)), storage_(run_.storage()), name_(std::move(name)), id_(RandomId()) {}
+Attempt::Attempt(Catalogue run, CommitRequest request)
+    : run_(std::move(run)),
+      storage_(run_.storage()),
+      request_(std::move(request)),
+      id_(RandomId()) {}
 
-absl::StatusOr<std::unique_ptr<Attempt>> Attempt::Begin(const Catalogue& run, std::string name,
-                                                        bool overwrite, const FilePlan& plan) {
-  TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
+absl::StatusOr<std::unique_ptr<Attempt>> Attempt::Begin(const Catalogue& run, CommitRequest request,
+                                                        const FilePlan& plan) {
+  TP_RETURN_IF_ERROR(CheckName("checkpoint", request.name));
+  for (const std::string& path : request.replaces.value_or(std::vector<std::string>())) {
+    // Unlike a checkpoint's own files, these may be hidden.
+    for (const std::string_view word : absl::StrSplit(path, '/')) {
+      if (word.empty() || word == "." || word == ".." || absl::StrContains(word, '\0'))
+        return absl::InvalidArgumentError(absl::StrCat(Quote(path), " is no path within a folder"));
+    }
+  }
   TP_RETURN_IF_ERROR(run.CheckIsRun());
-  return ProtocolOf(run).Begin(run, std::move(name), overwrite, plan);
+  return ProtocolOf(run).Begin(run, std::move(request), plan);
 }
 
-absl::StatusOr<std::string> Attempt::Stamp(v1::Manifest& manifest) const {
+absl::StatusOr<std::string> Attempt::Stamp(v1::Manifest& manifest,
+                                           const Destination& destination) const {
   manifest.set_id(id_);
-  if (manifest.sequence() > 0) return EncodeManifest(manifest);
+  manifest.set_takes_name(destination.takes_name);
+  if (!manifest.earlier_ids().empty()) return EncodeManifest(manifest);
   TP_ASSIGN_OR_RETURN(const Catalogue::Scanned scanned, run_.Scan());
-  // Above other runs' checkpoints too, since release 1 goes by the number alone.
-  int64_t highest = 0;
-  for (const auto& checkpoint : scanned.checkpoints)
-    highest = std::max(highest, checkpoint->summary.manifest().sequence());
   TP_ASSIGN_OR_RETURN(*manifest.mutable_run_id(), scanned.lineage.TakeRunId());
-  TP_ASSIGN_OR_RETURN(const int64_t sequence, scanned.lineage.ClaimSequence(highest));
+  TP_ASSIGN_OR_RETURN(const int64_t sequence, scanned.lineage.ClaimSequence(scanned.checkpoints));
   manifest.set_sequence(sequence);
-  manifest.set_name(name_);
+  manifest.set_name(request_.name);
   *manifest.mutable_time() = google::protobuf::util::TimeUtil::GetCurrentTime();
   return EncodeManifest(manifest);
 }
 
-v1::Checkpoint Attempt::Summarise(v1::Manifest manifest) const {
+v1::Checkpoint Attempt::Summarise(v1::Manifest manifest, const Destination& destination) const {
   v1::Checkpoint summary;
-  summary.set_name(name_);
-  summary.set_path(storage_.Locate(run_.Path(name_)));
+  summary.set_name(destination.takes_name.empty() ? destination.stored_name
+                                                  : destination.takes_name);
+  summary.set_stored_name(destination.stored_name);
+  summary.set_path(storage_.Locate(run_.Path(destination.stored_name)));
   summary.set_copied(manifest.has_copy());
+  *summary.mutable_diverged() = manifest.divergence().tensors();
   *summary.mutable_manifest() = std::move(manifest);
   return summary;
-}
-
-absl::Status Attempt::NameTaken(std::string_view advice) const {
-  const std::string path = Quote(storage_.Locate(run_.Path(name_)));
-  if (const std::optional<Listed> old = run_.Find(name_).value_or(std::nullopt)) {
-    absl::Status damage = FromProto(old->summary.damage());
-    damage.Update(CheckFileSizes(storage_, *old));
-    if (absl::IsDataLoss(damage)) {
-      return absl::AlreadyExistsError(
-          absl::StrCat(path, " exists and is damaged: ", damage.message(),
-                       "; clear the way with `tiepoint rm ", path, "`"));
-    }
-  }
-  return absl::AlreadyExistsError(absl::StrCat(path, " exists; ", advice));
 }
 
 absl::StatusOr<std::optional<v1::Checkpoint>> Recall(const Catalogue& run, std::string_view name,
@@ -106,25 +82,43 @@ absl::StatusOr<std::optional<v1::Checkpoint>> Recall(const Catalogue& run, std::
   TP_RETURN_IF_ERROR(CheckName("checkpoint", name));
   TP_RETURN_IF_ERROR(CheckName("attempt", attempt));
   TP_RETURN_IF_ERROR(ProtocolOf(run).Fence(run, name, attempt));
-  TP_ASSIGN_OR_RETURN(std::optional<Listed> found, run.Find(name));
+  TP_ASSIGN_OR_RETURN(std::optional<Listed> found, run.Find(ReferenceTo(name, attempt)));
   if (!found) return std::nullopt;
   TP_RETURN_IF_ERROR(FromProto(found->summary.damage()));
-  if (found->summary.manifest().id() != attempt) return std::nullopt;
   return std::move(found->summary);
+}
+
+absl::StatusOr<bool> RecallAnnounced(const Catalogue& run, std::string_view folder,
+                                     std::string_view prefix) {
+  constexpr int64_t kLongestName = 4096;
+  TP_ASSIGN_OR_RETURN(const auto files, run.storage().List(run.Path(folder)));
+  bool committed = false;
+  for (const std::string& file : files) {
+    if (!file.starts_with(prefix)) continue;
+    const auto opened = run.storage().Open(run.Path(folder, file), Caching::kCached);
+    const absl::StatusOr<std::string> name =
+        opened.ok() ? ReadAll(**opened, kLongestName) : opened.status();
+    // Its attempt has ended. Or it is not yet written, and the attempt will find itself fenced.
+    if (absl::IsNotFound(name.status()) || (name.ok() && !CheckName("", *name).ok())) continue;
+    TP_RETURN_IF_ERROR(name.status());
+    TP_ASSIGN_OR_RETURN(const auto checkpoint, Recall(run, *name, file.substr(prefix.size())));
+    committed |= checkpoint.has_value();
+  }
+  return committed;
 }
 
 absl::Status WritePin(const Catalogue& run, const Listed& checkpoint, bool pinned) {
   Storage& storage = run.storage();
   if (!pinned && !checkpoint.summary.pinned()) return absl::OkStatus();
-  const std::string pin = run.Path(kPinFolder, checkpoint.summary.name());
+  const std::string pin = run.Path(kPinFolder, checkpoint.summary.stored_name());
   TP_RETURN_IF_ERROR(storage.MakeDirectories(run.Path(kPinFolder)));
   const absl::Status changed = pinned ? storage.Mark(pin) : storage.Remove(pin);
   if (!absl::IsAlreadyExists(changed)) TP_RETURN_IF_ERROR(changed);
   return storage.SyncDirectory(run.Path(kPinFolder));
 }
 
-absl::Status SetPinned(const Catalogue& run, std::string_view name, bool pinned) {
-  TP_ASSIGN_OR_RETURN(const Listed checkpoint, run.Get(name));
+absl::Status SetPinned(const Catalogue& run, const v1::Reference& wanted, bool pinned) {
+  TP_ASSIGN_OR_RETURN(const Listed checkpoint, run.Get(wanted));
   return ProtocolOf(run).SetPinned(run, checkpoint, pinned);
 }
 
@@ -135,51 +129,33 @@ absl::Status CheckMayGo(const Catalogue& run, const Listed& found, std::string_v
   if (found.summary.pinned()) return PinnedError(found.summary.name());
   if (FingerprintOf(id) != wanted) return absl::AbortedError(label + " has just been replaced");
   if (removal == Removal::kDelete) return absl::OkStatus();
-  if ((found.summary.copied() && !found.IsMirrored()) || found.summary.has_damage())
+  if (found.summary.origin() == v1::ORIGIN_FOREIGN || !found.summary.has_manifest())
     return absl::AbortedError(label + " is a copy, or cannot be read");
-  TP_ASSIGN_OR_RETURN(const bool held, run.IsHeld(found.summary.manifest()));
-  return held ? absl::AbortedError(label + " is being loaded") : absl::OkStatus();
+  TP_ASSIGN_OR_RETURN(const bool held, IsHeld(run, found.manifest()));
+  if (held) return absl::AbortedError(label + " is being loaded");
+  // The pruner may have looked at the run before a rollback. That holds its target until it is
+  // made.
+  TP_ASSIGN_OR_RETURN(const Lineage lineage, Lineage::Read(run.storage(), run.Path("")));
+  const bool is_target = std::ranges::any_of(lineage.rollbacks(), [&](const v1::Rollback& one) {
+    return one.sequence() == lineage.last_sequence() &&
+           one.target_sequence() == found.manifest().sequence();
+  });
+  return is_target ? absl::AbortedError(label + " is the latest") : absl::OkStatus();
 }
 
-absl::Status Delete(const Catalogue& run, std::string_view name) {
-  TP_ASSIGN_OR_RETURN(const Listed checkpoint, run.Get(name));
+absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal) {
+  TP_RETURN_IF_ERROR(
+      CheckMayGo(run, checkpoint, FingerprintOf(checkpoint.manifest().id()), removal));
+  return ProtocolOf(run).Unlist(run, checkpoint, removal);
+}
+
+absl::Status Delete(const Catalogue& run, const v1::Reference& wanted) {
+  TP_ASSIGN_OR_RETURN(const Listed checkpoint, run.Get(wanted));
   const absl::Status unlisted = Unlist(run, checkpoint, Removal::kDelete);
   // It only seems to have been replaced if the first look failed and the second did not.
   const absl::Status damage = FromProto(checkpoint.summary.damage());
   if (absl::IsAborted(unlisted) && KindOf(damage) == ErrorKind::kStorage) return damage;
   TP_RETURN_IF_ERROR(unlisted);
-  return EmptyTrash(run);
-}
-
-absl::Status Prune(const Catalogue& run, const v1::Retention& retention,
-                   std::string_view just_committed) {
-  if (!HasRule(retention)) return absl::OkStatus();
-  TP_ASSIGN_OR_RETURN(const Listing settled, run.ListSettled(just_committed));
-  return PruneAmong(run, settled, retention);
-}
-
-absl::Status PruneRescues(const Catalogue& run) {
-  TP_ASSIGN_OR_RETURN(const Listing settled, run.ListSettled());
-  return PruneAmong(run, settled, v1::Retention());
-}
-
-absl::Status PruneMirrored(const Catalogue& run, const v1::Retention& retention,
-                           std::string_view just_copied) {
-  if (!HasRule(retention)) return absl::OkStatus();
-  TP_ASSIGN_OR_RETURN(const std::optional<Listed> copy, run.Find(just_copied));
-  if (!copy) return absl::OkStatus();
-  const std::string& source = copy->summary.manifest().run_id();
-  TP_ASSIGN_OR_RETURN(Catalogue::Scanned scanned, run.Scan());
-  std::erase_if(scanned.checkpoints, [&](const auto& one) {
-    return !one->IsMirrored() || one->summary.manifest().run_id() != source;
-  });
-  return PruneAmong(run, scanned.checkpoints, retention);
-}
-
-absl::Status PruneNamed(const Catalogue& run, std::string_view name) {
-  TP_ASSIGN_OR_RETURN(const std::optional<Listed> checkpoint, run.Find(name));
-  if (!checkpoint || checkpoint->summary.copied()) return absl::OkStatus();
-  TP_RETURN_IF_ERROR(PruneOne(run, *checkpoint));
   return EmptyTrash(run);
 }
 

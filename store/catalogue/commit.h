@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "store/catalogue/catalogue.h"
+#include "store/catalogue/naming.h"
 #include "store/format/contents.h"
 #include "store/format/file_plan.h"
 #include "store/storage.h"
@@ -25,9 +26,9 @@ namespace tiepoint {
 // should then empty the trash. Use it from one thread at a time.
 class Attempt {
  public:
-  // Begins the planned files. kAlreadyExists if the name is taken and may not be overwritten.
-  static absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
-                                                        bool overwrite, const FilePlan& plan);
+  // Begins the planned files. kAlreadyExists if naming.h does not give it the name.
+  static absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, CommitRequest request,
+                                                        const FilePlan& plan);
 
   Attempt(const Attempt&) = delete;
   Attempt& operator=(const Attempt&) = delete;
@@ -38,22 +39,26 @@ class Attempt {
   // They match the plan's, and are to be written and finished before Commit.
   const std::vector<SharedFile>& files() const { return files_; }
 
+  // In a folder: makes a file of another checkpoint one of this, at no cost.
+  virtual absl::Status TakeOver(const Listed& /*other*/, const std::string& /*path*/) {
+    return absl::UnimplementedError("only a checkpoint in a folder can be amended");
+  }
+
   // Returns once the checkpoint is durable. After a failure it is not listed, and what it was to
   // replace still is, unless the kind is ErrorKind::kOutcomeUnknown. Call it once.
   virtual absl::StatusOr<v1::Checkpoint> Commit(Contents contents) = 0;
 
  protected:
-  Attempt(Catalogue run, std::string name);
+  Attempt(Catalogue run, CommitRequest request);
 
-  // Completes the manifest and returns its text. It claims a sequence number unless the manifest
-  // has one, as that of a copy or an amendment does.
-  absl::StatusOr<std::string> Stamp(v1::Manifest& manifest) const;
-  v1::Checkpoint Summarise(v1::Manifest manifest) const;
-  absl::Status NameTaken(std::string_view advice) const;
+  // Completes the manifest and returns its text. One with earlier ids is of a commit that has its
+  // place in the order already. Any other claims a sequence number.
+  absl::StatusOr<std::string> Stamp(v1::Manifest& manifest, const Destination& destination) const;
+  v1::Checkpoint Summarise(v1::Manifest manifest, const Destination& destination) const;
 
   const Catalogue run_;
   Storage& storage_;
-  const std::string name_;
+  const CommitRequest request_;
   const std::string id_;
   std::vector<SharedFile> files_;
 };
@@ -63,27 +68,16 @@ class Attempt {
 absl::StatusOr<std::optional<v1::Checkpoint>> Recall(const Catalogue& run, std::string_view name,
                                                      std::string_view attempt);
 
-absl::Status SetPinned(const Catalogue& run, std::string_view name, bool pinned);
+// A job that can be fenced announces each attempt in a file that holds its name, and then sees that
+// it is not fenced. Whoever fences it calls this afterwards, with the files' path up to the
+// attempt's id. So one of the two always sees the other. True if any had been committed.
+absl::StatusOr<bool> RecallAnnounced(const Catalogue& run, std::string_view folder,
+                                     std::string_view prefix);
+
+absl::Status SetPinned(const Catalogue& run, const v1::Reference& wanted, bool pinned);
 
 // kFailedPrecondition if it is pinned.
-absl::Status Delete(const Catalogue& run, std::string_view name);
-
-// Unlists what `retention` does not keep, unless it is being read. Files that somebody else has put
-// into a checkpoint stay where they are. A checkpoint counts only once its Attempt has ended. The
-// caller should then empty the trash.
-absl::Status Prune(const Catalogue& run, const v1::Retention& retention,
-                   std::string_view just_committed = {});
-
-// Prunes only what earlier rescues have committed.
-absl::Status PruneRescues(const Catalogue& run);
-
-// Prunes only what a mirror has copied here.
-absl::Status PruneMirrored(const Catalogue& run, const v1::Retention& retention,
-                           std::string_view just_copied);
-
-// Prunes one checkpoint, for a caller with a rule of its own, and empties the trash. It is no
-// failure if the checkpoint is absent or is spared, as one that is pinned, copied or being read is.
-absl::Status PruneNamed(const Catalogue& run, std::string_view name);
+absl::Status Delete(const Catalogue& run, const v1::Reference& wanted);
 
 // Tries what a commit needs of the storage, and leaves nothing behind. The failure says what it
 // lacks.

@@ -26,6 +26,9 @@ absl::Status WritePin(const Catalogue& run, const Listed& checkpoint, bool pinne
 absl::Status CheckMayGo(const Catalogue& run, const Listed& found, std::string_view wanted,
                         Removal removal);
 
+// Takes it out of the listing if it passes CheckMayGo.
+absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal removal);
+
 // What commit.h leaves to each kind of storage, with the same contracts. Names have been checked.
 // The implementations have no state.
 class CommitProtocol {
@@ -33,15 +36,9 @@ class CommitProtocol {
   virtual ~CommitProtocol() = default;
 
   virtual absl::Status CheckFit(const Catalogue& run) const = 0;
-  virtual absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
-                                                         bool overwrite,
+  virtual absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run,
+                                                         CommitRequest request,
                                                          const FilePlan& plan) const = 0;
-  // Atomically replaces `old`, pinned or not, with `contents`, and takes over those of its files
-  // that these list and do not hold. kAborted if it has been replaced meanwhile.
-  virtual absl::Status Amend(const Catalogue& /*run*/, const Listed& /*old*/,
-                             const Contents& /*contents*/) const {
-    return absl::UnimplementedError("only a checkpoint in a folder can be amended");
-  }
   // Afterwards the attempt cannot be committed, and if it has been, that is durable.
   virtual absl::Status Fence(const Catalogue& run, std::string_view name,
                              std::string_view attempt) const = 0;

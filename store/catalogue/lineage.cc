@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -11,19 +11,42 @@
 #include "absl/status/status.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "base/random_id.h"
 #include "base/status_macros.h"
-#include "google/protobuf/util/time_util.h"
 #include "store/names.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {
 
-// Equal for checkpoints whose sequence numbers can be compared.
-std::string_view LineOf(const Listed& checkpoint) {
-  const v1::Manifest& manifest = checkpoint.summary.manifest();
-  return !manifest.run_id().empty() || checkpoint.HasSavedName() ? manifest.run_id()
-                                                                 : manifest.id();
+// Far from an overflow.
+constexpr int64_t kMaxSequence = int64_t{1} << 56;
+
+// A rollback is an empty file whose name says it all, so it cannot be half written, and one listing
+// reads them all.
+std::string FileNameOf(const v1::Rollback& rollback) {
+  return absl::StrCat(rollback.sequence(), "-", rollback.term(), "-", rollback.line(), "-",
+                      rollback.target_line(), "-", rollback.target_sequence());
+}
+
+std::optional<v1::Rollback> ParseRollback(std::string_view name) {
+  const std::vector<std::string_view> words = absl::StrSplit(name, '-');
+  int64_t sequence = 0;
+  int64_t term = 0;
+  int64_t target = 0;
+  if (!CheckName("", name).ok() || words.size() != 5 || !absl::SimpleAtoi(words[0], &sequence) ||
+      !absl::SimpleAtoi(words[1], &term) || !absl::SimpleAtoi(words[4], &target) ||
+      sequence > kMaxSequence || term > kMaxSequence) {
+    return std::nullopt;
+  }
+  v1::Rollback rollback;
+  rollback.set_sequence(sequence);
+  rollback.set_term(term);
+  rollback.set_line(words[2]);
+  rollback.set_target_line(words[3]);
+  rollback.set_target_sequence(target);
+  return rollback;
 }
 
 }  // namespace
@@ -33,7 +56,17 @@ absl::StatusOr<Lineage> Lineage::Read(Storage& storage, const std::string& run) 
   TP_ASSIGN_OR_RETURN(lineage.ids_, storage.List(JoinPath(run, kRunIdFolder)));
   std::erase_if(lineage.ids_, [](const std::string& id) { return !CheckName("", id).ok(); });
   TP_ASSIGN_OR_RETURN(const std::set<int64_t> claims, lineage.ListClaims());
-  if (!claims.empty()) lineage.highest_claim_ = *claims.rbegin();
+  if (!claims.empty()) lineage.last_sequence_ = *claims.rbegin();
+  TP_ASSIGN_OR_RETURN(const auto names, storage.List(JoinPath(run, kRollbackFolder)));
+  for (const std::string& name : names) {
+    if (std::optional<v1::Rollback> rollback = ParseRollback(name)) {
+      // A power cut may have cost its claim.
+      if (lineage.IsOwnLine(rollback->line()))
+        lineage.last_sequence_ = std::max(lineage.last_sequence_, rollback->sequence());
+      lineage.rollbacks_.push_back(*std::move(rollback));
+    }
+  }
+  std::ranges::sort(lineage.rollbacks_, {}, &v1::Rollback::sequence);
   return lineage;
 }
 
@@ -41,55 +74,45 @@ bool Lineage::Includes(const Listed& checkpoint) const {
   const std::string& id = checkpoint.summary.manifest().run_id();
   if (!id.empty()) return std::ranges::binary_search(ids_, id);
   // Where nothing was ever committed, all are copies, and those with an id may be the newer.
-  return checkpoint.HasSavedName() && (highest_claim_ > 0 || !ids_.empty());
+  return checkpoint.HasSavedName() && (last_sequence_ > 0 || !ids_.empty());
 }
 
-bool Lineage::IsCopy(const Listed& checkpoint) const {
-  return checkpoint.linked || (checkpoint.summary.has_manifest() &&
-                               !(checkpoint.HasSavedName() && Includes(checkpoint)));
+bool Lineage::IsOwnLine(std::string_view line) const {
+  return std::ranges::count(ids_, line, FingerprintOf) > 0;
 }
 
 bool Lineage::HasUnmarkedCommitAfter(int64_t sequence) const {
-  return ids_.empty() && highest_claim_ > sequence;
+  return ids_.empty() && last_sequence_ > sequence;
 }
 
-std::vector<Lineage::Position> Lineage::PositionsOf(const Listing& listing) const {
-  std::map<std::string_view, int64_t> last_times;
-  for (const auto& checkpoint : listing) {
-    if (Includes(*checkpoint)) continue;
-    int64_t& last = last_times[LineOf(*checkpoint)];
-    last = std::max(last, google::protobuf::util::TimeUtil::TimestampToMicroseconds(
-                              checkpoint->summary.manifest().time()));
-  }
-  std::vector<Position> positions;
-  positions.reserve(listing.size());
-  for (const auto& checkpoint : listing) {
-    const int64_t sequence = checkpoint->summary.manifest().sequence();
-    const bool is_original = checkpoint->HasSavedName() && !checkpoint->linked;
-    if (!checkpoint->summary.has_manifest()) {
-      positions.emplace_back(0, 0, 0, false);
-    } else if (Includes(*checkpoint)) {
-      positions.emplace_back(2, 0, sequence, is_original);
-    } else {
-      positions.emplace_back(1, last_times[LineOf(*checkpoint)], sequence, is_original);
-    }
-  }
-  return positions;
+absl::Status Lineage::MarkDurably(std::string_view folder, const std::string& name) const {
+  const std::string path = JoinPath(run_, folder);
+  TP_RETURN_IF_ERROR(storage_->MakeDirectories(path));
+  absl::Status status = storage_->Mark(JoinPath(path, name));
+  // If it exists, a first try has worked and lost its answer.
+  if (status.ok() || absl::IsAlreadyExists(status)) status = storage_->SyncDirectory(path);
+  if (status.ok()) return status;
+  // Whoever saw it would take it for durable.
+  if (storage_->Remove(JoinPath(path, name)).ok() && storage_->SyncDirectory(path).ok())
+    return status;
+  return folder == kRunIdFolder
+             ? status
+             : OutcomeUnknownError(
+                   absl::StrCat("the rollback may or may not have been made; list the run to see: ",
+                                status.message()));
+}
+
+absl::Status Lineage::Record(const v1::Rollback& rollback) const {
+  const std::string name = FileNameOf(rollback);
+  if (!ParseRollback(name)) return absl::InvalidArgumentError("the rollback is malformed");
+  return MarkDurably(kRollbackFolder, name);
 }
 
 absl::StatusOr<std::string> Lineage::TakeRunId() const {
   if (!ids_.empty()) return ids_.front();
-  const std::string folder = JoinPath(run_, kRunIdFolder);
   std::string id = RandomId();
-  TP_RETURN_IF_ERROR(storage_->MakeDirectories(folder));
-  // Nobody else has this id, so if it exists, a first try has worked and lost its answer.
-  const absl::Status marked = storage_->Mark(JoinPath(folder, id));
-  if (!absl::IsAlreadyExists(marked)) TP_RETURN_IF_ERROR(marked);
-  const absl::Status synced = storage_->SyncDirectory(folder);
-  if (synced.ok()) return id;
-  // The next commit would take it for durable.
-  storage_->Remove(JoinPath(folder, id)).IgnoreError();
-  return synced;
+  TP_RETURN_IF_ERROR(MarkDurably(kRunIdFolder, id));
+  return id;
 }
 
 absl::StatusOr<std::set<int64_t>> Lineage::ListClaims() const {
@@ -101,11 +124,12 @@ absl::StatusOr<std::set<int64_t>> Lineage::ListClaims() const {
   return claims;
 }
 
-absl::StatusOr<int64_t> Lineage::ClaimSequence(int64_t floor) const {
+absl::StatusOr<int64_t> Lineage::ClaimSequence(const Listing& present) const {
   const auto path_of = [&](int64_t number) {
     return JoinPath(JoinPath(run_, kClaimFolder), absl::StrCat(number));
   };
-  int64_t number = std::max(floor, highest_claim_);
+  int64_t number = last_sequence_;
+  for (const auto& one : present) number = std::max(number, one->manifest().sequence());
   std::set<int64_t> claims;
   for (bool won = false; !won;) {
     number = std::max(number, claims.empty() ? 0 : *claims.rbegin()) + 1;

@@ -36,9 +36,8 @@ std::string ParentOf(const std::string& path) {
 
 }  // namespace
 
-absl::StatusOr<bool> HasChecksum(Storage& storage, const std::string& path, uint64_t expected) {
+absl::StatusOr<uint64_t> ChecksumOfFile(Storage& storage, const std::string& path) {
   const auto file = storage.Open(path, Caching::kCached);
-  if (absl::IsPermissionDenied(file.status())) return false;
   TP_RETURN_IF_ERROR(file.status());
   const int64_t size = (*file)->size();
   std::vector<std::byte> buffer(std::min<int64_t>(size, 8 << 20));
@@ -48,7 +47,14 @@ absl::StatusOr<bool> HasChecksum(Storage& storage, const std::string& path, uint
     TP_RETURN_IF_ERROR((*file)->ReadAt(at, bytes));
     checksum = Checksum(bytes, checksum);
   }
-  return checksum == expected;
+  return checksum;
+}
+
+absl::StatusOr<bool> HasChecksum(Storage& storage, const std::string& path, uint64_t expected) {
+  const absl::StatusOr<uint64_t> checksum = ChecksumOfFile(storage, path);
+  if (absl::IsPermissionDenied(checksum.status())) return false;
+  TP_RETURN_IF_ERROR(checksum.status());
+  return *checksum == expected;
 }
 
 namespace {

@@ -41,7 +41,9 @@ struct OwnFiles {
   std::vector<std::string> folders;
 };
 
-// Reads the whole file. False too if that is not allowed.
+// Reads the whole file.
+absl::StatusOr<uint64_t> ChecksumOfFile(Storage& storage, const std::string& path);
+// Likewise. False too if that is not allowed.
 absl::StatusOr<bool> HasChecksum(Storage& storage, const std::string& path, uint64_t expected);
 
 // Says that pruning has left such files where they are.

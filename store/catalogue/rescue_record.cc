@@ -8,7 +8,6 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -76,9 +75,11 @@ absl::Status RescueRecord::Announce(std::string_view name, std::string_view atte
   return CheckOpen();
 }
 
-void RescueRecord::NoteFailure(const absl::Status& cause) const {
-  if (absl::IsAborted(CheckOpen())) return Close().IgnoreError();
-  WriteFile(run_.storage(), Path(kFailure), cause.message().substr(0, kLongestNote)).IgnoreError();
+void RescueRecord::End(const absl::Status& outcome) const {
+  // What is left is cleared by the next job.
+  if (outcome.ok() || absl::IsAborted(CheckOpen())) return Close().IgnoreError();
+  WriteFile(run_.storage(), Path(kFailure), outcome.message().substr(0, kLongestNote))
+      .IgnoreError();
 }
 
 absl::Status RescueRecord::Close() const {
@@ -94,19 +95,7 @@ absl::Status RescueRecord::Close() const {
 
 absl::StatusOr<bool> RescueRecord::Fence() const {
   TP_RETURN_IF_ERROR(run_.storage().Remove(Path()));
-  TP_ASSIGN_OR_RETURN(const auto names, run_.storage().List(run_.Path(kRescueFolder)));
-  bool committed = false;
-  for (const std::string& file : names) {
-    std::string_view attempt = file;
-    if (!absl::ConsumePrefix(&attempt, absl::StrCat(id_, kTry))) continue;
-    const absl::StatusOr<std::string> name = Read(run_.Path(kRescueFolder, file));
-    // Its rescue has ended. Or it is not yet written, and the rescue will find itself fenced.
-    if (absl::IsNotFound(name.status()) || (name.ok() && !CheckName("", *name).ok())) continue;
-    TP_RETURN_IF_ERROR(name.status());
-    TP_ASSIGN_OR_RETURN(const auto checkpoint, Recall(run_, *name, attempt));
-    committed |= checkpoint.has_value();
-  }
-  return committed;
+  return RecallAnnounced(run_, kRescueFolder, absl::StrCat(id_, kTry));
 }
 
 absl::StatusOr<bool> RescueRecord::Settle(absl::Duration grace, absl::Duration timeout,

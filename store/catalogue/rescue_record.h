@@ -41,9 +41,8 @@ class RescueRecord {
   absl::Status Begin() const;
   // Call it just before the commit. Likewise kAborted.
   absl::Status Announce(std::string_view name, std::string_view attempt) const;
-  // For the next job's warning.
-  void NoteFailure(const absl::Status& cause) const;
-  absl::Status Close() const;
+  // A failure is left for the next job's warning, unless the rescue was fenced.
+  void End(const absl::Status& outcome) const;
 
   // For another job. If this one is dead, it waits up to `timeout` for a rescue that may still
   // come, and then fences it and warns. It gives up without a fence once `is_wanted` returns false.
@@ -55,6 +54,7 @@ class RescueRecord {
   std::string Path(std::string_view ending = "") const;
   absl::StatusOr<std::string> Read(const std::string& path) const;
   absl::Status CheckOpen() const;
+  absl::Status Close() const;
   // Whether the rescue had been committed.
   absl::StatusOr<bool> Fence() const;
 

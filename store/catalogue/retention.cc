@@ -2,16 +2,88 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
+#include <iterator>
+#include <map>
+#include <ranges>
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/limits.h"
+#include "store/catalogue/line.h"
 
 namespace tiepoint {
+namespace {
+
+using Kept = absl::flat_hash_set<const Listed*>;
+
+bool IsGood(const Listed& commit) {
+  return IsSound(commit.summary) && !commit.summary.has_damage();
+}
+
+bool IsNamed(const Listed& commit, const v1::Retention& retention) {
+  return std::ranges::count(retention.keep_names(), commit.summary.name()) > 0;
+}
+
+absl::StatusOr<Kept> KeptByRules(const Listing& saves, const v1::Retention& retention) {
+  Kept kept;
+  int64_t room =
+      std::max(retention.keep_last(), 1) -
+      std::ranges::count_if(saves, [&](const auto& one) { return IsNamed(*one, retention); });
+  // The best first, and among equals the newest.
+  std::multimap<double, const Listed*> ranked;
+  for (const auto& save : std::views::reverse(saves)) {
+    const v1::Manifest& manifest = save->manifest();
+    const bool is_recent = !IsNamed(*save, retention) && room-- > 0;
+    const bool is_milestone = retention.keep_every() > 0 && manifest.has_step() &&
+                              manifest.step() % retention.keep_every() == 0;
+    if (is_recent || is_milestone || !HasRule(retention)) kept.insert(save.get());
+    const auto metric = manifest.metrics().find(retention.best_metric());
+    if (metric != manifest.metrics().end() && !std::isnan(metric->second))
+      ranked.emplace(retention.best_is_highest() ? -metric->second : metric->second, save.get());
+  }
+  if (retention.keep_best() > 0 && ranked.empty()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("no checkpoint has the metric ", Quote(retention.best_metric()), " yet"));
+  }
+  for (const auto& [value, save] : std::views::take(ranked, retention.keep_best()))
+    kept.insert(save);
+  return kept;
+}
+
+void KeepToResumeFrom(Listing commits, Kept& kept) {
+  std::erase_if(commits, [](const auto& one) { return !IsGood(*one); });
+  for (const bool with_state : {false, true}) kept.insert(Latest(commits, with_state));
+}
+
+void KeepUnsound(const Listing& commits, const Listing& saves, const v1::Retention& retention,
+                 Kept& kept) {
+  const int enough = std::max(retention.keep_last(), 1);
+  // Those before this one have enough newer saves.
+  const int64_t outlived =
+      std::ssize(saves) < enough ? 0 : saves[saves.size() - enough]->manifest().sequence();
+  std::vector<const Listed*> series;
+  for (const auto& commit : commits) {
+    const v1::Checkpoint& summary = commit->summary;
+    if (!IsGood(*commit) && (!HasRule(retention) || commit->manifest().sequence() > outlived))
+      kept.insert(commit.get());
+    if (summary.abandoned()) continue;
+    if (summary.diverged().empty()) {
+      series.clear();
+      continue;
+    }
+    // Without a rule, only a rescue prunes, and only its like.
+    if (series.size() > 1 && (HasRule(retention) || series.back()->manifest().rescued()))
+      kept.erase(series.back());
+    series.push_back(commit.get());
+  }
+}
+
+}  // namespace
 
 bool HasRule(const v1::Retention& retention) {
   return retention.keep_last() > 0 || retention.keep_best() > 0 || retention.keep_every() > 0;
@@ -31,43 +103,24 @@ absl::Status CheckRetention(const v1::Retention& retention) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<const Listed*>> FindExpired(const Listing& ours,
-                                                       const v1::Retention& retention) {
-  // The best first, and among equals the newest.
-  std::set<std::pair<double, int>> ranked;
-  for (int i = 0; i < std::ssize(ours) && retention.keep_best() > 0; ++i) {
-    const auto& metrics = ours[i]->summary.manifest().metrics();
-    const auto found = metrics.find(retention.best_metric());
-    if (found == metrics.end() || std::isnan(found->second)) continue;
-    if (ours[i]->summary.manifest().rescued()) continue;
-    ranked.emplace(retention.best_is_highest() ? -found->second : found->second, -i);
+absl::StatusOr<Listing> FindExpired(Listing commits, const v1::Retention& retention,
+                                    Rescues rescues) {
+  if (!retention.prefix().empty()) {
+    std::erase_if(commits, [&](const auto& one) {
+      return !IsPrefixAndNumber(retention.prefix(), one->manifest().name());
+    });
   }
-  if (retention.keep_best() > 0 && ranked.empty()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("no checkpoint has the metric ", Quote(retention.best_metric()), " yet"));
-  }
-  std::set<int> best;
-  for (const auto& [value, position] : ranked) {
-    if (std::ssize(best) < retention.keep_best()) best.insert(-position);
-  }
-
-  std::vector<const Listed*> expired;
-  int recent = 0;
-  bool has_clean = false;
-  for (int i = static_cast<int>(ours.size()) - 1; i >= 0; --i) {
-    const v1::Manifest& manifest = ours[i]->summary.manifest();
-    const bool is_last_clean =
-        manifest.nan().parameters().empty() && !std::exchange(has_clean, true);
-    const bool is_milestone = retention.keep_every() > 0 && manifest.has_step() &&
-                              manifest.step() % retention.keep_every() == 0;
-    const bool is_kept =
-        !manifest.rescued() && (++recent <= std::max(retention.keep_last(), 1) ||
-                                !HasRule(retention) || is_milestone || best.contains(i));
-    if (!is_kept && !is_last_clean && i + 1 < std::ssize(ours) && !ours[i]->summary.pinned())
-      expired.push_back(ours[i].get());
-  }
-  std::ranges::reverse(expired);
-  return expired;
+  Listing saves;
+  std::ranges::copy_if(commits, std::back_inserter(saves), [&](const auto& one) {
+    return IsGood(*one) && (!one->manifest().rescued() || rescues == Rescues::kCountAsSaves);
+  });
+  TP_ASSIGN_OR_RETURN(Kept kept, KeptByRules(saves, retention));
+  KeepToResumeFrom(commits, kept);
+  KeepUnsound(commits, saves, retention, kept);
+  std::erase_if(commits, [&](const auto& one) {
+    return kept.contains(one.get()) || one->summary.pinned() || IsNamed(*one, retention);
+  });
+  return commits;
 }
 
 }  // namespace tiepoint

@@ -1,28 +1,35 @@
 #ifndef TIEPOINT_STORE_CATALOGUE_RETENTION_H_
 #define TIEPOINT_STORE_CATALOGUE_RETENTION_H_
 
-#include <vector>
-
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "store/catalogue/listed.h"
-#include "tiepoint/v1/common.pb.h"
 
 namespace tiepoint {
+
+// What retention keeps. Every save, rescue, mirror and integration prunes by this.
+//
+// - Always: the pinned, the latest, and the newest sound commit with training state.
+// - Of the sound saves: those that any rule names, and with no rule, all.
+// - A sound rescue counts towards no rule, so a crash loop cannot push the saves out. It goes as
+//   soon as there is a newer sound commit.
+// - Diverged, abandoned and damaged commits count towards no rule. They go once keep_last newer
+//   sound saves exist. Of a series of diverged ones, only the first and the newest stay that long.
 
 bool HasRule(const v1::Retention& retention);
 
 // kInvalidArgument for a negative number, or for keep_best and best_metric without each other.
 absl::Status CheckRetention(const v1::Retention& retention);
 
-// Those of a line of commits, oldest first, that may be pruned. The newest, the newest without a
-// NaN and the pinned never are. No rule keeps a rescued one, and without a rule all others are
-// kept.
+// A save that finds no room has them count.
+enum class Rescues { kDoNotCount, kCountAsSaves };
+
+// Those of one run's commits, oldest first, that may be pruned.
 //
 // kFailedPrecondition if no checkpoint has the metric of keep_best, since a misspelt name would
 // otherwise cost the very ones that were meant to be kept.
-absl::StatusOr<std::vector<const Listed*>> FindExpired(const Listing& ours,
-                                                       const v1::Retention& retention);
+absl::StatusOr<Listing> FindExpired(Listing commits, const v1::Retention& retention,
+                                    Rescues rescues = Rescues::kDoNotCount);
 
 }  // namespace tiepoint
 

@@ -57,7 +57,7 @@ Listing ScanCache::Unsettled(const Listing& listing) const {
   Listing unsettled;
   const absl::MutexLock lock(mutex_);
   for (const auto& checkpoint : listing) {
-    const auto found = by_name_.find(checkpoint->summary.name());
+    const auto found = by_name_.find(checkpoint->summary.stored_name());
     if (found == by_name_.end() || !found->second.settled ||
         !IsSameSave(*found->second.checkpoint, *checkpoint)) {
       unsettled.push_back(checkpoint);
@@ -68,7 +68,7 @@ Listing ScanCache::Unsettled(const Listing& listing) const {
 
 void ScanCache::Settle(const Listed& checkpoint) {
   const absl::MutexLock lock(mutex_);
-  const auto found = by_name_.find(checkpoint.summary.name());
+  const auto found = by_name_.find(checkpoint.summary.stored_name());
   if (found != by_name_.end() && IsSameSave(*found->second.checkpoint, checkpoint))
     found->second.settled = true;
 }

@@ -11,6 +11,7 @@
 // 6. Rename staging to the checkpoint's name, without replacing. This is the commit: of two jobs
 //    that race for a name, one wins. To overwrite, exchange the two folders instead. Where that is
 //    not offered, first move the old one to where readers look when the name is absent.
+//    A diverged or abandoned checkpoint that gives its name up is renamed before, with its pin.
 // 7. Sync the run's folder, which makes the commit durable. If that fails, undo step 6, so that an
 //    error means "not saved". If that fails too, the outcome is unknown.
 // 8. Only now retire what was replaced (folder_retirement.cc).
@@ -21,8 +22,10 @@
 
 #include "store/folder/folder_commit.h"
 
+#include <filesystem>
 #include <memory>
 #include <optional>
+#include <ranges>
 #include <set>
 #include <string>
 #include <string_view>
@@ -35,9 +38,8 @@
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "base/text.h"
-#include "tiepoint/shard/errors.h"
-#include "store/catalogue/own_files.h"
 #include "store/names.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace folder {
@@ -72,7 +74,7 @@ absl::Status ResolveReplaced(const Catalogue& run, std::string_view name, std::s
   if (absl::IsNotFound(restored)) return absl::OkStatus();
   if (!absl::IsAlreadyExists(restored)) TP_RETURN_IF_ERROR(restored);
   TP_RETURN_IF_ERROR(storage.SyncDirectory(run.Path("")));
-  TP_ASSIGN_OR_RETURN(const std::optional<Listed> current, run.Find(name));
+  TP_ASSIGN_OR_RETURN(const std::optional<Listed> current, run.FindStored(name));
   if (!current || current->folder == aside) return absl::OkStatus();
   TP_RETURN_IF_ERROR(BeginRetiring(run, lease, name, aside));
   return FinishRetiring(run, lease);
@@ -80,14 +82,12 @@ absl::Status ResolveReplaced(const Catalogue& run, std::string_view name, std::s
 
 class FolderAttempt : public Attempt {
  public:
-  FolderAttempt(const Catalogue& run, std::string name, bool overwrite)
-      : Attempt(run, std::move(name)),
-        overwrite_(overwrite),
-        staging_(run_.Path(kStagingFolder, id_)) {}
+  FolderAttempt(const Catalogue& run, CommitRequest request)
+      : Attempt(run, std::move(request)), staging_(run_.Path(kStagingFolder, id_)) {}
 
   ~FolderAttempt() override {
     if (lease_ == nullptr || !may_discard_) return;
-    if (!replaces_) {
+    if (!destination_.replaces) {
       // On a full disk the rename can fail where removing still works.
       if (!Discard(run_, staging_).ok()) storage_.Remove(staging_).IgnoreError();
       return;
@@ -95,8 +95,8 @@ class FolderAttempt : public Attempt {
     absl::Status status = RemoveStaging(run_, id_);
     status.Update(FinishRetiring(run_, id_));
     if (!status.ok()) {
-      run_.Warn("overwrite", absl::StrCat("could not clear up after overwriting ", Quote(name_),
-                                          ": ", status.message()));
+      run_.Warn("overwrite", absl::StrCat("could not clear up after overwriting ",
+                                          Quote(request_.name), ": ", status.message()));
     }
   }
 
@@ -107,119 +107,150 @@ class FolderAttempt : public Attempt {
       run_.Warn("dead attempts",
                 absl::StrCat("could not clear up after earlier saves: ", cleared.message()));
     }
-    TP_RETURN_IF_ERROR(CheckTarget().status());
+    TP_RETURN_IF_ERROR(ChooseDestination(run_, request_).status());
     for (const std::string_view folder :
          {kLeaseFolder, kStagingFolder, kClaimFolder, kTrashFolder, kCommittedFolder}) {
       TP_RETURN_IF_ERROR(storage_.MakeDirectories(run_.Path(folder)));
     }
     TP_ASSIGN_OR_RETURN(lease_, storage_.TakeLease(run_.Path(kLeaseFolder, id_)));
-    TP_RETURN_IF_ERROR(storage_.MakeDirectory(staging_));
     folders_ = plan.folders;
+    folders_.insert("");
     for (const std::string& folder : folders_) {
       TP_RETURN_IF_ERROR(storage_.MakeDirectory(JoinPath(staging_, folder)));
+      TP_RETURN_IF_ERROR(
+          storage_.Withhold(JoinPath(staging_, folder), request_.WithheldFrom(folder)));
     }
     for (const PlannedFile& file : plan.files) {
       files_.push_back({JoinPath(staging_, file.path), file.size});
       TP_RETURN_IF_ERROR(storage_.Create(files_.back().path, file.size).status());
+      TP_RETURN_IF_ERROR(storage_.Withhold(files_.back().path, request_.WithheldFrom(file.path)));
     }
     return absl::OkStatus();
   }
 
-  // In place of Begin and Commit.
-  absl::Status Amend(const Listed& old, const Contents& contents) {
-    amended_ = old.summary.manifest().id();
-    FilePlan plan{.folders = OwnPaths(contents.manifest).folders};
-    plan.folders.erase("");
-    TP_RETURN_IF_ERROR(Begin(plan));
-    for (const v1::StoredFile& file : contents.manifest.files()) {
-      if (contents.side_files.contains(file.path())) continue;
-      TP_RETURN_IF_ERROR(
-          storage_.Link(JoinPath(old.folder, file.path()), JoinPath(staging_, file.path())));
-    }
-    return Commit(contents).status();
+  absl::Status TakeOver(const Listed& other, const std::string& path) override {
+    return storage_.Link(JoinPath(other.folder, path), JoinPath(staging_, path));
   }
 
   absl::StatusOr<v1::Checkpoint> Commit(Contents contents) override {
-    for (const auto& [path, bytes] : contents.side_files) {
-      TP_RETURN_IF_ERROR(WriteFile(storage_, JoinPath(staging_, path), bytes));
-    }
-    TP_ASSIGN_OR_RETURN(const std::string text, Stamp(contents.manifest));
-    TP_RETURN_IF_ERROR(WriteFile(storage_, JoinPath(staging_, kManifestFile), text));
-    for (const std::string& folder : folders_) {
+    const auto write = [&](const std::string& path, std::string_view bytes) {
+      return WriteFile(storage_, JoinPath(staging_, path), bytes, request_.WithheldFrom(path));
+    };
+    for (const auto& [path, bytes] : contents.side_files) TP_RETURN_IF_ERROR(write(path, bytes));
+    TP_ASSIGN_OR_RETURN(const Destination planned,
+                        ChooseDestination(run_, request_, contents.manifest));
+    TP_ASSIGN_OR_RETURN(const std::string text, Stamp(contents.manifest, planned));
+    TP_RETURN_IF_ERROR(write(std::string(kManifestFile), text));
+    for (const std::string& folder : std::views::reverse(folders_))
       TP_RETURN_IF_ERROR(storage_.SyncDirectory(JoinPath(staging_, folder)));
-    }
-    TP_RETURN_IF_ERROR(storage_.SyncDirectory(staging_));
-    TP_ASSIGN_OR_RETURN(replaces_, CheckTarget());
+
+    // The syncs take long enough for a pin, or another job's commit.
+    TP_ASSIGN_OR_RETURN(destination_, ChooseDestination(run_, request_, contents.manifest));
+    if (destination_.takes_name != planned.takes_name) return Lost();
+    if (destination_.displaced) TP_RETURN_IF_ERROR(Displace(*destination_.displaced));
     // It matters only to somebody who may not enter the checkpoint's folder.
-    storage_.Mark(run_.Path(kCommittedFolder, name_)).IgnoreError();
-    TP_RETURN_IF_ERROR(replaces_ ? Replace() : Publish());
-    return Summarise(std::move(contents.manifest));
+    storage_.Mark(run_.Path(kCommittedFolder, name())).IgnoreError();
+    TP_RETURN_IF_ERROR(destination_.replaces ? Replace() : Publish());
+    if (destination_.replaces) storage_.Remove(run_.Path(kLeftoverFolder, name())).IgnoreError();
+    return Summarise(std::move(contents.manifest), destination_);
   }
 
  private:
-  // Whether there is a checkpoint to replace.
-  absl::StatusOr<bool> CheckTarget() const {
-    if (amended_) {
-      TP_RETURN_IF_ERROR(CheckIsAmended(run_.Path(name_)));
-      return true;
-    }
-    TP_ASSIGN_OR_RETURN(const std::optional<Listed> old, run_.Find(name_));
-    if (!old) {
-      TP_ASSIGN_OR_RETURN(const bool taken, storage_.Exists(run_.Path(name_)));
-      if (taken) return NameTaken("choose another name, or remove it");
-      return false;
-    }
-    if (!overwrite_) return NameTaken("choose another name, or ask to overwrite");
-    if (old->summary.pinned()) return PinnedError(name_);
-    return true;
+  const std::string& name() const { return destination_.stored_name; }
+
+  absl::Status Lost() const {
+    return NameTakenError(run_, request_.name, "another job has just saved it");
   }
 
-  // An amendment must not take the place of a newer save.
-  absl::Status CheckIsAmended(const std::string& folder) const {
-    if (!amended_) return absl::OkStatus();
-    TP_ASSIGN_OR_RETURN(const std::optional<Listed> found, run_.Examine(name_, folder));
-    if (found && found->summary.manifest().id() == *amended_) return absl::OkStatus();
+  absl::Status Displace(Listed old) {
+    TP_ASSIGN_OR_RETURN(const std::string numbered,
+                        FreeNumberedName(run_, name(), old.manifest().sequence()));
+    const auto carry_pin = [&]() -> absl::Status {
+      TP_ASSIGN_OR_RETURN(const bool is_pinned, storage_.Exists(run_.Path(kPinFolder, name())));
+      old.summary.set_stored_name(numbered);
+      return is_pinned ? WritePin(run_, old, true) : absl::OkStatus();
+    };
+    // Before, in case of a crash, and after, in case it has been pinned in between.
+    TP_RETURN_IF_ERROR(storage_.Remove(run_.Path(kPinFolder, numbered)));
+    TP_RETURN_IF_ERROR(carry_pin());
+    const absl::Status renamed = storage_.Rename(old.folder, run_.Path(numbered));
+    if (!absl::IsNotFound(renamed)) TP_RETURN_IF_ERROR(renamed);
+    TP_RETURN_IF_ERROR(carry_pin());
+    // Another job may have displaced it first, and then this has moved that job's commit.
+    TP_ASSIGN_OR_RETURN(const std::optional<Listed> moved, run_.FindStored(numbered));
+    if (moved && moved->manifest().id() != old.manifest().id()) {
+      TP_RETURN_IF_ERROR(storage_.Rename(run_.Path(numbered), run_.Path(name())));
+      return Lost();
+    }
+    TP_RETURN_IF_ERROR(storage_.SyncDirectory(run_.Path("")));
+    // The prune that follows goes by the last scan.
+    return run_.Scan().status();
+  }
+
+  // Whether what has just been moved to `folder` is what this attempt may replace.
+  absl::Status CheckReplaced(const std::string& folder) const {
+    if (request_.supersedes.empty() && request_.overwrite) return absl::OkStatus();
+    TP_ASSIGN_OR_RETURN(const std::optional<Listed> found, run_.Examine(name(), folder));
+    if (request_.supersedes.empty()) return found ? Lost() : absl::OkStatus();
+    if (found && found->manifest().id() == request_.supersedes) return absl::OkStatus();
     const absl::Status damage = found ? FromProto(found->summary.damage()) : absl::OkStatus();
     if (KindOf(damage) == ErrorKind::kStorage) return damage;
     return absl::AbortedError(
-        absl::StrCat("checkpoint ", Quote(name_), " has just been deleted or replaced"));
+        absl::StrCat("checkpoint ", Quote(name()), " has just been deleted or replaced"));
   }
 
   absl::Status Publish() {
-    const std::string target = run_.Path(name_);
+    const std::string target = run_.Path(name());
     // A pin outlives a folder that was removed by hand, and is not meant for its successor.
-    if (!amended_) TP_RETURN_IF_ERROR(storage_.Remove(run_.Path(kPinFolder, name_)));
+    if (request_.supersedes.empty())
+      TP_RETURN_IF_ERROR(storage_.Remove(run_.Path(kPinFolder, name())));
     const absl::Status renamed = storage_.Rename(staging_, target);
     if (!renamed.ok()) {
       // NFS can report failure for a rename that it repeated after it had worked.
-      const std::optional<Listed> there = run_.Find(name_).value_or(std::nullopt);
-      if (!there || there->summary.manifest().id() != id_) {
-        return absl::IsAlreadyExists(renamed) ? NameTaken("another job has just saved it")
-                                              : renamed;
-      }
+      const std::optional<Listed> there = run_.FindStored(name()).value_or(std::nullopt);
+      if (!there || there->manifest().id() != id_)
+        return absl::IsAlreadyExists(renamed) ? Lost() : renamed;
     }
     return Settle([&] { return storage_.Rename(target, staging_); });
   }
 
   absl::Status Replace() {
-    TP_RETURN_IF_ERROR(ResolveReplaced(run_, name_, id_));
-    TP_RETURN_IF_ERROR(storage_.MakeDirectories(JoinPath(run_.Path(kOverwriteFolder, id_), name_)));
-    const std::string target = run_.Path(name_);
+    TP_RETURN_IF_ERROR(ResolveReplaced(run_, name(), id_));
+    TP_RETURN_IF_ERROR(
+        storage_.MakeDirectories(JoinPath(run_.Path(kOverwriteFolder, id_), name())));
+    const std::string target = run_.Path(name());
     const absl::Status exchanged = storage_.Exchange(staging_, target);
-    if (exchanged.ok())
-      return Settle([&] { return storage_.Exchange(staging_, target); }, CheckIsAmended(staging_));
+    if (exchanged.ok()) {
+      TP_RETURN_IF_ERROR(
+          Settle([&] { return storage_.Exchange(staging_, target); }, CheckReplaced(staging_)));
+      DiscardReplacedFiles(staging_);
+      return absl::OkStatus();
+    }
     if (!absl::IsUnimplemented(exchanged)) return exchanged;
 
-    const std::string aside = run_.Path(kReplacedFolder, name_);
+    const std::string aside = run_.Path(kReplacedFolder, name());
     TP_RETURN_IF_ERROR(storage_.MakeDirectories(run_.Path(kReplacedFolder)));
     TP_RETURN_IF_ERROR(storage_.Rename(target, aside));
-    absl::Status status = CheckIsAmended(aside);
+    absl::Status status = CheckReplaced(aside);
     if (status.ok()) status = Publish();
     if (KindOf(status) == ErrorKind::kOutcomeUnknown) return status;
+    if (status.ok()) DiscardReplacedFiles(aside);
     // Readers find the right one whether or not this works, and the next attempt does it again.
-    (status.ok() ? BeginRetiring(run_, id_, name_, aside) : storage_.Rename(aside, target))
+    (status.ok() ? BeginRetiring(run_, id_, name(), aside) : storage_.Rename(aside, target))
         .IgnoreError();
     return status;
+  }
+
+  // Those that the request names in a folder that was no checkpoint. What this misses is kept.
+  void DiscardReplacedFiles(const std::string& old) const {
+    if (!request_.replaces || storage_.Exists(JoinPath(old, kManifestFile)).value_or(true)) return;
+    for (std::filesystem::path path : *request_.replaces) {
+      const std::string file = JoinPath(old, path.native());
+      if (storage_.Stat(file).value_or(FileStatus()).kind != FileStatus::Kind::kFile) continue;
+      Discard(run_, file).IgnoreError();
+      while (!(path = path.parent_path()).empty())
+        storage_.RemoveIfEmpty(JoinPath(old, path.native())).IgnoreError();
+    }
   }
 
   // Step 7. A `status` that is a failure undoes the commit too.
@@ -231,15 +262,13 @@ class FolderAttempt : public Attempt {
     may_discard_ = undo().ok() && storage_.SyncDirectory(run_.Path("")).ok();
     if (may_discard_) return status;
     return OutcomeUnknownError(absl::StrCat(
-        "checkpoint ", Quote(name_), " may or may not outlast a power cut: ", status.message()));
+        "checkpoint ", Quote(name()), " may or may not outlast a power cut: ", status.message()));
   }
 
-  const bool overwrite_;
   const std::string staging_;
   std::set<std::string> folders_;
   std::unique_ptr<Lease> lease_;
-  std::optional<std::string> amended_;  // the id of that checkpoint
-  bool replaces_ = false;
+  Destination destination_;
   bool may_discard_ = true;
 };
 
@@ -247,17 +276,12 @@ class FolderAttempt : public Attempt {
 
 }  // namespace folder
 
-absl::StatusOr<std::unique_ptr<Attempt>> FolderCommit::Begin(const Catalogue& run, std::string name,
-                                                             bool overwrite,
+absl::StatusOr<std::unique_ptr<Attempt>> FolderCommit::Begin(const Catalogue& run,
+                                                             CommitRequest request,
                                                              const FilePlan& plan) const {
-  auto attempt = std::make_unique<folder::FolderAttempt>(run, std::move(name), overwrite);
+  auto attempt = std::make_unique<folder::FolderAttempt>(run, std::move(request));
   TP_RETURN_IF_ERROR(attempt->Begin(plan));
   return attempt;
-}
-
-absl::Status FolderCommit::Amend(const Catalogue& run, const Listed& old,
-                                 const Contents& contents) const {
-  return folder::FolderAttempt(run, old.summary.name(), /*overwrite=*/true).Amend(old, contents);
 }
 
 absl::Status FolderCommit::Fence(const Catalogue& run, std::string_view /*name*/,

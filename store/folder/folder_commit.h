@@ -18,11 +18,8 @@ class FolderCommit final : public CommitProtocol {
   static const FolderCommit& Get();
 
   absl::Status CheckFit(const Catalogue& run) const override;
-  absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
-                                                 bool overwrite,
+  absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, CommitRequest request,
                                                  const FilePlan& plan) const override;
-  absl::Status Amend(const Catalogue& run, const Listed& old,
-                     const Contents& contents) const override;
   absl::Status Fence(const Catalogue& run, std::string_view name,
                      std::string_view attempt) const override;
   absl::Status ClearDead(const Catalogue& run) const override;

@@ -76,9 +76,7 @@ absl::StatusOr<bool> IsFolderLeaseLive(const RootedPath& place) {
   if (absl::Now() - absl::TimeFromTimespec(status.st_mtim) > kExpiry) return false;
   std::string id(128, '\0');
   id.resize(std::max<ssize_t>(read(fd.get(), id.data(), id.size()), 0));
-  // Release 1 wrote the boot id alone.
-  const bool sees_lock = !id.empty() && (id == LockDomain(status) || id == BootId());
-  return !sees_lock || flock(fd.get(), LOCK_SH | LOCK_NB) != 0;
+  return id != LockDomain(status) || flock(fd.get(), LOCK_SH | LOCK_NB) != 0;
 }
 
 }  // namespace tiepoint

@@ -5,9 +5,9 @@
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "tiepoint/shard/errors.h"
 #include "store/folder/folder_commit.h"
 #include "store/names.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace folder {

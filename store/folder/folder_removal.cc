@@ -17,9 +17,10 @@
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
-#include "tiepoint/shard/errors.h"
+#include "base/text.h"
 #include "store/folder/folder_commit.h"
 #include "store/names.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace folder {
@@ -84,7 +85,7 @@ absl::Status Discard(const Catalogue& run, std::string_view path) {
 absl::Status FolderCommit::Unlist(const Catalogue& run, const Listed& checkpoint,
                                   Removal removal) const {
   Storage& storage = run.storage();
-  const std::string& name = checkpoint.summary.name();
+  const std::string& name = checkpoint.summary.stored_name();
   const std::string id = RandomId();
   TP_RETURN_IF_ERROR(storage.MakeDirectories(run.Path(kLeaseFolder)));
   TP_ASSIGN_OR_RETURN(const auto lease, storage.TakeLease(run.Path(kLeaseFolder, id)));
@@ -114,13 +115,15 @@ absl::Status FolderCommit::Unlist(const Catalogue& run, const Listed& checkpoint
 
 absl::Status FolderCommit::SetPinned(const Catalogue& run, const Listed& checkpoint,
                                      bool pinned) const {
-  const std::string& own_name = checkpoint.summary.name();
+  const std::string& own_name = checkpoint.summary.stored_name();
   // Pinning writes the pin and then looks for the checkpoint; unlisting moves the checkpoint and
   // then looks for the pin. So when the two race, one of them notices, without a lock.
   TP_RETURN_IF_ERROR(WritePin(run, checkpoint, pinned));
-  const absl::Status found = run.Get(own_name).status();
-  if (absl::IsNotFound(found)) run.storage().Remove(run.Path(kPinFolder, own_name)).IgnoreError();
-  return found;
+  TP_ASSIGN_OR_RETURN(const std::optional<Listed> found, run.FindStored(own_name));
+  if (found) return absl::OkStatus();
+  run.storage().Remove(run.Path(kPinFolder, own_name)).IgnoreError();
+  return absl::NotFoundError(
+      absl::StrCat("checkpoint ", Quote(own_name), " has just been removed"));
 }
 
 absl::Status FolderCommit::EmptyTrash(const Catalogue& run) const {

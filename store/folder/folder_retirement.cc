@@ -26,11 +26,11 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "google/protobuf/util/time_util.h"
-#include "tiepoint/shard/errors.h"
 #include "store/catalogue/own_files.h"
 #include "store/folder/folder_commit.h"
 #include "store/format/manifest.h"
 #include "store/names.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint::folder {
 namespace {
@@ -98,8 +98,7 @@ class Retirement {
   // An amended checkpoint has the same files: the tensors' by hard links, and copies of the edited.
   absl::Status DiscardTakenOver(const v1::Manifest& manifest) const {
     const std::optional<Listed> successor = run_.Examine(name_, home_).value_or(std::nullopt);
-    if (!successor || successor->summary.manifest().time() != manifest.time())
-      return absl::OkStatus();
+    if (!successor || !successor->Is(manifest.id())) return absl::OkStatus();
     TP_RETURN_IF_ERROR(storage_.MakeDirectories(run_.Path(kTrashFolder)));
     for (const v1::StoredFile& file : successor->summary.manifest().files()) {
       TP_ASSIGN_OR_RETURN(const bool is_inside, LiesInRealFolders(file.path()));
@@ -141,6 +140,10 @@ class Retirement {
     if (successor.kind == Kind::kAbsent) {
       TP_ASSIGN_OR_RETURN(const bool busy, storage_.Exists(run_.Path(kReplacedFolder, name_)));
       if (busy) return absl::AbortedError("another overwrite of it is under way");
+      // Otherwise no save could have this name again.
+      TP_RETURN_IF_ERROR(storage_.MakeDirectories(run_.Path(kLeftoverFolder)));
+      storage_.Mark(run_.Path(kLeftoverFolder, name_)).IgnoreError();
+      TP_RETURN_IF_ERROR(storage_.SyncDirectory(run_.Path(kLeftoverFolder)));
       TP_RETURN_IF_ERROR(storage_.Rename(held_, home_));
       return storage_.SyncDirectory(run_.Path(""));
     }
@@ -150,12 +153,28 @@ class Retirement {
     return absl::IsPermissionDenied(moved) ? MoveAside(held_, run_.Path(""), name_) : moved;
   }
 
+  // A copy brings its source's added files along, and so has the one that it overwrites.
+  bool AreEqualFiles(const std::string& a, const FileStatus& first, const std::string& b,
+                     const FileStatus& second) const {
+    const std::optional<Listed> successor =
+        first.kind == Kind::kFile && second.kind == Kind::kFile && first.size == second.size
+            ? run_.Examine(name_, home_).value_or(std::nullopt)
+            : std::nullopt;
+    if (!successor || !successor->manifest().has_copy()) return false;
+    const absl::StatusOr<uint64_t> checksum = ChecksumOfFile(storage_, a);
+    return checksum.ok() && HasChecksum(storage_, b, *checksum).value_or(false);
+  }
+
   // Moves the entries of one folder, except the `spared`, into the same folder of the successor.
-  absl::Status MoveBack(const std::string& folder, const OwnPaths* spared) const {
+  absl::Status MoveBack(const std::string& folder, const OwnPaths* spared,
+                        uint32_t opened_up = 0) const {
     const std::string from = JoinPath(held_, folder);
     const std::string to = JoinPath(home_, folder);
     TP_ASSIGN_OR_RETURN(std::vector<std::string> entries, storage_.List(from));
     TP_ASSIGN_OR_RETURN(const std::vector<std::string> taken, storage_.List(to));
+    TP_ASSIGN_OR_RETURN(const FileStatus old_folder, storage_.Stat(from));
+    TP_ASSIGN_OR_RETURN(const FileStatus new_folder, storage_.Stat(to));
+    opened_up |= old_folder.withheld & ~new_folder.withheld;
     // Backwards, so that NAME.replaced has its place before NAME needs one.
     std::ranges::reverse(entries);
     absl::Status status;
@@ -165,8 +184,14 @@ class Retirement {
       TP_ASSIGN_OR_RETURN(const FileStatus theirs, storage_.Stat(JoinPath(from, entry)));
       TP_ASSIGN_OR_RETURN(const FileStatus ours, storage_.Stat(JoinPath(to, entry)));
       if (theirs.kind == Kind::kFolder && ours.kind == Kind::kFolder) {
-        status.Update(MoveBack(path, spared));
+        status.Update(MoveBack(path, spared, opened_up));
       } else if (spared == nullptr || !spared->folders.contains(path)) {
+        if (AreEqualFiles(JoinPath(from, entry), theirs, JoinPath(to, entry), ours)) {
+          status.Update(Discard(run_, JoinPath(from, entry)));
+          continue;
+        }
+        // A private folder may have been all that kept others out of it.
+        storage_.Withhold(JoinPath(from, entry), opened_up).IgnoreError();
         absl::Status renamed = absl::AlreadyExistsError("");
         if (ours.kind == Kind::kAbsent && !WouldShadow(entry, taken))
           renamed = storage_.Rename(JoinPath(from, entry), JoinPath(to, entry));

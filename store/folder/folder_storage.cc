@@ -101,9 +101,12 @@ class FolderStorage : public Storage {
       if (errno == ENOENT || errno == ENOTDIR || errno == ELOOP) return FileStatus();
       return place.Failed("examine");
     }
-    return FileStatus{KindOfFile(status.st_mode), status.st_size,
+    return FileStatus{KindOfFile(status.st_mode),
+                      status.st_size,
                       absl::TimeFromTimespec(status.st_mtim),
-                      absl::TimeFromTimespec(status.st_ctim), status.st_ino};
+                      absl::TimeFromTimespec(status.st_ctim),
+                      status.st_ino,
+                      ~status.st_mode & (S_IRWXG | S_IRWXO)};
   }
 
   absl::StatusOr<std::vector<std::string>> List(std::string_view directory) override {
@@ -197,6 +200,20 @@ class FolderStorage : public Storage {
     const int error = errno == ENOTEMPTY || errno == ENOTDIR ? EEXIST : errno;
     return StorageError(error, absl::StrCat("rename ", Quote(source.shown()), " to"),
                         target.shown());
+  }
+
+  absl::Status Withhold(std::string_view path, uint32_t bits) override {
+    if (bits == 0) return absl::OkStatus();
+    const RootedPath place = WithoutLinks(path);
+    const Descriptor fd = place.Open(O_PATH);
+    struct stat status{};
+    if (!fd.valid() || fstat(fd.get(), &status) != 0) return place.Failed("examine");
+    if ((status.st_mode & bits) == 0 || S_ISLNK(status.st_mode)) return absl::OkStatus();
+    // Some file systems have no modes, which matters only if it should not be read.
+    const bool is_done =
+        chmod(absl::StrCat("/proc/self/fd/", fd.get()).c_str(), status.st_mode & ~bits) == 0 ||
+        (status.st_mode & bits & (S_IRGRP | S_IROTH)) == 0;
+    return is_done ? absl::OkStatus() : place.Failed("restrict");
   }
 
   absl::Status Link(std::string_view from, std::string_view to) override {

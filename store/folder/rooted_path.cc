@@ -14,8 +14,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "base/text.h"
-#include "tiepoint/shard/errors.h"
 #include "store/storage.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {

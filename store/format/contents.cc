@@ -15,12 +15,12 @@
 #include "base/text.h"
 #include "google/protobuf/util/time_util.h"
 #include "shard/describe.h"
-#include "tiepoint/shard/errors.h"
 #include "shard/geometry/checksum.h"
 #include "shard/parts.h"
 #include "store/format/block_checksums.h"
 #include "store/format/manifest.h"
 #include "store/names.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {
@@ -164,8 +164,9 @@ absl::StatusOr<Contents> Contents::OfCopy(v1::Manifest manifest, const FilePlan&
     if (found.empty() || found.mapped() != std::pair(file.size(), ChecksumOf(file)))
       return absl::DataLossError(absl::StrCat(Quote(file.path()), " fails its checksum"));
   }
-  if (!copied.empty() || manifest.sequence() < 1 || !manifest.has_copy())
+  if (manifest.sequence() < 1 || !manifest.has_copy())
     return absl::InvalidArgumentError("the manifest is not that of this copy");
+  manifest.add_earlier_ids(manifest.id());
   *manifest.mutable_copy()->mutable_time() = google::protobuf::util::TimeUtil::GetCurrentTime();
   contents.manifest = std::move(manifest);
   return contents;

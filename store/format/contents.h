@@ -28,7 +28,7 @@ struct Contents {
   static absl::StatusOr<Contents> Of(const MergePlan& merge, const FilePlan& files,
                                      const std::vector<WrittenFile>& written, int64_t block_size,
                                      v1::Value values);
-  // Of a copy. kDataLoss unless the files that were written are those of `manifest`.
+  // Of a copy. kDataLoss unless the files of `manifest` are among those that were written.
   static absl::StatusOr<Contents> OfCopy(v1::Manifest manifest, const FilePlan& files,
                                          const std::vector<WrittenFile>& written);
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "tiepoint/shard/dtype.h"
 #include "shard/geometry/runs.h"
+#include "tiepoint/shard/dtype.h"
 #include "tiepoint/shard/piece.h"
 #include "tiepoint/v1/manifest.pb.h"
 

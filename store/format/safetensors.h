@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "tiepoint/shard/dtype.h"
 #include "shard/geometry/runs.h"
-#include "tiepoint/shard/piece.h"
 #include "store/storage.h"
+#include "tiepoint/shard/dtype.h"
+#include "tiepoint/shard/piece.h"
 
 namespace tiepoint {
 

@@ -13,14 +13,14 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "tiepoint/shard/dtype.h"
 #include "shard/geometry/runs.h"
-#include "tiepoint/shard/piece.h"
-#include "tiepoint/shard/value.h"
 #include "shard/value/stored_values.h"
 #include "store/format/block_checksums.h"
 #include "store/format/name_table.h"
 #include "store/storage.h"
+#include "tiepoint/shard/dtype.h"
+#include "tiepoint/shard/piece.h"
+#include "tiepoint/shard/value.h"
 #include "tiepoint/v1/manifest.pb.h"
 
 namespace tiepoint {
@@ -64,6 +64,10 @@ class StoredCheckpoint {
 
   // Opens the manifest's file at this position, and checks its length.
   absl::StatusOr<std::unique_ptr<ReadableFile>> OpenFile(int file, Caching caching) const;
+  // Opens a file that somebody has put into the checkpoint. Nothing checks its bytes.
+  absl::StatusOr<std::unique_ptr<ReadableFile>> OpenAdded(std::string_view path) const {
+    return opener_(path, Caching::kCached);
+  }
   // Reads from a file that has blocks. `offset` is on a block's boundary, and `out` ends on one or
   // at the end of the file.
   absl::Status ReadBlocks(int file, const ReadableFile& source, int64_t offset,

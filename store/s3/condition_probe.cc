@@ -15,11 +15,11 @@
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "tiepoint/shard/errors.h"
 #include "store/names.h"
 #include "store/s3/bucket.h"
 #include "store/s3/object_commit.h"
 #include "store/s3/object_storage.h"
+#include "tiepoint/shard/errors.h"
 #include "tiepoint/v1/journal.pb.h"
 
 namespace tiepoint {

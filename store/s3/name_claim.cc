@@ -136,6 +136,12 @@ absl::StatusOr<bool> ResolveClaim(const Catalogue& run, std::string_view name,
                         run.storage().IsLeased(run.Path(kLeaseFolder, journal->owner())));
     if (live) return false;
   }
+  // A frozen owner may wake up and remove objects, so those keys are not used again.
+  TP_ASSIGN_OR_RETURN(const bool may_wake,
+                      MayHolderLive(run.storage(), run.Path(kLeaseFolder, journal->owner())));
+  if (may_wake)
+    TP_RETURN_IF_ERROR(
+        BucketOf(run.storage()).Put(run.Path(kAliasFolder, name), "", Bucket::kAlways));
   // Before the swap, so that the owner is fenced even if somebody else wins that.
   TP_RETURN_IF_ERROR(AbortUploads(run, *journal));
   journal->set_owner(taker);

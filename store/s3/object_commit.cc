@@ -15,6 +15,10 @@
 // for good, even one that was only frozen. Whoever finds a claim without a live lease takes it
 // over, aborts its uploads and, unless the manifest is there, removes its files.
 //
+// A removal cannot be fenced like that, so a name whose claim was taken from somebody who may only
+// be frozen is never used again: later saves are stored under a suffix (naming.h). Such a save also
+// claims the name that is to lead to it.
+//
 // To delete: claim the name with a list of the files, and remove the manifest. From there it is an
 // interrupted commit, and is undone as one.
 
@@ -38,12 +42,12 @@
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "tiepoint/shard/errors.h"
 #include "store/catalogue/own_files.h"
 #include "store/names.h"
 #include "store/s3/bucket.h"
 #include "store/s3/name_claim.h"
 #include "store/s3/object_storage.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace objects {
@@ -51,10 +55,9 @@ namespace {
 
 class ObjectAttempt : public Attempt {
  public:
-  ObjectAttempt(const Catalogue& run, std::string name, bool overwrite)
-      : Attempt(run, std::move(name)), overwrite_(overwrite), bucket_(BucketOf(storage_)) {
+  ObjectAttempt(const Catalogue& run, CommitRequest request)
+      : Attempt(run, std::move(request)), bucket_(BucketOf(storage_)) {
     journal_.set_owner(id_);
-    journal_.set_name(name_);
   }
 
   // What fails here is left to whoever next finds the lease gone.
@@ -72,9 +75,16 @@ class ObjectAttempt : public Attempt {
       run_.Warn("dead attempts",
                 absl::StrCat("could not clear up after earlier saves: ", cleared.message()));
     }
-    TP_RETURN_IF_ERROR(CheckTarget(/*claimed=*/false));
-    TP_ASSIGN_OR_RETURN(lease_, storage_.TakeLease(run_.Path(kLeaseFolder, id_)));
+    TP_ASSIGN_OR_RETURN(destination_, ChooseDestination(run_, request_));
+    // Whoever has the claim may be frozen in the middle of a removal.
+    TP_ASSIGN_OR_RETURN(const FileStatus claim, storage_.Stat(run_.Path(kNameFolder, name())));
+    if (claim.kind != FileStatus::Kind::kAbsent) {
+      TP_ASSIGN_OR_RETURN(destination_, AliasFor(run_, request_.name, NumberIn(name()) + 1));
+    }
+    journal_.set_name(name());
     for (const PlannedFile& file : plan.files) journal_.add_files()->set_path(file.path);
+    TP_RETURN_IF_ERROR(CheckIsFree());
+    TP_ASSIGN_OR_RETURN(lease_, storage_.TakeLease(run_.Path(kLeaseFolder, id_)));
     TP_RETURN_IF_ERROR(StartUploads(0, ".tensors"));
     for (int i = 0; i < journal_.files_size(); ++i) {
       files_.push_back({KeyOf(i), plan.files[i].size, journal_.files(i).upload()});
@@ -83,13 +93,32 @@ class ObjectAttempt : public Attempt {
   }
 
   absl::StatusOr<v1::Checkpoint> Commit(Contents contents) override {
+    if (destination_.takes_name.empty()) return CommitStored(std::move(contents));
+    v1::Journal leading;
+    leading.set_owner(id_);
+    leading.set_name(request_.name);
+    absl::Status status = Claim(run_, leading);
+    if (status.ok()) status = ChooseDestination(run_, request_).status();
+    if (status.ok())
+      status = bucket_.Put(run_.Path(kAliasFolder, request_.name), "", Bucket::kAlways);
+    absl::StatusOr<v1::Checkpoint> committed =
+        status.ok() ? CommitStored(std::move(contents)) : status;
+    Release(run_, leading, /*undo=*/false).IgnoreError();
+    return committed;
+  }
+
+ private:
+  const std::string& name() const { return destination_.stored_name; }
+
+  absl::StatusOr<v1::Checkpoint> CommitStored(Contents contents) {
     const int first = journal_.files_size();
     for (const auto& [path, bytes] : contents.side_files) journal_.add_files()->set_path(path);
     journal_.add_files()->set_path(kManifestFile);
     TP_RETURN_IF_ERROR(StartUploads(first, ".rest"));
 
     absl::Status status = Claim(run_, journal_);
-    if (status.ok()) status = CheckTarget(/*claimed=*/true);
+    if (status.ok()) status = CheckIsNotAliased();
+    if (status.ok()) status = CheckIsFree();
     if (!status.ok()) {
       // Whatever lies there is not ours to remove.
       Release(run_, journal_, /*undo=*/false).IgnoreError();
@@ -101,23 +130,28 @@ class ObjectAttempt : public Attempt {
     if (!status.ok() && text.ok()) status = Reconsider(status, released);
     TP_RETURN_IF_ERROR(status);
     committed_ = true;
-    return Summarise(std::move(contents.manifest));
+    return Summarise(std::move(contents.manifest), destination_);
+  }
+  std::string KeyOf(int file) const { return run_.Path(name(), journal_.files(file).path()); }
+
+  absl::Status CheckIsNotAliased() const {
+    TP_ASSIGN_OR_RETURN(const FileStatus alias, storage_.Stat(run_.Path(kAliasFolder, name())));
+    if (alias.kind == FileStatus::Kind::kAbsent) return absl::OkStatus();
+    TP_RETURN_IF_ERROR(ChooseDestination(run_, request_).status());
+    return absl::AbortedError(absl::StrCat("a process that may still be alive was changing ",
+                                           Quote(name()), "; save it again"));
   }
 
- private:
-  std::string KeyOf(int file) const { return run_.Path(name_, journal_.files(file).path()); }
-
-  absl::Status CheckTarget(bool claimed) const {
-    TP_ASSIGN_OR_RETURN(const std::vector<std::string> there, bucket_.List(run_.Path(name_)));
+  // What pruning has left of users' objects may stay beside the checkpoint's own.
+  absl::Status CheckIsFree() const {
+    TP_ASSIGN_OR_RETURN(const std::vector<std::string> there, bucket_.List(run_.Path(name())));
     if (there.empty()) return absl::OkStatus();
-    if (!claimed && !std::ranges::binary_search(there, kManifestFile)) {
-      // Somebody may be half way through a commit or a removal, or have just ended it.
-      TP_ASSIGN_OR_RETURN(const bool busy, storage_.Exists(run_.Path(kNameFolder, name_)));
-      return busy ? absl::OkStatus() : CheckTarget(/*claimed=*/true);
-    }
-    return NameTaken(overwrite_
-                         ? "an object store cannot overwrite atomically, so choose another name"
-                         : "choose another name, or remove it");
+    TP_ASSIGN_OR_RETURN(bool is_free, storage_.Exists(run_.Path(kLeftoverFolder, name())));
+    is_free &= !std::ranges::binary_search(there, kManifestFile);
+    for (int file = 0; is_free && file < journal_.files_size(); ++file)
+      is_free = absl::IsNotFound(bucket_.Head(KeyOf(file)).status());
+    return is_free ? absl::OkStatus()
+                   : NameTakenError(run_, name(), "choose another name, or remove it");
   }
 
   absl::Status WriteJournal(std::string_view suffix, const v1::Journal& journal) {
@@ -126,7 +160,7 @@ class ObjectAttempt : public Attempt {
   }
 
   absl::Status StartUploads(int first, std::string_view suffix) {
-    // It names no upload, because release 1 takes a journal with a suffix for a dead attempt's.
+    // It says whose uploads to look for, should this die before it has recorded them.
     v1::Journal planned = journal_;
     planned.mutable_files()->DeleteSubrange(0, first);
     TP_RETURN_IF_ERROR(WriteJournal(suffix, planned));
@@ -150,9 +184,9 @@ class ObjectAttempt : public Attempt {
       return Send(file, contents.side_files.at(journal_.files(file).path()));
     }));
     // A pin outlives objects that were removed by hand, and is not meant for their successor.
-    const std::string pin = run_.Path(kPinFolder, name_);
+    const std::string pin = run_.Path(kPinFolder, name());
     TP_RETURN_IF_ERROR(RemoveClaimed(run_, journal_, {&pin, 1}));
-    return Stamp(contents.manifest);
+    return Stamp(contents.manifest, destination_);
   }
 
   absl::Status Send(int file, std::string_view contents) {
@@ -179,16 +213,16 @@ class ObjectAttempt : public Attempt {
 
   // The manifest may have appeared although its upload seemed to fail.
   absl::Status Reconsider(const absl::Status& failure, const absl::Status& undone) const {
-    const absl::StatusOr<std::optional<Listed>> found = run_.Find(name_);
+    const absl::StatusOr<std::optional<Listed>> found = run_.FindStored(name());
     if (found.ok() && *found && (*found)->summary.manifest().id() == id_) return absl::OkStatus();
     if (found.ok() && undone.ok()) return failure;
     return OutcomeUnknownError(absl::StrCat(
-        "checkpoint ", Quote(name_),
+        "checkpoint ", Quote(name()),
         " may or may not have been committed; list the run to see: ", failure.message()));
   }
 
-  const bool overwrite_;
   Bucket& bucket_;
+  Destination destination_;
   std::vector<std::string> journal_keys_;
   v1::Journal journal_;
   std::unique_ptr<Lease> lease_;
@@ -225,6 +259,12 @@ absl::Status RemoveTree(const Catalogue& run, const v1::Journal& claim, const st
   keys.reserve(tree.objects.size());
   for (const auto& [key, object] : tree.objects) keys.push_back(JoinPath(folder, key));
   return RemoveClaimed(run, claim, keys);
+}
+
+absl::StatusOr<Listed> GetStored(const Catalogue& run, const std::string& name) {
+  TP_ASSIGN_OR_RETURN(std::optional<Listed> found, run.FindStored(name));
+  if (found) return *std::move(found);
+  return absl::NotFoundError(absl::StrCat("checkpoint ", Quote(name), " has just been removed"));
 }
 
 // A journal is named for its lease, which a dot and more may follow.
@@ -278,10 +318,10 @@ absl::Status ClearJournal(const Catalogue& run, const std::string& id) {
 
 }  // namespace objects
 
-absl::StatusOr<std::unique_ptr<Attempt>> ObjectCommit::Begin(const Catalogue& run, std::string name,
-                                                             bool overwrite,
+absl::StatusOr<std::unique_ptr<Attempt>> ObjectCommit::Begin(const Catalogue& run,
+                                                             CommitRequest request,
                                                              const FilePlan& plan) const {
-  auto attempt = std::make_unique<objects::ObjectAttempt>(run, std::move(name), overwrite);
+  auto attempt = std::make_unique<objects::ObjectAttempt>(run, std::move(request));
   TP_RETURN_IF_ERROR(attempt->Begin(plan));
   return attempt;
 }
@@ -297,20 +337,24 @@ absl::Status ObjectCommit::Fence(const Catalogue& run, std::string_view name,
     TP_RETURN_IF_ERROR(objects::AbortUploads(run, *journal));
   }
   return objects::WithLease(run, [&](const std::string& id) {
+    if (journal.ok() && journal->name() != name)
+      TP_RETURN_IF_ERROR(objects::ResolveClaim(run, journal->name(), id, attempt).status());
     return objects::ResolveClaim(run, name, id, attempt).status();
   });
 }
 
 absl::Status ObjectCommit::ClearDead(const Catalogue& run) const {
+  // A lease goes only after its claims, for which it tells whether their owner may be frozen.
+  std::set<std::string> live;
+  std::set<std::string> dead;
+  TP_RETURN_IF_ERROR(objects::SortAttempts(run, live, dead));
   TP_ASSIGN_OR_RETURN(const auto names, run.storage().List(run.Path(kNameFolder)));
   absl::Status status;
   for (const std::string& name : names) {
     status.Update(objects::WithLease(
         run, [&](const std::string& id) { return objects::ResolveClaim(run, name, id).status(); }));
   }
-  std::set<std::string> live;
-  std::set<std::string> dead;
-  TP_RETURN_IF_ERROR(objects::SortAttempts(run, live, dead));
+  TP_RETURN_IF_ERROR(status);
   for (const std::string& id : dead) {
     status.Update(objects::ClearJournal(run, id));
     status.Update(BucketOf(run.storage()).Delete(objects::LeaseOf(run, id)));
@@ -320,7 +364,7 @@ absl::Status ObjectCommit::ClearDead(const Catalogue& run) const {
 
 absl::Status ObjectCommit::Unlist(const Catalogue& run, const Listed& checkpoint,
                                   Removal removal) const {
-  const std::string& name = checkpoint.summary.name();
+  const std::string& name = checkpoint.summary.stored_name();
   v1::Journal journal;
   journal.set_name(name);
   const v1::Manifest& listed = checkpoint.summary.manifest();
@@ -328,11 +372,15 @@ absl::Status ObjectCommit::Unlist(const Catalogue& run, const Listed& checkpoint
   if (removal == Removal::kPrune) {
     TP_ASSIGN_OR_RETURN(own, OwnFiles::Find(run.storage(), run.Path(name), listed));
     for (const std::string& path : own.intact) journal.add_files()->set_path(path);
+    TP_ASSIGN_OR_RETURN(const Bucket::Tree tree, BucketOf(run.storage()).ListTree(run.Path(name)));
+    if (tree.objects.size() > own.intact.size() + 1 || !tree.skipped.empty())
+      TP_RETURN_IF_ERROR(
+          BucketOf(run.storage()).Put(run.Path(kLeftoverFolder, name), "", Bucket::kAlways));
   } else {
     for (const v1::StoredFile& file : listed.files()) journal.add_files()->set_path(file.path());
   }
   return objects::WithClaim(run, std::move(journal), [&](const v1::Journal& claim) -> absl::Status {
-    TP_ASSIGN_OR_RETURN(const Listed found, run.Get(name));
+    TP_ASSIGN_OR_RETURN(const Listed found, objects::GetStored(run, name));
     TP_RETURN_IF_ERROR(CheckMayGo(run, found, FingerprintOf(listed.id()), removal));
     const std::string manifest = run.Path(name, kManifestFile);
     TP_RETURN_IF_ERROR(objects::RemoveClaimed(run, claim, {&manifest, 1}));
@@ -345,11 +393,11 @@ absl::Status ObjectCommit::Unlist(const Catalogue& run, const Listed& checkpoint
 
 absl::Status ObjectCommit::SetPinned(const Catalogue& run, const Listed& checkpoint,
                                      bool pinned) const {
-  const std::string& name = checkpoint.summary.name();
+  const std::string& name = checkpoint.summary.stored_name();
   v1::Journal journal;
   journal.set_name(name);
   return objects::WithClaim(run, std::move(journal), [&](const v1::Journal&) -> absl::Status {
-    TP_ASSIGN_OR_RETURN(const Listed found, run.Get(name));
+    TP_ASSIGN_OR_RETURN(const Listed found, objects::GetStored(run, name));
     return WritePin(run, found, pinned);
   });
 }

@@ -18,8 +18,7 @@ class ObjectCommit final : public CommitProtocol {
 
   // In condition_probe.cc. Once a bucket has passed, this makes no request.
   absl::Status CheckFit(const Catalogue& run) const override;
-  absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, std::string name,
-                                                 bool overwrite,
+  absl::StatusOr<std::unique_ptr<Attempt>> Begin(const Catalogue& run, CommitRequest request,
                                                  const FilePlan& plan) const override;
   absl::Status Fence(const Catalogue& run, std::string_view name,
                      std::string_view attempt) const override;

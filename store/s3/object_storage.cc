@@ -113,6 +113,10 @@ Descriptor Bind(std::string_view name) {
                                                                         : Descriptor();
 }
 
+bool IsSeenDead(const Bucket::Object& lease) {
+  return lease.contents.starts_with(HostPrefix()) && Bind(lease.contents).valid();
+}
+
 class ObjectLease : public Lease {
  public:
   ObjectLease(std::shared_ptr<Bucket> bucket, std::string_view key)
@@ -243,8 +247,7 @@ class ObjectStorage : public Storage {
     const absl::StatusOr<Bucket::Object> lease = bucket_->Get(path);
     if (absl::IsNotFound(lease.status())) return false;
     TP_RETURN_IF_ERROR(lease.status());
-    if (lease->age > kExpiry) return false;
-    return !lease->contents.starts_with(HostPrefix()) || !Bind(lease->contents).valid();
+    return lease->age <= kExpiry && !IsSeenDead(*lease);
   }
 
   StorageTraits traits() const override {
@@ -263,6 +266,13 @@ class ObjectStorage : public Storage {
 }  // namespace
 
 Bucket& BucketOf(Storage& storage) { return dynamic_cast<ObjectStorage&>(storage).bucket(); }
+
+absl::StatusOr<bool> MayHolderLive(Storage& storage, std::string_view lease) {
+  const absl::StatusOr<Bucket::Object> object = BucketOf(storage).Get(lease);
+  if (absl::IsNotFound(object.status())) return false;
+  TP_RETURN_IF_ERROR(object.status());
+  return !IsSeenDead(*object);
+}
 
 std::shared_ptr<Storage> MakeObjectStorage(std::shared_ptr<Bucket> bucket) {
   return std::make_shared<ObjectStorage>(std::move(bucket));

@@ -16,6 +16,10 @@ namespace tiepoint {
 // shows at once.
 std::shared_ptr<Storage> MakeObjectStorage(std::shared_ptr<Bucket> bucket);
 
+// Whether the holder of this lease may yet act: it has not released it, and is not seen to be dead.
+// Unlike Storage::IsLeased, it is true however long ago the lease has expired.
+absl::StatusOr<bool> MayHolderLive(Storage& storage, std::string_view lease);
+
 // What lies beneath a storage that MakeObjectStorage has made, and no other.
 Bucket& BucketOf(Storage& storage);
 

@@ -36,10 +36,10 @@
 #include "base/parallel.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "tiepoint/shard/errors.h"
 #include "store/names.h"
 #include "store/s3/s3_connection.h"
 #include "store/storage.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {

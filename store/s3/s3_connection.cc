@@ -17,11 +17,11 @@
 #include "absl/time/time.h"
 #include "base/retry_scope.h"
 #include "base/text.h"
-#include "tiepoint/shard/errors.h"
 #include "store/s3/backoff.h"
 #include "store/s3/s3_google_signature.h"
 #include "store/s3/s3_sdk.h"
 #include "store/s3/s3_settings.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {

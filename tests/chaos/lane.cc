@@ -12,10 +12,10 @@
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
-#include "tiepoint/client/checkpointer.h"
 #include "store/names.h"
 #include "store/open_storage.h"
 #include "tests/chaos/rank.h"
+#include "tiepoint/client/checkpointer.h"
 
 namespace tiepoint::testing {
 namespace {

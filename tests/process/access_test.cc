@@ -16,6 +16,7 @@
 #include "grpcpp/generic/generic_stub.h"
 #include "gtest/gtest.h"
 #include "rpc/connection.h"
+#include "rpc/protocol.h"
 #include "shard/limits.h"
 #include "tests/support/process.h"
 #include "tiepoint/client/checkpointer.h"
@@ -242,6 +243,7 @@ absl::Status Declare(const Daemon& daemon, const std::string& layout, const std:
   v1::AttendRequest request;
   request.mutable_join()->set_run("run");
   request.mutable_join()->set_world_size(1);
+  request.mutable_join()->set_protocol(kProtocol);
   stream->Write(request);
   request.set_call(1);
   request.mutable_upload()->set_layout(layout);

@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "tiepoint/client/checkpointer.h"
-#include "tiepoint/client/run_client.h"
 #include "tests/support/process.h"
 #include "tests/support/proxy.h"
+#include "tiepoint/client/checkpointer.h"
+#include "tiepoint/client/run_client.h"
 
 namespace tiepoint::testing {
 namespace {

@@ -11,10 +11,10 @@
 #include "absl/synchronization/barrier.h"
 #include "absl/time/clock.h"
 #include "base/random_id.h"
-#include "tiepoint/client/checkpointer.h"
 #include "gmock/gmock.h"
 #include "tests/support/process.h"
 #include "tests/support/testing.h"
+#include "tiepoint/client/checkpointer.h"
 
 namespace tiepoint::testing {
 namespace {
@@ -41,7 +41,7 @@ State StateOf(int rank, int64_t& value, bool is_late) {
   return state;
 }
 
-TEST(PreemptionTest, TheLastSnapshotIsCommittedIfAnyRankAsks) {
+TEST(PreemptionTest, TheLastSnapshotIsCommittedByAKeeperProcess) {
   const TempFolder root;
   const Daemon daemon(root.path());
   RunJob(daemon.Url("/run"), {.rescue = true}, [](int rank, Checkpointer& checkpointer) {
@@ -55,7 +55,6 @@ TEST(PreemptionTest, TheLastSnapshotIsCommittedIfAnyRankAsks) {
                               : checkpointer.Snapshot(name, state, {.step = step}));
       EXPECT_OK(checkpointer.WaitCopied());
     }
-    if (rank == 1) checkpointer.RequestRescue();
     EXPECT_OK(checkpointer.Close());
   });
   RunJob(daemon.Url("/run"), {}, [](int rank, Checkpointer& checkpointer) {

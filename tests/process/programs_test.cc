@@ -10,9 +10,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/posix.h"
-#include "tiepoint/client/checkpointer.h"
 #include "tests/support/process.h"
 #include "tests/support/proxy.h"
+#include "tiepoint/client/checkpointer.h"
 
 namespace tiepoint::testing {
 namespace {

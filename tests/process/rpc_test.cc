@@ -8,10 +8,11 @@
 #include <vector>
 
 #include "base/status_proto.h"
-#include "tiepoint/client/checkpointer.h"
+#include "rpc/protocol.h"
 #include "shard/geometry/checksum.h"
 #include "shard/plan/declaration.h"
 #include "tests/support/process.h"
+#include "tiepoint/client/checkpointer.h"
 #include "tiepoint/v1/admin.grpc.pb.h"
 #include "tiepoint/v1/coordinator.grpc.pb.h"
 #include "tiepoint/v1/reader.grpc.pb.h"
@@ -35,6 +36,7 @@ class RpcTest : public ::testing::Test {
     v1::AttendRequest request;
     request.mutable_join()->set_run("run");
     request.mutable_join()->set_world_size(1);
+    request.mutable_join()->set_protocol(kProtocol);
     request.set_call(1);
     control->Write(request);
     request.mutable_upload()->set_layout(Must(Declaration::Of(state)).layout);

@@ -161,7 +161,7 @@ TEST_F(S3ClientTest, ASaveWritesNoKeyTwice) {
   contents.manifest.set_format_version(kFormatVersion);
   contents.manifest.set_checksum_algorithm(kChecksumAlgorithm);
   contents.manifest.set_block_size(4096);
-  const auto attempt = Must(Attempt::Begin({storage_, "run"}, "a", false, {}));
+  const auto attempt = Must(Attempt::Begin({storage_, "run"}, {"a"}, {}));
   EXPECT_OK(attempt->Commit(contents));
 }
 

@@ -14,6 +14,7 @@
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "base/random_id.h"
+#include "base/retry_scope.h"
 #include "base/status_macros.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -46,7 +47,11 @@ class HookedBucket : public Bucket {
 
   std::string Locate(std::string_view key) const override { return real_->Locate(key); }
   absl::StatusOr<Object> Head(std::string_view key) override { return Hooked(&Bucket::Head, key); }
-  absl::StatusOr<Object> Get(std::string_view key) override { return Hooked(&Bucket::Get, key); }
+  absl::StatusOr<Object> Get(std::string_view key) override {
+    absl::StatusOr<Object> object = Hooked(&Bucket::Get, key);
+    if (object.ok() && expired.contains(std::string(key))) object->age += absl::Minutes(4);
+    return object;
+  }
   absl::Status Read(std::string_view key, std::string_view version, int64_t offset,
                     std::span<std::byte> out) override {
     return Hooked(&Bucket::Read, key, version, offset, out);
@@ -84,6 +89,7 @@ class HookedBucket : public Bucket {
   }
 
   std::function<absl::Status(std::string_view key)> before_delete;
+  std::set<std::string> expired;  // keys that seem old
 
  private:
   template <typename Result, typename... Parameters, typename... Arguments>
@@ -251,14 +257,41 @@ TEST(S3Test, ARemovalThatIsRetriedLateHarmsNoSuccessor) {
       std::make_shared<HookedBucket>(fresh.bucket, [](bool) { return absl::OkStatus(); });
   slow->before_delete = [&, first = true](std::string_view key) mutable {
     if (key != "run/a/tiepoint.json" || !std::exchange(first, false)) return absl::OkStatus();
+    // The removal's own limit allows no retry.
+    const RetryScope retries({});
     EXPECT_OK(fresh.storage->Remove(JoinPath("run", kLeaseFolder)));
-    EXPECT_OK(Delete({fresh.storage, "run"}, "a"));
+    EXPECT_OK(Delete({fresh.storage, "run"}, ReferenceTo("a")));
     EXPECT_OK(SaveStep(fresh.storage, "a", 2));
     return absl::UnavailableError("slow down");
   };
-  EXPECT_THAT(Delete({MakeObjectStorage(slow), "run"}, "a"), Fails(Code::kAborted, "taken over"));
+  EXPECT_THAT(Delete({MakeObjectStorage(slow), "run"}, ReferenceTo("a")),
+              Fails(Code::kAborted, "taken over"));
   EXPECT_EQ(StateOf(fresh.storage), "a=2");
   fresh.ExpectTidy();
+}
+
+TEST(S3Test, ARemovalThatWakesUpAfterItsLeaseHasExpiredHarmsNoSuccessor) {
+  for (const std::string frozen_at : {"run/a/tiepoint.json", "run/a/model.safetensors"}) {
+    const FreshRun fresh;
+    ASSERT_OK(SaveStep(fresh.storage, "a", 1));
+    const auto pass = [](bool) { return absl::OkStatus(); };
+    const auto frozen = std::make_shared<HookedBucket>(fresh.bucket, pass);
+    const auto later = std::make_shared<HookedBucket>(fresh.bucket, pass);
+    std::atomic<bool> first = true;
+    frozen->before_delete = [&](std::string_view key) {
+      if (key != frozen_at || !first.exchange(false)) return absl::OkStatus();
+      const RetryScope retries({});
+      // To the others, three minutes have passed without a renewal.
+      for (const std::string& lease : Must(fresh.storage->List(JoinPath("run", kLeaseFolder))))
+        later->expired.insert(JoinPath(JoinPath("run", kLeaseFolder), lease));
+      const auto storage = MakeObjectStorage(later);
+      Delete({storage, "run"}, ReferenceTo("a")).IgnoreError();
+      EXPECT_OK(SaveStep(storage, "a", 2));
+      return absl::OkStatus();
+    };
+    Delete({MakeObjectStorage(frozen), "run"}, ReferenceTo("a")).IgnoreError();
+    EXPECT_EQ(StateOf(fresh.storage), "a=2") << frozen_at;
+  }
 }
 
 TEST(S3Test, ATreeHasWhatHeadAndGetSay) {

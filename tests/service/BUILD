@@ -4,7 +4,10 @@ load("//tools/bazel:rules.bzl", "gtest")
 gtest(
     name = "service_test",
     size = "medium",
-    srcs = glob(["*_test.cc"]),
+    srcs = glob(
+        ["*_test.cc"],
+        exclude = ["rescue_test.cc"],
+    ),
     data = ["//tests:formats"],
     shard_count = 2,
     deps = [
@@ -17,6 +20,20 @@ gtest(
         "//store",
         "//store/catalogue",
         "//store/folder",
+        "//tests/support",
+        "//tests/support:service",
+        "@system//:absl",
+    ],
+)
+
+# Apart, since CI also runs it under ThreadSanitizer.
+gtest(
+    name = "rescue_test",
+    deps = [
+        "//base",
+        "//client",
+        "//keeper",
+        "//snapshot",
         "//tests/support",
         "//tests/support:service",
         "@system//:absl",

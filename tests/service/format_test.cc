@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "tiepoint/client/checkpointer.h"
 #include "tests/support/naive.h"
 #include "tests/support/service_fixture.h"
+#include "tiepoint/client/checkpointer.h"
 
 namespace tiepoint::testing {
 namespace {

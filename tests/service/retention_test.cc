@@ -15,6 +15,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "store/catalogue/commit.h"
+#include "store/catalogue/pruning.h"
 #include "store/folder/folder_storage.h"
 #include "tests/support/faulty_storage.h"
 #include "tests/support/service_fixture.h"

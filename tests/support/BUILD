@@ -52,6 +52,7 @@ library(
         "//base",
         "//client",
         "//convert",
+        "//copy",
         "//server",
         "//shard",
         "//store",

@@ -92,6 +92,10 @@ class HookedStorage : public Storage {
     return real_->Rename(from, to);
   }
 
+  absl::Status Withhold(std::string_view path, uint32_t bits) override {
+    return real_->Withhold(path, bits);
+  }
+
   absl::Status Link(std::string_view from, std::string_view to) override {
     TP_RETURN_IF_ERROR(hook_("link", to));
     return real_->Link(from, to);

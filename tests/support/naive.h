@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "tiepoint/shard/state.h"
 #include "tests/support/testing.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint::testing {
 

@@ -11,16 +11,17 @@
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
-#include "tiepoint/client/checkpointer.h"
-#include "convert/copy.h"
+#include "copy/copy.h"
 #include "server/server.h"
-#include "tiepoint/shard/errors.h"
 #include "store/catalogue/amend.h"
 #include "store/catalogue/commit.h"
+#include "store/catalogue/rollback.h"
 #include "store/folder/folder_storage.h"
 #include "store/format/stored_checkpoint.h"
 #include "store/names.h"
 #include "tests/support/testing.h"
+#include "tiepoint/client/checkpointer.h"
+#include "tiepoint/shard/errors.h"
 
 namespace tiepoint::testing {
 namespace {
@@ -90,19 +91,23 @@ auto Changing(Change change) {
 std::vector<std::string> Scenario::Allowed() const {
   std::vector<std::string> states = after;
   states.push_back(before);
+  states.insert(states.end(), between.begin(), between.end());
   return states;
 }
 
 std::vector<std::string> Scenario::Allowed(const absl::Status& answer) const {
   if (answer.ok()) return after;
-  return is_save && KindOf(answer) != ErrorKind::kOutcomeUnknown ? std::vector{before} : Allowed();
+  if (!is_save || KindOf(answer) == ErrorKind::kOutcomeUnknown) return Allowed();
+  std::vector<std::string> states = between;
+  states.push_back(before);
+  return states;
 }
 
 std::vector<Scenario> Scenarios(bool with_overwrite) {
   const auto one = [](const Store& storage) { ASSERT_OK(SaveStep(storage, "a", 1)); };
   const auto pinned = [=](const Store& storage) {
     one(storage);
-    ASSERT_OK(SetPinned({storage, "run"}, "a", true));
+    ASSERT_OK(SetPinned({storage, "run"}, ReferenceTo("a"), true));
   };
   const std::string notes = "run/a/state/notes.txt";
   const auto annotated = [=](const Store& storage) {
@@ -120,18 +125,45 @@ std::vector<Scenario> Scenarios(bool with_overwrite) {
        {"a=1 b=2", "b=2"},
        true,
        notes},
-      {"Delete", one, Changing([](const Catalogue& run) { return Delete(run, "a"); }), "a=1", {""}},
+      {"Delete",
+       one,
+       Changing([](const Catalogue& run) { return Delete(run, ReferenceTo("a")); }),
+       "a=1",
+       {""}},
       {"Pin",
        one,
-       Changing([](const Catalogue& run) { return SetPinned(run, "a", true); }),
+       Changing([](const Catalogue& run) { return SetPinned(run, ReferenceTo("a"), true); }),
        "a=1",
        {"a=1*"}},
       {"Unpin",
        pinned,
-       Changing([](const Catalogue& run) { return SetPinned(run, "a", false); }),
+       Changing([](const Catalogue& run) { return SetPinned(run, ReferenceTo("a"), false); }),
        "a=1*",
        {"a=1"}},
   };
+  const auto two = [=](const Store& storage) {
+    one(storage);
+    ASSERT_OK(SaveStep(storage, "b", 3));
+  };
+  const auto rolled_back = [=](const Store& storage) {
+    two(storage);
+    ASSERT_OK(SetPinned({storage, "run"}, ReferenceTo("b"), true));
+    ASSERT_OK(RollBack({storage, "run"}, ReferenceTo("a")));
+  };
+  scenarios.push_back(
+      {"Rollback",
+       two,
+       Changing([](const Catalogue& run) { return RollBack(run, ReferenceTo("a")).status(); }),
+       "a=1 b=3",
+       {"a=1 b=3-"},
+       true});
+  scenarios.push_back({.name = "SaveOverAbandoned",
+                       .prepare = rolled_back,
+                       .act = Saving("b", 0),
+                       .before = "a=1 b=3*-",
+                       .after = {"a=1 b-commit-2=3*- b=2"},
+                       .is_save = true,
+                       .between = {"a=1 b-commit-2=3*-"}});
   if (with_overwrite) {
     const std::map<std::string, std::string> files = {
         {"run/a/eval/results.json", "precious"},
@@ -144,7 +176,7 @@ std::vector<Scenario> Scenarios(bool with_overwrite) {
     };
     const auto edited = [=](const Store& storage) {
       ASSERT_OK(SaveStep(storage, "a", 1, 0, nullptr, {{"config.json", "old"}}));
-      ASSERT_OK(SetPinned({storage, "run"}, "a", true));
+      ASSERT_OK(SetPinned({storage, "run"}, ReferenceTo("a"), true));
       ASSERT_OK(storage->Remove("run/a/config.json"));
       ASSERT_OK(WriteFile(*storage, "run/a/config.json", "edited"));
       ASSERT_OK(WriteFile(*storage, notes, "dear"));
@@ -192,14 +224,15 @@ absl::Status SaveStep(const Store& storage, const std::string& name, int step, i
 
 std::string StateOf(const Store& storage) {
   std::vector<std::string> words;
-  for (const Listed& listed : Must(Catalogue(storage, "run").List())) {
+  for (const Listed& listed : Must(Catalogue(storage, "run").List()).checkpoints) {
     const absl::Status whole = Check(storage, listed);
     const std::string fault =
         absl::StrContains(whole.message(), "amend") ? "edited" : whole.ToString();
     words.push_back(
         absl::StrCat(listed.summary.name(), "=",
                      whole.ok() ? absl::StrCat(listed.summary.manifest().step()) : fault,
-                     listed.summary.pinned() ? "*" : "", listed.summary.copied() ? "?" : ""));
+                     listed.summary.pinned() ? "*" : "", listed.summary.copied() ? "?" : "",
+                     listed.summary.abandoned() ? "-" : ""));
   }
   return absl::StrJoin(words, " ");
 }

@@ -16,7 +16,7 @@ namespace tiepoint::testing {
 // One way to change the run "run", for tests that interrupt it at every point.
 //
 // The states of a run are written as in "a=1* b=2": the checkpoint a is of step 1 and pinned.
-// A copy has a "?", and "a=edited" wants amending.
+// A copy has a "?", an abandoned one a "-", and "a=edited" wants amending.
 struct Scenario {
   std::string name;
   std::function<void(const std::shared_ptr<Storage>&)> prepare;
@@ -33,6 +33,8 @@ struct Scenario {
   std::string foreign_file;
   // More of them, with their contents. One that is in a save's way may be renamed.
   std::map<std::string, std::string> foreign_files;
+  // What a failure may leave besides `before`.
+  std::vector<std::string> between;
 
   // What may be found if the scenario was cut short, or has ended with `answer`.
   std::vector<std::string> Allowed() const;

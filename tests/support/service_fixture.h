@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "tiepoint/client/checkpointer.h"
 #include "server/server.h"
 #include "tests/support/naive.h"
 #include "tests/support/testing.h"
+#include "tiepoint/client/checkpointer.h"
 
 namespace tiepoint::testing {
 

@@ -39,7 +39,7 @@ _ACCESS = {
     Purpose.PREPARE: Access.SNAPSHOT,
     Purpose.LOAD: Access.WRITE,
 }
-# What client/save/snapshot.cc rounds each piece up to.
+# What snapshot/packer.cc rounds each piece up to.
 _CACHE_LINE = 64
 
 
@@ -102,6 +102,7 @@ class StateBuilder:
         store_copy: bool = False,
         assembly: _native.Assembly | None = None,
         is_buffer: bool = False,
+        is_optimizer_state: bool = False,
     ) -> None:
         """Adds a tensor. A load converts from `stored_dtype`, if that is another."""
         dtype, shape = stored_dtype or layout.dtype, layout.shape
@@ -113,7 +114,8 @@ class StateBuilder:
             if not shape:
                 raise LayoutError(f"{label} is a scalar of {dtype}; give it an axis")
             shape = _dtypes.in_single_elements(shape)
-        stored, rest = _dtypes.STORED_NAME[dtype], (may_differ, store_copy, assembly, is_buffer)
+        stored = _dtypes.STORED_NAME[dtype]
+        rest = may_differ, store_copy, assembly, is_buffer, is_optimizer_state
         if self._waiting is None:
             self.native.add_tensor(part, name, stored, shape, pieces, *rest)
         else:

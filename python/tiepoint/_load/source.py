@@ -12,11 +12,11 @@ from tiepoint._core import dtypes as _dtypes, tree as _tree
 from tiepoint._core.layout import Layout
 from tiepoint._core.model import name_in_state
 from tiepoint._core.state import STATE_PART, StateBuilder
-from tiepoint._errors import LayoutError, NotFoundError
-from tiepoint._results import info_from
+from tiepoint._errors import LayoutError
+from tiepoint._results import Info, info_from
 from tiepoint._shard import Shape
 
-Opener = Callable[[str], _native.Checkpoint]
+Opener = Callable[[Info], _native.Checkpoint]
 
 
 class Stored(NamedTuple):
@@ -53,14 +53,12 @@ class SavedValues(Mapping[_tree.Key, _tree.Node]):
 
 
 class Source:
-    def __init__(self, checkpoint: _native.Checkpoint, open_by_name: Opener) -> None:
+    def __init__(self, checkpoint: _native.Checkpoint, open_again: Opener) -> None:
         self.checkpoint = checkpoint
         self.info = info_from(checkpoint.info())
         self.values = SavedValues(checkpoint.values())
         # For whatever outlives the load.
-        self.reopen: Callable[[], Source] = functools.partial(
-            _reopen, open_by_name, self.info.name, self.info.id
-        )
+        self.reopen: Callable[[], Source] = functools.partial(_reopen, open_again, self.info)
 
     def close(self) -> None:
         """An open checkpoint holds off pruning, which must not last as long as a traceback."""
@@ -88,11 +86,8 @@ class Source:
         return entries
 
 
-def _reopen(open_by_name: Opener, name: str, checkpoint_id: str) -> Source:
-    source = Source(open_by_name(name), open_by_name)
-    if source.info.id != checkpoint_id:
-        raise NotFoundError(f"the checkpoint {name!r} has been replaced since it was loaded")
-    return source
+def _reopen(open_again: Opener, info: Info) -> Source:
+    return Source(open_again(info), open_again)
 
 
 class Wanted:

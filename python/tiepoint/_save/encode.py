@@ -83,6 +83,7 @@ class Encoder:
             _layout.layout_of(value, label),
             label,
             may_differ=self._may_differ(str(pattern_name)),
+            is_optimizer_state=path[0] == _tree.OPTIMIZER_KEY,
         )
         return "tensor", name
 

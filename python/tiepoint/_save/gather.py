@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tiepoint import _native
@@ -45,6 +45,7 @@ class Request(NamedTuple):
     max_file_size: int | None = None
     names: Names = "published"
     tokenizer: Any = None
+    replaces: Collection[str] | None = None
 
 
 def take_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -64,6 +65,10 @@ def check(arguments: Mapping[str, Any]) -> None:
 def native_options(request: Request) -> _native.SaveOptions:
     options = _native.SaveOptions()
     options.overwrite = bool(request.overwrite)
+    if request.replaces is not None:
+        options.replaces = [
+            _arguments.text(path, "a path in replaces") for path in request.replaces
+        ]
     if request.step is not None:
         options.step = _arguments.integer(request.step, "step", -_INT64_MAX, _INT64_MAX)
     if (size := request.max_file_size) is not None:

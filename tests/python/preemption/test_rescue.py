@@ -5,9 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-import textwrap
 import time
-import uuid
 from pathlib import Path
 
 import numpy as np
@@ -16,46 +14,13 @@ import torch
 
 import tiepoint
 from checks import assert_same, weights
+from ending import daemon_at, resumed, run, script, sidecar
 from models import tiny, tokens
 from ranks import command, on_threads
 from remote import wait_until
 from trainers import names, stopped, trained, trainer
 
 CHAOS = Path(__file__).parents[1] / "jobs" / "rescue_chaos.py"
-
-
-def script(target, body, options=""):
-    """A job of one rank, with `ckpt`, `at(step)` and `die()`."""
-    return f"""
-import os, signal, sys, time, numpy as np, tiepoint
-at = lambda step: dict(name=f"step-{{step}}", model={{"w": np.full(999, step)}}, step=step)
-die = lambda: os.kill(os.getpid(), signal.SIGKILL)
-ckpt = tiepoint.Checkpointer({str(target)!r}, rescue=True, {options})
-{textwrap.dedent(body)}"""
-
-
-def run(target, body, options="", launcher=()):
-    return command(*launcher, sys.executable, "-c", script(target, body, options), check=False)
-
-
-def resumed(target):
-    """The run's checkpoints, with a star for a rescued one, as the next job finds them."""
-    with tiepoint.Checkpointer(target, timeout=60) as ckpt:
-        if latest := ckpt.latest():
-            assert ckpt.load(latest).model["w"].tolist() == [latest.step] * 999
-        return [info.name + "*" * info.rescued for info in ckpt.list()]
-
-
-@contextlib.contextmanager
-def sidecar(monkeypatch, address=None):
-    address = address or f"@tiepoint-test-{uuid.uuid4().hex}"
-    monkeypatch.setenv("TIEPOINT_KEEPER", str(address))
-    with subprocess.Popen(["tiepointd", "--keeper", address], stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def test_jobs_that_are_killed_at_random_resume_from_their_last_snapshot(target):
@@ -67,17 +32,19 @@ def test_jobs_that_are_killed_at_random_resume_from_their_last_snapshot(target):
     [
         ("ckpt.snapshot(**at(1)); ckpt.snapshot(**at(2)); die()", ["step-2*"]),
         ("ckpt.snapshot(**at(1)); ckpt.save(**at(2)); die()", ["step-2"]),
-        ("ckpt.save(**at(1)); ckpt.snapshot(**at(1)); die()", ["step-1"]),
+        ("ckpt.save(**at(1)); ckpt.snapshot(**at(1)); die()", ["step-1", "step-1-rescued*"]),
         ("ckpt.save(**at(1) | {'name': 'a'}); ckpt.snapshot(**at(2) | {'name': 'a'}); die()",
          ["a", "a-rescued*"]),
-        ("ckpt.snapshot(**at(1)); ckpt.close()", []),
-        ("ckpt.snapshot(**at(1))", []),
+        ("ckpt.snapshot(**at(1)); ckpt.close()", ["step-1*"]),
+        ("ckpt.snapshot(**at(1))", ["step-1*"]),
+        ("ckpt.snapshot(**at(1)); sys.exit(1)", ["step-1*"]),
+        ("ckpt.snapshot(**at(1)); ckpt.save_async(**at(2)); ckpt.close()", ["step-2"]),
         ("die()", []),
         ("ckpt.snapshot(**at(1)); raise KeyError", ["step-1*"]),
         ("with ckpt: ckpt.snapshot(**at(1)); sys.exit(3)", ["step-1*"]),
         ("try: ckpt.snapshot(**at(1)); sys.exit(3)\nfinally: ckpt.close()", ["step-1*"]),
-        ("ckpt.save(**at(1)); ckpt.save_async(**at(2) | {'name': 'step-1'}); ckpt.close()",
-         ["step-1", "step-1-rescued*"]),
+        ("ckpt.save(**at(1)); ckpt.snapshot(**at(2)); ckpt.save_async(**at(3, name='step-1'))",
+         ["step-1", "step-2*"]),
         ("ckpt.snapshot(**at(1)); ckpt.request_stop()\n"
          "while not ckpt.should_stop(): ckpt.should_save(1)",
          ["step-1*"]),
@@ -144,7 +111,7 @@ def test_a_keeper_that_dies_costs_a_warning(folder, monkeypatch, tmp_path):
             ckpt.save_async("c", {"w": np.ones(2)}).result()
         # The next takes its place.
         with sidecar(monkeypatch, tmp_path / "socket"), pytest.warns(match="no snapshot of it"):
-            tiepoint.Checkpointer(folder, rescue=True).close()
+            resumed(folder)
 
 
 def test_a_late_rescue_is_fenced(target, monkeypatch):
@@ -157,17 +124,6 @@ def test_a_late_rescue_is_fenced(target, monkeypatch):
             keeper.terminate()
             assert keeper.wait(60) == 0
             assert ckpt.list() == []
-
-
-@contextlib.contextmanager
-def daemon_at(root, address="127.0.0.1:0"):
-    """It ends by being killed."""
-    words = ["tiepointd", "--root", root, "--listen", address]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process.stdout.readline().split()[-1]
-        finally:
-            process.kill()
 
 
 @pytest.mark.parametrize("taken_for_dead", [False, True])
@@ -196,34 +152,6 @@ def test_a_job_that_has_outlived_its_daemon_is_still_rescued(tmp_path, taken_for
         print(file=job.stdin, flush=True)
         job.wait()
         assert resumed(f"grpc://{address}/run") == ["step-2*"]
-
-
-def test_a_live_job_is_never_fenced_and_yields_to_a_later_save(folder):
-    def fail(other_saves):
-        with contextlib.suppress(KeyError), tiepoint.Checkpointer(folder, rescue=True) as ckpt:
-            ckpt.snapshot(f"a-{other_saves}", {"w": np.full(999, 1)}, step=1)
-            with tiepoint.Checkpointer(folder) as other:
-                other.latest()
-                if other_saves:
-                    other.save("b", {"w": np.full(999, 2)}, step=2)
-            raise KeyError
-
-    fail(False)
-    assert resumed(folder) == ["a-False*"]
-    fail(True)
-    with pytest.warns(tiepoint.CheckpointWarning, match="another job has saved to the run since"):
-        assert resumed(folder) == ["a-False*", "b"]
-
-
-@pytest.mark.filterwarnings("ignore:.*another job has saved")
-@pytest.mark.parametrize("steps", [(1, 9), (9, 1)])
-def test_of_two_jobs_that_die_the_higher_step_stands(folder, steps):
-    with contextlib.suppress(KeyError), tiepoint.Checkpointer(folder, rescue=True) as hung:
-        hung.snapshot(f"step-{steps[0]}", {"w": np.full(999, steps[0])}, step=steps[0])
-        run(folder, f"ckpt.snapshot(**at({steps[1]})); die()")
-        assert resumed(folder) == [f"step-{steps[1]}*"]
-        raise KeyError
-    assert resumed(folder)[-1] == "step-9*"
 
 
 def test_ranks_that_take_different_snapshots_are_told(folder):
@@ -310,6 +238,7 @@ def test_the_trainer_goes_on_from_a_rescue_whose_name_was_taken(folder, tmp_path
 
     expected = trained(trainer(tmp_path / "unbroken"))
     (folder / "checkpoint-5").mkdir(parents=True)
+    (folder / "checkpoint-5" / "notes.txt").touch()
     stopped(make(), 6)
     with tiepoint.Checkpointer(folder) as ckpt:
         assert ckpt.latest().name == "checkpoint-5-rescued"

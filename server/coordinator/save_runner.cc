@@ -1,0 +1,240 @@
+#include "server/coordinator/save_runner.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "server/coordinator/agreement.h"
+#include "server/coordinator/read_back.h"
+#include "server/coordinator/write_scheduler.h"
+#include "shard/value/value_merge.h"
+#include "tiepoint/shard/errors.h"
+#include "tiepoint/shard/state.h"
+
+namespace tiepoint {
+namespace {
+
+// 70 TB with the usual window size. What is kept for each window is not within the memory budget.
+constexpr int64_t kMaxWindows = 1 << 24;
+
+// Each lost writer costs one.
+constexpr int kMostAttempts = 8;
+
+WindowSizes WindowSizesFor(const ServerOptions& options, const Storage& storage) {
+  // An object store numbers the parts of a file, and some want them all of one size.
+  if (!storage.traits().is_file_system) return {options.window_size, options.window_size};
+  // By default 64 KiB. No kernel has larger pages, so no two hosts write to one page.
+  return {options.window_size, options.block_size / 4};
+}
+
+bool IsOutOfRoom(const absl::Status& status) {
+  return absl::IsResourceExhausted(status) && KindOf(status) == ErrorKind::kStorage;
+}
+
+}  // namespace
+
+absl::Status SaveRunner::Run(Collective& call, const std::vector<Arrival>& arrivals,
+                             const std::shared_ptr<SavePolicy>& policy, SaveRecord& record,
+                             v1::Verdict& verdict) {
+  const absl::Cleanup count_out = [&] { --saves_; };
+  if (++saves_ > options_.max_saves) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the limit of ", options_.max_saves, " saves at once has been reached"));
+  }
+  TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_PLANNING));
+  const absl::Time start = absl::Now();
+  TP_ASSIGN_OR_RETURN(v1::Value values, Plan(arrivals, *policy));
+  record.planning = absl::Now() - start;
+  // The room of what was pruned last may be needed.
+  cleaner_.AwaitIdle(CleanerWait(call));
+  TP_ASSIGN_OR_RETURN(const CommitRequest request, policy->Admit());
+
+  absl::StatusOr<Streamed> streamed = Stream(call, arrivals, request, record);
+  if (IsOutOfRoom(streamed.status()) && policy->MakeRoom()) {
+    call.VoidAttempt();
+    TP_RETURN_IF_ERROR(EmptyTrash(run_));
+    streamed = Stream(call, arrivals, request, record);
+  }
+  TP_RETURN_IF_ERROR(streamed.status());
+  TP_ASSIGN_OR_RETURN(auto digests, call.AwaitReports());
+  TP_ASSIGN_OR_RETURN(
+      Contents contents,
+      policy->ContentsOf({plan_->merge, plan_->files, streamed->written, std::move(digests),
+                          std::move(values), call.Nans(), options_.block_size}));
+  const absl::Time written = absl::Now();
+
+  TP_RETURN_IF_ERROR(policy->BeforeCommit(request.name, streamed->attempt->id()));
+  TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_COMMITTING));
+  TP_ASSIGN_OR_RETURN(v1::Checkpoint committed, streamed->attempt->Commit(std::move(contents)));
+  call.NoteCommitted(committed);
+  policy->NoteCommitted(committed);
+  cleaner_.Add({std::move(streamed->attempt), committed.name(),
+                [policy, committed] { return policy->Prune(committed); }, call.timeout()});
+  cleaner_.AwaitPruned(CleanerWait(call));
+
+  *verdict.mutable_checkpoint() = std::move(committed);
+  v1::Timings& timings = *verdict.mutable_timings();
+  timings.set_waiting_us(absl::ToInt64Microseconds(record.waiting));
+  timings.set_writing_us(absl::ToInt64Microseconds(written - start));
+  timings.set_committing_us(absl::ToInt64Microseconds(absl::Now() - written));
+  timings.set_writers(record.writers);
+  return absl::OkStatus();
+}
+
+absl::Duration SaveRunner::CleanerWait(const Collective& call) const {
+  return std::min(options_.prune_wait, call.timeout() / 4);
+}
+
+absl::Status SaveRunner::CheckSize() const {
+  const auto too_large = [&](std::string_view what, int64_t bytes, int64_t windows) {
+    return absl::ResourceExhaustedError(absl::StrCat(what, " would take ", FormatBytes(bytes),
+                                                     ", more than the limit of ",
+                                                     FormatBytes(windows * options_.window_size)));
+  };
+  const FilePlan& files = plan_->files;
+  if (files.bytes / options_.window_size > kMaxWindows)
+    return too_large("the checkpoint", files.bytes, kMaxWindows);
+  const int64_t most_windows = run_.storage().traits().most_windows;
+  for (const PlannedFile& file : files.files) {
+    if (file.size > most_windows * options_.window_size) {
+      return too_large(absl::StrCat("the object ", Quote(file.path)), file.size, most_windows);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Value> SaveRunner::Plan(const std::vector<Arrival>& arrivals,
+                                           const SavePolicy& policy) {
+  const int64_t max_file_size = SaveOf(arrivals.front().request).max_file_size();
+  if (plan_ != nullptr && max_file_size == planned_file_size_ &&
+      std::ranges::equal(arrivals, planned_layouts_, {}, &Arrival::layout)) {
+    TP_RETURN_IF_ERROR(CheckSize());
+    return MergeRankValues(arrivals);
+  }
+  plan_.reset();
+  write_plan_.reset();
+  planned_layouts_.clear();
+  planned_file_size_ = max_file_size;
+  std::vector<std::string_view> layouts;
+  for (const Arrival& arrival : arrivals) {
+    planned_layouts_.push_back(arrival.layout);
+    layouts.emplace_back(*arrival.layout);
+  }
+  TP_ASSIGN_OR_RETURN(MergePlan merge, MergePlan::Of(layouts));
+  TP_ASSIGN_OR_RETURN(FilePlan files, policy.PlanFiles(merge));
+  plan_ = std::make_shared<SavePlan>(std::move(merge), std::move(files));
+  TP_RETURN_IF_ERROR(CheckSize());
+  return MergeRankValues(arrivals);
+}
+
+absl::StatusOr<v1::Value> SaveRunner::MergeRankValues(const std::vector<Arrival>& arrivals) const {
+  absl::flat_hash_set<std::string_view> state_names;
+  for (const MergedTensor& tensor : plan_->merge.tensors()) {
+    if (tensor.part != kStatePart) continue;
+    for (const MergedTensor::Name& name : tensor.names) state_names.insert(name.name);
+  }
+  std::vector<std::string_view> values;
+  values.reserve(arrivals.size());
+  for (const Arrival& arrival : arrivals) values.emplace_back(arrival.values);
+  return MergeValues(values, [&](std::string_view name) { return state_names.contains(name); });
+}
+
+absl::StatusOr<WriterRegistry::Writers> SaveRunner::ChooseWriters(
+    Collective& call, const std::vector<Arrival>& arrivals, SaveRecord& record) {
+  WriterRegistry::Writers writers;
+  while ((writers = registry_.Present()).empty()) {
+    TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_WAITING_FOR_WRITERS));
+    absl::SleepFor(absl::Milliseconds(20));
+  }
+  if (one_writer_only_) writers.resize(1);
+  std::vector<std::string> hosts;
+  for (const auto& writer : writers) hosts.push_back(writer->host);
+  const WindowSizes sizes = WindowSizesFor(options_, run_.storage());
+  if (write_plan_ == nullptr || hosts != write_plan_hosts_ || sizes != write_plan_->sizes()) {
+    const absl::Time start = absl::Now();
+    std::vector<std::string> rank_hosts;
+    rank_hosts.reserve(arrivals.size());
+    for (const Arrival& arrival : arrivals) rank_hosts.push_back(arrival.host);
+    write_plan_ = std::make_unique<WritePlan>(plan_, sizes, Hosts(hosts, rank_hosts));
+    write_plan_hosts_ = std::move(hosts);
+    record.planning += absl::Now() - start;
+  }
+  WriterRegistry::Writers chosen;
+  for (const WritePlan::Share& share : write_plan_->shares())
+    chosen.push_back(writers[share.writer]);
+  record.writers = static_cast<int>(chosen.size());
+  return chosen;
+}
+
+absl::StatusOr<SaveRunner::Streamed> SaveRunner::Stream(Collective& call,
+                                                        const std::vector<Arrival>& arrivals,
+                                                        const CommitRequest& request,
+                                                        SaveRecord& record) {
+  for (int tries = 1;; ++tries) {
+    TP_ASSIGN_OR_RETURN(const WriterRegistry::Writers writers,
+                        ChooseWriters(call, arrivals, record));
+    TP_ASSIGN_OR_RETURN(auto attempt, Attempt::Begin(run_, request, plan_->files));
+    TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_WAITING_FOR_MEMORY));
+    const auto scheduler = std::make_shared<WriteScheduler>(options_, registry_, writers,
+                                                            *write_plan_, call.timeout());
+    scheduler->LogRetriesTo([run = run_](const std::string& message) { run.Log(message); });
+    call.Watch(attempt->id(), scheduler, plan_->files.bytes);
+    absl::StatusOr<std::vector<WrittenFile>> written = scheduler->Run(
+        *attempt, id_, [&] { Assign(call, attempt->id(), writers, record.world_size); },
+        [&] { call.VoidAttempt(); });
+    if (!written.ok()) {
+      if (!scheduler->lost_a_writer() || tries == kMostAttempts) return written.status();
+      const std::string_view loss = written.status().message();
+      const std::string message =
+          absl::StrCat(loss, "; saving ", Quote(request.name), " again without it");
+      run_.Log(message);
+      run_.Warn(loss, message);
+      continue;
+    }
+    Streamed streamed{std::move(attempt), *std::move(written)};
+    const absl::Status kept = ReadBack(writers, streamed);
+    if (kept.ok()) return streamed;
+    if (!absl::IsDataLoss(kept) || writers.size() == 1) return kept;
+    one_writer_only_ = true;
+    run_.Warn("one writer", absl::StrCat(kept.message(), "; saving ", Quote(request.name),
+                                         " again, and from now on, with one writer"));
+  }
+}
+
+absl::Status SaveRunner::ReadBack(const WriterRegistry::Writers& writers,
+                                  const Streamed& streamed) const {
+  const bool only_own = writers.size() == 1 && writers.front()->address.empty();
+  // An object store has checked each part.
+  if (only_own || !run_.storage().traits().is_file_system) return absl::OkStatus();
+  return ReadBackShares(run_.storage(), *write_plan_, streamed.attempt->files(), streamed.written,
+                        options_.block_size);
+}
+
+void SaveRunner::Assign(Collective& call, const std::string& attempt,
+                        const WriterRegistry::Writers& writers, int world_size) const {
+  if (!call.Enter(v1::SaveProgress::PHASE_STREAMING).ok()) return;
+  for (int rank = 0; rank < world_size; ++rank) {
+    v1::Assignment assignment;
+    assignment.set_attempt(attempt);
+    for (const int share : write_plan_->SharesOf(rank))
+      assignment.add_writers(writers[share]->address);
+    const std::vector<int32_t>& witness = plan_->merge.CopiesToDigest(rank);
+    assignment.mutable_witness()->Assign(witness.begin(), witness.end());
+    call.Assign(rank, std::move(assignment));
+  }
+}
+
+}  // namespace tiepoint

@@ -1,0 +1,40 @@
+#ifndef TIEPOINT_SERVER_SAVES_RESCUE_SAVE_H_
+#define TIEPOINT_SERVER_SAVES_RESCUE_SAVE_H_
+
+#include <cstdint>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "server/saves/state_save.h"
+#include "store/catalogue/rescue_record.h"
+
+namespace tiepoint {
+
+// Carries out a stage of a rescue, and returns Verdict.chosen. There is a request from each rank.
+absl::StatusOr<std::vector<uint64_t>> TakeRescueStage(
+    const Catalogue& run, const RescueRecord& record,
+    const std::vector<const v1::Rescue*>& requests);
+
+// The stand-ins' save of a snapshot. It never overwrites, and prunes only earlier rescues.
+class RescueSave final : public StateSave {
+ public:
+  RescueSave(Catalogue run, v1::Save save, const v1::Retention& fallback, RescueRecord record)
+      : StateSave(std::move(run), std::move(save), fallback), record_(std::move(record)) {}
+
+  absl::StatusOr<CommitRequest> Admit() override;
+  absl::StatusOr<Contents> ContentsOf(WrittenSave save) const override;
+  absl::Status BeforeCommit(std::string_view name, std::string_view attempt) override;
+  absl::Status Prune(const v1::Checkpoint& committed) const override;
+
+ private:
+  absl::Status CheckStands() const;
+
+  const RescueRecord record_;
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_SERVER_SAVES_RESCUE_SAVE_H_

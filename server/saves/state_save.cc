@@ -1,0 +1,90 @@
+#include "server/saves/state_save.h"
+
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "store/catalogue/divergence.h"
+#include "store/catalogue/pruning.h"
+#include "store/catalogue/rollback.h"
+
+namespace tiepoint {
+
+StateSave::StateSave(Catalogue run, v1::Save save, const v1::Retention& fallback)
+    : run_(std::move(run)), save_(std::move(save)) {
+  if (!HasRule(save_.retention())) *save_.mutable_retention() = fallback;
+}
+
+absl::StatusOr<FilePlan> StateSave::PlanFiles(const MergePlan& merge) const {
+  return FilePlan::Of(merge, save_.max_file_size());
+}
+
+bool StateSave::MakeRoom() const { return PruneForRoom(run_, save_.retention()); }
+
+absl::Status StateSave::RollBackIfAsked(int64_t term) const {
+  return save_.has_resumes_from() && term > 0 ? RollBackOnce(run_, save_.resumes_from(), term)
+                                              : absl::OkStatus();
+}
+
+absl::StatusOr<Contents> StateSave::Describe(WrittenSave save, const v1::Manifest& marks) const {
+  TP_ASSIGN_OR_RETURN(const auto checksums, TensorChecksums(save.merge, save.files, save.written));
+  TP_RETURN_IF_ERROR(save.merge.CompareCopies(save.digests, checksums));
+  std::vector<std::string> differing;
+  for (const MergedTensor* tensor : save.merge.Differing(save.digests))
+    differing.push_back(Quote(JoinPath(tensor->part, tensor->names[0].name)));
+  if (!differing.empty()) {
+    run_.Warn("buffers",
+              absl::StrCat("the buffers ", FormatList(differing),
+                           " differ between ranks, and only the lowest rank's are saved; "
+                           "declare how they are sharded, or accept that with may_differ"));
+  }
+
+  TP_ASSIGN_OR_RETURN(Contents contents, Contents::Of(save.merge, save.files, save.written,
+                                                      save.block_size, std::move(save.values)));
+  v1::Manifest& manifest = contents.manifest;
+  manifest.MergeFrom(marks);
+  if (save_.has_step()) manifest.set_step(save_.step());
+  *manifest.mutable_metrics() = save_.metrics();
+  manifest.set_world_size(static_cast<int>(save.digests.size()));
+  *manifest.mutable_nan() = std::move(save.nans);
+  TP_RETURN_IF_ERROR(JudgeDivergence(run_, manifest));
+  return contents;
+}
+
+absl::StatusOr<CommitRequest> JobSave::Admit() {
+  TP_RETURN_IF_ERROR(line_.Check());
+  TP_RETURN_IF_ERROR(RollBackIfAsked(line_.term()));
+  return RequestOf(save_);
+}
+
+absl::StatusOr<Contents> JobSave::ContentsOf(WrittenSave save) const {
+  v1::Manifest marks;
+  marks.set_term(line_.term());
+  return Describe(std::move(save), marks);
+}
+
+absl::Status JobSave::BeforeCommit(std::string_view name, std::string_view attempt) {
+  return line_.Announce(name, attempt);
+}
+
+void JobSave::NoteCommitted(const v1::Checkpoint& committed) const {
+  const v1::Manifest& manifest = committed.manifest();
+  if (!committed.diverged().empty()) {
+    run_.Warn(manifest.id(),
+              absl::StrCat("saved a NaN or an infinity: checkpoint ", Quote(committed.name()),
+                           " has one in ", FormatTensors(committed.diverged()),
+                           ". It has diverged, so no job will resume from it"));
+  } else if (!manifest.nan().parameters().empty()) {
+    run_.Warn("NaN", absl::StrCat("saved a NaN: checkpoint ", Quote(committed.name()),
+                                  " has one in ", FormatTensors(manifest.nan().parameters())));
+  }
+}
+
+absl::Status JobSave::Prune(const v1::Checkpoint& committed) const {
+  if (!HasRule(save_.retention())) return absl::OkStatus();
+  return tiepoint::Prune(run_, save_.retention(), committed.stored_name());
+}
+
+}  // namespace tiepoint

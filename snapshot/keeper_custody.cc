@@ -1,0 +1,270 @@
+#include "snapshot/keeper_custody.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <stop_token>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "base/warnings.h"
+#include "client/session/reduce_stream.h"
+#include "shard/geometry/checksum.h"
+#include "snapshot/keeper_link.h"
+#include "snapshot/snapshot_memory.h"
+#include "snapshot/turns.h"
+
+namespace tiepoint {
+namespace {
+
+// The flags of TOPIC_SNAPSHOT.
+constexpr uint32_t kFailed = 1;
+constexpr uint32_t kNewLayout = 2;
+
+// Without the attached files, whose sizes may change at every step.
+uint64_t LayoutOf(const PreparedSave& save) {
+  return Checksum(
+      std::string_view(save.declaration.layout).substr(0, save.declaration.tensor_layout_size));
+}
+
+class KeeperCustody final : public Custody {
+ public:
+  KeeperCustody(std::unique_ptr<SnapshotMemory> memory, KeeperLink keeper, Session& session,
+                const JobOptions& options, CheckCall check)
+      : memory_(std::move(memory)),
+        keeper_(std::move(keeper)),
+        warn_(OncePerTopic(options.connect.on_warning)),
+        check_(std::move(check)),
+        is_alone_(options.world_size == 1),
+        finished_(session.Place(), v1::ReduceRequest::TOPIC_SNAPSHOT) {
+    session.BeforeReport([this](const std::string& name, const std::string& attempt) {
+      const absl::MutexLock lock(mutex_);
+      turns_.NoteReported(name, attempt);
+      memory_->Note(turns_.notes());
+    });
+  }
+
+  absl::Status Prepare(int64_t bytes) override {
+    // For the record and the attached files.
+    constexpr int64_t kSpare = 1 << 20;
+    constexpr int64_t kMostBytes = int64_t{1} << 56;
+    preparer_ = {};
+    bytes = std::clamp<int64_t>(bytes, 0, kMostBytes) + kSpare;
+    TP_RETURN_IF_ERROR(memory_->CheckRoomFor(bytes));
+    // A snapshot meets any failure again.
+    preparer_ = std::jthread([this, bytes](const std::stop_token& stop) {
+      memory_->Reserve(bytes, /*in_use=*/-1, stop).IgnoreError();
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status Begin(const State& state, PreparedSave& save, Use use, Packer& packer,
+                     const WaitOptions& wait) override {
+    TP_RETURN_IF_ERROR(SettleLast(wait, /*checks=*/true));
+    keeper_.Check();
+    const uint64_t layout = LayoutOf(save);
+    // A save's own failure will tell.
+    if (use == Use::kSave) accepted_.insert(layout);
+    // Otherwise the ranks learn only with the next snapshot that any has a new layout.
+    if (use == Use::kRescue && (was_refused_ || (is_alone_ && !accepted_.contains(layout)))) {
+      TP_RETURN_IF_ERROR(Check(save.request, save.declaration, wait));
+      accepted_.insert(layout);
+      was_refused_ = false;
+    }
+    TP_RETURN_IF_ERROR(Write(save, packer));
+    layout_ = layout;
+    contribution_.set_value(Checksum(absl::StrCat(save.request.step(), " ", save.request.name())));
+    contribution_.set_flags(accepted_.contains(layout) ? 0 : kNewLayout);
+    Inventory inventory = Inventory::Of(state);
+    const absl::MutexLock lock(mutex_);
+    turns_.Begin(buffer_, std::move(inventory));
+    contribution_.set_round(turns_.count());
+    if (use == Use::kSave) turns_.NoteSavingLast();
+    return absl::OkStatus();
+  }
+
+  absl::Status Finish(const absl::Status& copied) override {
+    absl::Status status =
+        copied.ok() ? memory_->Publish(buffer_, contribution_.round(), place_) : copied;
+    if (!status.ok()) contribution_.set_flags(kFailed);
+    finished_.Contribute(contribution_);
+    return status;
+  }
+
+  void Skip() override {
+    // The other ranks may find the last snapshot whole, and then write over the one before it.
+    SettleLast({.timeout = kGrace}, /*checks=*/true).IgnoreError();
+    v1::Contribution failure;
+    failure.set_flags(kFailed);
+    const absl::MutexLock lock(mutex_);
+    if (turns_.unsettled()) turns_.Settle(/*is_whole=*/false);
+    turns_.Skip();
+    failure.set_round(turns_.count());
+    finished_.Contribute(failure);
+  }
+
+  void NoteSaving(const State& state, const PreparedSave& save) override {
+    accepted_.insert(LayoutOf(save));
+    const Inventory inventory = Inventory::Of(state);
+    const absl::MutexLock lock(mutex_);
+    turns_.NoteSaving(inventory);
+  }
+
+  void NoteSaved(const absl::StatusOr<Info>& result) override {
+    const absl::MutexLock lock(mutex_);
+    const std::optional<int> spent = result.ok()
+                                         ? turns_.NoteCommitted(result->diverged.empty())
+                                         : turns_.NoteFailed(CouldNeverBeSaved(result.status()));
+    // In this order, so that a kill in between finds the attempt to recall.
+    if (spent) memory_->Drop(*spent);
+    memory_->Note(turns_.notes());
+  }
+
+  void NoteLoaded(const State& destination, std::optional<bool> voids) override {
+    const absl::MutexLock lock(mutex_);
+    if (!turns_.HoldsAny() ||
+        !(voids ? *voids : turns_.IsOverwrittenBy(Inventory::Of(destination))))
+      return;
+    turns_.VoidAll();
+    memory_->Note(turns_.notes());
+  }
+
+  void End(const WaitOptions& wait) override {
+    preparer_ = {};
+    // Another rank may still be copying what this one has finished.
+    SettleLast(wait, /*checks=*/false).IgnoreError();
+    keeper_.End();
+  }
+
+  absl::StatusOr<bool> AwaitRescue(const WaitOptions& wait) override {
+    bool holds_any = false;
+    bool holds_unsaved = false;
+    {
+      const absl::MutexLock lock(mutex_);
+      holds_any = turns_.HoldsAny();
+      holds_unsaved = turns_.HoldsUnsaved();
+    }
+    // The process may take its container, and so the keeper, down with it. A snapshot that is saved
+    // as far as this rank goes may not be on another. With none, this only leaves the run at rest.
+    const absl::Status outcome =
+        keeper_.AwaitOutcome(wait, holds_any ? absl::InfiniteDuration() : kGrace);
+    if (holds_unsaved) TP_RETURN_IF_ERROR(outcome);
+    return holds_unsaved;
+  }
+
+ private:
+  absl::Status Check(const v1::Save& request, const Declaration& declaration,
+                     const WaitOptions& wait) const {
+    v1::Arrive arrive;
+    *arrive.mutable_check() = request;
+    return InContext(absl::StrCat("the snapshot ", Quote(request.name()), " could not be saved"),
+                     check_(std::move(arrive), declaration, wait));
+  }
+
+  // Learns whether all ranks have the last snapshot. If any has a new layout, they have that
+  // checked before they give up the snapshot before it.
+  absl::Status SettleLast(const WaitOptions& wait, bool checks) {
+    if (const absl::MutexLock lock(mutex_); !turns_.unsettled()) return absl::OkStatus();
+    const uint64_t last = contribution_.round();
+    TP_RETURN_IF_ERROR(
+        InContext("the snapshot before this one is not yet whole", finished_.Await(last, wait)));
+    const absl::StatusOr<v1::Reduced> result =
+        finished_.ResultOf(last).value_or(absl::CancelledError(""));
+    // A rank that has skipped it has had an error of its own.
+    if (!result.ok() && !absl::IsCancelled(result.status())) return result.status();
+    absl::Status whole = result.ok() && (result->flags() & kFailed) == 0 ? absl::OkStatus()
+                                                                         : absl::CancelledError("");
+    if (whole.ok() && result->lowest() != result->highest()) {
+      whole = absl::CancelledError("");
+      warn_("differ",
+            "the ranks have given one snapshot different names or steps, so it cannot be rescued; "
+            "every rank must take the same snapshots");
+    }
+    if (whole.ok() && checks && (result->flags() & kNewLayout) != 0) {
+      whole = Check(record_.save(), {.layout = record_.layout(), .values = record_.values()},
+                    {.interrupted = wait.interrupted});
+      was_refused_ = CouldNeverBeSaved(whole);
+      if (was_refused_) {
+        warn_("refused", std::string(whole.message()));
+      } else {
+        TP_RETURN_IF_ERROR(whole);
+        accepted_.insert(layout_);
+      }
+    }
+    const absl::MutexLock lock(mutex_);
+    turns_.Settle(whole.ok());
+    return absl::OkStatus();
+  }
+
+  // Packs the fragments into the free buffer, and puts the record after them.
+  absl::Status Write(PreparedSave& save, Packer& packer) {
+    preparer_ = {};
+    int in_use = -1;
+    {
+      const absl::MutexLock lock(mutex_);
+      buffer_ = turns_.Free();
+      in_use = turns_.saving().value_or(-1);
+    }
+    record_ = RecordOf(save);
+    const auto record_size = static_cast<int64_t>(record_.ByteSizeLong());
+    std::span<std::byte> bytes;
+    std::vector<Fragment>& fragments = save.declaration.fragments;
+    TP_RETURN_IF_ERROR(packer.Pack(fragments, /*owned_too=*/true,
+                                   [&](int64_t size) -> absl::StatusOr<std::span<std::byte>> {
+                                     place_ = {size, size + record_size};
+                                     TP_RETURN_IF_ERROR(memory_->Reserve(place_.end, in_use));
+                                     TP_ASSIGN_OR_RETURN(bytes, memory_->Invalidate(buffer_));
+                                     return bytes;
+                                   }));
+    for (int i = 0; i < record_.offsets_size(); ++i)
+      record_.set_offsets(i, fragments[i].view.memory.address - bytes.data());
+    if (record_.SerializeToArray(&bytes[place_.begin], static_cast<int>(record_size)))
+      return absl::OkStatus();
+    return absl::InternalError("cannot record a snapshot");
+  }
+
+  const std::unique_ptr<SnapshotMemory> memory_;
+  KeeperLink keeper_;
+  const WarningSink warn_;
+  const CheckCall check_;
+  const bool is_alone_;
+  ReduceStream finished_;
+
+  // Of the last snapshot.
+  int buffer_ = 0;
+  v1::SnapshotRecord record_;
+  ByteRange place_;  // of the record
+  uint64_t layout_ = 0;
+  v1::Contribution contribution_;
+  // The layouts that need no check, and whether the last check has failed.
+  absl::flat_hash_set<uint64_t> accepted_;
+  bool was_refused_ = false;
+
+  absl::Mutex mutex_;
+  Turns turns_ ABSL_GUARDED_BY(mutex_);
+  // Last, so that it ends first.
+  std::jthread preparer_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Custody>> MakeKeeperCustody(Session& session,
+                                                           std::string_view target,
+                                                           const JobOptions& options,
+                                                           CheckCall check) {
+  absl::StatusOr<std::unique_ptr<SnapshotMemory>> memory = SnapshotMemory::Create();
+  TP_ASSIGN_OR_RETURN(KeeperLink keeper, KeeperLink::Open(session, target, options, memory));
+  return std::make_unique<KeeperCustody>(*std::move(memory), std::move(keeper), session, options,
+                                         std::move(check));
+}
+
+}  // namespace tiepoint

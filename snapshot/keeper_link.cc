@@ -1,0 +1,133 @@
+#include "snapshot/keeper_link.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "base/status_proto.h"
+#include "base/text.h"
+#include "client/session/stall_timer.h"
+#include "rpc/protocol.h"
+#include "store/open_storage.h"
+
+namespace tiepoint {
+namespace {
+
+v1::KeeperMessage HelloOf(const std::string& job, std::string_view target,
+                          const JobOptions& options) {
+  v1::KeeperMessage message;
+  v1::KeeperMessage::Hello& hello = *message.mutable_hello();
+  hello.set_protocol(kProtocol);
+  hello.set_job(job);
+  std::error_code ignored;
+  hello.set_target(absl::StrContains(target, "://")
+                       ? std::string(target)
+                       : std::filesystem::absolute(ExpandHome(target), ignored).native());
+  hello.set_rank(options.rank);
+  hello.set_world_size(options.world_size);
+  hello.set_coordinator(options.coordinator);
+  hello.set_single_host(options.single_host);
+  hello.set_advertised_host(options.advertised_host);
+  hello.set_token(ChooseToken(options.connect.token).value_or(""));
+  hello.set_timeout_ms(
+      absl::ToInt64Milliseconds(std::min(options.connect.timeout, absl::Hours(24))) + 1);
+  hello.set_memory(options.memory);
+  return message;
+}
+
+// Gives each rank whether any has failed, and rank 0's invitation.
+absl::StatusOr<v1::Verdict> Agree(Session& session, bool has_failed,
+                                  const std::string& invitation) {
+  v1::Arrive arrive;
+  arrive.mutable_agree()->set_topic("start the keepers");
+  arrive.mutable_agree()->set_flags(std::string(1, has_failed ? 1 : 0));
+  arrive.mutable_agree()->set_message(invitation);
+  return session.Call(std::move(arrive), {});
+}
+
+}  // namespace
+
+absl::StatusOr<KeeperLink> KeeperLink::Open(
+    Session& session, std::string_view target, const JobOptions& options,
+    const absl::StatusOr<std::unique_ptr<SnapshotMemory>>& memory) {
+  const std::string job = session.Place().hello.job();
+  absl::StatusOr<KeeperSocket> socket =
+      memory.ok() ? KeeperSocket::Reach(job, options.keeper_program) : memory.status();
+  if (!socket.ok()) {
+    session.Abandon(socket.status());
+    return socket.status();
+  }
+  KeeperLink link(options.connect);
+  const KeeperSocket& keeper = link.socket_.emplace(*std::move(socket));
+  // The other ranks must not give up on this one meanwhile.
+  const absl::Duration limit = std::min(options.connect.timeout / 2, absl::Minutes(1));
+
+  keeper.Send(HelloOf(job, target, options), (*memory)->descriptors()).IgnoreError();
+  absl::StatusOr<v1::KeeperMessage> message = link.Await({}, limit);
+  absl::Status status = message.ok() ? FromProto(message->outcome()) : message.status();
+  TP_ASSIGN_OR_RETURN(const v1::Verdict agreed,
+                      Agree(session, !status.ok(), status.ok() ? message->invitation() : ""));
+  if (agreed.flags()[0] != 0) status.Update(absl::AbortedError("that of another rank has failed"));
+  if (status.ok()) {
+    message->set_invitation(agreed.message());
+    keeper.Send(*message).IgnoreError();
+    status = link.AwaitOutcome({}, limit);
+  }
+  if (!status.ok()) link.GiveUp(status);
+  return link;
+}
+
+absl::StatusOr<v1::KeeperMessage> KeeperLink::Await(const WaitOptions& wait,
+                                                    absl::Duration limit) const {
+  StallTimer silence(wait, longest_silence_);
+  StallTimer timer(wait, limit);
+  while (timer.Idle() < limit && silence.Idle() < longest_silence_) {
+    TP_ASSIGN_OR_RETURN(std::optional<v1::KeeperMessage> message, socket_->Receive(kPollInterval));
+    if (message && !message->has_working()) return *std::move(message);
+    if (message) silence.NoteProgress();
+    TP_RETURN_IF_ERROR(timer.CheckInterrupt());
+  }
+  return absl::DeadlineExceededError(
+      absl::StrCat("no answer for ", absl::FormatDuration(std::min(limit, longest_silence_))));
+}
+
+absl::Status KeeperLink::AwaitOutcome(const WaitOptions& wait, absl::Duration limit) {
+  if (!socket_) return outcome_;
+  TP_ASSIGN_OR_RETURN(const v1::KeeperMessage message,
+                      Await({.interrupted = wait.interrupted}, limit));
+  return FromProto(message.outcome());
+}
+
+void KeeperLink::GiveUp(const absl::Status& cause) {
+  socket_.reset();
+  outcome_ = InContext("the keeper has failed", cause);
+  warn_("keeper",
+        absl::StrCat("the keeper has failed, so no snapshot of this job will be rescued: ",
+                     cause.message()));
+}
+
+void KeeperLink::Check() {
+  if (!socket_) return;
+  const auto message = socket_->Receive(absl::ZeroDuration());
+  if (!message.ok()) return GiveUp(message.status());
+  if (!message->has_value() || (*message)->has_working()) return;
+  // A success is the rescue of a job of which another rank has died, as the caller soon finds.
+  const absl::Status outcome = FromProto((*message)->outcome());
+  outcome.ok() ? socket_.reset() : GiveUp(outcome);
+}
+
+void KeeperLink::End() {
+  v1::KeeperMessage message;
+  message.mutable_end();
+  if (socket_) socket_->Send(message).IgnoreError();
+}
+
+}  // namespace tiepoint

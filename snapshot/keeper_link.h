@@ -1,0 +1,54 @@
+#ifndef TIEPOINT_SNAPSHOT_KEEPER_LINK_H_
+#define TIEPOINT_SNAPSHOT_KEEPER_LINK_H_
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "base/warnings.h"
+#include "client/session/session.h"
+#include "snapshot/keeper_socket.h"
+#include "snapshot/snapshot_memory.h"
+#include "tiepoint/client/options.h"
+
+namespace tiepoint {
+
+// A rank's dealings with its keeper. A keeper that fails costs a warning, and the job goes on
+// without a rescue. Use it from one thread at a time.
+class KeeperLink {
+ public:
+  // Collective. Hands `memory` over, and returns once the rescue is on record in the run. It fails
+  // on all ranks if one cannot start or reach a keeper at all.
+  static absl::StatusOr<KeeperLink> Open(
+      Session& session, std::string_view target, const JobOptions& options,
+      const absl::StatusOr<std::unique_ptr<SnapshotMemory>>& memory);
+
+  // Warns if the keeper has gone.
+  void Check();
+  // Tells it that the rank is done.
+  void End();
+  // After End: what has become of the rescue. It gives up sooner on a keeper that falls silent.
+  absl::Status AwaitOutcome(const WaitOptions& wait, absl::Duration limit);
+
+ private:
+  explicit KeeperLink(const ConnectOptions& options)
+      : warn_(OncePerTopic(options.on_warning)),
+        longest_silence_(std::clamp(options.timeout, absl::Seconds(5), absl::Minutes(1))) {}
+
+  absl::StatusOr<v1::KeeperMessage> Await(const WaitOptions& wait, absl::Duration limit) const;
+  void GiveUp(const absl::Status& cause);
+
+  WarningSink warn_;
+  absl::Duration longest_silence_;
+  std::optional<KeeperSocket> socket_;
+  // Once the keeper has gone.
+  absl::Status outcome_;
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_SNAPSHOT_KEEPER_LINK_H_

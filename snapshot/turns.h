@@ -1,0 +1,72 @@
+#ifndef TIEPOINT_SNAPSHOT_TURNS_H_
+#define TIEPOINT_SNAPSHOT_TURNS_H_
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "snapshot/rescue_rule.h"
+#include "tiepoint/v1/coordinator.pb.h"
+
+namespace tiepoint {
+
+// Which snapshot lies in which of a rank's two buffers, and what has become of each. Snapshots are
+// numbered from 1. A buffer is written over only when the other is whole on all ranks, or is being
+// saved. So a kill at any instant leaves one that all ranks have. Not thread-safe.
+class Turns {
+ public:
+  // Of the last snapshot, even if that was skipped.
+  uint64_t count() const { return count_; }
+  // The buffer of the last snapshot, until that is settled.
+  std::optional<int> unsettled() const { return unsettled_; }
+  std::optional<int> saving() const { return saving_; }
+  // For the keeper.
+  const v1::SavesSoFar& notes() const { return notes_; }
+
+  // Frees the buffer for the next snapshot, and returns it. The last must be settled.
+  int Free();
+  // The next snapshot is being written to that buffer.
+  void Begin(int buffer, Inventory inventory);
+  void Skip() { ++count_; }
+  // Says whether all ranks have the last snapshot, and could save it.
+  void Settle(bool is_whole);
+
+  // Before a save, of this or of the last snapshot.
+  void NoteSaving(const Inventory& saved);
+  void NoteSavingLast();
+  void NoteReported(const std::string& name, const std::string& attempt);
+  // After it. Each returns the buffer of the save's own snapshot if that is of no more use.
+  std::optional<int> NoteCommitted(bool is_sound);
+  std::optional<int> NoteFailed(bool could_never_succeed);
+
+  // Whether a load into `destination` replaces the state of a snapshot that it holds.
+  bool IsOverwrittenBy(const Inventory& destination) const;
+  void VoidAll() { notes_.set_voided(count_); }
+  // Whether a snapshot is left that no load has voided, and one that no save has covered either.
+  bool HoldsAny() const { return HoldsAbove(notes_.voided()); }
+  bool HoldsUnsaved() const { return HoldsAbove(std::max(notes_.voided(), notes_.covered())); }
+
+ private:
+  struct Held {
+    uint64_t number = 0;  // 0 for none
+    Inventory inventory;
+  };
+
+  bool HoldsAbove(uint64_t number) const {
+    return std::max(held_[0].number, held_[1].number) > number;
+  }
+  std::optional<int> DropSaved();
+
+  uint64_t count_ = 0;
+  std::array<Held, 2> held_;
+  int kept_ = 1;  // the buffer that is not written next
+  std::optional<int> unsettled_;
+  std::optional<int> saving_;
+  v1::SavesSoFar notes_;
+};
+
+}  // namespace tiepoint
+
+#endif  // TIEPOINT_SNAPSHOT_TURNS_H_
