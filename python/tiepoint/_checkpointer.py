@@ -70,8 +70,8 @@ class Checkpointer(Run):
         memory: Without a daemon, the bytes that each host's writer may use for buffers, 256 MiB
             by default. More helps a store that is fast and far away.
         save_every: When `should_save` is true: at the multiples of a number of steps, or once a
-            timedelta has passed since the last save. With this or `rescue`, the job is the run's one
-            trainer, as after `begin_training`.
+            timedelta has passed since the last save. With this or `rescue`, the job is the
+            run's one trainer, as after `begin_training`.
         stop_on: Signals that mean "save and stop". Their earlier handlers return on closing.
         rescue: Hand snapshots to a keeper process on each host, which commits the last one however
             the job ends. It holds this rank's pieces twice.

@@ -9,7 +9,7 @@ from typing import Literal
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
 from tiepoint._core.checkpoint_path import CheckpointPath
-from tiepoint._reporting import EndlessWatch, Watch, issue_messages, logger
+from tiepoint._reporting import EndlessWatch, Watch, issue_messages, log_copy
 from tiepoint._results import Info, info_from
 
 
@@ -60,7 +60,7 @@ def mirror(
 ) -> Generator[Info, None, None]:
     """Copies each commit of `run` to `target` as the result is iterated, and yields the copy.
 
-    It goes on where an earlier mirror has stopped. The keep_ rules are those of Checkpointer, and
+    It copies what `target` lacks, rollbacks too. The keep_ rules are those of Checkpointer, and
     remove only a mirror's copies. It waits for the next commit for ever, or raises a TimeoutError
     after `timeout` seconds.
     """
@@ -85,7 +85,7 @@ def _copies(
 
 def _report(made: _native.Info, options: _native.ConnectOptions) -> Info:
     info = info_from(made)
-    logger.info("copied to %r", info.path, extra={"checkpoint": info})
+    log_copy(info)
     issue_messages(options)
     return info
 

@@ -54,7 +54,7 @@ class Run(abc.ABC):
             run.verify(wanted, _arguments.seconds(timeout), watch)
 
     def files(self, name: str | Info) -> builtins.list[str]:
-        """The paths of the files that a save has written into a checkpoint, but for its manifest."""
+        """The paths of the files that a save has written, but for the manifest."""
         with self._asking() as run:
             return run.open(reference(name)).files()
 

@@ -1,4 +1,4 @@
-"""However a job ends, its newest snapshot is committed, unless it has been made needless or void."""
+"""However a job ends, its newest snapshot is committed, unless it is needless or void."""
 
 import contextlib
 import os

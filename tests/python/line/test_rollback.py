@@ -47,7 +47,7 @@ def test_a_rollback_to_an_abandoned_checkpoint_restores_its_line(target):
     save(target, "d", value=7)
     reader.rollback("c")
     assert (value_of(reader), abandoned(target)) == (2, ["d"])
-    assert [info.name for info, _ in zip(reader.follow(), range(3), strict=False)] == list("abc")
+    assert [info.name for _, info in zip(range(3), reader.follow(), strict=False)] == list("abc")
 
 
 def test_all_ranks_of_a_trainer_roll_back_together(target):
