@@ -2,7 +2,6 @@
 
 import warnings
 
-import pytest
 import torch
 
 import published
@@ -31,12 +30,9 @@ def compare(tmp_path, make, stock):
     Ours must write the same model files as the stock one, and after a stop and a resume must have
     the weights of the stock one's unbroken run. Returns the two folders of step 2.
     """
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            expected = trained(make(stock, tmp_path / "stock"))
-    except Exception as error:
-        pytest.skip(f"the stock trainer cannot run it here: {error!r:.150}")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        expected = trained(make(stock, tmp_path / "stock"))
     ours = with_mixin(stock)
     stopped(make(ours, tmp_path / "ours"), STOP)
     folders = [tmp_path / name / "checkpoint-2" for name in ("ours", "stock")]

@@ -457,24 +457,34 @@ def test_a_limit_or_a_closed_pipe_is_an_error_that_leaves_nothing(fault, work, c
     assert os.listdir(tmp_path) == before
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "notes"])
-def test_an_export_keeps_what_appears_in_its_folder_meanwhile(name, ckpt, tmp_path):
-    files = {"a/b.txt": "ours", "config.json": "{}", "notes/c.txt": "ours"}
-    path = ckpt.save("a", {"w": torch.zeros(1 << 24)}, files=files).path
-    (out := tmp_path / "out").mkdir()
-    write_files(tmp_path, {"theirs/c.txt": b"theirs"})
+def export_with_a_link_in_the_way(path, link, destination):
+    """The command's outcome, or None if it was too far on by the time that it had been stopped."""
+    (out := link.parent).mkdir()
     with subprocess.Popen(["tiepoint", "export", path, out], stderr=subprocess.PIPE) as process:
         while not os.listdir(out) and process.poll() is None:
             time.sleep(0.001)
         process.send_signal(signal.SIGSTOP)
         try:
-            if os.path.lexists(out / name):
-                pytest.skip("the export ended before it could be stopped")
-            (out / name).symlink_to(tmp_path / "theirs")
+            link.symlink_to(destination)
+        except FileExistsError:
+            return None
         finally:
             process.send_signal(signal.SIGCONT)
-        assert b"appeared during the export" in process.stderr.read()
-    assert process.returncode == 1 and os.listdir(out) == [name]
+        return process.stderr.read(), process.wait()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "notes"])
+def test_an_export_keeps_what_appears_in_its_folder_meanwhile(name, ckpt, tmp_path):
+    files = {"a/b.txt": "ours", "config.json": "{}", "notes/c.txt": "ours"}
+    path = ckpt.save("a", {"w": torch.zeros(1 << 24)}, files=files).path
+    write_files(tmp_path, {"theirs/c.txt": b"theirs"})
+    for attempt in range(10):
+        out = tmp_path / f"out-{attempt}"
+        if outcome := export_with_a_link_in_the_way(path, out / name, tmp_path / "theirs"):
+            break
+    assert outcome, "every export ended before it could be stopped"
+    assert b"appeared during the export" in outcome[0]
+    assert outcome[1] == 1 and os.listdir(out) == [name]
     assert contents(out / name) == {Path("c.txt"): b"theirs"}
 
 

@@ -14,6 +14,7 @@ from peft.mapping import PEFT_TYPE_TO_CONFIG_MAPPING
 from sentence_transformers.sentence_transformer import losses
 from transformers.training_args import OptimizerNames
 
+import skips
 import training
 from checks import assert_same
 from differential import compare, with_mixin
@@ -28,10 +29,13 @@ METHODS = {
     "ADAPTION_PROMPT": {"adapter_len": 2, "adapter_layers": 1, "target_modules": "self_attn"},
     "C3A": {"block_size": 8},
     "FOURIERFT": {"n_frequency": 20},
+    "IA3": {"feedforward_modules": []},
+    "MISS": {"r": 4},
     "MULTITASK_PROMPT_TUNING": {"num_tasks": 1, "num_ranks": 1},
     "OFT": {"oft_block_size": 8},
     "P_TUNING": {"encoder_hidden_size": 8},
     "ROAD": {"group_size": 8},
+    "SHIRA": {"r": 2},
     "TRAINABLE_TOKENS": {"token_indices": [3, 4], "target_modules": ["embed_tokens"]},
     "LN_TUNING": {"target_modules": ["input_layernorm"]},
     "VBLORA": {"vector_length": 8, "num_vectors": 8},
@@ -48,6 +52,19 @@ ARRANGEMENTS = {
     "no projection": ("VERA", {"save_projection": False}),
     "projected prefix": ("PREFIX_TUNING", {"prefix_projection": True, "encoder_hidden_size": 8}),
 } | {kind.value: (kind.value, METHODS.get(kind.value, {})) for kind in PEFT_TYPE_TO_CONFIG_MAPPING}
+
+# What the stock Trainer cannot train here, with this model and without further libraries.
+UNTRAINABLE = ["MULTITASK_PROMPT_TUNING", "POLY", "SHADOW", "XLORA"]
+ABSENT_OPTIMIZERS = [
+    "adalomo", "adamw_anyprecision", "adamw_torch_npu_fused", "adamw_torch_xla", "apollo_adamw",
+    "apollo_adamw_layerwise", "galore_adafactor", "galore_adafactor_layerwise", "galore_adamw",
+    "galore_adamw_8bit", "galore_adamw_8bit_layerwise", "galore_adamw_layerwise", "grokadamw",
+    "lomo", "schedule_free_adamw", "schedule_free_radam", "schedule_free_sgd", "stable_adamw",
+]  # fmt: skip
+CASES = skips.except_for(ARRANGEMENTS, UNTRAINABLE, skips.STOCK_CANNOT)
+OPTIMIZERS = skips.except_for(
+    [name.value for name in OptimizerNames], ABSENT_OPTIMIZERS, skips.STOCK_CANNOT
+)
 
 
 def base(**changes):
@@ -66,16 +83,13 @@ def adapted(method, options):
     return peft.get_peft_model(base(), config)
 
 
-@pytest.mark.parametrize("case", ARRANGEMENTS)
+@pytest.mark.parametrize("case", CASES)
 def test_a_peft_method(tmp_path, case):
     def make(kind, folder):
         return trainer(folder, adapted(*ARRANGEMENTS[case]), kind=kind, max_steps=4)
 
     ours, stock = compare(tmp_path, make, transformers.Trainer)
-    try:
-        expected = logits(peft.PeftModel.from_pretrained(base(), stock).eval())
-    except Exception as error:
-        pytest.skip(f"it resumes, but PEFT cannot open its own folder: {error!r:.150}")
+    expected = logits(peft.PeftModel.from_pretrained(base(), stock).eval())
     assert_same(logits(peft.PeftModel.from_pretrained(base(), ours).eval()), expected)
 
 
@@ -91,7 +105,7 @@ def test_adalora_goes_on_pruning_after_a_resume(tmp_path):
     compare(tmp_path, make, transformers.Trainer)
 
 
-@pytest.mark.parametrize("optim", [name.value for name in OptimizerNames])
+@pytest.mark.parametrize("optim", OPTIMIZERS)
 def test_an_optimizer(tmp_path, optim):
     def make(kind, folder):
         # Smaller tensors are not quantized.
