@@ -1,11 +1,11 @@
-// What most files include. clang-tidy is given these precompiled, which saves most of its time.
+// The second layer: the other libraries that most files include. It is compiled without the bodies
+// of its functions, since walking those would double clang-tidy's time.
 
-#include <algorithm>
+#include <chrono>
 #include <filesystem>
-#include <map>
-#include <thread>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/log/log.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_split.h"

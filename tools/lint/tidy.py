@@ -1,9 +1,6 @@
 """Runs clang-tidy on each source that has not passed before with the same contents.
 
-usage: tidy.py CACHE_FOLDER PASSED_COMMIT CLANG_TIDY_ARGUMENT... < SOURCES_ENDED_BY_NUL
-
-A source has passed if the cache says so, or if it and all that it depends on are as they were in
-PASSED_COMMIT, which may be empty.
+usage: tidy.py CACHE_FOLDER CLANG_TIDY_ARGUMENT... < SOURCES_ENDED_BY_NUL
 """
 
 import concurrent.futures
@@ -14,6 +11,15 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+
+# What decides how every source is compiled and checked.
+_SETTINGS = [
+    *map(Path, [".bazelrc", ".clang-tidy", "WORKSPACE", "tools/compile_commands.py"]),
+    *map(Path, ["tools/env/build.yml", "tools/env/lint.yml", "tools/bazel/BUILD"]),
+    *sorted(Path("tools/bazel").glob("*.bzl")),
+    *sorted(Path("tools/lint").glob("*_headers.h")),
+    *sorted(Path("tools/lint").glob("tidy.*")),
+]
 
 
 @functools.cache
@@ -34,8 +40,8 @@ def _inputs(source: Path) -> list[Path]:
     files = [source]
     for file in files:
         files += [header for header in _own_includes(file) if header not in files]
-    files += [Path(".clang-tidy"), Path(".bazelrc"), Path("tools/lint/tidy.sh")]
-    return [*files, Path("tools/env/build.yml"), Path("tools/env/lint.yml")]
+    packages = {folder / "BUILD" for file in files for folder in file.parents}
+    return [*files, *sorted(filter(Path.is_file, packages)), *_SETTINGS]
 
 
 def _digest(files: list[Path]) -> str:
@@ -45,27 +51,10 @@ def _digest(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def _unchanged_since(commit: str) -> set[Path]:
-    def paths(*words: str) -> set[Path]:
-        output = subprocess.check_output(["git", *words], text=True)
-        return set(map(Path, output.split("\0")[:-1]))
-
-    # A shallow clone lacks the commit.
-    if not commit or subprocess.call(["git", "cat-file", "-e", commit]) != 0:
-        return set()
-    then = paths("ls-tree", "-rz", "--name-only", commit)
-    return then - paths("diff", "-z", "--name-only", "--no-renames", commit)
-
-
-def main(cache: str, passed_commit: str, *arguments: str) -> None:
-    unchanged = _unchanged_since(passed_commit)
-
+def main(cache: str, *arguments: str) -> None:
     def passes(source: str) -> bool:
-        inputs = _inputs(Path(source))
-        mark = Path(cache, _digest(inputs))
-        if mark.exists() or unchanged.issuperset(inputs):
-            return True
-        if subprocess.call(["clang-tidy", *arguments, source]) == 0:
+        mark = Path(cache, _digest(_inputs(Path(source))))
+        if not mark.exists() and subprocess.call(["clang-tidy", *arguments, source]) == 0:
             mark.touch()
         return mark.exists()
 
