@@ -26,7 +26,9 @@ environment() {
       [[ $name == build ]] && export CONDA_OVERRIDE_GLIBC=2.28
       "$installer" env create --yes --quiet --prefix "$prefix" --file "$spec.yml" || exit
       if [[ -f $spec.txt ]]; then
-        "$prefix/bin/python" -m pip install --quiet --root-user-action=ignore --no-cache-dir -r "$spec.txt" || exit
+        # Python compiles the few modules that are imported, unless it may not write them.
+        "$prefix/bin/python" -m pip install --quiet --root-user-action=ignore --no-cache-dir \
+          --no-compile ${PYTHONDONTWRITEBYTECODE:+--compile} -r "$spec.txt" || exit
       fi
       touch "$prefix/.ready"
     ) >&2 9>"$prefix.lock" || die "could not create the $name environment"

@@ -6,4 +6,4 @@ PATH=$SYSTEM_PATH "$ROOT/dev" package
 PYTHON310_ENV=$(environment python310) || exit
 export SYSTEM_PATH PYTHON310_ENV
 use_package
-cd "$ROOT" && python -m pytest -q tests/python/slow/test_package.py "$@"
+pytest_on tests/python/slow/test_package.py -- "$@"

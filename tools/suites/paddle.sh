@@ -3,4 +3,4 @@
 use_package
 prefix=$(environment paddle) || exit
 export PATH=$prefix/bin:$PATH
-cd "$ROOT" && python -m pytest -q tests/python/slow/test_paddle{,nlp}.py "$@"
+pytest_on tests/python/slow/test_paddle{,nlp}.py -- "$@"

@@ -1,4 +1,4 @@
 # shellcheck shell=bash
 # A tensor of more than 2^32 elements through Python. Needs 5 GB each of memory and disk.
 use_package
-cd "$ROOT" && python -m pytest -q tests/python/slow/test_large.py "$@"
+pytest_on tests/python/slow/test_large.py -- "$@"

@@ -2,4 +2,4 @@
 # Two torchrun agents that lose a worker or a node, with a folder, a daemon and MinIO as targets.
 use_package
 use_minio
-cd "$ROOT" && python -m pytest -q tests/python/slow/test_restarts.py "$@"
+pytest_on tests/python/slow/test_restarts.py -- "$@"

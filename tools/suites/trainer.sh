@@ -1,4 +1,4 @@
 # shellcheck shell=bash
 # Launches, kills and resumes Trainer jobs under DDP and FSDP2.
 use_package
-cd "$ROOT" && python -m pytest -q tests/python/slow/test_killed_trainer.py "$@"
+pytest_on tests/python/slow/test_killed_trainer.py -- "$@"

@@ -3,5 +3,5 @@
 use_package
 prefix=$(environment transformers4) || exit
 export PATH=$prefix/bin:$PATH
-cd "$ROOT" && python -m pytest -q tests/python/adapters/test_{trainer,like_the_stock_trainer,accelerate,dcp}.py \
-  tests/python/slow/test_{killed_trainer,transformers4}.py "$@"
+pytest_on tests/python/adapters/test_{trainer,like_the_stock_trainer,accelerate,dcp}.py \
+  tests/python/slow/test_{killed_trainer,transformers4}.py -- "$@"

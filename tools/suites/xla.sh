@@ -5,4 +5,4 @@ prefix=$(environment xla) || exit
 export PATH=$prefix/bin:$PATH LD_LIBRARY_PATH=$prefix/lib PJRT_DEVICE=CPU
 # Nothing may ask a cloud's metadata server about TPUs.
 export TPU_SKIP_MDS_QUERY=1
-cd "$ROOT" && python -m pytest -q tests/python/slow/test_xla.py "$@"
+pytest_on tests/python/slow/test_xla.py -- "$@"
