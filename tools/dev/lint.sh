@@ -19,7 +19,7 @@ tracked '*BUILD' '*WORKSPACE' '*.bzl' |
     --warnings=-native-cc-binary,-native-cc-common,-native-cc-info,-native-cc-library,-native-cc-test,-native-cc-toolchain,-native-cc-toolchain-suite
 buf format --diff --exit-code proto
 buf lint proto
-# Each image holds the schemas of one release.
+# Each image holds what one release has promised to keep: the stored schemas and the admin RPC.
 for image in proto/released/*.binpb; do buf breaking proto --against "$image"; done
 tracked dev .ci/run '*.sh' | xargs -0 shellcheck --external-sources
 # shellcheck source=tools/lint/python.sh

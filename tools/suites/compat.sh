@@ -1,22 +1,29 @@
 # shellcheck shell=bash
-# This tree's programs with those of release 1, and with its runs. The first use builds that release.
-commit=c2e5622
-release=$CACHE/releases/$commit
-if [[ ! -e $release/.ready ]]; then
-  git -C "$ROOT" cat-file -e "$commit^{commit}" 2>/dev/null ||
-    die "release 1 is commit $commit, which this clone lacks; fetch the whole history (git fetch --unshallow)"
-  mkdir -p "$CACHE/releases"
-  (
-    flock 9
-    [[ -e $release/.ready ]] && exit
-    echo "dev: building release 1 in $release"
-    rm -rf "$release" && mkdir "$release" || exit
-    git -C "$ROOT" archive "$commit" | tar -x -C "$release" || exit
-    # Its Bazel server must not keep the lock.
-    trap '"$release/dev" bazel shutdown 9>&-' EXIT
-    "$release/dev" run true 9>&- && touch "$release/.ready"
-  ) >&2 9>"$release.lock" || die "could not build release 1"
-fi
+# Runs that earlier releases have stored, and the refusal of their programs. The first use builds them.
+
+# Prints the folder in which that release is built.
+release() {
+  local number=$1 commit=$2 folder=$CACHE/releases/$2
+  if [[ ! -e $folder/.ready ]]; then
+    git -C "$ROOT" cat-file -e "$commit^{commit}" 2>/dev/null ||
+      die "release $number is commit $commit, which this clone lacks; fetch the whole history (git fetch --unshallow)"
+    mkdir -p "$CACHE/releases"
+    (
+      flock 9
+      [[ -e $folder/.ready ]] && exit
+      echo "dev: building release $number in $folder"
+      rm -rf "$folder" && mkdir "$folder" || exit
+      git -C "$ROOT" archive "$commit" | tar -x -C "$folder" || exit
+      # Its Bazel server must not keep the lock.
+      trap '"$folder/dev" bazel shutdown 9>&-' EXIT
+      "$folder/dev" run true 9>&- && touch "$folder/.ready"
+    ) >&2 9>"$folder.lock" || die "could not build release $number"
+  fi
+  echo "$folder"
+}
+
+TIEPOINT_TEST_RELEASE_1=$(release 1 c2e5622) || exit
+TIEPOINT_TEST_RELEASE_2=$(release 2 53b52ae) || exit
+export TIEPOINT_TEST_RELEASE_1 TIEPOINT_TEST_RELEASE_2
 use_package
-export TIEPOINT_TEST_RELEASE_1=$release
-cd "$ROOT" && python -m pytest -q tests/python/slow/test_compat.py "$@"
+pytest_on tests/python/slow/test_compat.py -- "$@"

@@ -23,9 +23,9 @@ def columns(step):
     return own, {"w": tiepoint.Shard(own, whole.shape, (0, rank * own.shape[1]))}
 
 
-def save(name, step=0, **options):
+def save(name, step=0, how="save", **options):
     extra = {"cursor": tiepoint.PerRank([step, rank])}
-    ckpt.save(name, columns(step)[1], extra=extra, step=step, **options)
+    getattr(ckpt, how)(name, columns(step)[1], extra=extra, step=step, **options)
 
 
 def load(name="latest"):

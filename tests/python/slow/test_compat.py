@@ -1,4 +1,4 @@
-"""Today's programs with those of release 1, and with the runs that they store."""
+"""Runs that earlier releases have stored open today, and their programs are refused by name."""
 
 import contextlib
 import os
@@ -9,9 +9,7 @@ from pathlib import Path
 import pytest
 
 import tiepoint
-from checks import assert_same, on_disk, weights
-from models import tiny
-from remote import MANY_ROWS, Job, bytes_written, stopped, wait_until
+from remote import MANY_ROWS, Job, stopped, wait_until
 
 
 class Release(contextlib.ExitStack):
@@ -19,7 +17,7 @@ class Release(contextlib.ExitStack):
 
     def __init__(self, package, folder):
         super().__init__()
-        self.folder = folder
+        self.package, self.folder = package, folder
         self.environment = os.environ | {
             "PYTHONPATH": str(package.parent),
             "PATH": f"{package / '_bin'}:{os.environ['PATH']}",
@@ -39,6 +37,13 @@ class Release(contextlib.ExitStack):
         assert process.returncode == 0
         return output
 
+    def refusal(self, *command):
+        """The message of a program that must fail."""
+        options = {"env": self.environment, "cwd": self.folder, "timeout": 60}
+        result = subprocess.run(command, capture_output=True, text=True, **options)
+        assert result.returncode != 0, result
+        return result.stderr
+
     def daemon(self, *options):
         """Its process and address."""
         process = self.start("tiepointd", "--root=.", "--listen=127.0.0.1:0", *options)
@@ -56,10 +61,14 @@ class Release(contextlib.ExitStack):
         job("ckpt.close()")
 
 
-@pytest.fixture
-def old(tmp_path):
-    with Release(Path(os.environ["TIEPOINT_TEST_RELEASE_1"], "python/tiepoint"), tmp_path) as it:
-        yield it
+def package_of(number):
+    return Path(os.environ[f"TIEPOINT_TEST_RELEASE_{number}"], "python/tiepoint")
+
+
+@pytest.fixture(params=[1, 2], ids="release{}".format)
+def old(request, tmp_path):
+    with Release(package_of(request.param), tmp_path) as release:
+        yield release
 
 
 @pytest.fixture
@@ -68,48 +77,11 @@ def new(tmp_path):
         yield release
 
 
-@pytest.fixture
-def release(request):
-    return request.getfixturevalue
+def only_release(number):
+    return pytest.mark.parametrize("old", [number], ids="release{}".format, indirect=True)
 
 
-MIXED = [("old", "new"), ("new", "old")]
-
-
-@pytest.mark.parametrize("transport", ["auto", "grpc"])
-@pytest.mark.parametrize(("client", "daemon"), MIXED)
-def test_ranks_work_with_the_other_releases_daemon(release, client, daemon, transport):
-    target = f"grpc://{release(daemon).daemon()[1]}/run"
-    job = release(client).job(target, keep_last=2, transport=transport)
-    assert job("ckpt.latest()") is None
-    job("save('a', 1, files={'notes': 'text'})")
-    job("ckpt.pin('a')", rank=1)
-    for step, name in enumerate("bcd", 2):
-        job(f"save({name!r}, {step})")
-    assert job("names()") == ["a", "c", "d"]
-    assert (job("load()"), job("load('a')")) == (4, 1)
-    job("ckpt.verify()")
-    assert job("ckpt.read_file('a', 'notes').decode()") == "text"
-    assert job(f"tiepoint.open({target!r}).load().info.step") == 4
-    assert "exists" in job.refused("save('d')")
-    job("ckpt.close()")
-    assert job.warnings == []
-
-
-@pytest.mark.parametrize(("client", "daemon"), MIXED)
-def test_the_command_works_with_the_other_releases_daemon(release, folder, client, daemon):
-    release(daemon).store(folder, 1, 2)
-    address, command = f"grpc://{release(daemon).daemon()[1]}", release(client).command
-    assert "step-2" in command("ls", address)
-    command("status", address)
-    for verb in ("show", "verify", "pin", "unpin", "rm"):
-        command(verb, f"{address}/run/step-1")
-    command("export", f"{address}/run/latest", "exported")
-    command("import", "exported", f"{address}/run/imported")
-    assert [info.name for info in tiepoint.open(folder).list()] == ["step-2", "imported"]
-
-
-def test_the_committed_bytes_are_those_that_release_1_wrote(old, new, tmp_path):
+def test_the_committed_bytes_are_those_that_an_earlier_release_wrote(old, new, tmp_path):
     def committed(release, run, writers):
         address = release.daemon()[1]
         for _ in range(writers):
@@ -127,43 +99,6 @@ def test_the_committed_bytes_are_those_that_release_1_wrote(old, new, tmp_path):
     assert committed(new, "new", 2) == expected
 
 
-def test_what_release_1s_daemon_lacks_is_named(old, new):
-    job = new.job(f"grpc://{old.daemon()[1]}/run")
-    for step in range(3):
-        job(f"save('best', {step}, overwrite={step > 0})")
-    [warning] = job.warnings
-    assert "KEEPS_OTHERS_FILES" in warning
-    assert job("load()") == 2
-    assert "PruneCheckpoint" in job.refused("ckpt._prune('best')", rank=0)
-
-
-def test_todays_daemon_keeps_a_users_file_when_release_1_overwrites(old, new, folder):
-    job = old.job(f"grpc://{new.daemon()[1]}/run")
-    job("save('best')")
-    (folder / "best/notes").write_text("mine")
-    job("save('best', 1, overwrite=True)")
-    assert job("load()") == 1
-    assert (folder / "best/notes").read_text() == "mine"
-
-
-@pytest.mark.parametrize("coordinator", ["old", "new"])
-def test_writers_and_ranks_of_both_releases_share_a_save(release, old, new, coordinator):
-    address = release(coordinator).daemon("--coordinate-only")[1]
-    writers = [one.daemon(f"--writer-of={address}")[0] for one in (old, new)]
-    job = Job([old.start, new.start], MANY_ROWS).join(f"grpc://{address}/run", job_id="job")
-
-    def both_write():
-        before = list(map(bytes_written, writers))
-        job("save(f'save-{len(names())}', 7)")
-        return all(bytes_written(w) > at + 8e6 for w, at in zip(writers, before, strict=True))
-
-    wait_until(both_write)
-    assert job("load()") == 7
-    for one in (old, new):
-        one.command("verify", "run/latest")
-    assert job.warnings == []
-
-
 def leave_a_dead_attempt(release, folder):
     daemon, address = release.daemon("--coordinate-only")
     writer = release.daemon(f"--writer-of={address}")[0]
@@ -178,7 +113,7 @@ def leave_a_dead_attempt(release, folder):
             process.wait()
 
 
-def test_a_run_of_release_1_resumes_saves_and_prunes(old, new, folder):
+def test_an_earlier_run_resumes_saves_and_prunes(old, new, folder):
     first = old.job(folder)
     first("train(3)")
     first("ckpt.pin('step-1')", rank=0)
@@ -196,15 +131,48 @@ def test_a_run_of_release_1_resumes_saves_and_prunes(old, new, folder):
     assert job.warnings == []
 
 
+def test_an_earlier_run_keeps_its_latest_whatever_the_steps(old, new, folder):
+    old.store(folder, 30, 10, 20)
+    assert new.job(folder)("load()") == old.job(folder)("load()") == 20
+
+
+@only_release(2)
+def test_what_was_rescued_copied_and_amended_opens(old, new, folder):
+    job = old.job(folder, rescue=True)
+    job("save('step-1', 1, files={'notes': 'text'})")
+    job("save('step-2', 2, how='snapshot')")
+    for rank in job.ranks:
+        rank.kill()
+    wait_until((folder / "step-2").exists)
+    (folder / "step-1/notes").write_text("edited")
+    old.command("amend", "run/step-1")
+    old.command("cp", "run/step-1", "backup")
+    assert new.job(folder)("load()") == 2
+    assert new.job("backup")("load()") == 1
+    for run in (folder, folder.with_name("backup")):
+        assert tiepoint.open(run).read_file("step-1", "notes") == b"edited"
+        new.command("verify", run / "step-1")
+
+
+@only_release(2)
+def test_a_nan_that_was_saved_last_is_no_longer_latest(old, new, folder):
+    job = old.job(folder, ranks=1)
+    for step, value in enumerate(["1", "nan"], 1):
+        job(f"ckpt.save('step-{step}', {{'w': np.full(2, float({value!r}))}}, step={step}).step")
+    assert job("ckpt.latest().step") == 2
+    job("ckpt.close()")
+    assert new.job(folder, ranks=1)("ckpt.latest().step") == 1
+
+
 @pytest.mark.parametrize("name", ["step-50", "renamed"])
-@pytest.mark.parametrize("other", ["old", "new"])
-@pytest.mark.parametrize("own", ["old", "new"])
-def test_a_checkpoint_that_is_copied_in_is_passed_over(release, new, folder, own, other, name):
-    release(own).store(folder, 100, 200)
-    release(other).store("other", 10, 20, 30, 40, 50)
+@pytest.mark.parametrize(("own", "other"), [("old", "old"), ("old", "new"), ("new", "old")])
+def test_a_checkpoint_that_is_copied_in_is_passed_over(old, new, folder, own, other, name):
+    releases = {"old": old, "new": new}
+    releases[own].store(folder, 100, 200)
+    releases[other].store("other", 10, 20, 30, 40, 50)
     shutil.copytree(folder.with_name("other") / "step-50", folder / name)
     job = new.job(folder, keep_last=1)
-    if (other, name) == ("old", "step-50"):
+    if (releases[other].package, name) == (package_of(1), "step-50"):
         # Release 1 records no run, so under its saved name it passes for the run's own.
         assert job("load()") == 50
     else:
@@ -226,24 +194,7 @@ def test_a_copy_of_a_run_of_both_releases_resumes_from_its_newest(old, new, fold
     assert job("load()") == 4
 
 
-def test_release_1_lists_loads_and_saves_in_a_run_of_todays(old, new, folder):
-    new.store(folder, 1, 2, 3)
-    new.command("pin", "run/step-1")
-    job = old.job(folder, keep_last=2)
-    assert job("names()") == ["step-1", "step-2", "step-3"]
-    assert job("load()") == 3
-    job("save('step-4', 4)")
-    assert job("names()") == ["step-1", "step-3", "step-4"]
-    job("ckpt.close()")
-    old.command("verify", "run/step-3")
-
-    job = new.job(folder, keep_last=1)
-    assert job("load()") == 4
-    job("save('step-5', 5)")
-    assert job("names()") == ["step-1", "step-5"]
-    assert job.warnings == []
-
-
+@only_release(1)
 @pytest.mark.parametrize("target", ["~", "~/ckpt", "run/step-1", "run/step-1/inner"])
 def test_a_run_that_release_1_made_in_an_odd_place_still_opens(old, new, target):
     old.store("run", 1)
@@ -254,46 +205,24 @@ def test_a_run_that_release_1_made_in_an_odd_place_still_opens(old, new, target)
     assert (old.folder / target / "step-3").is_dir()
 
 
-def test_release_1_loads_a_model_under_published_names_and_its_daemon_warns(old, folder):
-    model = tiny("mixtral")
-    with tiepoint.Checkpointer(folder) as ckpt:
-        assert "model.layers.0.block_sparse_moe.experts.0.w1.weight" in on_disk(
-            ckpt.save("a", model)
-        )
-    assert "a" in old.command("ls", folder).split()
-    old.command("verify", folder / "a")
-    script = f"""
-import sys
-sys.path.append({str(Path(__file__).parents[1])!r})
-import checks, models, tiepoint
-tiepoint.open({str(folder)!r}).load("a", model := models.tiny("mixtral", seed=1))
-checks.assert_same(checks.weights(model), checks.weights(models.tiny("mixtral")))
-"""
-    assert old.start("python", "-c", script).wait(240) == 0
-
-    with (
-        tiepoint.Checkpointer(f"grpc://{old.daemon()[1]}/served") as ckpt,
-        pytest.warns(tiepoint.CheckpointWarning, match="lacks the capability ASSEMBLIES"),
-    ):
-        assert_same(on_disk(ckpt.save("a", model)), weights(model))
+def assert_names_both_protocols(message):
+    assert message.count("speaks protocol") == 2 and "same release" in message, message
 
 
-def test_release_1s_daemon_is_named_where_it_cannot_rescue_or_copy(old, ckpt):
-    target = f"grpc://{old.daemon()[1]}/other"
-    with pytest.raises(tiepoint.Error, match="lacks the capability PREEMPTION"):
-        tiepoint.Checkpointer(target, rescue=True)
-    with pytest.raises(tiepoint.Error, match="lacks the capability COPIES"):
-        tiepoint.copy(ckpt.save("a", {}).path, target)
-    with tiepoint.Checkpointer(target) as through_it:
-        info = through_it.save("a", {})
-    assert (info.nan, info.timings) == (None, None)
+@pytest.mark.parametrize("old_end", ["client", "daemon"])
+def test_a_job_and_a_daemon_of_different_releases_refuse_each_other(old, new, folder, old_end):
+    client, daemon = (old, new) if old_end == "client" else (new, old)
+    job = Job([client.start])
+    outcomes = job.outcomes(f"join('grpc://{daemon.daemon()[1]}/run') or save('a')")
+    assert_names_both_protocols(outcomes[0][1])
+    assert not (folder / "a").exists()
 
 
-def test_release_1_reads_what_was_rescued_copied_and_amended(old, folder, tmp_path):
-    with tiepoint.Checkpointer(folder, rescue=True) as ckpt:
-        ckpt.snapshot("a", tiny("llama"))
-        ckpt.request_stop()
-    (folder / "a/config.json").write_text("{}")
-    tiepoint.amend(folder / "a")
-    for path in (folder / "a", tiepoint.copy(folder / "a", tmp_path / "copy").path):
-        assert old.command("verify", path) == "verified a\n"
+def test_an_earlier_writer_is_refused(old, new):
+    words = ["--root=.", "--listen=127.0.0.1:0", f"--writer-of={new.daemon()[1]}"]
+    assert_names_both_protocols(old.refusal("tiepointd", *words))
+
+
+def test_todays_command_refuses_an_earlier_daemon(old, new, folder):
+    old.store(folder, 1)
+    assert_names_both_protocols(new.refusal("tiepoint", "ls", f"grpc://{old.daemon()[1]}/run"))
