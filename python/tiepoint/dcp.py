@@ -21,6 +21,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
 from tiepoint._adapters.torch import tensors as torch_tensors
+from tiepoint._adapters.transformers.peft_models import Adapted
 from tiepoint._checkpointer import Checkpointer
 from tiepoint._core import (
     arguments as _arguments,
@@ -109,7 +110,7 @@ class StorageWriter(_Storage, storage.StorageWriter):
         self._rank: int | None = None
         # Only plain values are kept, as an asynchronous save may send this to another process.
         known = describe({} if model is None else model)
-        if getattr(known, "is_adapter", False):
+        if isinstance(known, Adapted):
             raise UsageError("PEFT renames what it stores; save a PEFT model with a Checkpointer")
         self._ties = [group for group in known.groups() if len(group) > 1]
         tie_of = {name: group for group in self._ties for name in group}
@@ -172,11 +173,9 @@ class StorageWriter(_Storage, storage.StorageWriter):
             sorted(names.intersection(group), key=lambda n: (n in self._rebuilt, group.index(n)))
             for group in joined(groups)
         ]
-        model = Model(state_dict)
-        model.copied = set(model.tensors) - set(self._rebuilt)
         files = {**self._files, **(self._save.get("files") or {})}
         return {
-            "model": model,
+            "model": Model(state_dict, copied=names - set(self._rebuilt)),
             "extra": extra,
             "ties": [tie for tie in ties if len(tie) > 1],
             "files": {} if self._rank else files,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Hashable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ class Published(NamedTuple):
 
 
 class Model:
-    """A bare state_dict. Modules are a subclass.
+    """A bare state_dict. Each kind of module is a subclass.
 
     Attributes:
         tensors: By name, in the model's order.
@@ -42,32 +43,25 @@ class Model:
         buffers: The names whose replicas may differ.
         class_ties: The source of each name that a transformers class ties to another.
         untied_on_purpose: Those of them that from_pretrained found with values of their own.
-        base_model_prefix: That of a transformers model, or "".
         copied: The names that are written out even where they are aliases.
         composites: By id, the names of tensors whose inner tensors stand for them.
-        for_optimizer: On save, what names the optimizer's parameters, if that is another model.
-        only_names: On load, it names the optimizer's parameters, and is not filled.
         folders: For the names that are not stored with the rest: the state part, or a subfolder
             with which the name then begins.
-        attaches_files: False if the caller gives what `attached_files` would.
         file_stem: What its tensor files are named for, or "" for the default.
     """
 
-    def __init__(self, state_dict: Mapping[str, Any]) -> None:
+    def __init__(
+        self, state_dict: Mapping[str, Any], *, file_stem: str = "", copied: Collection[str] = ()
+    ) -> None:
         self._state_dict = state_dict
+        self.file_stem, self.copied = file_stem, copied
         self.tensors: dict[str, Any] = {}
         self.values: dict[str, Any] = {}
         self.buffers: set[str] = set()
         self.class_ties: dict[str, str] = {}
         self.untied_on_purpose: set[str] = set()
-        self.base_model_prefix = ""
-        self.copied: set[str] = set()
-        self.attaches_files = True
         self.composites: dict[int, list[str]] = {}
-        self.for_optimizer: Model | None = None
-        self.only_names = False
         self.folders: dict[str, str] = {}
-        self.file_stem = ""
         self._keys: dict[str, str] = {}
         for key, value in state_dict.items():
             name = without_wrappers(_arguments.text(key, "a name in a state_dict"))
@@ -125,6 +119,18 @@ class Model:
             names.setdefault(self.identity(value), []).append(name)
         return list(names.values())
 
+    def holder(self) -> Model:
+        """The model that holds the parameters, and so names them for an optimizer."""
+        return self
+
+    def leaves_out(self, parameter: Any) -> bool:
+        """Whether an optimizer may have this parameter although `tensors` lacks it."""
+        return False
+
+    def rewritten_by_forward(self) -> Collection[int] | None:
+        """The ids of the parameters that change outside an optimizer's step. None if any may."""
+        return ()
+
     def is_pretrained(self) -> bool:
         """Whether from_pretrained is to open the saved folder."""
         return False
@@ -136,6 +142,10 @@ class Model:
     def published(self, layouts: Mapping[str, _layout.Layout], tied: Collection[str]) -> Published:
         """For a save of tensors with these layouts. `tied` are those that a tie names."""
         return Published()
+
+    def other_names(self, name: str) -> Iterable[str]:
+        """Under which a related model's checkpoint may hold the tensor `name`."""
+        return ()
 
     def converted(self, stored: Mapping[str, Shape]) -> Mapping[str, str | Assembly]:
         """What stored tensors that have none of the model's names give for its names."""
@@ -171,6 +181,13 @@ class Model:
 
     def meta_buffers(self) -> list[str]:
         return []
+
+
+@dataclasses.dataclass(frozen=True)
+class NamesOf:
+    """In place of a model in a load of its optimizers alone. The model is not filled."""
+
+    model: Any
 
 
 def without_wrappers(name: str) -> str:

@@ -154,7 +154,7 @@ def _read_weights(loader: _pickles.Loader, path: Path) -> tuple[_Leaves, set[str
 
 def _parts(loader: _pickles.Loader, folder: _native.ModelFolder) -> dict[str, Model]:
     """The models that subfolders hold as safetensors."""
-    parts = {part: Model({}) for part in folder.stems}
+    parts = {part: Model({}, file_stem=stem) for part, stem in folder.stems.items()}
     kept: dict[tuple[str, str], Described] = {}
     for part, name, stored, lengths, kept_name, file, offset in folder.tensors():
         if (dtype := _dtypes.FROM_STORED_NAME.get(stored)) is None:
@@ -164,8 +164,6 @@ def _parts(loader: _pickles.Loader, folder: _native.ModelFolder) -> dict[str, Mo
             path = Path(os.fsdecode(file))
             kept[part, kept_name] = loader.packed(path, offset, dtype, tuple(shape))
         parts[part].add(name, kept[part, kept_name])
-    for part, stem in folder.stems.items():
-        parts[part].file_stem = stem
     return parts
 
 

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments, dtypes as _dtypes, frameworks, tree as _tree
-from tiepoint._core.model import describe
+from tiepoint._core.model import NamesOf, describe
 from tiepoint._core.state import (
     STATE_PART,
     Buffers,
@@ -25,7 +25,7 @@ from tiepoint._core.state import (
     without_garbage_collection,
 )
 from tiepoint._errors import LayoutError, NotFoundError, UsageError, listing
-from tiepoint._load.load_model import Context, ModelLoad, plan_whole
+from tiepoint._load.load_model import Context, ModelLoad, ModelNames, plan_whole
 from tiepoint._load.restore import Finish, Restorer
 from tiepoint._load.source import Source, Wanted
 from tiepoint._results import Deferred, Loaded, qualified
@@ -121,7 +121,7 @@ class _Plan:
         )
         self._finishes: dict[str, Finish] = {}
         self._models: list[ModelLoad] = []
-        self._optimizers: list[tuple[ModelLoad, OptimizerLoad]] = []
+        self._optimizers: list[tuple[ModelNames, OptimizerLoad]] = []
         self._missing_state: list[str] = []
         self._unexpected_state: list[str] = []
         if request.device_map is None and request.offload_folder is not None:
@@ -138,6 +138,8 @@ class _Plan:
                 )
             if model is None:
                 self._finishes[part] = plan_whole(self._context, part, request.dtype)
+            elif isinstance(model, NamesOf):
+                self._plan_optimizers(ModelNames(source, part, describe(model.model)), optimizers)
             else:
                 self._plan_model(part, model, optimizers, cleanup)
         self._extra = self._plan_extra()
@@ -163,7 +165,7 @@ class _Plan:
         if optimizers:
             self._plan_optimizers(load, optimizers)
 
-    def _plan_optimizers(self, model: ModelLoad, optimizers: list[Any]) -> None:
+    def _plan_optimizers(self, model: ModelNames, optimizers: list[Any]) -> None:
         loads = frameworks.optimizer_adapter(optimizers[0], for_loading=True).plan_loads(
             optimizers, model, self._context
         )

@@ -89,28 +89,54 @@ def plan_whole(context: Context, part: str, dtype: str | None) -> Finish:
     return lambda: result | {name: finish() for name, finish in finishes.items()}
 
 
-class ModelLoad:
-    """Changes the model only in `finish`.
+class ModelNames:
+    """A model as the load of its optimizers sees it.
 
     Attributes:
         missing: The model's names that the checkpoint lacks.
-        unclaimed: Those of them that C++ does not see, and so cannot refuse.
-        retied: After `finish`, the parameters that were dropped, with the one that replaced them.
+        retied: After the load, the parameters that were dropped, with the one that replaced them.
+    """
+
+    def __init__(self, source: Source, part: str, model: Model) -> None:
+        self.part = part
+        self.model = model
+        self.missing: list[str] = []
+        self.retied: list[tuple[list[Any], Any]] = []
+        self._stored_values = source.reserved(_tree.MODULE_STATE_KEY, part)
+        model.fit_to(part, source.tensors, self._stored_values)
+
+    def stored_names(self, names: list[str]) -> list[str]:
+        """Every name that the checkpoint has for this tensor, its own ones first."""
+        return names
+
+    def device_for(self, meta_tensor: Any) -> Any:
+        return self.model.device_for(meta_tensor) or self._sharded_device
+
+    @functools.cached_property
+    def _sharded_device(self) -> Any:
+        """Where the model's DTensors are. Its other tensors belong there too."""
+        for tensor in self.model.tensors.values():
+            framework = frameworks.of_tensor(tensor)
+            if framework is not None and (device := framework.sharded_device(tensor)) is not None:
+                return device
+        return None
+
+
+class ModelLoad(ModelNames):
+    """Changes the model only in `finish`.
+
+    Attributes:
+        unclaimed: Those of `missing` that C++ does not see, and so cannot refuse.
     """
 
     def __init__(
         self, context: Context, part: str, model: Model, *, retie: bool, placement: Placement | None
     ) -> None:
-        self.part = part
-        self.model = model
-        self.missing: list[str] = []
+        source = context.source
+        super().__init__(source, part, model)
         self.unclaimed: list[str] = []
-        self.retied: list[tuple[list[Any], Any]] = []
         self._context = context
         self._placement = placement
-        source = context.source
-        self._stored_values = source.reserved(_tree.MODULE_STATE_KEY, part)
-        model.fit_to(part, source.tensors, self._stored_values)
         # The part and the name of each stored tensor of the model that is in another part.
         self._places = source.kept_in_state(part)
         for folder in () if part else set(model.folders.values()) - {STATE_PART}:
@@ -129,8 +155,6 @@ class ModelLoad:
         self._left_on_meta: list[str] = []
         self._to_retie: list[list[str]] = []
         self._split: list[list[str]] = []
-        if model.only_names:
-            return
         if placement is None:
             model.check_loadable()
         if context.only is not None and not any(map(context.only, [*model.tensors, *model.values])):
@@ -168,12 +192,10 @@ class ModelLoad:
         offered = {new: stored for stored, new in new_names.items()}
         names = [*self.model.tensors, *self.model.values]
         matches = {name: offered.pop(name) for name in names if name in offered}
-        if self.model.base_model_prefix:
-            prefix = self.model.base_model_prefix + "."
-            for name in names:
-                for other in (name.removeprefix(prefix), prefix + name):
-                    if name not in matches and other in offered:
-                        matches[name] = offered.pop(other)
+        for name in names if offered else ():
+            for other in self.model.other_names(name):
+                if name not in matches and other in offered:
+                    matches[name] = offered.pop(other)
         left = {new: self._stored[old].shape for new, old in offered.items() if old in self._stored}
         if left and any(matches.keys().isdisjoint(group) for group in self.model.groups()):
             for name, source in self.model.converted(left).items():
@@ -188,8 +210,7 @@ class ModelLoad:
         return matches
 
     def stored_names(self, names: list[str]) -> list[str]:
-        """Every name that the checkpoint has for this tensor, its own ones first."""
-        if self.model.only_names or names in self.model.composites.values():
+        if names in self.model.composites.values():
             return names
         own = [self._stored_name[n] for n in names if self._stored_name.get(n) in self._stored]
         return own + [tied for name in own for tied in self._recorded[self._stored[name].kept_name]]
@@ -293,18 +314,6 @@ class ModelLoad:
         self._materialised += [(t, tensor) for t in placeholders if _layout.is_meta(t)]
         return tensor
 
-    def device_for(self, meta_tensor: Any) -> Any:
-        return self.model.device_for(meta_tensor) or self._sharded_device
-
-    @functools.cached_property
-    def _sharded_device(self) -> Any:
-        """Where the model's DTensors are. Its other tensors belong there too."""
-        for tensor in self.model.tensors.values():
-            framework = frameworks.of_tensor(tensor)
-            if framework is not None and (device := framework.sharded_device(tensor)) is not None:
-                return device
-        return None
-
     def _plan_missing(self, names: list[str]) -> None:
         for name in names:
             self.missing.append(qualified(self.part, name))
@@ -341,8 +350,7 @@ class ModelLoad:
             dropped = [model.tensors[name] for name in names if model.tensors[name] is not kept]
             self.retied.append((dropped, kept))
             model.retie(names)
-        if not model.only_names:
-            model.finish_load()
+        model.finish_load()
         if self._placement is not None:
             self._placement.finish()
         return model.tensors | model.values

@@ -107,7 +107,7 @@ def gather(
         described = describe({} if one_model is None else one_model)
         for optimizer in optimizers:
             if late is not None:
-                late.add_optimizer(optimizer, described)
+                late.add_optimizer(optimizer, described.holder())
             if state.purpose is Purpose.PREPARE:
                 _add_missing_state(state, optimizer)
         save = _ModelSave(part, described, request.rename, declared.get(part, []))
@@ -224,8 +224,6 @@ class _ModelSave:
         unintended = [pair for pair in apart if pair[0] not in model.untied_on_purpose]
         if unintended and state.purpose is not Purpose.PREPARE:
             self._warn_apart(unintended, untied)
-        if not model.attaches_files:
-            return {}
         # A stage that holds neither side of a pair cannot know what the config should say.
         if not is_alone and any(
             target not in model.tensors and source not in model.tensors
@@ -248,7 +246,7 @@ class _ModelSave:
                 optimizers[0], for_loading=False
             ).encode(
                 optimizers,
-                self._model.for_optimizer or self._model,
+                self._model.holder(),
                 self._part,
                 self._optimizer_name,
                 encoder,

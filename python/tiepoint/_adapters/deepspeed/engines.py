@@ -10,7 +10,9 @@ import deepspeed
 import torch
 
 from tiepoint._adapters.torch import tensors as torch_tensors
-from tiepoint._adapters.torch.modules import Modules
+from tiepoint._adapters.torch.modules import Modules, Stage
+from tiepoint._adapters.transformers.peft_models import Adapted
+from tiepoint._adapters.transformers.pretrained import Pretrained, class_for
 from tiepoint._core import versions as _versions
 from tiepoint._core.layout import Layout, Piece
 from tiepoint._errors import UsageError
@@ -53,26 +55,11 @@ class Engine(Modules):
         loaded_masters: The ids of the parameters whose master weights a load fills.
     """
 
-    def __init__(self, engine: Any) -> None:
-        for is_used, what in (
-            (engine.pipeline_parallelism, "pipeline parallelism"),
-            (engine.mp_world_size > 1 or engine.autotp_size() > 1, "tensor parallelism"),
-            (engine.has_moe_layers, "expert parallelism"),
-            (engine.zero_nvme_offload_optimizer(), "NVMe offloading"),
-        ):
-            if is_used:
-                raise _unsupported(what)
-        super().__init__([engine.module])
+    def __init__(self, engine: Any, stages: list[Stage]) -> None:
+        super().__init__(stages)
         self.engine = engine
         self.loaded_masters: set[int] = set()
         self._find_shards()
-
-    def fit_to(
-        self, part: str, stored: Mapping[str, Mapping[str, Any]], values: Collection[str]
-    ) -> None:
-        if self.is_adapter:
-            super().fit_to(part, stored, values)
-            self._find_shards()
 
     def _find_shards(self) -> None:
         self._partitioned = {id(t): t for t in self.tensors.values() if hasattr(t, "ds_id")}
@@ -82,6 +69,9 @@ class Engine(Modules):
 
     def is_wrapped(self) -> bool:
         return True
+
+    def rewritten_by_forward(self) -> None:
+        return None
 
     def _entry(self, stage: Any, key: str) -> Any:
         entry = super()._entry(stage, key)
@@ -105,6 +95,32 @@ class Engine(Modules):
                 parameter.ds_secondary_tensor = None
             if is_zero(optimizer):
                 optimizer.checkpoint_event_epilogue()
+
+
+class _PretrainedEngine(Engine, Pretrained):
+    pass
+
+
+class _AdaptedEngine(Engine, Adapted):
+    def fit_to(
+        self, part: str, stored: Mapping[str, Mapping[str, Any]], values: Collection[str]
+    ) -> None:
+        super().fit_to(part, stored, values)
+        self._find_shards()
+
+
+def describe(engine: Any) -> Engine:
+    for is_used, what in (
+        (engine.pipeline_parallelism, "pipeline parallelism"),
+        (engine.mp_world_size > 1 or engine.autotp_size() > 1, "tensor parallelism"),
+        (engine.has_moe_layers, "expert parallelism"),
+        (engine.zero_nvme_offload_optimizer(), "NVMe offloading"),
+    ):
+        if is_used:
+            raise _unsupported(what)
+    stages = [Stage(engine.module)]
+    kinds = {Modules: Engine, Pretrained: _PretrainedEngine, Adapted: _AdaptedEngine}
+    return kinds[class_for(stages)](engine, stages)
 
 
 def _unsupported(what: str) -> UsageError:

@@ -13,9 +13,9 @@ class _DeepSpeed(Framework):
     def describe_model(self, model: Any) -> Any:
         if not isinstance(model, deepspeed.DeepSpeedEngine):
             return None
-        from tiepoint._adapters.deepspeed.engines import Engine
+        from tiepoint._adapters.deepspeed.engines import describe
 
-        return Engine(model)
+        return describe(model)
 
     def optimizer_adapter(self, optimizer: Any, *, for_loading: bool) -> Any:
         if "deepspeed" not in libraries_of(optimizer) or not hasattr(optimizer, "optimizer"):

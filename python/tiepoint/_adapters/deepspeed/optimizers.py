@@ -23,7 +23,7 @@ from tiepoint._core.state import STATE_PART
 from tiepoint._core.tree import OPTIMIZER_KEY, Node, Path, label_of
 from tiepoint._errors import LayoutError, MismatchError, UsageError
 from tiepoint._load import restore as _restore
-from tiepoint._load.load_model import Context, ModelLoad
+from tiepoint._load.load_model import Context, ModelNames
 from tiepoint._save import encode as _encode
 
 _SUPPORTED = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer")
@@ -107,14 +107,14 @@ def _entry(
     return entry
 
 
-def plan_loads(given: list[Any], model: ModelLoad, context: Context) -> list[OptimizerLoad]:
+def plan_loads(given: list[Any], model: ModelNames, context: Context) -> list[OptimizerLoad]:
     return [OptimizerLoad(_engine_of(given, model.model), model, context)]
 
 
 class OptimizerLoad:
     """As torch_optimizer_load.OptimizerLoad."""
 
-    def __init__(self, engine: Engine, model: ModelLoad, context: Context) -> None:
+    def __init__(self, engine: Engine, model: ModelNames, context: Context) -> None:
         self._engine, self._part, self._context = engine, model.part, context
         self._optimizer = engine.engine.optimizer
         self._entries = context.source.reserved(OPTIMIZER_KEY, model.part)

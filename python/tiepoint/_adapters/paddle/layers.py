@@ -25,8 +25,8 @@ class Layer(Model):
         self._layer = layer
         # These are the layer's own tensors, and no copies.
         adapter = getattr(layer, "get_trainable_state_dict", None)
-        super().__init__(dict(adapter() if adapter else layer.state_dict()))
-        self.file_stem = "peft_model" if adapter else ""
+        state_dict = dict(adapter() if adapter else layer.state_dict())
+        super().__init__(state_dict, file_stem="peft_model" if adapter else "")
         buffers = set(map(id, layer.buffers()))
         self.buffers = {name for name, value in self.tensors.items() if id(value) in buffers}
         for name, value in self.tensors.items():
@@ -38,6 +38,9 @@ class Layer(Model):
 
     def identity(self, value: Any) -> Hashable:
         return id(value)
+
+    def rewritten_by_forward(self) -> None:
+        return None
 
     def attached_files(self, *, untied: bool) -> dict[str, bytes]:
         base = getattr(sys.modules.get("paddlenlp.transformers"), "PretrainedModel", None)

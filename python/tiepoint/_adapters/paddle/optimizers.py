@@ -18,7 +18,7 @@ from tiepoint._core.model import Model
 from tiepoint._core.state import STATE_PART
 from tiepoint._core.tree import OPTIMIZER_KEY, Node, Path, label_of
 from tiepoint._errors import LayoutError, UsageError
-from tiepoint._load.load_model import Context, ModelLoad
+from tiepoint._load.load_model import Context, ModelNames
 from tiepoint._save import encode as _encode
 from tiepoint._shard import Shape, Shard
 
@@ -167,14 +167,14 @@ def _entry(
     return entry
 
 
-def plan_loads(given: list[Any], model: ModelLoad, context: Context) -> list[OptimizerLoad]:
+def plan_loads(given: list[Any], model: ModelNames, context: Context) -> list[OptimizerLoad]:
     return [OptimizerLoad(_Optimizer(one, model.model), model, context) for one in given]
 
 
 class OptimizerLoad:
     """As torch_optimizer_load.OptimizerLoad."""
 
-    def __init__(self, optimizer: _Optimizer, model: ModelLoad, context: Context) -> None:
+    def __init__(self, optimizer: _Optimizer, model: ModelNames, context: Context) -> None:
         self._optimizer, self._context = optimizer, context
         entries = context.source.reserved(OPTIMIZER_KEY, model.part)
         self.claimed: list[str] = []

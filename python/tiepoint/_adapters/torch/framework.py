@@ -28,9 +28,11 @@ class _Torch(Framework):
             return None
         if others:
             raise not_a_model(others[0])
-        from tiepoint._adapters.torch.modules import Modules
+        from tiepoint._adapters.torch.modules import Stage
+        from tiepoint._adapters.transformers.pretrained import class_for
 
-        return Modules(stages)
+        stages = list(map(Stage, stages))
+        return class_for(stages)(stages)
 
     def optimizer_adapter(self, optimizer: Any, *, for_loading: bool) -> Any:
         from tiepoint._adapters.torch import optimizer_load, optimizers

@@ -20,12 +20,12 @@ from tiepoint._core.state import STATE_PART
 from tiepoint._core.tree import OPTIMIZER_KEY, Node, label_of
 from tiepoint._errors import MismatchError
 from tiepoint._load import restore as _restore
-from tiepoint._load.load_model import Context, ModelLoad
+from tiepoint._load.load_model import Context, ModelNames
 from tiepoint._load.source import Source
 from tiepoint._shard import Shape
 
 
-def plan_loads(given: list[Any], model: ModelLoad, context: Context) -> list[OptimizerLoad]:
+def plan_loads(given: list[Any], model: ModelNames, context: Context) -> list[OptimizerLoad]:
     return [OptimizerLoad(one, model, context) for one in describe(given, model.model)]
 
 
@@ -37,7 +37,7 @@ class OptimizerLoad:
         missing: The model's names that have none.
     """
 
-    def __init__(self, optimizer: Optimizer, model: ModelLoad, context: Context) -> None:
+    def __init__(self, optimizer: Optimizer, model: ModelNames, context: Context) -> None:
         part, source, restorer = model.part, context.source, context.restorer
         self._optimizer = optimizer
         self._part, self._source, self._restorer = part, source, restorer

@@ -111,7 +111,7 @@ class _Names:
         names = self._by_object.get(id(parameter)) or self._viewed(parameter)
         if names:
             return [Share(names, None)]
-        if not parameter.requires_grad and getattr(self._model, "is_adapter", False):
+        if self._model.leaves_out(parameter):
             return []
         raise LayoutError(
             f"parameter {index} in group {group_index} of the optimizer, of shape "

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from tiepoint._adapters.torch import tensors as torch_tensors
-from tiepoint._adapters.torch.modules import Modules
 from tiepoint._adapters.torch.optimizers import layers_of
 from tiepoint._core.model import Model
 
@@ -68,10 +67,9 @@ class SteadyTensors:
         self._watched: list[tuple[str, Any, torch.Tensor, int, torch.UntypedStorage, int]] = []
 
     def add(self, optimizer: Any, model: Model) -> list[Any]:
-        layers = layers_of(optimizer)
-        if type(model) not in (Model, Modules) or not all(map(_writes_only_in_step, layers)):
+        layers, rewritten = layers_of(optimizer), model.rewritten_by_forward()
+        if rewritten is None or not all(map(_writes_only_in_step, layers)):
             return []
-        rewritten = model.rewritten_by_forward() if isinstance(model, Modules) else ()
         for group in layers[0].param_groups:
             for parameter in group["params"]:
                 # FSDP1 frees and moves its flat parameters during the passes.

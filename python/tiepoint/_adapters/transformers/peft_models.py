@@ -8,17 +8,19 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from tiepoint._adapters.torch.modules import Modules, Stage, root_of
 from tiepoint._adapters.transformers import models as transformers_models
 from tiepoint._core import layout as _layout
+from tiepoint._core.model import name_in_state
 from tiepoint._core.state import STATE_PART
-from tiepoint._errors import UsageError
+from tiepoint._errors import UsageError, listing
+from tiepoint._shard import Shape
 
-FILE_STEM = "adapter_model"
 _DEFAULT = "default"
 # What AdaLoRA keeps to decide on ranks.
 _ALLOCATOR_STATE = ("ipt", "exp_avg_ipt", "exp_avg_unc")
@@ -70,20 +72,18 @@ def _local_folder(base: str | None) -> str | None:
     return None
 
 
-class Adapters:
-    """Those of one model, for one save or load.
+class Adapted(Modules):
+    """Its `tensors` are the adapters'. Those in an adapter's subfolder are named FOLDER/NAME."""
 
-    Attributes:
-        tensors: By name. Those in an adapter's subfolder are named FOLDER/NAME.
-        folders: For each name that is not at the top, its subfolder or the state part.
-        absent: After `choose_for_load`, the adapters that the checkpoint lacks.
-    """
-
-    def __init__(
-        self, model: Any, tensors: dict[str, Any], trainable: set[int], buffers: Collection[str]
-    ) -> None:
-        """`tensors` are all of the model's, and `trainable` are the ids of some."""
-        self._model, self._own, self._trainable, self._buffers = model, tensors, trainable, buffers
+    def __init__(self, stages: list[Stage]) -> None:
+        super().__init__(stages)
+        model = self._model = root_of(stages)
+        # All of the model's tensors, and the ids of some.
+        self._own = self.tensors
+        slots = (slot for slots in self.flat_slots.values() for slot in slots)
+        self._trainable = {id(slot.value) for slot in slots if slot.trainable}
+        self._trainable |= {id(t) for t in self._own.values() if getattr(t, "requires_grad", False)}
+        self._buffer_ids = {id(self._own[name]) for name in self.buffers if name in self._own}
         is_peft = _is_peft_model(model)
         self._prefix = "" if is_peft else "base_model.model."
         self._base = model.get_base_model() if is_peft else model
@@ -96,18 +96,35 @@ class Adapters:
             [(top, "")] if len(names) == 1 and not is_peft else [*self._places, (top, "")]
         )
         self._places.sort(key=lambda place: place != (_DEFAULT, ""))
-        self.absent: list[str] = []
+        self._absent: list[str] = []
         self._offered: set[str] = set()
+        self.class_ties, self.file_stem = {}, "adapter_model"
+        self.values = {name: getattr(*place) for name, place in self._allocator_fields().items()}
         self._choose(self._places, self._for_save, self._may_change)
 
-    def choose_for_load(self, shape_of: Callable[[str, str], Any], parts: Collection[str]) -> None:
-        """`shape_of` gives a name's stored shape in a folder, or None. A checkpoint may hold more
-        than a save would now write, such as embeddings, or less, as one of release 1 does."""
+    def fit_to(
+        self, part: str, stored: Mapping[str, Mapping[str, Any]], values: Collection[str]
+    ) -> None:
+        """A checkpoint may hold more than a save would now write, such as embeddings, or less, as
+        one of release 1 does."""
+        state, prefix = stored.get(STATE_PART, {}), name_in_state(part, "")
+
+        def shape_of(folder: str, name: str) -> Shape | None:
+            if folder == STATE_PART:
+                found = state.get(prefix + name)
+            elif folder and part:
+                found = state.get(f"{prefix}{folder}/{name}")
+            else:
+                found = stored.get(folder or part, {}).get(name)
+            return None if found is None else found.shape
+
+        nested = {n.removeprefix(prefix).split("/")[0] for n in state if n.startswith(prefix)}
+        parts = nested if part else {name for name in stored if stored[name]}
         places = [(name, name) for name in self._model.peft_config if name in parts]
         left = [name for name in self._model.peft_config if name not in parts]
         if top := next((name for name in (self._active, _DEFAULT) if name in left), None):
             places.insert(0, (top, ""))
-        self.absent = [name for name in left if name != top]
+        self._absent = [name for name in left if name != top]
         kept = {name for name in self._own if shape_of(STATE_PART, self._prefix + name) is not None}
         in_state = {id(self._own[name]) for name in kept}
         own = set(map(id, self._own.values()))
@@ -131,11 +148,28 @@ class Adapters:
                 and (id(value) in own or shape_of(folder, name) == tuple(value.shape))
             }
 
+        outside = {name: self.tensors[name] for name in self._outside}
         self._choose(places, select, lambda name: name in kept or self._is_trained(name))
+        self.tensors |= outside
+        self.values = {name: value for name, value in self.values.items() if name in values}
 
-    def is_derived(self, name: str) -> bool:
-        """Whether a stored tensor that a load passes over was made from others that it takes."""
-        return name in self._offered
+    def ignores(self, stored_name: str) -> bool:
+        """True for a tensor that PEFT made from others, which the load takes."""
+        return stored_name in self._offered
+
+    def leaves_out(self, parameter: Any) -> bool:
+        return not parameter.requires_grad
+
+    def is_pretrained(self) -> bool:
+        return True
+
+    def only_module(self) -> None:
+        return None
+
+    def left_unloaded(self) -> str | None:
+        if not self._absent:
+            return None
+        return f"the checkpoint lacks the adapters {listing(self._absent)}, which stay as they were"
 
     def _choose(
         self,
@@ -143,8 +177,7 @@ class Adapters:
         select: Callable[[str, str], dict[str, Any]],
         is_wanted: Callable[[str], bool],
     ) -> None:
-        self.tensors: dict[str, Any] = {}
-        self.folders: dict[str, str] = {}
+        self.tensors, self.folders = {}, {}
         for adapter, folder in places:
             for name, value in select(adapter, folder).items():
                 self.tensors[f"{folder}/{name}" if folder else name] = value
@@ -155,6 +188,7 @@ class Adapters:
             if id(value) not in placed and is_wanted(name):
                 self.tensors[self._prefix + name] = value
                 self.folders[self._prefix + name] = STATE_PART
+        self.buffers = {name for name, t in self.tensors.items() if id(t) in self._buffer_ids}
 
     def _is_trained(self, name: str) -> bool:
         return id(self._own[name]) in self._trainable
@@ -165,7 +199,7 @@ class Adapters:
         # A quantized model may keep its frozen weights in buffers.
         is_statistic = name.endswith(("running_mean", "running_var", "num_batches_tracked"))
         is_quantized = getattr(self._base, "is_quantized", False)
-        return name in self._buffers and (is_statistic or not is_quantized)
+        return id(self._own[name]) in self._buffer_ids and (is_statistic or not is_quantized)
 
     def _for_save(self, adapter: str, _folder: str) -> dict[str, Any]:
         config, field = self._model.peft_config[adapter], "base_model_name_or_path"
@@ -209,17 +243,14 @@ class Adapters:
         fields = {f"rankallocator.{field}": (allocator, field) for field in _ALLOCATOR_STATE}
         return fields | {"rankallocator.rank_pattern": (allocator.peft_config, "rank_pattern")}
 
-    def values(self) -> dict[str, Any]:
-        return {name: getattr(*place) for name, place in self._allocator_fields().items()}
-
-    def set_values(self, values: dict[str, Any]) -> None:
-        for name, value in values.items():
+    def _give_unregistered(self) -> None:
+        for name, value in self.values.items():
             holder, field = self._allocator_fields()[name]
             if field in _ALLOCATOR_STATE:
                 value = {key: tensor.to(self._base.device) for key, tensor in value.items()}
             setattr(holder, field, value)
 
-    def attached_files(self) -> dict[str, bytes]:
+    def attached_files(self, *, untied: bool) -> dict[str, bytes]:
         return {
             os.path.join(folder, "adapter_config.json"): self._config_text(adapter).encode()
             for adapter, folder in self._places
