@@ -13,15 +13,14 @@
 #include <vector>
 
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "convert/foreign_files.h"
 #include "convert/other_files.h"
 #include "convert/paddle.h"
+#include "convert/weight_file.h"
 #include "store/names.h"
 #include "store/storage.h"
 #include "tiepoint/shard/state.h"
@@ -50,25 +49,6 @@ absl::StatusOr<Names> ListVisible(const fs::path& folder) {
   return names;
 }
 
-// STEM-00002-of-00005.safetensors, or any other name as its only shard.
-struct ShardName {
-  static ShardName Of(std::string_view file) {
-    file.remove_suffix(file.ends_with(kEnding) ? kEnding.size() : kIndexEnding.size());
-    const std::vector<std::string_view> words = absl::StrSplit(file, '-');
-    int number = 0;
-    int count = 0;
-    if (const size_t n = words.size(); n > 3 && words[n - 2] == "of" &&
-                                       absl::SimpleAtoi(words[n - 3], &number) &&
-                                       absl::SimpleAtoi(words[n - 1], &count)) {
-      return {std::string(file.substr(0, words[n - 3].data() - file.data() - 1)), count};
-    }
-    return {std::string(file)};
-  }
-
-  std::string stem;
-  int count = 1;
-};
-
 bool IsWeightsFile(std::string_view name) {
   return name.ends_with(kEnding) || name.ends_with(kIndexEnding);
 }
@@ -77,7 +57,7 @@ bool IsWeightsFile(std::string_view name) {
 std::optional<std::string> FindStem(const Names& names) {
   Names stems;
   for (const std::string& name : names) {
-    if (IsWeightsFile(name)) stems.insert(ShardName::Of(name).stem);
+    if (IsWeightsFile(name)) stems.insert(WeightFile::Of(name)->stem);
   }
   for (const std::string_view stem : kStems) {
     if (stems.contains(stem)) return std::string(stem);
@@ -158,11 +138,11 @@ absl::StatusOr<Weights> ReadWeights(const fs::path& folder, const Names& names,
   }
   std::vector<std::string> shards;
   for (const std::string& name : names) {
-    const bool is_shard = name.ends_with(kEnding) && ShardName::Of(name).stem == stem;
+    const bool is_shard = name.ends_with(kEnding) && WeightFile::Of(name)->stem == stem;
     if (names.contains(single) ? name == single : is_shard) shards.push_back(name);
   }
   for (const std::string& shard : shards) {
-    if (const int count = ShardName::Of(shard).count; count != std::ssize(shards)) {
+    if (const int count = WeightFile::Of(shard)->count; count != std::ssize(shards)) {
       return absl::NotFoundError(absl::StrCat(
           "a shard is missing, or is of another save: ", Quote(folder.string()), " has ",
           shards.size(), " files like ", Quote(shard), " instead of ", count, ", and no index"));

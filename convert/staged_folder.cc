@@ -1,9 +1,15 @@
-// 1. The files are written to a hidden folder: beside the destination, or in it if it exists.
-// 2. That folder takes the destination's name. But one that exists may be a mount point or
-//    somebody's working directory, so it is given the entries one by one, the weights last.
+// How a model's folder is published, by an export, by save_model and by offloading.
+//
+// 1. The files are written to a hidden folder, and synced. It lies beside the destination, or in it
+//    if that exists.
+// 2. The hidden folder takes the destination's name. But one that exists may be a mount point or
+//    somebody's working directory, so it is given the entries one by one. Loaders start from an
+//    index or a single file of weights, so those come last.
 // 3. The new names are synced.
 //
-// So a folder that a loader can open is whole. If step 2 or 3 fails, what was moved is removed.
+// So a folder that a loader can open is whole. An export replaces nothing, and takes back what it
+// has moved if step 2 or 3 fails. PublishOver removes an earlier model's index before step 2, and
+// the rest of its weights after step 3, so that a crash leaves the old weights, the new or none.
 
 #include "convert/staged_folder.h"
 
@@ -16,6 +22,9 @@
 #include <cstdio>
 #include <filesystem>
 #include <functional>
+#include <optional>
+#include <set>
+#include <span>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -29,7 +38,9 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "convert/new_folders.h"
+#include "convert/weight_file.h"
 #include "store/folder/folder_storage.h"
+#include "store/names.h"
 
 namespace tiepoint {
 namespace {
@@ -98,7 +109,16 @@ int MoveWithoutReplacing(const char* from, int parent, const Written& to) {
   return error;
 }
 
-// Steps 2 and 3. Without `name`, the entries of `staging` are moved.
+// Returns the first of those that a loader may start from.
+auto PutStartsLast(std::vector<Written>& entries) {
+  const auto is_other = [](const Written& entry) {
+    const std::optional<WeightFile> file = WeightFile::Of(entry.name);
+    return !file || file->is_shard;
+  };
+  return std::ranges::stable_partition(entries, is_other).begin();
+}
+
+// Steps 2 and 3 of an export. Without `name`, the entries of `staging` are moved.
 absl::Status Publish(Storage& around, const std::string& staging, const std::string& name) {
   const Descriptor parent(open(around.Locate("").c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
   if (!parent.valid()) return StorageError(errno, "open", around.Locate(""));
@@ -118,10 +138,7 @@ absl::Status Publish(Storage& around, const std::string& staging, const std::str
     return absl::OkStatus();
   };
   if (name.empty()) {
-    // Loaders begin with an index or a single file, which sort after the shards.
-    std::ranges::stable_partition(whole.entries, [](const Written& entry) {
-      return !absl::StrContains(entry.name, ".safetensors");
-    });
+    PutStartsLast(whole.entries);
     for (const Written& entry : whole.entries) {
       TP_RETURN_IF_ERROR(move(JoinPath(staging, entry.name), entry));
     }
@@ -135,7 +152,114 @@ absl::Status Publish(Storage& around, const std::string& staging, const std::str
   return absl::OkStatus();
 }
 
+// One call of PublishOver.
+struct Replacement {
+  absl::Status Run() {
+    TP_ASSIGN_OR_RETURN(Written whole, Record(folder, staging));
+    std::erase_if(whole.entries, [](const Written& entry) {
+      return entry.name == kManifestFile || kTableFile.starts_with(entry.name + "/");
+    });
+    TP_RETURN_IF_ERROR(SyncFiles(whole, staging));
+    std::set<std::string> names;
+    std::set<std::pair<std::string, std::string>> kinds;
+    bool has_shards = false;
+    for (const Written& entry : whole.entries) {
+      names.insert(entry.name);
+      if (const auto file = WeightFile::OfStock(entry.name)) {
+        kinds.emplace(file->stem, file->format);
+        has_shards |= file->is_shard;
+      }
+    }
+    TP_ASSIGN_OR_RETURN(const std::vector<std::string> earlier, folder.List(""));
+    for (const std::string& name : earlier) {
+      const auto file = WeightFile::OfStock(name);
+      if (has_shards && file && file->is_index && kinds.contains({file->stem, file->format}))
+        TP_RETURN_IF_ERROR(RemoveEarlier(name));
+    }
+    TP_RETURN_IF_ERROR(Sync(""));
+    const auto starts = PutStartsLast(whole.entries);
+    TP_RETURN_IF_ERROR(Move({whole.entries.begin(), starts}, ""));
+    TP_RETURN_IF_ERROR(Move({starts, whole.entries.end()}, ""));
+    for (const std::string& name : earlier) {
+      const auto file = WeightFile::OfStock(name);
+      if (!file || names.contains(name)) continue;
+      if (kinds.contains({file->stem, file->format})) {
+        TP_RETURN_IF_ERROR(RemoveEarlier(name));
+      } else if (!file->is_shard &&
+                 kinds.contains({file->stem == "model" ? "pytorch_model" : file->stem, "bin"})) {
+        // Loaders prefer safetensors, and would take those for the new model.
+        TP_ASSIGN_OR_RETURN(warnings.emplace_back(), MoveAside(folder.Locate(name)));
+      }
+    }
+    return Sync("");
+  }
+
+  absl::Status Move(std::span<const Written> entries, const std::string& parent) {
+    for (const Written& entry : entries) {
+      const std::string path = JoinPath(parent, entry.name);
+      const std::string to = folder.Locate(path);
+      TP_ASSIGN_OR_RETURN(const FileStatus earlier, folder.Stat(path));
+      if (earlier.kind == FileStatus::Kind::kLink) TP_RETURN_IF_ERROR(RemoveEarlier(path));
+      if (S_ISDIR(entry.status.st_mode)) {
+        TP_RETURN_IF_ERROR(folder.MakeDirectories(path));
+        TP_RETURN_IF_ERROR(Move(entry.entries, path));
+      } else if (rename(folder.Locate(JoinPath(staging, path)).c_str(), to.c_str()) != 0) {
+        return StorageError(errno, "create", to);
+      }
+    }
+    return Sync(parent);
+  }
+
+  // Anything but a plain file is somebody else's, and is only moved aside.
+  absl::Status RemoveEarlier(const std::string& path) {
+    TP_ASSIGN_OR_RETURN(const FileStatus earlier, folder.Stat(path));
+    if (earlier.kind == FileStatus::Kind::kAbsent) return absl::OkStatus();
+    if (earlier.kind == FileStatus::Kind::kFile) return folder.Remove(path);
+    TP_ASSIGN_OR_RETURN(warnings.emplace_back(), MoveAside(folder.Locate(path)));
+    return absl::OkStatus();
+  }
+
+  absl::Status SyncFiles(const Written& written, const std::string& path) const {
+    for (const Written& entry : written.entries) {
+      TP_RETURN_IF_ERROR(SyncFiles(entry, JoinPath(path, entry.name)));
+    }
+    if (!is_durable || !S_ISREG(written.status.st_mode)) return absl::OkStatus();
+    const Descriptor file(open(folder.Locate(path).c_str(), O_RDONLY | O_CLOEXEC));
+    if (file.valid() && fsync(file.get()) == 0) return absl::OkStatus();
+    return StorageError(errno, "sync", folder.Locate(path));
+  }
+
+  absl::Status Sync(const std::string& path) const {
+    return is_durable ? folder.SyncDirectory(path) : absl::OkStatus();
+  }
+
+  Storage& folder;
+  std::string staging;
+  bool is_durable;
+  std::vector<std::string> warnings;
+};
+
 }  // namespace
+
+absl::StatusOr<std::vector<std::string>> PublishOver(const fs::path& folder,
+                                                     const std::string& staging, bool is_durable) {
+  TP_ASSIGN_OR_RETURN(const auto storage, OpenFolderStorage(folder.string()));
+  Replacement replacement{.folder = *storage, .staging = staging, .is_durable = is_durable};
+  TP_RETURN_IF_ERROR(replacement.Run());
+  return std::move(replacement.warnings);
+}
+
+absl::StatusOr<std::string> MoveAside(const fs::path& path) {
+  TP_ASSIGN_OR_RETURN(const auto around, OpenFolderStorage(path.parent_path().string()));
+  for (int number = 1;; ++number) {
+    const std::string other = DisplacedName(path.filename().string(), number);
+    TP_ASSIGN_OR_RETURN(const FileStatus taken, around->Stat(other));
+    if (taken.kind != FileStatus::Kind::kAbsent) continue;
+    TP_RETURN_IF_ERROR(around->Rename(path.filename().string(), other));
+    return absl::StrCat(Quote(path.string()),
+                        " was in the way of what has been written; it is now ", Quote(other));
+  }
+}
 
 absl::Status WriteStagedFolder(const std::string& folder,
                                const std::function<absl::Status(Storage&)>& write) {

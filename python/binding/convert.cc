@@ -1,18 +1,29 @@
 #include "python/binding/convert.h"
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
+#include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "convert/checkpoint_folder.h"
 #include "convert/model_folder.h"
 #include "convert/new_folders.h"
 #include "convert/other_files.h"
+#include "convert/staged_folder.h"
+#include "convert/stock_folder.h"
+#include "convert/weight_file.h"
 #include "python/binding/calls.h"
+#include "python/binding/warnings.h"
+#include "store/folder/folder_storage.h"
+#include "store/names.h"
 #include "tiepoint/client/info.h"
 #include "tiepoint/shard/dtype.h"
 
@@ -49,9 +60,43 @@ nb::dict ReadAttachments(const ModelFolder& folder) {
   return files;
 }
 
+using Path = std::filesystem::path;
+
+Catalogue RunIn(const Path& folder) { return {Unwrap(OpenFolderStorage(folder.string())), ""}; }
+
+// What the integrations do to folders that are not checkpoints of ours.
+void BindFolders(nb::module_& module) {
+  module.attr("PRIVATE_FOLDER") = kPrivateFolder;
+  module.def("is_foreign_folder", &IsForeignFolder);
+  module.def("has_link_note", &HasLinkNote);
+  module.def("write_link_note", &WriteLinkNote);
+  module.def("weights_format", [](const Path& name) {
+    return WeightFile::OfStock(name.string()).value_or(WeightFile()).format;
+  });
+  module.def("move_aside", [](const Path& path) { return Run([&] { return MoveAside(path); }); });
+  module.def("publish_over", [](const Path& folder, const std::string& staging, bool is_durable) {
+    return Run([&] { return PublishOver(folder, staging, is_durable); });
+  });
+  module.def("set_aside", [](const Path& run, const std::string& name) {
+    Run([&, catalogue = RunIn(run)] { return SetAside(catalogue, name); });
+  });
+  module.def("find_set_aside", [](const Path& run, const std::string& prefix) {
+    return Run([&, catalogue = RunIn(run)] { return FindSetAside(catalogue, prefix); });
+  });
+  module.def("dissolve",
+             [](const Path& run, const std::string& aside, const std::vector<std::string>& files) {
+               const WarningQueue warnings;
+               const Catalogue catalogue = RunIn(run).WithWarnings(
+                   [&](std::string_view, const std::string& message) { warnings(message); });
+               Run([&] { return Dissolve(catalogue, aside, files); });
+               return warnings.Take();
+             });
+}
+
 }  // namespace
 
 void BindConvert(nb::module_& module) {
+  BindFolders(module);
   nb::class_<ModelFolder>(module, "ModelFolder")
       .def_static("open_beside", &OpenBeside)
       .def("tensors", &TensorRows)

@@ -5,7 +5,7 @@
 
 namespace tiepoint::python {
 
-// Defines what an import of PyTorch's formats shares with the `tiepoint` program's import.
+// Defines what Python's importer and integrations use of convert/.
 void BindConvert(nanobind::module_& module);
 
 }  // namespace tiepoint::python

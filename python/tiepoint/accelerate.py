@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,17 +16,14 @@ import accelerate
 from accelerate.data_loader import SeedableRandomSampler
 from accelerate.utils import broadcast_object_list
 
+from tiepoint import Checkpointer, Info, LayoutError, NotFoundError, PerRank, UsageError
 from tiepoint._adapters.accelerate.open_run import OpenRun
 from tiepoint._adapters.torch import generators as torch_random
 from tiepoint._adapters.trainer import stock_folders
 from tiepoint._adapters.trainer.numbered_run import NumberedRun
-from tiepoint._checkpointer import Checkpointer
 from tiepoint._core import arguments as _arguments, layout as _layout, versions as _versions
-from tiepoint._core.checkpoint_path import CheckpointPath, files_in, is_folder
 from tiepoint._core.model import Model
-from tiepoint._errors import LayoutError, NotFoundError, UsageError
-from tiepoint._per_rank import PerRank
-from tiepoint._save import gather as _save
+from tiepoint.integration import CheckpointPath, Options, files_in
 
 __all__ = ["load_state", "prepare", "save_state", "wait", "wait_copied"]
 
@@ -58,31 +55,39 @@ def save_state(
         options: For the Checkpointer. With `rank=0, world_size=1`, one process saves alone. These
             are for its `save`: ties, aliases, may_differ, max_file_size and names.
     """
-    saving = _save.take_options(options)
+    given = Options(options)
     project, place = accelerator.project_configuration, _next_place(accelerator, output_dir)
-    run = OpenRun.of(accelerator, place.run, options)
+    run = OpenRun.of(accelerator, place.run, given.for_checkpointer)
     with run.closed_on_error():
-        checkpointer = run.checkpointer
+        checkpointer, numbered = run.checkpointer, None
         run.finish_save()
-        with checkpointer._preparing():
-            arguments = _save_arguments(accelerator, checkpointer)
+        with checkpointer.preparing():
+            arguments = _save_arguments(accelerator, checkpointer) | given.for_save
             place.prepare_save()
-            overwrite = not project.automatic_checkpoint_naming
-            if not overwrite and checkpointer.rank == 0:
-                run.around_save(_numbered(checkpointer, place, project.total_limit))
-        run.save(place.name, overlap=overlap, overwrite=overwrite, **arguments, **saving)
+            if not project.automatic_checkpoint_naming:
+                arguments["overwrite"] = True
+            else:
+                numbered = NumberedRun(checkpointer, _PREFIX, stock_folders.is_accelerates)
+                if _holds_only_users_files(place):
+                    arguments |= {"overwrite": True, "replaces": []}
+
+        def prune() -> None:
+            if numbered and project.total_limit is not None and checkpointer.rank == 0:
+                numbered.prune(project.total_limit)
+
+        run.save(place.name, prune, overlap=overlap, **arguments)
     project.iteration += 1
     if overlap:
         run.raise_failure(f"; the save of {place.name!r} has been started")
     else:
         run.close(f"; the save of {place.name!r} was committed")
-    return Path(str(place)) if is_folder(place.run) else str(place)
+    return Path(str(place)) if place.is_local else str(place)
 
 
 def prepare(accelerator: Any, output_dir: _arguments.Target | None = None, **options: Any) -> None:
     """As Checkpointer.prepare, for a `save_state` with `overlap` and these arguments."""
-    _save.take_options(options)
-    run = OpenRun.of(accelerator, _next_place(accelerator, output_dir).run, options)
+    place = _next_place(accelerator, output_dir)
+    run = OpenRun.of(accelerator, place.run, Options(options).for_checkpointer)
     with run.closed_on_error():
         models = list(accelerator._models)
         owners = [_owner(optimizer, models) for optimizer in accelerator._optimizers]
@@ -131,8 +136,7 @@ def _save_arguments(accelerator: Any, checkpointer: Checkpointer) -> dict[str, A
     arguments = _models(models, owners, accelerator._optimizers)
     if not models:
         # A hook may have written model.safetensors itself.
-        arguments["model"] = Model({})
-        arguments["model"].file_stem = "no_model"
+        arguments["model"] = Model({}, file_stem="no_model")
     return arguments | {"extra": extra, "files": files}
 
 
@@ -147,8 +151,8 @@ def load_state(
     """Restores what `save_state` saved. A folder that accelerate wrote is left to accelerate.
 
     Args:
-        input_dir: The checkpoint. With automatic naming, the run's own of the highest number by
-            default, and the next save takes a number above all that are there.
+        input_dir: The checkpoint. With automatic naming, the run's `latest` by default, and the
+            next save then takes a number above all that are there.
         strict: As for Checkpointer.load.
         on_resize: As for PerRank, for stateful data loaders on another number of ranks.
         options: For the Checkpointer.
@@ -168,7 +172,7 @@ def load_state(
         return
     with Checkpointer(place.run, **options) as checkpointer:
         found = checkpointer.load(place.name, extra={})
-        name, summary = found.info.name, found.extra.get("summary")
+        summary = found.extra.get("summary")
         if not isinstance(summary, dict) or "owners" not in summary:
             raise LayoutError(f"save_state did not save {str(place)!r}; use a Checkpointer's load")
         for kind, count in _counts(accelerator).items():
@@ -176,18 +180,20 @@ def load_state(
                 raise LayoutError(
                     f"{str(place)!r} holds {summary[kind]} {kind}, and the Accelerator has {count}"
                 )
-        models = _run_load_hooks(
-            accelerator, checkpointer, CheckpointPath(place.run, name), found.extra
-        )
+        models = _run_load_hooks(accelerator, checkpointer, place, found.info, found.extra["files"])
         owners = summary["owners"][: len(accelerator._optimizers)]
         if any(owner is not None and owner >= len(models) for owner in owners):
             raise UsageError(f"{str(place)!r} holds an optimizer of a model that is not loaded")
         extra = _extra(accelerator, owners, on_resize)
         extra["registered"] = dict(enumerate(accelerator._custom_objects))
+        # As in accelerate, a data loader that has been added since starts afresh.
+        saved = found.extra.get("shuffling", {})
+        for key in ("shuffling", "loaders"):
+            extra[key] = {index: one for index, one in extra[key].items() if index in saved}
         arguments = _models(models, owners, accelerator._optimizers)
         # An empty dict would receive all that was saved in its place.
         extra = {key: value for key, value in extra.items() if value != {}}
-        checkpointer.load(name, extra=extra, strict=strict, cast=True, **arguments)
+        checkpointer.load(found.info, extra=extra, strict=strict, cast=True, **arguments)
         if (random := extra["random"].saved.get(accelerator.process_index)) is not None:
             torch_random.restore(random, accelerator.device)
     accelerator.step = summary["step"]
@@ -216,23 +222,9 @@ def _continue_numbering(accelerator: Any, options: dict[str, Any]) -> Checkpoint
     return CheckpointPath(run, name)
 
 
-@contextlib.contextmanager
-def _numbered(
-    checkpointer: Checkpointer, place: CheckpointPath, limit: int | None
-) -> Iterator[None]:
-    """Around the first rank's save under an automatic name. No checkpoint is replaced, but files
-    that pruning left under the name join the new one."""
-    run = NumberedRun(checkpointer, _PREFIX, stock_folders.is_accelerates)
-    run.recover()
+def _holds_only_users_files(place: CheckpointPath) -> bool:
     folder = Path(str(place))
-    is_left_over = not folder.is_symlink() and not stock_folders.is_accelerates(folder)
-    aside = run.make_way(place.name) if is_left_over else None
-    try:
-        yield
-    finally:
-        run.settle(aside)
-    if limit is not None:
-        run.prune(limit, {place.name})
+    return place.is_foreign() and not (folder.is_symlink() or stock_folders.is_accelerates(folder))
 
 
 def _counts(accelerator: Any) -> dict[str, Any]:
@@ -285,7 +277,7 @@ def _unwrapped(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _run_load_hooks(
-    accelerator: Any, checkpointer: Checkpointer, place: CheckpointPath, extra: dict[str, Any]
+    accelerator: Any, checkpointer: Checkpointer, place: CheckpointPath, info: Info, files: Any
 ) -> list[Any]:
     """The models that the hooks leave to be loaded."""
     models = list(accelerator._models)
@@ -293,12 +285,12 @@ def _run_load_hooks(
         return models
     offered = models if _has_hooked_models(accelerator) else []
     with contextlib.ExitStack() as cleanup:
-        folder = str(place)
-        is_visible = is_folder(folder) and os.path.isdir(folder)
+        folder = str(CheckpointPath(place.run, info.name))
+        is_visible = place.is_local and os.path.isdir(folder)
         if not is_visible:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory())
-        for path in extra["files"]:
-            contents = checkpointer.read_file(place.name, path)  # This checks it too.
+        for path in files:
+            contents = checkpointer.read_file(info, path)  # This checks it too.
             if not is_visible:
                 Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, path).write_bytes(contents)

@@ -20,9 +20,9 @@ from torch.distributed.checkpoint import metadata as described, storage
 from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
+from tiepoint import AbortedError, Checkpointer, LayoutError, Reader, Shard, UsageError
 from tiepoint._adapters.torch import tensors as torch_tensors
 from tiepoint._adapters.transformers.peft_models import Adapted
-from tiepoint._checkpointer import Checkpointer
 from tiepoint._core import (
     arguments as _arguments,
     flat_state as _flat_state,
@@ -30,16 +30,14 @@ from tiepoint._core import (
     tree as _tree,
     versions as _versions,
 )
-from tiepoint._core.checkpoint_path import CheckpointPath, absolute
+from tiepoint._core.checkpoint_path import absolute
 from tiepoint._core.model import Model, describe, joined, without_wrappers
 from tiepoint._core.state import STATE_PART, Buffers, Purpose, StateBuilder
-from tiepoint._errors import AbortedError, LayoutError, UsageError
 from tiepoint._launch import launchers as _launch
 from tiepoint._load.restore import Restorer
 from tiepoint._load.source import Source, Wanted
-from tiepoint._reader import Reader
 from tiepoint._save.encode import Encoder
-from tiepoint._shard import Shard
+from tiepoint.integration import CheckpointPath
 
 __all__ = ["StorageReader", "StorageWriter"]
 
@@ -135,7 +133,7 @@ class StorageWriter(_Storage, storage.StorageWriter):
                 # Another process group may be saving to the same run.
                 ranks["job_id"] = place.name
         with Checkpointer(place.run, **(ranks | self._options)) as checkpointer:
-            with checkpointer._preparing():
+            with checkpointer.preparing():
                 arguments = self._gather(plan, planner)
             place.prepare_save()
             checkpointer.save(place.name, **(self._save | arguments))

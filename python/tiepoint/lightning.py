@@ -19,6 +19,7 @@ from lightning.pytorch.core.saving import _load_state
 from tiepoint._adapters.lightning import folder
 from tiepoint._adapters.lightning.mixins import ForFabric, ForTrainer
 from tiepoint._core import versions as _versions
+from tiepoint.integration import Options
 
 __all__ = [
     "DDPStrategy",
@@ -79,7 +80,7 @@ def load_from_checkpoint(
             path, "cpu", weights_only=weights_only, **options, **hyperparameters
         )
         return result
-    opened = folder.Opened(path, {})
+    opened = folder.Opened(path, Options({}))
     checkpoint = opened.rest(weights_only=weights_only)
     checkpoint.setdefault(any_kind.CHECKPOINT_HYPER_PARAMS_KEY, {}).update(hyperparameters)
     if issubclass(kind, lightning.LightningModule):

@@ -15,12 +15,11 @@ import megatron.core
 import torch
 from megatron.core.dist_checkpointing import mapping
 
+from tiepoint import Checkpointer, Info, LayoutError, Shard
 from tiepoint._adapters.torch.tensors import dtype_name, dtype_named
-from tiepoint._checkpointer import Checkpointer
 from tiepoint._core import versions as _versions
-from tiepoint._errors import LayoutError, listing
-from tiepoint._results import Info
-from tiepoint._shard import Shape, Shard
+from tiepoint._errors import listing
+from tiepoint._shard import Shape
 
 __all__ = ["load", "save", "save_async"]
 
@@ -69,13 +68,13 @@ def load(
         strict: Refuse a tensor or an object that the checkpoint lacks, and a model's tensor that no
             rank wants. Otherwise what is lacking keeps its given value.
     """
-    with checkpointer._preparing():
+    with checkpointer.preparing():
         tree = _built(dict(sharded))
         tensors = list(_find(mapping.ShardedTensor, tree))
         keys = dict.fromkeys(one.unique_key for one in _find(mapping.ShardedObject, tree))
     wanted = {"common": None} | ({"objects": keys} if keys else {})
     found = checkpointer.load(name, extra=wanted, timeout=timeout)
-    with checkpointer._preparing():
+    with checkpointer.preparing():
         if (shapes := found.extra.get("shapes")) is None:
             raise LayoutError(f"tiepoint.megatron did not save {found.info.name!r}; use `load`")
         objects = {
@@ -97,7 +96,7 @@ def load(
 
 
 def _to_save(checkpointer: Checkpointer, sharded: Mapping[str, Any]) -> dict[str, Any]:
-    with checkpointer._preparing():
+    with checkpointer.preparing():
         tree = _built(dict(sharded))
         # Only the main replica counts. Padding in the others is whatever their memory held.
         tensors = list(filter(_is_main, _find(mapping.ShardedTensor, tree)))

@@ -1,7 +1,9 @@
-"""Fails if the Python package has an import cycle, or if its core imports an adapter."""
+"""Fails if the Python package has an import cycle, if its core imports an adapter, if it imports
+`unittest`, or if an integration uses a private member of Checkpointer or Reader."""
 
 import ast
 import graphlib
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +14,23 @@ _ADAPTERS = tuple(
     f"tiepoint.{name}"
     for name in ("_adapters", "accelerate", "dcp", "lightning", "megatron", "transformers")
 )
+_INTEGRATIONS = (
+    *_ADAPTERS[1:],
+    *(f"tiepoint._adapters.{name}" for name in ("accelerate.open_run", "lightning", "trainer")),
+)
+# The modules of Checkpointer, Reader and their base class.
+_HANDLES = ("tiepoint._checkpointer", "tiepoint._reader", "tiepoint._run")
+
+
+def _private_members(path: Path, *, of_self: bool) -> set[str]:
+    """Those that the file uses on `self`, or on other objects."""
+    return {
+        node.attr
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute)
+        and re.fullmatch("_[a-z].*", node.attr)
+        and (ast.unparse(node.value) == "self") == of_self
+    }
 
 
 def _imported(path: Path) -> Iterator[tuple[str, ...]]:
@@ -39,6 +58,13 @@ def main() -> None:
         for other in sorted(imported)
         if other.startswith(_ADAPTERS) and not module.startswith(_ADAPTERS)
     ]
+    private = set().union(*(_private_members(files[name], of_self=True) for name in _HANDLES))
+    for module, path in files.items():
+        if any(names[-1].partition(".")[0] == "unittest" for names in _imported(path)):
+            faults.append(f"{module} imports unittest")
+        if module.startswith(_INTEGRATIONS):
+            used = sorted(private & _private_members(path, of_self=False))
+            faults += [f"{module} uses the private member {name}" for name in used]
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:

@@ -8,6 +8,7 @@ import hashlib
 import os
 from pathlib import Path
 
+from tiepoint import _native
 from tiepoint._core import arguments as _arguments
 from tiepoint._errors import UsageError
 
@@ -33,6 +34,12 @@ class CheckpointPath:
     link: str | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
+    def within(cls, target: _arguments.Target, name: str) -> CheckpointPath:
+        """A name in a run, which compares equal however the run is spelt."""
+        text = _arguments.target(target)
+        return cls(os.path.realpath(text) if is_folder(text) else text.rstrip("/"), name)
+
+    @classmethod
     def to_load(cls, path: _arguments.Target) -> CheckpointPath:
         """Splits TARGET/NAME. A symbolic link such as `best` stands for what it points to."""
         text = absolute(path)
@@ -53,39 +60,29 @@ class CheckpointPath:
         here = cls(os.path.realpath(given.parent), given.name)
         with contextlib.suppress(OSError):
             is_free = not given.exists() or not os.listdir(given)
-            if is_free or behind._note_of(str(here)).exists():
+            if is_free or _native.has_link_note(behind.run, behind._key_of(str(here))):
                 return dataclasses.replace(behind, link=str(here))
         return here
 
     def __str__(self) -> str:
         return f"{self.run.rstrip('/')}/{self.name}"
 
+    @property
+    def is_local(self) -> bool:
+        """Whether the run is a folder on this host, and not behind a URL."""
+        return is_folder(self.run)
+
     def is_foreign(self) -> bool:
         """Whether this is a folder that no save of ours made. A damaged checkpoint is ours."""
-        folder = Path(str(self))
-        signs = ("tiepoint.json", "state/table.pb")
-        return (
-            is_folder(self.run)
-            and folder.is_dir()
-            and not any((folder / sign).exists() for sign in signs)
-        )
+        return self.is_local and _native.is_foreign_folder(str(self))
 
     def prepare_save(self) -> None:
-        """Scripts often make the folder first, on every rank, and a save takes no name twice."""
-        if is_folder(self.run):
-            with contextlib.suppress(OSError):
-                os.rmdir(str(self))
+        """Lets later saves go through the link that this one goes through."""
         if self.link is not None:
-            # Without the note, the next save moves the link aside and says so.
-            with contextlib.suppress(OSError):
-                note = self._note_of(self.link)
-                note.parent.mkdir(parents=True, exist_ok=True)
-                note.touch()
+            _native.write_link_note(self.run, self._key_of(self.link))
 
-    def _note_of(self, link: str) -> Path:
-        """An empty file, which says that saves come here through that link."""
-        key = hashlib.sha256(os.fsencode(f"{link}/{self.name}")).hexdigest()[:32]
-        return Path(self.run, ".tiepoint", "links", key)
+    def _key_of(self, link: str) -> str:
+        return hashlib.sha256(os.fsencode(f"{link}/{self.name}")).hexdigest()[:32]
 
 
 def files_in(folder: str) -> dict[str, bytes]:

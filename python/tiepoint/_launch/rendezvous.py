@@ -27,6 +27,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tiepoint._errors import StorageError, TimeoutError, UnavailableError, listing
+from tiepoint._native import PRIVATE_FOLDER
 
 Broadcast = Callable[[bytes], bytes]
 
@@ -302,7 +303,7 @@ def through_folder(run: str, job_id: str, rank: int, world_size: int, timeout: f
         try:
             with contextlib.ExitStack() as opened:
                 folder = opened.enter_context(_open_run(Path(run)))
-                for name in (".tiepoint", "rendezvous"):
+                for name in (PRIVATE_FOLDER, "rendezvous"):
                     folder = opened.enter_context(_open_private(folder, name))
                 if rank == 0:
                     _answer(folder, job, message, world_size, timeout)

@@ -48,12 +48,6 @@ class Request(NamedTuple):
     replaces: Collection[str] | None = None
 
 
-def take_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Removes and returns those of a save that an integration passes on as they are."""
-    names = ("ties", "aliases", "may_differ", "max_file_size", "names")
-    return {name: options.pop(name) for name in names if name in options}
-
-
 def check(arguments: Mapping[str, Any]) -> None:
     """Raises what one rank can tell of a save with these arguments. It copies nothing."""
     request = Request(None, None, None, None)._replace(**arguments)

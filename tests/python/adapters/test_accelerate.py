@@ -121,32 +121,32 @@ def test_overlapped_saves_are_exact_and_pruned(tmp_path):
     in_processes(2, overlaps_when_launched, tmp_path / "two")
 
 
+def start_a_save_that_fails(job, *place):
+    job.counter.count = {"gap": tiepoint.Shard(torch.zeros(1), (2,), (0,))}
+    save_state(job.accelerator, *place, overlap=True)
+    job.counter.count = 0
+
+
 def test_an_overlapped_saves_failure_is_raised_and_costs_no_other(tmp_path):
     naming = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=1)
-    job = Job(0, project_config=naming)
+    job, run = Job(0, project_config=naming), tiepoint.open(tmp_path / "checkpoints")
     save_state(job.accelerator)
-    naming.iteration = 0
-    save_state(job.accelerator, overlap=True)
-    with pytest.raises(tiepoint.ExistsError, match="checkpoint_0"):
+    start_a_save_that_fails(job)
+    with pytest.raises(tiepoint.LayoutError, match="checkpoint_1"):
         wait(job.accelerator)
-    naming.iteration = 0
-    save_state(job.accelerator, overlap=True)
-    with pytest.raises(tiepoint.ExistsError, match="'checkpoint_1' has been started"):
+    assert [info.name for info in run.list()] == ["checkpoint_0"]
+    start_a_save_that_fails(job)
+    with pytest.raises(tiepoint.LayoutError, match="'checkpoint_3' has been started"):
         save_state(job.accelerator, overlap=True)
-    assert save_state(job.accelerator, overlap=True).name == "checkpoint_2"
+    assert save_state(job.accelerator, overlap=True).name == "checkpoint_4"
     wait(job.accelerator)
-    assert [info.name for info in tiepoint.open(tmp_path / "checkpoints").list()] == [
-        "checkpoint_2"
-    ]
+    assert [info.name for info in run.list()] == ["checkpoint_4"]
 
 
 def test_a_failure_costs_no_save_to_another_run_and_any_load_waits(tmp_path):
     job, other = Job(0), Job(1)
-    save_state(job.accelerator, tmp_path / "one/state")
-    with tiepoint.Checkpointer(tmp_path / "one") as ckpt:
-        ckpt.pin("state")
-    save_state(job.accelerator, tmp_path / "one/state", overlap=True)
-    with pytest.raises(tiepoint.Error, match="pinned.*'state' has been started"):
+    start_a_save_that_fails(job, tmp_path / "one/state")
+    with pytest.raises(tiepoint.LayoutError, match="gap.*'state' has been started"):
         save_state(job.accelerator, tmp_path / "two/state", overlap=True)
     load_state(other.accelerator, tmp_path / "two/state")
     assert_same(other.state(), job.state())
@@ -287,7 +287,7 @@ def test_the_limit_waits_for_a_reader_and_what_it_leaves_blocks_nothing(tmp_path
     run, (accelerator, _) = tmp_path / "checkpoints", numbering(tmp_path, total_limit=1)
     notes = save_state(accelerator) / "notes.txt"
     notes.write_text("mine")
-    held = tiepoint.open(run)._client().open("checkpoint_0")
+    held = tiepoint.open(run).checkpoint("checkpoint_0")
     save_state(accelerator)
     assert len(tiepoint.open(run).list()) == 2
     del held
@@ -312,8 +312,7 @@ def test_automatic_naming_resumes_a_copy_only_in_a_run_with_none_of_its_own(tmp_
     assert counter.count == 50
     accelerator.project_configuration.iteration, counter.count = 3, 3
     save_state(accelerator)
-    with pytest.warns(tiepoint.CheckpointWarning, match="passed over 'checkpoint_50'"):
-        load_state(accelerator)
+    load_state(accelerator)
     assert counter.count == 3
     newest = save_state(accelerator)
     assert [info.name for info in tiepoint.open(run).list()] == ["checkpoint_50", "checkpoint_51"]

@@ -15,7 +15,6 @@ import training
 from checks import assert_same, weights
 from models import from_pretrained, logits, tiny
 from ranks import in_processes
-from tiepoint._adapters.trainer.trainer_run import TrainerRun
 from tiepoint._core import versions as _versions
 from tiepoint.transformers import Trainer, TrainerMixin
 from trainers import Stop, names, stopped, trained, trainer
@@ -163,25 +162,33 @@ def test_the_end_of_training_spares_a_pinned_checkpoint_in_the_output_folder(ckp
     assert names(folder) == ["checkpoint-2", "checkpoint-4"]
 
 
-def test_a_failed_asynchronous_save_is_raised_and_deletes_nothing(ckpt, folder):
+class WithAGap(tiepoint.Checkpointer):
+    """Its asynchronous saves fail after the call has returned."""
+
+    def save_async(self, *given, extra, **named):
+        gap = tiepoint.Shard(torch.zeros(1), (2,), (0,))
+        return super().save_async(*given, extra=extra | {"gap": gap}, **named)
+
+
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_a_failed_asynchronous_save_is_raised_and_deletes_nothing(folder, is_caught):
     stopped(trainer(folder), 5)
-    ckpt.pin("checkpoint-4")
-    given = {"checkpointer": {"asynchronous": True}}
-    with pytest.raises(tiepoint.Error, match="'checkpoint-4' is pinned"):
-        one = trainer(folder, given=given, max_steps=4, save_total_limit=1)
-        one.train(f"{folder}/checkpoint-2")
+    with WithAGap(folder) as ckpt:
+
+        def fails(call):
+            with pytest.raises(tiepoint.LayoutError, match="'checkpoint-6' failed.*gap"):
+                call()
+
+        given = {"checkpointer": {"target": ckpt, "asynchronous": True}}
+        one = trainer(folder, given=given, max_steps=6, save_total_limit=1)
+        if is_caught:
+            catching = transformers.TrainerCallback()
+            catching.on_epoch_end = lambda *_, **__: fails(ckpt.wait)
+            one.add_callback(catching)
+            one.train(True)
+        else:
+            fails(lambda: one.train(True))
     assert names(folder) == ["checkpoint-2", "checkpoint-4"]
-
-
-def test_a_failure_that_the_user_has_caught_deletes_nothing_either(ckpt, folder):
-    stopped(trainer(folder), 7)
-    ckpt.pin("checkpoint-4")
-    run = TrainerRun(ckpt, str(folder), asynchronous=True)
-    run.save("checkpoint-4", lambda: run.prune(1, set()), model={})
-    with pytest.raises(tiepoint.Error, match="pinned"):
-        ckpt.wait()
-    run.wait()
-    assert names(folder) == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]
 
 
 def test_save_only_model_resumes_with_a_warning(folder):

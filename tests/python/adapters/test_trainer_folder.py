@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -10,22 +11,10 @@ import transformers
 import tiepoint
 import training
 from ranks import in_processes
-from tiepoint._adapters.trainer import model_folder
 from tiepoint.transformers import Trainer
-from trainers import names, stopped, trained, trainer
+from trainers import At, names, resumed_step, stopped, trained, trainer
 
 STOCK = transformers.Trainer
-
-
-class At(transformers.TrainerCallback):
-    """Calls `action` at the end of a step, before its save."""
-
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_step_end(self, args, state, control, **_):
-        if state.global_step == self.step:
-            self.action()
 
 
 def contents(folder):
@@ -34,19 +23,6 @@ def contents(folder):
 
 def visible(folder):
     return sorted(set(os.listdir(folder)) - {".tiepoint"})
-
-
-def resumed_step(folder, resume=True, **changes):
-    steps = []
-
-    class Note(transformers.TrainerCallback):
-        def on_train_begin(self, args, state, control, **_):
-            steps.append(state.global_step)
-            raise InterruptedError
-
-    with pytest.raises(InterruptedError):
-        trainer(folder, given={"callbacks": [Note()]}, **changes).train(resume)
-    return steps[0]
 
 
 def with_tokenizer():
@@ -79,7 +55,7 @@ def stock(stock_run, folder):
 def test_the_limit_waits_for_a_reader_and_leaves_a_users_file(folder):
     trained(trainer(folder, max_steps=2))
     (folder / "checkpoint-2" / "config.yaml").write_text("mine")
-    held = [tiepoint.open(folder)._client().open("checkpoint-2")]
+    held = [tiepoint.open(folder).checkpoint("checkpoint-2")]
 
     def let_go():
         assert names(folder) == ["checkpoint-2", "checkpoint-4"]
@@ -90,21 +66,20 @@ def test_the_limit_waits_for_a_reader_and_leaves_a_users_file(folder):
     assert contents(folder / "checkpoint-2") == {"config.yaml": b"mine"}
 
 
-def test_copies_links_and_damaged_checkpoints_neither_go_nor_count(folder, other, stock_run):
+def test_copies_and_links_neither_go_nor_count(folder, other, stock_run):
     trained(trainer(folder, max_steps=4))
-    os.truncate(folder / "checkpoint-2" / "model.safetensors", 9)
     shutil.copytree(other / "checkpoint-2", folder / "checkpoint-0")
     (folder / "checkpoint-1").symlink_to(other / "checkpoint-4")
     (folder / "checkpoint-3").symlink_to(stock_run / "checkpoint-4")
     before = contents(other / "checkpoint-4"), contents(stock_run)
     trained(trainer(folder, save_total_limit=2), True)
-    assert visible(folder) == [f"checkpoint-{n}" for n in (0, 1, 2, 3, 6, 8)]
+    assert visible(folder) == [f"checkpoint-{n}" for n in (0, 1, 3, 6, 8)]
     assert (contents(other / "checkpoint-4"), contents(stock_run)) == before
 
 
 def test_a_failure_to_prune_is_reported_once(folder):
     class Unable(tiepoint.Checkpointer):
-        def _prune(self, name):
+        def prune(self, *given, **named):
             raise tiepoint.UsageError("the daemon lacks this call")
 
     with Unable(folder) as ckpt, pytest.warns(tiepoint.CheckpointWarning, match="lacks") as seen:
@@ -256,19 +231,35 @@ def test_save_model_leaves_weights_of_another_format(folder, kind):
 
 
 def test_a_model_is_not_published_through_links(tmp_path):
-    staged, out, base = (tmp_path / name for name in ("staged", "out", "base"))
-    for root in (staged, base):
-        (root / "pooling").mkdir(parents=True)
-        for name in ("model.safetensors", "pooling/config.json"):
-            (root / name).write_text(root.name)
+    class WithPooling(Trainer):
+        def _save(self, output_dir, state_dict=None):
+            super()._save(output_dir, state_dict)
+            Path(output_dir, "pooling").mkdir()
+            Path(output_dir, "pooling", "config.json").write_text("ours")
+
+    out, base = tmp_path / "out", tmp_path / "base"
+    (base / "pooling").mkdir(parents=True)
+    for name in ("model.safetensors", "pooling/config.json"):
+        (base / name).write_text("base")
     out.mkdir()
     for name in ("model.safetensors", "pooling"):
         (out / name).symlink_to(base / name)
     with pytest.warns(tiepoint.CheckpointWarning, match="replaced"):
-        model_folder.publish(staged, out)
+        trainer(out, kind=WithPooling).save_model()
     assert set(contents(base).values()) == {b"base"}
-    assert (out / "pooling" / "config.json").read_text() == "staged"
+    assert (out / "pooling" / "config.json").read_text() == "ours"
     assert (out / "model.safetensors.replaced").is_symlink()
+
+
+def test_save_model_removes_only_an_earlier_models_weights(folder):
+    one = trainer(folder, given={"checkpointer": {"max_file_size": 4000}})
+    mine = {"model-1-of-2.safetensors", "model_ema.safetensors", "adapter_model.safetensors"}
+    for name in {"model.safetensors", "model-00001-of-00099.safetensors"} | mine:
+        (folder / name).write_text("old")
+    one.save_model()
+    assert {name for name, data in contents(folder).items() if data == b"old"} == mine
+    assert not {"tiepoint.json", "state"} & set(os.listdir(folder))
+    type(one.model).from_pretrained(folder)
 
 
 @pytest.mark.parametrize("saved_by", ["ours", "release 1", "stock"])

@@ -1,6 +1,9 @@
 """Lightning's Trainer and Fabric, with Lightning's own strategies as the control."""
 
+import concurrent.futures
 import os
+import threading
+import time
 from pathlib import Path
 
 import lightning
@@ -121,6 +124,91 @@ def test_hooks_may_change_what_is_saved(folder, tmp_path):
     assert "layers.0.bias" not in on_disk(tiepoint.open(folder).latest())
     trainer = make(ours.SingleDeviceStrategy(), tmp_path / "next", 2)
     assert_same(fit(trainer, Forgetting(seed=1), folder / "a.ckpt"), expected)
+
+
+class At(lightning.Callback):
+    """Calls `action` with the module, as an epoch begins."""
+
+    def __init__(self, epoch, action):
+        self.epoch, self.action = epoch, action
+
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == self.epoch:
+            self.action(module)
+
+
+def interrupt(_):
+    raise InterruptedError
+
+
+def every_epoch(folder, epochs, *callbacks, **options):
+    options = {"filename": "{epoch}", "save_top_k": -1, "save_last": True} | options
+    return make(ours.SingleDeviceStrategy(), folder, epochs, *callbacks, **options)
+
+
+def resumed_epoch(folder):
+    trainer = every_epoch(folder, 99, *(At(epoch, interrupt) for epoch in range(9)))
+    with pytest.raises(InterruptedError):
+        fit(trainer, Net(), "last")
+    return trainer.current_epoch
+
+
+@pytest.mark.filterwarnings("ignore:.*passed over:tiepoint.CheckpointWarning")
+def test_a_fit_from_an_older_checkpoint_rolls_back_at_its_first_commit(folder):
+    def abandoned():
+        return sorted(info.step for info in tiepoint.open(folder).list() if info.abandoned)
+
+    fit(every_epoch(folder, 4), Net())
+    with pytest.raises(InterruptedError):
+        fit(every_epoch(folder, 4, At(1, interrupt)), Net(), folder / "epoch=0.ckpt")
+    assert (abandoned(), resumed_epoch(folder)) == ([], 4)
+    with pytest.warns(tiepoint.CheckpointWarning, match="roll(ed|s)? ?back"):
+        fit(every_epoch(folder, 2), Net(), folder / "epoch=0.ckpt")
+    assert (abandoned(), resumed_epoch(folder)) == ([4, 6, 8, 8], 2)
+    tiepoint.open(folder).rollback("epoch=0.ckpt")
+    assert resumed_epoch(folder) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*(passed over|diverged):tiepoint.CheckpointWarning")
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_last_is_never_a_nan_and_the_last_sound_checkpoint_stays(folder, save_last):
+    diverge = At(2, lambda module: module.layers[0].weight.data.fill_(torch.nan))
+    fit(every_epoch(folder, 4, diverge, save_top_k=1, save_last=save_last), Net())
+    assert resumed_epoch(folder) == 2
+
+
+def test_a_fit_holds_the_line_until_it_ends(folder):
+    def roll_back(_):
+        with pytest.raises(tiepoint.Error, match="train"):
+            tiepoint.open(folder).rollback("epoch=0.ckpt")
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        fit(every_epoch(folder, 2, At(1, roll_back)), Net())
+    tiepoint.open(folder).rollback("epoch=0.ckpt")
+
+
+@pytest.mark.filterwarnings("ignore::tiepoint.CheckpointWarning")
+def test_a_second_fit_is_refused_while_the_first_trains_on(folder):
+    has_begun = threading.Event()
+
+    class Slow(lightning.Callback):
+        def on_train_batch_end(self, *_):
+            has_begun.set()
+            time.sleep(0.05)
+
+    first = every_epoch(folder, -1, Slow(), every_n_epochs=10**6, save_last=False)
+    second = make(ours.SingleDeviceStrategy(checkpointer={"timeout": 3}), folder, 1)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        fitting = pool.submit(fit, first, Net())
+        try:
+            assert has_begun.wait(60)
+            with pytest.raises(tiepoint.Error, match="train"):
+                fit(second, Net())
+        finally:
+            first.should_stop = True
+        fitting.result()
+    assert second.global_step == 0
 
 
 def launched(kind):

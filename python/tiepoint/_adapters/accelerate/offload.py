@@ -9,6 +9,7 @@ import contextlib
 import json
 import operator
 import os
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,9 +20,10 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from accelerate.utils import check_device_map
 
+from tiepoint import _native
 from tiepoint._adapters.torch import tensors as torch_tensors
 from tiepoint._adapters.torch.modules import Modules
-from tiepoint._core import arguments as _arguments, dtypes as _dtypes, files as _files
+from tiepoint._core import arguments as _arguments, dtypes as _dtypes
 from tiepoint._core.arguments import Target
 from tiepoint._core.layout import Layout, Piece
 from tiepoint._core.memory import IndirectMemory
@@ -45,12 +47,8 @@ def _write(path: Path, offset: int, data: Any) -> None:
             file.write(data)
 
 
-def _may_replace(path: Path) -> bool:
-    """Whether nothing is there but an earlier offload. A weight's name speaks for itself."""
-    if path.is_symlink():
-        return False
-    if path.name != "index.json" or not path.exists():
-        return True
+def _is_index(path: Path) -> bool:
+    """Whether an earlier offload wrote it. A weight's name speaks for itself, and this does not."""
     try:
         return all({"dtype", "shape"} <= e.keys() for e in json.loads(path.read_bytes()).values())
     except (ValueError, AttributeError):
@@ -90,7 +88,7 @@ class Dispatch:
         if "disk" in self._device_map.values() and folder is None:
             raise UsageError("the device_map puts weights on 'disk'; pass offload_folder=")
         self._folder = None if folder is None else Path(_arguments.target(folder or "."))
-        self._suffix = f".{uuid.uuid4().hex}.partial"
+        self._staging = f"{_native.PRIVATE_FOLDER}-offload-{uuid.uuid4().hex}"
         self._index: dict[str, dict[str, Any]] = {}
 
     def _place_of(self, name: str) -> Any:
@@ -107,7 +105,7 @@ class Dispatch:
 
     def _partial(self, file_name: str) -> Path:
         assert self._folder is not None
-        return self._folder / (file_name + self._suffix)
+        return self._folder / self._staging / file_name
 
     def offloaded(self, name: str, stored_dtype: str, label: str) -> Layout:
         """The file that the parameter `name` is loaded into."""
@@ -161,16 +159,12 @@ class Dispatch:
                 self.offloaded(name, torch_tensors.dtype_name(value.dtype), repr(name))
                 _write(self._partial(name + ".dat"), 0, torch_tensors.to_bytes(value))
         _write(self._partial("index.json"), 0, json.dumps(self._index, indent=2).encode())
-        warnings = []
         with _storage_errors():
-            for file_name in self._file_names():
-                if not _may_replace(folder / file_name):
-                    warnings.append(_files.displace(folder / file_name))
-                self._partial(file_name).replace(folder / file_name)
-        return warnings
-
-    def _file_names(self) -> list[str]:
-        return [*(name + ".dat" for name in self._index), "index.json"]
+            index = folder / "index.json"
+            warnings = (
+                [_native.move_aside(index)] if index.exists() and not _is_index(index) else []
+            )
+        return warnings + _native.publish_over(folder, self._staging, False)
 
     @contextlib.contextmanager
     def _unloaded_tensors_hidden(self) -> Iterator[None]:
@@ -192,11 +186,9 @@ class Dispatch:
                 holder[name] = tensor  # type: ignore[assignment]
 
     def discard(self) -> None:
-        """Removes what a failed load has written."""
+        """Removes the staging folder, with whatever a failed load has written."""
         if self._folder is not None:
-            for file_name in self._file_names():
-                with contextlib.suppress(OSError):
-                    self._partial(file_name).unlink()
+            shutil.rmtree(self._folder / self._staging, ignore_errors=True)
 
 
 def _resolved(device_map: Any, module: torch.nn.Module) -> dict[str, Any]:

@@ -3,22 +3,19 @@ itself would write it."""
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.cloud_io import _load as load_stock_file
 
-from tiepoint._checkpointer import Checkpointer
-from tiepoint._core import files as _files, layout as _layout
-from tiepoint._core.checkpoint_path import CheckpointPath, is_folder
-from tiepoint._core.model import Model, describe, without_wrappers
-from tiepoint._errors import NotFoundError, UsageError, warn
-from tiepoint._reader import Reader
-from tiepoint._save import gather as _save
+from tiepoint import Checkpointer, Info, NotFoundError, Reader, UsageError, _native
+from tiepoint._core import layout as _layout
+from tiepoint._core.model import Model, NamesOf, describe, without_wrappers
+from tiepoint.integration import CheckpointPath, Options, warn
 
 _REST_FILE = "lightning.pt"
 
@@ -38,9 +35,16 @@ def as_saved(module: torch.nn.Module, state_dict: Mapping[str, Any]) -> Model:
         for name, value in model.tensors.items()
     ):
         return model
-    changed = Model(given)
-    changed.buffers, changed.for_optimizer = model.buffers, model
-    return changed
+    return _Changed(given, model)
+
+
+class _Changed(Model):
+    def __init__(self, state_dict: Mapping[str, Any], module: Model) -> None:
+        super().__init__(state_dict)
+        self._module, self.buffers = module, module.buffers
+
+    def holder(self) -> Model:
+        return self._module
 
 
 def _refuse_sharded(value: Any, key: str) -> None:
@@ -51,38 +55,50 @@ def _refuse_sharded(value: Any, key: str) -> None:
         raise UsageError(f"{key!r} holds sharded tensors; keep them in a module that is saved")
 
 
-def save(
-    strategy: Any, path: Any, models: dict[str, Any], rest: dict[str, Any], options: dict[str, Any]
-) -> None:
-    """`models` is the `model`, `optimizer` and `parts` of a save. Rank 0's `rest` counts."""
-    place, options = CheckpointPath.of(strategy.broadcast(os.fspath(path))), dict(options)
-    saving = _save.take_options(options)
+def join(strategy: Any, run: str, options: Options) -> Checkpointer:
     ranks: dict[str, Any] = {"rank": 0, "world_size": 1} if strategy.world_size == 1 else {}
-    with Checkpointer(place.run, **options | ranks) as checkpointer:
+    return Checkpointer(run, **options.for_checkpointer | ranks)
+
+
+def save(
+    strategy: Any,
+    path: Any,
+    models: dict[str, Any],
+    rest: dict[str, Any],
+    options: Options,
+    joined: Mapping[str, Checkpointer],
+) -> Info:
+    """`models` is the `model`, `optimizer` and `parts` of a save. Rank 0's `rest` counts. `joined`
+    has the Checkpointers that are open already, by run."""
+    place = CheckpointPath.of(strategy.broadcast(os.fspath(path)))
+    with contextlib.ExitStack() as closing:
+        checkpointer = joined.get(place.run)
+        checkpointer = checkpointer or closing.enter_context(join(strategy, place.run, options))
         files, displaced = {}, None
-        with checkpointer._preparing():
+        with checkpointer.preparing():
             for key, value in rest.items():
                 _refuse_sharded(value, key)
             if checkpointer.rank == 0:
                 torch.save(rest, contents := io.BytesIO())
                 files[_REST_FILE] = contents.getvalue()
                 place.prepare_save()
-                if is_folder(place.run) and os.path.lexists(str(place)) and is_stock(str(place)):
-                    displaced = _files.displace(Path(str(place)))
+                if is_stock(str(place)) and (os.path.isfile(str(place)) or os.listdir(str(place))):
+                    displaced = _native.move_aside(str(place))
         step = rest["global_step"] if type(rest.get("global_step")) is int else None
-        checkpointer.save(place.name, **models, files=files, step=step, overwrite=True, **saving)
+        info = checkpointer.save(
+            place.name, **models, files=files, step=step, overwrite=True, **options.for_save
+        )
     if displaced:
         warn(displaced)
+    return info
 
 
 class Opened:
     """One checkpoint, which each rank reads by itself."""
 
-    def __init__(self, path: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, path: Any, options: Options) -> None:
         place = CheckpointPath.to_load(path)
-        known = {k: v for k, v in options.items() if k in ("timeout", "transport", "token")}
-        self.run = Reader(place.run, **known)
-        self.name = place.name
+        self.run, self.name = Reader(place.run, **options.for_reader), place.name
 
     def rest(self, *, weights_only: bool | None) -> dict[str, Any]:
         try:
@@ -109,9 +125,4 @@ class Opened:
     def load_optimizers(
         self, module: torch.nn.Module, optimizers: list[Any], part: str = ""
     ) -> None:
-        model = describe(module)
-        model.only_names = True
-        self.run.load(self.name, model, part=part, optimizer=optimizers, cast=True)
-
-    def prune(self) -> None:
-        self.run._client().prune(self.name)
+        self.run.load(self.name, NamesOf(module), part=part, optimizer=optimizers, cast=True)

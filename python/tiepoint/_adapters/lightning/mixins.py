@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.fabric.strategies.strategy import _validate_keys_for_strict_loading
 from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.trainer.states import TrainerFn
 
+from tiepoint import Error, NotFoundError, UsageError
 from tiepoint._adapters.lightning import folder
+from tiepoint._adapters.lightning.training import Training
 from tiepoint._core import tree as _tree
-from tiepoint._errors import Error, NotFoundError, UsageError, warn
-from tiepoint._save import gather as _save
+from tiepoint.integration import Options, check_save, warn
 
 if TYPE_CHECKING:
     _Base = Any
@@ -27,11 +29,13 @@ _KEYS = "tiepoint.keys"
 
 
 class _Options(_Base):  # type: ignore[misc]
+    _has_diverged = False
+
     def __init__(
         self, *given: Any, checkpointer: Mapping[str, Any] | None = None, **named: Any
     ) -> None:
         super().__init__(*given, **named)
-        self._tiepoint_options = dict(checkpointer or {})
+        self._tiepoint_options = Options(checkpointer or {})
 
     @staticmethod
     def _refuse(storage_options: Any) -> None:
@@ -49,7 +53,11 @@ class _Options(_Base):  # type: ignore[misc]
             return
         try:
             with contextlib.suppress(NotFoundError):
-                folder.Opened(filepath, self._tiepoint_options).prune()
+                opened = folder.Opened(filepath, self._tiepoint_options)
+                # Lightning takes its last save for a good one, and would remove the last that is.
+                latest = opened.run.latest(with_state=True) if self._has_diverged else None
+                if latest is None or latest.name != opened.name:
+                    opened.run.prune_one(opened.name)
         except Error as error:
             warn(f"{str(filepath)!r} was not removed: {error}")
 
@@ -57,6 +65,7 @@ class _Options(_Base):  # type: ignore[misc]
 class ForTrainer(_Options):
     # The checkpoint that is being restored, unless that is one of Lightning's own.
     _opened: folder.Opened | None = None
+    _training: Training | None = None
 
     def lightning_module_state_dict(self) -> Any:
         return self.lightning_module.state_dict()
@@ -68,8 +77,17 @@ class ForTrainer(_Options):
     def on_train_start(self) -> None:
         super().on_train_start()
         if self.lightning_module.trainer.checkpoint_callbacks:
-            options = _save.take_options(dict(self._tiepoint_options))
-            _save.check({"model": self.lightning_module, "optimizer": self.optimizers} | options)
+            state = {"model": self.lightning_module, "optimizer": self.optimizers}
+            check_save(state | self._tiepoint_options.for_save)
+        self._begin_training()
+
+    def on_train_batch_start(self, *given: Any, **named: Any) -> None:
+        super().on_train_batch_start(*given, **named)
+        self._begin_training().step()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._end_training(exception)
+        super().on_exception(exception)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
@@ -79,12 +97,16 @@ class ForTrainer(_Options):
         models = {"model": folder.as_saved(self.lightning_module, rest.pop("state_dict"))}
         if rest.get("optimizer_states"):
             models["optimizer"] = self.optimizers
-        folder.save(self, filepath, models, rest, self._tiepoint_options)
+        joined = self._training.checkpointers if self._training else {}
+        info = folder.save(self, filepath, models, rest, self._tiepoint_options, joined)
+        self._has_diverged = bool(info.diverged)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         self._opened = None
         if folder.is_stock(checkpoint_path):
             return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
+        if self.lightning_module.trainer.state.fn == TrainerFn.FITTING:
+            checkpoint_path = self._begin_training().resume_from(checkpoint_path)
         self._opened = folder.Opened(checkpoint_path, self._tiepoint_options)
         rest = self._opened.rest(weights_only=weights_only)
         return rest | {"state_dict": self._opened.state_dict(self.lightning_module)}
@@ -107,7 +129,17 @@ class ForTrainer(_Options):
 
     def teardown(self) -> None:
         self._opened = None
+        self._end_training(None)
         super().teardown()
+
+    def _begin_training(self) -> Training:
+        self._training = self._training or Training(self, self._tiepoint_options)
+        return self._training
+
+    def _end_training(self, error: BaseException | None) -> None:
+        training, self._training = self._training, None
+        if training is not None:
+            training.end(error)
 
 
 def _owner_of(optimizer: Any, modules: dict[str, torch.nn.Module]) -> str | None:
@@ -150,7 +182,8 @@ class ForFabric(_Options):
         rest = self._convert_stateful_objects_in_state(others, filter=filters)
         model, optimizers = models.pop("", (None, []))
         arguments = {"model": model, "optimizer": optimizers, "parts": models}
-        folder.save(self, path, arguments, rest | {_KEYS: [parts, owners]}, self._tiepoint_options)
+        rest |= {_KEYS: [parts, owners]}
+        folder.save(self, path, arguments, rest, self._tiepoint_options, {})
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection
+import contextlib
+import shutil
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import torch
+from accelerate.utils import broadcast_object_list
 
-from tiepoint._adapters.trainer.stock_folders import ARGUMENTS_FILE
-from tiepoint._core import layout as _layout
-from tiepoint._core.checkpoint_path import files_in
-from tiepoint._core.model import Model
+from tiepoint import _native
+from tiepoint._adapters.trainer.stock_folders import ARGUMENTS_FILE, STOCK_REFUSALS
+from tiepoint._core import arguments as _arguments, layout as _layout
+from tiepoint._core.model import Model, Published
 from tiepoint._core.state import STATE_PART
-
-_WEIGHTS = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+from tiepoint.integration import files_in
 
 
 def overrides(classes: Collection[type], *methods: str) -> bool:
@@ -29,11 +30,37 @@ def overrides(classes: Collection[type], *methods: str) -> bool:
     )
 
 
-def collect(folder: Path, model: Model) -> tuple[dict[str, bytes], bool]:
+@contextlib.contextmanager
+def scratch_folder(parent: Path, purpose: str, *, is_owner: bool) -> Iterator[Path]:
+    """A hidden folder's path. The rank that owns it removes it, before and after."""
+    folder = parent / f"{_native.PRIVATE_FOLDER}-{purpose}"
+    with contextlib.ExitStack() as cleanup:
+        if is_owner:
+            shutil.rmtree(folder, ignore_errors=True)
+            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
+
+
+def run(trainer: Any, model: Model, files: dict[str, bytes]) -> dict[str, Any]:
+    """Lets the subclass write a model's folder. Returns the `model` and `files` for the save."""
+    parent, displaces = Path(_arguments.target(trainer.args.output_dir or ".")), False
+    with scratch_folder(parent, "own", is_owner=trainer.args.should_save) as folder:
+        if trainer.args.should_save:
+            folder.mkdir(parents=True)
+        trainer.accelerator.wait_for_everyone()
+        trainer.save_model(str(folder), _internal_call=True)
+        if trainer.is_world_process_zero():
+            own, displaces = _collect(folder, model)
+            files = files | own | {name: files[name] for name in STOCK_REFUSALS if name in files}
+    (displaces,) = broadcast_object_list([displaces])
+    return {"model": _BesideOwnFiles(model, is_displaced=displaces), "files": files}
+
+
+def _collect(folder: Path, model: Model) -> tuple[dict[str, bytes], bool]:
     """The files to attach, and whether they take the place of the model's own tensor files."""
     subfolders = set(model.folders.values()) - {STATE_PART}
     paths = [path for name in ("", *subfolders) for path in sorted(folder.glob(f"{name or '.'}/*"))]
-    weights = [path for path in paths if _WEIGHTS.fullmatch(path.name)]
+    weights = [path for path in paths if _native.weights_format(path.name) == "safetensors"]
     is_same = not any(folder.rglob("*.bin")) or list(folder.rglob("*.bin")) == [
         folder / ARGUMENTS_FILE
     ]
@@ -59,7 +86,24 @@ def _is_equal(own: Any, written: torch.Tensor) -> bool:
     return _layout.is_whole(own) and own.dtype == written.dtype and torch.equal(own.cpu(), written)
 
 
-def move_to_state(model: Model) -> None:
-    """For a model whose folder is filled by attached files."""
-    model.folders = dict.fromkeys(model.tensors, STATE_PART)
-    model.file_stem = "no_model"
+class _BesideOwnFiles(Model):
+    """A model that attaches no files. If it is displaced, its tensors go into the state part."""
+
+    def __init__(self, model: Model, *, is_displaced: bool) -> None:
+        super().__init__({}, file_stem="no_model" if is_displaced else model.file_stem)
+        self._model = model
+        self.tensors, self.values, self.buffers = model.tensors, model.values, model.buffers
+        self.class_ties, self.untied_on_purpose = model.class_ties, model.untied_on_purpose
+        self.folders = dict.fromkeys(model.tensors, STATE_PART) if is_displaced else model.folders
+
+    def holder(self) -> Model:
+        return self._model
+
+    def identity(self, value: Any) -> Hashable:
+        return self._model.identity(value)
+
+    def is_pretrained(self) -> bool:
+        return self._model.is_pretrained()
+
+    def published(self, layouts: Mapping[str, _layout.Layout], tied: Collection[str]) -> Published:
+        return self._model.published(layouts, tied)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from tiepoint._native import weights_format
+
 STATE_FILE = "trainer_state.json"
 ARGUMENTS_FILE = "training_args.bin"
 # It says that a save is under way, and may be all that a folder holds.
 _MARKER = "checkpoint-is-incomplete.txt"
-_SAFETENSORS = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_PICKLES = re.compile(r"(adapter|pytorch)_model(-\d{5}-of-\d{5})?\.bin(\.index\.json)?")
 _FSDP = re.compile(r"pytorch_model_fsdp(_rank\d+)?\.bin|pytorch_model_fsdp_0")
 _OTHERS = re.compile(
     r"(adapter_|generation_)?config\.json|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
@@ -47,18 +46,18 @@ def is_trainers(folder: Path) -> bool:
 
 def _is_begun(names: list[str]) -> bool:
     """One sign alone may be a user's file, or one that was changed and so outlived pruning."""
-    has_weights = any(k.fullmatch(name) for k in (_SAFETENSORS, _PICKLES, _FSDP) for name in names)
+    has_weights = any(weights_format(name) or _FSDP.fullmatch(name) for name in names)
     return has_weights + (STATE_FILE in names) + (ARGUMENTS_FILE in names) >= 2
 
 
-def remove_trainers_files(folder: Path, processor_files: Callable[[], Collection[str]]) -> None:
-    """Leaves all else, and every link. After a crash it can be repeated."""
-    (folder / _MARKER).unlink(missing_ok=True)
+def trainers_files(folder: Path, processor_files: Callable[[], Collection[str]]) -> list[str]:
+    """In an order of removal that can be taken up again after a crash. No link is among them."""
     names = _names_in(folder)
+    marker = [_MARKER] if _MARKER in names else []
     if not _is_begun(names):
-        return
+        return marker
     # The Trainer writes one format, so weights in a second are somebody's conversion.
-    weights = _SAFETENSORS if any(map(_SAFETENSORS.fullmatch, names)) else _PICKLES
+    weights = "safetensors" if "safetensors" in map(weights_format, names) else "bin"
     found = [
         path.relative_to(folder).as_posix()
         for parent, _, files in os.walk(folder)
@@ -71,12 +70,9 @@ def remove_trainers_files(folder: Path, processor_files: Callable[[], Collection
     if any(name.startswith("global_step") and _OTHERS.fullmatch(name) for name in found):
         known |= {"latest", "zero_to_fp32.py"}
     # The signs go last.
-    for name in (
+    return [
+        *marker,
         *(name for name in found if name in known or _OTHERS.fullmatch(name)),
-        *(name for name in found if weights.fullmatch(name) or _FSDP.fullmatch(name)),
+        *(name for name in found if weights_format(name) == weights or _FSDP.fullmatch(name)),
         *(name for name in (ARGUMENTS_FILE, STATE_FILE) if name in found),
-    ):
-        (folder / name).unlink(missing_ok=True)
-        for parent in Path(name).parents[:-1]:
-            with contextlib.suppress(OSError):
-                (folder / parent).rmdir()
+    ]

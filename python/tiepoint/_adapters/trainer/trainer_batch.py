@@ -1,36 +1,33 @@
-"""The global batch of checkpoints that do not record it: release 1's and the stock Trainer's."""
+"""The global batch of a checkpoint. Release 1's and the stock Trainer's do not record it."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import math
-import pickle
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tiepoint import Checkpointer, Error, Loaded, Reader
 from tiepoint._adapters.trainer.stock_folders import ARGUMENTS_FILE, STATE_FILE
-from tiepoint._errors import Error
-
-# What comes of arguments that are missing, or laid out in an unknown way.
-UNKNOWN = (Error, AttributeError, LookupError, TypeError, ValueError)
+from tiepoint._importers import pickles
 
 
-class _Object:
-    """Stands for an object of any class, and keeps its attributes."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        return type("Object", (_Object,), {})
+def of_checkpoint(
+    source: Checkpointer | Reader, found: Loaded, state: Mapping[str, Any], trainer: Any
+) -> int | None:
+    """None if it cannot be known."""
+    if "global_batch" in found.extra:
+        return int(found.extra["global_batch"])
+    # The arguments may be missing, or laid out in an unknown way.
+    with contextlib.suppress(Error, AttributeError, LookupError, TypeError, ValueError):
+        arguments = json.loads(source.read_file(found.info, "training_args.json"))
+        # A model can be split by its own plan, of which the arguments say nothing.
+        if arguments.get("parallelism_config") or trainer.get_tp_size() == 1:
+            return from_arguments(arguments, state, found.info.world_size)
+    return None
 
 
 def from_arguments(arguments: Mapping[str, Any], state: Mapping[str, Any], ranks: int) -> int:
@@ -55,7 +52,7 @@ def of_stock_folder(folder: Path) -> int | None:
     # A damaged pickle can raise anything, and the stock Trainer resumes without this one.
     with contextlib.suppress(Exception), zipfile.ZipFile(folder / ARGUMENTS_FILE) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-        arguments = _fields(_Unpickler(archive.open(name)).load())
+        arguments = _fields(pickles.records(archive.open(name)))
         ranks = _fields(arguments["distributed_state"])["num_processes"]
         return from_arguments(arguments, json.loads((folder / STATE_FILE).read_bytes()), ranks)
     return None

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
+from tiepoint import Checkpointer, Info, _native
 from tiepoint._adapters.trainer import stock_folders
 from tiepoint._adapters.trainer.numbered_run import NumberedRun
-from tiepoint._adapters.trainer.set_aside import SetAside
-from tiepoint._checkpointer import Checkpointer
-from tiepoint._results import Timings
 
 _PREFIX = "checkpoint-"
 
@@ -24,93 +19,57 @@ def name_of(step: int) -> str:
 
 class TrainerRun(NumberedRun):
     def __init__(
-        self,
-        checkpointer: Checkpointer,
-        shown: str,
-        *,
-        asynchronous: bool,
-        overlap: bool = False,
-        processor_files: Callable[[], Collection[str]] = tuple,
+        self, checkpointer: Checkpointer, shown: str, processor_files: Callable[[], Collection[str]]
     ) -> None:
         """`shown` is the run's target as the user wrote it. `processor_files` names what the stock
         Trainer writes for the tokenizer."""
+        self._shown, self._processor_files = shown, processor_files
         super().__init__(checkpointer, _PREFIX, stock_folders.is_trainers)
-        self._shown = shown
-        self._asynchronous = asynchronous
-        self._overlap = overlap
-        self._processor_files = processor_files
-        self._pending: tuple[Any, Callable[[], None]] | None = None
-        self._aside: SetAside | None = None
-        self._timings: Timings | None = None
-        if checkpointer.rank == 0:
-            self.recover()
 
     def path(self, name: str) -> str:
         return os.path.join(self._shown, name)
 
-    def files_of(self, name: str) -> list[Path]:
-        """Those that the checkpoint is made of, in a folder."""
-        folder = Path(self.path(name))
-        listed = json.loads((folder / "tiepoint.json").read_bytes())["files"]
-        return [folder / file["path"] for file in listed]
+    def replaced_by(self, name: str) -> list[str]:
+        """The files that a save of this name removes from a folder that is no checkpoint."""
+        folder = Path(str(place := self.place(name)))
+        return self._stock_files(folder) if place.is_foreign() and not folder.is_symlink() else []
 
-    def save(self, name: str, then: Callable[[], None], **arguments: Any) -> None:
-        """Replaces any checkpoint of that name. The first rank calls `then` once it is durable."""
-        self.poll(wait=True)
-        if self.checkpointer.rank == 0:
-            with self.checkpointer._preparing():
-                self._aside = self.make_way(name)
-        if self._asynchronous:
-            future = self.checkpointer.save_async(
-                name, overwrite=True, overlap=self._overlap, **arguments
-            )
-            self._pending = future, then
-        else:
-            self._timings = self.checkpointer.save(name, overwrite=True, **arguments).timings
-            self._follow_up(then)
+    def prune(self, limit: int, keep: Collection[str] = ()) -> None:
+        """Stock folders take their places among the newest, and the catalogue gets the rest."""
+        with self._reporting("remove a stock checkpoint beyond the limit"):
+            stock = {p.name: self._time_of(p) for p in self._stock() if not p.is_symlink()}
+            times = stock | {
+                info.name: info.time.timestamp()
+                for info in (self.checkpointer.list() if stock else ())
+                if self._counts(info) and not info.rescued
+            }
+            kept = sorted(times, key=lambda name: (name in keep, times[name]))[-limit:]
+            limit -= len(stock.keys() & kept)
+            for name in stock.keys() - kept:
+                _native.set_aside(self._run.run, name)
+                self._dissolve_set_aside()
+        super().prune(limit, keep)
 
-    def snapshot(self, name: str, **arguments: Any) -> None:
-        self.checkpointer.snapshot(name, overlap=self._overlap, **arguments)
+    def keep_only(self, best: str) -> None:
+        """What a limit of 1 means once training has ended."""
+        self.prune(1, [best])
+        with self._reporting("remove a checkpoint beyond the limit"):
+            for info in self.checkpointer.list()[-1:]:
+                if self._counts(info) and info.name != best:
+                    self.checkpointer.prune_one(info.name)
 
-    def take_metrics(self) -> dict[str, float]:
-        """The timings of the last save, once."""
-        timings, self._timings = self._timings, None
-        fields = {} if timings is None else dataclasses.asdict(timings)
-        return {f"checkpoint_{name}": round(value, 4) for name, value in fields.items()}
+    def keep_if_rescued(self, name: str) -> None:
+        """For the best checkpoint, which the next rescue would prune if it is one itself."""
+        with self._reporting("pin the best checkpoint"):
+            if any(info.name == name and info.rescued for info in self.checkpointer.list()):
+                self.checkpointer.pin(name)
 
-    def poll(self, *, wait: bool = False) -> None:
-        """Follows up an asynchronous save that has ended. A failure is left to the Checkpointer,
-        which raises it on all ranks at the same call."""
-        if self._pending is None:
-            self.finish()
-        elif self._pending[0].join(None if wait else 0):
-            (future, then), self._pending = self._pending, None
-            if future.failure() is None:
-                self._timings = future.result().timings
-            self._follow_up(then if future.failure() is None else None)
+    def _counts(self, info: Info) -> bool:
+        is_sound = not (info.damage or info.diverged or info.abandoned)
+        return is_sound and not info.copied and self._number(info.name) >= 0
 
-    def wait(self) -> None:
-        self.poll(wait=True)
-        self.checkpointer.wait()
+    def _time_of(self, stock: Path) -> float:
+        return (stock / stock_folders.STATE_FILE).lstat().st_mtime
 
-    def finish(self) -> None:
-        """Leaves nothing set aside, even if an exception came before the follow-up of a save."""
-        if self._aside is not None:
-            self.checkpointer._saves.join()
-            self._follow_up(None)
-
-    def _follow_up(self, then: Callable[[], None] | None) -> None:
-        aside, self._aside = self._aside, None
-        self.settle(aside)
-        if then is not None and self.checkpointer.rank == 0:
-            then()
-
-    def _counted_stock(self) -> list[tuple[float, str]]:
-        return [
-            ((path / stock_folders.STATE_FILE).lstat().st_mtime, path.name)
-            for path in self._stock()
-            if not path.is_symlink()
-        ]
-
-    def _remove_stock_files(self, folder: Path) -> None:
-        stock_folders.remove_trainers_files(folder, self._processor_files)
+    def _stock_files(self, folder: Path) -> list[str]:
+        return stock_folders.trainers_files(folder, self._processor_files)

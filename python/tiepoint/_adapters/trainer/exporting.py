@@ -1,0 +1,108 @@
+"""The part of TrainerMixin that writes a plain model's folder, and pushes to the hub."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from accelerate.utils import broadcast_object_list
+
+from tiepoint import Checkpointer, UsageError, _native
+from tiepoint._adapters.trainer import contents, own_saving
+from tiepoint._adapters.trainer.diversion import diverted
+from tiepoint._adapters.trainer.session import Part
+from tiepoint._adapters.trainer.stock_folders import ARGUMENTS_FILE
+from tiepoint._core import arguments as _arguments, layout as _layout
+from tiepoint._core.model import Model, describe
+from tiepoint.integration import warn
+
+
+def _without_private_files() -> contextlib.AbstractContextManager[None]:
+    """Around an upload, for which the stock Trainer has its patterns built in."""
+
+    def upload(stock: Any, *given: Any, ignore_patterns: Any = None, **named: Any) -> Any:
+        patterns = [ignore_patterns] if isinstance(ignore_patterns, str) else ignore_patterns or []
+        return stock(*given, ignore_patterns=[*patterns, f"{_native.PRIVATE_FOLDER}*"], **named)
+
+    is_function = hasattr(transformers.trainer, "upload_folder")  # as in transformers 4
+    holder = transformers.trainer if is_function else huggingface_hub.HfApi
+    return diverted(holder, "upload_folder", upload)
+
+
+class Exporting(Part):
+    def push_to_hub(self, *given: Any, **named: Any) -> Any:
+        with _without_private_files():
+            return super().push_to_hub(*given, **named)
+
+    def _push_from_checkpoint(self, *given: Any, **named: Any) -> Any:
+        with _without_private_files():
+            return super()._push_from_checkpoint(*given, **named)
+
+    def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
+        """Writes a folder for from_pretrained. All ranks must call it if the model is sharded."""
+        given = self.args.output_dir if output_dir is None else output_dir
+        folder = Path(_arguments.target(given or "."))
+        model = describe(contents.engine_or_model(self))
+        is_sharded = not all(map(_layout.is_whole, model.tensors.values()))
+        is_writer = self.is_world_process_zero() if is_sharded else self.args.should_save
+        if folder.is_dir() and not _native.is_foreign_folder(folder):
+            raise UsageError(f"{str(folder)!r} is a checkpoint; save the model to another folder")
+        scratch = f"model-{0 if is_sharded else self.args.process_index}"
+        with own_saving.scratch_folder(folder, scratch, is_owner=is_writer) as run:
+            staged = run / "model"
+            below = type(self).__mro__[type(self).__mro__.index(Exporting) :]
+            is_own = own_saving.overrides(type(self).__mro__, "_save")
+            is_own = is_own or own_saving.overrides(below, "save_model")
+            if is_own and self.__saves_its_own_way(super().save_model, staged, is_sharded):
+                pass
+            elif not is_sharded and self.__suits_save_pretrained(model):
+                super().save_model(str(staged), _internal_call=True)
+            elif is_sharded or is_writer:
+                ranks: dict[str, Any] = {} if is_sharded else {"rank": 0, "world_size": 1}
+                with Checkpointer(run, **ranks) as checkpointer:
+                    files = contents.processor_files(self) if is_writer else {}
+                    options = self._tiepoint.options.for_save
+                    checkpointer.save(staged.name, model, files=files, **options)
+                if is_writer:
+                    torch.save(self.args, staged / ARGUMENTS_FILE)
+            if is_writer:
+                for message in _native.publish_over(folder, str(staged.relative_to(folder)), True):
+                    warn(message)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def __saves_its_own_way(
+        self, save: Callable[..., None], folder: Path, is_sharded: bool
+    ) -> bool:
+        """Runs a subclass's way to save the model, and returns whether that wrote weights."""
+        try:
+            save(str(folder), _internal_call=True)
+            is_written = any(folder.rglob("*.safetensors")) or any(folder.rglob("*model*.bin"))
+        except (RuntimeError, ValueError) as error:
+            # The stock code that it calls refuses shared tensors, and Tiepoint does not.
+            warn(f"{type(self).__name__}'s own saving failed, and is passed over: {error}")
+            is_written = False
+        if is_sharded:
+            (is_written,) = broadcast_object_list([is_written])
+        if not is_written and self.args.should_save:
+            shutil.rmtree(folder, ignore_errors=True)
+        return bool(is_written or not (is_sharded or self.args.should_save))
+
+    def __suits_save_pretrained(self, model: Model) -> bool:
+        """Whether the stock way keeps every value of this unsharded model. It is then preferred, as
+        it knows quantized weights."""
+        groups, ties = model.groups(), model.class_ties
+        aliases = {name: group for group in groups for name in group if name in ties}
+        return (
+            model.is_pretrained()
+            and self.args.device.type != "xla"
+            and self._tiepoint.options.for_save.keys() <= {"may_differ"}
+            and (bool(model.file_stem) or all(len(set(g) - set(aliases)) == 1 for g in groups))
+            and all(source in aliases.get(name, ()) for name, source in ties.items())
+        )

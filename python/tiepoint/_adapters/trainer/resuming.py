@@ -1,0 +1,170 @@
+"""The part of TrainerMixin that resumes training, and loads the best model."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from tiepoint import Checkpointer, Info, NotFoundError, PerRank, Reader, UsageError
+from tiepoint._adapters.torch import generators as torch_random
+from tiepoint._adapters.trainer import contents, trainer_batch
+from tiepoint._adapters.trainer.diversion import diverted
+from tiepoint._adapters.trainer.session import Part
+from tiepoint._adapters.trainer.stock_folders import STATE_FILE
+from tiepoint._adapters.trainer.trainer_run import name_of
+from tiepoint.integration import CheckpointPath, warn
+
+
+@dataclasses.dataclass(eq=False)
+class _Resume(transformers.TrainerCallback):  # type: ignore[misc]
+    """The checkpoint of ours that a call of `train` resumes from."""
+
+    source: Checkpointer | Reader
+    info: Info
+    # The stock Trainer is given this folder, which holds nothing but its state.
+    folder: str
+    best: str | None = None
+    random: dict[str, Any] | None = None
+    is_loaded: bool = False
+
+    def on_train_begin(self, *_given: Any, **_named: Any) -> None:
+        if not self.is_loaded:
+            raise UsageError(
+                f"transformers {transformers.__version__}, or this Trainer's class, did not call "
+                "_load_optimizer_and_scheduler, so the checkpoint has not been loaded; upgrade "
+                "Tiepoint, or call the inherited method"
+            )
+
+    def load_deepspeed(
+        self, stock: Callable[..., None], engine: Any, path: str, *given: Any, **named: Any
+    ) -> None:
+        if path != self.folder:
+            stock(engine, path, *given, **named)
+
+
+class Resuming(Part):
+    __resume: _Resume | None = None
+    __saved_batch: int | None = None
+
+    def train(self, resume_from_checkpoint: Any = None, *given: Any, **named: Any) -> Any:
+        try:
+            with contextlib.ExitStack() as undo:
+                if resume_from_checkpoint:
+                    resume_from_checkpoint = self.__begin(resume_from_checkpoint, undo)
+                return super().train(resume_from_checkpoint, *given, **named)
+        finally:
+            self.__resume = self.__saved_batch = None
+
+    def __begin(self, wanted: Any, undo: contextlib.ExitStack) -> str:
+        """Returns the folder that the stock Trainer is to be given. It loads nothing yet."""
+        session, path = self._tiepoint, wanted
+        # A search resumes a trial from its own folder, whose run is not known yet.
+        run = session.open_run(self) if self.hp_search_backend is None or wanted is True else None
+        if run is not None and wanted is True:
+            if (name := run.to_resume()) is None:
+                raise ValueError(f"No valid checkpoint found in {run.path('')}")
+            path = run.path(name)
+        if (place := CheckpointPath.to_load(path)).is_foreign():
+            self.__saved_batch = trainer_batch.of_stock_folder(Path(str(place)))
+            return str(place if os.fspath(path).startswith("~") else os.fspath(path))
+        source = session.source(place)
+        found = source.load(place.name, extra={})
+        try:
+            state_file = source.read_file(found.info, STATE_FILE)
+        except NotFoundError:
+            raise NotFoundError(
+                f"{str(place)!r} has no {STATE_FILE}, so no Trainer saved it; load it into the "
+                "model, and train without resume_from_checkpoint"
+            ) from None
+        folder = undo.enter_context(tempfile.TemporaryDirectory())
+        Path(folder, STATE_FILE).write_bytes(state_file)
+        resume = self.__resume = _Resume(source, found.info, folder)
+        state = json.loads(state_file)
+        self.__saved_batch = trainer_batch.of_checkpoint(source, found, state, self)
+        best = state.get("best_model_checkpoint")
+        if run is not None and session.is_own(place):
+            if wanted is not True and not found.info.copied:
+                run.checkpointer.begin_training(resumes_from=found.info)
+            if self.is_world_process_zero():
+                run.keep_if_rescued(name_of(state.get("best_global_step") or 0))
+            # The run may have been moved since.
+            if best and (name := os.path.basename(best)) in run.names():
+                resume.best = run.path(name)
+        elif best and "://" in best:
+            resume.best = best
+        self.add_callback(resume)
+        undo.callback(self.remove_callback, resume)
+        load = diverted(transformers.trainer, "deepspeed_load_checkpoint", resume.load_deepspeed)
+        undo.enter_context(load)
+        return folder
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if self.__resuming(resume_from_checkpoint):
+            return  # The model is read with its optimizer, which does not exist yet.
+        if (place := CheckpointPath.to_load(resume_from_checkpoint)).is_foreign():
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            model = self.model if model is None else model
+            self._tiepoint.source(place).load(place.name, model, cast=True)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        self.__compare_batches()
+        if (resume := self.__resuming(checkpoint)) is None:
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        resume.is_loaded = True
+        random: PerRank[Any] = PerRank(None, on_resize="keep")
+        found = resume.source.load(resume.info, extra={"random": random, "scaler": None})
+        model, extra = contents.trained_model(self), contents.stateful_objects(self)
+        if not random.saved:
+            resume.source.load(resume.info, model, cast=True)
+            warn(f"{resume.info.name!r} holds no Trainer's optimizer, so that starts afresh")
+            return
+        if found.extra["scaler"] is None:
+            extra.pop("scaler", None)  # As for the stock Trainer, a new one starts afresh.
+        resume.source.load(resume.info, model, optimizer=self.optimizer, extra=extra, cast=True)
+        resume.random = random.saved.get(self.args.process_index)
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        if not self.__resuming(checkpoint):
+            super()._load_scaler(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if (resume := self.__resuming(checkpoint)) is None:
+            super()._load_rng_state(checkpoint)
+        elif resume.random is not None:
+            torch_random.restore(resume.random, self.args.device)
+
+    def _load_callback_state(self) -> None:
+        # The state has just been read, and transformers 5 has forgotten a best checkpoint that is
+        # in no folder on this host.
+        if self.__resume is not None and self.__resume.best is not None:
+            self.state.best_model_checkpoint = self.__resume.best
+        super()._load_callback_state()
+
+    def _load_best_model(self) -> None:
+        self._tiepoint.wait()
+        if (place := CheckpointPath.to_load(self.state.best_model_checkpoint)).is_foreign():
+            super()._load_best_model()
+        else:
+            self._tiepoint.source(place).load(place.name, contents.trained_model(self), cast=True)
+
+    def __compare_batches(self) -> None:
+        saved, self.__saved_batch = self.__saved_batch, None
+        if saved and saved != (now := contents.global_batch(self)) and self.is_world_process_zero():
+            warn(
+                f"the checkpoint was trained with a global batch of {saved}, and this run has "
+                f"{now}. The Trainer finds its place in the data by steps, so it will repeat or "
+                "skip examples; keep per-device batch x accumulation x data-parallel ranks the same"
+            )
+
+    def __resuming(self, checkpoint: str | None) -> _Resume | None:
+        return self.__resume if self.__resume and self.__resume.folder == checkpoint else None
