@@ -63,4 +63,4 @@ class Training:
         """Lightning has replaced "last" with the newest of these before a strategy is asked."""
         found = [p for one in self._callbacks for p in one._find_last_checkpoints(self._trainer)]
         newest = max(filter(os.path.exists, found), key=os.path.getmtime, default=None)
-        return newest == os.path.abspath(path)
+        return bool(newest == os.path.abspath(path))

@@ -31,8 +31,8 @@ class _Torch(Framework):
         from tiepoint._adapters.torch.modules import Stage
         from tiepoint._adapters.transformers.pretrained import class_for
 
-        stages = list(map(Stage, stages))
-        return class_for(stages)(stages)
+        trees = list(map(Stage, stages))
+        return class_for(trees)(trees)
 
     def optimizer_adapter(self, optimizer: Any, *, for_loading: bool) -> Any:
         from tiepoint._adapters.torch import optimizer_load, optimizers

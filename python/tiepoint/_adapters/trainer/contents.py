@@ -44,7 +44,8 @@ def stateful_objects(trainer: Any) -> dict[str, Any]:
 
 def state(trainer: Any) -> dict[str, Any]:
     """The arguments `model`, `optimizer` and `extra`."""
-    model, extra = trained_model(trainer), {"global_batch": global_batch(trainer)}
+    model = trained_model(trainer)
+    extra: dict[str, Any] = {"global_batch": global_batch(trainer)}
     if trainer.args.save_only_model or trainer.optimizer is None:
         return {"model": model, "extra": extra}
     random = {"random": PerRank(torch_random.capture(trainer.args.device))}

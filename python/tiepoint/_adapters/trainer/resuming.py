@@ -96,8 +96,8 @@ class Resuming(Part):
             if self.is_world_process_zero():
                 run.keep_if_rescued(name_of(state.get("best_global_step") or 0))
             # The run may have been moved since.
-            if best and (name := os.path.basename(best)) in run.names():
-                resume.best = run.path(name)
+            if best and os.path.basename(best) in run.names():
+                resume.best = run.path(os.path.basename(best))
         elif best and "://" in best:
             resume.best = best
         self.add_callback(resume)
