@@ -68,7 +68,7 @@ def save_state(
                 arguments["overwrite"] = True
             else:
                 numbered = NumberedRun(checkpointer, _PREFIX, stock_folders.is_accelerates)
-                if _holds_only_users_files(place):
+                if _holds_only_users_files(place, checkpointer.world_size):
                     arguments |= {"overwrite": True, "replaces": []}
 
         def prune() -> None:
@@ -222,9 +222,11 @@ def _continue_numbering(accelerator: Any, options: dict[str, Any]) -> Checkpoint
     return CheckpointPath(run, name)
 
 
-def _holds_only_users_files(place: CheckpointPath) -> bool:
+def _holds_only_users_files(place: CheckpointPath, world_size: int) -> bool:
+    """The first rank's answer, since other hosts may not see the folder."""
     folder = Path(str(place))
-    return place.is_foreign() and not (folder.is_symlink() or stock_folders.is_accelerates(folder))
+    found = place.is_foreign() and not (folder.is_symlink() or stock_folders.is_accelerates(folder))
+    return bool(broadcast_object_list([found])[0] if world_size > 1 else found)
 
 
 def _counts(accelerator: Any) -> dict[str, Any]:

@@ -281,6 +281,18 @@ def test_another_global_batch_is_reported_once(folder, saved_by):
     assert [one.category for one in seen].count(tiepoint.CheckpointWarning) == 1
 
 
+def replace_on_ranks(folder):
+    training.as_launched()
+    trained(trainer(folder, given=with_tokenizer(), max_steps=2))
+
+
+def test_two_ranks_replace_a_stock_checkpoint(stock):
+    in_processes(2, replace_on_ranks, stock)
+    assert names(stock) == ["checkpoint-2"]
+    left = set(contents(stock / "checkpoint-2")) - set(tiepoint.open(stock).files("checkpoint-2"))
+    assert left == {"tiepoint.json"}
+
+
 def two_steps(folder):
     training.as_launched()
     trained(trainer(folder / "ours", max_steps=2))

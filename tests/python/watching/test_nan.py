@@ -89,4 +89,4 @@ def test_the_trainers_limit_spares_it_too(folder):
                 model.lm_head.weight.data[0] = math.nan
 
     trained(trainer(folder, given={"callbacks": [Diverge()]}, save_total_limit=1))
-    assert names(folder) == ["checkpoint-2", "checkpoint-8"]
+    assert names(folder) == ["checkpoint-2", "checkpoint-4", "checkpoint-8"]

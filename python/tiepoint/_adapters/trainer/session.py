@@ -93,7 +93,8 @@ class Session:
         assert self.run is not None
         checkpointer = self.run.checkpointer
         with checkpointer.preparing():
-            arguments = arguments | {"overwrite": True, "replaces": self.run.replaced_by(name)}
+            replaces = self.run.replaced_by(name) if checkpointer.rank == 0 else []
+        arguments = arguments | {"overwrite": True, "replaces": replaces}
         if self.options.asynchronous:
             future = checkpointer.save_async(name, overlap=self.options.overlap, **arguments)
             self._pending = future, then
