@@ -159,6 +159,8 @@ def test_catching_up_does_not_list_the_run_for_each_commit(folder, tmp_path, how
 def test_no_step_shows_a_private_file_to_others(folder, tmp_path, how):
     save(folder, "a", files={"secret.txt": "old", "config.json": "{}"})
     source, out = folder / "a", tmp_path / "out"
+    if how == "import":
+        command("export", source, source := tmp_path / "exported")
     (source / "added.txt").write_text("mine")
     (source / "secret.txt").chmod(0o600)
     source.chmod(0o700)

@@ -107,9 +107,12 @@ def test_a_copy_or_an_import_into_the_run_leaves_a_slow_rescue_alone(
     folder, tmp_path, monkeypatch, verb
 ):
     save(tmp_path / "other", "seed")
+    source = tmp_path / "other/seed"
+    if verb == "import":
+        command("tiepoint", "export", source, source := tmp_path / "exported")
     with sidecar(monkeypatch) as keeper:
         run(folder, f"ckpt.snapshot(**at(9)); os.kill({keeper.pid}, signal.SIGSTOP); die()")
-        command("tiepoint", "--timeout", 1, verb, tmp_path / "other/seed", folder / "seed")
+        command("tiepoint", "--timeout", 1, verb, source, folder / "seed")
         keeper.send_signal(signal.SIGCONT)
         assert resumed(folder) == ["seed", "step-9*"]
 

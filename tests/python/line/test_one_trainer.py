@@ -27,7 +27,7 @@ def test_a_second_trainer_is_refused_and_told_who_holds_the_run(target):
             pytest.warns(tiepoint.CheckpointWarning, match=holder + ".*waiting"),
             pytest.raises(tiepoint.TimeoutError, match=holder + ".*a run of its own"),
         ):
-            second.save("theirs", state(1))
+            second.latest()
         assert "stop that job first" in refused("rollback", f"{target}/step-1")
         # Other jobs hold nothing, and are not held up.
         save(target, "evaluated")
