@@ -29,8 +29,9 @@ TEST(TakeoverTest, CutShortAtAnyCallItLeavesTheOldHolderOrLetsTheNextIn) {
     ASSERT_OK(holder->Announce("a", attempt->id()));
     // To others, it has ended.
     for (const std::string& file : NamesIn(root / "run/.tiepoint/trainer")) {
-      if (absl::StrContains(file, "lease"))
+      if (absl::StrContains(file, "lease")) {
         ASSERT_OK(storage->Remove("run/.tiepoint/trainer/" + file));
+      }
     }
 
     std::atomic<int> calls = 0;
@@ -39,8 +40,9 @@ TEST(TakeoverTest, CutShortAtAnyCallItLeavesTheOldHolderOrLetsTheNextIn) {
                            : WithKind(absl::UnavailableError("dead"), ErrorKind::kStorage);
     });
     const bool has_taken_over = TrainerLease::Take({dying, "run"}, {.who = "the second"}).ok();
-    if (has_taken_over)
+    if (has_taken_over) {
       EXPECT_THAT(holder->Check(), Fails(absl::StatusCode::kAborted, "the second"));
+    }
 
     // Whoever comes next finishes the fence.
     const auto next = Must(TrainerLease::Take(run, {.who = "the third"}));

@@ -31,7 +31,7 @@ class Job:
     """The calls of one job. `w` is its state, of which the first element is the step."""
 
     def __init__(self, target, **options):
-        self.ckpt = tiepoint.Checkpointer(target, **{"timeout": 120} | options)
+        self.ckpt = tiepoint.Checkpointer(target, **{"timeout": 120, "memory": 2**25} | options)
         self.w = np.zeros(2, np.float32)
         self.ckpt.latest()
 
@@ -136,9 +136,8 @@ class Sequence:
             self.save: 34, self.take_snapshot: 14, self.end: 10, self.roll_back: 13, self.load: 3,
             self.make_copy: 5, self.pin: 5, self.delete: 5, self.second_trainer: 1.5,
         }  # fmt: skip
-        moves = self.random.choices(
-            list(weights), list(weights.values()), k=self.random.randint(3, 14)
-        )
+        count = 2 + int(self.random.expovariate(1 / 4.5))
+        moves = self.random.choices(list(weights), list(weights.values()), k=count)
         for move in [self.save, *moves, self.end]:
             if move() is not False:
                 self.compare()
