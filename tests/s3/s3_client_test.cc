@@ -202,7 +202,7 @@ TEST_F(S3ClientTest, ADeletionAlsoRemovesALargeSubfolder) {
     ASSERT_OK(bucket_->Put(absl::StrCat("run/a/samples/", i), "", Bucket::kAlways));
   }
   Switch(R"("page_size": 3)");
-  EXPECT_OK(Delete({storage_, "run"}, Named("a")));
+  EXPECT_OK(Delete({storage_, "run"}, ReferenceTo("a")));
   EXPECT_THAT(Must(bucket_->List("run/a")), IsEmpty());
 }
 
