@@ -197,7 +197,8 @@ absl::StatusOr<std::unique_ptr<SnapshotMemory>> SnapshotMemory::Adopt(
 
 bool SnapshotMemory::RankLives() const {
   struct flock lock{.l_type = F_WRLCK};
-  return fcntl(page_fd_.get(), F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+  // Unlike F_GETLK, this also sees the lock of a rank in the keeper's own process.
+  return fcntl(page_fd_.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
 std::array<uint64_t, SnapshotMemory::kBuffers> SnapshotMemory::TakeBuffers() {

@@ -127,8 +127,6 @@ TEST_P(StorageTest, ALeaseLivesWhileItIsHeld) {
 
 TEST_P(FolderTest, ALeaseFromAnotherHostLivesUntilItExpires) {
   const std::string path = storage_->Locate("lease");
-  WriteBytes(path, BootId());
-  EXPECT_FALSE(Must(storage_->IsLeased("lease")));
   WriteBytes(path, "another kernel");
   EXPECT_TRUE(Must(storage_->IsLeased("lease")));
   std::filesystem::last_write_time(

@@ -350,9 +350,6 @@ class Checkpointer(Run):
                 native.wait()
         self._issue_warnings()
 
-    def join_pending(self) -> None:
-        """Waits for the pending save, and leaves its failure for the next call to raise."""
-        self._saves.join()
 
     def begin_training(self, resumes_from: Info | None = None) -> None:
         """Makes this job the run's one trainer, until `end_training` or `close`.

@@ -84,9 +84,11 @@ absl::StatusOr<Destination> ChooseDestination(const Catalogue& run, const Commit
                                               const v1::Manifest& manifest) {
   TP_RETURN_IF_ERROR(CheckName("checkpoint", request.name));
   TP_ASSIGN_OR_RETURN(std::optional<Listed> old, run.Find(request.name));
+  // What has the name may be one that must stay.
+  const absl::Status damage = old ? FromProto(old->summary.damage()) : absl::OkStatus();
+  if (KindOf(damage) == ErrorKind::kStorage && (request.overwrite || !request.supersedes.empty()))
+    return damage;
   if (!request.supersedes.empty() && (!old || old->manifest().id() != request.supersedes)) {
-    const absl::Status damage = old ? FromProto(old->summary.damage()) : absl::OkStatus();
-    if (KindOf(damage) == ErrorKind::kStorage) return damage;
     return absl::AbortedError(
         absl::StrCat("checkpoint ", Quote(request.name), " has just been deleted or replaced"));
   }

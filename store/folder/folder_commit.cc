@@ -201,9 +201,13 @@ class FolderAttempt : public Attempt {
 
   absl::Status Publish() {
     const std::string target = run_.Path(name());
-    // A pin outlives a folder that was removed by hand, and is not meant for its successor.
-    if (request_.supersedes.empty())
-      TP_RETURN_IF_ERROR(storage_.Remove(run_.Path(kPinFolder, name())));
+    // A pin outlives a folder that was displaced or removed by hand, and is not its successor's.
+    const std::string pin = run_.Path(kPinFolder, name());
+    TP_ASSIGN_OR_RETURN(const bool is_pinned, storage_.Exists(pin));
+    if (is_pinned && request_.supersedes.empty()) {
+      TP_RETURN_IF_ERROR(storage_.Remove(pin));
+      TP_RETURN_IF_ERROR(storage_.SyncDirectory(run_.Path(kPinFolder)));
+    }
     const absl::Status renamed = storage_.Rename(staging_, target);
     if (!renamed.ok()) {
       // NFS can report failure for a rename that it repeated after it had worked.

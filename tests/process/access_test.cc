@@ -76,8 +76,9 @@ class TokenTest : public ::testing::Test {
 
 TEST_F(TokenTest, EveryRpcRefusesAMissingOrWrongTokenAndEveryChangeAReadOnlyOne) {
   const std::set<std::string> reading = {
-      "Attend",    "DescribeCheckpoint", "Hold",   "ListCheckpoints", "ListRuns",
-      "ListSaves", "ReadFile",           "Reduce", "VerifyCheckpoint"};
+      "Attend",           "DescribeCheckpoint", "Hold",     "ListCheckpoints",
+      "ListRuns",         "ListSaves",          "ReadFile", "Reduce",
+      "VerifyCheckpoint", "CheckSaveName",      "ListFiles"};
   int methods = 0;
   for (const google::protobuf::Descriptor* message :
        {v1::ListRunsRequest::descriptor(), v1::Join::descriptor(),
@@ -98,7 +99,7 @@ TEST_F(TokenTest, EveryRpcRefusesAMissingOrWrongTokenAndEveryChangeAReadOnlyOne)
                                                     : grpc::PERMISSION_DENIED);
     }
   }
-  EXPECT_EQ(methods, 15);
+  EXPECT_EQ(methods, 20);
 }
 
 TEST_F(TokenTest, AReadOnlyJobLoadsAndCannotSaveOrGetIntoAnother) {

@@ -217,10 +217,10 @@ TEST_F(LoadTest, ALoneReaderJudgesNamesAsAJobDoes) {
 TEST_F(LoadTest, AnOpenCheckpointThatIsReplacedGivesNotFoundAndNoMixedBytes) {
   for (const Transport transport : {Transport::kAuto, Transport::kGrpc}) {
     job_options_.connect.transport = transport;
-    const Whole w = Make("w", {100});
+    const Whole w = Make("w", {100}, DType::kI32);
     ASSERT_OK(SaveWhole("a", {w}, {.overwrite = true}));
     const Checkpoint checkpoint = Must(Client().Open("a"));
-    ASSERT_OK(SaveWhole("a", {Make("w", {100})}, {.overwrite = true}));
+    ASSERT_OK(SaveWhole("a", {Make("w", {100}, DType::kI32)}, {.overwrite = true}));
     Holding rank(Holding::kDestination);
     rank.Add(w);
     EXPECT_THAT(checkpoint.Read(rank.state), Fails(Code::kNotFound, "deleted or replaced"));
@@ -254,14 +254,16 @@ TEST_F(AsyncTest, EachCheckpointHoldsItsOwnMoment) {
 
 TEST_F(AsyncTest, AFailureThatNobodyCollectedIsReportedOnceAndCostsNoLaterSave) {
   const auto checkpointer = Must(Checkpointer::Join(Target()));
-  ASSERT_OK(checkpointer->Save("taken", {}));
-  const auto fail_in_background = [&] { return Must(checkpointer->SaveAsync("taken", {})); };
-  const auto reports_it = Fails(Code::kAlreadyExists, "asynchronous save of 'taken' failed");
+  int64_t half = 0;
+  State gap;
+  gap.model.Add("w", Tensor::Shard(DType::kI64, {2}, {{0}, {1}}, Memory(&half)));
+  const auto fail_in_background = [&] { return Must(checkpointer->SaveAsync("gap", gap)); };
+  const auto reports_it = Fails(Code::kInvalidArgument, "asynchronous save of 'gap' failed");
 
   fail_in_background();
   EXPECT_THAT(checkpointer->Wait(), reports_it);
   EXPECT_OK(checkpointer->Wait());
-  EXPECT_THAT(fail_in_background().Wait(), Fails(Code::kAlreadyExists, "taken"));
+  EXPECT_THAT(fail_in_background().Wait(), Fails(Code::kInvalidArgument, "'w'"));
   EXPECT_OK(checkpointer->Wait());
   fail_in_background();
   EXPECT_THAT(checkpointer->Save("sync", {}), reports_it);
@@ -271,7 +273,7 @@ TEST_F(AsyncTest, AFailureThatNobodyCollectedIsReportedOnceAndCostsNoLaterSave) 
   fail_in_background();
   EXPECT_THAT(checkpointer->Close(), reports_it);
   EXPECT_THAT(checkpointer->Save("late", {}), Fails(Code::kFailedPrecondition, "closed"));
-  EXPECT_THAT(Listed(), ElementsAre("taken", "sync", "async"));
+  EXPECT_THAT(Listed(), ElementsAre("sync", "async"));
 }
 
 TEST_F(AsyncTest, ItReturnsBeforeTheOtherRanksComeAndCanBeCancelled) {

@@ -157,7 +157,8 @@ TEST_P(DamageTest, AnUnreadableManifestFailsLatestAndStopsNoSave) {
   }
   job_options_.keep_last = 1;
   ASSERT_OK(SaveWhole("c", {}));
-  EXPECT_THAT(Listed(), ElementsAre("b", "c"));
+  // Only "a" has training state.
+  EXPECT_THAT(Listed(), ElementsAre("b", "a", "c"));
   ASSERT_OK(Client().Delete("b"));
   EXPECT_EQ(Must(Client().Latest()).value_or(Info{}).name, "c");
 }
