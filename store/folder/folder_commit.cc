@@ -178,7 +178,7 @@ class FolderAttempt : public Attempt {
     TP_RETURN_IF_ERROR(carry_pin());
     // Another job may have displaced it first, and then this has moved that job's commit.
     TP_ASSIGN_OR_RETURN(const std::optional<Listed> moved, run_.FindStored(numbered));
-    if (moved && moved->manifest().id() != old.manifest().id()) {
+    if (moved && moved->summary.has_manifest() && moved->manifest().id() != old.manifest().id()) {
       TP_RETURN_IF_ERROR(storage_.Rename(run_.Path(numbered), run_.Path(name())));
       return Lost();
     }
