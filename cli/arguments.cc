@@ -25,7 +25,7 @@ namespace fs = std::filesystem;
 
 absl::Status NamesARun(const std::string& argument) {
   return absl::InvalidArgumentError(
-      absl::StrCat(Quote(argument), " is a run, not a checkpoint; name one of it, such as ",
+      absl::StrCat(Quote(argument), " is a run, not a checkpoint; name one in it, such as ",
                    Quote(absl::StrCat(absl::StripSuffix(argument, "/"), "/", kLatest))));
 }
 

@@ -170,6 +170,14 @@ absl::Status RollbackCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Named named, Locate(call.argument, call.connect));
   TP_ASSIGN_OR_RETURN(const Info latest, named.run.RollBack(named.name));
   call.report->Done("rolled back to", latest.name);
+  std::vector<std::string> abandoned;
+  for (const Info& info : named.run.List().value_or(std::vector<Info>())) {
+    if (info.abandoned) abandoned.push_back(Quote(info.name));
+  }
+  if (abandoned.empty()) return absl::OkStatus();
+  call.connect.on_warning(absl::StrCat("abandoned: ", FormatList(abandoned),
+                                       ". A rollback to one restores it, until retention prunes "
+                                       "it; pin what must stay"));
   return absl::OkStatus();
 }
 

@@ -112,7 +112,7 @@ class Checkpointer {
   // Collective. Makes the job the run's one trainer, as a save_every or `rescue` does from the
   // start. It waits for another trainer to end, to fall silent for 30 s or to make no step for the
   // timeout, and gives kDeadlineExceeded if that one trains on. A step is a call of ShouldSave or
-  // Snapshot, or any collective call. With `resumes_from`, the first commit from now on rolls the
+  // Snapshot, or any collective call. With `resumes_from`, the next save or rescue first rolls the
   // run back to that checkpoint.
   absl::Status BeginTraining(const std::optional<Info>& resumes_from = {},
                              const WaitOptions& wait = {});

@@ -88,7 +88,7 @@ class KeeperCustody final : public Custody {
     const absl::MutexLock lock(mutex_);
     turns_.Begin(buffer_, std::move(inventory));
     contribution_.set_round(turns_.count());
-    if (use == Use::kSave) turns_.NoteSavingLast();
+    if (use == Use::kSave && turns_.NoteSavingLast()) memory_->Note(turns_.notes());
     return absl::OkStatus();
   }
 
@@ -106,7 +106,6 @@ class KeeperCustody final : public Custody {
     v1::Contribution failure;
     failure.set_flags(kFailed);
     const absl::MutexLock lock(mutex_);
-    if (turns_.unsettled()) turns_.Settle(/*is_whole=*/false);
     turns_.Skip();
     failure.set_round(turns_.count());
     finished_.Contribute(failure);
@@ -201,6 +200,7 @@ class KeeperCustody final : public Custody {
       }
     }
     const absl::MutexLock lock(mutex_);
+    if (!whole.ok()) memory_->Drop(buffer_);
     turns_.Settle(whole.ok());
     return absl::OkStatus();
   }

@@ -73,6 +73,12 @@ std::vector<uint64_t> ChooseSnapshots(const std::vector<const v1::Rescue*>& requ
     if (count == requests.size() && snapshot > std::max(covered, voided))
       chosen.push_back(snapshot);
   }
+  // A save of the weights alone that a kill has cut short must not cost the whole state.
+  if (chosen.size() == 2 && std::ranges::any_of(requests, [&](const v1::Rescue* request) {
+        return request->saves().partial() == chosen.front();
+      })) {
+    std::ranges::reverse(chosen);
+  }
   return chosen;
 }
 

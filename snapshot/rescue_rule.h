@@ -43,8 +43,9 @@ class Inventory {
   bool has_indirect_memory_ = false;
 };
 
-// The snapshots to try, newest first. The second is for a newest one that cannot be saved. There is
-// a request from each rank. `committed` has the reported attempts that were, and whether as sound.
+// The snapshots to try, in order. The second is for a first one that turns out to be unfit. There
+// is a request from each rank. `committed` has the reported attempts that were, and whether as
+// sound.
 std::vector<uint64_t> ChooseSnapshots(const std::vector<const v1::Rescue*>& requests,
                                       const std::map<std::string, bool>& committed);
 

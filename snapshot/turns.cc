@@ -6,7 +6,6 @@ namespace tiepoint {
 
 int Turns::Free() {
   kept_ = saving_.value_or(kept_);
-  held_[1 - kept_] = {};
   return 1 - kept_;
 }
 
@@ -35,9 +34,13 @@ void Turns::NoteSaving(const Inventory& saved) {
   }
 }
 
-void Turns::NoteSavingLast() {
+bool Turns::NoteSavingLast() {
   saving_ = unsettled_;
-  NoteSaving(held_[*saving_].inventory);
+  const Held& last = held_[*saving_];
+  NoteSaving(last.inventory);
+  if (notes_.reported_covers() == held_[1 - *saving_].number) return false;
+  notes_.set_partial(last.number);
+  return true;
 }
 
 void Turns::NoteReported(const std::string& name, const std::string& attempt) {

@@ -14,7 +14,8 @@ namespace tiepoint {
 
 // Which snapshot lies in which of a rank's two buffers, and what has become of each. Snapshots are
 // numbered from 1. A buffer is written over only when the other is whole on all ranks, or is being
-// saved. So a kill at any instant leaves one that all ranks have. Not thread-safe.
+// saved. So a kill leaves one that all ranks have, but for one moment: while ranks that have heard
+// of a save's end write over another buffer than those that have not. Not thread-safe.
 class Turns {
  public:
   // Of the last snapshot, even if that was skipped.
@@ -25,17 +26,22 @@ class Turns {
   // For the keeper.
   const v1::SavesSoFar& notes() const { return notes_; }
 
-  // Frees the buffer for the next snapshot, and returns it. The last must be settled.
+  // The buffer for the next snapshot, whose own stays held until Begin. The last must be settled.
   int Free();
   // The next snapshot is being written to that buffer.
   void Begin(int buffer, Inventory inventory);
-  void Skip() { ++count_; }
+  // If the last is not settled, all ranks may yet have it, so it stays held.
+  void Skip() {
+    unsettled_.reset();
+    ++count_;
+  }
   // Says whether all ranks have the last snapshot, and could save it.
   void Settle(bool is_whole);
 
   // Before a save, of this or of the last snapshot.
   void NoteSaving(const Inventory& saved);
-  void NoteSavingLast();
+  // True if it holds less than the snapshot before it, which the keeper must hear at once.
+  bool NoteSavingLast();
   void NoteReported(const std::string& name, const std::string& attempt);
   // After it. Each returns the buffer of the save's own snapshot if that is of no more use.
   std::optional<int> NoteCommitted(bool is_sound);

@@ -109,6 +109,30 @@ TEST(TurnsTest, AsynchronousSavesOfLessKeepTheSnapshotThatHoldsMore) {
   EXPECT_THAT(Chosen({&rank}), ElementsAre(1));
 }
 
+TEST(TurnsTest, AnUnfinishedSaveOfLessComesAfterTheSnapshotThatHoldsMore) {
+  Rank rank;
+  rank.Take({"w", "optimizer"});
+  rank.Take({"w"}, /*for_save=*/true);
+  EXPECT_THAT(Chosen({&rank}), ElementsAre(1, 2));
+}
+
+TEST(TurnsTest, ASaveCoversASnapshotThatAFailedOneHasLeftInItsBuffer) {
+  for (const bool is_settled : {true, false}) {
+    Rank rank;
+    rank.Take({"w"}, /*for_save=*/true);
+    rank.Take({"w"});
+    if (is_settled) {
+      rank.turns.Settle(/*is_whole=*/true);
+      rank.turns.Free();
+    }
+    rank.turns.Skip();
+    rank.Commit(/*is_sound=*/true);
+    rank.turns.NoteSaving(Holding({"w"}));
+    rank.Commit(/*is_sound=*/true);
+    EXPECT_THAT(Chosen({&rank}), IsEmpty());
+  }
+}
+
 TEST(TurnsTest, ASaveWhoseVerdictWasNeverHeardCountsIfItWasCommitted) {
   Rank rank;
   rank.Take({"w"});

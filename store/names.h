@@ -38,7 +38,7 @@ inline constexpr std::string_view kPinFolder = ".tiepoint/pins";
 inline constexpr std::string_view kLeftoverFolder = ".tiepoint/leftovers";
 // What is saved under this name from now on is stored under a suffix.
 inline constexpr std::string_view kAliasFolder = ".tiepoint/aliases";
-// By the fingerprint of a checkpoint, and then a random id.
+// Leases of loads, by the fingerprint of a checkpoint and a random id, and those of followers.
 inline constexpr std::string_view kReaderFolder = ".tiepoint/readers";
 // By the fingerprint of a job.
 inline constexpr std::string_view kRescueFolder = ".tiepoint/rescues";

@@ -350,13 +350,12 @@ class Checkpointer(Run):
                 native.wait()
         self._issue_warnings()
 
-
     def begin_training(self, resumes_from: Info | None = None) -> None:
         """Makes this job the run's one trainer, until `end_training` or `close`.
 
         It waits for another trainer to end, to fall silent for 30 s or to make no step for the
         timeout, and raises a TimeoutError if that one trains on. A step is a call of `should_save`
-        or `snapshot`, or a save or a load. With `resumes_from`, the first commit from now on rolls
+        or `snapshot`, or a save or a load. With `resumes_from`, the next save or rescue first rolls
         the run back to that checkpoint.
         """
         with self._collective() as native, self._waiting() as watch:

@@ -58,7 +58,8 @@ class Info:
         timings: Only on what a save returns.
         diverged: The parameters and optimizer tensors that have a NaN, and the parameters that have
             an infinity, where the last sound commit had none. With any, `latest` passes it over.
-        abandoned: Whether it came after the target of a rollback, and before that rollback.
+        abandoned: Whether it came between the target of a rollback and that rollback, or is a
+            rescue that was committed after a rollback or a later trainer had voided it.
     """
 
     name: str

@@ -71,8 +71,10 @@ absl::Status CollectiveRunner::AwaitTurn(Collective& call, const v1::Arrive& req
   if (!depends) return absl::OkStatus();
   const auto is_wanted = [&] { return IsWanted(call); };
   const absl::Status held = line_.Hold(call.timeout(), is_wanted);
-  // A job can still load from a disk that is full, or that it may not write to.
-  if (!request.has_resolve() || KindOf(held) != ErrorKind::kStorage) TP_RETURN_IF_ERROR(held);
+  // A job can still load from a disk that it may not write to. On a full one, its save makes room.
+  const bool goes_on = request.has_resolve() ? KindOf(held) == ErrorKind::kStorage
+                                             : request.train() && IsOutOfRoom(held);
+  if (!goes_on) TP_RETURN_IF_ERROR(held);
   // Only a job that resumes or trains has a reason to fence a rescue that takes too long.
   const bool fences = request.has_resolve() || line_.holding().trains();
   const absl::Time end = absl::Now() + call.timeout();
@@ -86,12 +88,16 @@ absl::Status CollectiveRunner::Decide(Collective& call, const std::vector<Arriva
   TP_RETURN_IF_ERROR(CheckSamePurpose(arrivals));
   const v1::Arrive& request = arrivals.front().request;
   if (request.has_train()) TP_RETURN_IF_ERROR(line_.SetTraining(request.train()));
-  TP_RETURN_IF_ERROR(AwaitTurn(call, request));
+  absl::Status turn = AwaitTurn(call, request);
   if (request.has_save() || request.has_check()) {
     TP_ASSIGN_OR_RETURN(const auto policy, PolicyFor(arrivals));
+    if (IsOutOfRoom(turn) && policy->MakeRoom() && EmptyTrash(run_).ok())
+      turn = AwaitTurn(call, request);
+    TP_RETURN_IF_ERROR(turn);
     return request.has_save() ? saves_.Run(call, arrivals, policy, record, verdict)
                               : saves_.Plan(arrivals, *policy).status();
   }
+  TP_RETURN_IF_ERROR(turn);
   if (request.has_resolve()) return Resolve(request.resolve(), verdict);
   if (request.has_agree()) {
     TP_ASSIGN_OR_RETURN(*verdict.mutable_flags(), JoinFlags(arrivals));

@@ -40,11 +40,11 @@ WindowSizes WindowSizesFor(const ServerOptions& options, const Storage& storage)
   return {options.window_size, options.block_size / 4};
 }
 
+}  // namespace
+
 bool IsOutOfRoom(const absl::Status& status) {
   return absl::IsResourceExhausted(status) && KindOf(status) == ErrorKind::kStorage;
 }
-
-}  // namespace
 
 absl::Status SaveRunner::Run(Collective& call, const std::vector<Arrival>& arrivals,
                              const std::shared_ptr<SavePolicy>& policy, SaveRecord& record,

@@ -23,6 +23,8 @@
 
 namespace tiepoint {
 
+bool IsOutOfRoom(const absl::Status& status);
+
 // Carries out a job's saves: plan, stream, commit, clean up. Whatever differs between saves is
 // their policy's. Use it from one thread.
 class SaveRunner {

@@ -55,8 +55,11 @@ absl::Status RescueSave::CheckStands() const {
 }
 
 absl::StatusOr<CommitRequest> RescueSave::Admit() {
+  TP_RETURN_IF_ERROR(record_.CheckOpen());
   TP_RETURN_IF_ERROR(CheckStands());
-  TP_RETURN_IF_ERROR(RollBackIfAsked(save_.term()));
+  const absl::Status rolled_back = RollBackIfAsked(save_.term());
+  if (absl::IsAborted(rolled_back)) record_.End(absl::OkStatus());
+  TP_RETURN_IF_ERROR(rolled_back);
   CommitRequest request{.umask = RequestOf(save_).umask};
   TP_ASSIGN_OR_RETURN(request.name, NameForRescue(run_, save_.name()));
   return request;

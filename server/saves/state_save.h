@@ -22,7 +22,7 @@ class StateSave : public SavePolicy {
   bool MakeRoom() const override;
 
  protected:
-  // Makes the rollback that the save asks for, if it is the first commit of this term.
+  // Makes the rollback that the save asks for, if it is the first of this term.
   absl::Status RollBackIfAsked(int64_t term) const;
   // `marks` has the fields of the manifest that tell who has saved it.
   absl::StatusOr<Contents> Describe(WrittenSave save, const v1::Manifest& marks) const;

@@ -21,8 +21,8 @@ namespace tiepoint {
 
 // The checkpoints of one run. The storage is the only record, so threads and processes may use one
 // run at the same time. Copies share a cache of manifests. Folders that Tiepoint did not write are
-// never listed or touched. "latest" works as any name, and a name is checked before it becomes a
-// path. line.h has the order of commits, and commit.h changes a run.
+// never listed. "latest" works as any name, and a name is checked before it becomes a path. line.h
+// has the order of commits, and commit.h adds and removes them.
 class Catalogue {
  public:
   // `run` is a checked name, or empty if the storage's root is the run.

@@ -209,12 +209,11 @@ absl::StatusOr<std::optional<Listed>> Catalogue::FindLatest(bool with_state) con
   if (const std::string passed = DescribePassedOver(scanned.checkpoints, latest); !passed.empty()) {
     const std::string run = Quote(storage_->Locate(run_));
     Warn(passed,
-         absl::StrCat(
-             latest == nullptr ? absl::StrCat(run, " has no checkpoint to resume from")
-                               : absl::StrCat("the latest checkpoint of ", run, " is ",
-                                              Quote(latest->summary.name())),
-             passed,
-             ". Name a checkpoint to load it, or make it the latest with `tiepoint rollback`"));
+         absl::StrCat(latest == nullptr ? absl::StrCat(run, " has no checkpoint to resume from")
+                                        : absl::StrCat("the latest checkpoint of ", run, " is ",
+                                                       Quote(latest->summary.name())),
+                      passed,
+                      ". Only if that is as it should be, `tiepoint rollback` to it accepts it"));
   }
   if (latest == nullptr) return std::nullopt;
   return *latest;

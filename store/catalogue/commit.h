@@ -18,7 +18,7 @@
 
 namespace tiepoint {
 
-// Everything that changes a run. The protocols are at the tops of folder_commit.cc and
+// Adding and removing commits. The protocols are at the tops of folder_commit.cc and
 // object_commit.cc. Any number of threads and processes may change one run at the same time.
 
 // One try at a save: files that either become the checkpoint or are discarded, which the destructor

@@ -24,7 +24,9 @@ void AddNew(const TensorNames& now, const TensorNames& before, TensorNames& out)
 
 TensorNames NewNans(const v1::Manifest& manifest, const v1::Manifest* last_sound) {
   TensorNames names;
-  if (last_sound == nullptr && manifest.term() == 0 && !manifest.rescued()) return names;
+  const bool is_of_training = manifest.term() > 0 || manifest.rescued() ||
+                              (manifest.has_step() && HasTrainingState(manifest));
+  if (last_sound == nullptr && !is_of_training) return names;
   const v1::NanReport& before =
       last_sound == nullptr ? v1::NanReport::default_instance() : last_sound->nan();
   AddNew(manifest.nan().parameters(), before.parameters(), names);

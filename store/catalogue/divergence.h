@@ -13,7 +13,7 @@ namespace tiepoint {
 // infinity, where the last sound commit had none. So a deliberate -inf is sound.
 //
 // A first commit has nothing to be compared with. Its infinities are taken for deliberate. So are
-// its NaNs, unless a trainer saved it.
+// its NaNs, unless a trainer saved it, or it has a step and training state.
 
 using TensorNames = google::protobuf::RepeatedPtrField<v1::NanReport::Parameter>;
 

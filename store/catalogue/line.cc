@@ -249,12 +249,12 @@ bool HasTrainingState(const v1::Manifest& manifest) {
 }
 
 const Listed* Latest(const Listing& listing, bool with_state) {
-  for (const bool on_line : {true, false}) {
-    for (const auto& one : std::views::reverse(listing)) {
-      if (one->summary.on_line() == on_line && IsSound(one->summary) &&
-          (!with_state || HasTrainingState(one->manifest()))) {
-        return one.get();
-      }
+  const bool on_line = std::ranges::any_of(
+      listing, [](const auto& one) { return one->summary.on_line() && IsSound(one->summary); });
+  for (const auto& one : std::views::reverse(listing)) {
+    if (one->summary.on_line() == on_line && IsSound(one->summary) &&
+        (!with_state || HasTrainingState(one->manifest()))) {
+      return one.get();
     }
   }
   return nullptr;

@@ -17,9 +17,9 @@ namespace tiepoint {
 // The run's *line* is its own commits, rescues included, in order, without the abandoned ones. In a
 // run that has only copies, such as a mirror, those are its line.
 //
-// A commit is *abandoned* if it came after the target of a rollback, and before that rollback. It
-// is *diverged* if divergence.h has found it so, unless a rollback to it has accepted that.
-// Otherwise it is *sound*.
+// A commit is *abandoned* if it came after the target of a rollback, and before that rollback, or
+// if it is a rescue that lost a race with what voids it. It is *diverged* if divergence.h has found
+// it so, unless a rollback to it has accepted that. Otherwise it is *sound*.
 //
 // *Latest* is the newest sound commit on the line.
 

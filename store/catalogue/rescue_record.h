@@ -50,10 +50,12 @@ class RescueRecord {
   absl::StatusOr<bool> Settle(absl::Duration grace, absl::Duration timeout,
                               absl::FunctionRef<bool()> is_wanted) const;
 
+  // kAborted once it has been fenced.
+  absl::Status CheckOpen() const;
+
  private:
   std::string Path(std::string_view ending = "") const;
   absl::StatusOr<std::string> Read(const std::string& path) const;
-  absl::Status CheckOpen() const;
   absl::Status Close() const;
   // Whether the rescue had been committed.
   absl::StatusOr<bool> Fence() const;

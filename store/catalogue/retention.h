@@ -11,8 +11,8 @@ namespace tiepoint {
 //
 // - Always: the pinned, the latest, and the newest sound commit with training state.
 // - Of the sound saves: those that any rule names, and with no rule, all.
-// - A sound rescue counts towards no rule, so a crash loop cannot push the saves out. It goes as
-//   soon as there is a newer sound commit.
+// - A sound rescue counts towards no rule, so a crash loop cannot push the saves out. It goes at
+//   the first prune after a newer sound commit that holds as much.
 // - Diverged, abandoned and damaged commits count towards no rule. They go once keep_last newer
 //   sound saves exist. Of a series of diverged ones, only the first and the newest stay that long.
 

@@ -18,10 +18,24 @@ namespace {
 
 absl::StatusOr<Listed> GetWhole(const Catalogue& run, const v1::Reference& target) {
   TP_ASSIGN_OR_RETURN(Listed found, run.GetReadable(target));
-  TP_RETURN_IF_ERROR(InContext(absl::StrCat("cannot roll back to ", Quote(found.summary.path()),
-                                            "; choose a whole checkpoint"),
-                               CheckFileSizes(run.storage(), found)));
-  return found;
+  const std::string refusal = absl::StrCat("cannot roll back to ", Quote(found.summary.path()));
+  TP_RETURN_IF_ERROR(
+      InContext(refusal + "; choose a whole checkpoint", CheckFileSizes(run.storage(), found)));
+  if (!found.summary.copied()) return found;
+  // A rollback names a commit, and of one commit's copies the last is the one that counts.
+  TP_ASSIGN_OR_RETURN(const Catalogue::Scanned scanned, run.Scan());
+  const Listed* last = &found;
+  for (const auto& one : scanned.checkpoints) {
+    if (IsSameCommit(one->manifest(), found.manifest())) last = one.get();
+  }
+  if (std::ranges::equal(last->manifest().files(), found.manifest().files(), {},
+                         &v1::StoredFile::checksum, &v1::StoredFile::checksum) &&
+      CheckFileSizes(run.storage(), *last).ok()) {
+    return *last;
+  }
+  return absl::FailedPreconditionError(absl::StrCat(
+      refusal, ": ", Quote(last->summary.name()),
+      " is the same commit, but amended or damaged; remove that first with `tiepoint rm`"));
 }
 
 absl::StatusOr<v1::Checkpoint> Record(const Catalogue& run, const Listed& target, int64_t term) {
@@ -78,9 +92,19 @@ absl::Status RollBackOnce(const Catalogue& run, const v1::Reference& target, int
   }
   TP_ASSIGN_OR_RETURN(const std::optional<Listed> found, run.Find(target));
   if (!found || !found->summary.has_manifest()) return absl::OkStatus();
+  // A launcher that picks the highest number has not chosen to accept a NaN.
+  if (!found->summary.diverged().empty()) {
+    run.Warn("rollback", absl::StrCat("this job has resumed from ", Quote(found->summary.path()),
+                                      ", where training had diverged; resume from the latest, or "
+                                      "accept its values with `tiepoint rollback`"));
+    return absl::OkStatus();
+  }
   const Listed* latest = Latest(scanned.checkpoints, HasTrainingState(found->manifest()));
   if (latest != nullptr && IsSameCommit(latest->manifest(), found->manifest()))
     return absl::OkStatus();
+  // This is its rescue, and the trainer that took over has gone on from what it would abandon.
+  TP_ASSIGN_OR_RETURN(const bool was_ousted, TrainerLease::WasOusted(run, term));
+  if (was_ousted) return absl::AbortedError("a later trainer has gone on from another checkpoint");
   TP_RETURN_IF_ERROR(Record(run, *found, term).status());
   run.Warn("rollback", absl::StrCat("rolled back to ", Quote(found->summary.path()),
                                     ", which this job resumed from. The checkpoints after it are "

@@ -22,7 +22,7 @@ absl::StatusOr<v1::Checkpoint> RollBack(const Catalogue& run, const v1::Referenc
                                         std::unique_ptr<TrainerLease>& lease);
 
 // For a trainer that has resumed from `target`, before each of its commits. Before the first, it
-// rolls back to that checkpoint and warns, unless it is the latest.
+// rolls back to that checkpoint and warns, unless it is the latest or has diverged.
 absl::Status RollBackOnce(const Catalogue& run, const v1::Reference& target, int64_t term);
 
 // For a mirror.

@@ -4,6 +4,7 @@
 #include <set>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -25,6 +26,7 @@ constexpr absl::Duration kLongestSilence = absl::Seconds(30);
 constexpr std::string_view kLease = ".lease-";
 constexpr std::string_view kBeat = ".beat-";
 constexpr std::string_view kTry = ".try-";
+constexpr std::string_view kOusted = ".ousted";
 
 absl::Duration Since(Clock::time_point then) { return absl::FromChrono(Clock::now() - then); }
 
@@ -36,6 +38,10 @@ absl::Duration BeatInterval(const Catalogue& run) {
 int64_t TermOf(std::string_view file) {
   int64_t term = 0;
   return absl::SimpleAtoi(file.substr(0, file.find('.')), &term) ? term : 0;
+}
+
+std::string TermPath(const Catalogue& run, int64_t term, std::string_view ending = "") {
+  return run.Path(kTrainerFolder, absl::StrCat(term, ending));
 }
 
 // The last term, as one look at the folder shows it.
@@ -70,8 +76,7 @@ struct LastTerm {
   }
 
   std::string Describe(const Catalogue& run) const {
-    const auto file =
-        run.storage().Open(run.Path(kTrainerFolder, absl::StrCat(term)), Caching::kCached);
+    const auto file = run.storage().Open(TermPath(run, term), Caching::kCached);
     const std::string who = file.ok() ? ReadAll(**file, 4096).value_or("") : "";
     return who.empty() ? "another job" : Printable(who);
   }
@@ -138,6 +143,7 @@ absl::StatusOr<std::unique_ptr<TrainerLease>> TrainerLease::Take(const Catalogue
       TP_ASSIGN_OR_RETURN(auto lease, TakeAfter(run, claim, holder.term));
       if (lease == nullptr) continue;
       if (!has_ended) {
+        run.storage().Mark(TermPath(run, holder.term, kOusted)).IgnoreError();
         run.Warn("took over",
                  absl::StrCat("took ", place, " over from ", holder.Describe(run), ", which ",
                               hangs ? "has stopped making steps" : "has fallen silent"));
@@ -146,10 +152,11 @@ absl::StatusOr<std::unique_ptr<TrainerLease>> TrainerLease::Take(const Catalogue
     }
     if (!claim.is_wanted()) return absl::AbortedError("the run is held by another job");
     // A job that has just been killed may have got one more beat out.
-    if (watch.beats < 2) continue;
+    const bool may_be_frozen = claim.timeout && Since(watch.start) > 5 * BeatInterval(run);
+    if (watch.beats < 2 && !may_be_frozen) continue;
     const std::string held = absl::StrCat(place, " is being trained by ", holder.Describe(run));
     if (!claim.timeout) return absl::FailedPreconditionError(held + "; stop that job first");
-    if (watch.has_stepped && Since(watch.start) >= *claim.timeout) {
+    if (watch.beats >= 2 && watch.has_stepped && Since(watch.start) >= *claim.timeout) {
       return absl::DeadlineExceededError(
           absl::StrCat(held, ", which went on for the ", absl::FormatDuration(*claim.timeout),
                        " that this job waited; stop that job, or give this one a run of its own"));
@@ -185,12 +192,15 @@ absl::StatusOr<std::unique_ptr<TrainerLease>> TrainerLease::TakeAfter(const Cata
   const absl::Status created = WriteFile(run.storage(), lease->Path(), claim.who);
   if (absl::IsAlreadyExists(created)) return nullptr;
   TP_RETURN_IF_ERROR(created);
+  // A job that fails to succeed itself must not be left fenced by a term that nobody holds.
+  absl::Cleanup give_back = [&] { run.storage().Remove(lease->Path()).IgnoreError(); };
   // Old terms are removed, so creating one proves nothing unless it is still the last.
   const absl::Status is_last = lease->Check();
   if (absl::IsAborted(is_last)) return nullptr;
   TP_RETURN_IF_ERROR(is_last);
   TP_RETURN_IF_ERROR(run.storage().SyncDirectory(run.Path(kTrainerFolder)));
   TP_RETURN_IF_ERROR(lease->FenceEarlier());
+  std::move(give_back).Cancel();
   return lease;
 }
 
@@ -215,7 +225,8 @@ absl::Status TrainerLease::FenceEarlier() const {
     if (KindOf(recalled) == ErrorKind::kStorage) return recalled;
   }
   for (const std::string& file : now.files) {
-    if (TermOf(file) < term_) run_.storage().Remove(run_.Path(kTrainerFolder, file)).IgnoreError();
+    if (TermOf(file) < term_ && !file.ends_with(kOusted))
+      run_.storage().Remove(run_.Path(kTrainerFolder, file)).IgnoreError();
   }
   return absl::OkStatus();
 }
@@ -227,7 +238,11 @@ TrainerLease::~TrainerLease() {
 }
 
 std::string TrainerLease::Path(std::string_view ending) const {
-  return run_.Path(kTrainerFolder, absl::StrCat(term_, ending));
+  return TermPath(run_, term_, ending);
+}
+
+absl::StatusOr<bool> TrainerLease::WasOusted(const Catalogue& run, int64_t term) {
+  return run.storage().Exists(TermPath(run, term, kOusted));
 }
 
 void TrainerLease::Beat(TrainerPulse& pulse) {

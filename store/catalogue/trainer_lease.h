@@ -40,6 +40,7 @@ class TrainerPulse {
 //   N.lease-ID         a lease, until the holder ends
 //   N.beat-COUNT-IDLE  is replaced while it lives, with the milliseconds since its last step
 //   N.try-A            announces the attempt A, for RecallAnnounced
+//   N.ousted           says that the holder was taken over before it had ended
 //
 // So taking over is one step, the creation of N + 1, and from then on N commits nothing. Use it
 // from one thread.
@@ -65,6 +66,8 @@ class TrainerLease {
   // Takes the next term in place of this one.
   absl::StatusOr<std::unique_ptr<TrainerLease>> Succeed(const Claim& claim) const;
   ~TrainerLease();
+
+  static absl::StatusOr<bool> WasOusted(const Catalogue& run, int64_t term);
 
   int64_t term() const { return term_; }
   // kAborted, naming the successor, if there is one.

@@ -268,6 +268,8 @@ class _Folder(NamedTuple):
 
     path: Path
     descriptor: int
+    # The run's own owner and mode. Another rank may not have given a new parent those yet.
+    run: os.stat_result
 
     def names(self) -> set[str]:
         # By path, since it is the opening that makes NFS ask the server.
@@ -340,7 +342,7 @@ def _open_run(path: Path) -> Iterator[_Folder]:
     _make_folders(path)
     descriptor = os.open(path, os.O_PATH | os.O_DIRECTORY)
     try:
-        yield _Folder(path, descriptor)
+        yield _Folder(path, descriptor, os.fstat(descriptor))
     finally:
         os.close(descriptor)
 
@@ -362,8 +364,8 @@ def _open_private(parent: _Folder, name: str) -> Iterator[_Folder]:
         raise OSError(error.errno, reason, str(path)) from None
     try:
         if is_new:
-            _inherit_access(descriptor, os.fstat(parent.descriptor))
-        yield _Folder(path, descriptor)
+            _inherit_access(descriptor, parent.run)
+        yield _Folder(path, descriptor, parent.run)
     finally:
         os.close(descriptor)
 

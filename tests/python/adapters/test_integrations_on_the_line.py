@@ -56,6 +56,15 @@ def test_training_from_an_older_checkpoint_rolls_back_at_its_first_commit(target
     assert (run.latest().name, abandoned(target)) == ("checkpoint-8", [4, 6, 8])
 
 
+def test_training_from_a_diverged_checkpoint_does_not_accept_it(folder):
+    job = trainer(folder, max_steps=4, save_total_limit=1)
+    job.add_callback(At(3, lambda: job.model.lm_head.weight.data.fill_(math.nan)))
+    trained(job)
+    with pytest.warns(tiepoint.CheckpointWarning, match="has resumed from .*diverged"):
+        trained(trainer(folder, save_total_limit=1), f"{folder}/checkpoint-4")
+    assert tiepoint.open(folder).latest().name == "checkpoint-2"
+
+
 def test_a_rescue_is_a_first_commit_too(folder):
     trained(trainer(folder))
     given = {"checkpointer": {"rescue": True}, "callbacks": [At(4, interrupt)]}

@@ -17,7 +17,7 @@ from models import from_pretrained, logits, tiny
 from ranks import in_processes
 from tiepoint._core import versions as _versions
 from tiepoint.transformers import Trainer, TrainerMixin
-from trainers import Stop, names, stopped, trained, trainer
+from trainers import At, Stop, names, stopped, trained, trainer
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +126,16 @@ def judged(folder, given, seed=0, **changes):
     given = given | {"eval_dataset": training.examples(2)}
     best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
     return trainer(folder, seed=seed, kind=Judged, given=given, **best, **changes)
+
+
+@pytest.mark.filterwarnings("ignore:rolled back")
+def test_the_best_model_is_the_lines_own_after_a_rollback_is_undone(folder):
+    expected = trained(judged(folder, {}, max_steps=4))
+    first, retry = tiepoint.open(folder).latest(), judged(folder, {}, max_steps=4)
+    retry.add_callback(At(3, lambda: retry.model.lm_head.weight.data.add_(1)))
+    trained(retry, f"{folder}/checkpoint-2")
+    tiepoint.open(folder).rollback(first)
+    assert_same(trained(judged(folder, {}, max_steps=10, save_total_limit=2), True), expected)
 
 
 def test_a_best_checkpoint_that_was_rescued_outlives_the_next_rescue(folder):

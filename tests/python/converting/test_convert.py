@@ -497,7 +497,7 @@ def test_diff_says_which_tensors_differ_and_by_how_much(ckpt, folder):
     second["new"], second["long"][[0, -1]] = second.pop("gone\x1b"), torch.tensor([3, -5]).char()
     ckpt.save("a", first, extra={"moment": torch.ones(4)})
     ckpt.save("b", second, extra={"moment": torch.ones(4) + 0.5})
-    found = differences(folder / "a", folder / "latest")
+    found = differences(folder / "a", folder / "b")
     assert {name: (one["differing"], one["largest"]) for name, one in found.items()} == {
         "long": (2, 5), "zero": (1, 0), "nan": (2, "NaN"), "shape": (0, None), "dtype": (0, 0),
         "gone\x1b": (0, None), "new": (0, None), "extra/moment": (4, 0.5),

@@ -82,10 +82,10 @@ def test_a_damaged_source_commits_nothing(ckpt, tmp_path, file):
     assert not (tmp_path / "copy").exists()
 
 
-def test_what_somebody_has_added_is_named(ckpt, tmp_path):
+def test_what_is_left_out_is_named(ckpt, tmp_path):
     path = Path(save(ckpt, 1, files={"empty": ""}).path)
-    (path / "scores.csv").write_text("mine")
-    with pytest.warns(tiepoint.CheckpointWarning, match="lacks 'scores.csv'"):
+    (path / "scores.csv").symlink_to("empty")
+    with pytest.warns(tiepoint.CheckpointWarning, match="left out 'scores.csv'"):
         assert Path(tiepoint.copy(path, tmp_path / "copy").path, "empty").exists()
 
 
@@ -159,27 +159,14 @@ def test_a_mirror_goes_on_after_its_source_was_restored(tmp_path):
     assert mirrored(saved_run(run, 20, 30), mirror) == ["step-20", "step-30"]
 
 
-def test_a_mirror_tells_of_damage_and_of_an_amendment(tmp_path):
+def test_a_mirror_tells_of_damage(tmp_path):
     run, mirror = saved_run(tmp_path / "run", 1, 2, 3), tmp_path / "mirror"
     os.truncate(run / "step-3/model.safetensors", 10)
     (run / "step-1/tiepoint.json").write_text("x")
     with pytest.warns(tiepoint.CheckpointWarning) as caught:
         assert mirrored(run, mirror, keep_last=1) == ["step-2"]
-        (run / "step-2/notes.txt").write_text("b")
-        tiepoint.amend(run / "step-2")
-        assert mirrored(run, mirror, keep_last=1) == []
     text = " ".join(str(warning.message) for warning in caught)
-    assert "step-1" in text and "step-3" in text and "differ by an amendment" in text
-
-
-def test_a_running_mirror_tells_of_an_amendment_at_its_next_copy(tmp_path):
-    run = saved_run(tmp_path / "run", 1, 2)
-    copies = tiepoint.mirror(run, tmp_path / "mirror")
-    assert next(copies).name == "step-1"
-    (run / "step-1/notes.txt").write_text("b")
-    tiepoint.amend(run / "step-1")
-    with pytest.warns(tiepoint.CheckpointWarning, match="step-1' differ by an amendment"):
-        assert next(copies).name == "step-2"
+    assert "step-1" in text and "step-3" in text
 
 
 def test_a_mirror_goes_on_beside_a_pinned_copy_whose_name_is_saved_again(ckpt, folder, tmp_path):
@@ -189,7 +176,7 @@ def test_a_mirror_goes_on_beside_a_pinned_copy_whose_name_is_saved_again(ckpt, f
     command("tiepoint", "pin", mirror / "step-1")
     save(ckpt, 1, size=5, overwrite=True)
     save(ckpt, 2)
-    with pytest.warns(tiepoint.CheckpointWarning, match="older copy is pinned"):
+    with pytest.warns(tiepoint.CheckpointWarning, match="in the mirror is pinned"):
         assert mirrored(folder, mirror) == ["step-1-commit-2", "step-2"]
     run = tiepoint.open(mirror)
     assert [len(run.load(info).model["w"]) for info in run.list()] == [10, 5, 10]

@@ -18,6 +18,8 @@ from checks import assert_same, numbered, on_disk
 from ranks import command, on_threads
 
 STATE = {"w": numbered(3)}
+# Only the coordinator finds the gap, so an asynchronous save fails in the background.
+GAP = {"w": tiepoint.Shard(torch.zeros(1), (2,), (0,))}
 
 
 def names(run):
@@ -88,29 +90,27 @@ def test_each_asynchronous_save_holds_exactly_its_own_moment(target):
 
 @pytest.mark.parametrize("method", ["wait", "close"])
 def test_a_failure_that_nobody_collected_is_raised_once(ckpt, method):
-    ckpt.save("taken", STATE)
-    ckpt.save_async("taken", STATE)
-    assert ckpt.latest().name == "taken"
-    with pytest.raises(tiepoint.ExistsError, match="asynchronous save of 'taken'"):
+    ckpt.save("whole", STATE)
+    ckpt.save_async("gap", GAP)
+    assert ckpt.latest().name == "whole"
+    with pytest.raises(tiepoint.LayoutError, match="asynchronous save of 'gap'"):
         getattr(ckpt, method)()
     getattr(ckpt, method)()
 
 
 @pytest.mark.parametrize("method", ["save", "save_async"])
 def test_the_next_save_is_tried_before_an_earlier_failure_is_raised(ckpt, method):
-    ckpt.save("taken", STATE)
-    ckpt.save_async("taken", STATE)
-    with pytest.raises(tiepoint.ExistsError, match="'taken' failed.*'next'"):
+    ckpt.save_async("gap", GAP)
+    with pytest.raises(tiepoint.LayoutError, match="'gap' failed.*'next'"):
         getattr(ckpt, method)("next", STATE)
     ckpt.wait()
-    assert names(ckpt) == ["taken", "next"]
+    assert names(ckpt) == ["next"]
 
 
 def test_a_collected_failure_is_not_raised_again(ckpt):
-    ckpt.save("taken", STATE)
-    assert isinstance(ckpt.save_async("taken", STATE).exception(), tiepoint.ExistsError)
-    with pytest.raises(tiepoint.ExistsError):
-        ckpt.save_async("taken", STATE).result()
+    assert isinstance(ckpt.save_async("gap", GAP).exception(), tiepoint.LayoutError)
+    with pytest.raises(tiepoint.LayoutError):
+        ckpt.save_async("gap", GAP).result()
     assert ckpt.save("next", STATE).name == "next"
 
 
@@ -120,11 +120,11 @@ def test_leaving_by_an_exception_finishes_the_pending_save_and_keeps_the_excepti
         raise ZeroDivisionError
     assert names(tiepoint.open(folder)) == ["a"]
     with (
-        pytest.warns(tiepoint.CheckpointWarning, match="'a' failed"),
+        pytest.warns(tiepoint.CheckpointWarning, match="'gap' failed"),
         pytest.raises(ZeroDivisionError),
         tiepoint.Checkpointer(folder) as ckpt,
     ):
-        ckpt.save_async("a", STATE)
+        ckpt.save_async("gap", GAP)
         raise ZeroDivisionError
 
 
@@ -136,7 +136,11 @@ ckpt.save_async("a", {{"w": numpy.ones(5_000_000)}})
 """
     assert command(sys.executable, "-c", script).stderr == ""
     assert names(tiepoint.open(folder)) == ["a"]
-    assert "ExistsError" in command(sys.executable, "-c", script, check=False).stderr
+    gap = script + 'ckpt.save_async("gap", {"w": tiepoint.Shard(numpy.ones(1), (2,), (0,))})'
+    assert (
+        "LayoutError"
+        in command(sys.executable, "-c", gap.replace('"a"', '"b"'), check=False).stderr
+    )
 
 
 class Broken:
@@ -202,11 +206,10 @@ def test_ctrl_c_leaves_a_pending_save_running_in_wait_and_gives_it_up_in_close(s
 
 
 def test_a_save_whose_future_an_interrupt_cost_is_still_waited_for(ckpt, monkeypatch):
-    ckpt.save("taken", STATE)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("tiepoint._checkpointer.SaveFuture", mock.Mock(side_effect=KeyboardInterrupt))
-        ckpt.save_async("taken", STATE)
-    with pytest.raises(tiepoint.ExistsError, match="'taken'"):
+        ckpt.save_async("gap", GAP)
+    with pytest.raises(tiepoint.LayoutError, match="'gap'"):
         ckpt.wait()
 
 

@@ -66,11 +66,9 @@ class NaiveRun:
         return list(dict.fromkeys(one.commit for one in own or live))
 
     def latest(self, with_state=False):
-        for commits in (self.line(), [one.commit for one in self.listing()]):
-            for commit in reversed(commits):
-                if self.is_sound(commit) and (commit.has_state or not with_state):
-                    return commit
-        return None
+        sound = [*filter(self.is_sound, self.line())]
+        sound = sound or [one.commit for one in self.listing() if self.is_sound(one.commit)]
+        return next((one for one in reversed(sound) if one.has_state or not with_state), None)
 
     def find(self, name):
         return next((one for one in self.entries if one.name == name), None)
@@ -84,7 +82,7 @@ class NaiveRun:
     def commit(self, name, step, kind, has_state, *, by_trainer, keep_last, rescued=False):
         last = self.latest()
         diverged = kind != "finite" and (
-            kind != last.kind if last else by_trainer and kind == "nan"
+            kind != last.kind if last else (by_trainer or has_state) and kind == "nan"
         )
         if rescued:
             endings = itertools.chain(

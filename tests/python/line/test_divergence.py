@@ -29,6 +29,13 @@ def test_a_trainer_whose_first_commit_has_a_nan_starts_again(folder):
             ckpt.load("latest")
 
 
+def test_so_does_any_job_that_saves_a_step_and_training_state(ckpt):
+    nan = {"w": np.full(1, np.nan)}
+    assert ckpt.save("step-1", nan, extra={"epoch": 0}, step=1).diverged == ["w"]
+    assert ckpt.latest() is None
+    assert ckpt.save("imported", nan).diverged == []
+
+
 def test_a_nan_in_the_optimizer_counts_and_one_in_extra_or_a_buffer_does_not(ckpt):
     model = torch.nn.BatchNorm1d(2)
     optimizer = torch.optim.Adam(model.parameters())

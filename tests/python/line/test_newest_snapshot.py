@@ -117,7 +117,8 @@ def test_a_copy_or_an_import_into_the_run_leaves_a_slow_rescue_alone(
         assert resumed(folder) == ["seed", "step-9*"]
 
 
-def test_a_save_that_finds_no_room_prunes_as_if_rescues_counted(tmp_path):
+@pytest.mark.parametrize("between", ["true", 'cat /dev/zero >"$0/filler"'], ids=["room", "full"])
+def test_a_save_that_finds_no_room_prunes_as_if_rescues_counted(tmp_path, between):
     """The disk has room for three checkpoints, and the rescue takes the third."""
     run = tmp_path / "run"
     jobs = [
@@ -125,10 +126,13 @@ def test_a_save_that_finds_no_room_prunes_as_if_rescues_counted(tmp_path):
         "ckpt.save(**big(4)); ckpt.save(**big(5)); print([one.name for one in ckpt.list()])",
     ]
     big = "big = lambda step: at(step, extra={'large': np.ones(1_000_000)})\n"
-    shell = 'mount -t tmpfs -o size=28m none "$0" && "$1" -c "$2" && "$1" -c "$3"'
+    shell = 'mount -t tmpfs -o size=28m none "$0" && "$1" -c "$2" && (eval "$4"; "$1" -c "$3")'
     scripts = [script(run, big + job, "keep_last=2") for job in jobs]
     mounting = ["unshare", "--map-root-user", "--mount", "sh", "-c", shell]
-    assert "['step-4', 'step-5']" in command(*mounting, tmp_path, sys.executable, *scripts).stdout
+    assert (
+        "['step-4', 'step-5']"
+        in command(*mounting, tmp_path, sys.executable, *scripts, between).stdout
+    )
 
 
 LOOPS = [

@@ -57,6 +57,23 @@ def test_a_holder_that_makes_no_step_is_fenced_and_only_a_commit_voids_its_snaps
     assert resumed(target) == ["step-1", "step-7" if commits else "step-2*"]
 
 
+@pytest.mark.filterwarnings("ignore:.*waiting up to", "ignore:.*stopped making steps")
+def test_the_rescue_of_a_holder_that_was_taken_over_does_not_roll_its_successor_back(folder):
+    with tiepoint.Checkpointer(folder) as ckpt:
+        for step in (10, 20):
+            ckpt.save(f"step-{step}", state(step, 999), step=step)
+    resumes_early = """
+        ckpt.begin_training(resumes_from=ckpt.list()[0])
+        ckpt.snapshot(**at(11)); print(flush=True); input()"""
+    with (
+        running(folder, resumes_early) as first,
+        tiepoint.Checkpointer(folder, save_every=1, timeout=2) as second,
+    ):
+        assert second.latest().name == "step-20"
+        assert "a later trainer has gone on" in first.communicate("\n", 60)[1]
+        assert second.latest().name == "step-20"
+
+
 def test_a_holder_that_has_been_silent_for_half_a_minute_is_taken_over(folder):
     with running(folder, HANGS) as first:
         first.send_signal(signal.SIGSTOP)

@@ -31,7 +31,8 @@ def test_a_taken_name_is_refused_by_the_call_which_names_rollback(target):
 
 def test_after_a_rollback_every_restart_stays_on_the_new_line(target):
     save(target, "step-10", "step-20", "step-30")
-    assert "rolled back to" in command("rollback", f"{target}/step-10").stdout
+    told = command("rollback", f"{target}/step-10")
+    assert "rolled back to" in told.stdout and "abandoned: 'step-20'" in told.stderr
     assert resumed_value(target) == 0
     save(target, "step-20", value=7)
     assert resumed_value(target) == 7
@@ -121,6 +122,26 @@ def test_a_copy_does_not_become_the_latest_when_its_original_is_removed(folder, 
         assert tiepoint.open(folder).latest().name == "step-1"
     command("rollback", folder / "diverged")
     assert resumed_value(folder) == 1
+
+
+def test_a_rollback_to_a_copy_is_refused_while_its_damaged_original_would_be_loaded(folder):
+    save(folder, "step-1", "step-2")
+    shutil.copytree(folder / "step-1", folder / "backup")
+    reader = tiepoint.open(folder)
+    assert reader.rollback("backup").name == reader.latest().name == "step-1"
+    (folder / "step-1/model.safetensors").write_bytes(b"")
+    with pytest.raises(tiepoint.Error, match="'step-1' is the same commit.*tiepoint rm"):
+        reader.rollback("backup")
+    reader.delete("step-1")
+    assert reader.rollback("backup").name == reader.latest().name == "backup"
+
+
+def test_a_copy_with_training_state_does_not_count_beside_a_sound_commit(folder, tmp_path):
+    save(folder, "weights")
+    with tiepoint.Checkpointer(tmp_path / "other") as other:
+        tiepoint.copy(other.save("whole", state(1), extra={"step": 1}).path, folder)
+    with pytest.warns(tiepoint.CheckpointWarning, match="passed over 'whole'"):
+        assert tiepoint.open(folder).latest(with_state=True) is None
 
 
 def test_an_info_never_means_a_later_commit_of_its_name(target):

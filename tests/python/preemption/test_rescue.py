@@ -110,8 +110,12 @@ def test_a_keeper_that_dies_costs_a_warning(folder, monkeypatch, tmp_path):
                 ckpt.snapshot("b", {"w": np.ones(2)})
             ckpt.save_async("c", {"w": np.ones(2)}).result()
         # The next takes its place.
-        with sidecar(monkeypatch, tmp_path / "socket"), pytest.warns(match="no snapshot of it"):
-            resumed(folder)
+        with (
+            sidecar(monkeypatch, tmp_path / "socket"),
+            pytest.warns(match="no snapshot of it"),
+            tiepoint.Checkpointer(folder) as ckpt,
+        ):
+            assert ckpt.latest().name == "c"
 
 
 def test_a_late_rescue_is_fenced(target, monkeypatch):

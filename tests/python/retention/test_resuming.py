@@ -77,9 +77,12 @@ def test_a_backup_within_the_run_is_neither_the_latest_nor_pruned(target):
     assert names(target) == ["a-backup", "the-backup", "step-3"]
 
 
-def test_a_renamed_checkpoint_is_still_the_latest(target):
+def test_a_renamed_checkpoint_is_the_latest_only_after_a_rollback_to_it(target):
     path = Path(save(target, "step-1", "step-2", value=1).path)
     path.rename(path.with_name("final"))
+    with pytest.warns(tiepoint.CheckpointWarning, match="passed over 'final'"):
+        assert value_of(tiepoint.open(target)) == 1
+    tiepoint.open(target).rollback("final")
     assert value_of(tiepoint.open(target)) == 2
 
 

@@ -20,7 +20,7 @@ def test_a_run_of_release_1_resumes_saves_and_prunes(folder):
         model, cursor = {"w": np.zeros(4, np.int32)}, tiepoint.PerRank(None)
         assert ckpt.load("latest", model, extra={"cursor": cursor}).info.step == 2
         assert (model["w"].tolist(), cursor.value) == ([2, 3, 4, 5], [2, ckpt.rank])
-        ckpt.save("step-3", model, step=3)
+        ckpt.save("step-3", model, extra={"cursor": cursor}, step=3)
         return [(info.name, info.sequence, info.pinned) for info in ckpt.list()]
 
     assert on_threads(folder, 2, resume, keep_last=1)[0] == [
@@ -46,7 +46,7 @@ def test_a_run_of_release_2_resumes_from_its_rescue_and_not_from_the_nan_after_i
         with pytest.warns(tiepoint.CheckpointWarning, match="step-4"):
             ckpt.load("latest", model, extra={"cursor": cursor})
         assert (model["w"].tolist(), cursor.value) == ([3] * 4, [3, 0])
-        ckpt.save("step-4", model, step=4)
+        ckpt.save("step-4", model, extra={"cursor": cursor}, step=4)
         assert [(one.name, one.sequence) for one in ckpt.list()] == [("step-1", 1), ("step-4", 5)]
 
 

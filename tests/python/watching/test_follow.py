@@ -38,9 +38,9 @@ def test_what_is_beyond_the_hold_is_pruned_with_a_warning(target):
         commits = tiepoint.open(target).follow(hold=1)
         assert next(commits).step == 1
         save(ckpt, 2, 3, 4, 5)
-        assert steps_in(ckpt) == [1, 2, 5] and next(commits).step == 2
+        assert steps_in(ckpt) == [1, 2, 5]
         with pytest.warns(tiepoint.CheckpointWarning, match="skipped up to 2 commits before"):
-            assert next(commits).step == 5
+            assert [next(commits).step for _ in range(2)] == [2, 5]
 
 
 def test_it_begins_after_a_given_commit_and_outlasts_the_run(folder):

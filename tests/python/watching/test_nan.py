@@ -64,7 +64,7 @@ def test_parameters_count_by_their_names_in_memory_and_nothing_else_does(ckpt, f
     name = "model.layers.1.mlp.experts.gate_up_proj"
     model.get_parameter(name).data[-1, -1, -1] = math.nan
     with pytest.warns(tiepoint.CheckpointWarning, match=f"saved a NaN.*'broken'.*{name}"):
-        assert ckpt.save("broken", model).nan == ckpt.latest().nan == [name]
+        assert ckpt.save("broken", model).nan == ckpt.list()[-1].nan == [name]
     lines = command("tiepoint", "ls", folder).stdout.splitlines()
     assert ["NaN" in line for line in lines] == [False, False, True]
     shown = json.loads(command("tiepoint", "--json", "show", folder / "broken").stdout)
@@ -76,9 +76,9 @@ def test_the_last_good_checkpoint_outlasts_a_divergence(folder):
     with tiepoint.Checkpointer(folder, keep_last=2) as ckpt:
         for step in range(1, 101):
             ckpt.save(f"step-{step}", {"w": torch.tensor([math.nan if step >= 3 else 1])})
-        assert names(folder) == ["step-2", "step-99", "step-100"]
+        assert names(folder) == ["step-1", "step-2", "step-3", "step-100"]
         ckpt.save("mended", {"w": torch.ones(1)})
-        assert names(folder) == ["step-100", "mended"]
+        assert names(folder) == ["step-2", "step-3", "step-100", "mended"]
 
 
 @pytest.mark.usefixtures("forget_the_accelerator")

@@ -35,7 +35,7 @@ class Training:
 
     def resume_from(self, path: Any) -> Any:
         """The path to load in place of `path`. For "last" that is the run's `latest`. Any other
-        checkpoint of the run is rolled back to at the first commit."""
+        checkpoint of the run is rolled back to at the first save."""
         place = CheckpointPath.to_load(path)
         if (checkpointer := self.checkpointers.get(place.run)) is None:
             return path

@@ -19,7 +19,6 @@ from tiepoint._adapters.trainer import contents, trainer_batch
 from tiepoint._adapters.trainer.diversion import diverted
 from tiepoint._adapters.trainer.session import Part
 from tiepoint._adapters.trainer.stock_folders import STATE_FILE
-from tiepoint._adapters.trainer.trainer_run import name_of
 from tiepoint.integration import CheckpointPath, warn
 
 
@@ -93,11 +92,12 @@ class Resuming(Part):
         if run is not None and session.is_own(place):
             if wanted is not True and not found.info.copied:
                 run.checkpointer.begin_training(resumes_from=found.info)
+            # The run may have been moved since, and the checkpoint renamed.
+            name = run.name_at(state.get("best_global_step") or 0) or os.path.basename(best or "")
             if self.is_world_process_zero():
-                run.keep_if_rescued(name_of(state.get("best_global_step") or 0))
-            # The run may have been moved since.
-            if best and os.path.basename(best) in run.names():
-                resume.best = run.path(os.path.basename(best))
+                run.keep_if_rescued(name)
+            if best and name in run.names():
+                resume.best = run.path(name)
         elif best and "://" in best:
             resume.best = best
         self.add_callback(resume)

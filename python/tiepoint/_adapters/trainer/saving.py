@@ -92,8 +92,9 @@ class Saving(Part):
         with (session := self._tiepoint).active():
             run, name = session.open_run(self, trial), name_of(self.state.global_step)
             session.follow_up(wait=True)
-            if (step := self.state.best_global_step) and name_of(step) in [name, *run.names()]:
-                self.state.best_model_checkpoint = run.path(name_of(step))
+            step = self.state.best_global_step
+            if step and (best := name if step == self.state.global_step else run.name_at(step)):
+                self.state.best_model_checkpoint = run.path(best)
             self.__save(run)
             if save_callbacks.use_the_folder(self.callback_handler.callbacks):
                 session.wait()

@@ -29,6 +29,15 @@ class TrainerRun(NumberedRun):
     def path(self, name: str) -> str:
         return os.path.join(self._shown, name)
 
+    def name_at(self, step: int) -> str | None:
+        """What the line's checkpoint of this step is called. After a rollback has been undone,
+        an abandoned one has its name, and it has a suffix."""
+        name, listed = name_of(step), self.checkpointer.list()
+        for info in reversed(listed):
+            if f"{info.name}-commit-".startswith(f"{name}-commit-") and not info.abandoned:
+                return info.name
+        return name if any(path.name == name for path in self._stock()) else None
+
     def replaced_by(self, name: str) -> list[str]:
         """The files that a save of this name removes from a folder that is no checkpoint."""
         folder = Path(str(place := self.place(name)))
