@@ -183,6 +183,8 @@ absl::StatusOr<std::optional<Info>> Mirror::TryNext(const Progress& progress) {
     if (is_new) last_ = next.manifest();
     if (copy.ok()) return *std::move(copy);
     to_->warn()(next.manifest().id(), absl::StrCat("skipped a commit: ", status.message()));
+    // The rules may now keep one that this would have pushed out.
+    has_compared = false;
   }
 }
 
