@@ -1,5 +1,6 @@
 #include "copy/copy.h"
 
+#include <cstdint>
 #include <filesystem>
 #include <utility>
 
@@ -78,7 +79,11 @@ absl::StatusOr<Info> Copy(const Checkpoint& source, const std::string& target, v
   const CheckpointReader& reader = CheckpointReader::Of(source);
   TP_ASSIGN_OR_RETURN(const v1::ListFilesResponse listed, reader.ListFiles());
   absl::Cleanup clear = [folders = NewFolders::OfRun(target)] { folders.RemoveIfEmpty(); };
-  const JobOptions job{.connect = connect};
+  JobOptions job{.connect = connect};
+  // For a small checkpoint, making a window for each file would take longer than the copy.
+  int64_t bytes = source.info().size;
+  for (const auto& added : listed.added()) bytes += added.size();
+  if (bytes < (1 << 20)) job.memory = 16 << 20;
   TP_ASSIGN_OR_RETURN(Bootstrap bootstrap, Bootstrap::Connect(target, job));
   TP_ASSIGN_OR_RETURN(const auto session, bootstrap.Join(job));
   absl::StatusOr<Info> info = SaveCopy(*session, reader, listed, std::move(request), progress);

@@ -125,7 +125,7 @@ def test_a_save_that_finds_no_room_prunes_as_if_rescues_counted(tmp_path, betwee
         "ckpt.save(**big(1)); ckpt.save(**big(2)); ckpt.snapshot(**big(3)); ckpt.close()",
         "ckpt.save(**big(4)); ckpt.save(**big(5)); print([one.name for one in ckpt.list()])",
     ]
-    big = "big = lambda step: at(step, extra={'large': np.ones(1_100_000 if step == 1 else 1_000_000)})\n"
+    big = "big = lambda n: at(n, extra={'large': np.ones(1_100_000 if n == 1 else 1_000_000)})\n"
     shell = 'mount -t tmpfs -o size=28m none "$0" && "$1" -c "$2" && (eval "$4"; "$1" -c "$3")'
     scripts = [script(run, big + job, "keep_last=2") for job in jobs]
     mounting = ["unshare", "--map-root-user", "--mount", "sh", "-c", shell]
