@@ -77,7 +77,7 @@ class CheckpointReader final : public TensorSource {
 
   // The files that users have added, and who may read each file.
   absl::StatusOr<v1::ListFilesResponse> ListFiles() const {
-    return Reading({}, setting_.list_files);
+    return Reading({}, [&] { return setting_.list_files(); });
   }
 
   // Every read of the files goes through this. `read` returns an absl::Status or a StatusOr.

@@ -14,7 +14,7 @@ clang=("$fuzz_env/bin/clang++" --no-default-config -w -std=c++20 -O1 -gline-tabl
   -fclang-abi-compat=17
   "--target=$(basename "$(dirname "$sysroot")")" "--gcc-toolchain=$BUILD_ENV" "--sysroot=$sysroot"
   "-fsanitize=address,undefined,fuzzer-no-link" -fno-sanitize-recover=all
-  -DNDEBUG -I. -Ibazel-bin/{proto,{client,shard}/_virtual_includes/prefixed_headers}
+  -DNDEBUG -I. -Ibazel-bin/{proto,{client,shard}/_virtual_includes/headers}
   -isystem "$BUILD_ENV/include"
   -include tests/fuzz/as_uninstrumented.h)
 mkdir -p "$out/objects"

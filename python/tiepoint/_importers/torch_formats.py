@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -89,6 +91,20 @@ def import_torch(
     return info
 
 
+@contextlib.contextmanager
+def _as_private_as(sources: list[Path]) -> Iterator[None]:
+    """Tightens the umask, so that nobody may read the checkpoint who may not read each source."""
+    withheld = 0
+    for mode in (source.stat().st_mode for source in sources if source.exists()):
+        withheld |= (0 if mode & stat.S_IRGRP else 0o070) | (0 if mode & stat.S_IROTH else 0o007)
+    before = os.umask(withheld | 0o077)
+    os.umask(before | withheld)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
 def run(
     path: Path,
     checkpoint: _arguments.Target,
@@ -125,6 +141,7 @@ def run(
     new_folders = _native.NewFolders.of_run(os.fsencode(place.run))
     try:
         with (
+            _as_private_as([path, *(path / name for name in (*read, *files) if path.is_dir())]),
             Checkpointer(place.run, rank=0, world_size=1, **options) as ckpt,
             _Bar(loader.tensors, check),
         ):

@@ -8,6 +8,7 @@ import subprocess
 import time
 
 import pytest
+import torch
 
 import tiepoint
 from ending import daemon_at
@@ -178,6 +179,13 @@ def test_no_step_shows_a_private_file_to_others(folder, tmp_path, how):
         assert mode(result) == 0o700
     private = {"overwrite": ["added.txt"], "export": os.listdir(result)}.get(how, ["secret.txt"])
     assert {mode(result / name) for name in private} == {0o600}
+
+
+def test_nor_does_an_import_from_pytorchs_format(folder, tmp_path):
+    torch.save({"w": torch.ones(1)}, source := tmp_path / "private.pt")
+    source.chmod(0o600)
+    tiepoint.import_torch(source, folder / "a")
+    assert (mode(folder / "a"), mode(folder / "a/model.safetensors")) == (0o700, 0o600)
 
 
 def test_a_daemon_writes_under_the_jobs_umask(served, daemon):
