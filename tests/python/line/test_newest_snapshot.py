@@ -122,11 +122,11 @@ def test_a_save_that_finds_no_room_prunes_as_if_rescues_counted(tmp_path, betwee
     """The disk has room for three checkpoints, and the rescue takes the third."""
     run = tmp_path / "run"
     jobs = [
-        "ckpt.save(**big(1)); ckpt.save(**big(2)); ckpt.snapshot(**big(3)); ckpt.close()",
+        "ckpt.save(**big(1)); ckpt.save(**big(2)); ckpt.snapshot(**big(3)); raise KeyError",
         "ckpt.save(**big(4)); ckpt.save(**big(5)); print([one.name for one in ckpt.list()])",
     ]
     big = "big = lambda n: at(n, extra={'large': np.ones(1_100_000 if n == 1 else 1_000_000)})\n"
-    shell = 'mount -t tmpfs -o size=28m none "$0" && "$1" -c "$2" && (eval "$4"; "$1" -c "$3")'
+    shell = 'mount -t tmpfs -o size=28m none "$0" && ! "$1" -c "$2" && (eval "$4"; "$1" -c "$3")'
     scripts = [script(run, big + job, "keep_last=2") for job in jobs]
     mounting = ["unshare", "--map-root-user", "--mount", "sh", "-c", shell]
     assert (
