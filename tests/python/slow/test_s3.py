@@ -48,7 +48,7 @@ def test_a_mirror_in_the_store_prunes_its_copies(ckpt, folder, run):
     assert [info.name for info in tiepoint.open(run).list()] == ["c"]
 
 
-@pytest.mark.filterwarnings("ignore:.*older copy cannot be overwritten")
+@pytest.mark.filterwarnings("ignore:.*in the mirror cannot be overwritten")
 def test_a_mirror_in_the_store_outlasts_a_name_that_is_saved_again(ckpt, folder, run):
     names = []
     for step in range(1, 5):
