@@ -150,8 +150,9 @@ class ObjectAttempt : public Attempt {
     is_free &= !std::ranges::binary_search(there, kManifestFile);
     for (int file = 0; is_free && file < journal_.files_size(); ++file)
       is_free = absl::IsNotFound(bucket_.Head(KeyOf(file)).status());
-    return is_free ? absl::OkStatus()
-                   : NameTakenError(run_, name(), "choose another name, or remove it");
+    if (is_free) return absl::OkStatus();
+    return NameTakenError(run_, name(),
+                          "an object store cannot overwrite, so choose another name, or remove it");
   }
 
   absl::Status WriteJournal(std::string_view suffix, const v1::Journal& journal) {

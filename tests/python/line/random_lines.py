@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import uuid
 import warnings
 
@@ -276,6 +277,11 @@ class Sequence:
         return commit.step, naive.is_abandoned(commit), naive.is_diverged(commit), commit.rescued
 
     def compare(self):
+        # A slow prune goes on after its save has returned.
+        for _ in range(200):
+            if len(self.reader.list()) <= len(self.naive.entries):
+                break
+            time.sleep(0.1)
         self.compare_listing()
         for with_state in (False, True):
             found, wanted = self.reader.latest(with_state=with_state), self.naive.latest(with_state)
