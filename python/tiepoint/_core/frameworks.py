@@ -165,6 +165,10 @@ class Framework:
         """What a tensor such as a quantized one is made of, by name. None for an ordinary one."""
         return None
 
+    def declares_replicas(self, tensor: Any) -> bool:
+        """Whether the tensor itself says which ranks hold the same pieces of it."""
+        return False
+
     def has_shape(self, tensor: Any, shape: Shape) -> bool:
         return tuple(tensor.shape) == shape
 

@@ -39,6 +39,11 @@ def is_whole(value: object) -> bool:
     return isinstance(value, np.ndarray)
 
 
+def declares_replicas(value: object) -> bool:
+    framework = frameworks.of_tensor(value)
+    return framework is not None and framework.declares_replicas(value)
+
+
 def is_numpy(value: Any) -> bool:
     first = value[0] if type(value) is list else value
     return isinstance(first.local if isinstance(first, Shard) else first, np.ndarray)

@@ -40,7 +40,8 @@ class Model:
     Attributes:
         tensors: By name, in the model's order.
         values: What its modules keep that is no tensor, by name.
-        buffers: The names whose replicas may differ.
+        buffers: The names that are no parameters. Their replicas may drift.
+        replicas: The other names whose copies on several ranks a framework declares to be replicas.
         class_ties: The source of each name that a transformers class ties to another.
         untied_on_purpose: Those of them that from_pretrained found with values of their own.
         copied: The names that are written out even where they are aliases.
@@ -58,6 +59,7 @@ class Model:
         self.tensors: dict[str, Any] = {}
         self.values: dict[str, Any] = {}
         self.buffers: set[str] = set()
+        self.replicas: set[str] = set()
         self.class_ties: dict[str, str] = {}
         self.untied_on_purpose: set[str] = set()
         self.composites: dict[int, list[str]] = {}

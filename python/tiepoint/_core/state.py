@@ -48,6 +48,19 @@ class Claim(enum.IntEnum):
     DECLARED = 2
 
 
+class Copies(enum.IntEnum):
+    """What a save does where several ranks hold the same piece of a tensor, and it differs."""
+
+    # It is refused.
+    EQUAL = 0
+    # Declared replicas. Each rank's is kept, with a warning and up to a limit on their size.
+    MAY_DRIFT = 1
+    # They differ in normal use, and each rank's is kept.
+    OWN = 2
+    # The user's may_differ. Only the lowest rank's is kept.
+    UNCHECKED = 3
+
+
 @contextlib.contextmanager
 def without_garbage_collection() -> Iterator[None]:
     """Describing many tensors makes many objects and no cycles. The collector's passes over the
@@ -94,7 +107,7 @@ class StateBuilder:
         label: str,
         *,
         stored_dtype: str | None = None,
-        may_differ: bool = False,
+        copies: Copies = Copies.EQUAL,
         store_copy: bool = False,
         assembly: _native.Assembly | None = None,
         is_buffer: bool = False,
@@ -111,7 +124,7 @@ class StateBuilder:
                 raise LayoutError(f"{label} is a scalar of {dtype}; give it an axis")
             shape = _dtypes.in_single_elements(shape)
         stored = _dtypes.STORED_NAME[dtype]
-        rest = may_differ, store_copy, assembly, is_buffer, is_optimizer_state
+        rest = copies >= Copies.OWN, store_copy, assembly, is_buffer, is_optimizer_state
         self.native.add_tensor(part, name, stored, shape, pieces, *rest)
 
     def read_now(self, tensor: Any, dtype: str, label: str) -> bytes:

@@ -180,7 +180,7 @@ class _Plan:
         entries = self._source.reserved(_tree.OPTIMIZER_KEY, model.part)
         for name in {name for load in loads for name in load.claimed}:
             for tensor in _tree.tensor_names(entries[name]["state"])[:1]:
-                dtype, shape, _, _ = self._source.tensors[STATE_PART][tensor]
+                dtype, shape, *_ = self._source.tensors[STATE_PART][tensor]
                 if dtype == _dtypes.PACKED_PAIRS:
                     shape = _dtypes.in_single_elements(shape)
                 stored_dtype = _dtypes.STORED_NAME.get(dtype, dtype)

@@ -24,6 +24,8 @@ class Stored(NamedTuple):
     shape: Shape
     kept_name: str
     checksum: int
+    # Whether other ranks' copies are stored for it.
+    differs: bool = False
 
 
 class SavedValues(Mapping[_tree.Key, _tree.Node]):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tiepoint._core import dtypes as _dtypes, frameworks, layout as _layout, tree as _tree
-from tiepoint._core.state import STATE_PART, StateBuilder
+from tiepoint._core.state import STATE_PART, Copies, StateBuilder
 from tiepoint._core.tree import Key, Node, Path, label_of, tagged
 from tiepoint._errors import LayoutError
 from tiepoint._per_rank import PerRank
@@ -26,6 +26,7 @@ _INT64 = range(-(2**63), 2**63)
 class Scope(NamedTuple):
     inline: bool = False
     rank_key: Key | None = None  # of the enclosing PerRank
+    copies: Copies | None = None  # for the tensors within, as in Encoder.reference
 
 
 _ORDINARY = Scope()
@@ -71,18 +72,27 @@ class Encoder:
             for key, entry in value.items()
         }
 
-    def reference(self, value: Any, path: Path, rank_key: Key | None = None) -> Node:
-        """Adds a tensor to the save, and returns the node that stands for it."""
+    def reference(
+        self, value: Any, path: Path, rank_key: Key | None = None, copies: Copies | None = None
+    ) -> Node:
+        """Adds a tensor to the save, and returns the node that stands for it.
+
+        Without `copies`, only the replicas that the tensor itself declares may drift.
+        """
         label = label_of(path)
         name = _tree.name_of(path if rank_key is None else (*path, rank_key))
         # Optimizer state goes by its parameter's name.
         pattern_name = path[2] if path[0] in _tree.RESERVED_KEYS else ".".join(map(str, path))
+        if self._may_differ(str(pattern_name)):
+            copies = Copies.UNCHECKED
+        elif copies is None:
+            copies = Copies.MAY_DRIFT if _layout.declares_replicas(value) else Copies.EQUAL
         self._state.add(
             STATE_PART,
             name,
             _layout.layout_of(value, label),
             label,
-            may_differ=self._may_differ(str(pattern_name)),
+            copies=copies,
             is_optimizer_state=path[0] == _tree.OPTIMIZER_KEY,
         )
         return "tensor", name
@@ -107,7 +117,7 @@ class Encoder:
         is_array = _layout.is_numpy(value)
         node = _inlined(value, label_of(path), self._state) if scope.inline else None
         if node is None:
-            node = self.reference(value, path, scope.rank_key)
+            node = self.reference(value, path, scope.rank_key, scope.copies)
         elif is_array:
             # A node has one tag, so the two are kept apart by a list.
             node = [node]

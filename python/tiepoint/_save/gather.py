@@ -12,6 +12,7 @@ from tiepoint._core.model import Model, Published, describe, is_extra_state, joi
 from tiepoint._core.state import (
     STATE_PART,
     Claim,
+    Copies,
     Purpose,
     StateBuilder,
     without_garbage_collection,
@@ -25,6 +26,8 @@ from tiepoint._save.overlap import LateCopy
 Ties = Sequence[Sequence[str]]
 Names = Literal["published", "memory"]
 _INT64_MAX = 2**63 - 1
+# The buffers of PyTorch's and Paddle's normalization layers, which differ in normal use.
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked", "._mean", "._variance")
 
 
 class Request(NamedTuple):
@@ -147,10 +150,12 @@ def _declared_ties(ties: Ties | Mapping[str, Ties] | None) -> dict[str, list[lis
     }
 
 
-def _differs_in_normal_use(buffer: str) -> bool:
-    """Any other buffer that differs between ranks gets a warning."""
-    statistics = ("running_mean", "running_var", "num_batches_tracked", "._mean", "._variance")
-    return is_extra_state(buffer) or buffer.endswith(statistics)
+def _copies_of(model: Model, name: str) -> Copies:
+    if is_extra_state(name) or (name in model.buffers and name.endswith(_STATISTICS)):
+        return Copies.OWN
+    is_declared = name in model.buffers or name in model.replicas
+    is_declared = is_declared or _layout.declares_replicas(model.tensors[name])
+    return Copies.MAY_DRIFT if is_declared else Copies.EQUAL
 
 
 class _ModelSave:
@@ -201,9 +206,9 @@ class _ModelSave:
                 *(model.place_of(part, name) if name in model.folders else (part, stored)),
                 layouts[name],
                 label,
-                may_differ=(name in model.buffers and _differs_in_normal_use(name))
-                or may_differ(name)
-                or may_differ(stored),
+                copies=Copies.UNCHECKED
+                if may_differ(name) or may_differ(stored)
+                else _copies_of(model, name),
                 store_copy=copy_aliases
                 or name in model.copied
                 or (copy_others and name not in rebuilt),

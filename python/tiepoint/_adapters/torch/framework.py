@@ -88,6 +88,9 @@ class _Torch(Framework):
     def inner_tensors(self, tensor: Any) -> dict[str, Any] | None:
         return subclasses.inner_tensors(tensor)
 
+    def declares_replicas(self, tensor: Any) -> bool:
+        return torch_tensors.is_dtensor(tensor)
+
     def has_shape(self, tensor: Any, shape: Shape) -> bool:
         return not torch.nn.parameter.is_lazy(tensor) and tensor.shape == shape
 
