@@ -16,14 +16,14 @@ import accelerate
 from accelerate.data_loader import SeedableRandomSampler
 from accelerate.utils import broadcast_object_list
 
-from tiepoint import Checkpointer, Info, LayoutError, NotFoundError, PerRank, UsageError
+from tiepoint import Checkpointer, Info, LayoutError, NotFoundError, PerRank, UsageError, _native
 from tiepoint._adapters.accelerate.open_run import OpenRun
 from tiepoint._adapters.torch import generators as torch_random
 from tiepoint._adapters.trainer import stock_folders
 from tiepoint._adapters.trainer.numbered_run import NumberedRun
 from tiepoint._core import arguments as _arguments, layout as _layout, versions as _versions
 from tiepoint._core.model import Model
-from tiepoint.integration import CheckpointPath, Options, files_in
+from tiepoint.integration import CheckpointPath, Options, files_in, warn
 
 __all__ = ["load_state", "prepare", "save_state", "wait", "wait_copied"]
 
@@ -56,7 +56,7 @@ def save_state(
             are for its `save`: ties, aliases, may_differ, max_file_size and names.
     """
     given = Options(options)
-    project, place = accelerator.project_configuration, _next_place(accelerator, output_dir)
+    project, place = accelerator.project_configuration, _next_place(accelerator, output_dir, given)
     run = OpenRun.of(accelerator, place.run, given.for_checkpointer)
     with run.closed_on_error():
         checkpointer, numbered = run.checkpointer, None
@@ -71,23 +71,29 @@ def save_state(
                 if _holds_only_users_files(place, checkpointer.world_size):
                     arguments |= {"overwrite": True, "replaces": []}
 
-        def prune() -> None:
-            if numbered and project.total_limit is not None and checkpointer.rank == 0:
+        def tidy_up() -> None:
+            if checkpointer.rank != 0:
+                return
+            if numbered and project.total_limit is not None:
                 numbered.prune(project.total_limit)
+            if place.is_inside and place.is_local:
+                _retire_stock_files(place.folder)
+            place.finish_save()
 
-        run.save(place.name, prune, overlap=overlap, **arguments)
+        run.save(place.name, tidy_up, overlap=overlap, **arguments)
     project.iteration += 1
     if overlap:
         run.raise_failure(f"; the save of {place.name!r} has been started")
     else:
         run.close(f"; the save of {place.name!r} was committed")
-    return Path(str(place)) if place.is_local else str(place)
+    return Path(place.folder) if place.is_local else place.folder
 
 
 def prepare(accelerator: Any, output_dir: _arguments.Target | None = None, **options: Any) -> None:
     """As Checkpointer.prepare, for a `save_state` with `overlap` and these arguments."""
-    place = _next_place(accelerator, output_dir)
-    run = OpenRun.of(accelerator, place.run, Options(options).for_checkpointer)
+    given = Options(options)
+    place = _next_place(accelerator, output_dir, given)
+    run = OpenRun.of(accelerator, place.run, given.for_checkpointer)
     with run.closed_on_error():
         models = list(accelerator._models)
         owners = [_owner(optimizer, models) for optimizer in accelerator._optimizers]
@@ -109,14 +115,27 @@ def wait(accelerator: Any) -> None:
         run.close()
 
 
-def _next_place(accelerator: Any, output_dir: _arguments.Target | None) -> CheckpointPath:
+def _next_place(
+    accelerator: Any, output_dir: _arguments.Target | None, options: Options
+) -> CheckpointPath:
     _check(accelerator)
     project = accelerator.project_configuration
     if project.automatic_checkpoint_naming:
         return CheckpointPath(_automatic_run(accelerator), f"{_PREFIX}{project.iteration}")
     if output_dir is None:
         raise UsageError("give output_dir, or turn automatic_checkpoint_naming on")
-    return CheckpointPath.of(os.path.expanduser(output_dir))
+    place = CheckpointPath.of(os.path.expanduser(output_dir))
+    # accelerate writes into a folder whatever that holds, so this must not be refused either.
+    folder = Path(str(place))
+    is_taken = place.is_foreign() and not folder.is_symlink() and any(folder.iterdir())
+    world_size = options.for_checkpointer.get("world_size") or accelerator.num_processes
+    return place.inside() if _first_ranks(is_taken, world_size) else place
+
+
+def _retire_stock_files(folder: str) -> None:
+    """accelerate itself would load its earlier optimizer beside the new weights."""
+    for path in stock_folders.accelerates_state(Path(folder)):
+        warn(_native.move_aside(str(path)))
 
 
 def _save_arguments(accelerator: Any, checkpointer: Checkpointer) -> dict[str, Any]:
@@ -158,10 +177,11 @@ def load_state(
         options: For the Checkpointer.
     """
     _check(accelerator)
-    saving_to = _automatic_run(accelerator) if accelerator.project_dir else None
+    saving_to = [_automatic_run(accelerator)] if accelerator.project_dir else []
     if input_dir is not None:
-        saving_to = CheckpointPath.of(os.path.expanduser(input_dir)).run
-    for run in OpenRun.find(accelerator, saving_to):
+        place = CheckpointPath.to_load(os.path.expanduser(input_dir))
+        saving_to = [place.run, place.inside().run]
+    for run in OpenRun.find(accelerator, *saving_to):
         run.close()
     if input_dir is None:
         place = _continue_numbering(accelerator, options)
@@ -223,9 +243,13 @@ def _continue_numbering(accelerator: Any, options: dict[str, Any]) -> Checkpoint
 
 
 def _holds_only_users_files(place: CheckpointPath, world_size: int) -> bool:
-    """The first rank's answer, since other hosts may not see the folder."""
     folder = Path(str(place))
     found = place.is_foreign() and not (folder.is_symlink() or stock_folders.is_accelerates(folder))
+    return _first_ranks(found, world_size)
+
+
+def _first_ranks(found: bool, world_size: int) -> bool:
+    """What the first rank has found, since other hosts may not see the folder."""
     return bool(broadcast_object_list([found])[0] if world_size > 1 else found)
 
 

@@ -137,6 +137,8 @@ class StorageWriter(_Storage, storage.StorageWriter):
                 arguments = self._gather(plan, planner)
             place.prepare_save()
             checkpointer.save(place.name, **(self._save | arguments))
+            if checkpointer.rank == 0:
+                place.finish_save()
         return _finished([WriteResult(item.index, _size_of(item), None) for item in plan.items])
 
     def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:

@@ -1,4 +1,9 @@
-"""Where a checkpoint is, for the frameworks that name one by its path."""
+"""Where a checkpoint is, for the frameworks that name one by its path.
+
+A framework takes any path, but a run has no checkpoint with a hidden name, or named `latest`. Such
+a folder becomes a run of its own, with the checkpoint inside and a link to each of its files. So it
+can be renamed, copied and removed as a whole, and from_pretrained opens it.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +11,17 @@ import contextlib
 import dataclasses
 import hashlib
 import os
+import re
 from pathlib import Path
 
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
-from tiepoint._errors import UsageError
+from tiepoint._errors import UsageError, warn
+
+_INSIDE = "tiepoint-checkpoint"
+# With links to these, the folder would pass for the checkpoint itself.
+_NOT_LINKED = ("tiepoint.json", "state")
+_NO_CHECKPOINTS_NAME = re.compile(r"^\.|^latest\Z|[\x00-\x1f\x7f\ud800-\udfff]")
 
 
 def is_folder(target: str) -> bool:
@@ -47,12 +58,28 @@ class CheckpointPath:
         run, _, name = text.rpartition("/")
         if not name or is_folder(run) != is_folder(text):
             raise UsageError(f"{os.fspath(path)!r} names no checkpoint; write TARGET/NAME")
-        return cls(run or "/", name)
+        place = cls(run or "/", name)
+        has_inside = os.path.isdir(f"{text}/{_INSIDE}") if place.is_local else name.startswith(".")
+        return place.inside() if has_inside else place
 
     @classmethod
     def of(cls, path: _arguments.Target) -> CheckpointPath:
-        """The same for a save. A link at NAME is followed only to an empty folder, to nothing, or
-        to what was saved through that very link. Otherwise it is the link that gives way."""
+        """The same for a save. If no checkpoint can have the name, it makes the folder for one."""
+        place = cls.as_named(path)
+        if not (place.is_local and _NO_CHECKPOINTS_NAME.search(place.name)):
+            return place
+        # All ranks do this at once. Whatever stands in the way, the save will name.
+        with contextlib.suppress(OSError):
+            if os.path.islink(str(place)):
+                os.unlink(str(place))
+        with contextlib.suppress(OSError):
+            os.makedirs(str(place))
+        return place.inside()
+
+    @classmethod
+    def as_named(cls, path: _arguments.Target) -> CheckpointPath:
+        """For a save that refuses such a name. A link at NAME is followed only to an empty folder,
+        to nothing, or to what was saved through that very link. Otherwise the link gives way."""
         text = absolute(path)
         behind, given = cls.to_load(text), Path(text)
         if not is_folder(text) or not os.path.islink(given):
@@ -63,6 +90,19 @@ class CheckpointPath:
             if is_free or _native.has_link_note(behind.run, behind._key_of(str(here))):
                 return dataclasses.replace(behind, link=str(here))
         return here
+
+    def inside(self) -> CheckpointPath:
+        """The checkpoint that this path stands for, where the folder cannot be one itself."""
+        return dataclasses.replace(self, run=str(self), name=_INSIDE)
+
+    @property
+    def is_inside(self) -> bool:
+        return self.name == _INSIDE
+
+    @property
+    def folder(self) -> str:
+        """The path by which the framework knows it."""
+        return self.run if self.is_inside else str(self)
 
     def __str__(self) -> str:
         return f"{self.run.rstrip('/')}/{self.name}"
@@ -80,6 +120,23 @@ class CheckpointPath:
         """Lets later saves go through the link that this one goes through."""
         if self.link is not None:
             _native.write_link_note(self.run, self._key_of(self.link))
+
+    def finish_save(self) -> None:
+        """One rank calls it after the commit. It brings the links to a checkpoint up to date."""
+        if not (self.is_inside and os.path.isdir(str(self))):
+            return
+        names = set(os.listdir(str(self))).difference(_NOT_LINKED)
+        for path in sorted({*Path(self.run).iterdir(), *(Path(self.run, name) for name in names)}):
+            target = f"{_INSIDE}/{path.name}"
+            if path.is_symlink() and os.readlink(path) == target:
+                if path.name not in names:
+                    path.unlink()
+            elif path.name in names:
+                displaced = os.path.lexists(path) and _native.move_aside(str(path))
+                with contextlib.suppress(OSError):  # Not every file system has links.
+                    path.symlink_to(target)
+                if displaced:
+                    warn(displaced)
 
     def _key_of(self, link: str) -> str:
         return hashlib.sha256(os.fsencode(f"{link}/{self.name}")).hexdigest()[:32]

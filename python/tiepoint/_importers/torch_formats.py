@@ -115,7 +115,7 @@ def run(
     check: Callable[[], None] = lambda: None,
 ) -> tuple[Info, list[str]]:
     """Imports, and returns remarks on what was left out. `check` may raise to stop the save."""
-    place, loader = CheckpointPath.of(checkpoint), _pickles.Loader()
+    place, loader = CheckpointPath.as_named(checkpoint), _pickles.Loader()
     leaves, read = _read_weights(loader, path)
     files, parts, remarks = {}, {}, []
     if path.is_dir():

@@ -163,10 +163,10 @@ def distributed(path, sharded):
 
 @pytest.mark.parametrize("kind", ["Parameter", "DTensor"], ids=["ddp", "fsdp2"])
 def test_two_ranks_resume_and_so_does_one(folder, kind):
-    (saved, found), _ = in_processes(2, distributed, folder / "a", kind == "DTensor")
+    (saved, found), _ = in_processes(2, distributed, folder / "latest", kind == "DTensor")
     assert found == kind
     alone = Job(1)
-    load_state(alone.accelerator, folder / "a")
+    load_state(alone.accelerator, folder / "latest")
     assert_same(alone.state(), saved)
 
 
@@ -255,12 +255,50 @@ def test_folders_that_exist(folder):
     job.accelerator.save_state(folder / "stock", safe_serialization=False)
     load_state(resumed.accelerator, folder / "stock")
     assert_same(resumed.state(), saved)
-    with pytest.raises(tiepoint.ExistsError):
+    saved = job.epoch()
+    with pytest.warns(tiepoint.CheckpointWarning, match=r"\.replaced"):
         save_state(job.accelerator, folder / "stock")
-    assert Path(folder, "stock", "optimizer.bin").exists()
+    assert Path(folder, "stock", "optimizer.bin.replaced").exists()
+    with pytest.raises(FileNotFoundError):
+        resumed.accelerator.load_state(folder / "stock")
     os.makedirs(folder / "empty")
-    for _ in range(2):
-        save_state(job.accelerator, folder / "empty")
+    os.makedirs(folder / "mine" / "logs")
+    for name in ("empty", "mine") * 2:
+        save_state(job.accelerator, folder / name)
+    assert Path(folder, "mine", "logs").exists()
+    for name in ("stock", "empty", "mine"):
+        load_state((resumed := Job(1)).accelerator, folder / name)
+        assert_same(resumed.state(), saved)
+
+
+@pytest.mark.parametrize("name", ["latest", ".hidden", "loss=0.5 a\tb"])
+def test_a_folder_may_have_any_name(folder, name):
+    job, resumed = Job(0), Job(1)
+    save_state(job.accelerator, folder / "step-0")
+    older = job.epoch()
+    assert save_state(job.accelerator, folder / name) == folder / name
+    os.rename(folder / name, folder / "previous")
+    save_state(job.accelerator, folder / name)
+    newer = job.epoch()
+    save_state(job.accelerator, folder / name, overlap=True)
+    load_state(resumed.accelerator, folder / name)
+    job.epoch()
+    save_state(job.accelerator, folder / "step-3")
+    for path, expected in ((folder / "previous", older), (folder / name, newer)):
+        load_state(resumed.accelerator, path)
+        assert_same(resumed.state(), expected)
+        assert_same(weights(from_pretrained(type(tiny("gpt2")), path)), expected[0])
+
+
+def test_a_link_named_latest_gives_way(folder):
+    job, resumed = Job(0), Job(1)
+    older = job.state()
+    (folder / "latest").symlink_to(save_state(job.accelerator, folder / "step-0"))
+    newer = job.epoch()
+    save_state(job.accelerator, folder / "latest")
+    for name, expected in (("step-0", older), ("latest", newer)):
+        load_state(resumed.accelerator, folder / name)
+        assert_same(resumed.state(), expected)
 
 
 def test_other_registered_objects_are_refused_before_anything_changes(folder):

@@ -164,3 +164,15 @@ def test_the_reader_takes_any_checkpoint_and_finds_damage(ckpt, folder):
     file.write_bytes(file.read_bytes()[:-1] + b"\1")
     with pytest.raises(dcp.CheckpointException, match="model.safetensors"):
         dcp.load(other.state_dict(), storage_reader=StorageReader(folder / "a", model_key=""))
+
+
+@pytest.mark.parametrize("name", ["latest", ".hidden"])
+def test_a_folder_may_have_any_name(folder, name):
+    kinds = (dcp.FileSystemWriter, dcp.FileSystemReader), (StorageWriter, StorageReader)
+    for writer, reader in kinds:
+        run = folder / writer.__name__
+        for value, place in enumerate(["a", name, name, "b"]):
+            dcp.save({"model": {"w": torch.tensor(value)}}, storage_writer=writer(run / place))
+        state = {"model": {"w": torch.tensor(-1)}}
+        dcp.load(state, storage_reader=reader(run / name))
+        assert state["model"]["w"] == 2

@@ -28,10 +28,10 @@ class OpenRun:
         atexit.register(self._close_at_exit)
 
     @classmethod
-    def find(cls, accelerator: Any, target: str | None = None) -> list[OpenRun]:
-        """The Accelerator's, and any other's that saves to `target`."""
+    def find(cls, accelerator: Any, *targets: str) -> list[OpenRun]:
+        """The Accelerator's, and any other's that saves to one of `targets`."""
         runs = cls._by_owner.values()
-        return [run for run in runs if run._owner == id(accelerator) or run._saves_to == target]
+        return [run for run in runs if run._owner == id(accelerator) or run._saves_to in targets]
 
     @classmethod
     def of(cls, accelerator: Any, target: str, options: dict[str, Any]) -> OpenRun:

@@ -34,8 +34,12 @@ def _names_in(folder: Path) -> list[str]:
         return []
 
 
+def accelerates_state(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(_names_in(folder)) if _ACCELERATE.fullmatch(name)]
+
+
 def is_accelerates(folder: Path) -> bool:
-    return any(map(_ACCELERATE.fullmatch, _names_in(folder)))
+    return bool(accelerates_state(folder))
 
 
 def is_trainers(folder: Path) -> bool:
