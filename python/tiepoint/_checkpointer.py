@@ -452,9 +452,13 @@ class Checkpointer(Run):
             voids = self._snapshot_owners.are_among(model, optimizer, parts, extra)
             with Watch(self._connect_options, f"loading {wanted[0]!r}", self._rank) as watch:
                 loaded = _load.run(
-                    Source(native.open(wanted, limit, self._waiting()), self._open_alone),
+                    Source(
+                        native.open(wanted, limit, self._waiting()),
+                        self._open_alone,
+                        self._rank,
+                        self._world_size,
+                    ),
                     request,
-                    self._rank,
                     self._buffers,
                     lambda opened, state, strictly: native.load(
                         opened, state, strictly, voids, limit, watch

@@ -156,7 +156,6 @@ class Reader(Run):
             loaded = _load.run(
                 Source(self.checkpoint(name), self.checkpoint),
                 request,
-                0,
                 Buffers(self._timeout),
                 lambda opened, state, is_strict: opened.load(state, is_strict, limit, watch),
             )

@@ -161,6 +161,14 @@ class Framework:
         IndirectMemory."""
         raise NotImplementedError
 
+    def traits_of(self, tensor: Any) -> dict[str, Any]:
+        """Plain values for what a new, whole tensor would not have of it, such as its strides."""
+        return {}
+
+    def with_traits(self, tensor: Any, traits: Any) -> Any:
+        """An unfilled tensor of the same dtype and shape that has them."""
+        return tensor
+
     def inner_tensors(self, tensor: Any) -> dict[str, Any] | None:
         """What a tensor such as a quantized one is made of, by name. None for an ordinary one."""
         return None

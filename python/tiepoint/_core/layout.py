@@ -44,6 +44,12 @@ def declares_replicas(value: object) -> bool:
     return framework is not None and framework.declares_replicas(value)
 
 
+def has_shape(value: Any, shape: Shape) -> bool:
+    """True for what is not a framework's tensor, whose shape C++ checks."""
+    framework = frameworks.of_tensor(value)
+    return framework is None or framework.has_shape(value, shape)
+
+
 def is_numpy(value: Any) -> bool:
     first = value[0] if type(value) is list else value
     return isinstance(first.local if isinstance(first, Shard) else first, np.ndarray)
@@ -121,6 +127,21 @@ def view_identity(value: Any) -> Hashable:
     if is_shard_list(value):
         return tuple(map(view_identity, value))
     return id(value)
+
+
+def traits_of(value: Any) -> dict[str, Any]:
+    """As Framework.traits_of, for any kind of tensor."""
+    if framework := frameworks.of_tensor(value):
+        return framework.traits_of(value)
+    is_by_columns = isinstance(value, np.ndarray) and np.isfortran(value)
+    return {"order": "F"} if is_by_columns else {}
+
+
+def with_traits(value: Any, traits: dict[str, Any]) -> Any:
+    """An unfilled tensor or array like the new, whole `value`. Without traits it is that one."""
+    if framework := frameworks.of_tensor(value):
+        return framework.with_traits(value, traits)
+    return np.empty_like(value, order="F") if "order" in traits else value
 
 
 def allocate(dtype: str, shape: Shape, label: str, adapter: frameworks.Tensors | None) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Hashable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 from tiepoint import _native
@@ -32,6 +32,30 @@ class Published(NamedTuple):
     assemblies: Mapping[str, _native.Assembly] = {}
     # The names that should have an assembly and cannot, each with the reason.
     left: Mapping[str, str] = {}
+
+
+class Offer(NamedTuple):
+    """A stored tensor that has not been read. `read` fills any tensor of its shape."""
+
+    dtype: str
+    shape: Shape
+    read: Callable[[Any], None]
+
+
+class Handover(NamedTuple):
+    """What a load has for a model's own loading code, once the other tensors are filled.
+
+    Attributes:
+        offers: By name, the tensors that `choose_for_hooks` chose.
+        left: The model's names for which nothing was loaded, and nothing is offered.
+        metadata: Gives what `Model.metadata` gave to the save.
+        is_strict: Whether the caller wants names that do not fit refused.
+    """
+
+    offers: Mapping[str, Offer]
+    left: Collection[str]
+    metadata: Callable[[], Mapping[str, Any]]
+    is_strict: bool
 
 
 class Model:
@@ -103,9 +127,30 @@ class Model:
     ) -> None:
         """Before a load, chooses what to take of the `stored` tensors, by part, and `values`."""
 
-    def sizes_itself(self, name: str) -> bool:
-        """Whether the tensor takes its shape from what is loaded."""
-        return is_extra_state(name)
+    def metadata(self) -> dict[str, Any]:
+        """Plain values by module, such as a version, which its loading code will ask for."""
+        return {}
+
+    def has_load_hooks(self) -> bool:
+        """Whether it has loading code of its own. The next two are asked only then."""
+        return False
+
+    def choose_for_hooks(self, misfits: Collection[str]) -> Callable[[str], bool]:
+        """Says which names that code must see before anything is filled. `misfits` are the names
+        that only one side has, or that have two shapes."""
+        raise NotImplementedError
+
+    def forgives(self, missing: list[str], unexpected: list[str]) -> Collection[str]:
+        """Those of the other names that only one side has that it takes for no fault."""
+        raise NotImplementedError
+
+    def hand_over(self, handover: Handover) -> tuple[list[str], list[str]]:
+        """Runs that code, and returns the names that it found missing, and unexpected."""
+        return [], []
+
+    def parameter_names(self) -> Mapping[int, list[str]]:
+        """By id, for the parameters that a hook keeps out of `tensors`."""
+        return {}
 
     def device_for(self, tensor: Any) -> Any:
         """Where a tensor on the meta device belongs, if that is not with the sharded ones."""
@@ -176,7 +221,7 @@ class Model:
         """Raises if filling the tensors would not change what the model computes."""
 
     def finish_load(self) -> None:
-        """Called once the tensors are filled and the values replaced."""
+        """Called last, once the tensors are filled and the values replaced."""
 
     def left_unloaded(self) -> str | None:
         """After a load, a warning about a part of the model that was left as it was."""

@@ -5,9 +5,10 @@ A node is None, a bool, an int of 64 bits, a float, a str, bytes, a list, a dict
     ("tensor", name)                   a tensor in the state part
     ("tagged", tag, node)              a Python type that is stored as `node`
     ("per_rank", key, node, keep)      going to C++
+    ("own", node)                      going to C++: `node` if the ranks agree, else per rank
     ("per_rank", keys)                 coming from C++
 
-The tags and the two reserved keys are part of the stored format.
+The tags and the reserved keys are part of the stored format.
 """
 
 from __future__ import annotations
@@ -22,7 +23,13 @@ Path = tuple[Key, ...]
 
 OPTIMIZER_KEY = "tiepoint.optimizer"
 MODULE_STATE_KEY = "tiepoint.module_state"
-RESERVED_KEYS = (OPTIMIZER_KEY, MODULE_STATE_KEY)
+OPTIMIZER_RECORD_KEY = "tiepoint.optimizer_record"
+MODULE_METADATA_KEY = "tiepoint.module_metadata"
+TRAITS_KEY = "tiepoint.tensor_traits"
+OPTIMIZER_KEYS = (OPTIMIZER_KEY, OPTIMIZER_RECORD_KEY)
+RESERVED_KEYS = (*OPTIMIZER_KEYS, MODULE_STATE_KEY, MODULE_METADATA_KEY, TRAITS_KEY)
+# In an optimizer's entry: state that a load gave to a rank, and that no step has changed there.
+IDLE_STATE = "idle state"
 
 
 class Positions(dict[int, Any]):
@@ -41,17 +48,26 @@ BIG_INT = "int"  # hexadecimal text
 BYTES_IO = "io.BytesIO"
 TORCH_SIZE = "torch.Size"
 TORCH_DTYPE = "torch.dtype"
+TORCH_DEVICE = "torch.device"
+TORCH_GENERATOR = "torch.Generator"  # [device, bytes]
+TORCH_TAGS = (TORCH_SIZE, TORCH_DTYPE, TORCH_DEVICE, TORCH_GENERATOR)
+FUNCTION = "function"  # its name. A load keeps the one that the optimizer was made with
+COMPOUND = "compound"  # [kind, identity, items], as in compounds.py
 NUMPY_DTYPE = "numpy.dtype"
 NUMPY_TYPE = "numpy.type"  # a class such as numpy.float32
 NUMPY_SCALAR = "numpy.scalar"  # [dtype, bytes]
 NUMPY_ARRAY = "numpy.ndarray"  # around a tensor or an inline tensor
-INLINE_TENSOR = "inline tensor"  # [dtype, shape, bytes]
+INLINE_TENSOR = "inline tensor"  # [dtype, shape, bytes], and perhaps its traits
 LIKE_PARAMETER = "like parameter"  # around a tensor of optimizer state
 TENSOR_SUBCLASS = "tensor subclass"  # optimizer state: {"recipe": [...], "tensors": {name: tensor}}
 
 
 def tagged(tag: str, node: Node) -> Node:
     return ("tagged", tag, node) if tag else node
+
+
+def own(node: Node) -> Node:
+    return node
 
 
 def untagged(node: Node) -> tuple[str, Node]:
@@ -90,11 +106,15 @@ def state_setter(value: object) -> Any:
     return getattr(value, "load_state_dict", None) or getattr(value, "set_state_dict", None)
 
 
+def name_of_function(value: Any) -> str:
+    return str(getattr(value, "__qualname__", type(value).__qualname__))
+
+
 def label_of(path: Path) -> str:
     """How messages name a place in the tree."""
     root, keys = "extra", path
     if path and path[0] in RESERVED_KEYS:
-        root = "optimizer" if path[0] == OPTIMIZER_KEY else "model"
+        root = "optimizer" if path[0] in OPTIMIZER_KEYS else "model"
         keys = path[1:] if path[1] else path[2:]
     return root + "".join([f"[{key!r}]" for key in keys])
 

@@ -25,6 +25,7 @@ from tiepoint._core.state import (
     without_garbage_collection,
 )
 from tiepoint._errors import LayoutError, NotFoundError, UsageError, listing
+from tiepoint._load import optimizer_entries
 from tiepoint._load.load_model import Context, ModelLoad, ModelNames, plan_whole
 from tiepoint._load.restore import Finish, Restorer
 from tiepoint._load.source import Source, Wanted
@@ -66,7 +67,6 @@ class Request:
 def run(
     source: Source,
     request: Request,
-    rank: int,
     buffers: Buffers,
     load: Callable[[_native.Checkpoint, _native.State, bool], _native.Loaded],
     preparing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
@@ -75,15 +75,13 @@ def run(
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(source.close)
         with preparing(), without_garbage_collection():
-            plan = _Plan(source, request, rank, buffers, cleanup)
+            plan = _Plan(source, request, buffers, cleanup)
             plan.state.follow_queued()
-        if _tree.OPTIMIZER_KEY in source.values:
+        if any(key in source.values for key in _tree.OPTIMIZER_KEYS):
             found = load(source.checkpoint, plan.optimizer_claims, False)
             with preparing():
                 plan.judge_unused_state(set(found.unused_state))
-        # With only=, the names that are left out are not unexpected.
-        strict = request.strict and request.only is None
-        found = load(source.checkpoint, plan.state.native, strict)
+        found = load(source.checkpoint, plan.state.native, plan.leaves_names_to_native())
         with without_garbage_collection():
             return plan.finish(found)
 
@@ -103,12 +101,16 @@ def _whole_extra(
         }
 
 
+def _first_tensor(entry: _tree.Node) -> list[str]:
+    """Whoever wants an optimizer's entry says so by naming this one of its tensors."""
+    return _tree.tensor_names(entry.get("state", entry.get(_tree.IDLE_STATE)))[:1]
+
+
 class _Plan:
     def __init__(
         self,
         source: Source,
         request: Request,
-        rank: int,
         buffers: Buffers,
         cleanup: contextlib.ExitStack,
     ) -> None:
@@ -117,9 +119,16 @@ class _Plan:
         self.state = StateBuilder(Purpose.LOAD, buffers, timeout=request.timeout)
         self.optimizer_claims = _native.State()
         wanted = Wanted(source, cast=request.cast)
-        self._restorer = Restorer(source, wanted, rank)
+        self._restorer = Restorer(source, wanted, source.rank)
         self._context = Context(
-            source, self.state, wanted, self._restorer, request.rename, request.only
+            source,
+            self.state,
+            wanted,
+            self._restorer,
+            request.rename,
+            request.only,
+            is_strict=request.strict and request.only is None,
+            read_now=functools.partial(source.read_now, buffers=buffers, timeout=request.timeout),
         )
         self._finishes: dict[str, Finish] = {}
         self._models: list[ModelLoad] = []
@@ -177,22 +186,31 @@ class _Plan:
             for load in loads
             for name in load.missing
         ]
+        self._unexpected_state += [
+            _tree.label_of((_tree.OPTIMIZER_RECORD_KEY, model.part, number))
+            for number in optimizer_entries.whole_beyond(self._source, model.part, len(optimizers))
+        ]
         entries = self._source.reserved(_tree.OPTIMIZER_KEY, model.part)
-        for name in {name for load in loads for name in load.claimed}:
-            for tensor in _tree.tensor_names(entries[name]["state"])[:1]:
-                dtype, shape, *_ = self._source.tensors[STATE_PART][tensor]
-                if dtype == _dtypes.PACKED_PAIRS:
-                    shape = _dtypes.in_single_elements(shape)
-                stored_dtype = _dtypes.STORED_NAME.get(dtype, dtype)
-                self.optimizer_claims.add_tensor(
-                    STATE_PART, tensor, stored_dtype, shape, [], False, False
-                )
+        claimed = [entries[name] for load in loads for name in load.claimed]
+        for tensor in {tensor for entry in claimed for tensor in _first_tensor(entry)}:
+            dtype, shape, *_ = self._source.tensors[STATE_PART][tensor]
+            if dtype == _dtypes.PACKED_PAIRS:
+                shape = _dtypes.in_single_elements(shape)
+            stored_dtype = _dtypes.STORED_NAME.get(dtype, dtype)
+            self.optimizer_claims.add_tensor(
+                STATE_PART, tensor, stored_dtype, shape, [], False, False
+            )
+
+    def leaves_names_to_native(self) -> bool:
+        """Whether C++ is to refuse the names that only one side has. With only=, those that are
+        left out are not unexpected, and a model's hooks may yet find a use for some."""
+        return self._context.is_strict and not any(model.hooks.unknown for model in self._models)
 
     def _refuse_missing(self) -> None:
         """Refuses what C++ cannot see to be missing."""
         if not self._request.strict:
             return
-        sees_names = self._request.only is None
+        sees_names = self.leaves_names_to_native()
         names = [n for m in self._models for n in (m.unclaimed if sees_names else m.missing)]
         # A missing tensor is the cause of its missing state, and C++ explains it better.
         if not any(model.missing for model in self._models):
@@ -207,7 +225,7 @@ class _Plan:
     def judge_unused_state(self, unused: set[str]) -> None:
         for part in dict.fromkeys(model.part for model, _ in self._optimizers):
             for name, entry in self._source.reserved(_tree.OPTIMIZER_KEY, part).items():
-                if unused.intersection(_tree.tensor_names(entry["state"])[:1]):
+                if unused.intersection(_first_tensor(entry)):
                     self._unexpected_state.append(_tree.label_of((_tree.OPTIMIZER_KEY, part, name)))
         is_model_complete = not any(model.missing for model in self._models)
         if self._unexpected_state and self._request.strict and is_model_complete:
@@ -237,10 +255,29 @@ class _Plan:
 
         return finish
 
+    def _refuse_what_hooks_left(self, unexpected: list[str]) -> None:
+        missing = [name for model in self._models for name in model.missing]
+        if self._request.strict and (missing or unexpected):
+            faults = [f"lacks {listing(missing)}"] if missing else []
+            faults += [f"has {listing(unexpected)}, which nothing wants"] if unexpected else []
+            raise LayoutError(
+                f"the checkpoint {self._source.info.name!r} {' and '.join(faults)}. The model's "
+                "hooks had to run to show that, so it is now partly loaded; pass strict=False to "
+                "accept the rest"
+            )
+
     def finish(self, found: _native.Loaded) -> Loaded:
         self.state.mark_written()
         self._restorer.resized = set(map(tuple, found.resized))
+        unwanted = set(found.unexpected)
+        for load in self._models:
+            load.hooks.choose_among(unwanted)
         state_dicts = {part: finish() for part, finish in self._finishes.items()}
+        taken = {name for load in self._models for name in load.hooks.taken}
+        unexpected = [qualified(*name) for name in found.unexpected if name not in taken]
+        if self._request.only is not None:
+            unexpected = []
+        self._refuse_what_hooks_left(unexpected)
         for model, optimizer in self._optimizers:
             optimizer.finish()
             for dropped, kept in model.retied:
@@ -249,7 +286,6 @@ class _Plan:
         for model in self._models:
             model.report()
         missing = [name for model in self._models for name in model.missing]
-        unexpected = [qualified(*name) for name in found.unexpected if self._request.only is None]
         return Loaded(
             info=self._source.info,
             model=state_dicts.pop(self._request.main_part, {}),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, Protocol
 
 from tiepoint._core import (
@@ -15,11 +15,12 @@ from tiepoint._core import (
     tree as _tree,
 )
 from tiepoint._core.assembly import Assembly
-from tiepoint._core.model import Model, joined
+from tiepoint._core.model import Model, Offer, is_extra_state, joined
 from tiepoint._core.state import STATE_PART, Claim, StateBuilder
 from tiepoint._errors import LayoutError, NotFoundError, listing, warn
 from tiepoint._load.restore import Finish, Restorer
 from tiepoint._load.source import Source, Stored, Wanted
+from tiepoint._load.through_hooks import ThroughHooks, Unknown
 from tiepoint._results import qualified
 
 
@@ -49,6 +50,8 @@ class Context:
     restorer: Restorer
     rename: _arguments.Rename
     only: Callable[[str], bool] | None
+    is_strict: bool
+    read_now: Callable[[tuple[str, str], Any], None]
 
 
 def _gathered(source: Source, part: str, places: dict[str, tuple[str, str]]) -> dict[str, Stored]:
@@ -76,7 +79,8 @@ def plan_whole(context: Context, part: str, dtype: str | None) -> Finish:
     for name, new_name in names.items():
         if name not in stored:
             path = (_tree.MODULE_STATE_KEY, part, name)
-            finishes[new_name] = context.restorer.plan(values[name], None, path)
+            node, _ = source.own(values[name], path)
+            finishes[new_name] = context.restorer.plan(node, None, path)
             continue
         info, label = stored[name], repr(qualified(part, name))
         if info.kept_name not in tensors:
@@ -95,6 +99,7 @@ class ModelNames:
     Attributes:
         missing: The model's names that the checkpoint lacks.
         retied: After the load, the parameters that were dropped, with the one that replaced them.
+        hooks: What goes through the model's own loading code.
     """
 
     def __init__(self, source: Source, part: str, model: Model) -> None:
@@ -102,6 +107,7 @@ class ModelNames:
         self.model = model
         self.missing: list[str] = []
         self.retied: list[tuple[list[Any], Any]] = []
+        self.hooks = ThroughHooks(part)
         self._stored_values = source.reserved(_tree.MODULE_STATE_KEY, part)
         model.fit_to(part, source.tensors, self._stored_values)
 
@@ -145,6 +151,8 @@ class ModelLoad(ModelNames):
         # The model's tensors that are made of several stored ones, with those ones' stored names.
         self._assembled: dict[str, tuple[Assembly, dict[str, str]]] = {}
         self._ignored: list[str] = []
+        # The stored names that nothing in the model has, by what they are renamed to.
+        self._unknown: dict[str, str] = {}
         self._stored_name = self._match_names()
         self._recorded: dict[str, list[str]] = {}
         for name, info in self._stored.items():
@@ -172,19 +180,31 @@ class ModelLoad(ModelNames):
             model.check_retie(names)
         if self._to_retie:
             groups = joined([*self._to_retie, *groups])
+        self._is_hooked: Callable[[str], bool] = lambda _: False
+        self._forgiven: Collection[str] = ()
+        if placement is None and model.has_load_hooks():
+            self._ask_hooks(groups)
+        # The names that the load leaves as they are.
+        self._left: set[str] = set()
         for names in groups:
             if context.only is None or any(map(context.only, names)):
                 self._plan_tensor(names)
+            else:
+                self._left.update(names)
         for name, value in model.values.items():
             if context.only is None or context.only(name):
                 self._plan_value(name, value)
+            else:
+                self._left.add(name)
         for name in self._ignored:
             info = self._stored[name]
             self._want(name, _layout.Layout(info.dtype, info.shape, []), repr(name))
 
     def _want(self, stored_name: str, layout: _layout.Layout, label: str) -> None:
-        place = self._places.get(stored_name, (self.part, stored_name))
-        self._context.wanted.add(*place, layout, label)
+        self._context.wanted.add(*self._place_of(stored_name), layout, label)
+
+    def _place_of(self, stored_name: str) -> tuple[str, str]:
+        return self._places.get(stored_name, (self.part, stored_name))
 
     def _match_names(self) -> dict[str, str]:
         """The stored name for each of the model's names that has one."""
@@ -207,10 +227,48 @@ class ModelLoad(ModelNames):
                     self._assembled[name] = source, offered
         self._ignored = [offered[name] for name in left if self.model.ignores(name)]
         self._ignored = sorted(set(self._ignored) - set(matches.values()))
+        used = {*matches.values(), *self._ignored} if left else set()
+        used |= {offered[n] for made, _ in self._assembled.values() for n in made.sources()}
+        self._unknown = {new: offered[new] for new in left if offered[new] not in used}
         return matches
 
+    def _ask_hooks(self, groups: list[list[str]]) -> None:
+        """Learns which names the model's own code is to load, and which it does without."""
+        model, only = self.model, self._context.only
+        stored = {n: self._stored.get(self._stored_name.get(n, "")) for n in model.tensors}
+        absent = [
+            name
+            for names in groups
+            if not any(stored[name] or name in self._assembled for name in names)
+            for name in names
+        ]
+        absent += [name for name in model.values if name not in self._stored_name]
+        misshapen = [
+            name
+            for name, info in stored.items()
+            if info and not _layout.has_shape(model.tensors[name], info.shape)
+        ]
+        self._is_hooked = model.choose_for_hooks({*absent, *misshapen, *self._unknown})
+        unknown = [name for name in self._unknown if not self._is_hooked(name)]
+        absent = [name for name in absent if not self._is_hooked(name)]
+        if self._context.is_strict and (absent or unknown):
+            self._forgiven = model.forgives(absent, unknown)
+            self._ignored += [self._unknown[name] for name in unknown if name in self._forgiven]
+        for name, stored_name in self._unknown.items():
+            if self._is_hooked(name) and (only is None or only(name)):
+                kept_place = self._place_of(self._stored[stored_name].kept_name)
+                self.hooks.unknown[name] = Unknown(
+                    stored_name, kept_place, self._offer(stored_name)
+                )
+
+    def _offer(self, stored_name: str) -> Offer:
+        info = self._stored[stored_name]
+        read = functools.partial(self._context.read_now, self._place_of(stored_name))
+        return Offer(info.dtype, info.shape, read)
+
     def stored_names(self, names: list[str]) -> list[str]:
-        if names in self.model.composites.values():
+        # A composite is stored as its inner tensors, and a hook may store a parameter as others.
+        if names[0] not in self.model.tensors:
             return names
         own = [self._stored_name[n] for n in names if self._stored_name.get(n) in self._stored]
         return own + [tied for name in own for tied in self._recorded[self._stored[name].kept_name]]
@@ -259,12 +317,18 @@ class ModelLoad(ModelNames):
         if not stored_names:
             if assembled := [name for name in names if name in self._assembled]:
                 self._plan_assembled(names, assembled[0])
+            elif any(self._is_hooked(name) or name in self._forgiven for name in names):
+                self._plan_left_to_hooks(names)
             else:
                 self._plan_missing(names)
             return
         first = next(iter(stored_names.values()))
         if len(tie := [name for name in stored_names.values() if name not in self._places]) > 1:
             self._context.state.native.add_tie(part, tie, Claim.NONE)
+        if any(map(self._is_hooked, names)):
+            for name in names:
+                self._plan_for_hooks(name, stored_names.get(name, first))
+            return
         is_filled = False
         for name in names:
             label = repr(qualified(part, name))
@@ -277,6 +341,24 @@ class ModelLoad(ModelNames):
                 layout = _layout.layout_of(self._destination(names, name, stored_name), label)
                 is_filled = True
             self._want(stored_name, layout, label)
+
+    def _plan_for_hooks(self, name: str, stored_name: str) -> None:
+        """The tensor is read when a hook or the module asks. Until then it is only checked."""
+        info, value = self._stored[stored_name], self.model.tensors[name]
+        label = repr(qualified(self.part, name))
+        layout = _layout.Layout(info.dtype, info.shape, [])
+        if _layout.has_shape(value, info.shape):
+            layout = _layout.layout_of(value, label)._replace(pieces=[])
+        self._want(stored_name, layout, label)
+        self.hooks.offers[name] = self._offer(stored_name)
+
+    def _plan_left_to_hooks(self, names: list[str]) -> None:
+        """The checkpoint lacks the tensor, but a hook may make it or do without it."""
+        self._left.update(names)
+        self.hooks.absent += filter(self._is_hooked, names)
+        # C++ tells of the names that no rank wants only in a part of which some are asked for.
+        if self.hooks.unknown and names[0] not in self._stored:
+            self._want(names[0], _layout.Layout("uint8", (), []), repr(names[0]))
 
     def _plan_assembled(self, names: list[str], name: str) -> None:
         (assembly, stored_names), label = self._assembled[name], repr(qualified(self.part, name))
@@ -301,7 +383,7 @@ class ModelLoad(ModelNames):
         framework = frameworks.of_tensor(value)
         if framework is None:
             return value
-        if not framework.has_shape(value, info.shape) and self.model.sizes_itself(name):
+        if is_extra_state(name) and not framework.has_shape(value, info.shape):
             tensor = _layout.allocate(info.dtype, info.shape, name, framework.tensors)
             self._replaced[name] = lambda: tensor
             return tensor
@@ -315,6 +397,7 @@ class ModelLoad(ModelNames):
         return tensor
 
     def _plan_missing(self, names: list[str]) -> None:
+        self._left.update(names)
         for name in names:
             self.missing.append(qualified(self.part, name))
             if _layout.is_meta(self.model.tensors[name]):
@@ -329,14 +412,21 @@ class ModelLoad(ModelNames):
 
     def _plan_value(self, name: str, value: Any) -> None:
         stored_name = self._stored_name.get(name)
-        if stored_name not in self._stored_values:
-            self.missing.append(qualified(self.part, name))
-            self.unclaimed.append(self.missing[-1])
-            return
-        path = (_tree.MODULE_STATE_KEY, self.part, stored_name)
-        self._replaced[name] = self._context.restorer.plan_object_state(
-            self._stored_values[stored_name], value, path
-        )
+        source, label = self._context.source, qualified(self.part, name)
+        if stored_name in self._stored_values:
+            path = (_tree.MODULE_STATE_KEY, self.part, stored_name)
+            node, is_own = source.own(self._stored_values[stored_name], path)
+            if is_own and not source.is_of_other_ranks(node):
+                self._replaced[name] = self._context.restorer.plan_object_state(node, value, path)
+                return
+            if self._context.is_strict:
+                raise source.other_layout(repr(label), "pass strict=False to load the rest")
+        self._left.add(name)
+        if self._is_hooked(name):
+            self.hooks.absent.append(name)
+        elif name not in self._forgiven:
+            self.missing.append(label)
+            self.unclaimed.append(label)
 
     def finish(self) -> dict[str, Any]:
         """Returns the model's state_dict."""
@@ -350,10 +440,22 @@ class ModelLoad(ModelNames):
             dropped = [model.tensors[name] for name in names if model.tensors[name] is not kept]
             self.retied.append((dropped, kept))
             model.retie(names)
+        self.missing += self.hooks.hand_over(
+            model, self._left, self._metadata, self._context.is_strict
+        )
         model.finish_load()
         if self._placement is not None:
             self._placement.finish()
         return model.tensors | model.values
+
+    def _metadata(self) -> dict[str, Any]:
+        source, restorer = self._context.source, self._context.restorer
+        saved = source.reserved(_tree.MODULE_METADATA_KEY, self.part)
+        paths = {name: (_tree.MODULE_METADATA_KEY, self.part, name) for name in saved}
+        return {
+            name: restorer.plan(source.own(saved[name], path)[0], None, path)()
+            for name, path in paths.items()
+        }
 
     def report(self) -> None:
         """Warns of what the load has left undone. Called last, since a warning can be an error."""

@@ -6,6 +6,7 @@ where tensors are to go, and a function that is called once the load has succeed
 
 from __future__ import annotations
 
+import collections
 import functools
 import io
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tiepoint._core import frameworks, layout as _layout, tree as _tree
+from tiepoint._core import compounds, frameworks, layout as _layout, tree as _tree
 from tiepoint._core.state import STATE_PART, Buffers, Purpose, StateBuilder
 from tiepoint._core.tree import Key, Node, Path, label_of
 from tiepoint._errors import LayoutError
@@ -33,6 +34,8 @@ class Scope(NamedTuple):
     on_resize: str | None = None
     # For new tensors.
     device: Any = None
+    # In an optimizer's state: what plans its tensors, or gives None for any other node.
+    tensor: Callable[[Node, Any, Path], Finish | None] | None = None
 
 
 _ORDINARY = Scope()
@@ -43,6 +46,7 @@ class Restorer:
         self._source = source
         self._wanted = wanted
         self._rank = rank
+        self._shared_objects: dict[str, Finish] = {}
         self.missing: list[str] = []
         # Those of them in `extra` that would go on with stale state, which strict= refuses.
         self.unfilled: list[str] = []
@@ -61,8 +65,15 @@ class Restorer:
             return self._per_rank(bare[1], given, path, scope)
         if isinstance(given, PerRank):
             raise LayoutError(f"{label_of(path)} was not saved as a PerRank; give it without one")
-        if _tree.is_stateful(given) and not _layout.is_tensor(given):
+        if scope.tensor is not None:
+            if (finish := scope.tensor(node, given, path)) is not None:
+                return finish
+        elif _tree.is_stateful(given) and not _layout.is_tensor(given):
             return self._object(node, given, path, scope)
+        if tag == _tree.COMPOUND:
+            return self._compound(bare, given, path, scope)
+        if tag == _tree.FUNCTION:
+            return _kept_function(bare, given, path)
         if _tree.is_marked(bare, "tensor") or tag in (_tree.NUMPY_ARRAY, _tree.INLINE_TENSOR):
             return self._tensor(tag, bare, given, path, scope)
         if isinstance(bare, dict) and tag in _DICT_TYPES:
@@ -154,6 +165,39 @@ class Restorer:
 
         return finish
 
+    def _compound(self, fields: list[Node], given: Any, path: Path, scope: Scope) -> Finish:
+        kind, identity, nodes = fields
+        if identity in self._shared_objects:
+            return self._shared_objects[identity]
+        if kind not in compounds.KINDS:
+            raise _unknown_tag(kind, path)
+        has_class = kind in (compounds.ENUM, compounds.OBJECT)
+        if has_class and scope.in_object and compounds.class_for(kind, *nodes[:2]) is None:
+            raise LayoutError(
+                f"{label_of(path)} is a {f'{nodes[0]}.{nodes[1]}'!r}; import that class before "
+                "loading, since a load imports nothing"
+            )
+        parts = compounds.take_apart(given, objects=scope.in_object)
+        current = (
+            parts.items if parts and (parts.kind, len(parts.items)) == (kind, len(nodes)) else []
+        )
+        if not current:
+            self._dropped(given, f"a {kind}", path, scope)
+        items = self._list(list, nodes, current, path, scope)
+
+        def finish() -> Any:
+            value = compounds.put_together(kind, items())
+            is_container = isinstance(value, (dict, collections.deque))
+            if scope.in_object or not is_container or type(given) is not type(value):
+                return value
+            given.clear()
+            (given.update if isinstance(given, dict) else given.extend)(value)
+            return given
+
+        if identity is None:
+            return finish
+        return self._shared_objects.setdefault(identity, functools.cache(finish))
+
     def _tensor(self, tag: str, node: Node, given: Any, path: Path, scope: Scope) -> Finish:
         label, is_array = label_of(path), tag == _tree.NUMPY_ARRAY
         if not _layout.is_tensor(given):
@@ -170,6 +214,7 @@ class Restorer:
         else:
             stored = self._source.tensors[STATE_PART][node[1]]
             value = _layout.allocate(stored.dtype, stored.shape, label, adapter)
+            value = _layout.with_traits(value, self._source.traits_of(node[1]))
             self._wanted.add(STATE_PART, node[1], _layout.layout_of(value, label), label)
         return functools.partial(_delivered, value, given, scope)
 
@@ -218,7 +263,7 @@ class Restorer:
 def _is_filled_in_place(given: Any) -> bool:
     if _layout.is_tensor(given) or isinstance(given, PerRank) or _tree.is_stateful(given):
         return True
-    if isinstance(given, (dict, list, tuple)):
+    if isinstance(given, (dict, list, tuple, collections.deque)):
         return any(map(_is_filled_in_place, given.values() if isinstance(given, dict) else given))
     return False
 
@@ -245,10 +290,25 @@ def _delivered(value: Any, given: Any, scope: Scope) -> Any:
 
 
 def _inline_tensor(fields: list[Any], label: str, adapter: frameworks.Tensors | None) -> Any:
-    dtype, shape, data = fields
+    dtype, shape, data, *traits = fields
     if adapter is None:
-        return np.frombuffer(data, _layout.numpy_dtype(dtype, label)).reshape(shape).copy()
-    return adapter.from_bytes(data, dtype, tuple(shape))
+        value = np.frombuffer(data, _layout.numpy_dtype(dtype, label)).reshape(shape).copy()
+    else:
+        value = adapter.from_bytes(data, dtype, tuple(shape))
+    if not traits:
+        return value
+    laid_out = _layout.with_traits(value, traits[0])
+    laid_out[...] = value
+    return laid_out
+
+
+def _kept_function(name: str, given: Any, path: Path) -> Finish:
+    if not callable(given):
+        raise LayoutError(
+            f"{label_of(path)} is the function {name!r}, and a checkpoint cannot choose code; "
+            "make the optimizer with that function"
+        )
+    return lambda: given
 
 
 def _leaf(tag: str, node: Node, path: Path) -> Any:
@@ -264,11 +324,15 @@ def _leaf(tag: str, node: Node, path: Path) -> Any:
         return np.dtype(node)
     if tag == _tree.NUMPY_TYPE:
         return np.dtype(node).type
-    if tag in (_tree.TORCH_DTYPE, _tree.TORCH_SIZE):
+    if tag in _tree.TORCH_TAGS:
         if frameworks.is_installed("torch"):
             return frameworks.named("torch").decode_value(tag, node)
-        return node if tag == _tree.TORCH_DTYPE else tuple(node)
-    raise LayoutError(
+        return tuple(node) if tag == _tree.TORCH_SIZE else node
+    raise _unknown_tag(tag, path)
+
+
+def _unknown_tag(tag: str, path: Path) -> LayoutError:
+    return LayoutError(
         f"{label_of(path)} has the type tag {tag!r}, which this release does not know; upgrade it"
     )
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from tiepoint import _native
 from tiepoint._core import dtypes as _dtypes, tree as _tree
-from tiepoint._core.layout import Layout
+from tiepoint._core.layout import Layout, layout_of
 from tiepoint._core.model import name_in_state
-from tiepoint._core.state import STATE_PART, StateBuilder
+from tiepoint._core.state import STATE_PART, Buffers, Purpose, StateBuilder
 from tiepoint._errors import LayoutError
-from tiepoint._results import Info, info_from
+from tiepoint._results import Info, info_from, qualified
 from tiepoint._shard import Shape
 
 Opener = Callable[[Info], _native.Checkpoint]
@@ -55,9 +55,15 @@ class SavedValues(Mapping[_tree.Key, _tree.Node]):
 
 
 class Source:
-    def __init__(self, checkpoint: _native.Checkpoint, open_again: Opener) -> None:
+    """A checkpoint, and which of how many ranks has opened it."""
+
+    def __init__(
+        self, checkpoint: _native.Checkpoint, open_again: Opener, rank: int = 0, world_size: int = 1
+    ) -> None:
         self.checkpoint = checkpoint
         self.info = info_from(checkpoint.info())
+        self.rank, self.world_size = rank, world_size
+        self.has_same_ranks = world_size == self.info.world_size
         self.values = SavedValues(checkpoint.values())
         # For whatever outlives the load.
         self.reopen: Callable[[], Source] = functools.partial(_reopen, open_again, self.info)
@@ -86,6 +92,47 @@ class Source:
         """What one of the reserved keys holds for a model, by name."""
         entries: dict[str, Any] = self.values.get(key, {}).get(part, {})
         return entries
+
+    def own(self, node: _tree.Node, path: _tree.Path) -> tuple[_tree.Node, bool]:
+        """For what was saved as ("own", node): this rank's node, and True. Where the ranks gave
+        different ones and none is this rank's: the lowest rank's, and False."""
+        if not _tree.is_marked(node, "per_rank"):
+            return node, True
+        is_own = self.has_same_ranks and self.rank in node[1]
+        key = self.rank if is_own else min(node[1])
+        return self.checkpoint.read_per_rank(list(path), key), is_own
+
+    def is_of_other_ranks(self, node: _tree.Node) -> bool:
+        """Whether it has tensors that differed between the ranks, whose number has changed."""
+        stored = self.tensors[STATE_PART]
+        return not self.has_same_ranks and any(stored[n].differs for n in _tree.tensor_names(node))
+
+    def read_now(
+        self, place: tuple[str, str], tensor: Any, *, buffers: Buffers, timeout: float | None
+    ) -> None:
+        """Fills one tensor, whatever its dtype, without the other ranks."""
+        label = repr(qualified(*place))
+        wanted = Wanted(self, cast=True)
+        wanted.add(*place, layout_of(tensor, label), label)
+        state = StateBuilder(Purpose.LOAD, buffers, timeout=timeout)
+        wanted.hand_to(state)
+        state.follow_queued()
+        self.checkpoint.load(state.native, False, timeout, lambda *_: None)
+        state.mark_written()
+
+    def traits_of(self, name: str) -> dict[str, Any]:
+        """Those of a tensor in the state part."""
+        node = self.values.get(_tree.TRAITS_KEY, {}).get(name, {})
+        traits: dict[str, Any] = self.own(node, (_tree.TRAITS_KEY, name))[0]
+        return traits
+
+    def other_layout(self, label: str, advice: str) -> LayoutError:
+        """For state that differed between the ranks, when those are now laid out otherwise."""
+        return LayoutError(
+            f"{label} differs between the {self.info.world_size} ranks that saved "
+            f"{self.info.name!r}, and nothing says how to deal it out to this job's "
+            f"{self.world_size}; resume with the ranks and the sharding that saved it, or {advice}"
+        )
 
 
 def _reopen(open_again: Opener, info: Info) -> Source:

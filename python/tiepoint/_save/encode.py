@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tiepoint._core import dtypes as _dtypes, frameworks, layout as _layout, tree as _tree
+from tiepoint._core import (
+    compounds,
+    dtypes as _dtypes,
+    frameworks,
+    layout as _layout,
+    tree as _tree,
+)
 from tiepoint._core.state import STATE_PART, Copies, StateBuilder
 from tiepoint._core.tree import Key, Node, Path, label_of, tagged
 from tiepoint._errors import LayoutError
@@ -27,6 +33,13 @@ class Scope(NamedTuple):
     inline: bool = False
     rank_key: Key | None = None  # of the enclosing PerRank
     copies: Copies | None = None  # for the tensors within, as in Encoder.reference
+    # Inside what an owner's state_dict() gave, which the caller cannot convert to plain values.
+    in_object: bool = False
+    # In an optimizer's state: what gives the nodes of its tensors, or None to leave one to us.
+    tensor: Callable[[Any, Path], Node] | None = None
+    # Among an optimizer's options, which the next one is made with.
+    in_options: bool = False
+    in_compound: bool = False
 
 
 _ORDINARY = Scope()
@@ -37,6 +50,21 @@ class Encoder:
         self._state = state
         self._rank = rank
         self._may_differ = may_differ
+        # The first path of each object, by id. The object is kept so that the id stays its own.
+        self._first_paths: dict[int, tuple[Any, Path]] = {}
+        # What `put` was given, as a tree.
+        self.aside: dict[Key, Node] = {}
+
+    def put(self, path: Path, node: Node) -> None:
+        """Stores a node under a reserved key. It may differ between ranks."""
+        parent = self.aside
+        for key in path[:-1]:
+            parent = parent.setdefault(key, {})
+        parent[path[-1]] = _tree.own(node)
+
+    def note_traits(self, reference: Node, traits: dict[str, Any]) -> None:
+        if traits:
+            self.put((_tree.TRAITS_KEY, reference[1]), traits)
 
     def encode(self, value: Any, path: Path, scope: Scope = _ORDINARY) -> Node:
         """Raises a LayoutError that names the path of whatever cannot be stored."""
@@ -52,19 +80,26 @@ class Encoder:
         if kind is str:
             return _checked_text(value, path)
         if _layout.is_tensor(value):
-            return self._tensor(value, path, scope)
-        if kind in _tree.DICT_TAGS:
+            node = scope.tensor(value, path) if scope.tensor else None
+            return self._tensor(value, path, scope) if node is None else node
+        if kind in _tree.DICT_TAGS and all(map(_is_key, value)):
+            scope = scope._replace(in_options=True) if scope.tensor and "params" in value else scope
             return tagged(_tree.DICT_TAGS[kind], self.entries(value, path, scope))
         if kind in _tree.LIST_TAGS:
             return tagged(_tree.LIST_TAGS[kind], self._items(value, path, scope))
         if isinstance(value, PerRank):
             return self._per_rank(value, path, scope)
-        if _tree.is_stateful(value):
+        # A fresh optimizer lacks the objects in its state, so nothing could take their state_dict.
+        if _tree.is_stateful(value) and scope.tensor is None:
             state = value.state_dict()
             if _tree.is_stateful(state) and not isinstance(state, dict):
                 raise LayoutError(f"the state_dict() of {label_of(path)} is not a plain value")
-            return self.encode(state, path, scope)
-        return _library_value(value, path)
+            return self.encode(state, path, scope._replace(in_object=True))
+        if (node := _library_value(value, path)) is not None:
+            return node
+        if scope.in_options and callable(value) and not _tree.is_stateful(value):
+            return tagged(_tree.FUNCTION, _tree.name_of_function(value))
+        return self._compound(value, path, scope)
 
     def entries(self, value: Any, path: Path, scope: Scope = _ORDINARY) -> dict[Key, Node]:
         return {
@@ -93,7 +128,7 @@ class Encoder:
             _layout.layout_of(value, label),
             label,
             copies=copies,
-            is_optimizer_state=path[0] == _tree.OPTIMIZER_KEY,
+            is_optimizer_state=path[0] in _tree.OPTIMIZER_KEYS,
         )
         return "tensor", name
 
@@ -106,11 +141,27 @@ class Encoder:
             items.sort(key=repr)
         return items
 
+    def _compound(self, value: Any, path: Path, scope: Scope) -> Node:
+        parts = compounds.take_apart(value, objects=scope.in_object)
+        if parts is None:
+            raise LayoutError(
+                f"{label_of(path)} is a {type(value).__qualname__}, which cannot be stored without "
+                "pickle; convert it to plain values, or give its class state_dict() and "
+                "load_state_dict()"
+            )
+        identity = None
+        if scope.tensor is not None and parts.kind not in (compounds.PAIRS, compounds.ENUM):
+            identity = _tree.name_of(self._first_paths.setdefault(id(value), (value, path))[1])
+        scope = scope._replace(in_compound=True)
+        return tagged(_tree.COMPOUND, [parts.kind, identity, self._items(parts.items, path, scope)])
+
     def _per_rank(self, value: PerRank[Any], path: Path, scope: Scope) -> Node:
         if scope.rank_key is not None:
             raise LayoutError(f"{label_of(path)} is a PerRank inside another; remove one of them")
+        if scope.in_compound or scope.copies is Copies.OWN:
+            raise LayoutError(f"{label_of(path)} is a PerRank, which needs plain dicts around it")
         key = self._rank if value.key is None else _checked_key(value.key, path)
-        node = self.encode(value.value, path, Scope(inline=True, rank_key=key))
+        node = self.encode(value.value, path, scope._replace(inline=True, rank_key=key))
         return "per_rank", key, node, value.on_resize == "keep"
 
     def _tensor(self, value: Any, path: Path, scope: Scope) -> Node:
@@ -118,6 +169,7 @@ class Encoder:
         node = _inlined(value, label_of(path), self._state) if scope.inline else None
         if node is None:
             node = self.reference(value, path, scope.rank_key, scope.copies)
+            self.note_traits(node, _layout.traits_of(value))
         elif is_array:
             # A node has one tag, so the two are kept apart by a list.
             node = [node]
@@ -136,7 +188,8 @@ def _inlined(value: Any, label: str, state: StateBuilder) -> Node:
         data = local.astype(local.dtype.newbyteorder("=")).tobytes()
     else:
         data = state.read_now(local, dtype, label)
-    return tagged(_tree.INLINE_TENSOR, [dtype, list(shape), data])
+    traits = _layout.traits_of(value)
+    return tagged(_tree.INLINE_TENSOR, [dtype, list(shape), data, *([traits] if traits else [])])
 
 
 def _library_value(value: Any, path: Path) -> Node:
@@ -153,10 +206,7 @@ def _library_value(value: Any, path: Path) -> Node:
     for framework in frameworks.in_use():
         if (node := framework.encode_value(value)) is not None:
             return node
-    raise LayoutError(
-        f"{label_of(path)} is a {type(value).__qualname__}, which cannot be stored without pickle; "
-        "convert it to plain values, or give its class state_dict() and load_state_dict()"
-    )
+    return None
 
 
 def _checked_text(text: str, path: Path) -> str:
@@ -165,6 +215,10 @@ def _checked_text(text: str, path: Path) -> str:
     except UnicodeEncodeError:
         raise LayoutError(f"{label_of(path)} is not valid Unicode; store it as bytes") from None
     return text
+
+
+def _is_key(key: object) -> bool:
+    return type(key) is str or (type(key) is int and key in _INT64)
 
 
 def _checked_key(key: object, path: Path) -> Key:

@@ -20,7 +20,7 @@ from tiepoint._core.state import (
 from tiepoint._errors import UsageError, listing, warn
 from tiepoint._results import qualified
 from tiepoint._save import attachments
-from tiepoint._save.encode import Encoder
+from tiepoint._save.encode import Encoder, Scope
 from tiepoint._save.overlap import LateCopy
 
 Ties = Sequence[Sequence[str]]
@@ -111,13 +111,13 @@ def gather(
         files |= save.add_to(
             state, may_differ, copy_aliases, is_alone=world_size == 1, publishes=publishes
         )
-        for key, entries in save.values(encoder, optimizers).items():
-            if entries:
-                values.setdefault(key, {})[part] = entries
+        save.add_values(encoder)
+        if entries := save.optimizer_entries(encoder, optimizers):
+            values.setdefault(_tree.OPTIMIZER_KEY, {})[part] = entries
     for part, ties in declared.items():
         for tie in ties:
             state.native.add_tie(part, tie, Claim.DECLARED)
-    if values:
+    if values := values | encoder.aside:
         state.native.set_values(values)
     # One rank's are enough, and writing them out takes long.
     if request.tokenizer is not None and rank == 0:
@@ -235,22 +235,22 @@ class _ModelSave:
             if not (part and path.split("/")[0] in folders)
         }
 
-    def values(self, encoder: Encoder, optimizers: list[Any]) -> dict[str, _tree.Node]:
-        """This model's entries under the reserved keys."""
-        module_state = {self._stored[name]: value for name, value in self._model.values.items()}
-        key = _tree.MODULE_STATE_KEY
-        values: dict[str, _tree.Node] = {key: encoder.entries(module_state, (key, self._part))}
-        if optimizers:
-            values[_tree.OPTIMIZER_KEY] = frameworks.optimizer_adapter(
-                optimizers[0], for_loading=False
-            ).encode(
-                optimizers,
-                self._model.holder(),
-                self._part,
-                self._optimizer_name,
-                encoder,
-            )
-        return values
+    def add_values(self, encoder: Encoder) -> None:
+        """What the model keeps that is no tensor."""
+        scope = Scope(in_object=True, copies=Copies.OWN)
+        for name, value in self._model.values.items():
+            path = (_tree.MODULE_STATE_KEY, self._part, self._stored[name])
+            encoder.put(path, encoder.encode(value, path, scope))
+        for name, value in self._model.metadata().items():
+            path = (_tree.MODULE_METADATA_KEY, self._part, name)
+            encoder.put(path, encoder.encode(value, path, scope._replace(inline=True)))
+
+    def optimizer_entries(self, encoder: Encoder, optimizers: list[Any]) -> _tree.Node:
+        if not optimizers:
+            return {}
+        adapter = frameworks.optimizer_adapter(optimizers[0], for_loading=False)
+        model = self._model.holder()
+        return adapter.encode(optimizers, model, self._part, self._optimizer_name, encoder)
 
     def _source_first(self, names: list[str]) -> list[str]:
         return sorted(names, key=lambda name: name not in self._sources)

@@ -199,13 +199,12 @@ def test_state_that_belongs_to_no_parameter_is_kept(ckpt):
     assert_same(fresh.state_dict(), optimizer.state_dict())
 
 
-def test_an_optimizer_that_does_not_belong_to_the_model_is_refused(ckpt):
+def test_what_is_no_optimizer_of_the_model_is_refused(ckpt):
     model, optimizer = trained()
-    with pytest.raises(tiepoint.LayoutError, match="parameter 0 in group 0.*not in the model"):
-        ckpt.save("a", Tied(), optimizer=optimizer)
     with pytest.raises(tiepoint.UsageError, match="give both"):
         ckpt.save("a", optimizer=optimizer)
-    with pytest.raises(tiepoint.LayoutError, match="two optimizers"):
-        ckpt.save("a", model, optimizer=[optimizer, optimizer])
     with pytest.raises(tiepoint.UsageError, match="not a dict"):
         ckpt.save("a", model, optimizer=optimizer.state_dict())
+    ckpt.save("a", model, optimizer=optimizer)
+    with pytest.raises(tiepoint.LayoutError, match="lacks.*outside the model"):
+        ckpt.load("a", Tied(), optimizer=optimizer)

@@ -98,10 +98,8 @@ def cycle():
     [
         (Custom(), "Custom"),
         (collections.namedtuple("Pair", "a b")(1, 2), "Pair"),
-        (collections.defaultdict(list), "defaultdict"),
-        ({1.5: 0}, "1.5"),
-        ({True: 0}, "True"),
-        ({2**64: 0}, "64 bits"),
+        (collections.defaultdict(lambda: 0), "defaultdict"),
+        (collections.deque([PerRank(1)]), "plain dicts around it"),
         ("\ud800", "Unicode"),
         ({torch.ones(1)}, "set"),
         (cycle(), "contains itself"),

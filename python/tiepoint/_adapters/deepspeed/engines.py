@@ -10,7 +10,8 @@ import deepspeed
 import torch
 
 from tiepoint._adapters.torch import tensors as torch_tensors
-from tiepoint._adapters.torch.modules import Modules, Stage
+from tiepoint._adapters.torch.modules import Modules
+from tiepoint._adapters.torch.stages import Stage
 from tiepoint._adapters.transformers.peft_models import Adapted
 from tiepoint._adapters.transformers.pretrained import Pretrained, class_for
 from tiepoint._core import versions as _versions

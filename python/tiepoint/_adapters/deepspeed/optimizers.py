@@ -14,8 +14,8 @@ import torch
 from tiepoint._adapters.deepspeed import engines as deepspeed_engines
 from tiepoint._adapters.deepspeed.engines import Engine, Fragment, Partition
 from tiepoint._adapters.torch import tensors as torch_tensors
-from tiepoint._adapters.torch.optimizer_load import plan_options, summary_of
-from tiepoint._adapters.torch.optimizers import encode_options
+from tiepoint._adapters.torch.optimizer_load import plan_options, set_options, summary_of
+from tiepoint._adapters.torch.optimizer_save import encode_options
 from tiepoint._core import tree as _tree
 from tiepoint._core.layout import Described
 from tiepoint._core.model import Model
@@ -24,6 +24,7 @@ from tiepoint._core.tree import OPTIMIZER_KEY, Node, Path, label_of
 from tiepoint._errors import LayoutError, MismatchError, UsageError
 from tiepoint._load import restore as _restore
 from tiepoint._load.load_model import Context, ModelNames
+from tiepoint._load.optimizer_entries import Entries
 from tiepoint._save import encode as _encode
 
 _SUPPORTED = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer")
@@ -68,7 +69,7 @@ def encode(
     name_of: Callable[[list[str]], str],
     encoder: _encode.Encoder,
 ) -> dict[str, Node]:
-    """As torch_optimizers.encode."""
+    """As optimizer_save.encode, for PyTorch."""
     model = _engine_of(given, model)
     optimizer = model.engine.optimizer
     entries: dict[str, Node] = {}
@@ -117,7 +118,7 @@ class OptimizerLoad:
     def __init__(self, engine: Engine, model: ModelNames, context: Context) -> None:
         self._engine, self._part, self._context = engine, model.part, context
         self._optimizer = engine.engine.optimizer
-        self._entries = context.source.reserved(OPTIMIZER_KEY, model.part)
+        self._entries = Entries(context.source, model.part)
         self.claimed: list[str] = []
         self.missing: list[str] = []
         self._states: list[tuple[torch.Tensor, dict[str, _restore.Finish]]] = []
@@ -139,7 +140,7 @@ class OptimizerLoad:
                 groups.setdefault(id(partition.group), (partition.group, []))[1].extend(found)
             self.claimed += found
         self._options = [
-            (group, plan_options(group, names, self._part, context))
+            (group, plan_options(group, names, self._entries, context))
             for group, names in groups.values()
         ]
 
@@ -199,7 +200,7 @@ class OptimizerLoad:
     def finish(self) -> None:
         optimizer = self._optimizer
         for group, options in self._options:
-            group.update(options())
+            set_options(group, options())
         for tensor in self._to_zero:
             tensor.zero_()
         for master, finishes in self._states:
@@ -209,7 +210,9 @@ class OptimizerLoad:
             optimizer._hp_optimizer_states_linked = False
             if any(finishes for _, finishes in self._states):
                 optimizer._lazy_init_hp_params_optimizer_state()
-        saved: Node = next((e["engine"] for e in self._entries.values() if "engine" in e), {})
+        saved: Node = next(
+            (e["engine"] for e in self._entries.stored.values() if "engine" in e), {}
+        )
         for key, holder in _counters(self._engine.engine).items():
             if key in saved:
                 setattr(holder, key, saved[key])

@@ -19,6 +19,7 @@ from tiepoint._core.state import STATE_PART
 from tiepoint._core.tree import OPTIMIZER_KEY, Node, Path, label_of
 from tiepoint._errors import LayoutError, UsageError
 from tiepoint._load.load_model import Context, ModelNames
+from tiepoint._load.optimizer_entries import Entries
 from tiepoint._save import encode as _encode
 from tiepoint._shard import Shape, Shard
 
@@ -176,7 +177,7 @@ class OptimizerLoad:
 
     def __init__(self, optimizer: _Optimizer, model: ModelNames, context: Context) -> None:
         self._optimizer, self._context = optimizer, context
-        entries = context.source.reserved(OPTIMIZER_KEY, model.part)
+        entries = Entries(context.source, model.part)
         self.claimed: list[str] = []
         self.missing: list[str] = []
         self._loads: list[tuple[_Member, dict[str, Any], Any]] = []

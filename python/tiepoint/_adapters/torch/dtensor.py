@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import itertools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -92,12 +93,32 @@ def fsdp2_parameters(module: Any) -> list[Any]:
 
 def like(tensor: Any, local: torch.Tensor) -> torch.Tensor:
     """A DTensor around `local`, laid out as `tensor` is. No rank is contacted."""
-    spec = tensor._spec
-    meta = spec.tensor_meta._replace(dtype=local.dtype)
-    result: torch.Tensor = type(tensor)(
-        local, dataclasses.replace(spec, tensor_meta=meta), requires_grad=False
-    )
-    return result
+    return maker_like(tensor)(local)
+
+
+def maker_like(tensor: Any, **changes: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """As `like`, without holding on to `tensor`. `changes` are to its TensorMeta."""
+    kind, spec = type(tensor), tensor._spec
+
+    def make(local: torch.Tensor) -> torch.Tensor:
+        meta = spec.tensor_meta._replace(dtype=local.dtype, **changes)
+        result: torch.Tensor = kind(
+            local, dataclasses.replace(spec, tensor_meta=meta), requires_grad=False
+        )
+        return result
+
+    return make
+
+
+def without_memory(beside: Any, shape: Shape, placements: list[Any]) -> torch.Tensor:
+    """A DTensor on the mesh of `beside`, whose local tensor is on the meta device."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    mesh, whole = beside.device_mesh, torch.empty(shape, device="meta")
+    local_shape, _ = compute_local_shape_and_global_offset(whole.shape, mesh, placements)
+    local = torch.empty(local_shape, device="meta")
+    return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
 @functools.lru_cache(maxsize=4096)

@@ -28,22 +28,27 @@ class _Torch(Framework):
             return None
         if others:
             raise not_a_model(others[0])
-        from tiepoint._adapters.torch.modules import Stage
+        from tiepoint._adapters.torch.stages import Stage
         from tiepoint._adapters.transformers.pretrained import class_for
 
         trees = list(map(Stage, stages))
         return class_for(trees)(trees)
 
     def optimizer_adapter(self, optimizer: Any, *, for_loading: bool) -> Any:
-        from tiepoint._adapters.torch import optimizer_load, optimizers
+        from tiepoint._adapters.torch import optimizer_load, optimizer_save
 
-        return optimizer_load if for_loading else optimizers
+        return optimizer_load if for_loading else optimizer_save
 
     def encode_value(self, value: Any) -> Any:
         if isinstance(value, torch.dtype):
             return tree.tagged(tree.TORCH_DTYPE, torch_tensors.dtype_name(value))
         if isinstance(value, torch.Size):
             return tree.tagged(tree.TORCH_SIZE, list(value))
+        if isinstance(value, torch.device):
+            return tree.tagged(tree.TORCH_DEVICE, str(value))
+        if isinstance(value, torch.Generator):
+            state = torch_tensors.to_bytes(value.get_state())
+            return tree.tagged(tree.TORCH_GENERATOR, [value.device.type, state])
         return None
 
     @functools.cached_property
@@ -51,6 +56,11 @@ class _Torch(Framework):
         return torch_tensors
 
     def decode_value(self, tag: str, node: Any) -> Any:
+        if tag == tree.TORCH_DEVICE:
+            return torch.device(node)
+        if tag == tree.TORCH_GENERATOR:
+            state = torch_tensors.from_bytes(node[1], "uint8", (len(node[1]),))
+            return torch.Generator(node[0]).set_state(state)
         return torch.Size(node) if tag == tree.TORCH_SIZE else torch_tensors.dtype_named(node)
 
     def reach(self, tensor: Any, dtype: str, label: str, buffers: Buffers, access: Access) -> Any:
@@ -84,6 +94,18 @@ class _Torch(Framework):
         from tiepoint._adapters.transformers import names
 
         return names.publish_stored(config, kinds, tied)
+
+    def traits_of(self, tensor: Any) -> dict[str, Any]:
+        is_plain = type(tensor) in torch_tensors.PLAIN_TYPES and tensor.layout is torch.strided
+        strides = torch_tensors.odd_strides(tensor) if is_plain else None
+        return {} if strides is None else {"strides": strides}
+
+    def with_traits(self, tensor: Any, traits: Any) -> Any:
+        if "strides" not in traits:
+            return tensor
+        return torch.empty_strided(
+            tensor.shape, traits["strides"], dtype=tensor.dtype, device="cpu"
+        )
 
     def inner_tensors(self, tensor: Any) -> dict[str, Any] | None:
         return subclasses.inner_tensors(tensor)

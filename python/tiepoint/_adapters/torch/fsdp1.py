@@ -116,6 +116,16 @@ class FlatParameters:
                 module.set_extra_state(entry(prefix + EXTRA_STATE))
 
 
+def run_load_hooks(module: nn.Module) -> None:
+    """After a load. Hooks expect whole parameters, which only FSDP's own calls can show them."""
+    from torch.distributed import fsdp
+
+    everywhere = fsdp.FullStateDictConfig(rank0_only=False)
+    kind = fsdp.StateDictType.FULL_STATE_DICT
+    with fsdp.FullyShardedDataParallel.state_dict_type(module, kind, everywhere):
+        module.load_state_dict(module.state_dict(), strict=False)
+
+
 def _drop_gathered_copy(handle: Any) -> None:
     """A forward pass without a backward one leaves a copy, which the next pass would use."""
     flat = handle.flat_param

@@ -2,65 +2,21 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import sys
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from tiepoint._adapters.torch import dtensor, fsdp1, tensors as torch_tensors
+from tiepoint._adapters.torch import dtensor, fsdp1, load_hooks, tensors as torch_tensors, unread
+from tiepoint._adapters.torch.stages import DATA_PARALLEL, Stage
 from tiepoint._adapters.transformers import models as transformers_models
-from tiepoint._core.layout import is_tensor, is_whole
-from tiepoint._core.model import Model, is_extra_state, without_wrappers
+from tiepoint._core.layout import is_meta, is_tensor, is_whole
+from tiepoint._core.model import Handover, Model, Offer, is_extra_state
 from tiepoint._core.state import STATE_PART
 from tiepoint._errors import MismatchError, UsageError, listing
-
-_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-
-
-class Stage:
-    """One module tree, and the names that it would have without its wrappers."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self._replicated: list[str] = []
-        # By their names in the wrapped tree, as prefixes of their tensors' names.
-        self.submodules = [
-            (name + "." if name else "", submodule)
-            for name, submodule in module.named_modules(remove_duplicate=False)
-        ]
-        for prefix, submodule in self.submodules:
-            if isinstance(submodule, _DATA_PARALLEL):
-                self._replicated.append(self.plain_name(prefix))
-        self.flat = fsdp1.FlatParameters.find(self.submodules)
-        # This also makes FSDP2 put its sharded parameters back after an evaluation pass.
-        self.state_dict: dict[str, Any] = (
-            self.flat.state_dict() if self.flat else module.state_dict(keep_vars=True)
-        )
-
-    def plain_name(self, name: str) -> str:
-        name = without_wrappers(name)
-        for prefix in self._replicated:
-            if name.startswith(prefix + "module."):
-                name = prefix + name[len(prefix) + len("module.") :]
-        return name
-
-    def unwrapped(self) -> nn.Module:
-        module = self.module
-        for prefix, submodule in self.submodules[1:]:
-            if self.plain_name(prefix):
-                break
-            module = submodule
-        return module
-
-
-def root_of(stages: list[Stage]) -> Any:
-    """The model without its wrappers. None for stages of different classes."""
-    roots = [stage.unwrapped() for stage in stages]
-    return roots[0] if len({type(root).__name__ for root in roots}) == 1 else None
 
 
 class Modules(Model):
@@ -77,7 +33,9 @@ class Modules(Model):
         self._submodules = [pair for stage in self._stages for pair in stage.submodules]
         self.flat_slots: dict[int, list[fsdp1.Slot]] = {}
         self._outside: list[str] = []
-        buffer_ids = {id(b) for _, module in self._submodules for b in module._buffers.values()}
+        self._registered_buffers = buffer_ids = {
+            id(b) for _, module in self._submodules for b in module._buffers.values()
+        }
         for stage in self._stages:
             for key, value in stage.state_dict.items():
                 name = stage.plain_name(key)
@@ -110,16 +68,19 @@ class Modules(Model):
             self._outside.append(name := f"outside the model.{number}")
             self.tensors[name], self.folders[name] = parameter, STATE_PART
 
-    def sizes_itself(self, name: str) -> bool:
-        value = self.tensors[name]
-        if is_extra_state(name) or nn.parameter.is_lazy(value):
-            return True
-        # As the observers of quantization-aware training do. PyTorch's layers only rename.
-        return name in self.buffers and any(
-            any(value is buffer for buffer in module._buffers.values())
-            and not type(module)._load_from_state_dict.__module__.startswith("torch.nn.")
-            for _, module in self._submodules
-        )
+    def parameter_names(self) -> Mapping[int, list[str]]:
+        return self._parameter_names
+
+    @functools.cached_property
+    def _parameter_names(self) -> dict[int, list[str]]:
+        names: dict[int, list[str]] = {}
+        for stage in self._stages:
+            for key, parameter in stage.module.named_parameters(remove_duplicate=False):
+                names.setdefault(id(parameter), []).append(stage.plain_name(key))
+        return names
+
+    def metadata(self) -> dict[str, Any]:
+        return {k: v for stage in self._stages for k, v in load_hooks.metadata_of(stage).items()}
 
     def device_for(self, tensor: Any) -> Any:
         return torch.device("cpu") if id(tensor) in self._offloaded else None
@@ -131,12 +92,14 @@ class Modules(Model):
         return {id(parameter.sharded_param) for parameter in sharded if parameter.offload_to_cpu}
 
     def identity(self, value: Any) -> Hashable:
-        return id(value)
+        # A hook makes new objects for the state_dict, one for each name of a tie.
+        is_made = type(value) is torch.Tensor and id(value) not in self._registered_buffers
+        return torch_tensors.view_identity(value) if is_made else id(value)
 
     def is_wrapped(self) -> bool:
         """Whether something else than the modules holds on to the parameters, or renames them."""
         fsdp = sys.modules.get("torch.distributed.fsdp")
-        holders = (*_DATA_PARALLEL, *((fsdp.FSDPModule,) if fsdp else ()))
+        holders = (*DATA_PARALLEL, *((fsdp.FSDPModule,) if fsdp else ()))
         return any(stage.flat for stage in self._stages) or any(
             isinstance(module, holders) for _, module in self._submodules
         )
@@ -194,24 +157,110 @@ class Modules(Model):
                     "would replace what is loaded; pass device_map= again"
                 )
 
-    def finish_load(self) -> None:
-        for stage in self._stages:
-            if stage.flat:
-                stage.flat.finish_load(lambda key, s=stage: self._entry(s, key))  # type: ignore[misc]
-        self._give_unregistered()
+    @functools.cached_property
+    def _hooks(self) -> dict[Stage, load_hooks.LoadHooks]:
+        return {stage: load_hooks.LoadHooks(stage) for stage in self._stages}
 
-    def _give_unregistered(self) -> None:
-        """Gives the modules what was not loaded in place."""
+    def has_load_hooks(self) -> bool:
+        return any(hooks.exist for stage, hooks in self._hooks.items() if not stage.flat)
+
+    def choose_for_hooks(self, misfits: Collection[str]) -> Callable[[str], bool]:
+        for hooks in self._hooks.values():
+            hooks.choose(misfits, self.tensors)
+        inner = tuple(f"{name}." for names in self.composites.values() for name in names)
+
+        def is_chosen(name: str) -> bool:
+            value = self.tensors.get(name)
+            can_wait = value is None or unread.is_ordinary(value) or nn.parameter.is_lazy(value)
+            if not can_wait or name in self.folders or name.startswith(inner):
+                return False
+            return self._stage_that_sees(name) is not None
+
+        return is_chosen
+
+    def _stage_that_sees(self, name: str) -> Stage | None:
+        is_known = name in self.tensors or name in self.values
+        for stage, hooks in self._hooks.items():
+            is_elsewhere = is_known and stage.key_of(name) not in stage.state_dict
+            if not stage.flat and not is_elsewhere and hooks.sees(name):
+                return stage
+        return None
+
+    def forgives(self, missing: list[str], unexpected: list[str]) -> Collection[str]:
+        # Any other tensor would go on without memory.
+        missing = [name for name in missing if not is_meta(self.tensors.get(name))]
+        stages = (hooks for stage, hooks in self._hooks.items() if not stage.flat)
+        return {name for hooks in stages for name in hooks.forgives(missing, unexpected)}
+
+    def hand_over(self, handover: Handover) -> tuple[list[str], list[str]]:
         registered = {
             id(tensor)
             for _, module in self._submodules
             for tensor in (*module._parameters.values(), *module._buffers.values())
-            if tensor is not None
+        } - {id(None)}
+        owners = {
+            name: self._stage_that_sees(name)
+            or next(stage for stage in self._stages if stage.key_of(name) in stage.state_dict)
+            for name in handover.offers
         }
-        for stage in (stage for stage in self._stages if not stage.flat):
-            entries = {key: self._entry(stage, key) for key in stage.state_dict}
-            if apart := [key for key, value in entries.items() if id(value) not in registered]:
-                _hand_over(stage, entries, apart)
+        missing, unexpected = [], []
+        for stage, hooks in self._hooks.items():
+            if stage.flat:
+                continue
+            offers = {name: handover.offers[name] for name in owners if owners[name] is stage}
+            loaded = self._loaded_in_place(stage, {*handover.left, *handover.offers})
+            is_needed = offers or hooks.are_custom or any(map(hooks.sees, handover.left))
+            # Extra state and what a hook has made reach the module only through load_state_dict.
+            if is_needed or not registered.issuperset(map(id, loaded.values())):
+                lacking, spare = hooks.run(loaded, handover._replace(offers=offers))
+                missing += [name for name in lacking if hooks.sees(name)]
+                unexpected += self._check_refused(stage, spare, offers)
+                if offers:
+                    self._look_again(stage, [name for name in offers if name in self.tensors])
+        return missing, unexpected
+
+    def _loaded_in_place(self, stage: Stage, others: Collection[str]) -> dict[str, Any]:
+        keys = [
+            key for key in stage.state_dict if not others or stage.plain_name(key) not in others
+        ]
+        return {key: self._entry(stage, key) for key in keys}
+
+    def _check_refused(
+        self, stage: Stage, names: list[str], offers: Mapping[str, Offer]
+    ) -> list[str]:
+        """A module may give entries that it does not take, as bitsandbytes' layers do. Those must
+        be right already. It returns the other names."""
+        own = [name for name in names if is_whole(self.tensors.get(name))]
+        now, stale = stage.module.state_dict() if own else {}, []
+        for name in own:
+            saved = self.tensors[name]
+            if name in offers:
+                offers[name].read(saved := torch_tensors.allocate(*offers[name][:2]))
+            if torch_tensors.to_bytes(now.get(stage.key_of(name), saved)) != torch_tensors.to_bytes(
+                saved
+            ):
+                stale.append(name)
+        if stale:
+            raise MismatchError(
+                f"the module did not take {listing(stale)} from its load_state_dict(), and is now "
+                "only partly loaded; build it from the checkpoint, as from_pretrained does"
+            )
+        return [name for name in names if name not in self.tensors and name not in self.values]
+
+    def _look_again(self, stage: Stage, names: list[str]) -> None:
+        """The hooks may have replaced these tensors, or have made them for the state_dict alone."""
+        # The old ones are freed first.
+        self.tensors |= dict.fromkeys(names)
+        stage.state_dict.clear()
+        stage.state_dict = stage.module.state_dict(keep_vars=True)
+        self.tensors |= {name: stage.state_dict.get(stage.key_of(name)) for name in names}
+
+    def finish_load(self) -> None:
+        for stage in self._stages:
+            if stage.flat:
+                stage.flat.finish_load(lambda key, s=stage: self._entry(s, key))  # type: ignore[misc]
+                if self._hooks[stage].are_custom:
+                    fsdp1.run_load_hooks(stage.module)
 
     def _entry(self, stage: Stage, key: str) -> Any:
         name = stage.plain_name(key)
@@ -225,19 +274,3 @@ class Modules(Model):
             for name, buffer in module._buffers.items()
             if isinstance(buffer, torch.Tensor) and torch_tensors.is_meta(buffer)
         ]
-
-
-def _hand_over(stage: Stage, entries: dict[str, Any], apart: list[str]) -> None:
-    """The entries that are `apart` from the module's own tensors reach it only this way: extra
-    state, what a hook has made, and tensors of a new size."""
-    state_dict = copy.copy(stage.state_dict)
-    state_dict.update(entries)
-    stage.module.load_state_dict(state_dict, strict=False)
-    checked = [key for key in apart if is_whole(entries[key]) and not is_extra_state(key)]
-    now = stage.module.state_dict() if checked else {}
-    as_bytes = torch_tensors.to_bytes
-    if stale := [k for k in checked if k in now and as_bytes(now[k]) != as_bytes(entries[k])]:
-        raise MismatchError(
-            f"the module did not take {listing(stale)} from its load_state_dict(), and is now only "
-            "partly loaded; build it from the checkpoint, as from_pretrained does"
-        )

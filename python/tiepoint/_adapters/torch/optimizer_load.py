@@ -1,4 +1,4 @@
-"""Loads what optimizers.py saves. The checkpoint alone says what state there is."""
+"""Loads what optimizer_save.py saves. The checkpoint alone says what state there is."""
 
 from __future__ import annotations
 
@@ -6,80 +6,140 @@ from typing import Any
 
 import torch
 
-from tiepoint._adapters.torch import subclasses, tensors as torch_tensors
-from tiepoint._adapters.torch.optimizers import (
-    EMPTY_GROUPS,
-    NOT_OPTIONS,
-    Optimizer,
-    Share,
-    describe,
-    refuse_composite_in,
-)
+from tiepoint._adapters.torch import lent_state, state_tensors, tensors as torch_tensors
+from tiepoint._adapters.torch.optimizers import EMPTY_GROUPS, Optimizer, Share, describe
+from tiepoint._adapters.torch.whole_optimizer import WholeLoad
 from tiepoint._core import layout as _layout, tree as _tree
 from tiepoint._core.state import STATE_PART
-from tiepoint._core.tree import OPTIMIZER_KEY, Node, label_of
+from tiepoint._core.tree import OPTIMIZER_KEY, OPTIMIZER_RECORD_KEY, Node, Path, label_of
 from tiepoint._errors import MismatchError
 from tiepoint._load import restore as _restore
 from tiepoint._load.load_model import Context, ModelNames
+from tiepoint._load.optimizer_entries import WHOLE, WITHOUT_IT, Entries, record_of
 from tiepoint._load.source import Source
-from tiepoint._shard import Shape
+
+_OPTIONS = _restore.Scope(in_object=True, tensor=lambda *_: None)
 
 
-def plan_loads(given: list[Any], model: ModelNames, context: Context) -> list[OptimizerLoad]:
-    return [OptimizerLoad(one, model, context) for one in describe(given, model.model)]
+def plan_loads(given: list[Any], model: ModelNames, context: Context) -> list[Any]:
+    entries, optimizers = Entries(context.source, model.part), describe(given, model.model)
+    names = _StoredNames(optimizers, entries, model)
+    loads: list[Any] = []
+    for number, optimizer in enumerate(optimizers):
+        record, is_own = record_of(context.source, model.part, number)
+        if WHOLE not in record:
+            loads.append(OptimizerLoad(optimizer, number, names, model, context))
+        elif is_own:
+            loads.append(WholeLoad(optimizer, number, record, model, context))
+        else:
+            label = label_of((OPTIMIZER_RECORD_KEY, model.part, number))
+            raise context.source.other_layout(label, WITHOUT_IT)
+    return loads
+
+
+class _StoredNames:
+    """The name of each parameter's entry."""
+
+    def __init__(self, optimizers: list[Optimizer], entries: Entries, model: ModelNames) -> None:
+        self.entries, self._model = entries, model
+        self._by_position: dict[str, str] = {}
+        if model.hooks.unknown:
+            # Nothing says what a hook renames to what. As in PyTorch, the order decides.
+            stored = {one.stored_name for one in model.hooks.unknown.values()}
+            old = [name for name in entries if name in stored]
+            shares = [share for optimizer in optimizers for share in optimizer.all_shares()]
+            new = [share.names[0] for share in shares if self.of(share) is None]
+            self._by_position = dict(zip(new, old, strict=True)) if len(new) == len(old) else {}
+
+    def of(self, share: Share) -> str | None:
+        found = (name for name in self._model.stored_names(share.names) if name in self.entries)
+        return next(found, self._by_position.get(share.names[0]))
 
 
 class OptimizerLoad:
-    """Plans the load of one optimizer, and changes it only in `finish`.
+    """Plans the load of one optimizer by name, and changes it only in `finish`.
 
     Attributes:
         claimed: The stored names whose entries it takes.
         missing: The model's names that have none.
     """
 
-    def __init__(self, optimizer: Optimizer, model: ModelNames, context: Context) -> None:
-        part, source, restorer = model.part, context.source, context.restorer
-        self._optimizer = optimizer
-        self._part, self._source, self._restorer = part, source, restorer
-        self._wanted = context.wanted
-        self._device_for = model.device_for
-        self._entries = source.reserved(OPTIMIZER_KEY, part)
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        number: int,
+        stored: _StoredNames,
+        model: ModelNames,
+        context: Context,
+    ) -> None:
+        self._optimizer, self._model, self._context = optimizer, model, context
+        self._entries = stored.entries
+        self._tensors = state_tensors.TensorRestorer(context, optimizer.local_parameters)
         self.claimed: list[str] = []
         self.missing: list[str] = []
         self._options: dict[int, _restore.Finish] = {}
-        self._states: dict[torch.Tensor, dict[Any, _restore.Finish]] = {}
+        self._states: dict[torch.Tensor, _restore.Finish] = {}
         self._shared: _restore.Finish = dict
-        for index, group in enumerate(self._optimizer.outer.param_groups):
+        self._read_record(number)
+        groups = getattr(optimizer.outer, "param_groups", [])
+        if not groups:
+            self.missing.append(type(optimizer.outer).__name__)
+        for index, group in enumerate(groups):
             found = []
             for parameter, shares in optimizer.members(group):
-                names = [
-                    next((n for n in model.stored_names(share.names) if n in self._entries), None)
-                    for share in shares
-                ]
+                names = list(map(stored.of, shares))
                 present = [name for name in names if name is not None]
                 self.missing += [s.names[0] for s, n in zip(shares, names, strict=True) if not n]
                 found += present
-                if present and self._optimizer.holds_state_of(parameter):
+                if present and optimizer.holds_state_of(parameter):
                     self._check_alike(shares, names)
-                    self._plan_state(parameter, shares, present)
+                    self._states[parameter] = self._plan_state(parameter, shares, present)
             self.claimed += found
             if found:
-                self._options[index] = plan_options(group, found, part, context)
+                self._options[index] = plan_options(group, found, self._entries, context)
         for name in self.claimed:
-            if shared := self._entries[name].get("shared"):
-                self._shared = restorer.plan(shared, None, (OPTIMIZER_KEY, part, name, "shared"))
-            saved = self._entries[name].get(EMPTY_GROUPS, [])
-            if saved and len(saved) == len(empty := optimizer.empty_groups()):
-                for index, options in zip(empty, saved, strict=True):
-                    self._options[index] = restorer.plan(options, None, (OPTIMIZER_KEY, part, name))
+            self._plan_unowned(name)
+
+    def _read_record(self, number: int) -> None:
+        source, optimizer = self._context.source, self._optimizer
+        record, is_own = record_of(source, self._entries.part, number)
+        records: Node = source.reserved(OPTIMIZER_RECORD_KEY, self._entries.part)
+        was_split = _tree.is_marked(records.get(number), "per_rank")
+        self._has_undeclared = bool(record.get("undeclared"))
+        # The parameters whose state another rank had, and is to get again.
+        self._others: set[str] = set()
+        if was_split and is_own and record.get("signature") == optimizer.signature():
+            self._others = set(record["without"])
+        self._may_split = was_split or not optimizer.is_pytorchs
+        self._lends = source.world_size > 1 and (self._may_split or not source.has_same_ranks)
+
+    def _plan_unowned(self, name: str) -> None:
+        """An optimizer's first entry holds what belongs to no parameter."""
+        stored, restorer = self._entries.stored[name], self._context.restorer
+        path = (OPTIMIZER_KEY, self._entries.part, name)
+        if "shared" in stored:
+            device = self._optimizer.device_of(
+                self._optimizer.named_parameters()[0][1], self._model
+            )
+
+            def device_for(_: Path, traits: Any) -> torch.device:
+                return device if traits and "device" in traits else torch.device("cpu")
+
+            scope = self._tensors.scope({}, device_for, None)
+            node = self._entries.field(name, "shared")
+            self._shared = restorer.plan(node, None, (*path, "shared"), scope)
+        saved = self._entries.field(name, EMPTY_GROUPS) if EMPTY_GROUPS in stored else []
+        if saved and len(saved) == len(empty := self._optimizer.empty_groups()):
+            for index, options in zip(empty, saved, strict=True):
+                group = self._optimizer.outer.param_groups[index]
+                self._options[index] = restorer.plan(options, group, path, _OPTIONS)
 
     def _check_alike(self, shares: list[Share], names: list[str | None]) -> None:
         """The tensors in one flat parameter have one step count, and state for all or for none."""
         if len(names) == 1:
             return
-        summaries = [
-            name and summary_of(self._entries[name]["state"], self._source) for name in names
-        ]
+        source = self._context.source
+        summaries = [name and summary_of(self._entries[name]["state"], source) for name in names]
         for share, other in zip(shares, summaries, strict=True):
             if other != summaries[0]:
                 raise MismatchError(
@@ -88,126 +148,131 @@ class OptimizerLoad:
                     "wrap the model with use_orig_params=True"
                 )
 
-    def _plan_state(self, parameter: Any, shares: list[Share], names: list[str]) -> None:
+    def _plan_state(self, parameter: Any, shares: list[Share], names: list[str]) -> _restore.Finish:
+        is_flat = shares[0].slot is not None
+        cut = state_tensors.cut_of(parameter, is_flat=is_flat)
+        if not cut and names[0] in self._others and "state" in self._entries.stored[names[0]]:
+            return dict
         entry = self._entries[names[0]]
-        current = self._optimizer.local.state.get(parameter, {})
-        device = torch_tensors.device_of(parameter)
-        if torch_tensors.is_meta(parameter):
-            device = self._device_for(parameter) or device
-        finishes = self._states[parameter] = {}
+        current = getattr(self._optimizer.local, "state", {}).get(parameter, {})
+        device = self._optimizer.device_of(parameter, self._model)
+        # PyTorch keeps the step count on the CPU, unless the step itself runs on the device.
+        steps_beside = entry["options"].get("fused") or entry["options"].get("capturable")
+
+        def device_for(path: Path, _: Any) -> torch.device:
+            return torch.device("cpu") if path[-1] == "step" and not steps_beside else device
+
+        scope = self._tensors.scope({state_tensors.OWN_PARAMETER: parameter}, device_for, cut)
+        tensors, finishes = {}, {}
         for key, node in entry["state"].items():
-            path = (OPTIMIZER_KEY, self._part, names[0], key)
+            path = (OPTIMIZER_KEY, self._entries.part, names[0], key)
             tag, bare = _tree.untagged(node)
-            if tag == _tree.LIKE_PARAMETER:
-                dtype = self._source.tensors[STATE_PART][bare[1]].dtype
-                has_padding = shares[0].slot is not None
-                tensor = _state_like(parameter, current.get(key), dtype, device, has_padding)
-                for share, name in zip(shares, names, strict=True):
-                    stored_name = _tree.untagged(self._entries[name]["state"][key])[1][1]
-                    label = label_of((OPTIMIZER_KEY, self._part, name, key))
-                    layout = _layout.layout_of(share.of(tensor), label)
-                    self._wanted.add(STATE_PART, stored_name, layout, label)
-                finishes[key] = lambda tensor=tensor: tensor  # type: ignore[misc]
+            is_composite = tag == _tree.TENSOR_SUBCLASS
+            if is_composite and is_flat:
+                raise shares[0].refusal_of_blocks(path)
+            if tag != _tree.LIKE_PARAMETER and not (
+                is_composite and tuple(bare.get("shape", parameter.shape)) == parameter.shape
+            ):
+                finishes[key] = self._context.restorer.plan(node, current.get(key), path, scope)
                 continue
-            if tag == _tree.TENSOR_SUBCLASS:
-                refuse_composite_in(shares[0], path)
-                finishes[key] = self._plan_composite(bare, parameter, device, path)
-                continue
-            given = None
-            if _tree.is_marked(node, "tensor"):
-                given = self._other_state(parameter, current.get(key), node[1])
-            # PyTorch keeps the step count on the CPU, unless the step itself runs on the device.
-            options = entry["options"]
-            on_cpu = key == "step" and not (options.get("fused") or options.get("capturable"))
-            scope = _restore.Scope(device=None if on_cpu else device)
-            finishes[key] = self._restorer.plan(node, given, path, scope)
+            if self._has_undeclared:
+                self._tensors.refuse_of_other_ranks(node, path)
+            if is_flat:
+                tensors[key] = self._flat(parameter, current.get(key), shares, names, key, device)
+            else:
+                tensors[key] = self._tensors.like(node, parameter, current.get(key), device, path)
+        return lambda: {
+            key: tensors[key] if key in tensors else finishes[key]() for key in entry["state"]
+        }
 
-    def _plan_composite(
-        self, fields: Node, parameter: Any, device: torch.device, path: _tree.Path
-    ) -> _restore.Finish:
-        names = {key: node[1] for key, node in fields["tensors"].items()}
-        stored = {key: self._source.tensors[STATE_PART][name] for key, name in names.items()}
-
-        def allocate(key: str, shape: Shape) -> torch.Tensor:
-            return torch.empty(
-                shape, dtype=torch_tensors.dtype_named(stored[key].dtype), device=device
-            )
-
-        recipe, label = self._restorer.plan(fields["recipe"], None, path)(), label_of(path)
-        shapes = {key: tensor.shape for key, tensor in stored.items()}
-        tensor = subclasses.rebuilt(recipe, shapes, parameter, allocate, label)
-        for key, inner in (subclasses.inner_tensors(tensor) or {}).items():
-            self._wanted.add(STATE_PART, names[key], _layout.layout_of(inner, label), label)
-        return lambda: tensor
-
-    def _other_state(self, parameter: Any, current: Any, stored_name: str) -> Any:
-        """Where a tensor of another shape than its parameter goes, or None for a plain new one."""
-        stored = self._source.tensors[STATE_PART][stored_name]
-        dtype = torch_tensors.dtype_named(stored.dtype)
-        if isinstance(current, torch.Tensor) and (current.dtype, current.shape) == (
-            dtype,
-            stored.shape,
-        ):
-            return current
-        if stored.shape and torch_tensors.is_dtensor(parameter):
-            # As optimizers make their row and column statistics.
-            return parameter.detach().new_zeros(stored.shape, dtype=dtype)
-        return None
+    def _flat(
+        self,
+        parameter: Any,
+        current: Any,
+        shares: list[Share],
+        names: list[str],
+        key: str,
+        device: Any,
+    ) -> torch.Tensor:
+        """State for a parameter of FSDP1, which holds pieces of several stored tensors."""
+        stored = [_tree.untagged(self._entries[name]["state"][key])[1][1] for name in names]
+        dtype = self._context.source.tensors[STATE_PART][stored[0]].dtype
+        tensor: torch.Tensor = self._tensors.memory_for(parameter, current, dtype, device, {})
+        for share, name, stored_name in zip(shares, names, stored, strict=True):
+            label = label_of((OPTIMIZER_KEY, self._entries.part, name, key))
+            layout = _layout.layout_of(share.of(tensor), label)
+            self._context.wanted.add(STATE_PART, stored_name, layout, label)
+        # It may have padding.
+        return tensor if tensor is current else tensor.zero_()
 
     def finish(self) -> None:
         outer, local = self._optimizer.outer, self._optimizer.local
-        for index, options in self._options.items():
-            outer.param_groups[index].update(options())
+        if not self._options:
+            return
+        options = {index: finish() for index, finish in self._options.items()}
+        states = {parameter: finish() for parameter, finish in self._states.items()}
+        shared = self._shared()
+        is_custom = shared.keys() - {"state"} or _customises_loading(local)
+        if local is not outer or not is_custom:
+            for index, saved in options.items():
+                set_options(outer.param_groups[index], saved)
         if local is not outer:
             outer._sync_param_groups(outer.param_groups, local.param_groups)
-        for parameter, finishes in self._states.items():
-            local.state.pop(parameter, None)
-            if finishes:
-                local.state[parameter] = {key: finish() for key, finish in finishes.items()}
-        shared = self._shared()
-        local.state.update(shared.pop("state", {}))
-        if shared or _customises_loading(local):
-            self._load_as_a_whole(shared)
+        if is_custom:
+            self._load_state_dict(states, options if local is outer else {}, shared)
+        else:
+            for parameter in states:
+                local.state.pop(parameter, None)
+            local.state.update({p: state for p, state in states.items() if state})
+            local.state.update(shared.get("state", {}))
+        if local is not outer:
+            for hook in outer._optimizer_load_state_dict_post_hooks.values():
+                hook(outer)
+        lent = [p for p in states if self._lends and not torch_tensors.is_sharded(p)]
+        lent_state.note(local, lent if local is outer else [], may_split=self._may_split)
 
-    def _load_as_a_whole(self, shared: dict[str, Any]) -> None:
+    def _load_state_dict(
+        self, states: Any, options: dict[int, Any], shared: dict[str, Any]
+    ) -> None:
         """Optimizer.load_state_dict would cast state to its parameter's dtype, so only an optimizer
         that has changed it gets that call."""
-        local = self._optimizer.local
-        numbers = {id(p): number for number, p in enumerate(self._optimizer.local_parameters)}
-        state = {numbers.get(id(key), key): value for key, value in local.state.items()}
+        local, parameters = self._optimizer.local, self._optimizer.local_parameters
+        numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
+        current = getattr(local, "state", {})
+        state = {numbers[id(p)]: states.get(p, current.get(p)) for p in parameters}
+        state = {number: one for number, one in state.items() if one} | shared.pop("state", {})
         groups = [
-            group | {"params": [numbers[id(parameter)] for parameter in group["params"]]}
-            for group in local.param_groups
+            {**group, **options.get(index, {}), "params": [numbers[id(p)] for p in group["params"]]}
+            for index, group in enumerate(local.param_groups)
         ]
         local.load_state_dict({"state": state, "param_groups": groups} | shared)
 
     def drop(self, dropped: list[torch.Tensor], kept: torch.Tensor) -> None:
-        """Follows the model, in which the `dropped` parameters have become `kept`."""
-        outer = self._optimizer.outer
-        has_kept = any(p is kept for group in outer.param_groups for p in group["params"])
-        for group in outer.param_groups:
-            for index in reversed(range(len(group["params"]))):
-                parameter = group["params"][index]
-                if not any(parameter is other for other in dropped):
-                    continue
-                state = outer.state.pop(parameter, None)
-                if has_kept:
-                    for key in NOT_OPTIONS:
-                        if key in group:
-                            del group[key][index]
-                else:
-                    group["params"][index], has_kept = kept, True
-                    outer.state[kept] = state or {}
+        self._optimizer.drop(dropped, kept)
+
+
+def set_options(group: dict[str, Any], saved: dict[str, Any]) -> None:
+    for key, value in saved.items():
+        now = group.get(key)
+        kinds = [(getattr(one, "dtype", None), getattr(one, "shape", None)) for one in (now, value)]
+        # An option that is a tensor stays the object that a captured graph refers to.
+        if (
+            isinstance(now, torch.Tensor)
+            and isinstance(value, torch.Tensor)
+            and kinds[0] == kinds[1]
+        ):
+            torch_tensors.assign(now, value)
+        else:
+            group[key] = value
 
 
 def plan_options(
-    group: dict[str, Any], names: list[str], part: str, context: Context
+    group: dict[str, Any], names: list[str], entries: Entries, context: Context
 ) -> _restore.Finish:
     """For a parameter group whose entries have these stored names."""
-    entries = context.source.reserved(OPTIMIZER_KEY, part)
-    options = entries[names[0]]["options"]
+    options = entries.field(names[0], "options")
     for name in names[1:]:
-        other = entries[name]["options"]
+        other = entries.field(name, "options")
         if other != options:
             # As text, a NaN equals itself.
             keys = [k for k in options | other if repr(options.get(k)) != repr(other.get(k))]
@@ -216,12 +281,7 @@ def plan_options(
                     f"{names[0]!r} and {name!r} share a parameter group here, but were saved "
                     f"with different {keys[0]!r}; put them in groups of their own"
                 )
-    # An option that is a tensor stays the object that a captured graph refers to.
-    current = {
-        key: group[key] if _layout.is_tensor(group.get(key)) and _is_inline(node) else None
-        for key, node in options.items()
-    }
-    return context.restorer.plan(options, current, (OPTIMIZER_KEY, part, names[0]))
+    return context.restorer.plan(options, group, (OPTIMIZER_KEY, entries.part, names[0]), _OPTIONS)
 
 
 def summary_of(state: dict[Any, Node], source: Source) -> dict[Any, Any]:
@@ -237,32 +297,13 @@ def summary_of(state: dict[Any, Node], source: Source) -> dict[Any, Any]:
     return {key: summary(node) for key, node in state.items()}
 
 
-def _is_inline(node: Node) -> bool:
-    return _tree.untagged(node)[0] == _tree.INLINE_TENSOR
-
-
-def _state_like(
-    parameter: Any, current: Any, dtype: str, device: torch.device, has_padding: bool
-) -> torch.Tensor:
-    """Memory for state in the parameter's sharding: what the optimizer has, if that fits."""
-    if (
-        isinstance(current, torch.Tensor)
-        and torch_tensors.dtype_name(current.dtype) == dtype
-        and current.shape == parameter.shape
-        and getattr(current, "placements", None) == getattr(parameter, "placements", None)
-        and not torch_tensors.is_meta(current)
-        and not subclasses.is_composite(current)
-    ):
-        return current
-    if subclasses.is_composite(parameter) and not torch_tensors.is_dtensor(parameter):
-        parameter = torch.empty(parameter.shape, device="meta")
-    tensor = torch_tensors.allocate_like(parameter, dtype, device)
-    return tensor.zero_() if has_padding else tensor
-
-
 def _customises_loading(optimizer: Any) -> bool:
+    """PyTorch's own __setstate__ methods only mend the files of its earlier releases."""
+    kind = type(optimizer)
     return bool(
-        type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict
+        getattr(kind, "load_state_dict", None) is not torch.optim.Optimizer.load_state_dict
+        or "load_state_dict" in vars(optimizer)
+        or not kind.__setstate__.__module__.startswith("torch.optim.")
         or optimizer._optimizer_load_state_dict_pre_hooks
         or optimizer._optimizer_load_state_dict_post_hooks
     )

@@ -73,7 +73,8 @@ def _will_call_hook(optimizer: Any) -> bool:
 def missing_state(given: Any) -> Iterator[torch.Tensor]:
     """A stand-in of the same size and device for each tensor that the first step will make."""
     optimizer = layers_of(given)[-1]
-    if not isinstance(optimizer, torch.optim.Optimizer):
+    # A wrapper may be of that class and have no state of its own.
+    if not isinstance(optimizer, torch.optim.Optimizer) or not hasattr(optimizer, "state"):
         return
     kind = type(optimizer).__name__
     for group in optimizer.param_groups:

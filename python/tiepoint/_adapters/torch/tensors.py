@@ -159,6 +159,19 @@ def locate(tensor: torch.Tensor, label: str, for_writing: bool) -> tuple[int, Sh
     return tensor.data_ptr(), strides
 
 
+def odd_strides(tensor: torch.Tensor) -> list[int] | None:
+    """Those of a tensor that is not contiguous. Kernels may round otherwise for other strides."""
+    if tensor.is_contiguous():
+        return None
+    axes = sorted((step, n) for step, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
+    reach = 1
+    for step, length in axes:
+        if step < reach:  # Elements share memory, so nothing can be loaded into such a tensor.
+            return None
+        reach += step * (length - 1)
+    return list(tensor.stride())
+
+
 def view_of(tensor: Any) -> Hashable:
     """Equal for a tensor and what detach() makes of it, while both are alive."""
     local, spec = tensor, None

@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 
-from tiepoint._adapters.torch.modules import Modules, Stage, root_of
+from tiepoint._adapters.torch.modules import Modules
+from tiepoint._adapters.torch.stages import Stage, root_of
 from tiepoint._adapters.transformers import models as transformers_models
 from tiepoint._core import layout as _layout
-from tiepoint._core.model import name_in_state
+from tiepoint._core.model import Handover, name_in_state
 from tiepoint._core.state import STATE_PART
 from tiepoint._errors import UsageError, listing
 from tiepoint._shard import Shape
@@ -242,6 +243,19 @@ class Adapted(Modules):
             return {}
         fields = {f"rankallocator.{field}": (allocator, field) for field in _ALLOCATOR_STATE}
         return fields | {"rankallocator.rank_pattern": (allocator.peft_config, "rank_pattern")}
+
+    def has_load_hooks(self) -> bool:
+        """Its names are PEFT's, so the modules' hooks get its tensors once those are filled."""
+        return False
+
+    def _loaded_in_place(self, stage: Stage, others: Collection[str]) -> dict[str, Any]:
+        loaded = {id(tensor) for name, tensor in self.tensors.items() if name not in others}
+        return {key: value for key, value in stage.state_dict.items() if id(value) in loaded}
+
+    def hand_over(self, handover: Handover) -> tuple[list[str], list[str]]:
+        super().hand_over(handover._replace(is_strict=False))
+        self._give_unregistered()
+        return [], []
 
     def _give_unregistered(self) -> None:
         for name, value in self.values.items():

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Mapping
 
-from tiepoint._adapters.torch.modules import Modules, Stage, root_of
+from tiepoint._adapters.torch.modules import Modules
+from tiepoint._adapters.torch.stages import Stage, root_of
 from tiepoint._adapters.transformers import models, names, peft_models
 from tiepoint._core.assembly import Assembly
 from tiepoint._core.dtypes import PACKED_PAIRS

@@ -1,0 +1,235 @@
+"""A module's own loading code: its hooks, and its overrides of PyTorch's methods.
+
+Code that runs before a module's tensors are copied may rename, change or drop any entry under that
+module. Those entries are therefore not filled in place, but go through load_state_dict, unread.
+"""
+
+from __future__ import annotations
+
+import collections
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from tiepoint._adapters.torch import tensors as torch_tensors, unread
+from tiepoint._adapters.torch.stages import Stage
+from tiepoint._core.model import Handover
+from tiepoint._errors import LayoutError
+
+# Their hooks give and take the names of wrappers and bring shards back, as a load does anyway.
+_WRAPPERS = ("torch.distributed.", "torch._dynamo.")
+# Their hooks leave entries alone that have the module's own names and shapes.
+_LAYERS = "torch.nn."
+_PYTORCHS_ERROR = "Error(s) in loading state_dict"
+
+
+def _origin(code: Any) -> str:
+    code = getattr(code, "hook", code)  # PyTorch wraps a hook that is to be given its module.
+    code = getattr(code, "func", code)
+    return f"{getattr(code, '__module__', '')}."
+
+
+def _overrides(module: nn.Module, name: str) -> bool:
+    return name in vars(module) or getattr(type(module), name) is not getattr(nn.Module, name)
+
+
+def _origins(hooks: Collection[Any]) -> list[str]:
+    return [origin for origin in map(_origin, hooks) if not origin.startswith(_WRAPPERS)]
+
+
+def _post_hooks(module: nn.Module) -> list[Any]:
+    return [hook for hook in module._load_state_dict_post_hooks.values() if _origins([hook])]
+
+
+def _prefixes_of(name: str) -> Iterator[str]:
+    yield ""
+    yield from (name[: at + 1] for at, letter in enumerate(name) if letter == ".")
+
+
+def _base_version(module: nn.Module) -> int:
+    """That of PyTorch's layer which it is, or derives from."""
+    return int(next(c for c in type(module).__mro__ if c.__module__.startswith("torch."))._version)  # type: ignore[attr-defined]
+
+
+def metadata_of(stage: Stage) -> dict[str, Any]:
+    """By prefix, what state_dict() says of the modules that say more than PyTorch's would."""
+    given, result = getattr(stage.state_dict, "_metadata", {}), {}
+    for prefix, module in stage.submodules:
+        fields = given.get(prefix[:-1])
+        if fields and fields != {"version": 1}:
+            fields = {key: value for key, value in fields.items() if key != "spectral_norm"}
+            if fields != {"version": _base_version(module)}:
+                result[stage.plain_name(prefix)] = fields
+    return result
+
+
+class LoadHooks:
+    """Those of one module tree.
+
+    Attributes:
+        exist: Whether there are any.
+        are_custom: Whether some are not those of PyTorch's layers.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._with_post_hooks: list[nn.Module] = []
+        # The prefixes of the modules whose code sees the entries first: anybody's, and PyTorch's.
+        self._early: set[str] = set()
+        self._early_for_misfits: set[str] = set()
+        self._with_misfits: set[str] = set()
+        self._overriding: dict[str, nn.Module] = {}
+        for prefix, module in stage.submodules:
+            if module._load_state_dict_post_hooks and _post_hooks(module):
+                self._with_post_hooks.append(module)
+            hooks = module._load_state_dict_pre_hooks
+            if _overrides(module, "_load_from_state_dict"):
+                self._note(prefix, [*hooks.values(), module._load_from_state_dict])
+                self._overriding[stage.plain_name(prefix)] = module
+            elif hooks:
+                self._note(prefix, hooks.values())
+        self._key_prefix, self._root = self._root_to_call()
+        self._root_overrides = _overrides(self._root, "load_state_dict") and bool(
+            _origins([self._root.load_state_dict])
+        )
+        if self._root_overrides:
+            self._early.add("")
+        self.are_custom = bool(self._early or self._with_post_hooks)
+        self.exist = self.are_custom or bool(self._early_for_misfits)
+
+    def _note(self, prefix: str, hooks: Collection[Any]) -> None:
+        for origin in _origins(hooks):
+            among = self._early_for_misfits if origin.startswith(_LAYERS) else self._early
+            among.add(self._stage.plain_name(prefix))
+
+    def _root_to_call(self) -> tuple[str, nn.Module]:
+        """Wrappers pass no call of load_state_dict on, so it goes to the module inside them, unless
+        one of them has hooks or keeps the names from leading there."""
+        stage = self._stage
+        found = stage.submodules[0]
+        for prefix, module in stage.submodules[1:]:
+            outer = found[1]
+            if (
+                stage.plain_name(prefix)
+                or _post_hooks(outer)
+                or _origins(outer._load_state_dict_pre_hooks.values())
+                or not all(key.startswith(prefix) for key in stage.state_dict)
+            ):
+                break
+            found = prefix, module
+        return found
+
+    def choose(self, misfits: Collection[str], tensors: Mapping[str, Any]) -> None:
+        """Before `sees`. `tensors` are the model's."""
+        self._with_misfits = {prefix for name in misfits for prefix in _prefixes_of(name)}
+        # PyTorch's layers mend only old names, a lazy tensor's shape and a missing count of
+        # batches. Any other misfit is better refused before anything changes.
+        mended = [
+            name
+            for name in misfits
+            if name not in tensors
+            or nn.parameter.is_lazy(tensors[name])
+            or name.replace("num_batches_tracked", "running_mean") not in misfits
+        ]
+        self._early |= self._early_for_misfits & {p for name in mended for p in _prefixes_of(name)}
+
+    def sees(self, name: str) -> bool:
+        """Whether code may change that entry before it is copied."""
+        return bool(self._early) and not self._early.isdisjoint(_prefixes_of(name))
+
+    def forgives(self, missing: list[str], unexpected: list[str]) -> set[str]:
+        """A post-hook may take names out of these lists. It is asked before anything is loaded, so
+        that a refusal changes nothing."""
+        if not self._with_post_hooks:
+            return set()
+        keys = {name: self._key_of(name) for name in (*missing, *unexpected)}
+        verdict = nn.modules.module._IncompatibleKeys(
+            [keys[name] for name in missing], [keys[name] for name in unexpected]
+        )
+        for module in reversed(self._with_post_hooks):
+            for hook in _post_hooks(module):
+                hook(module, verdict)
+        faults = {*verdict.missing_keys, *verdict.unexpected_keys}
+        return {name for name, key in keys.items() if key not in faults}
+
+    def run(self, loaded: Mapping[str, Any], handover: Handover) -> tuple[list[str], list[str]]:
+        """Calls load_state_dict. `loaded` are the entries that were filled in place, by key."""
+        reading = unread.Reading()
+        try:
+            verdict = self._call(reading, self._state_dict(reading, loaded, handover), handover)
+        except RuntimeError as error:
+            if reading.failure is None and not str(error).startswith(_PYTORCHS_ERROR):
+                raise
+            text = " ".join(str(error).split())
+            raise reading.failure or LayoutError(f"{text} The model is now partly loaded") from None
+        if reading.failure is not None:
+            raise reading.failure
+        reading.settle()
+        missing, unexpected = (
+            [self._stage.plain_name(self._key_prefix + key) for key in getattr(verdict, field, ())]
+            for field in ("missing_keys", "unexpected_keys")
+        )
+        # An override need not say that it has no use for an entry of its own making.
+        unexpected += [
+            name
+            for name, offer in handover.offers.items()
+            if offer not in reading.used and self._is_made_beside_override(name)
+        ]
+        # An override that was asked to be strict has raised whatever it takes for a fault.
+        return ([], []) if self._root_overrides and handover.is_strict else (missing, unexpected)
+
+    def _is_made_beside_override(self, name: str) -> bool:
+        own_name = name.rpartition(".")[2]
+        module = self._overriding.get(name.removesuffix(own_name))
+        return (
+            module is not None
+            and self._stage.key_of(name) in self._stage.state_dict
+            and own_name not in (*module._parameters, *module._buffers)
+        )
+
+    def _call(self, reading: unread.Reading, state_dict: Any, handover: Handover) -> Any:
+        load = self._root.load_state_dict
+        parameters = inspect.signature(load).parameters
+        takes_strict = "strict" in parameters or any(
+            parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+        )
+        is_lenient = takes_strict and not (self._root_overrides and handover.is_strict)
+        with reading:
+            return load(state_dict, strict=False) if is_lenient else load(state_dict)
+
+    def _state_dict(
+        self, reading: unread.Reading, loaded: Mapping[str, Any], handover: Handover
+    ) -> Any:
+        stage = self._stage
+        entries = {key: reading.loaded(value) for key, value in loaded.items()}
+        held = (t for _, module in stage.submodules for t in module._parameters.values())
+        usual = next((t.device for t in held if t is not None and not t.is_meta), None)
+        for name, offer in handover.offers.items():
+            key = self._key_prefix + self._key_of(name)
+            like = stage.state_dict.get(key)
+            has_device = isinstance(like, torch.Tensor) and not torch_tensors.is_meta(like)
+            device = like.device if has_device else usual or torch.device("cpu")  # type: ignore[union-attr]
+            entries[key] = reading.offered(offer, like, device)
+        order = dict.fromkeys((*(key for key in stage.state_dict if key in entries), *entries))
+        state_dict: Any = collections.OrderedDict(
+            (key.removeprefix(self._key_prefix), entries[key]) for key in order
+        )
+        state_dict._metadata = self._metadata(handover.metadata())
+        return state_dict
+
+    def _metadata(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        own, result = getattr(self._stage.state_dict, "_metadata", {}), {}
+        for prefix, module in self._stage.submodules:
+            name = self._stage.plain_name(prefix)
+            fields = {**own.get(prefix[:-1], {}), "version": _base_version(module)}
+            if name in self._with_misfits and name not in saved:
+                fields = {}  # As from a file that has no versions.
+            if prefix.startswith(self._key_prefix):
+                result[prefix[len(self._key_prefix) : -1]] = fields | saved.get(name, {})
+        return result
+
+    def _key_of(self, name: str) -> str:
+        return self._stage.key_of(name).removeprefix(self._key_prefix)

@@ -1,0 +1,68 @@
+"""A module tree, under any wrappers."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from tiepoint._adapters.torch import fsdp1
+from tiepoint._core.model import without_wrappers
+
+DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+class Stage:
+    """One module tree, and the names that it would have without its wrappers."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._replicated: list[str] = []
+        # By their names in the wrapped tree, as prefixes of their tensors' names.
+        self.submodules = [
+            (name + "." if name else "", submodule)
+            for name, submodule in module.named_modules(remove_duplicate=False)
+        ]
+        for prefix, submodule in self.submodules:
+            if isinstance(submodule, DATA_PARALLEL):
+                self._replicated.append(self.plain_name(prefix))
+        self.flat = fsdp1.FlatParameters.find(self.submodules)
+        # This also makes FSDP2 put its sharded parameters back after an evaluation pass.
+        self.state_dict: dict[str, Any] = (
+            self.flat.state_dict() if self.flat else module.state_dict(keep_vars=True)
+        )
+
+    def plain_name(self, name: str) -> str:
+        name = without_wrappers(name)
+        for prefix in self._replicated:
+            if name.startswith(prefix + "module."):
+                name = prefix + name[len(prefix) + len("module.") :]
+        return name
+
+    def key_of(self, name: str) -> str:
+        """The reverse of `plain_name`, also for a name that the state_dict lacks."""
+        known = name
+        while known and known not in self._keys:
+            known = known[: known.rstrip(".").rfind(".") + 1]
+        return self._keys.get(known, "") + name[len(known) :]
+
+    @functools.cached_property
+    def _keys(self) -> dict[str, str]:
+        """For modules too. Activation checkpointing takes its own name out of the keys."""
+        keys = [p.replace("_checkpoint_wrapped_module.", "") for p, _ in self.submodules]
+        return {self.plain_name(key): key for key in (*keys, *self.state_dict)}
+
+    def unwrapped(self) -> nn.Module:
+        module = self.module
+        for prefix, submodule in self.submodules[1:]:
+            if self.plain_name(prefix):
+                break
+            module = submodule
+        return module
+
+
+def root_of(stages: list[Stage]) -> Any:
+    """The model without its wrappers. None for stages of different classes."""
+    roots = [stage.unwrapped() for stage in stages]
+    return roots[0] if len({type(root).__name__ for root in roots}) == 1 else None
