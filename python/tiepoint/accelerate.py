@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
+import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -30,6 +31,8 @@ __all__ = ["load_state", "prepare", "save_state", "wait", "wait_copied"]
 _versions.require(accelerate)
 
 _PREFIX = "checkpoint_"
+# Begins the name under which a hook's hidden file is attached.
+_HIDDEN = "hidden-file-"
 # What each counted kind of object is called, and where an Accelerator keeps them.
 _KINDS = {
     "optimizers": "_optimizers",
@@ -43,6 +46,7 @@ def save_state(
     output_dir: _arguments.Target | None = None,
     *,
     overlap: bool = False,
+    safe_serialization: bool = True,
     **options: Any,
 ) -> Path | str:
     """Saves all that `accelerator.save_state` does, and returns where. Every rank calls it.
@@ -52,6 +56,7 @@ def save_state(
             replaced. With automatic checkpoint naming it is not used.
         overlap: Return at once, as Checkpointer.save_async does with `overlap`. The checkpoint is
             there after `wait`.
+        safe_serialization: Has no effect. The files are safetensors, and keep their ties.
         options: For the Checkpointer. With `rank=0, world_size=1`, one process saves alone. These
             are for its `save`: ties, aliases, may_differ, max_file_size and names.
     """
@@ -275,7 +280,7 @@ def _run_save_hooks(accelerator: Any, world_size: int) -> tuple[list[Any], dict[
     with tempfile.TemporaryDirectory() as folder:
         for hook in accelerator._save_model_state_pre_hook.values():
             hook(list(models), weights, folder)
-        files = files_in(folder)
+        files = {_attached_as(p): one for p, one in files_in(folder, hidden=True).items()}
     if not is_offered:
         return models, files
 
@@ -296,6 +301,20 @@ def _run_save_hooks(accelerator: Any, world_size: int) -> tuple[list[Any], dict[
     ], files
 
 
+def _attached_as(path: str) -> str:
+    is_hidden = any(word.startswith(".") for word in path.split("/"))
+    return _HIDDEN + urllib.parse.quote(path, safe="") if is_hidden else path
+
+
+def _written_as(path: str) -> Path:
+    if not path.startswith(_HIDDEN):
+        return Path(path)
+    written = Path(urllib.parse.unquote(path.removeprefix(_HIDDEN)))
+    if written.is_absolute() or ".." in written.parts:
+        raise LayoutError(f"the attached file {path!r} would lie outside the checkpoint")
+    return written
+
+
 def _unwrapped(state: Mapping[str, Any]) -> Mapping[str, Any]:
     if accelerate.PartialState().num_processes == 1:
         return state
@@ -313,13 +332,15 @@ def _run_load_hooks(
     with contextlib.ExitStack() as cleanup:
         folder = str(CheckpointPath(place.run, info.name))
         is_visible = place.is_local and os.path.isdir(folder)
+        is_visible = is_visible and not any(path.startswith(_HIDDEN) for path in files)
         if not is_visible:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory())
         for path in files:
             contents = checkpointer.read_file(info, path)  # This checks it too.
             if not is_visible:
-                Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, path).write_bytes(contents)
+                written = folder / _written_as(path)
+                written.parent.mkdir(parents=True, exist_ok=True)
+                written.write_bytes(contents)
         for hook in accelerator._load_model_state_pre_hook.values():
             hook(offered, folder)
     return models

@@ -4,6 +4,9 @@
 
 Each takes the arguments of Lightning's class of that name, and `checkpointer=`: a dict of the
 Checkpointer's options and of these of its `save`: ties, aliases, may_differ and max_file_size.
+
+Importing this module also lets `load_from_checkpoint`, LightningCLI, the loggers and Lightning's
+own strategies open these checkpoints, which are folders.
 """
 
 from __future__ import annotations
@@ -14,12 +17,11 @@ from typing import Any, TypeVar
 import lightning
 from lightning.fabric import strategies as fabric
 from lightning.pytorch import strategies as trainer
-from lightning.pytorch.core.saving import _load_state
 
-from tiepoint._adapters.lightning import folder
-from tiepoint._adapters.lightning.mixins import ForFabric, ForTrainer
+from tiepoint._adapters.lightning import as_files
+from tiepoint._adapters.lightning.fabric import ForFabric
+from tiepoint._adapters.lightning.trainer import ForTrainer
 from tiepoint._core import versions as _versions
-from tiepoint.integration import Options
 
 __all__ = [
     "DDPStrategy",
@@ -32,6 +34,7 @@ __all__ = [
 ]
 
 _versions.require(lightning)
+as_files.install()
 
 _Module = TypeVar("_Module")
 
@@ -68,22 +71,10 @@ def load_from_checkpoint(
     weights_only: bool | None = None,
     **hyperparameters: Any,
 ) -> _Module:
-    """In place of `kind.load_from_checkpoint(path)`, for a LightningModule or a data module.
-
-    The result is on the CPU. `hyperparameters` replace the saved ones.
-    """
+    """`kind.load_from_checkpoint(path)`, with the result on the CPU."""
     any_kind: Any = kind
-    result: _Module
-    if folder.is_stock(path):
-        options = {"strict": strict} if issubclass(kind, lightning.LightningModule) else {}
-        result = any_kind.load_from_checkpoint(
-            path, "cpu", weights_only=weights_only, **options, **hyperparameters
-        )
-        return result
-    opened = folder.Opened(path, Options({}))
-    checkpoint = opened.rest(weights_only=weights_only)
-    checkpoint.setdefault(any_kind.CHECKPOINT_HYPER_PARAMS_KEY, {}).update(hyperparameters)
-    if issubclass(kind, lightning.LightningModule):
-        checkpoint["state_dict"] = opened.state_dict(None)
-    result = _load_state(kind, checkpoint, strict=strict, **hyperparameters)
+    options = {"strict": strict} if issubclass(kind, lightning.LightningModule) else {}
+    result: _Module = any_kind.load_from_checkpoint(
+        path, "cpu", weights_only=weights_only, **options, **hyperparameters
+    )
     return result

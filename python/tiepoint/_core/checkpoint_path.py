@@ -123,9 +123,9 @@ class CheckpointPath:
 
     def finish_save(self) -> None:
         """One rank calls it after the commit. It brings the links to a checkpoint up to date."""
-        if not (self.is_inside and os.path.isdir(str(self))):
+        if not (self.is_inside and os.path.isdir(self.run)):
             return
-        names = set(os.listdir(str(self))).difference(_NOT_LINKED)
+        names = {path.name for path in Path(str(self)).glob("*")}.difference(_NOT_LINKED)
         for path in sorted({*Path(self.run).iterdir(), *(Path(self.run, name) for name in names)}):
             target = f"{_INSIDE}/{path.name}"
             if path.is_symlink() and os.readlink(path) == target:
@@ -142,11 +142,11 @@ class CheckpointPath:
         return hashlib.sha256(os.fsencode(f"{link}/{self.name}")).hexdigest()[:32]
 
 
-def files_in(folder: str) -> dict[str, bytes]:
-    """What a library wrote into a scratch folder, to be attached. Hidden files cannot be."""
+def files_in(folder: str, *, hidden: bool = False) -> dict[str, bytes]:
+    """What a library wrote into a scratch folder. Hidden files cannot be attached as they are."""
     paths = {path.relative_to(folder): path for path in Path(folder).rglob("*") if path.is_file()}
     return {
         name.as_posix(): path.read_bytes()
         for name, path in paths.items()
-        if not any(word.startswith(".") for word in name.parts)
+        if hidden or not any(word.startswith(".") for word in name.parts)
     }

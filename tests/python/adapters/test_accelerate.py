@@ -226,10 +226,12 @@ def test_hooks_write_files_into_the_commit_and_take_models_over(target):
     def save_hook(models, states, folder):
         models[0].save_pretrained(folder)
         states.clear()
+        Path(folder, ".metadata").write_text("hidden")
 
     def load_hook(models, folder):
         models[0].load_state_dict(type(models[0]).from_pretrained(folder).state_dict())
         models.clear()
+        assert Path(folder, ".metadata").read_text() == "hidden"
 
     job, resumed = Job(0), Job(1)
     saved, untouched = job.epoch(), resumed.state()

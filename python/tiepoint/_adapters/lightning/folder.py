@@ -4,55 +4,33 @@ itself would write it."""
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from lightning.fabric.utilities.cloud_io import _load as load_stock_file
+from lightning.fabric.utilities.cloud_io import get_filesystem
 
-from tiepoint import Checkpointer, Info, NotFoundError, Reader, UsageError, _native
-from tiepoint._core import layout as _layout
-from tiepoint._core.model import Model, NamesOf, describe, without_wrappers
+from tiepoint import Checkpointer, Info, _native
+from tiepoint._adapters.lightning import rest as _rest
+from tiepoint._core.model import without_wrappers
 from tiepoint.integration import CheckpointPath, Options, warn
 
-_REST_FILE = "lightning.pt"
+# In the rest: the outline of each model and each optimizer, by its key in the checkpoint.
+OUTLINES = "tiepoint.outlines"
+# The commits that this process has saved, and the runs that it was told to unpickle in full.
+trusted: set[str] = set()
 
 
 def is_stock(path: Any) -> bool:
     """Whether it is one of Lightning's own files or folders."""
-    return os.path.isfile(path) or CheckpointPath.to_load(path).is_foreign()
-
-
-def as_saved(module: torch.nn.Module, state_dict: Mapping[str, Any]) -> Model:
-    """`module`, unless a hook or a filter has changed its `state_dict`."""
-    model = describe(module)
-    given = {without_wrappers(name): value for name, value in state_dict.items()}
-    if given.keys() == model.tensors.keys() | model.values.keys() and all(
-        _layout.view_identity(given[name]) == _layout.view_identity(value)
-        or _layout.view_identity(value) == id(value)
-        for name, value in model.tensors.items()
-    ):
-        return model
-    return _Changed(given, model)
-
-
-class _Changed(Model):
-    def __init__(self, state_dict: Mapping[str, Any], module: Model) -> None:
-        super().__init__(state_dict)
-        self._module, self.buffers = module, module.buffers
-
-    def holder(self) -> Model:
-        return self._module
-
-
-def _refuse_sharded(value: Any, key: str) -> None:
-    if isinstance(value, (dict, list, tuple)):
-        for entry in value.values() if isinstance(value, dict) else value:
-            _refuse_sharded(entry, key)
-    elif _layout.is_tensor(value) and not _layout.is_whole(value):
-        raise UsageError(f"{key!r} holds sharded tensors; keep them in a module that is saved")
+    scheme, is_url, _ = os.fspath(path).partition("://")
+    if not is_url:
+        return os.path.isfile(path) or CheckpointPath.to_load(path).is_foreign()
+    if scheme == "s3":
+        # Without s3fs, Lightning has never written there.
+        with contextlib.suppress(ImportError, OSError):
+            return bool(get_filesystem(path).isfile(path))
+    return scheme not in ("s3", "grpc", "grpcs")
 
 
 def join(strategy: Any, run: str, options: Options) -> Checkpointer:
@@ -60,69 +38,63 @@ def join(strategy: Any, run: str, options: Options) -> Checkpointer:
     return Checkpointer(run, **options.for_checkpointer | ranks)
 
 
+def joined_to(
+    run: str, strategy: Any, options: Options, joined: Mapping[str, Checkpointer]
+) -> contextlib.AbstractContextManager[Checkpointer]:
+    """The one that is open already, or one for the time of a `with`."""
+    return contextlib.nullcontext(joined[run]) if run in joined else join(strategy, run, options)
+
+
+def tensors_of(modules: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters and buffers of the modules."""
+    return {
+        f"{key}/{without_wrappers(name)}": tensor
+        for key, module in modules.items()
+        for name, tensor in (*module.named_parameters(), *module.named_buffers())
+    }
+
+
 def save(
     strategy: Any,
     path: Any,
-    models: dict[str, Any],
+    arguments: dict[str, Any],
     rest: dict[str, Any],
     options: Options,
+    *,
+    modules: Mapping[str, Any],
+    has_state: bool,
     joined: Mapping[str, Checkpointer],
 ) -> Info:
-    """`models` is the `model`, `optimizer` and `parts` of a save. Rank 0's `rest` counts. `joined`
-    has the Checkpointers that are open already, by run."""
+    """Rank 0's `rest` counts.
+
+    Args:
+        arguments: The `model`, `optimizer` and `parts` of the save.
+        modules: Those whose state is saved, by their keys in the checkpoint.
+        has_state: Whether training can go on from it.
+        joined: The Checkpointers that are open already, by run.
+    """
+    displaced = None
+    if strategy.is_global_zero and os.path.isfile(path):
+        displaced = _native.move_aside(os.path.abspath(path))
     place = CheckpointPath.of(strategy.broadcast(os.fspath(path)))
-    with contextlib.ExitStack() as closing:
-        checkpointer = joined.get(place.run)
-        checkpointer = checkpointer or closing.enter_context(join(strategy, place.run, options))
-        files, displaced = {}, None
+    with joined_to(place.run, strategy, options, joined) as checkpointer:
+        is_first = checkpointer.rank == 0
         with checkpointer.preparing():
-            for key, value in rest.items():
-                _refuse_sharded(value, key)
-            if checkpointer.rank == 0:
-                torch.save(rest, contents := io.BytesIO())
-                files[_REST_FILE] = contents.getvalue()
+            # A checkpoint with `extra` counts as one to resume from.
+            files, tensors = _rest.pack(
+                rest, tensors_of(modules), is_first=is_first, takes_large=has_state
+            )
+            arguments |= {"files": files, "overwrite": True} | options.for_save
+            arguments["extra"] = {_rest.TENSORS: tensors} if has_state or tensors else {}
+            if is_first:
                 place.prepare_save()
-                if is_stock(str(place)) and (os.path.isfile(str(place)) or os.listdir(str(place))):
+                if place.is_foreign() and os.listdir(str(place)):
                     displaced = _native.move_aside(str(place))
         step = rest["global_step"] if type(rest.get("global_step")) is int else None
-        info = checkpointer.save(
-            place.name, **models, files=files, step=step, overwrite=True, **options.for_save
-        )
+        info = checkpointer.save(place.name, step=step, **arguments)
+    trusted.add(info.id)
+    if is_first:
+        place.finish_save()
     if displaced:
         warn(displaced)
     return info
-
-
-class Opened:
-    """One checkpoint, which each rank reads by itself."""
-
-    def __init__(self, path: Any, options: Options) -> None:
-        place = CheckpointPath.to_load(path)
-        self.run, self.name = Reader(place.run, **options.for_reader), place.name
-
-    def rest(self, *, weights_only: bool | None) -> dict[str, Any]:
-        try:
-            contents = self.run.read_file(self.name, _REST_FILE)
-        except NotFoundError as error:
-            raise NotFoundError(f"{error}; is it a checkpoint that Lightning saved?") from None
-        rest: dict[str, Any] = load_stock_file(io.BytesIO(contents), "cpu", weights_only)
-        return rest
-
-    def state_dict(self, module: torch.nn.Module | None, part: str = "") -> dict[str, Any]:
-        """What was saved, under the module's own names. Its sharded tensors are filled in place."""
-        own = {} if module is None else module.state_dict()
-        sharded = {k: v for k, v in own.items() if _layout.is_tensor(v) and not _layout.is_whole(v)}
-        if sharded:
-            found = self.run.load(self.name, own, part=part, strict=False, cast=True)
-            absent = {name.removeprefix(f"{part}/") for name in found.missing}
-            stored = {k: v for k, v in found.model.items() if k not in absent}
-            stored |= {name.removeprefix(f"{part}/"): None for name in found.unexpected}
-        else:
-            stored = self.run.load(self.name, part=part).model
-        keys = {without_wrappers(key): key for key in own}
-        return {keys.get(name, name): value for name, value in stored.items()}
-
-    def load_optimizers(
-        self, module: torch.nn.Module, optimizers: list[Any], part: str = ""
-    ) -> None:
-        self.run.load(self.name, NamesOf(module), part=part, optimizer=optimizers, cast=True)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -11,6 +14,25 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from tiepoint import Checkpointer, NotFoundError
 from tiepoint._adapters.lightning import folder
 from tiepoint.integration import CheckpointPath, Options
+
+
+@contextlib.contextmanager
+def requeue_deferred(strategy: Any) -> Iterator[None]:
+    """Lightning saves in its handler of Slurm's signal, which cannot be in the middle of a call."""
+    environment = strategy.lightning_module.trainer._accelerator_connector.cluster_environment
+    number = getattr(environment, "requeue_signal", None)
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (number and is_main and callable(signal.getsignal(number))):
+        yield
+        return
+    received = []
+    handler = signal.signal(number, lambda *_: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(number, handler)
+    if received:
+        signal.raise_signal(number)
 
 
 class Training:

@@ -1,0 +1,230 @@
+"""The methods by which a strategy of Lightning's Trainer saves and loads.
+
+Hooks get a checkpoint like Lightning's own. What they leave as it was is saved from the module and
+the optimizers themselves. What they change is saved as they leave it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.core.hooks import CheckpointHooks
+from lightning.pytorch.core.optimizer import LightningOptimizer, _init_optimizers_and_lr_schedulers
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from tiepoint import Checkpointer
+from tiepoint._adapters.lightning import folder, models, optimizers
+from tiepoint._adapters.lightning.contents import MODEL, OPTIMIZERS
+from tiepoint._adapters.lightning.opened import Opened
+from tiepoint._adapters.lightning.strategy import Saving
+from tiepoint._adapters.lightning.training import Training, requeue_deferred
+from tiepoint.integration import check_save
+
+
+class _Handed:
+    """A value as it was when it was handed to the hooks."""
+
+    def __init__(self, value: Any) -> None:
+        # They are kept so that their ids stay theirs.
+        self._parts = list(self._parts_of(value))
+        self._marks = list(map(self._mark, self._parts))
+
+    def is_same(self, value: Any) -> bool:
+        return list(map(self._mark, self._parts_of(value))) == self._marks
+
+    @classmethod
+    def _parts_of(cls, value: Any) -> Iterator[Any]:
+        if not isinstance(value, (dict, list, tuple)):
+            yield value
+            return
+        yield len(value)
+        for entry in value.items() if isinstance(value, dict) else value:
+            yield from cls._parts_of(entry)
+
+    @staticmethod
+    def _mark(part: Any) -> Any:
+        if type(part) in (int, str):
+            return part
+        has_version = isinstance(part, torch.Tensor) and not part.is_inference()
+        return id(part), part._version if has_version else None
+
+
+class ForTrainer(Saving):
+    _training: Training | None = None
+    # What the hooks of the save under way were given.
+    _handed_model: _Handed | None = None
+    _handed_states: tuple[_Handed, ...] = ()
+    # The checkpoint that is being restored, unless that is one of Lightning's own.
+    _opened: Opened | None = None
+    _is_module_filled = False
+
+    def lightning_module_state_dict(self) -> Any:
+        state_dict = Strategy.lightning_module_state_dict(self)
+        self._handed_model, self._handed_states = _Handed(state_dict), ()
+        return state_dict
+
+    def optimizer_state(self, optimizer: Any) -> Any:
+        # To gather a ZeroRedundancyOptimizer's state is of use only to a hook.
+        if hasattr(optimizer, "consolidate_state_dict") and not self._has("on_save_checkpoint"):
+            state = {}
+        else:
+            state = Strategy.optimizer_state(self, optimizer)
+        self._handed_states += (_Handed(state),)
+        return state
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.lightning_module.trainer.checkpoint_callbacks:
+            state = {"model": self._module(), "optimizer": self._own_optimizers()}
+            check_save(state | self._tiepoint_options.for_save)
+        self._begin_training()
+
+    def on_train_batch_start(self, *given: Any, **named: Any) -> None:
+        super().on_train_batch_start(*given, **named)
+        with requeue_deferred(self):
+            self._begin_training().step()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._opened = None
+        self._end_training(exception)
+        super().on_exception(exception)
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        self._refuse(storage_options)
+        rest, module = dict(checkpoint), self._module()
+        state_dict, states = rest.pop(MODEL, {}), rest.get(OPTIMIZERS)
+        is_model_same, are_states_same = self._compare_with_handed(state_dict, states)
+        arguments = {"model": module}
+        if not is_model_same:
+            arguments["model"] = models.as_changed(module, state_dict, self.is_global_zero)
+        outlines: dict[str, Any] = {MODEL: models.outline(state_dict)}
+        if are_states_same:
+            arguments["optimizer"] = self._own_optimizers()
+            outlines[OPTIMIZERS] = optimizers.outlines(module, arguments["optimizer"])
+            del rest[OPTIMIZERS]
+        with requeue_deferred(self):
+            info = folder.save(
+                self,
+                filepath,
+                arguments,
+                rest | {folder.OUTLINES: outlines},
+                self._tiepoint_options,
+                modules={MODEL: self.lightning_module},
+                has_state=states is not None,
+                joined=self._joined(),
+            )
+        self._has_diverged = bool(info.diverged)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+        self._opened, module = None, self.lightning_module
+        if folder.is_stock(checkpoint_path):
+            return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
+        if module.trainer.state.fn == TrainerFn.FITTING:
+            checkpoint_path = self._begin_training().resume_from(checkpoint_path)
+        opened = self._opened = Opened(
+            checkpoint_path, self._tiepoint_options, self, self._joined()
+        )
+        rest = opened.rest({MODEL: module}, "cpu", weights_only)
+        has_hook = self._has("on_load_checkpoint")
+        # A second copy of sharded weights would take the accelerator's memory.
+        self._is_module_filled = not has_hook and any(
+            map(models.needs_template, module.parameters())
+        )
+        if self._is_module_filled:
+            opened.load_module(module, strict=module.strict_loading)
+        rest[MODEL] = (
+            module.state_dict() if self._is_module_filled else opened.state_dict(MODEL, module)
+        )
+        # Release 2 kept no outlines, and left an empty dict for each optimizer.
+        if opened.outline(OPTIMIZERS) if opened.outline(MODEL) else rest.get(OPTIMIZERS):
+            rest[OPTIMIZERS] = optimizers.Unread.of(lambda: self._read_states(opened, alone=True))
+        # A hook may look at them on one rank only, and then could not ask for that rank's own.
+        is_fitting = module.trainer.state.fn == TrainerFn.FITTING
+        if is_fitting and has_hook and opened.is_collective and opened.outline(OPTIMIZERS):
+            rest[OPTIMIZERS] = self._read_states(opened)
+        return rest
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return self._opened is not None or bool(super().lightning_restore_optimizer)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._opened is None:
+            super().load_model_state_dict(checkpoint, strict=strict)
+        elif not self._is_module_filled:
+            if any(map(models.needs_template, self.lightning_module.parameters())):
+                models.sharded_as(self.lightning_module.state_dict(), checkpoint[MODEL])
+            Strategy.load_model_state_dict(self, checkpoint, strict=strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if self._opened is None:
+            super().load_optimizer_state_dict(checkpoint)
+            return
+        module, own, states = self._module(), self._own_optimizers(), checkpoint[OPTIMIZERS]
+        saved = self._opened.outline(OPTIMIZERS)
+        is_unread = isinstance(states, optimizers.Unread) and not states.is_read
+        if self.reduce_boolean_decision(is_unread):
+            if saved is None or optimizers.have_same_names(saved, optimizers.outlines(module, own)):
+                self._opened.load_optimizers(module, own)
+                return
+            # The parameters have been renamed, so their positions count, as in Lightning.
+            states = self._read_states(self._opened)
+        Strategy.load_optimizer_state_dict(self, {OPTIMIZERS: states})
+
+    def teardown(self) -> None:
+        self._opened = None
+        self._end_training(None)
+        super().teardown()
+
+    def _module(self) -> Any:
+        """In DDP's wrapper, which shows a save that the parameters are replicas."""
+        is_wrapped = isinstance(self.model, torch.nn.parallel.DistributedDataParallel)
+        return self.model if is_wrapped else self.lightning_module
+
+    def _own_optimizers(self) -> list[Any]:
+        return [o.optimizer if isinstance(o, LightningOptimizer) else o for o in self.optimizers]
+
+    def _has(self, hook: str) -> bool:
+        module = self.lightning_module
+        owners: list[tuple[Any, type]] = [(one, Callback) for one in module.trainer.callbacks]
+        owners += [(module, CheckpointHooks), (self.precision_plugin, CheckpointHooks)]
+        return any(is_overridden(hook, owner, parent) for owner, parent in owners)
+
+    def _compare_with_handed(self, state_dict: Any, states: Any) -> tuple[bool, bool]:
+        """Whether each is as it was on all ranks. A hook may act on the first rank alone."""
+        model, handed = self._handed_model, self._handed_states
+        self._handed_model, self._handed_states = None, ()
+        is_model_same = model is not None and model.is_same(state_dict)
+        are_states_same = (
+            isinstance(states, list)
+            and 0 < len(states) == len(handed)
+            and all(one.is_same(state) for one, state in zip(handed, states, strict=True))
+        )
+        on_all = self.reduce_boolean_decision
+        return on_all(is_model_same), on_all(are_states_same)
+
+    def _read_states(self, opened: Opened, *, alone: bool = False) -> list[Any]:
+        module, present = self.lightning_module, self._own_optimizers()
+        outlines = opened.outline(OPTIMIZERS) or optimizers.outlines(
+            module, present or _init_optimizers_and_lr_schedulers(module)[0]
+        )
+        return opened.optimizer_states(outlines, module, present, alone=alone)
+
+    def _joined(self) -> Mapping[str, Checkpointer]:
+        return self._training.checkpointers if self._training else {}
+
+    def _begin_training(self) -> Training:
+        self._training = self._training or Training(self, self._tiepoint_options)
+        return self._training
+
+    def _end_training(self, error: BaseException | None) -> None:
+        training, self._training = self._training, None
+        if training is not None:
+            training.end(error)
