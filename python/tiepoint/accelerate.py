@@ -9,7 +9,7 @@ import contextlib
 import os
 import tempfile
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,11 +19,11 @@ from accelerate.utils import broadcast_object_list
 
 from tiepoint import Checkpointer, Info, LayoutError, NotFoundError, PerRank, UsageError, _native
 from tiepoint._adapters.accelerate.open_run import OpenRun
-from tiepoint._adapters.torch import generators as torch_random
+from tiepoint._adapters.torch import generators as torch_random, spanning
 from tiepoint._adapters.trainer import stock_folders
 from tiepoint._adapters.trainer.numbered_run import NumberedRun
 from tiepoint._core import arguments as _arguments, layout as _layout, versions as _versions
-from tiepoint._core.model import Model
+from tiepoint._core.model import Model, NamesOf
 from tiepoint.integration import CheckpointPath, Options, files_in, warn
 
 __all__ = ["load_state", "prepare", "save_state", "wait", "wait_copied"]
@@ -102,7 +102,7 @@ def prepare(accelerator: Any, output_dir: _arguments.Target | None = None, **opt
     with run.closed_on_error():
         models = list(accelerator._models)
         owners = [_owner(optimizer, models) for optimizer in accelerator._optimizers]
-        run.checkpointer.prepare(**_models(models, owners, accelerator._optimizers))
+        run.checkpointer.prepare(**_models(accelerator, models, owners, spanning.Holder))
 
 
 def wait_copied(accelerator: Any) -> None:
@@ -146,7 +146,7 @@ def _retire_stock_files(folder: str) -> None:
 def _save_arguments(accelerator: Any, checkpointer: Checkpointer) -> dict[str, Any]:
     models, files = _run_save_hooks(accelerator, checkpointer.world_size)
     owners = [_owner(optimizer, models) for optimizer in accelerator._optimizers]
-    extra = _extra(accelerator, owners, "error")
+    extra = _extra(accelerator, "error")
     extra["random"].value = torch_random.capture(accelerator.device)
     # As in accelerate, the main process speaks for a registered object.
     for index, registered in enumerate(accelerator._custom_objects):
@@ -157,7 +157,7 @@ def _save_arguments(accelerator: Any, checkpointer: Checkpointer) -> dict[str, A
     if checkpointer.rank == 0:
         extra["summary"]["step"] = accelerator.step
     extra["files"] = dict.fromkeys(files)
-    arguments = _models(models, owners, accelerator._optimizers)
+    arguments = _models(accelerator, models, owners, spanning.Holder)
     if not models:
         # A hook may have written model.safetensors itself.
         arguments["model"] = Model({}, file_stem="no_model")
@@ -207,15 +207,24 @@ def load_state(
                 )
         models = _run_load_hooks(accelerator, checkpointer, place, found.info, found.extra["files"])
         owners = summary["owners"][: len(accelerator._optimizers)]
+        # A model that a hook has taken over still names the parameters of its optimizers.
+        models += map(NamesOf, accelerator._models[len(models) :])
         if any(owner is not None and owner >= len(models) for owner in owners):
-            raise UsageError(f"{str(place)!r} holds an optimizer of a model that is not loaded")
-        extra = _extra(accelerator, owners, on_resize)
+            raise UsageError(f"{str(place)!r} holds an optimizer of a model that is not prepared")
+        extra = _extra(accelerator, on_resize)
+        if spanning.PART not in found.info.parts:
+            # Release 2 saved the optimizers of no one model as plain objects.
+            extra["optimizers"] = {
+                index: accelerator._optimizers[index] for index, o in enumerate(owners) if o is None
+            }
         extra["registered"] = dict(enumerate(accelerator._custom_objects))
         # As in accelerate, a data loader that has been added since starts afresh.
         saved = found.extra.get("shuffling", {})
         for key in ("shuffling", "loaders"):
             extra[key] = {index: one for index, one in extra[key].items() if index in saved}
-        arguments = _models(models, owners, accelerator._optimizers)
+        arguments = _models(accelerator, models, owners, NamesOf)
+        if "optimizers" in extra:
+            arguments["parts"].pop(spanning.PART, None)
         # An empty dict would receive all that was saved in its place.
         extra = {key: value for key, value in extra.items() if value != {}}
         checkpointer.load(found.info, extra=extra, strict=strict, cast=True, **arguments)
@@ -348,7 +357,8 @@ def _run_load_hooks(
 
 def _owner(optimizer: Any, models: list[Any]) -> int | None:
     """The model that holds all of an optimizer's parameters, by whose names it is then saved."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    groups = getattr(optimizer.optimizer, "param_groups", ())
+    parameters = [parameter for group in groups for parameter in group["params"]]
     for index, model in enumerate(models):
         if isinstance(model, Mapping):
             continue
@@ -359,31 +369,35 @@ def _owner(optimizer: Any, models: list[Any]) -> int | None:
             model.state_dict()  # FSDP2 puts its sharded parameters back after an evaluation pass.
         if set(map(id, parameters)) <= set(map(id, model.parameters())):
             return index
-    if accelerate.state.AcceleratorState().distributed_type == accelerate.DistributedType.FSDP:
-        raise UsageError(
-            "under FSDP, each optimizer must have the parameters of one prepared model"
-        )
     return None
 
 
-def _models(models: list[Any], owners: list[int | None], optimizers: list[Any]) -> dict[str, Any]:
-    """The arguments `model`, `optimizer` and `parts`."""
-    pairs = [
-        (model, [one for one, owner in zip(optimizers, owners, strict=True) if owner == index])
-        for index, model in enumerate(models)
-    ]
-    if not pairs:
-        return {}
-    parts = {f"model_{index}": pair for index, pair in enumerate(pairs) if index}
-    return {"model": pairs[0][0], "optimizer": pairs[0][1], "parts": parts}
-
-
-def _extra(
-    accelerator: Any, owners: list[int | None], on_resize: Literal["error", "keep"]
+def _models(
+    accelerator: Any, models: list[Any], owners: list[int | None], naming: Callable[[Any], Any]
 ) -> dict[str, Any]:
+    """The arguments `model`, `optimizer` and `parts`. `naming` makes what stands for all models
+    beside the optimizers that belong to no one of them."""
+
+    def optimizers_of(owner: int | None) -> list[Any]:
+        return [
+            one for one, its in zip(accelerator._optimizers, owners, strict=True) if its == owner
+        ]
+
+    parts = {
+        f"model_{index}": (model, optimizers_of(index))
+        for index, model in enumerate(models)
+        if index in owners or not isinstance(model, NamesOf)
+    }
+    model, optimizers = parts.pop("model_0", (None, None))
+    if None in owners:
+        everything = spanning.joined(dict(enumerate(accelerator._models)))
+        parts[spanning.PART] = naming(everything), optimizers_of(None)
+    return {"model": model, "optimizer": optimizers, "parts": parts}
+
+
+def _extra(accelerator: Any, on_resize: Literal["error", "keep"]) -> dict[str, Any]:
     loaders = dict(enumerate(accelerator._dataloaders))
     extra = {
-        "optimizers": {i: o for i, o in enumerate(accelerator._optimizers) if owners[i] is None},
         "schedulers": dict(enumerate(accelerator._schedulers)),
         "shuffling": {index: _Shuffling(loader) for index, loader in loaders.items()},
         "loaders": {

@@ -67,9 +67,9 @@ def listed(folder):
     return sorted(path.name for path in folder.glob("[!.]*"))
 
 
-def launched(kind):
+def launched(kind, **options):
     as_launched()
     os.environ["MASTER_PORT"] = "1"  # The process group is there already.
     if "Parallel" not in kind.__name__:
-        return kind(cluster_environment=LightningEnvironment())
+        return kind(cluster_environment=LightningEnvironment(), **options)
     return kind(data_parallel_size=dist.get_world_size(), tensor_parallel_size=1)

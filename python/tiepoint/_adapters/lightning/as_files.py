@@ -21,8 +21,10 @@ from lightning.pytorch import cli
 from lightning.pytorch.core import saving
 from lightning.pytorch.loggers import utilities as loggers
 
+from tiepoint import LayoutError
 from tiepoint._adapters.lightning import contents, folder, rest as _rest
 from tiepoint._adapters.lightning.opened import Opened
+from tiepoint.integration import warn
 
 
 def install() -> None:
@@ -143,7 +145,10 @@ class _Scanning:
         opened = Opened(path)
         whole = contents.read(opened, {}, "cpu", False if opened.is_trusted() else None)
         if contents.OPTIMIZERS in whole:
-            whole[contents.OPTIMIZERS] = list(whole[contents.OPTIMIZERS])
+            try:
+                whole[contents.OPTIMIZERS] = list(whole.pop(contents.OPTIMIZERS))
+            except LayoutError as error:
+                warn(f"the logger's copy of {path!r} has no optimizer state: {error}")
         place = tempfile.mkdtemp(dir=self._copies[id(record)].name)
         copy = _Copy(os.path.join(place, os.path.basename(path)))
         copy.original = path

@@ -10,9 +10,10 @@ import torch
 from lightning.fabric.strategies.strategy import _validate_keys_for_strict_loading
 
 from tiepoint import LayoutError, UsageError
-from tiepoint._adapters.lightning import optimizers
+from tiepoint._adapters.lightning import models, optimizers
 from tiepoint._adapters.lightning.opened import Opened
 from tiepoint._adapters.lightning.rest import is_sharded
+from tiepoint._adapters.torch import spanning
 
 # The keys in a Trainer's checkpoint.
 MODEL, OPTIMIZERS = "state_dict", "optimizer_states"
@@ -39,12 +40,16 @@ def read(
     _validate_keys_for_strict_loading(state, [*rest, *parts, *owners], strict=strict)
     for key, part in parts.items():
         if key in modules:
-            opened.load_module(modules[key], part, strict=strict)
+            opened.load_module(models.unwrapped(modules[key]), part, strict=strict)
         else:
             rest[key] = opened.whole_state_dict(key, part)
     for owner in dict.fromkeys(owners.values()):
         given = {key: state.get(key) for key in owners if owners[key] == owner}
-        module, part = modules.get(owner), parts.get(owner, "")
+        module, part = modules.get(owner), parts.get(owner, spanning.PART)
+        if owner is None:
+            module = spanning.joined({n: modules[k] for n, k in enumerate(parts) if k in modules})
+        elif module is not None:
+            module = models.unwrapped(module)
         if any(key in state for key in given):
             rest |= _optimizers(opened, given, module, part)
         elif module is None or not any(map(is_sharded, module.parameters())):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,19 +11,21 @@ import torch
 from tiepoint._adapters.lightning import contents, folder, models, optimizers
 from tiepoint._adapters.lightning.opened import Opened
 from tiepoint._adapters.lightning.strategy import Saving
+from tiepoint._adapters.torch import spanning
 from tiepoint._core import tree as _tree
+from tiepoint._core.model import Model
 
 
 def _owner_of(optimizer: Any, modules: Mapping[str, torch.nn.Module]) -> str | None:
-    """The module that has most of its parameters."""
+    """The module that has all of its parameters."""
     wanted = set(map(id, optimizers.parameters_of(optimizer)))
-    counts = {key: sum(id(p) in wanted for p in one.parameters()) for key, one in modules.items()}
-    return max(counts, key=counts.__getitem__, default=None)
+    return next((k for k, one in modules.items() if wanted <= set(map(id, one.parameters()))), None)
 
 
-def _inner(module: torch.nn.Module) -> Any:
-    is_wrapped = isinstance(module, torch.nn.parallel.DistributedDataParallel)
-    return module.module if is_wrapped else module
+def _part_for(key: Any, number: int) -> str:
+    """The first module is the model. The others go by their keys, where a folder can."""
+    fits = re.fullmatch(r"\w[\w -]*", str(key)) and key not in ("state", "latest", spanning.PART)
+    return "" if number == 0 else str(key) if fits else f"module.{number}"
 
 
 class ForFabric(Saving):
@@ -36,7 +39,7 @@ class ForFabric(Saving):
         self._refuse(storage_options)
         filters = filter or {}
         modules = {key: one for key, one in state.items() if isinstance(one, torch.nn.Module)}
-        parts = {key: key if number else "" for number, key in enumerate(modules)}
+        parts = {key: _part_for(key, number) for number, key in enumerate(modules)}
         owners = {
             key: _owner_of(one, modules)
             for key, one in state.items()
@@ -44,21 +47,30 @@ class ForFabric(Saving):
         }
         pairs: dict[str, Any] = {}
         outlines: dict[str, Any] = {}
-        holders: dict[Any, Any] = modules or {None: {}}
-        for key, module in holders.items():
-            own = {k: state[k] for k, owner in owners.items() if owner == key}
-            outlines |= zip(own, optimizers.outlines(module, [*own.values()]), strict=True)
-            model: Any = module
-            if key is not None:
-                state_dict = _inner(module).state_dict()
-                if keeps := filters.get(key):
-                    state_dict = {k: v for k, v in state_dict.items() if keeps(k, v)}
-                    model = models.as_changed(module, state_dict, self.is_global_zero)
-                outlines[key] = models.outline(state_dict)
-            pairs[parts.get(key, "")] = model, [*own.values()]
+
+        def add(part: str, owner: str | None, model: Model) -> None:
+            own = {key: state[key] for key in owners if owners[key] == owner}
+            pairs[part] = model, list(own.values())
+            outlines.update(
+                zip(own, optimizers.outlines(model.holder(), pairs[part][1]), strict=True)
+            )
+
+        for key, module in modules.items():
+            model, state_dict = models.described(module), models.unwrapped(module).state_dict()
+            if keeps := filters.get(key):
+                state_dict = {k: v for k, v in state_dict.items() if keeps(k, v)}
+                model = models.as_changed(model, state_dict, self.is_global_zero)
+            outlines[key] = models.outline(state_dict)
+            add(parts[key], key, model)
+        if None in owners.values():
+            add(
+                spanning.PART,
+                None,
+                spanning.Holder(spanning.joined(dict(enumerate(modules.values())))),
+            )
         others = {key: one for key, one in state.items() if key not in parts and key not in owners}
         rest = self._convert_stateful_objects_in_state(others, filter=filters)
-        model, main_optimizers = pairs.pop("")
+        model, main_optimizers = pairs.pop("", ({}, []))
         folder.save(
             self,
             path,
@@ -77,7 +89,7 @@ class ForFabric(Saving):
             return super().load_checkpoint(path, state, strict=strict, weights_only=weights_only)
         opened = Opened(path, self._tiepoint_options, self)
         if isinstance(state, torch.nn.Module) and opened.has_model():
-            opened.load_module(state, strict=strict)
+            opened.load_module(models.unwrapped(state), strict=strict)
             return {}
         if _tree.is_stateful(state):
             _give(state, contents.read(opened, {}, "cpu", weights_only), strict)
@@ -94,6 +106,6 @@ class ForFabric(Saving):
 
 def _give(owner: Any, state_dict: Any, strict: bool) -> None:
     if isinstance(owner, torch.nn.Module):
-        _inner(owner).load_state_dict(state_dict, strict=strict)
+        models.unwrapped(owner).load_state_dict(state_dict, strict=strict)
     else:
         owner.load_state_dict(state_dict)

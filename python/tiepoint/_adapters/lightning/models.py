@@ -13,11 +13,24 @@ from tiepoint._adapters.torch import subclasses
 from tiepoint._core.model import Model, describe, is_extra_state, without_wrappers
 
 
-def as_changed(module: torch.nn.Module, state_dict: Mapping[str, Any], is_first: bool) -> Model:
+def unwrapped(module: torch.nn.Module) -> Any:
+    is_wrapped = isinstance(module, torch.nn.parallel.DistributedDataParallel)
+    return module.module if is_wrapped else module
+
+
+def described(module: Any) -> Model:
+    """Lightning asks the module inside DDP for its state_dict, which that may have overridden."""
+    model = describe(inner := unwrapped(module))
+    if inner is not module:
+        model.replicas = model.tensors.keys() - module.parameters_to_ignore
+    return model
+
+
+def as_changed(module: Model, state_dict: Mapping[str, Any], is_first: bool) -> Model:
     """What is saved in place of `module`, whose state_dict a hook or a filter has changed. As in
     Lightning, the first rank's whole tensors count."""
     own = {k: v for k, v in state_dict.items() if is_sharded(v) or (is_first and _is_stored(k, v))}
-    return _Changed(own, describe(module))
+    return _Changed(own, module)
 
 
 class _Changed(Model):

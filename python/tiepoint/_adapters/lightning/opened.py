@@ -17,8 +17,8 @@ from tiepoint.integration import CheckpointPath, Options
 class Opened:
     """One checkpoint.
 
-    With a `strategy` that has as many ranks as saved it, each rank gets back what was its own. All
-    of them then make the same calls, unless a call is `alone`. `joined` is as for folder.save.
+    With a `strategy`, each rank gets back what was its own. All of them then make the same calls,
+    unless a call is `alone`. `joined` is as for folder.save.
     """
 
     def __init__(
@@ -33,9 +33,7 @@ class Opened:
         # That very commit, though a later one may take its name between two reads.
         self._info = self._reader.load(self._place.name, extra={}).info
         self._strategy, self._joined = strategy, joined or {}
-        self.is_collective = (
-            strategy is not None and 1 < strategy.world_size == self._info.world_size
-        )
+        self._world_size = 1 if strategy is None else strategy.world_size
         self._outlines: dict[str, Any] = {}
 
     def has_model(self) -> bool:
@@ -112,13 +110,18 @@ class Opened:
             optimizers.StandIn(outline, present[number] if number < len(present) else None, named)
             for number, outline in enumerate(outlines)
         ]
-        self._load(NamesOf(named), stand_ins, part, alone=alone, cast=True)
+        self._load(NamesOf(named), stand_ins, part, alone=alone, strict=False, cast=True)
         return [stand_in.received for stand_in in stand_ins]
 
     def _load(
         self, model: Any, given: list[Any], part: str, *, alone: bool = False, **options: Any
     ) -> Loaded:
-        if alone or not self.is_collective:
+        # On another number of ranks, each gets the model of the first.
+        if (
+            alone
+            or self._world_size == 1
+            or not (given or self._world_size == self._info.world_size)
+        ):
             return self._reader.load(
                 self._info, model, optimizer=given or None, part=part, **options
             )

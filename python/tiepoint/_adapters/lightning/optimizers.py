@@ -14,12 +14,13 @@ from typing import Any
 import torch
 
 from tiepoint._adapters.lightning.rest import is_sharded
+from tiepoint._adapters.torch import lent_state
 from tiepoint._core import tree as _tree
 from tiepoint._core.model import describe
 
-# An optimizer's groups. Each has its "param_names", and for each parameter the model's names for
-# it, its shape and its dtype.
-Outline = list[dict[str, Any]]
+# An optimizer's "class" by name, and its "groups". Each has its "param_names", and for each
+# parameter the model's names for it, its shape and its dtype.
+Outline = dict[str, Any]
 
 
 def _groups_of(optimizer: Any) -> list[dict[str, Any]]:
@@ -36,26 +37,35 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 def outlines(module: Any, optimizers: Sequence[Any]) -> list[Outline]:
     model = describe(module)
-    names = {id(model.tensors[group[0]]): group for group in model.groups()} | model.composites
+    in_state_dict = {id(model.tensors[group[0]]): group for group in model.groups()}
+    names = {**model.parameter_names(), **in_state_dict, **model.composites}
 
     def outline(parameter: Any) -> Any:
         shape = () if torch.nn.parameter.is_lazy(parameter) else parameter.shape
         return names.get(id(parameter), []), list(shape), parameter.dtype
 
-    return [
-        [
+    def groups(optimizer: Any) -> list[dict[str, Any]]:
+        return [
             {"params": list(map(outline, group["params"])), "param_names": group.get("param_names")}
             for group in _groups_of(optimizer)
         ]
-        for optimizer in optimizers
-    ]
+
+    return [{"class": type(one).__name__, "groups": groups(one)} for one in optimizers]
 
 
 def have_same_names(first: Sequence[Outline], second: Sequence[Outline]) -> bool:
     def names(outline: Outline) -> set[str]:
-        return {name for group in outline for own, _, _ in group["params"] for name in own}
+        return {
+            name for group in outline["groups"] for own, _, _ in group["params"] for name in own
+        }
 
     return list(map(names, first)) == list(map(names, second))
+
+
+def note_lent(optimizer: Any) -> None:
+    """After a load_state_dict on several ranks, which may give a rank state that another steps."""
+    whole = [parameter for parameter in parameters_of(optimizer) if not is_sharded(parameter)]
+    lent_state.note(optimizer, whole, may_split=not type(optimizer).__module__.startswith("torch."))
 
 
 class StandIn(torch.optim.Optimizer):
@@ -69,9 +79,11 @@ class StandIn(torch.optim.Optimizer):
         """State is sharded as the parameters of the `present` optimizer are. `named` gets the
         parameters by their saved names."""
         super().__init__([{"params": []}], {})
+        # By this name a load knows that the ranks share the state out as they did.
+        self.__class__ = type(outline["class"], (StandIn,), {})
         self.received: Any = {"state": {}, "param_groups": []}
         self.param_groups, others = [], iter(parameters_of(present))
-        for group in outline:
+        for group in outline["groups"]:
             parameters = []
             for names, shape, dtype in group["params"]:
                 other = next(others, None)
@@ -86,6 +98,9 @@ class StandIn(torch.optim.Optimizer):
                 named |= dict.fromkeys(names, parameters[-1])
             labels = {"param_names": group["param_names"]} if group["param_names"] else {}
             self.param_groups.append({"params": parameters, **labels})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.received = state_dict

@@ -23,6 +23,7 @@ from tiepoint._adapters.lightning.contents import MODEL, OPTIMIZERS
 from tiepoint._adapters.lightning.opened import Opened
 from tiepoint._adapters.lightning.strategy import Saving
 from tiepoint._adapters.lightning.training import Training, requeue_deferred
+from tiepoint._core.model import Model
 from tiepoint.integration import check_save
 
 
@@ -101,7 +102,7 @@ class ForTrainer(Saving):
         rest, module = dict(checkpoint), self._module()
         state_dict, states = rest.pop(MODEL, {}), rest.get(OPTIMIZERS)
         is_model_same, are_states_same = self._compare_with_handed(state_dict, states)
-        arguments = {"model": module}
+        arguments: dict[str, Any] = {"model": module}
         if not is_model_same:
             arguments["model"] = models.as_changed(module, state_dict, self.is_global_zero)
         outlines: dict[str, Any] = {MODEL: models.outline(state_dict)}
@@ -147,7 +148,7 @@ class ForTrainer(Saving):
             rest[OPTIMIZERS] = optimizers.Unread.of(lambda: self._read_states(opened, alone=True))
         # A hook may look at them on one rank only, and then could not ask for that rank's own.
         is_fitting = module.trainer.state.fn == TrainerFn.FITTING
-        if is_fitting and has_hook and opened.is_collective and opened.outline(OPTIMIZERS):
+        if is_fitting and has_hook and self.world_size > 1 and opened.outline(OPTIMIZERS):
             rest[OPTIMIZERS] = self._read_states(opened)
         return rest
 
@@ -177,16 +178,17 @@ class ForTrainer(Saving):
             # The parameters have been renamed, so their positions count, as in Lightning.
             states = self._read_states(self._opened)
         Strategy.load_optimizer_state_dict(self, {OPTIMIZERS: states})
+        for optimizer in own if self.world_size > 1 else ():
+            optimizers.note_lent(optimizer)
 
     def teardown(self) -> None:
         self._opened = None
         self._end_training(None)
         super().teardown()
 
-    def _module(self) -> Any:
-        """In DDP's wrapper, which shows a save that the parameters are replicas."""
+    def _module(self) -> Model:
         is_wrapped = isinstance(self.model, torch.nn.parallel.DistributedDataParallel)
-        return self.model if is_wrapped else self.lightning_module
+        return models.described(self.model if is_wrapped else self.lightning_module)
 
     def _own_optimizers(self) -> list[Any]:
         return [o.optimizer if isinstance(o, LightningOptimizer) else o for o in self.optimizers]

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from tiepoint._adapters.torch import dtensor, fsdp1, load_hooks, tensors as torch_tensors, unread
-from tiepoint._adapters.torch.stages import DATA_PARALLEL, Stage
+from tiepoint._adapters.torch.stages import DATA_PARALLEL, Stage, live_state_dict
 from tiepoint._adapters.transformers import models as transformers_models
 from tiepoint._core.layout import is_meta, is_tensor, is_whole
 from tiepoint._core.model import Handover, Model, Offer, is_extra_state
@@ -252,7 +252,7 @@ class Modules(Model):
         # The old ones are freed first.
         self.tensors |= dict.fromkeys(names)
         stage.state_dict.clear()
-        stage.state_dict = stage.module.state_dict(keep_vars=True)
+        stage.state_dict = live_state_dict(stage.module)
         self.tensors |= {name: stage.state_dict.get(stage.key_of(name)) for name in names}
 
     def finish_load(self) -> None:

@@ -41,6 +41,9 @@ def layers_of(given: Any) -> list[Any]:
     accelerate = sys.modules.get("accelerate.optimizer")
     if accelerate and isinstance(given, accelerate.AcceleratedOptimizer):
         given = given.optimizer
+    # Lightning's and Fabric's wrappers take the class of what they wrap as a second base.
+    if {"LightningOptimizer", "_FabricOptimizer"} & {base.__name__ for base in type(given).__mro__}:
+        given = given.optimizer
     zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     if not (zero and isinstance(given, zero.ZeroRedundancyOptimizer)):
         return [given]

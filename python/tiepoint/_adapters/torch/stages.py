@@ -3,14 +3,31 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
+import torch
 from torch import nn
 
 from tiepoint._adapters.torch import fsdp1
+from tiepoint._adapters.torch.tensors import view_of
 from tiepoint._core.model import without_wrappers
 
 DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def live_state_dict(module: nn.Module) -> dict[str, Any]:
+    """With the parameters themselves, even if it is overridden to take no `keep_vars`."""
+    takes = inspect.signature(module.state_dict).parameters.values()
+    if any(one.name == "keep_vars" or one.kind is one.VAR_KEYWORD for one in takes):
+        return module.state_dict(keep_vars=True)
+    state_dict = module.state_dict()
+    parameters = module.named_parameters(remove_duplicate=False)
+    for key, own in (*parameters, *module.named_buffers(remove_duplicate=False)):
+        given = state_dict.get(key)
+        if isinstance(given, torch.Tensor) and view_of(given) == view_of(own):
+            state_dict[key] = own
+    return state_dict
 
 
 class Stage:
@@ -29,9 +46,7 @@ class Stage:
                 self._replicated.append(self.plain_name(prefix))
         self.flat = fsdp1.FlatParameters.find(self.submodules)
         # This also makes FSDP2 put its sharded parameters back after an evaluation pass.
-        self.state_dict: dict[str, Any] = (
-            self.flat.state_dict() if self.flat else module.state_dict(keep_vars=True)
-        )
+        self.state_dict = self.flat.state_dict() if self.flat else live_state_dict(module)
 
     def plain_name(self, name: str) -> str:
         name = without_wrappers(name)
