@@ -87,6 +87,11 @@ class Case:
     optimizers: Callable = _ADAM
     # What the jobs that resume have in place of `layer`.
     later_layer: Callable | None = None
+    has_own_data: bool = True
+
+    def batches(self):
+        seed = dist.get_rank() if self.has_own_data and dist.is_initialized() else 0
+        return torch.rand(2, 3, 4, generator=torch.Generator().manual_seed(seed))
 
     def model(self, epoch):
         """Each epoch's begins with other values."""
@@ -111,18 +116,16 @@ ON_RANKS = {
 }
 
 
-def batches():
-    seed = dist.get_rank() if dist.is_initialized() else 0
-    return torch.rand(2, 3, 4, generator=torch.Generator().manual_seed(seed))
-
-
 def loss_of(model, batch):
     return (model(batch) - batch).square().mean()
 
 
 def outcome(model):
     with torch.no_grad():
-        return [model.eval()(batches()[0]), *(one.clone() for one in model.state_dict().values())]
+        return [
+            model.eval()(torch.ones(1, 4)),
+            *(one.clone() for one in model.state_dict().values()),
+        ]
 
 
 def in_three_jobs(train, case, folder, *, stock):

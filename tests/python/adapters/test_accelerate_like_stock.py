@@ -26,7 +26,7 @@ def train(case, folder, first, last, *, stock):
         accelerator.load_state(folder / str(first), load_kwargs={"weights_only": False})
     elif first:
         load_state(accelerator, folder / str(first))
-    for batch in [*jobs.batches()] * (last - first):
+    for batch in [*case.batches()] * (last - first):
         accelerator.backward(jobs.loss_of(model, batch))
         for optimizer in optimizers:
             optimizer.step()

@@ -1,5 +1,6 @@
 """Awkward modules and optimizers through Lightning's Trainer and Fabric."""
 
+import dataclasses
 import functools
 
 import lightning
@@ -50,7 +51,7 @@ def with_trainer(case, folder, first, last, *, stock, kind=Module):
     source = trainers if stock else ours
     strategy = strategy_of(source.SingleDeviceStrategy, source.DDPStrategy)
     trainer, module = make(strategy, folder, last, filename=str(last)), kind(case, first)
-    batches = torch.utils.data.DataLoader(jobs.batches(), batch_size=None)
+    batches = torch.utils.data.DataLoader(case.batches(), batch_size=None)
     path = folder / f"{first}.ckpt" if first else None
     trainer.fit(module, batches, ckpt_path=path, weights_only=not stock)
     return jobs.outcome(module.model)
@@ -65,11 +66,14 @@ def with_fabric(case, folder, first, last, *, stock):
     fabric = lightning.Fabric(strategy=strategy, accelerator="cpu", devices=devices)
     fabric.launch()
     model = fabric.setup_module(inner := case.model(first))
-    optimizers = list(map(fabric.setup_optimizers, case.optimizers(inner)))
+    optimizers = [
+        fabric.setup_optimizers(one) if isinstance(one, torch.optim.Optimizer) else one
+        for one in case.optimizers(inner)
+    ]
     state = {"model": model} | {f"optimizer {n}": one for n, one in enumerate(optimizers)}
     if first:
         fabric.load(folder / str(first), state, weights_only=not stock)
-    for batch in [*jobs.batches()] * (last - first):
+    for batch in [*case.batches()] * (last - first):
         fabric.backward(jobs.loss_of(model, batch))
         for optimizer in optimizers:
             optimizer.step()
@@ -98,11 +102,12 @@ def test_each_rank_gets_its_own_state_back(folder, train):
 
 @each_framework
 def test_dealt_state_goes_from_one_rank_to_two_and_back(folder, train):
-    case = jobs.ON_RANKS["dealt"]
+    case = dataclasses.replace(jobs.ON_RANKS["dealt"], has_own_data=False)
+    expected = train(case, folder / "unbroken", 0, 4, stock=True)
     train(case, folder, 0, 1, stock=False)
     for epoch in (1, 2):
         in_processes(2, functools.partial(train, stock=False), case, folder, epoch, epoch + 1)
-    assert train(case, folder, 3, 4, stock=False)[0].isfinite().all()
+    assert_same(train(case, folder, 3, 4, stock=False), expected)
 
 
 def test_a_checkpointer_takes_fabrics_wrapped_optimizer(folder):
@@ -114,7 +119,7 @@ def test_a_checkpointer_takes_fabrics_wrapped_optimizer(folder):
             if epoch:
                 ckpt.load("a", model, optimizer=optimizer)
             else:
-                jobs.loss_of(model, jobs.batches()[0]).backward()
+                jobs.loss_of(model, jobs.Case().batches()[0]).backward()
                 optimizer.step()
                 ckpt.save("a", model, optimizer=optimizer)
         results.append(optimizer.state_dict())

@@ -86,7 +86,7 @@ class StandIn(torch.optim.Optimizer):
         for group in outline["groups"]:
             parameters = []
             for names, shape, dtype in group["params"]:
-                other = next(others, None)
+                other: Any = next(others, None)
                 known = [named[name] for name in names if name in named]
                 fitting = (p for p in (*known, other) if is_sharded(p) and list(p.shape) == shape)
                 # Memory that is never touched costs nothing.

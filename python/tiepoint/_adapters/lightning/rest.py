@@ -38,7 +38,7 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     changed = {key: new for key, old in entries if (new := _mapped(old, change)) is not old}
     if not changed:
         return value
-    result = list(value) if type(value) is tuple else copy.copy(value)
+    result: Any = list(value) if type(value) is tuple else copy.copy(value)
     for key, new in changed.items():
         result[key] = new
     return tuple(result) if type(value) is tuple else result

@@ -33,7 +33,7 @@ class Saving(_Base):  # type: ignore[misc]
         self._tiepoint_options = Options(checkpointer or {})
 
     def setup_environment(self) -> None:
-        plugin = getattr(self, "_checkpoint_io", None)
+        plugin: Any = getattr(self, "_checkpoint_io", None)
         if type(plugin) is AsyncCheckpointIO:
             plugin = plugin.checkpoint_io
         if plugin and type(plugin).save_checkpoint is not TorchCheckpointIO.save_checkpoint:
