@@ -161,6 +161,10 @@ class Framework:
         IndirectMemory."""
         raise NotImplementedError
 
+    def sparse_parts(self, tensor: Any) -> list[Any] | None:
+        """What `decode_value` makes a sparse tensor of. None for a dense one."""
+        return None
+
     def traits_of(self, tensor: Any) -> dict[str, Any]:
         """Plain values for what a new, whole tensor would not have of it, such as its strides."""
         return {}

@@ -48,7 +48,7 @@ class Handover(NamedTuple):
     Attributes:
         offers: By name, the tensors that `choose_for_hooks` chose.
         left: The model's names for which nothing was loaded, and nothing is offered.
-        metadata: Gives what `Model.metadata` gave to the save.
+        metadata: Gives what `Model.module_metadata` gave to the save.
         is_strict: Whether the caller wants names that do not fit refused.
     """
 
@@ -127,7 +127,7 @@ class Model:
     ) -> None:
         """Before a load, chooses what to take of the `stored` tensors, by part, and `values`."""
 
-    def metadata(self) -> dict[str, Any]:
+    def module_metadata(self) -> dict[str, Any]:
         """Plain values by module, such as a version, which its loading code will ask for."""
         return {}
 

@@ -51,6 +51,7 @@ TORCH_DTYPE = "torch.dtype"
 TORCH_DEVICE = "torch.device"
 TORCH_GENERATOR = "torch.Generator"  # [device, bytes]
 TORCH_TAGS = (TORCH_SIZE, TORCH_DTYPE, TORCH_DEVICE, TORCH_GENERATOR)
+SPARSE = "torch.sparse"  # [layout, shape, is_coalesced, indices, values], as for COO
 FUNCTION = "function"  # its name. A load keeps the one that the optimizer was made with
 COMPOUND = "compound"  # [kind, identity, items], as in compounds.py
 NUMPY_DTYPE = "numpy.dtype"

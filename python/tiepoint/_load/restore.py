@@ -72,6 +72,9 @@ class Restorer:
             return self._object(node, given, path, scope)
         if tag == _tree.COMPOUND:
             return self._compound(bare, given, path, scope)
+        if tag == _tree.SPARSE:
+            parts = self._list(list, bare, None, path, scope)
+            return lambda: frameworks.named("torch").decode_value(tag, parts())
         if tag == _tree.FUNCTION:
             return _kept_function(bare, given, path)
         if _tree.is_marked(bare, "tensor") or tag in (_tree.NUMPY_ARRAY, _tree.INLINE_TENSOR):

@@ -80,6 +80,9 @@ class Encoder:
         if kind is str:
             return _checked_text(value, path)
         if _layout.is_tensor(value):
+            framework = frameworks.of_tensor(value) if scope.in_object else None
+            if framework and (parts := framework.sparse_parts(value)):
+                return tagged(_tree.SPARSE, self._items(parts, path, scope))
             node = scope.tensor(value, path) if scope.tensor else None
             return self._tensor(value, path, scope) if node is None else node
         if kind in _tree.DICT_TAGS and all(map(_is_key, value)):

@@ -241,7 +241,7 @@ class _ModelSave:
         for name, value in self._model.values.items():
             path = (_tree.MODULE_STATE_KEY, self._part, self._stored[name])
             encoder.put(path, encoder.encode(value, path, scope))
-        for name, value in self._model.metadata().items():
+        for name, value in self._model.module_metadata().items():
             path = (_tree.MODULE_METADATA_KEY, self._part, name)
             encoder.put(path, encoder.encode(value, path, scope._replace(inline=True)))
 

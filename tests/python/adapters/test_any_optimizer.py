@@ -262,6 +262,25 @@ def test_state_by_position_is_refused_for_other_parameters(ckpt):
         ckpt.load("two", fresh, optimizer=OPTIMIZERS["a layer in two"](fresh)[0])
 
 
+def test_sparse_momentum_and_a_sparse_buffer_resume(ckpt):
+    def make(seed):
+        torch.manual_seed(seed)
+        model = nn.Embedding(5, 4, sparse=True)
+        model.register_buffer("links", torch.randn(5, 5).relu().to_sparse())
+        return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+
+    def step(model, optimizer, rows):
+        optimizer.zero_grad()
+        (model.links @ model(torch.tensor(rows))).square().sum().backward()
+        optimizer.step()
+        return model.weight
+
+    step(*(saved := make(0)), [0, 1, 1, 3, 3])
+    ckpt.save("a", saved[0], optimizer=saved[1])
+    ckpt.load("a", (fresh := make(1))[0], optimizer=fresh[1])
+    assert_same(step(*fresh, [1, 2, 2, 2, 4]), step(*saved, [1, 2, 2, 2, 4]))
+
+
 class Holder:
     def __init__(self, state=None):
         self.state = state

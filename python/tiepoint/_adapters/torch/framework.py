@@ -56,6 +56,8 @@ class _Torch(Framework):
         return torch_tensors
 
     def decode_value(self, tag: str, node: Any) -> Any:
+        if tag == tree.SPARSE:
+            return torch_tensors.from_sparse_parts(*node)
         if tag == tree.TORCH_DEVICE:
             return torch.device(node)
         if tag == tree.TORCH_GENERATOR:
@@ -94,6 +96,9 @@ class _Torch(Framework):
         from tiepoint._adapters.transformers import names
 
         return names.publish_stored(config, kinds, tied)
+
+    def sparse_parts(self, tensor: Any) -> list[Any] | None:
+        return torch_tensors.sparse_parts(tensor) if torch_tensors.is_sparse(tensor) else None
 
     def traits_of(self, tensor: Any) -> dict[str, Any]:
         is_plain = type(tensor) in torch_tensors.PLAIN_TYPES and tensor.layout is torch.strided

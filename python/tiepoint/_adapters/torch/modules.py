@@ -57,7 +57,7 @@ class Modules(Model):
                 )
 
     def _is_value(self, name: str, value: Any) -> bool:
-        return not is_tensor(value)
+        return not is_tensor(value) or torch_tensors.is_sparse(value)
 
     def add_parameters_of(self, optimizer: Any) -> None:
         """Adds those that it trains outside the model, as a loss's own, named by their position."""
@@ -79,7 +79,7 @@ class Modules(Model):
                 names.setdefault(id(parameter), []).append(stage.plain_name(key))
         return names
 
-    def metadata(self) -> dict[str, Any]:
+    def module_metadata(self) -> dict[str, Any]:
         return {k: v for stage in self._stages for k, v in load_hooks.metadata_of(stage).items()}
 
     def device_for(self, tensor: Any) -> Any:

@@ -205,6 +205,7 @@ class _SaveByName:
 def _is_like(value: Any, parameter: Any) -> bool:
     return (
         isinstance(value, torch.Tensor)
+        and not torch_tensors.is_sparse(value)
         and value.shape == parameter.shape
         and getattr(value, "placements", None) == getattr(parameter, "placements", None)
     )

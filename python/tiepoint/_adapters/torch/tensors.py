@@ -15,6 +15,7 @@ from tiepoint._errors import LayoutError
 from tiepoint._shard import Shape
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_SPARSE_LAYOUTS = {torch.sparse_coo: "coo", torch.sparse_csr: "csr", torch.sparse_csc: "csc"}
 _DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
     for dtype in vars(torch).values()
@@ -157,6 +158,26 @@ def locate(tensor: torch.Tensor, label: str, for_writing: bool) -> tuple[int, Sh
     if tensor.is_cuda or tensor.is_conj() or tensor.is_neg() or 0 in strides:
         return None
     return tensor.data_ptr(), strides
+
+
+def is_sparse(tensor: Any) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.layout in _SPARSE_LAYOUTS
+
+
+def sparse_parts(tensor: Any) -> list[Any]:
+    listed = tensor.detach().to_sparse_coo()
+    layout = _SPARSE_LAYOUTS[tensor.layout]
+    return [layout, list(tensor.shape), listed.is_coalesced(), listed._indices(), listed._values()]
+
+
+def from_sparse_parts(
+    layout: str, shape: Shape, is_coalesced: bool, indices: Any, values: Any
+) -> torch.Tensor:
+    listed = torch.sparse_coo_tensor(
+        indices, values, shape, is_coalesced=is_coalesced, check_invariants=True
+    )
+    kinds = {name: kind for kind, name in _SPARSE_LAYOUTS.items()}
+    return listed if layout == "coo" else listed.to_sparse(layout=kinds[layout])
 
 
 def odd_strides(tensor: torch.Tensor) -> list[int] | None:
