@@ -69,6 +69,20 @@ void KeepAsPrivateAs(const ModelFolder& source) {
   umask(mask);
 }
 
+// Adds the tensors that --keep-float32 names. With that option the user answers for every model.
+absl::Status AddKeptInFloat32(const Checkpoint& checkpoint, Selection kept, Float32Names& names) {
+  if (kept.patterns.empty()) return absl::OkStatus();
+  std::erase(kept.patterns, "none");
+  Matches matches(kept);
+  for (const TensorInfo& tensor : checkpoint.tensors()) {
+    if (tensor.part == kStatePart) continue;
+    std::vector<std::string>& of_part = names[tensor.part];
+    if (!kept.patterns.empty() && matches.Includes(tensor.part, tensor.name))
+      of_part.push_back(tensor.name);
+  }
+  return matches.Check(absl::StatusCode::kNotFound, "--keep-float32");
+}
+
 // Library threads receive signals too.
 std::atomic<bool> is_interrupted = false;
 
@@ -271,6 +285,7 @@ absl::Status ExportCommand(const Invocation& call) {
   ExportOptions options = call.exported;
   options.format = call.format.value_or(options.format);
   options.max_file_size = call.save.max_file_size;
+  TP_RETURN_IF_ERROR(AddKeptInFloat32(checkpoint, call.selection, options.float32));
   TP_ASSIGN_OR_RETURN(const auto remarks, Watched([&](const Progress& progress) {
                         return Export(checkpoint, ExpandHome(call.second), options, progress);
                       }));
@@ -283,13 +298,16 @@ absl::Status DiffCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Operand first, OpenOperand(call.argument, call.connect));
   TP_ASSIGN_OR_RETURN(const Operand second, OpenOperand(call.second, call.connect));
   Matches matches(call.selection);
-  TP_ASSIGN_OR_RETURN(const Comparison comparison, Watched([&](const Progress& progress) {
+  TP_ASSIGN_OR_RETURN(Comparison comparison, Watched([&](const Progress& progress) {
                         return Diff(first, second, progress,
                                     std::bind_front(&Matches::Includes, &matches));
                       }));
   TP_RETURN_IF_ERROR(matches.Check(absl::StatusCode::kInvalidArgument));
+  if (!call.selection.patterns.empty()) comparison.metadata.clear();
   call.report->Differences(comparison);
-  return comparison.differences.empty() ? absl::OkStatus() : absl::FailedPreconditionError("");
+  return comparison.differences.empty() && comparison.metadata.empty()
+             ? absl::OkStatus()
+             : absl::FailedPreconditionError("");
 }
 
 }  // namespace tiepoint

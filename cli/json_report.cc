@@ -84,7 +84,8 @@ class JsonReport : public Report {
                          {"file", tensor.file},
                          {"offset", tensor.offset},
                          {"size", tensor.size},
-                         {"checksum", FormatChecksum(tensor.checksum)}});
+                         {"checksum", FormatChecksum(tensor.checksum)},
+                         {"differs", tensor.differs}});
     }
     Json files = Json::array();
     for (const FileInfo& file : checkpoint.files()) {
@@ -94,6 +95,9 @@ class JsonReport : public Report {
     Json json = Summary(checkpoint.info());
     json["tensors"] = std::move(tensors);
     json["files"] = std::move(files);
+    json["metadata"][""] = checkpoint.notes("").metadata;
+    for (const std::string& part : checkpoint.info().parts)
+      json["metadata"][part] = checkpoint.notes(part).metadata;
     Print(json);
   }
 
@@ -126,7 +130,15 @@ class JsonReport : public Report {
                              {"largest", NumberOf(one.largest)},
                              {"mean", NumberOf(one.mean)}});
     }
-    Print({{"same", comparison.same}, {"different", std::move(differences)}});
+    Json json = {{"same", comparison.same}, {"different", std::move(differences)}};
+    const auto text = [](const std::optional<std::string>& one) {
+      return one ? Json(*one) : Json();
+    };
+    for (const MetadataDifference& one : comparison.metadata) {
+      json["metadata"].push_back(
+          {{"part", one.part}, {"key", one.key}, {"a", text(one.first)}, {"b", text(one.second)}});
+    }
+    Print(json);
   }
 
   void Path(const Info& info) override { Print({{"name", info.name}, {"path", info.path}}); }

@@ -11,6 +11,7 @@
 #include <iostream>
 #include <iterator>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -93,7 +94,12 @@ void AddConversionOptions(CLI::App& app, tiepoint::Invocation& call) {
                               {"float32", kF32},
                               {"fp16", kF16},
                               {"fp32", kF32}},
-                             "Cast the floating-point weights of 16 bits or more");
+                             "Cast the weights, except scales and what must stay in float32");
+  out.add_option("--keep-float32", call.selection.patterns,
+                 "More tensors that must stay in float32, as in '*.gate.*', or `none`")
+      ->allow_extra_args(false)
+      ->type_name("PATTERN")
+      ->needs("--dtype");
   out.add_flag("--model-only", call.exported.model_only,
                "Leave out the Trainer's state and arguments");
   AddChoice<bool>(out, "--aliases", call.exported.copy_aliases, {{"auto", false}, {"copy", true}},
@@ -246,6 +252,18 @@ int main(int argc, char** argv) {
                                         })
       ->check(CLI::ExistingFile)
       ->group("");
+  // And which tensors need float32: a JSON object of lists of names, by part.
+  export_command
+      .add_option_function<std::string>(
+          "--float32-names",
+          [&](const std::string& path) {
+            try {
+              nlohmann::json::parse(std::ifstream(path)).get_to(call.exported.float32);
+            } catch (const nlohmann::json::exception& error) {
+              throw CLI::ValidationError("--float32-names", error.what());
+            }
+          })
+      ->group("");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -269,6 +287,7 @@ int main(int argc, char** argv) {
     print("max_file_size", call.save.max_file_size);
     print("drop_objects", drop_objects);
     if (call.save.step) print("step", *call.save.step);
+    if (call.exported.dtype) print("dtype", tiepoint::DTypeName(*call.exported.dtype));
     if (call.format) print("format", "given");
     if (model_key) print("model_key", *model_key);
     return 0;

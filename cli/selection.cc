@@ -46,9 +46,9 @@ bool Matches::Includes(const std::string& part, const std::string& name) {
   return selection_.Includes(part, name);
 }
 
-absl::Status Matches::Check(absl::StatusCode code) const {
+absl::Status Matches::Check(absl::StatusCode code, std::string_view option) const {
   if (unmatched_.empty()) return absl::OkStatus();
-  return {code, absl::StrCat("--only matches no tensor with ", Quote(unmatched_.front()))};
+  return {code, absl::StrCat(option, " matches no tensor with ", Quote(unmatched_.front()))};
 }
 
 }  // namespace tiepoint

@@ -29,7 +29,7 @@ class Matches {
 
   bool Includes(const std::string& part, const std::string& name);
   // Fails with `code` if a pattern has matched nothing.
-  absl::Status Check(absl::StatusCode code) const;
+  absl::Status Check(absl::StatusCode code, std::string_view option = "--only") const;
 
  private:
   const Selection& selection_;

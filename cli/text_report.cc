@@ -13,6 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "base/text.h"
@@ -58,6 +59,15 @@ std::string MetricsOf(const Info& info) {
   for (const auto& [name, value] : info.metrics)
     metrics.push_back(absl::StrFormat("%s=%.4g", Printable(name), value));
   return FormatList(metrics, " ");
+}
+
+// Of a header's metadata, on one line.
+std::string TextOf(const std::optional<std::string>& value) {
+  constexpr size_t kLongest = 60;
+  if (!value) return "absent";
+  const std::string text =
+      absl::StrJoin(absl::StrSplit(*value, absl::ByAnyChar(" \n"), absl::SkipEmpty()), " ");
+  return Printable(text.substr(0, kLongest)) + (text.size() > kLongest ? "..." : "");
 }
 
 // The items that each row of a table stands for, in the order of their first ones.
@@ -154,6 +164,11 @@ class TextReport : public Report {
     for (const TensorName& name : info.nan.value_or(std::vector<TensorName>()))
       nans.push_back(Printable(JoinPath(name.part, name.name)));
     if (!nans.empty()) summary.push_back({"NaN in", FormatList(nans)});
+    std::vector<std::string> differing;
+    for (const TensorInfo& tensor : checkpoint.tensors()) {
+      if (tensor.differs) differing.push_back(Printable(JoinPath(tensor.part, tensor.name)));
+    }
+    if (!differing.empty()) summary.push_back({"ranks differ in", FormatList(differing)});
     PrintTable(summary, out_);
 
     Rows tensors = {{"PART", "TENSOR", "DTYPE", "SHAPE", "SIZE", "FILE"}};
@@ -185,6 +200,15 @@ class TextReport : public Report {
                       Printable(absl::StrJoin(tie.names.begin() + 1, tie.names.end(), ", "))});
     }
     Section(ties);
+
+    Rows metadata = {{"PART", "METADATA", "VALUE"}};
+    std::vector<std::string> models = info.parts;
+    models.insert(models.begin(), "");
+    for (const std::string& part : models) {
+      for (const auto& [key, value] : checkpoint.notes(part).metadata)
+        metadata.push_back({PartOf(part), TextOf(key), TextOf(value)});
+    }
+    Section(metadata);
 
     Rows files = {{"FILE", "SIZE"}};
     for (const FileInfo& file : checkpoint.files())
@@ -238,6 +262,14 @@ class TextReport : public Report {
                       NumberOf(sum.largest), NumberOf(sum.mean)});
     }
     if (rows.size() > 1) PrintTable(rows, out_);
+    Rows metadata = {{"PART", "METADATA", "A", "B"}};
+    for (const MetadataDifference& one : comparison.metadata)
+      metadata.push_back(
+          {PartOf(one.part), TextOf(one.key), TextOf(one.first), TextOf(one.second)});
+    if (metadata.size() > 1) {
+      PrintTable(metadata, out_);
+      out_ << "metadata: " << comparison.metadata.size() << " different\n";
+    }
     out_ << "tensors: " << comparison.differences.size() << " different, " << comparison.same
          << " the same\n";
   }

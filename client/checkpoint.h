@@ -54,6 +54,9 @@ class Checkpoint {
   // Null if there is no such name. Valid as long as any copy of this object.
   const TensorInfo* Find(std::string_view part, std::string_view name) const;
 
+  // Of a model. They are empty if it has none, or if there is no such part.
+  const ModelNotes& notes(std::string_view part) const;
+
   // The plain values: None or a dict. A per-rank value has an entry for each saved key, all None.
   // The first call decodes them.
   const Value& values() const;
@@ -65,6 +68,7 @@ class Checkpoint {
 
   // Fills the pieces of `destination`, in this process alone, and reads nothing else. A name that
   // is absent, or has another shape or dtype, gives a layout error before anything is changed.
+  // Where the ranks' copies differed, this and Load give the lowest rank's.
   absl::Status Read(const State& destination, const WaitOptions& wait = {}) const;
 
   // Checkpointer::Load for a process that is alone, without a job or a server.

@@ -45,7 +45,8 @@ class JobPeers : public LoadPeers {
   JobPeers(Session& session, int world_size, const Info& info, const WaitOptions& wait)
       : session_(session), world_size_(world_size), info_(info), wait_(wait) {}
 
-  bool any() const override { return world_size_ > 1; }
+  int rank() const override { return session_.rank(); }
+  int world_size() const override { return world_size_; }
   absl::StatusOr<std::string> Agree(std::string_view step, const absl::Status& own,
                                     std::string flags) override {
     return tiepoint::Agree(session_, own, Topic(step, info_), std::move(flags), wait_);

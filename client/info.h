@@ -105,6 +105,8 @@ struct TensorInfo {
   int64_t offset = 0;     // of the bytes in that file
   int64_t size = 0;
   uint64_t checksum = 0;  // CRC-64/NVME of the bytes
+  // The ranks' copies differed. These are the lowest rank's bytes, and the others' are stored too.
+  bool differs = false;
 };
 
 }  // namespace tiepoint

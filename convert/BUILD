@@ -17,6 +17,7 @@ library(
         "//shard",
         "//shard:headers",
         "//shard/geometry",
+        "//shard/plan",
         "//store",
         "//store:open",
         "//store/catalogue",

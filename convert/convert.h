@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "convert/cast_rule.h"
 #include "convert/model_folder.h"
 #include "tiepoint/client/checkpoint.h"
 #include "tiepoint/client/info.h"
@@ -30,8 +31,9 @@ absl::StatusOr<Info> Import(const ModelFolder& source, const std::string& target
 
 struct ExportOptions {
   FolderFormat format = FolderFormat::kHuggingFace;
-  // For the models' floating-point tensors of 16 bits or more.
+  // For the models' tensors, as far as PlanCast allows.
   std::optional<DType> dtype;
+  Float32Names float32;
   // Write a tied tensor under each of its names.
   bool copy_aliases = false;
   int64_t max_file_size = SaveOptions().max_file_size;
@@ -61,9 +63,18 @@ struct Difference {
   std::optional<double> mean;
 };
 
+// A key of a model's metadata whose value is not the same on both sides.
+struct MetadataDifference {
+  std::string part;
+  std::string key;
+  std::optional<std::string> first;
+  std::optional<std::string> second;
+};
+
 struct Comparison {
   std::vector<Difference> differences;  // by part, then name
   int64_t same = 0;
+  std::vector<MetadataDifference> metadata;  // by part, then key
 };
 
 using Operand = std::variant<Checkpoint, ModelFolder>;
@@ -74,6 +85,7 @@ using NameFilter = std::function<bool(const std::string&, const std::string&)>;
 // Tensors of two checkpoints that have the same checksum are not read. An alias that one side
 // leaves out is no difference, nor is the state that a folder has no place for. A checkpoint that
 // has both published names and names in memory is compared under those that the other side has.
+// Where the ranks' copies differed, the lowest rank's counts.
 absl::StatusOr<Comparison> Diff(const Operand& first, const Operand& second,
                                 const Progress& progress, const NameFilter& only = nullptr);
 

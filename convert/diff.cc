@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <variant>
@@ -32,12 +33,21 @@ class Side {
       tensors_[{tensor.part, tensor.name}] = &tensor;
       ties_[{tensor.part, tensor.kept_name}].emplace_back(tensor.part, tensor.name);
       has_state_ |= tensor.part == kStatePart;
+      if (metadata_.contains(tensor.part)) continue;
+      if (is_checkpoint()) {
+        metadata_[tensor.part] = &checkpoint_->notes(tensor.part).metadata;
+      } else if (const auto& all = std::get<ModelFolder>(operand).metadata;
+                 all.contains(tensor.part)) {
+        metadata_[tensor.part] = &all.at(tensor.part);
+      }
     }
   }
 
   bool is_checkpoint() const { return checkpoint_ != nullptr; }
   bool may_have_state() const { return has_state_ || is_checkpoint(); }
   const std::map<Name, const TensorInfo*>& tensors() const { return tensors_; }
+  // Of each model that has tensors.
+  const std::map<std::string, const Metadata*>& metadata() const { return metadata_; }
 
   const TensorInfo* Find(const Name& name) const {
     const auto found = tensors_.find(name);
@@ -65,6 +75,7 @@ class Side {
   const Checkpoint* checkpoint_;
   std::map<Name, const TensorInfo*> tensors_;
   std::map<Name, std::vector<Name>> ties_;  // by the kept name
+  std::map<std::string, const Metadata*> metadata_;
   bool has_state_ = false;
   std::vector<std::byte> buffer_;
 };
@@ -87,6 +98,26 @@ absl::StatusOr<std::optional<Operand>> AsPublished(const Operand& operand, const
   // A rule may change nothing but the order of rows, and a plain folder is most likely published.
   if (gain < 0 || (gain == 0 && side.is_checkpoint())) return std::nullopt;
   return std::optional(std::move(published));
+}
+
+std::vector<MetadataDifference> CompareMetadata(const Side& left, const Side& right) {
+  std::vector<MetadataDifference> differences;
+  for (const auto& [part, of_left] : left.metadata()) {
+    const auto of_right = right.metadata().find(part);
+    if (of_right == right.metadata().end()) continue;
+    std::map<std::string_view, MetadataDifference> by_key;
+    for (const auto& [key, value] : *of_left) by_key[key].first = value;
+    for (const auto& [key, value] : *of_right->second) by_key[key].second = value;
+    for (auto& [key, one] : by_key) {
+      // safetensors' save_model notes there the aliases that it has left out.
+      const bool is_alias = left.Find({part, key}) != nullptr || right.Find({part, key}) != nullptr;
+      const bool is_default =
+          key == "format" && one.first.value_or("pt") == one.second.value_or("pt");
+      if (one.first == one.second || is_alias || is_default) continue;
+      differences.push_back({part, std::string(key), std::move(one.first), std::move(one.second)});
+    }
+  }
+  return differences;
 }
 
 bool AreComparable(const TensorInfo& a, const TensorInfo& b) {
@@ -150,7 +181,7 @@ absl::StatusOr<Comparison> Diff(const Operand& first, const Operand& second,
       if (!only || only(std::string(name.first), std::string(name.second))) names.insert(name);
     }
   }
-  Comparison result;
+  Comparison result{.metadata = CompareMetadata(left, right)};
   std::vector<Difference> suspects;
   int64_t total = 0;
   for (const Name& name : names) {

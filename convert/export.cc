@@ -169,7 +169,7 @@ absl::StatusOr<std::vector<std::string>> Export(const Checkpoint& checkpoint,
   const CheckpointReader& reader = CheckpointReader::Of(checkpoint);
   if (reader.stored().has_assemblies()) assemblies.Clear();
   TP_ASSIGN_OR_RETURN(const Checkpoint published, reader.WithAssemblies(assemblies));
-  TP_ASSIGN_OR_RETURN(ExportPlan plan, ExportPlan::Of(published, options));
+  TP_ASSIGN_OR_RETURN(ExportPlan plan, ExportPlan::Of(checkpoint, published, options));
   TP_ASSIGN_OR_RETURN(v1::ListFilesResponse listed, reader.ListFiles());
   if (!listed.left_out().empty()) plan.remarks.push_back(DescribeLeftOut(checkpoint, listed));
   for (v1::ListFilesResponse::File& file : std::exchange(*listed.mutable_added(), {})) {

@@ -20,9 +20,11 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/load/checkpoint_reader.h"
+#include "convert/cast_rule.h"
 #include "convert/elements.h"
 #include "convert/paddle.h"
 #include "convert/python_json.h"
+#include "convert/weight_file.h"
 #include "shard/describe.h"
 #include "shard/geometry/geometry.h"
 #include "store/format/safetensors.h"
@@ -56,8 +58,9 @@ std::string_view TorchName(DType dtype) {
 
 class Planner {
  public:
-  Planner(const Checkpoint& checkpoint, const ExportOptions& options)
-      : checkpoint_(checkpoint),
+  Planner(const Checkpoint& saved, const Checkpoint& published, const ExportOptions& options)
+      : saved_(saved),
+        checkpoint_(published),
         options_(options),
         is_paddle_(options.format == FolderFormat::kPaddle) {}
 
@@ -87,7 +90,22 @@ class Planner {
   }
 
  private:
+  // Empty without a cast.
+  absl::StatusOr<std::map<std::string, DType>> DTypesOf(const std::string& part) const {
+    if (!options_.dtype) return std::map<std::string, DType>();
+    TP_ASSIGN_OR_RETURN(auto dtypes,
+                        PlanCast(saved_, checkpoint_, part, *options_.dtype, options_.float32));
+    if (dtypes) return *std::move(dtypes);
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the class that ", Quote(JoinPath(part, "config.json")),
+        " names may need some tensors in float32, and the checkpoint does not say which. The "
+        "Python package's tiepoint command asks transformers or diffusers, if they know the class. "
+        "Otherwise name the tensors with --keep-float32 PATTERN, or give --keep-float32 none"));
+  }
+
   absl::Status AddModel(const std::string& part, const std::vector<const TensorInfo*>& tensors) {
+    TP_ASSIGN_OR_RETURN(const auto dtypes, DTypesOf(part));
+    Metadata metadata = checkpoint_.notes(part).metadata;
     std::vector<Entry> entries;
     for (const TensorInfo* tensor : tensors) {
       const TensorInfo& kept = *checkpoint_.Find(part, tensor->kept_name);
@@ -99,8 +117,10 @@ class Planner {
         return absl::FailedPreconditionError(absl::StrCat(
             DescribeTensor(part, tensor->name), " is U16, which PaddleNLP would read as BF16"));
       }
-      const bool is_cast = options_.dtype && IsPlainFloat(tensor->dtype);
-      entries.push_back({tensor->name, tensor, is_cast ? *options_.dtype : tensor->dtype});
+      entries.push_back(
+          {tensor->name, tensor, dtypes.empty() ? tensor->dtype : dtypes.at(tensor->name)});
+      // safetensors' save_model notes there the aliases that it has left out.
+      if (tensor != &kept) metadata.erase(tensor->name);
     }
     const std::string stem = StemOf(*tensors.front());
     own_files_.insert(JoinPath(part, IndexFileName(stem)));
@@ -108,7 +128,7 @@ class Planner {
     if (stem == kPaddleAdapterStem) {
       index["type"] = HasFile(JoinPath(part, "prefix_config.json")) ? "ptuning" : "lora";
     }
-    AddFiles(part, stem, entries, index);
+    AddFiles(part, stem, entries, index, metadata);
     if (is_paddle_) AddOptimizer(part, tensors);
     return absl::OkStatus();
   }
@@ -159,9 +179,9 @@ class Planner {
   }
 
   void AddFiles(const std::string& part, std::string_view stem, const std::vector<Entry>& entries,
-                Json index) {
+                Json index, const Metadata& metadata = {}) {
     // On one card, PaddleNLP reads only the first file. No loader shards an adapter.
-    const bool may_split = !is_paddle_ && stem != "adapter_model";
+    const bool may_split = !is_paddle_ && stem != "adapter_model" && stem != kDiffusersAdapterStem;
     std::vector<ExportPlan::TensorFile> files(1);
     for (const Entry& entry : entries) {
       if (may_split && !files.back().entries.empty() &&
@@ -180,7 +200,7 @@ class Planner {
       for (const Entry& entry : files[i].entries) index["weight_map"][entry.name] = name;
       total += files[i].data_bytes;
       files[i].path = JoinPath(part, name);
-      SetHeader(files[i]);
+      SetHeader(files[i], metadata);
       plan_.tensor_files.push_back(std::move(files[i]));
     }
     index["metadata"]["total_size"] = total;
@@ -188,7 +208,7 @@ class Planner {
       plan_.texts[JoinPath(part, IndexFileName(stem))] = index.dump(2) + "\n";
   }
 
-  void SetHeader(ExportPlan::TensorFile& file) const {
+  void SetHeader(ExportPlan::TensorFile& file, Metadata metadata) const {
     // Widest first, so that every element is aligned for a reader that maps the file.
     std::ranges::stable_sort(file.entries, {}, [](const Entry& e) { return -BitWidth(e.dtype); });
     std::vector<SafetensorsEntry> described;
@@ -198,9 +218,9 @@ class Planner {
       described.push_back({entry.name, label, entry.source->shape, {end, end + SizeOf(entry)}});
       end += SizeOf(entry);
     }
-    file.header = EncodeSafetensorsHeader(described);
-    // The metadata comes first. PaddleNLP refuses any other format.
-    if (is_paddle_) file.header.replace(file.header.find(R"("pt")"), 4, R"("np")");
+    // PaddleNLP refuses any other format.
+    if (is_paddle_) metadata["format"] = "np";
+    file.header = EncodeSafetensorsHeader(described, std::move(metadata));
   }
 
   absl::Status ChangeConfig(const std::string& part) {
@@ -221,6 +241,7 @@ class Planner {
     return absl::OkStatus();
   }
 
+  const Checkpoint& saved_;
   const Checkpoint& checkpoint_;
   const ExportOptions& options_;
   const bool is_paddle_;
@@ -244,9 +265,9 @@ bool ExportPlan::TakesAdded(const std::string& path, const ExportOptions& option
   return false;
 }
 
-absl::StatusOr<ExportPlan> ExportPlan::Of(const Checkpoint& checkpoint,
+absl::StatusOr<ExportPlan> ExportPlan::Of(const Checkpoint& saved, const Checkpoint& published,
                                           const ExportOptions& options) {
-  return Planner(checkpoint, options).Plan();
+  return Planner(saved, published, options).Plan();
 }
 
 }  // namespace tiepoint

@@ -12,9 +12,11 @@
 
 namespace tiepoint {
 
-// Every file of an export. It points into the checkpoint that it was made for.
+// Every file of an export. It points into the published checkpoint.
 struct ExportPlan {
-  static absl::StatusOr<ExportPlan> Of(const Checkpoint& checkpoint, const ExportOptions& options);
+  // `published` is `saved` under the names that it is to be written with.
+  static absl::StatusOr<ExportPlan> Of(const Checkpoint& saved, const Checkpoint& published,
+                                       const ExportOptions& options);
 
   // Whether a file that somebody has put into the checkpoint goes along. It remarks on one that
   // could be taken for the exported weights.

@@ -58,6 +58,8 @@ absl::StatusOr<Info> Import(const ModelFolder& source, const std::string& target
     TP_ASSIGN_OR_RETURN(state.files[attached], ReadAttachment(path));
   }
   for (const auto& [part, stem] : source.stems) PartOf(state, part).file_stem = stem;
+  for (const auto& [part, metadata] : source.metadata)
+    PartOf(state, part).notes.metadata = metadata;
   std::atomic<int64_t> done = 0;
   int64_t total = 0;
   std::map<std::pair<std::string, std::string>, std::shared_ptr<FileMemory>> memories;

@@ -21,6 +21,7 @@
 #include "convert/other_files.h"
 #include "convert/paddle.h"
 #include "convert/weight_file.h"
+#include "shard/limits.h"
 #include "store/names.h"
 #include "store/storage.h"
 #include "tiepoint/shard/state.h"
@@ -33,8 +34,9 @@ namespace fs = std::filesystem;
 constexpr std::string_view kEnding = ".safetensors";
 constexpr std::string_view kIndexEnding = ".safetensors.index.json";
 // In the order of preference.
-constexpr auto kStems = std::to_array<std::string_view>(
-    {"model", "adapter_model", kPaddleAdapterStem, "diffusion_pytorch_model"});
+constexpr auto kStems =
+    std::to_array<std::string_view>({"model", "adapter_model", kPaddleAdapterStem,
+                                     "diffusion_pytorch_model", kDiffusersAdapterStem});
 
 using Names = FileNames;
 
@@ -71,7 +73,26 @@ struct Weights {
   ShardIndex index;
   bool is_from_numpy = false;
   Names files;  // with the index
+  Metadata metadata;
+  int64_t metadata_bytes = 0;
 };
+
+// Shards are cut anew, so each gets all of it. Where they disagree, the first has the key, and a
+// later one's value is kept under "KEY (FILE)".
+absl::Status AddMetadata(std::string key, const std::string& value, const std::string& file,
+                         Weights& weights) {
+  for (auto found = weights.metadata.find(key); found != weights.metadata.end();
+       found = weights.metadata.find(key)) {
+    if (found->second == value) return absl::OkStatus();
+    absl::StrAppend(&key, " (", Printable(file), ")");
+  }
+  weights.metadata_bytes += std::ssize(key) + std::ssize(value);
+  weights.metadata.emplace(std::move(key), value);
+  if (weights.metadata_bytes <= kMaxMetadataBytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat("the metadata in the header of ", Quote(file),
+                                                   " takes the model's past the limit of ",
+                                                   FormatBytes(kMaxMetadataBytes)));
+}
 
 absl::Status AddFile(const fs::path& folder, const std::string& file, Weights& weights) {
   TP_ASSIGN_OR_RETURN(const TensorFile read, ReadTensorFile(folder / file));
@@ -97,9 +118,11 @@ absl::Status AddFile(const fs::path& folder, const std::string& file, Weights& w
     const auto kept = weights.tensors.find(value);
     if (key == "format") {
       weights.is_from_numpy |= value == "np";
+      if (value == "pt" || value == "np") continue;
     } else if (kept != weights.tensors.end() && !weights.tensors.contains(key)) {
       weights.tensors.emplace(key, kept->second).first->second.name = key;
     }
+    TP_RETURN_IF_ERROR(AddMetadata(key, value, file, weights));
   }
   return absl::OkStatus();
 }
@@ -173,7 +196,10 @@ class FolderReader {
     } else {
       TP_RETURN_IF_ERROR(AddFile(path.parent_path(), name, weights));
     }
-    AddModel("", kStems[0], weights, format_ == FolderFormat::kPaddle);
+    // Of a lone file's name, only this one tells a loader anything.
+    const bool is_lora = path.stem().native() == kDiffusersAdapterStem;
+    AddModel("", is_lora ? kDiffusersAdapterStem : kStems[0], weights,
+             format_ == FolderFormat::kPaddle);
     return std::move(result_);
   }
 
@@ -279,6 +305,7 @@ class FolderReader {
   void AddModel(const std::string& part, std::string_view stem, const Weights& weights,
                 bool is_paddle) {
     result_.stems[part] = std::ranges::count(kStems, stem) > 0 ? stem : kStems[0];
+    result_.metadata[part] = weights.metadata;
     for (const auto& [name, tensor] : weights.tensors) Add(tensor, part, is_paddle);
   }
 

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "convert/other_files.h"
 #include "tiepoint/client/info.h"
+#include "tiepoint/shard/state.h"
 #include "tiepoint/shard/value.h"
 
 namespace tiepoint {
@@ -37,6 +38,8 @@ struct ModelFolder {
   std::vector<TensorInfo> tensors;
   // What each model's files are named for, by part.
   std::map<std::string, std::string> stems;
+  // From each model's headers, by part. It has no "format" that only says PyTorch or NumPy.
+  std::map<std::string, Metadata> metadata;
   // An optimizer's entries, which refer to the tensors of the state part.
   Value values;
   OtherFiles others;

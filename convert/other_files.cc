@@ -19,6 +19,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "convert/foreign_files.h"
+#include "convert/weight_file.h"
 #include "store/names.h"
 #include "store/storage.h"
 #include "tiepoint/shard/state.h"
@@ -123,6 +124,19 @@ class Sorter {
   }
 
  private:
+  // Such as value_head.safetensors, which is no variant or stale shard of the imported weights.
+  bool IsFurtherWeights(const std::string& within, const std::string& name) const {
+    if (!name.ends_with(".safetensors") || WeightFile::Of(name).value_or(WeightFile()).is_shard)
+      return false;
+    if (!model_folders_.contains(within)) return true;
+    const std::string stem = name.substr(0, name.find('.'));
+    const std::string prefix = JoinPath(within, stem);
+    const auto read = read_.lower_bound(prefix);
+    const bool is_usual = stem.starts_with("model") ||
+                          (stem != "adapter_model" && std::ranges::count(kWeightsStems, stem) > 0);
+    return !is_usual && (read == read_.end() || !read->starts_with(prefix));
+  }
+
   std::string WhyNot(const std::string& inside, const fs::file_status& status, int64_t size) const {
     if (std::string cause = WhyNameIsUnfit(inside); !cause.empty()) return cause;
     if (fs::is_other(status)) return "it is a pipe, a socket or a device, not a regular file";
@@ -131,7 +145,8 @@ class Sorter {
     // Such as 2_Dense/pytorch_model.bin, without which a sentence-transformers model does not open.
     const bool is_only_copy = std::ranges::count(kPickledModels, name) > 0 && !within.empty() &&
                               !model_folders_.contains(within);
-    if (NamesWeights(name) && !is_only_copy) return std::string(kOtherWeights);
+    if (NamesWeights(name) && !is_only_copy && !IsFurtherWeights(within, name))
+      return std::string(kOtherWeights);
     return size > kLargestMiB << 20 ? absl::StrCat("it is larger than ", kLargestMiB, " MiB") : "";
   }
 

@@ -7,6 +7,9 @@
 
 namespace tiepoint {
 
+// What diffusers calls a LoRA's file.
+inline constexpr std::string_view kDiffusersAdapterStem = "pytorch_lora_weights";
+
 // The name of a file of weights in a model's folder: STEM.FORMAT, STEM-00002-of-00005.FORMAT or
 // STEM.FORMAT.index.json.
 struct WeightFile {

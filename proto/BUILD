@@ -6,14 +6,22 @@ proto_cc_library(name = "value")
 
 proto_cc_library(name = "assembly")
 
+proto_cc_library(name = "notes")
+
 proto_cc_library(
     name = "layout",
-    deps = [":assembly"],
+    deps = [
+        ":assembly",
+        ":notes",
+    ],
 )
 
 proto_cc_library(
     name = "manifest",
-    deps = [":assembly"],
+    deps = [
+        ":assembly",
+        ":notes",
+    ],
 )
 
 proto_cc_library(name = "journal")

@@ -20,6 +20,7 @@ std::string DescribeTensor(std::string_view part, std::string_view name) {
   if (part == kModelPart) return absl::StrCat("tensor ", Quote(name));
   if (part == kStatePart) return absl::StrCat("state tensor ", Quote(name));
   if (part == kFilesPart) return absl::StrCat("attached file ", Quote(name));
+  if (part == kRankCopiesPart) return absl::StrCat("the copy ", Quote(name));
   return absl::StrCat("tensor ", Quote(name), " of part ", Quote(part));
 }
 

@@ -15,6 +15,8 @@ inline constexpr int64_t kMaxElements = int64_t{1} << 50;
 inline constexpr int kMaxTensorNameBytes = 4096;
 inline constexpr int kMaxValueDepth = 64;
 inline constexpr int kMaxMetrics = 1024;
+// The keys and values of one model's metadata.
+inline constexpr int64_t kMaxMetadataBytes = 16 << 20;
 // Of the parameters that hold a NaN, a checkpoint names this many.
 inline constexpr int kMaxNanNames = 10'000;
 // One rank's layout and plain values together.

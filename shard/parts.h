@@ -11,7 +11,12 @@ namespace tiepoint {
 // checksummed and compared across ranks just as tensors are.
 inline constexpr std::string_view kFilesPart = ".files";
 
-inline bool IsModelPart(std::string_view part) { return part != kStatePart && part != kFilesPart; }
+// A plan has the copies that differ from the lowest rank's in this part. No rank declares it.
+inline constexpr std::string_view kRankCopiesPart = ".copies";
+
+inline bool IsModelPart(std::string_view part) {
+  return part != kStatePart && part != kFilesPart && part != kRankCopiesPart;
+}
 
 }  // namespace tiepoint
 

@@ -82,6 +82,19 @@ class Assembly;
 
 // A tensor of global `shape`, and the pieces of it that this rank holds, perhaps none.
 struct Tensor {
+  // What a save does where ranks hold the same box and their bytes differ. Unless it refuses, the
+  // tensor is stored as the lowest rank has it, and each other copy beside it. A load gives a rank
+  // its own back if the world size and the box are the same, and otherwise the lowest rank's.
+  enum class Drift {
+    kRefused,
+    // For replicas. It warns, and refuses copies that would more than double a large checkpoint.
+    kAllowed,
+    // For what differs in normal use, with no warning and no limit.
+    kExpected,
+  };
+  // Where a cast to 16 bits, as by an export, is to give float32 instead.
+  enum class NeedsFloat32 { kNo, kInPlaceOfF16, kAlways };
+
   // All of a tensor, packed.
   static Tensor Whole(DType dtype, const Shape& shape, Memory memory);
   // One box of it, packed.
@@ -98,10 +111,16 @@ struct Tensor {
   bool store_copy = false;
   // For language bindings: the stored tensors that it is made of, if they are others than itself.
   std::shared_ptr<const Assembly> assembly;
-  // On save: it is no parameter, so a NaN in it does not count towards Info::nan.
+  // On save: it is no parameter, so a NaN in it does not count towards Info::nan. Its drift is at
+  // least allowed.
   bool is_buffer = false;
   // On save, in State::tensors: it is an optimizer's, so a NaN in it makes the checkpoint diverged.
   bool is_optimizer_state = false;
+  Drift drift = Drift::kRefused;
+  // If not 0, the number of ranks that are known to keep it in step. If more ranks give it, they
+  // may be holding shards, so no drift is allowed.
+  int replica_group = 0;
+  NeedsFloat32 needs_float32 = NeedsFloat32::kNo;
 };
 
 }  // namespace tiepoint

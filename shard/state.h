@@ -30,6 +30,17 @@ struct Tie {
   Claim claim = Claim::kDeclared;
 };
 
+// The "__metadata__" of a safetensors header.
+using Metadata = std::map<std::string, std::string>;
+
+// What is known of a model besides its tensors. A save joins the ranks' notes.
+struct ModelNotes {
+  // It goes into each of the model's files. "format" is "pt" unless it is given.
+  Metadata metadata;
+  // Tensor::needs_float32 is set wherever it applies, so an export may cast the other tensors.
+  bool declares_float32 = false;
+};
+
 // Named, non-owning views of a rank's tensors. It is checked when it is saved or loaded into.
 // In a model, names whose pieces are the identical view of memory are tied without being told.
 struct StateDict {
@@ -41,6 +52,7 @@ struct StateDict {
   std::vector<Tie> ties;
   // On save: the files are STEM.safetensors and so on. "model" unless some rank sets it.
   std::string file_stem;
+  ModelNotes notes;
 };
 
 // What one rank gives to a save, or wants filled by a load. Any of it may be empty.

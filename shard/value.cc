@@ -71,6 +71,11 @@ Value Value::WithTag(std::string tag) && {
   return std::move(*this);
 }
 
+Value Value::AsOwn() && {
+  is_own_ = true;
+  return std::move(*this);
+}
+
 std::optional<bool> Value::AsBool() const {
   if (kind_ != Kind::kBool) return std::nullopt;
   return number_ != 0;

@@ -46,6 +46,11 @@ class Value {
   Value WithTag(std::string tag) &&;
   const std::string& tag() const { return tag_; }
 
+  // For language bindings: marks a subtree in which the ranks may differ. If all ranks that have it
+  // give the same, it is stored as if unmarked. Otherwise it becomes a per-rank value, with those
+  // ranks as its keys. The mark is ignored in a per-rank value, and on a subtree that holds one.
+  Value AsOwn() &&;
+
   Kind kind() const { return kind_; }
 
   // Each is empty if the value is of another kind.
@@ -72,6 +77,7 @@ class Value {
 
   Kind kind_ = Kind::kNone;
   OnResize on_resize_ = OnResize::kError;
+  bool is_own_ = false;
   int64_t number_ = 0;
   std::string text_;
   std::string tag_;

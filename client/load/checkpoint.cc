@@ -24,6 +24,10 @@ const TensorInfo* Checkpoint::Find(std::string_view part, std::string_view name)
   return position < 0 ? nullptr : &tensors()[position];
 }
 
+const ModelNotes& Checkpoint::notes(std::string_view part) const {
+  return reader_->stored().notes(part);
+}
+
 const Value& Checkpoint::values() const { return reader_->stored().values()->root(); }
 
 absl::StatusOr<Value> Checkpoint::ReadPerRank(const Value::Path& path,

@@ -114,7 +114,7 @@ CheckpointReader::CheckpointReader(Info info, StoredCheckpoint stored, bool near
     tensors_.push_back({entry.part, entry.name, entry.dtype, entry.shape,
                         stored_.table()[entry.kept].name, files_[entry.file].path,
                         entry.assembly == nullptr ? entry.bytes.begin : -1, entry.bytes.size(),
-                        entry.checksum});
+                        entry.checksum, entry.rank_copies != nullptr});
   }
 }
 

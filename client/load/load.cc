@@ -21,7 +21,8 @@ absl::StatusOr<std::string> LoadPeers::Agree(std::string_view /*step*/, const ab
 absl::StatusOr<Loaded> LoadWith(LoadPeers& peers, const TensorSource& source,
                                 const State& destination, const LoadOptions& options) {
   const LoadAgreement agreement(source, destination.values);
-  absl::StatusOr<Match> match = Match::Of(source, destination);
+  const int as_rank = peers.world_size() == source.info().world_size ? peers.rank() : 0;
+  absl::StatusOr<Match> match = Match::Of(source, destination, as_rank);
   absl::Status own = match.status();
   if (own.ok() && options.strict) own = match->RefuseMissing(source);
   TP_ASSIGN_OR_RETURN(
@@ -37,7 +38,7 @@ absl::StatusOr<Loaded> LoadWith(LoadPeers& peers, const TensorSource& source,
       TP_ASSIGN_OR_RETURN(loaded.values, agreement.ReadValues(loaded.resized, options.wait));
     }
     StallTimer timer(options.wait, absl::InfiniteDuration());
-    return source.Fill(*match, peers.any(), options.wait,
+    return source.Fill(*match, peers.world_size() > 1, options.wait,
                        [&, seen = int64_t{0}](int64_t done, int64_t total) mutable {
                          if (options.wait.on_progress) options.wait.on_progress(done, total);
                          if (std::exchange(seen, done) != done) peers.NoteProgress();

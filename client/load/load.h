@@ -19,7 +19,8 @@ class LoadPeers {
  public:
   virtual ~LoadPeers() = default;
 
-  virtual bool any() const { return false; }
+  virtual int rank() const { return 0; }
+  virtual int world_size() const { return 1; }
   // The OR of all ranks' flags once all have come to `step`, or the failure of any.
   virtual absl::StatusOr<std::string> Agree(std::string_view step, const absl::Status& own,
                                             std::string flags);

@@ -1,5 +1,6 @@
 #include "client/load/match.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <map>
 #include <set>
@@ -24,8 +25,13 @@ namespace {
 class PartMatcher {
  public:
   PartMatcher(const TensorSource& stored, std::string_view part, const StateDict& dict,
-              const ReducedDict& reduced, Match& match)
-      : source_(stored), part_(part), dict_(dict), reduced_(reduced), match_(match) {}
+              const ReducedDict& reduced, int as_rank, Match& match)
+      : source_(stored),
+        part_(part),
+        dict_(dict),
+        reduced_(reduced),
+        as_rank_(as_rank),
+        match_(match) {}
 
   absl::Status Run() {
     // How many of the destination's own groups draw on each recorded tie.
@@ -147,10 +153,20 @@ class PartMatcher {
     return absl::OkStatus();
   }
 
+  Want WantOf(const TableEntry& entry, const Fragment& fragment) {
+    if (entry.rank_copies != nullptr) {
+      for (const RankCopy& copy : *entry.rank_copies) {
+        if (copy.box != fragment.box || !std::ranges::binary_search(copy.ranks, as_rank_)) continue;
+        return {&match_.cuts.emplace_back(1, fragment.Alone()).front(), copy.file,
+                copy.bytes.begin};
+      }
+    }
+    return {&fragment, entry.file, entry.bytes.begin};
+  }
+
   absl::Status AddReads(const TableEntry& entry, const std::vector<Fragment>& fragments) {
     if (entry.assembly == nullptr) {
-      for (const Fragment& fragment : fragments)
-        match_.wants.push_back({&fragment, entry.file, entry.bytes.begin});
+      for (const Fragment& fragment : fragments) match_.wants.push_back(WantOf(entry, fragment));
       return absl::OkStatus();
     }
     TP_ASSIGN_OR_RETURN(auto by_block, entry.assembly->Cut(entry.dtype, fragments));
@@ -176,13 +192,14 @@ class PartMatcher {
   const std::string_view part_;
   const StateDict& dict_;
   const ReducedDict& reduced_;
+  const int as_rank_;
   Match& match_;
   std::vector<std::string_view> names_;
 };
 
 }  // namespace
 
-absl::StatusOr<Match> Match::Of(const TensorSource& stored, const State& destination) {
+absl::StatusOr<Match> Match::Of(const TensorSource& stored, const State& destination, int as_rank) {
   Match match;
   match.wanted.resize(stored.table().size());
   TP_ASSIGN_OR_RETURN(const auto parts, PartsOf(destination));
@@ -190,7 +207,7 @@ absl::StatusOr<Match> Match::Of(const TensorSource& stored, const State& destina
     if (dict->tensors.empty()) continue;
     match.parts_given.emplace(part);
     TP_ASSIGN_OR_RETURN(match.dicts.emplace_back(), ReducedDict::Of(part, *dict));
-    TP_RETURN_IF_ERROR(PartMatcher(stored, part, *dict, match.dicts.back(), match).Run());
+    TP_RETURN_IF_ERROR(PartMatcher(stored, part, *dict, match.dicts.back(), as_rank, match).Run());
   }
   return match;
 }

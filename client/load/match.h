@@ -19,8 +19,10 @@ namespace tiepoint {
 // One rank's destination, held against a checkpoint. Making it changes nothing.
 struct Match {
   // A layout error for another shape or dtype, or for memory that cannot be written. A mismatch
-  // error if the destination ties what the checkpoint holds as different values.
-  static absl::StatusOr<Match> Of(const TensorSource& stored, const State& destination);
+  // error if the destination ties what the checkpoint holds as different values. Where the
+  // saving ranks' copies differed, it wants those of `as_rank`.
+  static absl::StatusOr<Match> Of(const TensorSource& stored, const State& destination,
+                                  int as_rank = 0);
 
   Match() = default;
   Match(Match&&) noexcept = default;
@@ -36,7 +38,7 @@ struct Match {
   std::vector<bool> wanted;                // by table entry; set for a tie's kept name only
   std::set<std::string> parts_given;       // those in which the destination has a tensor
   std::deque<ReducedDict> dicts;           // what `wants` and `padding` point into
-  std::deque<std::vector<Fragment>> cuts;  // and what they do for an assembled tensor
+  std::deque<std::vector<Fragment>> cuts;  // and those for assemblies and ranks' copies
 };
 
 // "tensor 'a', tensor 'b' and 5 more"

@@ -82,6 +82,7 @@ std::optional<v1::Verdict> CollectiveCall::ReadNews() {
         response->assignment().attempt() == attempt_)
       continue;
     attempt_ = response->assignment().attempt();
+    is_survey_ = response->assignment().is_survey();
     report_.reset();
     sender_.reset();
     sender_ =
@@ -184,8 +185,10 @@ v1::Report CollectiveCall::ReportOf(const Sender& sender) const {
 
 void CollectiveCall::SendReport() {
   if (!report_ || !stream_.connected() || epoch_ != stream_.epoch()) return;
-  reported_attempt_ = report_->attempt();
-  if (links_.before_report) links_.before_report(arrive_.save().name(), reported_attempt_);
+  if (!is_survey_) {
+    reported_attempt_ = report_->attempt();
+    if (links_.before_report) links_.before_report(arrive_.save().name(), reported_attempt_);
+  }
   v1::AttendRequest request;
   *request.mutable_report() = *report_;
   stream_.Send(std::move(request));

@@ -69,6 +69,7 @@ class CollectiveCall {
   std::string incarnation_;
   int restarts_ = 0;
   std::string attempt_;
+  bool is_survey_ = false;
   std::unique_ptr<Sender> sender_;
   std::optional<v1::Report> report_;
   // Nothing is committed without this rank's report, so until one is sent a failure is certain.

@@ -66,7 +66,7 @@ Sender::Sender(WriterLinks& links, WakeSignal& wake, std::span<const Fragment> f
       // Long enough for the coordinator to give a dead writer up, and short of its deadline.
       longest_unanswered_(std::min(absl::Seconds(15), timeout * 0.8)) {
   report_.set_attempt(assignment_.attempt());
-  linked_ = Link();
+  if (!assignment_.is_survey()) linked_ = Link();
 }
 
 absl::Status Sender::Link() {
@@ -184,7 +184,7 @@ absl::Status Sender::Answer(const v1::Ask& ask, std::span<std::byte> pool, v1::A
   answer.set_window(ask.window());
   absl::Cord payload;
   for (const v1::Slice& slice : ask.slices()) {
-    const Fragment* fragment = &fragments_[slice.fragment()];
+    TP_ASSIGN_OR_RETURN(const Fragment* fragment, FragmentAt(slice.fragment()));
     const ByteRange range{slice.begin(), slice.end()};
     SparseDigest digest;
     if (pool.empty()) {
@@ -220,9 +220,12 @@ absl::Status Sender::DigestCopies() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<const Fragment*> Sender::FragmentAt(int number) const {
-  if (number < 0 || number >= std::ssize(fragments_)) return BadAsk();
-  return &fragments_[number];
+absl::StatusOr<const Fragment*> Sender::FragmentAt(int number) {
+  if (std::max(number, ~number) >= std::ssize(fragments_)) return BadAsk();
+  if (number >= 0) return &fragments_[number];
+  const auto [entry, is_new] = alone_.try_emplace(number);
+  if (is_new) entry->second = fragments_[~number].Alone();
+  return &entry->second;
 }
 
 }  // namespace tiepoint

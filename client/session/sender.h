@@ -83,7 +83,7 @@ class Sender {
   absl::Status AnswerNext(Attachment& attachment);
   absl::Status Answer(const v1::Ask& ask, std::span<std::byte> pool, v1::Answer& answer);
   absl::Status DigestCopies();
-  absl::StatusOr<const Fragment*> FragmentAt(int number) const;
+  absl::StatusOr<const Fragment*> FragmentAt(int number);
 
   WriterLinks& links_;
   WakeSignal& wake_;
@@ -93,6 +93,7 @@ class Sender {
   std::deque<Attachment> attachments_;  // whose turn is next comes first
   absl::Status linked_;
   absl::flat_hash_set<int64_t> answered_;  // windows
+  std::map<int, Fragment> alone_;          // those that were asked for by a complement
   SliceCopier copier_;
   NanFinder nans_;
   v1::Report report_;

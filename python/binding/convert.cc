@@ -3,16 +3,20 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "convert/cast_rule.h"
 #include "convert/checkpoint_folder.h"
 #include "convert/model_folder.h"
 #include "convert/new_folders.h"
@@ -60,6 +64,19 @@ nb::dict ReadAttachments(const ModelFolder& folder) {
   return files;
 }
 
+// PlanCast for a load, with dtypes by their names.
+std::optional<std::map<std::string, std::string>> CastByName(const Checkpoint& checkpoint,
+                                                             const std::string& part,
+                                                             std::string_view dtype,
+                                                             const Float32Names& asked) {
+  const DType target = Unwrap(ParseDType(dtype));
+  const auto dtypes = Run([&] { return PlanCast(checkpoint, checkpoint, part, target, asked); });
+  if (!dtypes) return std::nullopt;
+  std::map<std::string, std::string> names;
+  for (const auto& [name, chosen] : *dtypes) names[name] = DTypeName(chosen);
+  return names;
+}
+
 using Path = std::filesystem::path;
 
 Catalogue RunIn(const Path& folder) { return {Unwrap(OpenFolderStorage(folder.string())), ""}; }
@@ -97,11 +114,13 @@ void BindFolders(nb::module_& module) {
 
 void BindConvert(nb::module_& module) {
   BindFolders(module);
+  module.def("plan_cast", &CastByName);
   nb::class_<ModelFolder>(module, "ModelFolder")
       .def_static("open_beside", &OpenBeside)
       .def("tensors", &TensorRows)
       .def("read_attachments", &ReadAttachments)
       .def_ro("stems", &ModelFolder::stems)
+      .def_ro("metadata", &ModelFolder::metadata)
       .def_prop_ro("left_out", [](const ModelFolder& self) { return self.others.left_out; });
 
   nb::class_<NewFolders>(module, "NewFolders")

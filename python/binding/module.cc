@@ -188,7 +188,8 @@ nb::list TensorRows(const Checkpoint& checkpoint) {
     nb::list shape;
     for (const int64_t length : tensor.shape) shape.append(length);
     rows.append(nb::make_tuple(tensor.part, tensor.name, std::string(DTypeName(tensor.dtype)),
-                               nb::tuple(shape), tensor.kept_name, tensor.checksum));
+                               nb::tuple(shape), tensor.kept_name, tensor.checksum,
+                               tensor.differs));
   }
   return rows;
 }
@@ -219,6 +220,10 @@ void BindCheckpoint(nb::module_& module) {
              nb::list paths;
              for (const FileInfo& file : self.files()) paths.append(file.path);
              return paths;
+           })
+      .def("declares_float32",
+           [](const Checkpoint& self, const std::string& part) {
+             return self.notes(part).declares_float32;
            })
       .def("has_assemblies",
            [](const Checkpoint& self) {

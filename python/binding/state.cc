@@ -1,6 +1,7 @@
 #include "python/binding/state.h"
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -199,16 +200,21 @@ nb::bytes AsTable(const SharedAssembly& self, std::string_view part, std::string
 }
 
 void AddTensor(State& state, const std::string& part, std::string name, std::string_view dtype,
-               const nb::tuple& shape, const nb::list& pieces, bool may_differ, bool store_copy,
+               const nb::tuple& shape, const nb::list& pieces, int copies, bool store_copy,
                const std::optional<SharedAssembly>& assembly, bool is_buffer,
-               bool is_optimizer_state) {
+               bool is_optimizer_state, int replica_group, int needs_float32) {
+  // Python's Copies has the values of Tensor::Drift, and then this one.
+  constexpr int kUnchecked = 3;
   Tensor tensor{.dtype = Unwrap(ParseDType(dtype)),
                 .shape = ShapeFrom(shape),
-                .may_differ = may_differ,
+                .may_differ = copies == kUnchecked,
                 .store_copy = store_copy,
                 .assembly = assembly ? assembly->assembly : nullptr,
                 .is_buffer = is_buffer,
-                .is_optimizer_state = is_optimizer_state};
+                .is_optimizer_state = is_optimizer_state,
+                .drift = static_cast<Tensor::Drift>(copies % kUnchecked),
+                .replica_group = replica_group,
+                .needs_float32 = static_cast<Tensor::NeedsFloat32>(needs_float32)};
   for (const nb::handle piece : pieces) {
     tensor.pieces.push_back(PieceFrom(nb::cast<nb::tuple>(piece)));
   }
@@ -239,10 +245,15 @@ void BindState(nb::module_& module) {
       .def(nb::init<>())
       .def("add_tensor", &AddTensor, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg("assembly") = nb::none(), nb::arg("is_buffer") = false,
-           nb::arg("is_optimizer_state") = false)
+           nb::arg("is_optimizer_state") = false, nb::arg("replica_group") = 0,
+           nb::arg("needs_float32") = 0)
       .def("add_part",
            [](State& state, const std::string& part, std::string file_stem) {
              PartOf(state, part).file_stem = std::move(file_stem);
+           })
+      .def("set_notes",
+           [](State& state, const std::string& part, Metadata metadata, bool declares_float32) {
+             PartOf(state, part).notes = {std::move(metadata), declares_float32};
            })
       .def("add_tie",
            [](State& state, const std::string& part, std::vector<std::string> names, int claim) {

@@ -22,6 +22,7 @@ namespace nb = nanobind;
 Value ValueFromMarked(const nb::tuple& node) {
   const auto mark = nb::cast<std::string>(node[0]);
   if (mark == "tensor") return Value::TensorRef(nb::cast<std::string>(node[1]));
+  if (mark == "own") return ValueFromTree(node[1]).AsOwn();
   if (mark == "tagged") return ValueFromTree(node[2]).WithTag(nb::cast<std::string>(node[1]));
   return Value::PerRank(nb::cast<Value::Key>(node[1]), ValueFromTree(node[2]),
                         nb::cast<bool>(node[3]) ? Value::OnResize::kKeep : Value::OnResize::kError);

@@ -11,11 +11,12 @@ import tempfile
 from pathlib import Path
 from typing import NoReturn
 
+from tiepoint._core import dtypes as _dtypes
 from tiepoint._core.checkpoint_path import CheckpointPath
 from tiepoint._errors import Error, UnavailableError, UsageError
 from tiepoint._importers import torch_formats as _import
 from tiepoint._launch.job import PROGRAMS
-from tiepoint._load import export_names
+from tiepoint._load import casting, export_names
 from tiepoint._load.source import Source
 from tiepoint._reader import Reader
 
@@ -60,24 +61,33 @@ def _parse_conversion() -> dict[str, str]:
     return {name: value for name, _, value in (field.partition("=") for field in fields)}
 
 
-def _add_published_names(parsed: dict[str, str]) -> None:
-    """Tells the native export how to publish a model, which only transformers knows."""
+def _advise_export(parsed: dict[str, str]) -> None:
+    """Tells the native export what only a model's library knows: how to publish it, and what must
+    stay in float32."""
     try:
         place = CheckpointPath.to_load(parsed["source"])
         run = Reader(place.run, timeout=float(parsed["timeout"]))
-        table, remarks = export_names.assemblies_for(
-            Source(run.checkpoint(place.name), run.checkpoint)
-        )
+        source = Source(run.checkpoint(place.name), run.checkpoint)
+        table, remarks = export_names.assemblies_for(source)
+        dtype = _dtypes.FROM_STORED_NAME.get(parsed.get("dtype", ""))
+        asked = casting.ask_classes(source, ["", *source.info.parts], dtype) if dtype else {}
+        source.close()
     except Error:
         return  # The native program meets the same error, and reports it.
     for remark in remarks:
         print(f"tiepoint: {remark}", file=sys.stderr)
     if table:
-        with tempfile.TemporaryFile() as file:
-            file.write(table)
-            descriptor = os.dup(file.fileno())
-        os.set_inheritable(descriptor, True)
-        sys.argv.insert(sys.argv.index("export") + 1, f"--assemblies=/proc/self/fd/{descriptor}")
+        _hand_to_export("--assemblies", table)
+    if asked:
+        _hand_to_export("--float32-names", json.dumps(asked).encode())
+
+
+def _hand_to_export(option: str, contents: bytes) -> None:
+    with tempfile.TemporaryFile() as file:
+        file.write(contents)
+        descriptor = os.dup(file.fileno())
+    os.set_inheritable(descriptor, True)
+    sys.argv.insert(sys.argv.index("export") + 1, f"{option}=/proc/self/fd/{descriptor}")
 
 
 def _import_from_torch(parsed: dict[str, str]) -> None:
@@ -111,7 +121,7 @@ def tiepoint() -> NoReturn:
     if parsed.get("command") == "import" and "format" not in parsed:
         _import_from_torch(parsed)
     elif parsed.get("command") == "export":
-        _add_published_names(parsed)
+        _advise_export(parsed)
     _become("tiepoint")
 
 

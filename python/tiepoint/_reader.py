@@ -128,7 +128,8 @@ class Reader(Run):
             part: The further model to read in place of the main one.
             only: Patterns of the names to read. No other name is missing or unexpected.
             dtype: Without a model, the dtype in which to return floating-point tensors of 16 bits
-                or more.
+                or more. Quantization scales stay as they are, and what the model's class keeps in
+                float32 comes in that.
         """
         limit = _arguments.seconds(timeout)
         if dtype is not None and model is not None:

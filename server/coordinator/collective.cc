@@ -212,8 +212,8 @@ bool Collective::Tick(absl::Duration elapsed) {
 
 std::vector<int> Collective::AwaitedRanks() const {
   if (phase_ == v1::SaveProgress::PHASE_DECLARING) return RanksNotIn(waiters_, world_size_);
-  if (phase_ != v1::SaveProgress::PHASE_STREAMING || scheduler_ == nullptr) return {};
-  if (scheduler_->bytes_written() < bytes_total_) return scheduler_->AwaitedRanks();
+  if (phase_ != v1::SaveProgress::PHASE_STREAMING) return {};
+  if (scheduler_ && scheduler_->bytes_written() < bytes_total_) return scheduler_->AwaitedRanks();
   return RanksNotIn(reports_, world_size_);
 }
 
@@ -286,7 +286,8 @@ absl::Status Collective::Enter(Phase phase) {
 void Collective::Watch(std::string attempt, std::shared_ptr<WriteScheduler> scheduler,
                        int64_t total_bytes) {
   const absl::MutexLock lock(mutex_);
-  if (verdict_) return scheduler->Cancel(FromProto(verdict_->status()));
+  if (verdict_ && scheduler) scheduler->Cancel(FromProto(verdict_->status()));
+  if (verdict_) return;
   attempt_ = std::move(attempt);
   scheduler_ = std::move(scheduler);
   bytes_total_ = total_bytes;

@@ -88,7 +88,7 @@ class Collective {
   // Fails if the call has. From PHASE_COMMITTING on, nothing but the deadline can decide it.
   absl::Status Enter(Phase phase);
   // Starts on another attempt. Has its scheduler cancelled if the call fails, and counts its writes
-  // as progress.
+  // as progress. A survey has no scheduler.
   void Watch(std::string attempt, std::shared_ptr<WriteScheduler> scheduler, int64_t total_bytes);
   void Assign(int rank, v1::Assignment assignment);
   // Tells the ranks to stop waiting for the writers of the attempt.

@@ -73,26 +73,20 @@ absl::Status SaveRunner::Run(Collective& call, const std::vector<Arrival>& arriv
   cleaner_.AwaitIdle(CleanerWait(call));
   TP_ASSIGN_OR_RETURN(const CommitRequest request, policy->Admit());
 
-  absl::StatusOr<Streamed> streamed = Stream(call, arrivals, request, record);
-  if (IsOutOfRoom(streamed.status()) && policy->MakeRoom()) {
-    call.VoidAttempt();
-    TP_RETURN_IF_ERROR(EmptyTrash(run_));
-    streamed = Stream(call, arrivals, request, record);
-  }
-  TP_RETURN_IF_ERROR(streamed.status());
-  TP_ASSIGN_OR_RETURN(auto digests, call.AwaitReports());
+  TP_RETURN_IF_ERROR(Survey(call, *policy));
+  TP_ASSIGN_OR_RETURN(Streamed streamed, Write(call, arrivals, *policy, request, record));
   TP_ASSIGN_OR_RETURN(
       Contents contents,
-      policy->ContentsOf({plan_->merge, plan_->files, streamed->written, std::move(digests),
+      policy->ContentsOf({plan_->merge, plan_->files, streamed.written, std::move(streamed.digests),
                           std::move(values), call.Nans(), options_.block_size}));
   const absl::Time written = absl::Now();
 
-  TP_RETURN_IF_ERROR(policy->BeforeCommit(request.name, streamed->attempt->id()));
+  TP_RETURN_IF_ERROR(policy->BeforeCommit(request.name, streamed.attempt->id()));
   TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_COMMITTING));
-  TP_ASSIGN_OR_RETURN(v1::Checkpoint committed, streamed->attempt->Commit(std::move(contents)));
+  TP_ASSIGN_OR_RETURN(v1::Checkpoint committed, streamed.attempt->Commit(std::move(contents)));
   call.NoteCommitted(committed);
   policy->NoteCommitted(committed);
-  cleaner_.Add({std::move(streamed->attempt), committed.name(),
+  cleaner_.Add({std::move(streamed.attempt), committed.name(),
                 [policy, committed] { return policy->Prune(committed); }, call.timeout()});
   cleaner_.AwaitPruned(CleanerWait(call));
 
@@ -105,17 +99,88 @@ absl::Status SaveRunner::Run(Collective& call, const std::vector<Arrival>& arriv
   return absl::OkStatus();
 }
 
+absl::Status SaveRunner::Survey(Collective& call, const SavePolicy& policy) {
+  // A job whose replicas were equal pays nothing for this.
+  if (drifted_ && drifted_->empty()) return absl::OkStatus();
+  const MergePlan& merge = plan_without_drift_->merge;
+  const Witnesses asked = merge.Survey(drifted_.value_or(TensorNames()));
+  if (std::ranges::all_of(asked, [](const auto& own) { return own.empty(); }))
+    return absl::OkStatus();
+  const std::string id = RandomId();
+  call.Watch(id, nullptr, 0);
+  TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_STREAMING));
+  for (int rank = 0; rank < std::ssize(asked); ++rank) {
+    v1::Assignment assignment;
+    assignment.set_attempt(id);
+    assignment.set_is_survey(true);
+    assignment.mutable_witness()->Assign(asked[rank].begin(), asked[rank].end());
+    call.Assign(rank, std::move(assignment));
+  }
+  TP_ASSIGN_OR_RETURN(const auto digests, call.AwaitReports());
+  TP_ASSIGN_OR_RETURN(std::vector<Split> splits, merge.FindSplits(asked, digests));
+  return PlanFor(std::move(splits), policy);
+}
+
+absl::Status SaveRunner::PlanFor(std::vector<Split> splits, const SavePolicy& policy) {
+  const MergePlan& merge = plan_without_drift_->merge;
+  TensorNames& drifted = drifted_.emplace();
+  for (const Split& split : splits) {
+    const MergedTensor& tensor = merge.tensors()[split.tensor];
+    drifted.emplace(tensor.part, tensor.names[0].name);
+  }
+  if (splits == splits_) return absl::OkStatus();
+  if (splits.empty()) {
+    plan_ = plan_without_drift_;
+  } else {
+    TP_ASSIGN_OR_RETURN(MergePlan with_copies, merge.With(splits));
+    TP_ASSIGN_OR_RETURN(FilePlan files, policy.PlanFiles(with_copies));
+    TP_RETURN_IF_ERROR(CheckSize(files));
+    plan_ = std::make_shared<SavePlan>(std::move(with_copies), std::move(files));
+  }
+  splits_ = std::move(splits);
+  write_plan_.reset();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<SaveRunner::Streamed> SaveRunner::Write(Collective& call,
+                                                       const std::vector<Arrival>& arrivals,
+                                                       const SavePolicy& policy,
+                                                       const CommitRequest& request,
+                                                       SaveRecord& record) {
+  const MergePlan& merge = plan_without_drift_->merge;
+  // The first pass has every digest, so the second is planned on knowledge.
+  for (int pass = 0; pass < 2; ++pass) {
+    absl::StatusOr<Streamed> streamed = Stream(call, arrivals, request, record);
+    if (IsOutOfRoom(streamed.status()) && policy.MakeRoom()) {
+      call.VoidAttempt();
+      TP_RETURN_IF_ERROR(EmptyTrash(run_));
+      streamed = Stream(call, arrivals, request, record);
+    }
+    TP_RETURN_IF_ERROR(streamed.status());
+    TP_ASSIGN_OR_RETURN(streamed->digests, call.AwaitReports());
+    TP_ASSIGN_OR_RETURN(std::vector<Split> splits,
+                        merge.FindSplits(merge.witnesses(), streamed->digests));
+    const bool was_right = splits == splits_;
+    TP_RETURN_IF_ERROR(PlanFor(std::move(splits), policy));
+    if (was_right) return streamed;
+    call.VoidAttempt();
+    streamed->attempt.reset();
+    // For the room. Whoever empties it next reports a failure.
+    EmptyTrash(run_).IgnoreError();
+  }
+  return MismatchError("the replicas changed while they were being saved");
+}
+
 absl::Duration SaveRunner::CleanerWait(const Collective& call) const {
   return std::min(options_.prune_wait, call.timeout() / 4);
 }
 
-absl::Status SaveRunner::CheckSize() const {
+absl::Status SaveRunner::CheckSize(const FilePlan& files) const {
   const auto too_large = [&](std::string_view what, int64_t bytes, int64_t windows) {
     return absl::ResourceExhaustedError(absl::StrCat(what, " would take ", FormatBytes(bytes),
                                                      ", more than the limit of ",
                                                      FormatBytes(windows * options_.window_size)));
   };
-  const FilePlan& files = plan_->files;
   if (files.bytes / options_.window_size > kMaxWindows)
     return too_large("the checkpoint", files.bytes, kMaxWindows);
   const int64_t most_windows = run_.storage().traits().most_windows;
@@ -132,10 +197,11 @@ absl::StatusOr<v1::Value> SaveRunner::Plan(const std::vector<Arrival>& arrivals,
   const int64_t max_file_size = SaveOf(arrivals.front().request).max_file_size();
   if (plan_ != nullptr && max_file_size == planned_file_size_ &&
       std::ranges::equal(arrivals, planned_layouts_, {}, &Arrival::layout)) {
-    TP_RETURN_IF_ERROR(CheckSize());
+    TP_RETURN_IF_ERROR(CheckSize(plan_->files));
     return MergeRankValues(arrivals);
   }
-  plan_.reset();
+  plan_ = plan_without_drift_ = nullptr;
+  splits_.clear();
   write_plan_.reset();
   planned_layouts_.clear();
   planned_file_size_ = max_file_size;
@@ -146,8 +212,8 @@ absl::StatusOr<v1::Value> SaveRunner::Plan(const std::vector<Arrival>& arrivals,
   }
   TP_ASSIGN_OR_RETURN(MergePlan merge, MergePlan::Of(layouts));
   TP_ASSIGN_OR_RETURN(FilePlan files, policy.PlanFiles(merge));
-  plan_ = std::make_shared<SavePlan>(std::move(merge), std::move(files));
-  TP_RETURN_IF_ERROR(CheckSize());
+  plan_ = plan_without_drift_ = std::make_shared<SavePlan>(std::move(merge), std::move(files));
+  TP_RETURN_IF_ERROR(CheckSize(plan_->files));
   return MergeRankValues(arrivals);
 }
 
@@ -249,7 +315,7 @@ void SaveRunner::Assign(Collective& call, const std::string& attempt,
     assignment.set_attempt(attempt);
     for (const int share : write_plan_->SharesOf(rank))
       assignment.add_writers(writers[share]->address);
-    const std::vector<int32_t>& witness = plan_->merge.CopiesToDigest(rank);
+    const std::vector<int32_t>& witness = plan_->merge.witnesses()[rank];
     assignment.mutable_witness()->Assign(witness.begin(), witness.end());
     call.Assign(rank, std::move(assignment));
   }

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -53,10 +54,19 @@ class SaveRunner {
   struct Streamed {
     std::unique_ptr<Attempt> attempt;
     std::vector<WrittenFile> written;
+    std::vector<std::vector<uint64_t>> digests;  // by rank
   };
 
-  absl::Status CheckSize() const;
+  absl::Status CheckSize(const FilePlan& files) const;
   absl::StatusOr<v1::Value> MergeRankValues(const std::vector<Arrival>& arrivals) const;
+  // Learns before the save which replicas have drifted, where that is likely or cheap to learn.
+  absl::Status Survey(Collective& call, const SavePolicy& policy);
+  // Has plan_ keep each variant of these, and no others.
+  absl::Status PlanFor(std::vector<Split> splits, const SavePolicy& policy);
+  // Streams until the ranks' digests bear the plan out.
+  absl::StatusOr<Streamed> Write(Collective& call, const std::vector<Arrival>& arrivals,
+                                 const SavePolicy& policy, const CommitRequest& request,
+                                 SaveRecord& record);
   absl::StatusOr<WriterRegistry::Writers> AwaitWriters(Collective& call) const;
   // Sets write_plan_, and returns those of `writers` that have its shares.
   absl::StatusOr<WriterRegistry::Writers> ChooseWriters(const WriterRegistry::Writers& writers,
@@ -78,11 +88,15 @@ class SaveRunner {
   const std::string id_ = RandomId();
 
   // The last plans, and what they were made from.
+  std::shared_ptr<const SavePlan> plan_without_drift_;
   std::shared_ptr<const SavePlan> plan_;
+  std::vector<Split> splits_;
   std::vector<std::shared_ptr<const std::string>> planned_layouts_;
   int64_t planned_file_size_ = 0;
   std::unique_ptr<const WritePlan> write_plan_;
   std::vector<std::string> write_plan_hosts_;
+  // The tensors whose replicas differed last time. Nothing before the job's first save.
+  std::optional<TensorNames> drifted_;
   // The file system has lost bytes of several writers.
   bool one_writer_only_ = false;
 };

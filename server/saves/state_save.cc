@@ -1,5 +1,6 @@
 #include "server/saves/state_save.h"
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,25 @@
 #include "store/catalogue/rollback.h"
 
 namespace tiepoint {
+namespace {
+
+void WarnOfDrift(const Catalogue& run, const MergePlan& merge) {
+  std::set<std::string> names;
+  for (const MergedTensor& copy : merge.tensors()) {
+    if (!copy.original) continue;
+    const MergedTensor& tensor = merge.tensors()[copy.original->tensor];
+    if (tensor.drift != Tensor::Drift::kAllowed) continue;
+    const PartAssemblies& assemblies = merge.assemblies().at(tensor.part);
+    names.insert(Quote(JoinPath(tensor.part, assemblies.NameInMemory(tensor.names[0].name))));
+  }
+  if (names.empty()) return;
+  run.Warn("drift", absl::StrCat("the replicas of ", FormatList({names.begin(), names.end()}),
+                                 " differ between ranks. Each rank's are saved, and it gets them "
+                                 "back on the same layout. Any other layout, and the model's own "
+                                 "files, get the lowest rank's"));
+}
+
+}  // namespace
 
 StateSave::StateSave(Catalogue run, v1::Save save, const v1::Retention& fallback)
     : run_(std::move(run)), save_(std::move(save)) {
@@ -31,15 +51,7 @@ absl::Status StateSave::RollBackIfAsked(int64_t term) const {
 absl::StatusOr<Contents> StateSave::Describe(WrittenSave save, const v1::Manifest& marks) const {
   TP_ASSIGN_OR_RETURN(const auto checksums, TensorChecksums(save.merge, save.files, save.written));
   TP_RETURN_IF_ERROR(save.merge.CompareCopies(save.digests, checksums));
-  std::vector<std::string> differing;
-  for (const MergedTensor* tensor : save.merge.Differing(save.digests))
-    differing.push_back(Quote(JoinPath(tensor->part, tensor->names[0].name)));
-  if (!differing.empty()) {
-    run_.Warn("buffers",
-              absl::StrCat("the buffers ", FormatList(differing),
-                           " differ between ranks, and only the lowest rank's are saved; "
-                           "declare how they are sharded, or accept that with may_differ"));
-  }
+  WarnOfDrift(run_, save.merge);
 
   TP_ASSIGN_OR_RETURN(Contents contents, Contents::Of(save.merge, save.files, save.written,
                                                       save.block_size, std::move(save.values)));

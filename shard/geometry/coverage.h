@@ -1,7 +1,9 @@
 #ifndef TIEPOINT_SHARD_GEOMETRY_COVERAGE_H_
 #define TIEPOINT_SHARD_GEOMETRY_COVERAGE_H_
 
+#include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
@@ -16,7 +18,7 @@ namespace tiepoint {
 // One copy of a region.
 struct Holder {
   int32_t rank = 0;
-  int32_t fragment = 0;  // its number on that rank
+  int32_t fragment = 0;  // its number on that rank, or the complement for Fragment::Alone
   int32_t member = 0;    // which name of a tie it was declared under
 };
 
@@ -44,6 +46,10 @@ class Cover {
 
   // Forgets all holders but the lowest rank of each region.
   void KeepLowestRanks();
+  // Replaces those of one region.
+  void SetHolders(size_t region, absl::InlinedVector<Holder, 1> holders) {
+    regions_[region].holders = std::move(holders);
+  }
 
  private:
   size_t FirstReaching(int64_t byte) const;

@@ -32,6 +32,15 @@ struct View {
 // The one form that every kind of piece is reduced to: a non-empty box of a tensor's grid, without
 // padding, and the memory that holds it.
 struct Fragment {
+  // The same memory as the whole of a tensor that has the size of the box.
+  Fragment Alone() const {
+    Fragment alone = *this;
+    alone.box.offset.assign(box.size.size(), 0);
+    alone.tensor_bytes = in_tensor.bytes();
+    alone.in_tensor = Runs(0, {}, {}, alone.tensor_bytes);
+    return alone;
+  }
+
   Box box;
   Runs in_tensor;
   int64_t tensor_bytes = 0;

@@ -18,6 +18,7 @@ library(
         "//base",
         "//proto:assembly",
         "//proto:layout",
+        "//proto:notes",
         "//proto:value",
         "//shard",
         "//shard:headers",

@@ -8,7 +8,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -16,22 +15,14 @@
 #include "shard/geometry/checksum.h"
 #include "shard/parts.h"
 #include "shard/plan/merge_plan.h"
+#include "shard/plan/reported.h"
 #include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {
 
-using DigestOf = absl::FunctionRef<uint64_t(const Holder&)>;
-
-absl::Status TieMismatch(const MergedTensor& tensor, const Holder& a, const std::string& a_ranks,
-                         const Holder& b, const std::string& b_ranks) {
-  return MismatchError(
-      absl::StrCat(DescribeTensor(tensor.part, tensor.names[a.member].name), " on ", a_ranks,
-                   " is tied to ", Quote(tensor.names[b.member].name), " on ", b_ranks,
-                   ", but their contents differ; make them equal or drop the tie"));
-}
-
-absl::Status CompareReplicas(const MergedTensor& tensor, const Region& region, DigestOf digest_of) {
+absl::Status CompareReplicas(const MergedTensor& tensor, const Region& region,
+                             const Reported& digest_of) {
   const Holder& first = region.holders.front();
   const auto other = std::ranges::find_if(
       region.holders, [&](const Holder& holder) { return digest_of(holder) != digest_of(first); });
@@ -59,7 +50,8 @@ std::string RanksOf(const Cover& cover) {
   return FormatRanks(std::move(ranks));
 }
 
-absl::Status CompareTensor(const MergedTensor& tensor, uint64_t checksum, DigestOf digest_of) {
+absl::Status CompareTensor(const MergedTensor& tensor, uint64_t checksum,
+                           const Reported& digest_of) {
   const uint64_t written = DigestOfChecksum(checksum, tensor.grid.bytes);
   uint64_t witnessed = 0;
   bool all_digested = true;
@@ -91,38 +83,10 @@ absl::Status CompareTensor(const MergedTensor& tensor, uint64_t checksum, Digest
 
 }  // namespace
 
-uint64_t MergePlan::DigestFrom(const Holder& holder,
-                               std::span<const std::vector<uint64_t>> digests) const {
-  const std::vector<int32_t>& fragments = copies_to_digest_[holder.rank];
-  return digests[holder.rank]
-                [std::ranges::lower_bound(fragments, holder.fragment) - fragments.begin()];
-}
-
-std::vector<const MergedTensor*> MergePlan::Differing(
-    std::span<const std::vector<uint64_t>> digests) const {
-  const auto digest_of = [&](const Holder& holder) { return DigestFrom(holder, digests); };
-  std::vector<const MergedTensor*> differing;
-  for (const MergedTensor& tensor : tensors_) {
-    const auto differs = [&](const Region& region) {
-      return !CompareReplicas(tensor, region, digest_of).ok();
-    };
-    if (std::ranges::any_of(tensor.watched, differs)) differing.push_back(&tensor);
-  }
-  return differing;
-}
-
-absl::Status MergePlan::CompareCopies(std::span<const std::vector<uint64_t>> digests,
-                                      std::span<const uint64_t> checksums) const {
-  for (size_t rank = 0; rank < copies_to_digest_.size(); ++rank) {
-    if (digests[rank].size() != copies_to_digest_[rank].size()) {
-      return absl::InvalidArgumentError(absl::StrCat("rank ", rank, " reported ",
-                                                     digests[rank].size(), " digests instead of ",
-                                                     copies_to_digest_[rank].size()));
-    }
-  }
-  const auto digest_of = [&](const Holder& holder) { return DigestFrom(holder, digests); };
-  for (size_t i = 0; i < tensors_.size(); ++i) {
-    TP_RETURN_IF_ERROR(CompareTensor(tensors_[i], checksums[i], digest_of));
+absl::Status MergePlan::CompareCopies(Digests digests, std::span<const uint64_t> checksums) const {
+  TP_ASSIGN_OR_RETURN(const Reported reported, Reported::Of(witnesses_, digests));
+  for (size_t i = 0; i < tensors_.size() && !tensors_[i].original; ++i) {
+    TP_RETURN_IF_ERROR(CompareTensor(tensors_[i], checksums[i], reported));
   }
   return absl::OkStatus();
 }

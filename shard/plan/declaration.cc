@@ -20,6 +20,7 @@
 #include "shard/limits.h"
 #include "shard/parts.h"
 #include "shard/plan/assembly.h"
+#include "shard/plan/notes.h"
 #include "shard/value/value_codec.h"
 #include "tiepoint/shard/errors.h"
 #include "tiepoint/v1/layout.pb.h"
@@ -123,13 +124,21 @@ absl::Status DeclarePart(std::string_view part, const StateDict& dict, v1::PartL
   TP_ASSIGN_OR_RETURN(std::vector<Outgoing> outgoing, ListOutgoing(part, dict, out, declaration));
   out.set_name(part);
   out.set_file_stem(dict.file_stem);
+  for (const auto& [key, value] : dict.notes.metadata) {
+    if (!IsUtf8(key) || !IsUtf8(value))
+      return absl::InvalidArgumentError(absl::StrCat("the metadata ", Quote(key), " is not UTF-8"));
+  }
+  if (IsModelPart(part)) *out.mutable_notes() = ToProto(dict.notes);
   for (Outgoing& stored : outgoing) {
     v1::TensorLayout& declared = *out.add_tensors();
     declared.set_name(stored.name);
     declared.set_dtype(DTypeName(stored.tensor->dtype));
     declared.mutable_shape()->Assign(stored.shape->begin(), stored.shape->end());
-    declared.set_may_differ(stored.tensor->may_differ || stored.tensor->is_buffer);
-    declared.set_warn_if_differs(!stored.tensor->may_differ && stored.tensor->is_buffer);
+    declared.set_may_differ(stored.tensor->may_differ);
+    const auto least = stored.tensor->is_buffer ? Tensor::Drift::kAllowed : Tensor::Drift::kRefused;
+    declared.set_drift(static_cast<v1::TensorLayout::Drift>(std::max(stored.tensor->drift, least)));
+    declared.set_replica_group(stored.tensor->replica_group);
+    declared.set_needs_float32(static_cast<v1::NeedsFloat32>(stored.tensor->needs_float32));
     declared.set_store_copy(stored.tensor->store_copy);
     if (stored.same_memory_as >= 0) {
       declared.set_same_memory_as(stored.same_memory_as);

@@ -19,6 +19,8 @@
 #include "google/protobuf/arena.h"
 #include "shard/describe.h"
 #include "shard/limits.h"
+#include "shard/parts.h"
+#include "shard/plan/notes.h"
 #include "shard/plan/tie_groups.h"
 #include "shard/value/bounded_parse.h"
 #include "tiepoint/shard/errors.h"
@@ -35,8 +37,11 @@ struct Declared {
   Grid grid;
   int first_rank = 0;
   int last_rank = -1;
+  int ranks = 0;
+  int replica_group = 0;
   bool may_differ = false;
-  bool is_silent = false;  // about a difference
+  Tensor::Drift drift = Tensor::Drift::kRefused;
+  Tensor::NeedsFloat32 needs_float32 = Tensor::NeedsFloat32::kNo;
   bool store_copy = false;
   std::vector<Region> regions;
 };
@@ -139,15 +144,15 @@ absl::StatusOr<MergedTensor> Merge(std::string_view part, std::span<Declared* co
     }
     merged.names.push_back({member->name, member == &kept || member->store_copy});
     may_differ |= member->may_differ;
+    if (member->replica_group == 0 || member->ranks <= member->replica_group)
+      merged.drift = std::max(merged.drift, member->drift);
+    merged.needs_float32 = std::max(merged.needs_float32, member->needs_float32);
   }
   if (absl::Status status = FindCovers(members, merged); !status.ok()) {
     return InContext(DescribeTensor(part, kept.name), status);
   }
   if (may_differ) {
-    if (std::ranges::none_of(members, &Declared::is_silent)) {
-      std::ranges::copy_if(merged.source.regions(), std::back_inserter(merged.watched),
-                           [](const Region& region) { return region.holders.size() > 1; });
-    }
+    merged.drift = Tensor::Drift::kRefused;
     merged.source.KeepLowestRanks();
     for (Cover& copy : merged.other_copies) copy.KeepLowestRanks();
   }
@@ -185,6 +190,9 @@ class MergePlanner {
   }
 
   absl::Status AddPart(const v1::PartLayout& layout, Holder& next) {
+    if (layout.name() == kRankCopiesPart)
+      return LayoutError(absl::StrCat("the part name ", Quote(layout.name()), " is reserved"));
+    TP_RETURN_IF_ERROR(JoinNotes(layout.notes(), plan_.notes_[layout.name()]));
     DeclaredPart& part = parts_[layout.name()];
     if (part.file_stem.empty()) part.file_stem = layout.file_stem();
     if (!layout.file_stem().empty() && layout.file_stem() != part.file_stem) {
@@ -219,7 +227,12 @@ class MergePlanner {
         return refuse(LayoutError("it is given twice"));
       }
       declared.may_differ |= tensor.may_differ();
-      declared.is_silent |= tensor.may_differ() && !tensor.warn_if_differs();
+      if (!v1::TensorLayout::Drift_IsValid(tensor.drift()))
+        return refuse(LayoutError("its drift is of no known kind"));
+      declared.drift = std::max(declared.drift, static_cast<Tensor::Drift>(tensor.drift()));
+      ++declared.ranks;
+      declared.replica_group = std::max(declared.replica_group, tensor.replica_group());
+      declared.needs_float32 = std::max(declared.needs_float32, FromProto(tensor.needs_float32()));
       declared.store_copy |= tensor.store_copy();
 
       const v1::TensorLayout* boxes = &tensor;
@@ -317,20 +330,19 @@ class MergePlanner {
   }
 
   void AssignDuties() {
-    plan_.copies_to_digest_.resize(layouts_.size());
+    plan_.witnesses_.resize(layouts_.size());
     const auto witness = [&](const Region& region) {
       for (const Holder& holder : region.holders) {
-        plan_.copies_to_digest_[holder.rank].push_back(holder.fragment);
+        plan_.witnesses_[holder.rank].push_back(holder.fragment);
       }
     };
     for (const MergedTensor& tensor : plan_.tensors_) {
       for (const Region& region : tensor.source.regions()) {
         if (region.holders.size() > 1) witness(region);
       }
-      std::ranges::for_each(tensor.watched, witness);
       for (const Cover& copy : tensor.other_copies) std::ranges::for_each(copy.regions(), witness);
     }
-    for (std::vector<int32_t>& fragments : plan_.copies_to_digest_) {
+    for (std::vector<int32_t>& fragments : plan_.witnesses_) {
       std::ranges::sort(fragments);
       fragments.erase(std::unique(fragments.begin(), fragments.end()), fragments.end());
     }

@@ -4,9 +4,12 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -15,6 +18,8 @@
 #include "shard/geometry/geometry.h"
 #include "shard/plan/part_assemblies.h"
 #include "tiepoint/shard/dtype.h"
+#include "tiepoint/shard/piece.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 
@@ -23,6 +28,11 @@ struct MergedTensor {
   struct Name {
     std::string name;
     bool stored = false;  // true for the kept name, and for an alias that gets its own copy
+  };
+
+  struct Original {
+    int tensor = 0;  // in MergePlan::tensors()
+    Shape offset;    // of the box in its grid
   };
 
   std::string part;
@@ -34,9 +44,28 @@ struct MergedTensor {
   Cover source;
   // Tied copies that are sharded in another way than the source. They are only compared.
   std::vector<Cover> other_copies;
-  // Regions of the source with all their holders, where a difference is only a warning.
-  std::vector<Region> watched;
+  Tensor::Drift drift = Tensor::Drift::kRefused;
+  Tensor::NeedsFloat32 needs_float32 = Tensor::NeedsFloat32::kNo;
+  // In kRankCopiesPart: what this is some ranks' copy of.
+  std::optional<Original> original;
 };
+
+// A region that may drift, and whose holders do not all have the same bytes.
+struct Split {
+  int tensor = 0;
+  int cover = 0;  // 0 for the source, and then the other copies
+  int region = 0;
+  // For each holder, the number of its bytes among the distinct ones, which count from 0.
+  std::vector<int> variants;
+
+  friend bool operator==(const Split&, const Split&) = default;
+};
+
+// For each rank: some of its fragments, ascending, and its digests of those.
+using Witnesses = std::vector<std::vector<int32_t>>;
+using Digests = std::span<const std::vector<uint64_t>>;
+// By part and kept name.
+using TensorNames = std::set<std::pair<std::string, std::string>>;
 
 // What a save will store, and which rank has each byte. It is immutable, and holds for as long as
 // the ranks' layouts stay the same.
@@ -46,7 +75,7 @@ class MergePlan {
   // overlap, or a clash of shapes or dtypes. Takes O(n log n) for n pieces.
   static absl::StatusOr<MergePlan> Of(std::span<const std::string_view> layouts);
 
-  // Ordered by part, then by kept name.
+  // Ordered by part, then by kept name. Those that With adds come last.
   const std::vector<MergedTensor>& tensors() const { return tensors_; }
 
   // Every part that a rank declared, empty or not, and its file stem if one was chosen.
@@ -54,27 +83,35 @@ class MergePlan {
 
   // For each of parts().
   const std::map<std::string, PartAssemblies>& assemblies() const { return assemblies_; }
+  const std::map<std::string, ModelNotes, std::less<>>& notes() const { return notes_; }
 
-  // The fragments of `rank` that have another copy to be compared with, ascending.
-  const std::vector<int32_t>& CopiesToDigest(int rank) const { return copies_to_digest_[rank]; }
+  // The fragments that have another copy to be compared with.
+  const Witnesses& witnesses() const { return witnesses_; }
 
-  // Compares replicas and tied copies with each other and with what was written. Takes each rank's
-  // digests of its CopiesToDigest(), and the checksum that was written for each of tensors().
-  // A mismatch error names the tensor, the region and the ranks.
-  absl::Status CompareCopies(std::span<const std::vector<uint64_t>> digests,
-                             std::span<const uint64_t> checksums) const;
-  // After that: the tensors of which watched replicas differ.
-  std::vector<const MergedTensor*> Differing(std::span<const std::vector<uint64_t>> digests) const;
+  // Compares replicas and tied copies with each other and with what was written. Takes the digests
+  // of witnesses(), and the checksum that was written for each of tensors(). A mismatch error names
+  // the tensor, the region and the ranks.
+  absl::Status CompareCopies(Digests digests, std::span<const uint64_t> checksums) const;
+
+  // A plan that Of has made takes all replicas for equal. These find where that is wrong.
+
+  // The witnesses that are worth digesting before a save: those of `suspects`, and of as many small
+  // tensors that may drift as take little time.
+  Witnesses Survey(const TensorNames& suspects) const;
+  // Among the regions whose holders were `asked`. A mismatch error if tied names differ.
+  absl::StatusOr<std::vector<Split>> FindSplits(const Witnesses& asked, Digests digests) const;
+  // This plan, with each split region taken from the holders that agree with the lowest, and with a
+  // tensor for each other variant. A mismatch error if those would take too much room.
+  absl::StatusOr<MergePlan> With(std::span<const Split> splits) const;
 
  private:
   friend class MergePlanner;
 
-  uint64_t DigestFrom(const Holder& holder, std::span<const std::vector<uint64_t>> digests) const;
-
   std::vector<MergedTensor> tensors_;
   std::map<std::string, std::string, std::less<>> parts_;
   std::map<std::string, PartAssemblies> assemblies_;
-  std::vector<std::vector<int32_t>> copies_to_digest_;
+  std::map<std::string, ModelNotes, std::less<>> notes_;
+  Witnesses witnesses_;
 };
 
 }  // namespace tiepoint

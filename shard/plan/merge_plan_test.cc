@@ -1,5 +1,6 @@
 #include "shard/plan/merge_plan.h"
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,8 +31,8 @@ std::string LayoutOf(int rank) {
 
 TEST(MergePlanTest, OnlyCopiesInOtherMemoryAreDigested) {
   const MergePlan plan = Must(PlanOf({LayoutOf(0), LayoutOf(1), ""}));
-  EXPECT_THAT(plan.CopiesToDigest(0), ElementsAre(1));
-  EXPECT_THAT(plan.CopiesToDigest(2), IsEmpty());
+  EXPECT_THAT(plan.witnesses()[0], ElementsAre(1));
+  EXPECT_THAT(plan.witnesses()[2], IsEmpty());
 }
 
 TEST(MergePlanTest, ADamagedLayoutIsRefusedOrStillCoversItsTensors) {
@@ -50,6 +51,28 @@ TEST(MergePlanTest, ADamagedLayoutIsRefusedOrStillCoversItsTensors) {
     }
   }
   EXPECT_GT(refused, 1000);
+}
+
+// Of a replicated tensor of which each rank has other bytes. They are never read.
+absl::Status PlanDrift(int world_size, int64_t bytes, Tensor::Drift drift) {
+  static const char kFirst = 0;
+  State state;
+  state.model.Add("w", Tensor::Whole(DType::kU8, {bytes}, &kFirst));
+  state.model.tensors[0].second.drift = drift;
+  const std::vector<std::string> layouts(world_size, Must(Declaration::Of(state)).layout);
+  const MergePlan plan = Must(PlanOf(layouts));
+  std::vector<std::vector<uint64_t>> digests(world_size);
+  for (int rank = 0; rank < world_size; ++rank) digests[rank].push_back(rank);
+  return plan.With(Must(plan.FindSplits(plan.witnesses(), digests))).status();
+}
+
+TEST(MergePlanTest, DriftMayDoubleALargeCheckpointAndNoMore) {
+  EXPECT_OK(PlanDrift(2, 64 << 20, Tensor::Drift::kAllowed));
+  EXPECT_THAT(PlanDrift(3, 64 << 20, Tensor::Drift::kAllowed),
+              Fails(ErrorKind::kMismatch, "'w'", "more than double", "may_differ"));
+  EXPECT_OK(PlanDrift(3, 64 << 20, Tensor::Drift::kExpected));
+  EXPECT_OK(PlanDrift(64, 16 << 20, Tensor::Drift::kAllowed));
+  EXPECT_THAT(PlanDrift(66, 16 << 20, Tensor::Drift::kAllowed), Fails(ErrorKind::kMismatch, "'w'"));
 }
 
 TEST(TieGroupsTest, AChainOfDeclaredTiesKeepsItsHead) {

@@ -78,6 +78,7 @@ absl::Status ValueCodec::Encode(const Value& value, Value::Path& path, v1::Value
   }
   out.set_kind(static_cast<v1::Value::Kind>(value.kind_));
   out.set_number(value.number_);
+  out.set_is_own(value.is_own_);
   if (!value.text_.empty()) out.set_text(value.text_);
   if (!value.tag_.empty()) out.set_tag(value.tag_);
   for (const Value& item : value.items_) {

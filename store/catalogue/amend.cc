@@ -47,7 +47,8 @@ absl::StatusOr<Edits> FindEdits(Storage& storage, const std::string& folder,
     if (intact.contains(file.path())) continue;
     const bool is_empty_model = file.path().ends_with(".safetensors") &&
                                 file.size() == std::ssize(EncodeSafetensorsHeader({}));
-    if (!file.has_blocks() || with_tensors.contains(number) || is_empty_model) {
+    if (!file.has_blocks() || with_tensors.contains(number) || is_empty_model ||
+        file.path().starts_with("state/")) {
       return absl::FailedPreconditionError(
           absl::StrCat(Quote(file.path()), " of ", stored.label(),
                        " is changed, missing or a link, and is no attached file; tensors and their "
@@ -100,6 +101,8 @@ absl::StatusOr<Contents> WithEdits(const StoredCheckpoint& stored, Edits edits) 
   if (!table.ParseFromString(old_table)) return absl::DataLossError("the table cannot be parsed");
   for (v1::StoredTensor& tensor : *table.mutable_tensors())
     tensor.set_file(new_numbers[tensor.file()]);
+  for (v1::RankCopy& copy : *table.mutable_rank_copies())
+    copy.mutable_stored()->set_file(new_numbers[copy.stored().file()]);
   table.clear_block_pages();
   for (const uint64_t page : BlockChecksums::PageChecksumsOf(blocks)) table.add_block_pages(page);
   contents.side_files[std::string(kTableFile)] = table.SerializeAsString();

@@ -14,7 +14,7 @@ namespace tiepoint {
 namespace {
 
 // Adds those of `now` that are not in `before`.
-void AddNew(const TensorNames& now, const TensorNames& before, TensorNames& out) {
+void AddNew(const NanNames& now, const NanNames& before, NanNames& out) {
   std::set<std::pair<std::string_view, std::string_view>> known;
   for (const auto& tensor : before) known.emplace(tensor.part(), tensor.name());
   for (const auto& tensor : now) {
@@ -22,8 +22,8 @@ void AddNew(const TensorNames& now, const TensorNames& before, TensorNames& out)
   }
 }
 
-TensorNames NewNans(const v1::Manifest& manifest, const v1::Manifest* last_sound) {
-  TensorNames names;
+NanNames NewNans(const v1::Manifest& manifest, const v1::Manifest* last_sound) {
+  NanNames names;
   const bool is_of_training = manifest.term() > 0 || manifest.rescued() ||
                               (manifest.has_step() && HasTrainingState(manifest));
   if (last_sound == nullptr && !is_of_training) return names;
@@ -37,7 +37,7 @@ TensorNames NewNans(const v1::Manifest& manifest, const v1::Manifest* last_sound
 }  // namespace
 
 absl::Status JudgeDivergence(const Catalogue& run, v1::Manifest& manifest) {
-  TensorNames& verdict = *manifest.mutable_divergence()->mutable_tensors();
+  NanNames& verdict = *manifest.mutable_divergence()->mutable_tensors();
   if (manifest.nan().ByteSizeLong() == 0) return absl::OkStatus();
   TP_ASSIGN_OR_RETURN(const Catalogue::Scanned scanned, run.Scan());
   const Listed* last = Latest(scanned.checkpoints);
@@ -45,25 +45,25 @@ absl::Status JudgeDivergence(const Catalogue& run, v1::Manifest& manifest) {
   // Releases 1 and 2 did not look for infinities.
   if (last == nullptr || !last->manifest().has_divergence()) return absl::OkStatus();
 
-  TensorNames infinite;
+  NanNames infinite;
   AddNew(manifest.nan().infinite(), last->manifest().nan().infinite(), infinite);
   if (infinite.empty()) return absl::OkStatus();
   // A parameter that the last commit lacks may have been born with its infinity.
   const auto stored = StoredCheckpoint::Open(OpenerFor(run.shared_storage(), last->folder), "");
-  TensorNames known;
+  NanNames known;
   for (const auto& tensor : infinite) {
     if (!stored.ok() || stored->Find(tensor.part(), tensor.name()) >= 0) *known.Add() = tensor;
   }
-  AddNew(known, TensorNames(verdict), verdict);
+  AddNew(known, NanNames(verdict), verdict);
   return absl::OkStatus();
 }
 
-TensorNames DivergedIn(const v1::Manifest& manifest, const v1::Manifest* last_sound) {
+NanNames DivergedIn(const v1::Manifest& manifest, const v1::Manifest* last_sound) {
   return manifest.has_divergence() ? manifest.divergence().tensors()
                                    : NewNans(manifest, last_sound);
 }
 
-std::string FormatTensors(const TensorNames& names) {
+std::string FormatTensors(const NanNames& names) {
   std::vector<std::string> quoted;
   for (const auto& tensor : names) quoted.push_back(Quote(JoinPath(tensor.part(), tensor.name())));
   return FormatList(quoted);

@@ -15,17 +15,17 @@ namespace tiepoint {
 // A first commit has nothing to be compared with. Its infinities are taken for deliberate. So are
 // its NaNs, unless a trainer saved it, or it has a step and training state.
 
-using TensorNames = google::protobuf::RepeatedPtrField<v1::NanReport::Parameter>;
+using NanNames = google::protobuf::RepeatedPtrField<v1::NanReport::Parameter>;
 
 // Stores the verdict in a manifest that is about to be committed to `run`.
 absl::Status JudgeDivergence(const Catalogue& run, v1::Manifest& manifest);
 
 // The stored verdict. For a commit of release 2, which has none, it compares with `last_sound`,
 // which may be null.
-TensorNames DivergedIn(const v1::Manifest& manifest, const v1::Manifest* last_sound);
+NanNames DivergedIn(const v1::Manifest& manifest, const v1::Manifest* last_sound);
 
 // "'a', 'ema/b' and 3 more"
-std::string FormatTensors(const TensorNames& names);
+std::string FormatTensors(const NanNames& names);
 
 }  // namespace tiepoint
 

@@ -89,7 +89,7 @@ struct Standing {
   v1::Origin origin = v1::ORIGIN_UNSPECIFIED;
   bool abandoned = false;
   bool on_line = false;
-  TensorNames diverged;
+  NanNames diverged;
   std::string name;  // if it is not the stored one
 };
 
@@ -244,7 +244,8 @@ bool DependsOnOthers(const Listed& checkpoint) {
 
 bool HasTrainingState(const v1::Manifest& manifest) {
   return std::ranges::any_of(manifest.files(), [](const v1::StoredFile& file) {
-    return file.path() == kValuesFile || (file.has_blocks() && file.path().starts_with("state/"));
+    return file.path() == kValuesFile ||
+           (file.has_blocks() && file.path().starts_with("state/tensors"));
   });
 }
 

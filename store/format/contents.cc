@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <limits>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -17,6 +18,7 @@
 #include "shard/describe.h"
 #include "shard/geometry/checksum.h"
 #include "shard/parts.h"
+#include "shard/plan/notes.h"
 #include "store/format/block_checksums.h"
 #include "store/format/manifest.h"
 #include "store/names.h"
@@ -54,6 +56,27 @@ absl::Status SetPerRankApart(v1::Value& value, std::string& per_rank) {
   return absl::OkStatus();
 }
 
+// Adds an entry that has its part and its name.
+v1::StoredTensor& AddEntry(const MergePlan& merge, const Placement& placement,
+                           v1::TensorTable& table) {
+  const MergedTensor* tensor = &merge.tensors()[placement.tensor];
+  v1::StoredTensor* stored = nullptr;
+  if (const std::optional<MergedTensor::Original>& original = tensor->original) {
+    v1::RankCopy& copy = *table.add_rank_copies();
+    copy.mutable_offset()->Assign(original->offset.begin(), original->offset.end());
+    for (const Holder& holder : tensor->source.regions().front().holders)
+      copy.add_ranks(holder.rank);
+    stored = copy.mutable_stored();
+    tensor = &merge.tensors()[original->tensor];
+  } else {
+    stored = table.add_tensors();
+    stored->set_needs_float32(static_cast<v1::NeedsFloat32>(tensor->needs_float32));
+  }
+  stored->set_part(tensor->part);
+  stored->set_name(tensor->names[placement.name].name);
+  return *stored;
+}
+
 v1::TensorTable TableOf(const MergePlan& merge, const FilePlan& files,
                         const std::vector<WrittenFile>& written) {
   v1::TensorTable table;
@@ -62,9 +85,7 @@ v1::TensorTable TableOf(const MergePlan& merge, const FilePlan& files,
     for (size_t p = 0; p < placements.size(); ++p) {
       const MergedTensor& tensor = merge.tensors()[placements[p].tensor];
       if (tensor.part == kFilesPart) continue;
-      v1::StoredTensor& stored = *table.add_tensors();
-      stored.set_part(tensor.part);
-      stored.set_name(tensor.names[placements[p].name].name);
+      v1::StoredTensor& stored = AddEntry(merge, placements[p], table);
       stored.set_dtype(DTypeName(tensor.dtype));
       stored.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
       stored.set_file(f);
@@ -75,6 +96,12 @@ v1::TensorTable TableOf(const MergePlan& merge, const FilePlan& files,
   for (const auto& [part, assemblies] : merge.assemblies()) {
     for (const auto& [name, entry] : assemblies.by_name())
       *table.add_assemblies() = entry.assembly->ToProto(part, name);
+  }
+  for (const auto& [part, notes] : merge.notes()) {
+    if (notes.metadata.empty() && !notes.declares_float32) continue;
+    v1::PartNotes& stored = *table.add_notes();
+    stored.set_part(part);
+    *stored.mutable_notes() = ToProto(notes);
   }
   return table;
 }

@@ -55,6 +55,11 @@ std::string StoredCheckpoint::NameTensorsIn(int file, ByteRange range,
   std::vector<std::string> names;
   for (int i = 0; i < std::ssize(table_); ++i) {
     const TableEntry& entry = table_[i];
+    const auto is_hit = [&](const RankCopy& copy) {
+      return copy.file == file && copy.bytes.begin < range.end && range.begin < copy.bytes.end;
+    };
+    if (entry.kept == i && entry.rank_copies && std::ranges::any_of(*entry.rank_copies, is_hit))
+      names.push_back("some ranks' copies of " + DescribeTensor(entry.part, entry.name));
     const ByteRange common{std::max(entry.bytes.begin, range.begin),
                            std::min(entry.bytes.end, range.end)};
     const TableEntry& kept = table_[entry.kept];

@@ -23,6 +23,8 @@ namespace tiepoint {
 namespace {
 
 constexpr int64_t kMaxFiles = 8192;
+// Each of a model's files repeats its metadata, and the plan holds them all.
+constexpr int64_t kMaxRepeatedMetadata = 256 << 20;
 constexpr int64_t kMaxCheckpointBytes = int64_t{1} << 56;
 
 class FilePlanner {
@@ -75,14 +77,16 @@ class FilePlanner {
 
   std::string_view StemOf(std::string_view part) const {
     if (part == kStatePart) return "tensors";
+    if (part == kRankCopiesPart) return kRankCopiesStem;
     const auto found = merge_.parts().find(part);
     if (found == merge_.parts().end() || found->second.empty()) return "model";
     return found->second;
   }
 
-  // In the order of names, so that a layer's tensors tend to share a file.
+  // In the order of names, so that a layer's tensors tend to share a file. Each header has `room`
+  // bytes for them.
   absl::StatusOr<std::vector<std::vector<Placement>>> SplitIntoFiles(
-      std::vector<Placement> placements) const {
+      std::vector<Placement> placements, int64_t room) const {
     std::ranges::sort(placements, {}, [&](const Placement& at) -> auto& { return NameOf(at); });
     std::vector<std::vector<Placement>> files(1);
     int64_t data = 0;
@@ -97,8 +101,7 @@ class FilePlanner {
       const int64_t entry =
           (6 * std::ssize(NameOf(placement))) + (20 * std::ssize(tensor.shape)) + 128;
       if (!files.back().empty() &&
-          (data + tensor.grid.bytes > max_file_size_ ||
-           header + entry > kMaxSafetensorsHeader - (2 * kDirectAlignment))) {
+          (data + tensor.grid.bytes > max_file_size_ || header + entry > room)) {
         files.emplace_back();
         data = header = 0;
       }
@@ -111,27 +114,41 @@ class FilePlanner {
 
   absl::Status AddPart(std::string_view part, std::vector<Placement> placements) {
     if (part == kStatePart && placements.empty()) return absl::OkStatus();
-    if (part != kModelPart) TP_RETURN_IF_ERROR(CheckName("part", part));
+    const std::string_view folder = part == kRankCopiesPart ? kStatePart : part;
+    if (part != kModelPart) TP_RETURN_IF_ERROR(CheckName("part", folder));
     const std::string_view stem = StemOf(part);
     TP_RETURN_IF_ERROR(CheckName("file stem", stem));
-    TP_ASSIGN_OR_RETURN(auto files, SplitIntoFiles(std::move(placements)));
+    // The file of a model without tensors is known by its size.
+    const auto notes = merge_.notes().find(part);
+    const Metadata metadata =
+        notes == merge_.notes().end() || placements.empty() ? Metadata() : notes->second.metadata;
+    const auto repeated = std::ssize(EncodeSafetensorsHeader({}, metadata));
+    const int64_t room = kMaxSafetensorsHeader - kDirectAlignment - repeated;
+    TP_ASSIGN_OR_RETURN(auto files, SplitIntoFiles(std::move(placements), room));
 
     const int count = static_cast<int>(files.size());
+    if (!metadata.empty() && (room < repeated || repeated * count > kMaxRepeatedMetadata)) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("the metadata takes ", FormatBytes(repeated), " as JSON, too much for the ",
+                       count, " headers that it goes into; shorten it, or raise max_file_size"));
+    }
     std::map<std::string, std::string> file_by_tensor;
     int64_t part_bytes = 0;
     for (int i = 0; i < count; ++i) {
       const std::string name = TensorFileName(stem, i + 1, count);
-      const PlannedFile& file = AddTensorFile(JoinPath(part, name), std::move(files[i]));
+      const PlannedFile& file =
+          AddTensorFile(JoinPath(folder, name), std::move(files[i]), metadata);
       if (count == 1) return absl::OkStatus();
       for (const Placement& placement : file.placements) file_by_tensor[NameOf(placement)] = name;
       part_bytes += file.size - std::ssize(file.header);
     }
-    plan_.indexes[JoinPath(part, IndexFileName(stem))] =
+    plan_.indexes[JoinPath(folder, IndexFileName(stem))] =
         EncodeSafetensorsIndex(file_by_tensor, part_bytes);
     return absl::OkStatus();
   }
 
-  const PlannedFile& AddTensorFile(std::string path, std::vector<Placement> placements) {
+  const PlannedFile& AddTensorFile(std::string path, std::vector<Placement> placements,
+                                   const Metadata& metadata) {
     // Widest first, so that every element is aligned for a reader that maps the file.
     std::ranges::stable_sort(placements, {},
                              [&](const Placement& at) { return -BitWidth(TensorOf(at).dtype); });
@@ -144,7 +161,7 @@ class FilePlanner {
       end += tensor.grid.bytes;
       entries.push_back({NameOf(placement), tensor.dtype, tensor.shape, {placement.offset, end}});
     }
-    std::string header = EncodeSafetensorsHeader(entries);
+    std::string header = EncodeSafetensorsHeader(entries, metadata);
     const auto data_offset = std::ssize(header);
     for (Placement& placement : placements) placement.offset += data_offset;
     return plan_.files.emplace_back(std::move(path), std::move(header), std::move(placements),

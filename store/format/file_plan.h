@@ -28,7 +28,7 @@ struct PlannedFile {
 };
 
 // The files that the ranks' bytes go into. It follows from the tensors' names, dtypes and shapes
-// alone, never from how they are sharded.
+// and the models' metadata, never from how they are sharded.
 struct FilePlan {
   // kInvalidArgument for a part, stem or attached file whose name is unfit or shadows another.
   static absl::StatusOr<FilePlan> Of(const MergePlan& plan, int64_t max_file_size);

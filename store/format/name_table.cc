@@ -34,9 +34,13 @@ TableEntry EntryOf(const NameTable& stored, std::string_view part, const std::st
   entry.kept = -1;
   entry.assembly = assembly;
   entry.checksum = 0;
+  entry.rank_copies = nullptr;
   std::vector<uint64_t> checksums = {assembly->checksum()};
   for (const Assembly::Block& block : assembly->blocks()) {
     const TableEntry& source = stored[FindName(stored, part, block.source)];
+    if (source.rank_copies != nullptr && entry.rank_copies == nullptr)
+      entry.rank_copies = std::make_shared<std::vector<RankCopy>>();
+    entry.needs_float32 = std::max(entry.needs_float32, source.needs_float32);
     checksums.push_back(source.checksum);
     entry.checksum = JoinChecksums(entry.checksum, source.checksum, source.bytes.size());
   }

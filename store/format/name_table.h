@@ -15,6 +15,14 @@
 
 namespace tiepoint {
 
+// What some ranks held in one box of a tensor's grid, where that differed from the lowest rank's.
+struct RankCopy {
+  Box box;
+  std::vector<int> ranks;  // ascending
+  int file = 0;
+  ByteRange bytes;  // packed
+};
+
 // One name in a checkpoint. An alias without a copy of its own points at the kept name's bytes.
 struct TableEntry {
   std::string part;
@@ -29,6 +37,9 @@ struct TableEntry {
   // block, and of `bytes` only the size holds. `checksum` is that of its bytes if it is a
   // concatenation, and otherwise that of its sources' checksums.
   std::shared_ptr<const Assembly> assembly;
+  Tensor::NeedsFloat32 needs_float32 = Tensor::NeedsFloat32::kNo;
+  // Null if all ranks had the same. With `assembly` it is empty, and the sources have the copies.
+  std::shared_ptr<const std::vector<RankCopy>> rank_copies;
 };
 
 // Ordered by part, then name.

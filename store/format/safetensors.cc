@@ -56,9 +56,10 @@ absl::StatusOr<SafetensorsEntry> ParseEntry(const std::string& name, const Json&
 
 }  // namespace
 
-std::string EncodeSafetensorsHeader(std::span<const SafetensorsEntry> entries) {
+std::string EncodeSafetensorsHeader(std::span<const SafetensorsEntry> entries, Metadata metadata) {
+  metadata.try_emplace("format", "pt");
   std::string header(kLengthBytes, '\0');
-  absl::StrAppend(&header, R"({")", kSafetensorsMetadataKey, R"(":{"format":"pt"})");
+  absl::StrAppend(&header, R"({")", kSafetensorsMetadataKey, R"(":)", Json(metadata).dump());
   for (const SafetensorsEntry& entry : entries) {
     const Json fields = {{"dtype", DTypeName(entry.dtype)},
                          {"shape", entry.shape},

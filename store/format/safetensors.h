@@ -12,6 +12,7 @@
 #include "store/storage.h"
 #include "tiepoint/shard/dtype.h"
 #include "tiepoint/shard/piece.h"
+#include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 
@@ -34,9 +35,11 @@ struct SafetensorsHeader {
   std::vector<SafetensorsEntry> entries;  // in the order of their bytes
 };
 
-// All that comes before the data: the length, and JSON with "format": "pt", padded with spaces to
-// a multiple of 4096 bytes. The entries must tile the data, and their names must be UTF-8.
-std::string EncodeSafetensorsHeader(std::span<const SafetensorsEntry> entries);
+// All that comes before the data: the length, and JSON that is padded with spaces to a multiple of
+// 4096 bytes. Its "format" is "pt" unless `metadata` has one. The entries must tile the data, and
+// all text must be UTF-8.
+std::string EncodeSafetensorsHeader(std::span<const SafetensorsEntry> entries,
+                                    Metadata metadata = {});
 
 // Reads and validates the header of any safetensors file. kDataLoss says what is wrong with it.
 absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const ReadableFile& file);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -10,12 +11,14 @@
 #include <utility>
 #include <vector>
 
+#include "absl/base/no_destructor.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "shard/describe.h"
 #include "shard/geometry/checksum.h"
 #include "shard/geometry/geometry.h"
+#include "shard/plan/notes.h"
 #include "store/format/manifest.h"
 #include "store/names.h"
 
@@ -37,6 +40,7 @@ absl::StatusOr<TableEntry> ParseEntry(const v1::StoredTensor& stored,
   }
   entry.bytes = {stored.offset(), stored.offset() + grid.bytes};
   entry.checksum = stored.checksum();
+  entry.needs_float32 = FromProto(stored.needs_float32());
   return entry;
 }
 
@@ -97,6 +101,11 @@ absl::Status StoredCheckpoint::ReadTable() {
     const int kept = Find(tie.part(), tie.names(0));
     for (const std::string& name : tie.names()) table_[Find(tie.part(), name)].kept = kept;
   }
+  TP_RETURN_IF_ERROR(ReadRankCopies(stored));
+  for (const v1::PartNotes& one : stored.notes()) {
+    if (notes_.contains(one.part()) || !JoinNotes(one.notes(), notes_[one.part()]).ok())
+      return Damaged(kTableFile, absl::StrCat("has wrong notes for the part ", Quote(one.part())));
+  }
   if (!stored.assemblies().empty()) {
     absl::StatusOr<NameTable> assembled = Assemble(table_, stored);
     if (!assembled.ok())
@@ -104,6 +113,37 @@ absl::Status StoredCheckpoint::ReadTable() {
     assembled_ = *std::move(assembled);
   }
   return OpenBlockChecksums(stored.block_pages());
+}
+
+absl::Status StoredCheckpoint::ReadRankCopies(const v1::TensorTable& stored) {
+  std::map<int, std::shared_ptr<std::vector<RankCopy>>> by_kept;
+  for (const v1::RankCopy& copy : stored.rank_copies()) {
+    const absl::StatusOr<TableEntry> entry = ParseEntry(copy.stored(), manifest_);
+    const int of = FindName(table_, copy.stored().part(), copy.stored().name());
+    if (!entry.ok() || of < 0 || !std::ranges::is_sorted(copy.ranks()) ||
+        BitWidth(entry->dtype) != std::max(BitWidth(table_[of].dtype), 8)) {
+      return Damaged(kTableFile,
+                     absl::StrCat("is wrong for a rank's copy of ",
+                                  DescribeTensor(copy.stored().part(), copy.stored().name())));
+    }
+    auto& copies = by_kept[table_[of].kept];
+    if (copies == nullptr) copies = std::make_shared<std::vector<RankCopy>>();
+    copies->push_back({{{copy.offset().begin(), copy.offset().end()}, entry->shape},
+                       {copy.ranks().begin(), copy.ranks().end()},
+                       entry->file,
+                       entry->bytes});
+  }
+  for (TableEntry& entry : table_) {
+    if (const auto found = by_kept.find(entry.kept); found != by_kept.end())
+      entry.rank_copies = found->second;
+  }
+  return absl::OkStatus();
+}
+
+const ModelNotes& StoredCheckpoint::notes(std::string_view part) const {
+  static const absl::NoDestructor<ModelNotes> kNone;
+  const auto found = notes_.find(part);
+  return found == notes_.end() ? *kNone : found->second;
 }
 
 absl::StatusOr<StoredCheckpoint> StoredCheckpoint::WithAssemblies(

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -20,6 +21,7 @@
 #include "store/storage.h"
 #include "tiepoint/shard/dtype.h"
 #include "tiepoint/shard/piece.h"
+#include "tiepoint/shard/state.h"
 #include "tiepoint/shard/value.h"
 #include "tiepoint/v1/manifest.pb.h"
 
@@ -56,6 +58,9 @@ class StoredCheckpoint {
   // The same checkpoint with these assemblies, or none, in place of the recorded ones.
   absl::StatusOr<StoredCheckpoint> WithAssemblies(const v1::TensorTable& assemblies) const;
 
+  // Empty ones for a part that has none.
+  const ModelNotes& notes(std::string_view part) const;
+
   const std::shared_ptr<const StoredValues>& values() const { return values_; }
   absl::StatusOr<Value> ReadPerRank(const Value::Path& path, const Value::Key& key) const;
 
@@ -79,6 +84,7 @@ class StoredCheckpoint {
   StoredCheckpoint() = default;
 
   absl::Status ReadTable();
+  absl::Status ReadRankCopies(const v1::TensorTable& stored);
   absl::Status OpenBlockChecksums(std::span<const uint64_t> page_checksums);
   absl::Status ReadValues();
   int FindFile(std::string_view path) const;
@@ -94,6 +100,7 @@ class StoredCheckpoint {
   v1::Manifest manifest_;
   NameTable table_;
   NameTable assembled_;  // empty without assemblies
+  std::map<std::string, ModelNotes, std::less<>> notes_;
   std::shared_ptr<BlockChecksums> block_checksums_;
   std::vector<int64_t> first_block_;  // by file
   std::shared_ptr<const StoredValues> values_;

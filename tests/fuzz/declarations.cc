@@ -95,6 +95,7 @@ class Maker {
     }
     const int flags = Below(8);
     tensor.set_may_differ((flags & 1) != 0);
+    if (flags == 2) tensor.set_drift(v1::TensorLayout::DRIFT_ALLOWED);
     tensor.set_store_copy((flags & 2) != 0);
     if ((flags & 4) != 0) tensor.set_same_memory_as(Below(4) - 1);
   }

@@ -193,6 +193,10 @@ class Framework:
         """As _adapters/transformers/names.py has it."""
         raise NotImplementedError
 
+    def float32_stored(self, config: Any, shapes: Any, dtype: str) -> list[str] | None:
+        """As `of_stored` in _adapters/transformers/float32.py."""
+        raise NotImplementedError
+
     def place_model(self, model: Any, device_map: Any, offload_folder: Any) -> Any:
         """A _load.load_model.Placement."""
         raise NotImplementedError

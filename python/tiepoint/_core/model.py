@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments, frameworks, layout as _layout
 from tiepoint._core.assembly import Assembly
-from tiepoint._core.state import STATE_PART
+from tiepoint._core.state import STATE_PART, NeedsFloat32
 from tiepoint._errors import UsageError
 from tiepoint._shard import Shape
 
@@ -66,6 +66,9 @@ class Model:
         values: What its modules keep that is no tensor, by name.
         buffers: The names that are no parameters. Their replicas may drift.
         replicas: The other names whose copies on several ranks a framework declares to be replicas.
+        replica_group: How many ranks keep those in step, or 0 for all. If more ranks give such a
+            name, they may be holding shards of it.
+        metadata: For the headers of its files.
         class_ties: The source of each name that a transformers class ties to another.
         untied_on_purpose: Those of them that from_pretrained found with values of their own.
         copied: The names that are written out even where they are aliases.
@@ -84,6 +87,8 @@ class Model:
         self.values: dict[str, Any] = {}
         self.buffers: set[str] = set()
         self.replicas: set[str] = set()
+        self.replica_group = 0
+        self.metadata: dict[str, str] = {}
         self.class_ties: dict[str, str] = {}
         self.untied_on_purpose: set[str] = set()
         self.composites: dict[int, list[str]] = {}
@@ -185,6 +190,10 @@ class Model:
     def attached_files(self, *, untied: bool) -> dict[str, bytes]:
         """What from_pretrained needs beside the weights."""
         return {}
+
+    def needs_float32(self) -> Mapping[str, NeedsFloat32] | None:
+        """The names that its class exempts from a cast. None if it has no class that would say."""
+        return None
 
     def published(self, layouts: Mapping[str, _layout.Layout], tied: Collection[str]) -> Published:
         """For a save of tensors with these layouts. `tied` are those that a tie names."""

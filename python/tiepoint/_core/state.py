@@ -61,6 +61,14 @@ class Copies(enum.IntEnum):
     UNCHECKED = 3
 
 
+class NeedsFloat32(enum.IntEnum):
+    """Where a cast to 16 bits is to give float32 instead, as Tensor::NeedsFloat32."""
+
+    NO = 0
+    IN_PLACE_OF_FLOAT16 = 1
+    ALWAYS = 2
+
+
 @contextlib.contextmanager
 def without_garbage_collection() -> Iterator[None]:
     """Describing many tensors makes many objects and no cycles. The collector's passes over the
@@ -112,6 +120,8 @@ class StateBuilder:
         assembly: _native.Assembly | None = None,
         is_buffer: bool = False,
         is_optimizer_state: bool = False,
+        replica_group: int = 0,
+        needs_float32: NeedsFloat32 = NeedsFloat32.NO,
     ) -> None:
         """Adds a tensor. A load converts from `stored_dtype`, if that is another."""
         dtype, shape = stored_dtype or layout.dtype, layout.shape
@@ -124,8 +134,10 @@ class StateBuilder:
                 raise LayoutError(f"{label} is a scalar of {dtype}; give it an axis")
             shape = _dtypes.in_single_elements(shape)
         stored = _dtypes.STORED_NAME[dtype]
-        rest = copies >= Copies.OWN, store_copy, assembly, is_buffer, is_optimizer_state
-        self.native.add_tensor(part, name, stored, shape, pieces, *rest)
+        rest = copies, store_copy, assembly, is_buffer, is_optimizer_state
+        self.native.add_tensor(
+            part, name, stored, shape, pieces, *rest, replica_group, needs_float32
+        )
 
     def read_now(self, tensor: Any, dtype: str, label: str) -> bytes:
         """The packed bytes of a small piece. From a device they come as a save's do."""

@@ -172,6 +172,8 @@ def _read_weights(loader: _pickles.Loader, path: Path) -> tuple[_Leaves, set[str
 def _parts(loader: _pickles.Loader, folder: _native.ModelFolder) -> dict[str, Model]:
     """The models that subfolders hold as safetensors."""
     parts = {part: Model({}, file_stem=stem) for part, stem in folder.stems.items()}
+    for part, metadata in folder.metadata.items():
+        parts[part].metadata = metadata
     kept: dict[tuple[str, str], Described] = {}
     for part, name, stored, lengths, kept_name, file, offset in folder.tensors():
         if (dtype := _dtypes.FROM_STORED_NAME.get(stored)) is None:

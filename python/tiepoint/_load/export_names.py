@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from tiepoint._core import frameworks
-from tiepoint._errors import NotFoundError, listing
+from tiepoint._errors import listing
 from tiepoint._load.source import Source
-from tiepoint._results import qualified
 
 
 def assemblies_for(source: Source) -> tuple[bytes, list[str]]:
@@ -18,10 +16,7 @@ def assemblies_for(source: Source) -> tuple[bytes, list[str]]:
     if source.checkpoint.has_assemblies():
         return table, remarks
     for part in ["", *source.info.parts]:
-        try:
-            config = json.loads(source.checkpoint.read_file(qualified(part, "config.json")))
-        except (NotFoundError, ValueError):
-            continue
+        config = source.config(part)
         # transformers 4 held and saved every model under its published names.
         if _writer_of(config) < 5 or "auto_map" in config:
             continue
@@ -42,8 +37,7 @@ def assemblies_for(source: Source) -> tuple[bytes, list[str]]:
     return table, remarks
 
 
-def _writer_of(config: Any) -> int:
+def _writer_of(config: dict[str, Any]) -> int:
     """The major version of the transformers that wrote it, or 0."""
-    version = config.get("transformers_version") if isinstance(config, dict) else None
-    major = str(version).split(".")[0]
+    major = str(config.get("transformers_version")).split(".")[0]
     return int(major) if major.isdecimal() else 0

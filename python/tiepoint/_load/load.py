@@ -20,6 +20,7 @@ from tiepoint._core.model import NamesOf, describe
 from tiepoint._core.state import (
     STATE_PART,
     Buffers,
+    Copies,
     Purpose,
     StateBuilder,
     without_garbage_collection,
@@ -198,7 +199,7 @@ class _Plan:
                 shape = _dtypes.in_single_elements(shape)
             stored_dtype = _dtypes.STORED_NAME.get(dtype, dtype)
             self.optimizer_claims.add_tensor(
-                STATE_PART, tensor, stored_dtype, shape, [], False, False
+                STATE_PART, tensor, stored_dtype, shape, [], Copies.EQUAL, False
             )
 
     def leaves_names_to_native(self) -> bool:

@@ -18,6 +18,7 @@ from tiepoint._core.assembly import Assembly
 from tiepoint._core.model import Model, Offer, is_extra_state, joined
 from tiepoint._core.state import STATE_PART, Claim, StateBuilder
 from tiepoint._errors import LayoutError, NotFoundError, listing, warn
+from tiepoint._load import casting
 from tiepoint._load.restore import Finish, Restorer
 from tiepoint._load.source import Source, Stored, Wanted
 from tiepoint._load.through_hooks import ThroughHooks, Unknown
@@ -73,6 +74,7 @@ def plan_whole(context: Context, part: str, dtype: str | None) -> Finish:
         names = {old: new for old, new in names.items() if context.only(new)}
         if not names:
             raise NotFoundError(f"only= matches none of the names {listing(list(stored))}")
+    dtypes = casting.dtypes_for(source, part, dtype) if dtype else {}
     tensors: dict[str, Any] = {}
     result: dict[str, Any] = {}
     finishes = {}
@@ -84,7 +86,8 @@ def plan_whole(context: Context, part: str, dtype: str | None) -> Finish:
             continue
         info, label = stored[name], repr(qualified(part, name))
         if info.kept_name not in tensors:
-            new_dtype = dtype if dtype and _dtypes.is_plain_float(info.dtype) else info.dtype
+            usual = dtype if dtype and _dtypes.is_plain_float(info.dtype) else info.dtype
+            new_dtype = dtypes.get(name, usual)
             tensor = _layout.allocate(new_dtype, info.shape, label, frameworks.for_new_tensors())
             layout = _layout.layout_of(tensor, label)
             context.wanted.add(*places.get(name, (part, name)), layout, label, cast=True)

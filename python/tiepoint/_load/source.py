@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from tiepoint._core import dtypes as _dtypes, tree as _tree
 from tiepoint._core.layout import Layout, layout_of
 from tiepoint._core.model import name_in_state
 from tiepoint._core.state import STATE_PART, Buffers, Purpose, StateBuilder
-from tiepoint._errors import LayoutError
+from tiepoint._errors import LayoutError, NotFoundError
 from tiepoint._results import Info, info_from, qualified
 from tiepoint._shard import Shape
 
@@ -25,7 +26,7 @@ class Stored(NamedTuple):
     kept_name: str
     checksum: int
     # Whether other ranks' copies are stored for it.
-    differs: bool = False
+    differs: bool
 
 
 class SavedValues(Mapping[_tree.Key, _tree.Node]):
@@ -76,10 +77,10 @@ class Source:
     def tensors(self) -> dict[str, dict[str, Stored]]:
         """By part, then name."""
         tensors: dict[str, dict[str, Stored]] = collections.defaultdict(dict)
-        for part, name, stored_dtype, shape, kept_name, checksum in self.checkpoint.tensors():
+        for part, name, stored_dtype, shape, *rest in self.checkpoint.tensors():
             dtype = _dtypes.FROM_STORED_NAME.get(stored_dtype, stored_dtype)
             in_python = _dtypes.in_pairs(shape) if dtype == _dtypes.PACKED_PAIRS else shape
-            tensors[part][name] = Stored(dtype, in_python, kept_name, checksum)
+            tensors[part][name] = Stored(dtype, in_python, *rest)
         return tensors
 
     def kept_in_state(self, part: str) -> dict[str, tuple[str, str]]:
@@ -87,6 +88,14 @@ class Source:
         prefix = name_in_state(part, "")
         names = [name for name in self.tensors[STATE_PART] if name.startswith(prefix)]
         return {name.removeprefix(prefix): (STATE_PART, name) for name in names}
+
+    def config(self, part: str) -> dict[str, Any]:
+        """A model's config.json. It is empty if there is none that holds a JSON object."""
+        try:
+            config = json.loads(self.checkpoint.read_file(qualified(part, "config.json")))
+        except (NotFoundError, ValueError, RecursionError):
+            return {}
+        return config if isinstance(config, dict) else {}
 
     def reserved(self, key: str, part: str) -> dict[str, Any]:
         """What one of the reserved keys holds for a model, by name."""

@@ -13,6 +13,7 @@ from tiepoint._core.state import (
     STATE_PART,
     Claim,
     Copies,
+    NeedsFloat32,
     Purpose,
     StateBuilder,
     without_garbage_collection,
@@ -158,6 +159,13 @@ def _copies_of(model: Model, name: str) -> Copies:
     return Copies.MAY_DRIFT if is_declared else Copies.EQUAL
 
 
+def _is_wrapped_replica(model: Model, name: str) -> bool:
+    """Whether only a wrapper around the model declares its copies to be replicas."""
+    if name not in model.replicas or name in model.buffers or is_extra_state(name):
+        return False
+    return not _layout.declares_replicas(model.tensors[name])
+
+
 class _ModelSave:
     def __init__(
         self, part: str, model: Model, rename: _arguments.Rename, declared: list[list[str]]
@@ -191,6 +199,8 @@ class _ModelSave:
         rebuilt = set() if untied else set(model.class_ties) - {target for target, _ in apart}
         copy_others = model.is_pretrained()
         state.native.add_part(part, model.file_stem)
+        in_float32 = model.needs_float32()
+        state.native.set_notes(part, model.metadata, in_float32 is not None)
         labels = {name: repr(qualified(part, name)) for name in model.tensors}
         layouts = {name: _layout.layout_of(model.tensors[name], labels[name]) for name in labels}
         own = {name: layout for name, layout in layouts.items() if name not in model.folders}
@@ -214,6 +224,8 @@ class _ModelSave:
                 or (copy_others and name not in rebuilt),
                 assembly=published.assemblies.get(name),
                 is_buffer=name in model.buffers,
+                replica_group=model.replica_group if _is_wrapped_replica(model, name) else 0,
+                needs_float32=(in_float32 or {}).get(name, NeedsFloat32.NO),
             )
         for group in self._groups:
             claim = Claim.PREFERRED if self._sources.intersection(group) else Claim.NONE

@@ -163,18 +163,3 @@ def load_offloaded(folder):
 def test_offloaded_parameters_on_the_meta_device_load_onto_the_cpu(ckpt, folder):
     ckpt.save("a", nn.Linear(3, 4))
     assert in_processes(1, load_offloaded, folder) == ["cpu"]
-
-
-def test_buffers_that_differ_are_named_once(folder):
-    def body(ckpt, **options):
-        model = nn.BatchNorm1d(2)
-        model.running_mean += ckpt.rank
-        model.register_buffer("experts", torch.tensor([ckpt.rank]))
-        model.register_buffer("same", torch.ones(2))
-        for name in "ab":
-            ckpt.save(name, model, overwrite=True, **options)
-
-    with pytest.warns(tiepoint.CheckpointWarning, match="buffers 'experts' differ") as caught:
-        on_threads(folder, 2, body)
-    assert len(caught) == 1 and tiepoint.open(folder).load().model["experts"] == 0
-    on_threads(folder, 2, lambda ckpt: body(ckpt, may_differ="experts"))

@@ -248,6 +248,7 @@ def save_weights(kind, source, tensors):
 
 
 KEPT = ["bpe.codes", "1_Pooling/config.json", "2_Dense/pytorch_model.bin", "model_state_notes.md"]
+KEPT += ["a/b/model.safetensors"]
 LEFT_OUT = {
     ".env": "hidden", "big.json": "larger than 64 MiB", "checkpoint-5": "a checkpoint of its own",
     "flax_model.msgpack": "other weights", "lora/adapter_model.bin": "other weights",
@@ -283,6 +284,17 @@ def test_one_rule_decides_on_a_folders_other_files(kind, ckpt, folder, tmp_path)
         with pytest.warns(tiepoint.CheckpointWarning) as warned:
             tiepoint.import_torch(source, folder / "b")
         assert [f"tiepoint: {one.message}".rpartition(" (")[0] for one in warned] == lines
+
+
+def test_further_weights_beside_the_model_come_along_and_its_variants_do_not(folder, tmp_path):
+    source = save_weights("safetensors", tmp_path / "source", {"w": numbered(2)})
+    further = {"value_head.safetensors", "adapter_model.safetensors"}
+    for name in (*further, "model.fp16.safetensors", "consolidated.safetensors"):
+        save_file({"other": numbered(3)}, source / name)
+    assert run("import", source, folder / "a").stderr.count("other weights") == 2
+    run("export", folder / "a", tmp_path / "out")
+    assert set(os.listdir(tmp_path / "out")) == {"model.safetensors", *further}
+    assert_same(load_file(tmp_path / "out/value_head.safetensors"), {"other": numbered(3)})
 
 
 def test_an_index_may_hold_whatever_python_writes(source, published, folder):
@@ -385,7 +397,7 @@ CONFIG = r"""{"limit": [0.0, Infinity, -Infinity, NaN, 1e999, 0.1000000000000000
 
 def exported_config(ckpt, out, config):
     path = ckpt.save(out.name, {"w": numbered(2)}, files={"config.json": config}).path
-    run("export", path, out, "--dtype=bf16")
+    run("export", path, out, "--dtype=bf16", "--keep-float32=none")
     return (out / "config.json").read_bytes()
 
 

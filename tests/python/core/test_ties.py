@@ -90,15 +90,6 @@ def test_replicas_are_compared_by_their_bits(folder):
     on_threads(folder, 2, body)
 
 
-def test_a_modules_buffers_may_differ_and_the_lowest_rank_is_kept(folder):
-    def save(ckpt):
-        norm = nn.BatchNorm1d(3)
-        norm.running_mean += ckpt.rank + 1
-        return ckpt.save("a", norm)
-
-    assert_same(on_disk(on_threads(folder, 3, save)[0])["running_mean"], torch.ones(3))
-
-
 def test_aliases_copy_writes_every_name_and_still_records_the_tie(ckpt):
     model = Tied()
     info = ckpt.save("a", model, aliases="copy")

@@ -37,7 +37,7 @@ def test_no_tensor_changes_and_bf16_is_pytorchs_cast(name, folder, tmp_path):
     for file in ("config.json", "tokenizer.json"):
         assert (tmp_path / "same" / file).read_bytes() == (source / file).read_bytes()
 
-    run("export", folder / "a", tmp_path / "bf16", "--dtype=bf16")
+    run("export", folder / "a", tmp_path / "bf16", "--dtype=bf16", program=IN_PYTHON)
     cast = {n: t.bfloat16() if t.is_floating_point() else t for n, t in published.items()}
     assert_same(load_file(tmp_path / "bf16" / "model.safetensors"), cast)
     assert MODELS[name].from_pretrained(tmp_path / "bf16").dtype == torch.bfloat16

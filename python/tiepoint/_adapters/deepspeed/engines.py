@@ -67,6 +67,8 @@ class Engine(Modules):
         self.names_of = {id(self.tensors[group[0]]): group for group in self.groups()}
         for key, parameter in self._partitioned.items():
             self.tensors.update(dict.fromkeys(self.names_of[key], _shard_of(parameter)))
+        # Data parallelism is the only kind that `describe` lets through.
+        self.replicas, self.replica_group = set(self.tensors), 0
 
     def is_wrapped(self) -> bool:
         return True

@@ -19,7 +19,7 @@ from tiepoint._adapters.torch.optimizer_save import encode_options
 from tiepoint._core import tree as _tree
 from tiepoint._core.layout import Described
 from tiepoint._core.model import Model
-from tiepoint._core.state import STATE_PART
+from tiepoint._core.state import STATE_PART, Copies
 from tiepoint._core.tree import OPTIMIZER_KEY, Node, Path, label_of
 from tiepoint._errors import LayoutError, MismatchError, UsageError
 from tiepoint._load import restore as _restore
@@ -96,7 +96,8 @@ def _entry(
             return encoder.encode(value, (*path, key))
         if value.shape != partition.master.shape:
             raise LayoutError(f"{label_of((*path, key))} is neither one number nor one per element")
-        whole = encoder.reference(Described(fragment.layout(value)), (*path, key))
+        piece = Described(fragment.layout(value))
+        whole = encoder.reference(piece, (*path, key), copies=Copies.MAY_DRIFT)
         return _tree.tagged(_tree.LIKE_PARAMETER, whole)
 
     entry = {

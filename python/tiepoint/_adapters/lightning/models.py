@@ -23,6 +23,7 @@ def described(module: Any) -> Model:
     model = describe(inner := unwrapped(module))
     if inner is not module:
         model.replicas = model.tensors.keys() - module.parameters_to_ignore
+        model.replica_group = module.process_group.size()
     return model
 
 

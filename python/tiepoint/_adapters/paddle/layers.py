@@ -9,6 +9,7 @@ from typing import Any
 
 from tiepoint._adapters.paddle import tensors as paddle_tensors
 from tiepoint._core.model import Model
+from tiepoint._core.state import NeedsFloat32
 from tiepoint._errors import LayoutError, UsageError
 
 
@@ -16,6 +17,7 @@ class Layer(Model):
     """A layer, under DataParallel or fleet's wrappers too, which leave its names alone."""
 
     def __init__(self, layer: Any) -> None:
+        wrapper = layer
         while hasattr(layer, "_layers") and type(layer).__module__.startswith("paddle.distributed"):
             if type(layer).__name__.startswith("GroupSharded"):
                 break
@@ -29,6 +31,9 @@ class Layer(Model):
         super().__init__(state_dict, file_stem="peft_model" if adapter else "")
         buffers = set(map(id, layer.buffers()))
         self.buffers = {name for name, value in self.tensors.items() if id(value) in buffers}
+        if isinstance(wrapper, sys.modules["paddle"].DataParallel):
+            self.replicas = set(self.tensors)
+            self.replica_group = getattr(wrapper.group, "nranks", 0)
         for name, value in self.tensors.items():
             if getattr(value, "is_distributed", False) is True:
                 raise LayoutError(
@@ -41,6 +46,12 @@ class Layer(Model):
 
     def rewritten_by_forward(self) -> None:
         return None
+
+    def needs_float32(self) -> dict[str, NeedsFloat32]:
+        """As PaddleNLP's from_pretrained has it."""
+        words = getattr(self._layer, "_keep_in_fp32_modules", None) or ()
+        names = [name for name in self.tensors if any(word in name for word in words)]
+        return dict.fromkeys(names, NeedsFloat32.ALWAYS)
 
     def attached_files(self, *, untied: bool) -> dict[str, bytes]:
         base = getattr(sys.modules.get("paddlenlp.transformers"), "PretrainedModel", None)

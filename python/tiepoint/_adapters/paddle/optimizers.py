@@ -15,7 +15,7 @@ import paddle
 from tiepoint._adapters.paddle import tensors as paddle_tensors
 from tiepoint._core import layout as _layout, tree as _tree
 from tiepoint._core.model import Model
-from tiepoint._core.state import STATE_PART
+from tiepoint._core.state import STATE_PART, Copies
 from tiepoint._core.tree import OPTIMIZER_KEY, Node, Path, label_of
 from tiepoint._errors import LayoutError, UsageError
 from tiepoint._load.load_model import Context, ModelNames
@@ -142,7 +142,8 @@ def encode(
             if name in entries:
                 raise LayoutError(f"{name!r} is in two optimizers; keep one")
             path = (OPTIMIZER_KEY, part, name)
-            entry = entries[name] = _entry(optimizer, member, path, encoder)
+            copies = Copies.MAY_DRIFT if member.names[0] in model.replicas else None
+            entry = entries[name] = _entry(optimizer, member, path, encoder, copies)
             if optimizer.scheduler is None:
                 entry["options"]["learning_rate"] = float(optimizer.inner._learning_rate)
             elif index == 0:
@@ -152,13 +153,17 @@ def encode(
 
 
 def _entry(
-    optimizer: _Optimizer, member: _Member, path: Path, encoder: _encode.Encoder
+    optimizer: _Optimizer,
+    member: _Member,
+    path: Path,
+    encoder: _encode.Encoder,
+    copies: Copies | None,
 ) -> dict[str, Node]:
     def node(slot: str, tensor: Any) -> Node:
         # A slice of one element has the shape of the powers of beta.
         if tuple(tensor.shape) != member.shape or "_pow" in slot:
-            return encoder.reference(tensor, (*path, slot))
-        whole = encoder.reference(member.piece(tensor), (*path, slot))
+            return encoder.reference(tensor, (*path, slot), copies=copies)
+        whole = encoder.reference(member.piece(tensor), (*path, slot), copies=copies)
         return _tree.tagged(_tree.LIKE_PARAMETER, whole)
 
     state = {slot: node(slot, tensor) for slot, tensor in optimizer.state(member).items()}

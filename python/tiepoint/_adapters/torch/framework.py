@@ -112,6 +112,11 @@ class _Torch(Framework):
             tensor.shape, traits["strides"], dtype=tensor.dtype, device="cpu"
         )
 
+    def float32_stored(self, config: Any, shapes: Any, dtype: str) -> list[str] | None:
+        from tiepoint._adapters.transformers import float32
+
+        return float32.of_stored(config, shapes, dtype)
+
     def inner_tensors(self, tensor: Any) -> dict[str, Any] | None:
         return subclasses.inner_tensors(tensor)
 

@@ -39,6 +39,7 @@ class FlatParameters:
     Attributes:
         slots: For each flat or original parameter, by id, the shares that it holds.
         recast_buffers: Buffers that mixed precision has cast, by name, beside their stand-ins.
+        replicated: The entries of each unit that is hybrid or not sharded, and its number of ranks.
     """
 
     @classmethod
@@ -58,6 +59,13 @@ class FlatParameters:
             self._buffer_dtypes |= getattr(unit, "_buffer_name_to_orig_dtype", {})
         for handle in self._handles:
             self._add_unit(handle)
+        self.replicated: list[tuple[list[Shard], int]] = []
+        for unit in (unit for unit in units if unit._handle is not None):
+            across = getattr(unit, "_inter_node_pg", None)
+            if across is not None or not unit._handle.uses_sharded_strategy:
+                shards = [slot.value for slot in self.slots[id(unit._handle.flat_param)]]
+                size = unit.process_group.size() * (1 if across is None else across.size())
+                self.replicated.append((shards, size))
 
     def _add_unit(self, handle: Any) -> None:
         flat = handle.flat_param

@@ -10,12 +10,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from tiepoint._adapters.torch import dtensor, fsdp1, load_hooks, tensors as torch_tensors, unread
+from tiepoint._adapters.torch import (
+    dtensor,
+    fsdp1,
+    load_hooks,
+    replicas,
+    tensors as torch_tensors,
+    unread,
+)
 from tiepoint._adapters.torch.stages import DATA_PARALLEL, Stage, live_state_dict
-from tiepoint._adapters.transformers import models as transformers_models
+from tiepoint._adapters.transformers import float32, models as transformers_models
 from tiepoint._core.layout import is_meta, is_tensor, is_whole
 from tiepoint._core.model import Handover, Model, Offer, is_extra_state
-from tiepoint._core.state import STATE_PART
+from tiepoint._core.state import STATE_PART, NeedsFloat32
 from tiepoint._errors import MismatchError, UsageError, listing
 
 
@@ -55,6 +62,17 @@ class Modules(Model):
                 self.untied_on_purpose |= transformers_models.given_up(
                     module, name, self.class_ties
                 )
+        self._replication = replicas.of(stages)
+        self.replicas = self._replication.among(self.tensors)
+        self.replica_group = self._replication.group
+
+    def needs_float32(self) -> dict[str, NeedsFloat32] | None:
+        holders = [
+            (stage.plain_name(prefix), module)
+            for stage in self._stages
+            for prefix, module in float32.declarers(stage.submodules)
+        ]
+        return float32.declared(holders, self.tensors) if holders else None
 
     def _is_value(self, name: str, value: Any) -> bool:
         return not is_tensor(value) or torch_tensors.is_sparse(value)

@@ -16,7 +16,7 @@ from tiepoint import _native
 from tiepoint._adapters.trainer.stock_folders import ARGUMENTS_FILE, STOCK_REFUSALS
 from tiepoint._core import arguments as _arguments, layout as _layout
 from tiepoint._core.model import Model, Published
-from tiepoint._core.state import STATE_PART
+from tiepoint._core.state import STATE_PART, NeedsFloat32
 from tiepoint.integration import files_in
 
 
@@ -93,6 +93,7 @@ class _BesideOwnFiles(Model):
         super().__init__({}, file_stem="no_model" if is_displaced else model.file_stem)
         self._model = model
         self.tensors, self.values, self.buffers = model.tensors, model.values, model.buffers
+        self.replicas, self.replica_group = model.replicas, model.replica_group
         self.class_ties, self.untied_on_purpose = model.class_ties, model.untied_on_purpose
         self.folders = dict.fromkeys(model.tensors, STATE_PART) if is_displaced else model.folders
 
@@ -101,6 +102,9 @@ class _BesideOwnFiles(Model):
 
     def identity(self, value: Any) -> Hashable:
         return self._model.identity(value)
+
+    def needs_float32(self) -> Mapping[str, NeedsFloat32] | None:
+        return self._model.needs_float32()
 
     def is_pretrained(self) -> bool:
         return self._model.is_pretrained()

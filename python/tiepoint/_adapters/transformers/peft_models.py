@@ -190,6 +190,7 @@ class Adapted(Modules):
                 self.tensors[self._prefix + name] = value
                 self.folders[self._prefix + name] = STATE_PART
         self.buffers = {name for name, t in self.tensors.items() if id(t) in self._buffer_ids}
+        self.replicas = self._replication.among(self.tensors)
 
     def _is_trained(self, name: str) -> bool:
         return id(self._own[name]) in self._trainable
