@@ -13,6 +13,7 @@ from typing import Any
 import transformers
 
 from tiepoint import UsageError
+from tiepoint._adapters.trainer.data_position import Positioning
 from tiepoint._adapters.trainer.exporting import Exporting
 from tiepoint._adapters.trainer.resuming import Resuming
 from tiepoint._adapters.trainer.saving import Saving
@@ -25,7 +26,7 @@ __all__ = ["Trainer", "TrainerMixin"]
 _versions.require(transformers)
 
 
-class TrainerMixin(Resuming, Saving, Exporting):
+class TrainerMixin(Resuming, Positioning, Saving, Exporting):
     """Goes before a Trainer class: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
 
     Args:

@@ -1,6 +1,5 @@
 """What the stock Trainer keeps, ours keeps too."""
 
-import pickle
 import warnings
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from checks import assert_same, weights
 from differential import compare
 from models import VOCABULARY, logits, tiny
 from ranks import command
-from tiepoint.transformers import Trainer
+from tiepoint.transformers import Trainer, TrainerMixin
 from trainers import names, stopped, trained, trainer
 
 pytestmark = pytest.mark.usefixtures("forget_the_accelerator")
@@ -138,10 +137,96 @@ def test_a_subclass_saves_its_own_way_and_resumes(tmp_path, stock):
     assert ("transformer.wte.weight" in held) and not list(ours.parent.glob(".tiepoint-*"))
 
 
+def keeping_a_count(saver, loader):
+    """A stock Trainer whose loss depends on a count, which these two of its methods keep."""
+
+    class Counting(transformers.Trainer):
+        count = 0
+
+        def compute_loss(self, model, inputs, **_):
+            self.count += 1
+            return (model(**inputs).loss - self.count).square()
+
+        def write(self, folder):
+            Path(folder, "count.txt").write_text(str(self.count))
+
+        def read(self, folder):
+            if folder and Path(folder, "count.txt").exists():
+                self.count = int(Path(folder, "count.txt").read_text())
+
+    class Keeping(Counting):
+        if saver == "checkpoint":
+
+            def _save_checkpoint(self, *given):
+                super()._save_checkpoint(*given)
+                self.write(f"{self.args.output_dir}/checkpoint-{self.state.global_step}")
+
+        else:
+
+            def _save_optimizer_and_scheduler(self, folder):
+                super()._save_optimizer_and_scheduler(folder)
+                self.write(folder)
+
+        if loader == "model":
+
+            def _load_from_checkpoint(self, folder):
+                super()._load_from_checkpoint(folder)
+                self.read(folder)
+
+        else:
+
+            def _load_optimizer_and_scheduler(self, folder):
+                super()._load_optimizer_and_scheduler(folder)
+                self.read(folder)
+
+    return Keeping
+
+
+@pytest.mark.parametrize("methods", [("checkpoint", "model"), ("optimizer", "optimizer")])
+def test_a_subclass_keeps_state_of_its_own(tmp_path, methods):
+    def make(kind, folder):
+        is_ours = issubclass(kind, TrainerMixin)
+        given = {"checkpointer": {"asynchronous": True}} if is_ours else {}
+        return trainer(folder, kind=kind, given=given, max_steps=4)
+
+    compare(tmp_path, make, keeping_a_count(*methods))
+
+
+def test_a_subclasss_failure_to_save_is_raised(folder):
+    class Failing(Trainer):
+        def _save(self, *_, **__):
+            raise RuntimeError("its own fault")
+
+    with pytest.raises(RuntimeError, match="its own fault"):
+        trainer(folder, kind=Failing).save_model()
+
+
+def prompted(seed):
+    base = tiny("llama")
+    torch.manual_seed(seed)
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    return peft.get_peft_model(base, config)
+
+
+def test_a_stock_prompt_tuning_run_resumes_also_after_an_import(target, tmp_path):
+    expected = trained(trainer(tmp_path / "stock", prompted(0), kind=transformers.Trainer))
+    stock = tmp_path / "stock/checkpoint-4"
+    command("tiepoint", "import", stock, f"{target}/imported")
+    for source in (stock, f"{target}/imported"):
+        resumed = trainer(tmp_path / "ours", prompted(1), save_strategy="no")
+        assert_same(trained(resumed, source), expected)
+
+    (stock / "optimizer.pt").unlink()  # An import leaves a large one out.
+    command("tiepoint", "import", stock, f"{target}/without")
+    with pytest.raises(tiepoint.UsageError, match="resume from the stock folder itself"):
+        trainer(tmp_path / "ours", prompted(1)).train(f"{target}/without")
+
+
 def test_the_stock_trainer_fails_by_name_on_our_checkpoint(folder):
     stopped(trainer(folder), 3)
-    with pytest.raises(pickle.UnpicklingError, match="resume_it_with_tiepoints_Trainer"):
+    with pytest.raises(ValueError, match="(?s)is a Tiepoint checkpoint.*BackToStock") as caught:
         trainer(folder, kind=transformers.Trainer).train(resume_from_checkpoint=True)
+    assert "weights_only" not in str(caught.value)
 
 
 def test_the_way_back_to_the_stock_trainer(folder, tmp_path):

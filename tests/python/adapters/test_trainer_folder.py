@@ -123,7 +123,7 @@ def test_users_files_join_the_checkpoint_that_replaces_a_stock_one(stock):
     tiepoint.open(stock).verify("checkpoint-2")
     found = {name for name, data in contents(place).items() if data == b"mine"}
     assert found == {"notes.txt", "state/notes.txt", "training_args.json.replaced"}
-    assert [path.stat().st_size < 500 for path in place.glob("optimizer.pt*")] == [True]
+    assert [path.stat().st_size < 1000 for path in place.glob("optimizer.pt*")] == [True]
     assert visible(stock) == ["checkpoint-2", "checkpoint-4"]
 
 
@@ -262,25 +262,6 @@ def test_save_model_removes_only_an_earlier_models_weights(folder):
     type(one.model).from_pretrained(folder)
 
 
-@pytest.mark.parametrize("saved_by", ["ours", "release 1", "stock"])
-def test_another_global_batch_is_reported_once(folder, saved_by):
-    class Unrecorded(tiepoint.Checkpointer):
-        def save(self, *given, extra, **named):
-            extra.pop("global_batch", None)
-            return super().save(*given, extra=extra, **named)
-
-    first = {"max_steps": 2, "gradient_accumulation_steps": 3}
-    if saved_by == "release 1":
-        with Unrecorded(folder) as ckpt:
-            trained(trainer(folder, given={"checkpointer": ckpt}, **first))
-    else:
-        trained(trainer(folder, kind=STOCK if saved_by == "stock" else Trainer, **first))
-    resumed_step(folder, per_device_train_batch_size=6)
-    with pytest.warns(tiepoint.CheckpointWarning, match="batch of 6, and this run has 2") as seen:
-        resumed_step(folder)
-    assert [one.category for one in seen].count(tiepoint.CheckpointWarning) == 1
-
-
 def replace_on_ranks(folder):
     training.as_launched()
     trained(trainer(folder, given=with_tokenizer(), max_steps=2))
@@ -291,17 +272,3 @@ def test_two_ranks_replace_a_stock_checkpoint(stock):
     assert names(stock) == ["checkpoint-2"]
     left = set(contents(stock / "checkpoint-2")) - set(tiepoint.open(stock).files("checkpoint-2"))
     assert left == {"tiepoint.json"}
-
-
-def two_steps(folder):
-    training.as_launched()
-    trained(trainer(folder / "ours", max_steps=2))
-    trained(trainer(folder / "stock", kind=STOCK, max_steps=2))
-
-
-def test_the_global_batch_counts_the_ranks(folder):
-    in_processes(2, two_steps, folder)
-    for run in ("ours", "stock"):
-        resumed_step(folder / run, per_device_train_batch_size=4)
-        with pytest.warns(tiepoint.CheckpointWarning, match="batch of 4, and this run has 2"):
-            resumed_step(folder / run)

@@ -18,7 +18,8 @@ import skips
 import training
 from checks import assert_same
 from differential import compare, with_mixin
-from models import logits, tiny, tokenizer
+from models import logits, tiny, tokenizer, tokens
+from ranks import command
 from trainers import trainer
 
 pytestmark = pytest.mark.usefixtures("forget_the_accelerator")
@@ -91,6 +92,58 @@ def test_a_peft_method(tmp_path, case):
     ours, stock = compare(tmp_path, make, transformers.Trainer)
     expected = logits(peft.PeftModel.from_pretrained(base(), stock).eval())
     assert_same(logits(peft.PeftModel.from_pretrained(base(), ours).eval()), expected)
+
+
+def shaken(model):
+    """Many adapters begin by changing nothing."""
+    with torch.no_grad():
+        for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return model
+
+
+def outputs(model):
+    is_multitask = model.active_peft_config.peft_type == "MULTITASK_PROMPT_TUNING"
+    is_poly = model.active_peft_config.peft_type == "POLY"
+    tasks = {"task_ids": torch.zeros(2, dtype=torch.long)} if is_multitask or is_poly else {}
+    torch.manual_seed(0)
+    return model.eval()(input_ids=tokens(1), **tasks).logits
+
+
+@pytest.mark.parametrize("case", skips.except_for(ARRANGEMENTS, ["XLORA"], skips.STOCK_CANNOT))
+def test_a_stock_adapter_imports_and_loads(ckpt, folder, tmp_path, case):
+    def fresh():
+        return adapted(*ARRANGEMENTS[case])
+
+    def opened():
+        return peft.PeftModel.from_pretrained(base(), tmp_path / "stock")
+
+    trained = shaken(fresh())
+    trained.save_pretrained(tmp_path / "stock")
+    command("tiepoint", "import", tmp_path / "stock", folder / "imported")
+    control, model = fresh(), fresh()
+    control.load_adapter(tmp_path / "stock", "default")
+    ckpt.load("imported", model)
+    assert_same(outputs(model), outputs(control))
+
+    ckpt.save("ours", trained)
+    for name in ("imported", "ours"):
+        model = peft.get_peft_model(base(), peft.PeftConfig.from_pretrained(tmp_path / "stock"))
+        ckpt.load(name, model)
+        assert_same(outputs(model), outputs(opened()), name)
+
+
+def test_a_pruned_stock_adalora_imports_and_loads(ckpt, folder, tmp_path):
+    model = shaken(adapted("ADALORA", METHODS["ADALORA"] | {"tfinal": 2}))
+    for step in range(1, 4):
+        outputs(model).square().mean().backward()
+        model.base_model.update_and_allocate(step)
+    model.save_pretrained(tmp_path / "stock")
+    command("tiepoint", "import", tmp_path / "stock", folder / "imported")
+    other = peft.get_peft_model(base(), peft.PeftConfig.from_pretrained(tmp_path / "stock"))
+    assert other.active_peft_config.rank_pattern
+    ckpt.load("imported", other)
+    assert_same(outputs(other), outputs(peft.PeftModel.from_pretrained(base(), tmp_path / "stock")))
 
 
 def test_adalora_goes_on_pruning_after_a_resume(tmp_path):

@@ -7,6 +7,7 @@ import os
 import tempfile
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer_callback import ExportableState
 
 from tiepoint import PerRank
@@ -19,8 +20,14 @@ from tiepoint.integration import files_in
 
 
 def engine_or_model(trainer: Any) -> Any:
-    has_engine = trainer.is_deepspeed_enabled and trainer.deepspeed
-    return trainer.deepspeed if has_engine else trainer.model
+    if trainer.is_deepspeed_enabled and trainer.deepspeed:
+        return trainer.deepspeed
+    # DDP is what declares the ranks' parameters to be replicas.
+    inner = getattr(trainer.model_wrapped, "_orig_mod", trainer.model_wrapped)
+    is_replicated = isinstance(inner, DistributedDataParallel) and any(
+        module is trainer.model for module in inner.modules()
+    )
+    return inner if is_replicated else trainer.model
 
 
 def trained_model(trainer: Any) -> Model:
@@ -31,12 +38,6 @@ def trained_model(trainer: Any) -> Model:
     return model
 
 
-def global_batch(trainer: Any) -> int:
-    if trainer.accelerator.split_batches:
-        return int(trainer._train_batch_size * trainer.args.gradient_accumulation_steps)
-    return int(trainer.get_total_train_batch_size(trainer.args))
-
-
 def stateful_objects(trainer: Any) -> dict[str, Any]:
     objects = {"scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
     return {key: value for key, value in objects.items() if value is not None}
@@ -45,11 +46,10 @@ def stateful_objects(trainer: Any) -> dict[str, Any]:
 def state(trainer: Any) -> dict[str, Any]:
     """The arguments `model`, `optimizer` and `extra`."""
     model = trained_model(trainer)
-    extra: dict[str, Any] = {"global_batch": global_batch(trainer)}
     if trainer.args.save_only_model or trainer.optimizer is None:
-        return {"model": model, "extra": extra}
+        return {"model": model}
     random = {"random": PerRank(torch_random.capture(trainer.args.device))}
-    extra |= stateful_objects(trainer) | random
+    extra = stateful_objects(trainer) | random
     return {"model": model, "optimizer": trainer.optimizer, "extra": extra}
 
 
@@ -58,7 +58,7 @@ def arguments(trainer: Any, of_processor: dict[str, bytes]) -> dict[str, Any]:
     given, files = state(trainer), {}
     if trainer.is_world_process_zero():
         refusals = STOCK_REFUSALS if "optimizer" in given else {}
-        files = _trainer_files(trainer) | of_processor | refusals
+        files = _trainer_files(trainer) | trainer._position_file() | of_processor | refusals
     return given | {"files": files, "step": trainer.state.global_step, "metrics": _metrics(trainer)}
 
 

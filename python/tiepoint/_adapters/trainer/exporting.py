@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -14,10 +15,11 @@ import transformers
 from accelerate.utils import broadcast_object_list
 
 from tiepoint import Checkpointer, UsageError, _native
-from tiepoint._adapters.trainer import contents, own_saving
+from tiepoint._adapters.trainer import contents, own_saving, subclasses
 from tiepoint._adapters.trainer.diversion import diverted
 from tiepoint._adapters.trainer.session import Part
 from tiepoint._adapters.trainer.stock_folders import ARGUMENTS_FILE
+from tiepoint._adapters.transformers import tensor_parallel
 from tiepoint._core import arguments as _arguments, layout as _layout
 from tiepoint._core.model import Model, describe
 from tiepoint.integration import warn
@@ -46,6 +48,9 @@ class Exporting(Part):
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         """Writes a folder for from_pretrained. All ranks must call it if the model is sharded."""
+        if any(tensor_parallel.plain_shards(module) for module in self.model.modules()):
+            super().save_model(output_dir, _internal_call)  # Only transformers can join those.
+            return
         given = self.args.output_dir if output_dir is None else output_dir
         folder = Path(_arguments.target(given or "."))
         model = describe(contents.engine_or_model(self))
@@ -56,9 +61,8 @@ class Exporting(Part):
         scratch = f"model-{0 if is_sharded else self.args.process_index}"
         with own_saving.scratch_folder(folder, scratch, is_owner=is_writer) as run:
             staged = run / "model"
-            below = type(self).__mro__[type(self).__mro__.index(Exporting) :]
-            is_own = own_saving.overrides(type(self).__mro__, "_save")
-            is_own = is_own or own_saving.overrides(below, "save_model")
+            is_own = subclasses.overrides(type(self).__mro__, "_save")
+            is_own += subclasses.overrides(subclasses.after(Exporting, self), "save_model")
             if is_own and self.__saves_its_own_way(super().save_model, staged, is_sharded):
                 pass
             elif not is_sharded and self.__suits_save_pretrained(model):
@@ -86,6 +90,8 @@ class Exporting(Part):
             is_written = any(folder.rglob("*.safetensors")) or any(folder.rglob("*model*.bin"))
         except (RuntimeError, ValueError) as error:
             # The stock code that it calls refuses shared tensors, and Tiepoint does not.
+            if not re.search("shared tensors|share memory", str(error)):
+                raise
             warn(f"{type(self).__name__}'s own saving failed, and is passed over: {error}")
             is_written = False
         if is_sharded:

@@ -1,4 +1,4 @@
-"""What a Trainer's subclass writes in its own `_save` or `save_model`, as part of a checkpoint."""
+"""What a Trainer's subclass writes in its own methods for saving, as part of a checkpoint."""
 
 from __future__ import annotations
 
@@ -10,24 +10,28 @@ from typing import Any
 
 import safetensors
 import torch
+import transformers
 from accelerate.utils import broadcast_object_list
 
 from tiepoint import _native
+from tiepoint._adapters.trainer import subclasses
+from tiepoint._adapters.trainer.diversion import diverted
 from tiepoint._adapters.trainer.stock_folders import ARGUMENTS_FILE, STOCK_REFUSALS
 from tiepoint._core import arguments as _arguments, layout as _layout
 from tiepoint._core.model import Model, Published
 from tiepoint._core.state import STATE_PART, NeedsFloat32
 from tiepoint.integration import files_in
 
+# The stock Trainer calls these with a checkpoint's folder, after it has saved the model.
+_STATE_METHODS = ("_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
-def overrides(classes: Collection[type], *methods: str) -> bool:
-    """Whether one of a Trainer's classes, other than transformers' and ours, defines one."""
-    return any(
-        method in vars(kind)
-        for kind in classes
-        for method in methods
-        if not kind.__module__.startswith(("transformers.", "tiepoint."))
-    )
+
+def _methods(trainer: Any) -> tuple[bool, list[str]]:
+    """Whether the subclass saves the model its own way, and the other methods that it adds to."""
+    classes = type(trainer).__mro__
+    others = [name for name in _STATE_METHODS if subclasses.extend(classes, name)]
+    is_own = bool(subclasses.overrides(classes, "_save", "save_model"))
+    return is_own, [] if trainer.args.save_only_model else others
 
 
 @contextlib.contextmanager
@@ -42,18 +46,30 @@ def scratch_folder(parent: Path, purpose: str, *, is_owner: bool) -> Iterator[Pa
 
 
 def run(trainer: Any, model: Model, files: dict[str, bytes]) -> dict[str, Any]:
-    """Lets the subclass write a model's folder. Returns the `model` and `files` for the save."""
+    """Lets the subclass write into a folder. Returns the save's arguments that this changes."""
+    saves_model, others = _methods(trainer)
+    if not saves_model and not others:
+        return {}
     parent, displaces = Path(_arguments.target(trainer.args.output_dir or ".")), False
     with scratch_folder(parent, "own", is_owner=trainer.args.should_save) as folder:
         if trainer.args.should_save:
             folder.mkdir(parents=True)
         trainer.accelerator.wait_for_everyone()
-        trainer.save_model(str(folder), _internal_call=True)
+        if saves_model:
+            trainer.save_model(str(folder), _internal_call=True)
+        for name in others:
+            with diverted(transformers.Trainer, name, lambda *_, **__: None):
+                getattr(trainer, name)(str(folder))
+            trainer.accelerator.wait_for_everyone()
         if trainer.is_world_process_zero():
-            own, displaces = _collect(folder, model)
+            own, displaces = (
+                _collect(folder, model) if saves_model else (files_in(str(folder)), False)
+            )
             files = files | own | {name: files[name] for name in STOCK_REFUSALS if name in files}
     (displaces,) = broadcast_object_list([displaces])
-    return {"model": _BesideOwnFiles(model, is_displaced=displaces), "files": files}
+    if saves_model:
+        model = _BesideOwnFiles(model, is_displaced=displaces)
+    return {"model": model, "files": files}
 
 
 def _collect(folder: Path, model: Model) -> tuple[dict[str, bytes], bool]:

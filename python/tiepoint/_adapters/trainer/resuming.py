@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 import json
 import os
 import tempfile
@@ -15,10 +17,11 @@ import transformers
 
 from tiepoint import Checkpointer, Info, NotFoundError, PerRank, Reader, UsageError
 from tiepoint._adapters.torch import generators as torch_random
-from tiepoint._adapters.trainer import contents, trainer_batch
+from tiepoint._adapters.trainer import contents, subclasses, trainer_batch
+from tiepoint._adapters.trainer.data_position import POSITION_FILE, Origin, Position
 from tiepoint._adapters.trainer.diversion import diverted
 from tiepoint._adapters.trainer.session import Part
-from tiepoint._adapters.trainer.stock_folders import STATE_FILE
+from tiepoint._adapters.trainer.stock_folders import FOR_RESUMING, STATE_FILE
 from tiepoint.integration import CheckpointPath, warn
 
 
@@ -28,11 +31,13 @@ class _Resume(transformers.TrainerCallback):  # type: ignore[misc]
 
     source: Checkpointer | Reader
     info: Info
-    # The stock Trainer is given this folder, which holds nothing but its state.
+    # What the stock Trainer is given: the checkpoint's own, or a stand-in for a remote one.
     folder: str
     best: str | None = None
     random: dict[str, Any] | None = None
     is_loaded: bool = False
+    # Whether it was imported with the stock Trainer's own files of state, which that then reads.
+    has_stock_state: bool = False
 
     def on_train_begin(self, *_given: Any, **_named: Any) -> None:
         if not self.is_loaded:
@@ -50,8 +55,8 @@ class _Resume(transformers.TrainerCallback):  # type: ignore[misc]
 
 
 class Resuming(Part):
+    _tiepoint_origin: Origin | None
     __resume: _Resume | None = None
-    __saved_batch: int | None = None
 
     def train(self, resume_from_checkpoint: Any = None, *given: Any, **named: Any) -> Any:
         try:
@@ -60,7 +65,7 @@ class Resuming(Part):
                     resume_from_checkpoint = self.__begin(resume_from_checkpoint, undo)
                 return super().train(resume_from_checkpoint, *given, **named)
         finally:
-            self.__resume = self.__saved_batch = None
+            self.__resume = self._tiepoint_origin = None
 
     def __begin(self, wanted: Any, undo: contextlib.ExitStack) -> str:
         """Returns the folder that the stock Trainer is to be given. It loads nothing yet."""
@@ -72,7 +77,10 @@ class Resuming(Part):
                 raise ValueError(f"No valid checkpoint found in {run.path('')}")
             path = run.path(name)
         if (place := CheckpointPath.to_load(path)).is_foreign():
-            self.__saved_batch = trainer_batch.of_stock_folder(Path(str(place)))
+            stock = Path(str(place))
+            if (stock / STATE_FILE).is_file():
+                state = json.loads((stock / STATE_FILE).read_bytes())
+                self._tiepoint_origin = Origin(state, trainer_batch.of_stock_folder(stock))
             return str(place if os.fspath(path).startswith("~") else os.fspath(path))
         source = session.source(place)
         found = source.load(place.name, extra={})
@@ -83,11 +91,22 @@ class Resuming(Part):
                 f"{str(place)!r} has no {STATE_FILE}, so no Trainer saved it; load it into the "
                 "model, and train without resume_from_checkpoint"
             ) from None
-        folder = undo.enter_context(tempfile.TemporaryDirectory())
-        Path(folder, STATE_FILE).write_bytes(state_file)
+        if place.is_local:
+            folder = str(CheckpointPath(place.run, found.info.name))
+        else:
+            folder = undo.enter_context(tempfile.TemporaryDirectory())
+            for file in filter(FOR_RESUMING.fullmatch, source.files(found.info)):
+                Path(folder, file).write_bytes(source.read_file(found.info, file))
         resume = self.__resume = _Resume(source, found.info, folder)
         state = json.loads(state_file)
-        self.__saved_batch = trainer_batch.of_checkpoint(source, found, state, self)
+        try:
+            position = Position.parse(source.read_file(found.info, POSITION_FILE))
+            self._tiepoint_origin = Origin(state, position.batch, position)
+        except NotFoundError:
+            batch = trainer_batch.of_checkpoint(source, found, state, self)
+            self._tiepoint_origin = Origin(
+                state, batch or trainer_batch.of_stock_folder(Path(folder))
+            )
         best = state.get("best_model_checkpoint")
         if run is not None and session.is_own(place):
             if wanted is not True and not found.info.copied:
@@ -108,40 +127,67 @@ class Resuming(Part):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self.__resuming(resume_from_checkpoint):
-            return  # The model is read with its optimizer, which does not exist yet.
-        if (place := CheckpointPath.to_load(resume_from_checkpoint)).is_foreign():
+            # The model is read with its optimizer, which does not exist yet.
+            given = [resume_from_checkpoint] + ([] if model is None else [model])
+            subclasses.run_around(lambda: None, Resuming, self, "_load_from_checkpoint", *given)
+        elif (place := CheckpointPath.to_load(resume_from_checkpoint)).is_foreign():
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         else:
             model = self.model if model is None else model
             self._tiepoint.source(place).load(place.name, model, cast=True)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        self.__compare_batches()
         if (resume := self.__resuming(checkpoint)) is None:
             super()._load_optimizer_and_scheduler(checkpoint)
-            return
+        else:
+            load = functools.partial(self.__load, resume)
+            subclasses.run_around(load, Resuming, self, "_load_optimizer_and_scheduler", checkpoint)
+
+    def __load(self, resume: _Resume) -> None:
         resume.is_loaded = True
         random: PerRank[Any] = PerRank(None, on_resize="keep")
         found = resume.source.load(resume.info, extra={"random": random, "scaler": None})
         model, extra = contents.trained_model(self), contents.stateful_objects(self)
         if not random.saved:
-            resume.source.load(resume.info, model, cast=True)
-            warn(f"{resume.info.name!r} holds no Trainer's optimizer, so that starts afresh")
+            self.__load_without_optimizer(resume, model)
             return
         if found.extra["scaler"] is None:
             extra.pop("scaler", None)  # As for the stock Trainer, a new one starts afresh.
         resume.source.load(resume.info, model, optimizer=self.optimizer, extra=extra, cast=True)
         resume.random = random.saved.get(self.args.process_index)
 
+    def __load_without_optimizer(self, resume: _Resume, model: Any) -> None:
+        name, files = resume.info.name, resume.source.files(resume.info)
+        resume.has_stock_state = "scheduler.pt" in files
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if resume.has_stock_state and ("optimizer.pt" not in files or is_sharded):
+            raise UsageError(
+                f"{name!r} was imported from the stock Trainer without an optimizer that this run "
+                "can read; resume from the stock folder itself"
+            )
+        resume.source.load(resume.info, model, cast=True)
+        if resume.has_stock_state:
+            stock = inspect.unwrap(transformers.Trainer._load_optimizer_and_scheduler)
+            stock(self, resume.folder)
+        else:
+            warn(f"{name!r} was saved without the optimizer, so that starts afresh")
+
     def _load_scaler(self, checkpoint: str | None) -> None:
-        if not self.__resuming(checkpoint):
+        if (resume := self.__resuming(checkpoint)) is None or resume.has_stock_state:
             super()._load_scaler(checkpoint)
+        else:
+            subclasses.run_around(lambda: None, Resuming, self, "_load_scaler", checkpoint)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if (resume := self.__resuming(checkpoint)) is None:
+        if (resume := self.__resuming(checkpoint)) is None or resume.has_stock_state:
             super()._load_rng_state(checkpoint)
-        elif resume.random is not None:
-            torch_random.restore(resume.random, self.args.device)
+            return
+
+        def restore() -> None:
+            if resume.random is not None:
+                torch_random.restore(resume.random, self.args.device)
+
+        subclasses.run_around(restore, Resuming, self, "_load_rng_state", checkpoint)
 
     def _load_callback_state(self) -> None:
         # The state has just been read, and transformers 5 has forgotten a best checkpoint that is
@@ -156,15 +202,6 @@ class Resuming(Part):
             super()._load_best_model()
         else:
             self._tiepoint.source(place).load(place.name, contents.trained_model(self), cast=True)
-
-    def __compare_batches(self) -> None:
-        saved, self.__saved_batch = self.__saved_batch, None
-        if saved and saved != (now := contents.global_batch(self)) and self.is_world_process_zero():
-            warn(
-                f"the checkpoint was trained with a global batch of {saved}, and this run has "
-                f"{now}. The Trainer finds its place in the data by steps, so it will repeat or "
-                "skip examples; keep per-device batch x accumulation x data-parallel ranks the same"
-            )
 
     def __resuming(self, checkpoint: str | None) -> _Resume | None:
         return self.__resume if self.__resume and self.__resume.folder == checkpoint else None

@@ -1,4 +1,4 @@
-"""Callbacks whose `on_save` reads the checkpoint's folder, or writes into it."""
+"""Callbacks and subclasses that read a checkpoint's folder after its save, or write into it."""
 
 from __future__ import annotations
 
@@ -9,9 +9,15 @@ from typing import Any
 
 import transformers
 
+from tiepoint._adapters.trainer import subclasses
 
-def use_the_folder(callbacks: Iterable[Any]) -> bool:
-    return any(map(_uses_the_folder, callbacks))
+
+def use_the_folder(trainer: Any) -> bool:
+    # TRL only writes a model card into output_dir, which is no reason to wait for a save.
+    methods = subclasses.overrides(type(trainer).__mro__, "_save_checkpoint")
+    return any(not method.__module__.startswith("trl.") for method in methods) or any(
+        map(_uses_the_folder, trainer.callback_handler.callbacks)
+    )
 
 
 def _uses_the_folder(callback: Any) -> bool:

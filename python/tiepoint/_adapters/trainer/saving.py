@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import transformers
 from accelerate.utils import broadcast_object_list
 
 from tiepoint import Info, Timings
-from tiepoint._adapters.trainer import contents, own_saving, save_callbacks
+from tiepoint._adapters.trainer import contents, own_saving, save_callbacks, subclasses
 from tiepoint._adapters.trainer.diversion import diverted
 from tiepoint._adapters.trainer.session import Part
 from tiepoint._adapters.trainer.trainer_run import TrainerRun, name_of
@@ -62,7 +63,7 @@ class Saving(Part):
 
     def _sorted_checkpoints(self, *given: Any, **named: Any) -> Any:
         """What `sort_checkpoints` was in transformers 4, whose own saves prune by it too."""
-        if type(self)._save_checkpoint is transformers.Trainer._save_checkpoint:
+        if inspect.unwrap(type(self)._save_checkpoint).__module__ == "transformers.trainer":
             return super()._sorted_checkpoints(*given, **named)
         return self.__clear_up()
 
@@ -87,6 +88,12 @@ class Saving(Part):
             self.__snapshot_if_due(session.run)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        def ours() -> None:
+            self.__save_checkpoint(trial)
+
+        subclasses.run_around(ours, Saving, self, "_save_checkpoint", model, trial)
+
+    def __save_checkpoint(self, trial: Any) -> None:
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         with (session := self._tiepoint).active():
@@ -96,7 +103,7 @@ class Saving(Part):
             if step and (best := name if step == self.state.global_step else run.name_at(step)):
                 self.state.best_model_checkpoint = run.path(best)
             self.__save(run)
-            if save_callbacks.use_the_folder(self.callback_handler.callbacks):
+            if save_callbacks.use_the_folder(self):
                 session.wait()
                 if (place := run.place(self.__progress.committed)).is_local:
                     files = run.checkpointer.files(place.name) if run.checkpointer.rank == 0 else []
@@ -116,8 +123,7 @@ class Saving(Part):
 
         with run.checkpointer.preparing():
             arguments = self.__arguments(contents.processor_files(self) if is_first else {})
-        if own_saving.overrides(type(self).__mro__, "_save", "save_model"):
-            arguments |= own_saving.run(self, arguments["model"], arguments["files"])
+        arguments |= own_saving.run(self, arguments["model"], arguments["files"])
         self._tiepoint.save(name_of(self.state.global_step), follow_up, arguments)
 
     def __snapshot_if_due(self, run: TrainerRun) -> None:
@@ -146,8 +152,8 @@ class Saving(Part):
             self._tiepoint.wait()
         if changed and self.is_world_process_zero():
             warn(
-                f"a callback's on_save rewrote {listing(changed)}, so the checkpoint was saved "
-                "again; let it write other files, or into a subfolder"
+                f"a subclass or a callback's on_save rewrote {listing(changed)}, so the checkpoint "
+                "was saved again; let it write other files, or into a subfolder"
             )
 
     def __check_state(self) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
+import zipfile
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -19,12 +21,34 @@ _OTHERS = re.compile(
     r"|optimizer(_0_rank\d+)?\.bin|(pytorch_model_fsdp|optimizer)_0/(\.metadata|__\d+_\d+\.distcp)"
     r"|global_step\d+/\w+_(model|optim)_states\.pt"
 )
+FOR_RESUMING = re.compile(
+    r"trainer_state\.json|training_args\.bin|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
+)
 _ACCELERATE = re.compile(r"random_states_\d+\.pkl|(optimizer|scheduler)(_\d+)?\.bin")
 
+_REFUSAL = """none, on purpose.
+
+This folder is a Tiepoint checkpoint, whose optimizer state the stock Trainer cannot read. Resume it
+with tiepoint.transformers.Trainer. To go back to the stock Trainer, resume it once with this class,
+which writes stock checkpoints:
+
+    class BackToStock(tiepoint.transformers.Trainer):
+        _save_checkpoint = transformers.Trainer._save_checkpoint
+"""
+
+
+def _refusing_archive() -> bytes:
+    """A file on which torch.load fails with our words. It quotes a byte order that it does not
+    know, whereas for a bad pickle it advises weights_only=False."""
+    records = {"data.pkl": "", "version": "3", "byteorder": _REFUSAL}
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, text in records.items():
+            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), text)
+    return file.getvalue()
+
+
 # Without these two files the stock Trainer would resume with a fresh optimizer, and say nothing.
-# Each is a pickle of one name that does not exist, which torch.load's error then shows.
-_REFUSAL = b"\x80\x02cthis_is_a_Tiepoint_checkpoint\nresume_it_with_tiepoints_Trainer\n."
-STOCK_REFUSALS = {"optimizer.pt": _REFUSAL, "scheduler.pt": _REFUSAL}
+STOCK_REFUSALS = dict.fromkeys(("optimizer.pt", "scheduler.pt"), _refusing_archive())
 
 
 def _names_in(folder: Path) -> list[str]:

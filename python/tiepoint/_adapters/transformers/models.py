@@ -37,6 +37,12 @@ def own_class(model: object) -> type:
     return next(c for c in type(model).__mro__ if not c.__module__.startswith("torch."))
 
 
+def twin(model: Any) -> Any:
+    """The model as its config describes it, on the meta device."""
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return own_class(model)(copy.deepcopy(model.config))
+
+
 def class_ties(model: Any, prefix: str) -> dict[str, str]:
     """The source of each name that from_pretrained ties by itself."""
     if not hasattr(model, "get_expanded_tied_weights_keys"):

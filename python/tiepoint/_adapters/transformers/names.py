@@ -43,8 +43,7 @@ def _unwrapped(model: Any) -> Any:
         for name, module in transformers_models.among(list(model.named_modules()))
     ):
         return model
-    with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        twin = transformers_models.own_class(model)(copy.deepcopy(model.config))
+    twin = transformers_models.twin(model)
     twin._weight_conversions = getattr(model, "_weight_conversions", None)
     return twin
 
@@ -166,6 +165,8 @@ def convert(
                 f"{target!r} cannot be made from {sources} by {steps} ({error}); open the folder "
                 "with from_pretrained, and save that model"
             ) from error
+        if isinstance(made, tuple):  # transformers 5.0 adds its errors.
+            made = made[0]
         result |= {name: value for name, value in made.items() if name in wanted}
     return result
 

@@ -38,6 +38,10 @@ def has_adapter(model: object) -> bool:
     return _is_peft_model(model)
 
 
+def _is_pruned(config: Any) -> bool:
+    return bool(config.peft_type == "ADALORA" and config.rank_pattern)
+
+
 @contextlib.contextmanager
 def _changed(config: Any, field: str, value: Any) -> Iterator[None]:
     before = getattr(config, field)
@@ -99,6 +103,8 @@ class Adapted(Modules):
         self._places.sort(key=lambda place: place != (_DEFAULT, ""))
         self._absent: list[str] = []
         self._offered: set[str] = set()
+        # By adapter, what PEFT is to be given after a load: its names, and those in `tensors`.
+        self._for_peft: dict[str, dict[str, str]] = {}
         self.class_ties, self.file_stem = {}, "adapter_model"
         self.values = {name: getattr(*place) for name, place in self._allocator_fields().items()}
         self._choose(self._places, self._for_save, self._may_change)
@@ -127,13 +133,20 @@ class Adapted(Modules):
             places.insert(0, (top, ""))
         self._absent = [name for name in left if name != top]
         kept = {name for name in self._own if shape_of(STATE_PART, self._prefix + name) is not None}
+        for adapter, config in self._model.peft_config.items():
+            if config.is_prompt_learning and config.inference_mode:
+                # Its encoder is a plain table, which takes the prompts that the trained one made.
+                encoder = f"prompt_encoder.{adapter}."
+                kept = {name for name in kept if not name.startswith(encoder)}
+                names = (name.removeprefix(prefix) for name in state)
+                self._offered |= {name for name in names if name.startswith(encoder)}
         in_state = {id(self._own[name]) for name in kept}
         own = set(map(id, self._own.values()))
 
         def select(adapter: str, folder: str) -> dict[str, Any]:
             config = self._model.peft_config[adapter]
             with contextlib.ExitStack() as changes:
-                if config.peft_type == "ADALORA":  # It would give what is left after pruning.
+                if _is_pruned(config):  # It would give what is left after pruning.
                     changes.enter_context(_changed(config, "rank_pattern", None))
                 chosen = self._selected(adapter, with_embeddings=False)
             chosen |= {
@@ -141,7 +154,16 @@ class Adapted(Modules):
                 for name, value in self._own.items()
                 if shape_of(folder, self._prefix + name) is not None
             }
-            self._offered |= {f"{folder}/{name}" if folder else name for name in chosen}
+            full = {name: f"{folder}/{name}" if folder else name for name in chosen}
+            self._offered |= set(full.values())
+            if not any(adapter in name.split(".") for name in kept):
+                # As in PEFT's own folders, which lack what their tensors were computed from.
+                for name, value in chosen.items() if _is_pruned(config) else ():
+                    if (shape := shape_of(folder, name)) not in (None, tuple(value.shape)):
+                        chosen[name] = torch.empty(shape, dtype=value.dtype)
+                if any(id(v) not in own and shape_of(folder, n) for n, v in chosen.items()):
+                    self._for_peft[adapter] = full
+                    return chosen
             return {
                 name: value
                 for name, value in chosen.items()
@@ -149,8 +171,13 @@ class Adapted(Modules):
                 and (id(value) in own or shape_of(folder, name) == tuple(value.shape))
             }
 
+        def is_wanted(name: str) -> bool:
+            is_left_to_peft = not self._for_peft.keys().isdisjoint(name.split("."))
+            return name in kept or (self._is_trained(name) and not is_left_to_peft)
+
         outside = {name: self.tensors[name] for name in self._outside}
-        self._choose(places, select, lambda name: name in kept or self._is_trained(name))
+        self._for_peft = {}
+        self._choose(places, select, is_wanted)
         self.tensors |= outside
         self.values = {name: value for name, value in self.values.items() if name in values}
 
@@ -259,6 +286,11 @@ class Adapted(Modules):
         return [], []
 
     def _give_unregistered(self) -> None:
+        from peft import set_peft_model_state_dict
+
+        for adapter, names in self._for_peft.items():
+            loaded = {name: self.tensors[full] for name, full in names.items()}
+            set_peft_model_state_dict(self._model, loaded, adapter)
         for name, value in self.values.items():
             holder, field = self._allocator_fields()[name]
             if field in _ALLOCATOR_STATE:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Hashable, Iterable, Mapping
 
 from tiepoint._adapters.torch.modules import Modules
 from tiepoint._adapters.torch.stages import Stage, root_of
-from tiepoint._adapters.transformers import models, names, peft_models
+from tiepoint._adapters.transformers import models, names, peft_models, tensor_parallel
+from tiepoint._core import versions
 from tiepoint._core.assembly import Assembly
 from tiepoint._core.dtypes import PACKED_PAIRS
 from tiepoint._core.layout import Layout, view_identity
@@ -15,6 +17,9 @@ from tiepoint._shard import Shape
 
 
 def class_for(stages: list[Stage]) -> type[Modules]:
+    for _, model in (pair for stage in stages for pair in models.among(stage.submodules)):
+        versions.require(sys.modules["transformers"])
+        tensor_parallel.refuse_plain_shards(model)
     root = root_of(stages)
     if peft_models.has_adapter(root):
         return peft_models.Adapted

@@ -156,7 +156,9 @@ class Traced(Assembly):
     def chunk(self, chunks: int, dim: int = 0) -> list[Traced]:
         return self.split(-(-self.shape[dim] // chunks), dim)
 
-    def squeeze(self, dim: int) -> Traced:
+    def squeeze(self, dim: int | None = None) -> Traced:
+        if dim is None:
+            return self.reshape([length for length in self.shape if length != 1])
         dim %= self.ndim
         return self.reshape(_replaced(self.shape, dim)) if self.shape[dim] == 1 else self
 
