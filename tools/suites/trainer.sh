@@ -1,4 +1,4 @@
 # shellcheck shell=bash
-# Launches, kills and resumes Trainer jobs under DDP and FSDP2.
+# Trainer jobs that are killed under DDP and FSDP2, or resume with another batch; and a tp_plan.
 use_package
-pytest_on tests/python/slow/test_killed_trainer.py -- "$@"
+pytest_on tests/python/slow/test_{killed_trainer,trainer_data,tp_plans}.py -- "$@"

@@ -81,6 +81,7 @@ def test_every_call_still_gives_the_names_in_memory(ckpt, folder):
     config = published.small_config(published.class_of("llava"))
     config.tie_word_embeddings = config.text_config.tie_word_embeddings = True
     model = published.small("llava", config=config)
+    model.lm_head.weight = model.get_input_embeddings().weight
     new, old = ckpt.save("new", model), ckpt.save("old", model, names="memory")
     assert "language_model.model.embed_tokens.weight" in on_disk(new)
     assert "model.language_model.embed_tokens.weight" in on_disk(old)
@@ -162,8 +163,8 @@ class Doubling(rules.Transpose):
 def test_a_rule_that_is_no_pure_move_keeps_its_tensors_and_warns(ckpt):
     model = tiny("llama")
     model._weight_conversions = [
-        rules.WeightConverter("twice.weight", "up_proj.weight", [Doubling()]),
-        rules.WeightConverter("turned.weight", "down_proj.weight", [rules.Transpose()]),
+        rules.WeightConverter("twice.weight", "up_proj.weight", operations=[Doubling()]),
+        rules.WeightConverter("turned.weight", "down_proj.weight", operations=[rules.Transpose()]),
     ]
     with pytest.warns(tiepoint.CheckpointWarning, match=r"layers.0.mlp.up_proj.*uses mul"):
         stored = on_disk(ckpt.save("a", model))

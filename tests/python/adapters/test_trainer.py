@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import peft
@@ -259,6 +260,14 @@ def test_another_release_is_refused_by_name(version):
     library = type("Module", (), {"__name__": "transformers", "__version__": version})()
     with pytest.raises(tiepoint.UsageError, match=f"transformers {version}; .* from 4.57"):
         _versions.require(library)
+
+
+def test_the_checkpointer_refuses_a_model_of_another_release(ckpt, monkeypatch):
+    model = torch.nn.Sequential(tiny("gpt2"))
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.56.2")
+    with pytest.raises(tiepoint.UsageError, match="transformers 4.56.2"):
+        ckpt.save("a", model)
+    ckpt.save("a", model.state_dict())
 
 
 def sharded_run(folder, resume):

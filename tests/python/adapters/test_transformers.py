@@ -83,7 +83,7 @@ def test_from_pretrained_opens_what_four_fsdp2_ranks_saved(from_fsdp2, family):
 
 
 def checkpointed_in_mixed_precision(seed):
-    model, policy = tiny("llama", seed), MixedPrecisionPolicy(torch.bfloat16)
+    model, policy = tiny("llama", seed, use_cache=False), MixedPrecisionPolicy(torch.bfloat16)
     apply_activation_checkpointing(model, check_fn=lambda m: isinstance(m, LlamaDecoderLayer))
     mesh = init_device_mesh("cpu", (4,))
     for layer in model.model.layers:

@@ -20,7 +20,8 @@ from checks import assert_same
 from differential import compare, with_mixin
 from models import logits, tiny, tokenizer, tokens
 from ranks import command
-from trainers import trainer
+from tiepoint.transformers import Trainer
+from trainers import stopped, trained, trainer
 
 pytestmark = pytest.mark.usefixtures("forget_the_accelerator")
 
@@ -36,6 +37,7 @@ METHODS = {
     "OFT": {"oft_block_size": 8},
     "P_TUNING": {"encoder_hidden_size": 8},
     "ROAD": {"group_size": 8},
+    "SHADOW": {"target_modules": None},
     "SHIRA": {"r": 2},
     "TRAINABLE_TOKENS": {"token_indices": [3, 4], "target_modules": ["embed_tokens"]},
     "LN_TUNING": {"target_modules": ["input_layernorm"]},
@@ -55,12 +57,11 @@ ARRANGEMENTS = {
 } | {kind.value: (kind.value, METHODS.get(kind.value, {})) for kind in PEFT_TYPE_TO_CONFIG_MAPPING}
 
 # What the stock Trainer cannot train here, with this model and without further libraries.
-UNTRAINABLE = ["MULTITASK_PROMPT_TUNING", "POLY", "SHADOW", "XLORA"]
+UNTRAINABLE = ["MULTITASK_PROMPT_TUNING", "POLY", "XLORA"]
 ABSENT_OPTIMIZERS = [
     "adalomo", "adamw_anyprecision", "adamw_torch_npu_fused", "adamw_torch_xla", "apollo_adamw",
-    "apollo_adamw_layerwise", "galore_adafactor", "galore_adafactor_layerwise", "galore_adamw",
-    "galore_adamw_8bit", "galore_adamw_8bit_layerwise", "galore_adamw_layerwise", "grokadamw",
-    "lomo", "schedule_free_adamw", "schedule_free_radam", "schedule_free_sgd", "stable_adamw",
+    "apollo_adamw_layerwise", "grokadamw", "lomo", "schedule_free_adamw", "schedule_free_radam",
+    "schedule_free_sgd", "stable_adamw",
 ]  # fmt: skip
 CASES = skips.except_for(ARRANGEMENTS, UNTRAINABLE, skips.STOCK_CANNOT)
 OPTIMIZERS = skips.except_for(
@@ -69,6 +70,7 @@ OPTIMIZERS = skips.except_for(
 
 
 def base(**changes):
+    changes = {"use_cache": False} | changes  # X-LoRA insists.
     return tiny("llama", hidden_size=32, intermediate_size=32, attention_bias=True, **changes)
 
 
@@ -110,27 +112,35 @@ def outputs(model):
     return model.eval()(input_ids=tokens(1), **tasks).logits
 
 
-@pytest.mark.parametrize("case", skips.except_for(ARRANGEMENTS, ["XLORA"], skips.STOCK_CANNOT))
+def mixture_of_loras(tmp_path):
+    experts = {name: str(tmp_path / name) for name in "01"}
+    for path in experts.values():
+        shaken(adapted("LORA", {})).save_pretrained(path)
+    return {"hidden_size": 32, "xlora_size": 8, "adapters": experts}
+
+
+@pytest.mark.parametrize("case", ARRANGEMENTS)
 def test_a_stock_adapter_imports_and_loads(ckpt, folder, tmp_path, case):
-    def fresh():
-        return adapted(*ARRANGEMENTS[case])
+    method, options = ARRANGEMENTS[case]
+    options = mixture_of_loras(tmp_path) if method == "XLORA" else options
+    original, stock = shaken(adapted(method, options)), tmp_path / "stock"
+    original.save_pretrained(stock)
+    command("tiepoint", "import", stock, folder / "imported")
 
-    def opened():
-        return peft.PeftModel.from_pretrained(base(), tmp_path / "stock")
+    # PEFT cannot put projected prompts back into an encoder that is to be trained.
+    if case != "projected prefix":
+        control, model = adapted(method, options), adapted(method, options)
+        control.load_adapter(stock, "default")
+        ckpt.load("imported", model)
+        assert_same(outputs(model), outputs(control))
 
-    trained = shaken(fresh())
-    trained.save_pretrained(tmp_path / "stock")
-    command("tiepoint", "import", tmp_path / "stock", folder / "imported")
-    control, model = fresh(), fresh()
-    control.load_adapter(tmp_path / "stock", "default")
-    ckpt.load("imported", model)
-    assert_same(outputs(model), outputs(control))
-
-    ckpt.save("ours", trained)
-    for name in ("imported", "ours"):
-        model = peft.get_peft_model(base(), peft.PeftConfig.from_pretrained(tmp_path / "stock"))
+    ckpt.save("ours", original)
+    expected = outputs(peft.PeftModel.from_pretrained(base(), stock))
+    # With the top k, PEFT's folder rounds the weights, and ours keeps them.
+    for name in ("imported",) if case == "top k" else ("imported", "ours"):
+        model = peft.get_peft_model(base(), peft.PeftConfig.from_pretrained(stock))
         ckpt.load(name, model)
-        assert_same(outputs(model), outputs(opened()), name)
+        assert_same(outputs(model), expected, name)
 
 
 def test_a_pruned_stock_adalora_imports_and_loads(ckpt, folder, tmp_path):
@@ -163,9 +173,19 @@ def test_an_optimizer(tmp_path, optim):
     def make(kind, folder):
         # Smaller tensors are not quantized.
         model = tiny("llama", hidden_size=64, intermediate_size=64, num_hidden_layers=1)
-        return trainer(folder, model, kind=kind, max_steps=4, optim=optim)
+        low_rank = {"optim_target_modules": ["mlp"], "optim_args": "rank=4"}
+        options = low_rank if optim.startswith(("galore", "apollo")) else {}
+        return trainer(folder, model, kind=kind, max_steps=4, optim=optim, **options)
 
-    compare(tmp_path, make, transformers.Trainer)
+    if optim.endswith("layerwise"):
+        # The Trainer hides their state in hooks, so the stock one does not resume it either.
+        results = []
+        for kind in (Trainer, transformers.Trainer):
+            stopped(make(kind, tmp_path / kind.__module__), 3)
+            results.append(trained(make(kind, tmp_path / kind.__module__), True))
+        assert_same(*results)
+    else:
+        compare(tmp_path, make, transformers.Trainer)
 
 
 def texts(*columns):

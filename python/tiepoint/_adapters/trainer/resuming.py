@@ -21,7 +21,7 @@ from tiepoint._adapters.trainer import contents, subclasses, trainer_batch
 from tiepoint._adapters.trainer.data_position import POSITION_FILE, Origin, Position
 from tiepoint._adapters.trainer.diversion import diverted
 from tiepoint._adapters.trainer.session import Part
-from tiepoint._adapters.trainer.stock_folders import FOR_RESUMING, STATE_FILE
+from tiepoint._adapters.trainer.stock_folders import STATE_FILE
 from tiepoint.integration import CheckpointPath, warn
 
 
@@ -95,7 +95,8 @@ class Resuming(Part):
             folder = str(CheckpointPath(place.run, found.info.name))
         else:
             folder = undo.enter_context(tempfile.TemporaryDirectory())
-            for file in filter(FOR_RESUMING.fullmatch, source.files(found.info)):
+            for file in (f for f in source.files(found.info) if not f.endswith(".safetensors")):
+                Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, file).write_bytes(source.read_file(found.info, file))
         resume = self.__resume = _Resume(source, found.info, folder)
         state = json.loads(state_file)

@@ -21,9 +21,6 @@ _OTHERS = re.compile(
     r"|optimizer(_0_rank\d+)?\.bin|(pytorch_model_fsdp|optimizer)_0/(\.metadata|__\d+_\d+\.distcp)"
     r"|global_step\d+/\w+_(model|optim)_states\.pt"
 )
-FOR_RESUMING = re.compile(
-    r"trainer_state\.json|training_args\.bin|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
-)
 _ACCELERATE = re.compile(r"random_states_\d+\.pkl|(optimizer|scheduler)(_\d+)?\.bin")
 
 _REFUSAL = """none, on purpose.

@@ -116,6 +116,10 @@ class Traced(Assembly):
     def contiguous(self) -> Traced:
         return self
 
+    def data_ptr(self) -> int:
+        """Some rules copy a tensor that is not aligned."""
+        return 0
+
     @staticmethod
     def cat(parts: Sequence[Traced], dim: int = 0) -> Traced:
         shape, length, blocks = parts[0].shape, 0, []

@@ -77,6 +77,12 @@ def launch(folder, batch, until=None, *, kind=Trainer, rows=ROWS, given=None, **
         def on_save(self, *_, **__):
             raise InterruptedError
 
+    def with_this_batch(batch_size, loop=one._inner_training_loop, **named):
+        """Early releases of transformers go back to the checkpoint's per-device batch."""
+        one._train_batch_size = size
+        return loop(size, **named)
+
+    one._inner_training_loop = with_this_batch
     one.add_callback(Stopping())
     try:
         one.train(any(folder.glob("checkpoint-*")))
