@@ -111,6 +111,7 @@ class _BesideOwnFiles(Model):
         self.tensors, self.values, self.buffers = model.tensors, model.values, model.buffers
         self.replicas, self.replica_group = model.replicas, model.replica_group
         self.class_ties, self.untied_on_purpose = model.class_ties, model.untied_on_purpose
+        self.metadata, self.composites = model.metadata, model.composites
         self.folders = dict.fromkeys(model.tensors, STATE_PART) if is_displaced else model.folders
 
     def holder(self) -> Model:
@@ -121,6 +122,12 @@ class _BesideOwnFiles(Model):
 
     def needs_float32(self) -> Mapping[str, NeedsFloat32] | None:
         return self._model.needs_float32()
+
+    def module_metadata(self) -> dict[str, Any]:
+        return self._model.module_metadata()
+
+    def rewritten_by_forward(self) -> Collection[int] | None:
+        return self._model.rewritten_by_forward()
 
     def is_pretrained(self) -> bool:
         return self._model.is_pretrained()

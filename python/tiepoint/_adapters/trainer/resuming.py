@@ -22,6 +22,7 @@ from tiepoint._adapters.trainer.data_position import POSITION_FILE, Origin, Posi
 from tiepoint._adapters.trainer.diversion import diverted
 from tiepoint._adapters.trainer.session import Part
 from tiepoint._adapters.trainer.stock_folders import STATE_FILE
+from tiepoint._core.model import NamesOf, describe
 from tiepoint.integration import CheckpointPath, warn
 
 
@@ -35,6 +36,7 @@ class _Resume(transformers.TrainerCallback):  # type: ignore[misc]
     folder: str
     best: str | None = None
     random: dict[str, Any] | None = None
+    has_model: bool = False
     is_loaded: bool = False
     # Whether it was imported with the stock Trainer's own files of state, which that then reads.
     has_stock_state: bool = False
@@ -127,15 +129,34 @@ class Resuming(Part):
         return folder
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if self.__resuming(resume_from_checkpoint):
-            # The model is read with its optimizer, which does not exist yet.
+        if resume := self.__resuming(resume_from_checkpoint):
             given = [resume_from_checkpoint] + ([] if model is None else [model])
-            subclasses.run_around(lambda: None, Resuming, self, "_load_from_checkpoint", *given)
+            load = functools.partial(self.__load_model_first, resume)
+            subclasses.run_around(load, Resuming, self, "_load_from_checkpoint", *given)
         elif (place := CheckpointPath.to_load(resume_from_checkpoint)).is_foreign():
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         else:
             model = self.model if model is None else model
             self._tiepoint.source(place).load(place.name, model, cast=True)
+
+    def __load_model_first(self, resume: _Resume) -> None:
+        """As the stock Trainer does, for an optimizer may copy the weights when it is made, and a
+        hook may replace them. A sharded model has its optimizer by now, and is read with that."""
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            return
+        is_alone, model = self.args.world_size == 1, describe(self.model)
+        # DDP will give each rank the first one's values, so it needs a second load in any case.
+        if is_alone or model.has_load_hooks() or not self.__makes_plain_optimizer():
+            found = resume.source.load(resume.info, model, cast=True, strict=False)
+            resume.has_model = is_alone and not found.missing and not found.unexpected
+
+    def __makes_plain_optimizer(self) -> bool:
+        own = ("create_optimizer", "create_optimizer_and_scheduler", "get_optimizer_cls_and_kwargs")
+        return (
+            self.args.optim.startswith("adamw_torch")
+            and self.optimizer_cls_and_kwargs is None
+            and not subclasses.overrides(type(self).__mro__, *own, "_load_from_checkpoint")
+        )
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if (resume := self.__resuming(checkpoint)) is None:
@@ -148,7 +169,11 @@ class Resuming(Part):
         resume.is_loaded = True
         random: PerRank[Any] = PerRank(None, on_resize="keep")
         found = resume.source.load(resume.info, extra={"random": random, "scaler": None})
-        model, extra = contents.trained_model(self), contents.stateful_objects(self)
+        model: Any = contents.trained_model(self)
+        extra = contents.stateful_objects(self)
+        if resume.has_model:
+            # auto_find_batch_size may come here again, after some steps.
+            model, resume.has_model = NamesOf(model), False
         if not random.saved:
             self.__load_without_optimizer(resume, model)
             return
