@@ -15,7 +15,7 @@ from typing import Any
 
 import transformers
 
-from tiepoint import Checkpointer, Info, NotFoundError, PerRank, Reader, UsageError
+from tiepoint import Checkpointer, Info, LayoutError, NotFoundError, PerRank, Reader, UsageError
 from tiepoint._adapters.torch import generators as torch_random
 from tiepoint._adapters.trainer import contents, subclasses, trainer_batch
 from tiepoint._adapters.trainer.data_position import POSITION_FILE, Origin, Position
@@ -36,7 +36,8 @@ class _Resume(transformers.TrainerCallback):  # type: ignore[misc]
     folder: str
     best: str | None = None
     random: dict[str, Any] | None = None
-    has_model: bool = False
+    # The model's names, while they are loaded and the optimizer is not.
+    loaded_names: set[str] | None = None
     is_loaded: bool = False
     # Whether it was imported with the stock Trainer's own files of state, which that then reads.
     has_stock_state: bool = False
@@ -147,8 +148,11 @@ class Resuming(Part):
         is_alone, model = self.args.world_size == 1, describe(self.model)
         # DDP will give each rank the first one's values, so it needs a second load in any case.
         if is_alone or model.has_load_hooks() or not self.__makes_plain_optimizer():
+            names = set(model.tensors)
+            # The checkpoint may also hold parameters that only the optimizer will know.
             found = resume.source.load(resume.info, model, cast=True, strict=False)
-            resume.has_model = is_alone and not found.missing and not found.unexpected
+            if is_alone and not found.missing and not found.unexpected:
+                resume.loaded_names = names
 
     def __makes_plain_optimizer(self) -> bool:
         own = ("create_optimizer", "create_optimizer_and_scheduler", "get_optimizer_cls_and_kwargs")
@@ -169,20 +173,27 @@ class Resuming(Part):
         resume.is_loaded = True
         random: PerRank[Any] = PerRank(None, on_resize="keep")
         found = resume.source.load(resume.info, extra={"random": random, "scaler": None})
-        model: Any = contents.trained_model(self)
-        extra = contents.stateful_objects(self)
-        if resume.has_model:
-            # auto_find_batch_size may come here again, after some steps.
-            model, resume.has_model = NamesOf(model), False
         if not random.saved:
-            self.__load_without_optimizer(resume, model)
+            self.__load_without_optimizer(resume)
             return
+        extra = contents.stateful_objects(self)
         if found.extra["scaler"] is None:
             extra.pop("scaler", None)  # As for the stock Trainer, a new one starts afresh.
-        resume.source.load(resume.info, model, optimizer=self.optimizer, extra=extra, cast=True)
+        self.__load_rest(resume, optimizer=self.optimizer, extra=extra)
         resume.random = random.saved.get(self.args.process_index)
 
-    def __load_without_optimizer(self, resume: _Resume, model: Any) -> None:
+    def __load_rest(self, resume: _Resume, **rest: Any) -> None:
+        model = contents.trained_model(self)
+        # auto_find_batch_size may come here again, after some steps.
+        loaded, resume.loaded_names = resume.loaded_names, None
+        if loaded == model.tensors.keys():
+            # Where a hook renames parameters, only a load of the model matches their state.
+            with contextlib.suppress(LayoutError):
+                resume.source.load(resume.info, NamesOf(model), cast=True, **rest)
+                return
+        resume.source.load(resume.info, model, cast=True, **rest)
+
+    def __load_without_optimizer(self, resume: _Resume) -> None:
         name, files = resume.info.name, resume.source.files(resume.info)
         resume.has_stock_state = "scheduler.pt" in files
         is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
@@ -191,7 +202,7 @@ class Resuming(Part):
                 f"{name!r} was imported from the stock Trainer without an optimizer that this run "
                 "can read; resume from the stock folder itself"
             )
-        resume.source.load(resume.info, model, cast=True)
+        self.__load_rest(resume)
         if resume.has_stock_state:
             stock = inspect.unwrap(transformers.Trainer._load_optimizer_and_scheduler)
             stock(self, resume.folder)
