@@ -273,9 +273,9 @@ def test_a_run_stays_resumable_if_on_save_writes_the_model_into_it(folder, tmp_p
 
 def test_what_cannot_be_saved_is_refused_before_the_first_step(folder):
     model = training.build("gpt2", 0)
-    model.register_buffer("sparse", torch.eye(2).to_sparse())
+    model.register_buffer("wide", torch.zeros(2, dtype=torch.complex128))
     one = trainer(folder, model)
-    with pytest.raises(tiepoint.LayoutError, match="'sparse'"):
+    with pytest.raises(tiepoint.LayoutError, match="'wide'"):
         one.train()
     assert one.state.global_step == 0
 

@@ -61,8 +61,8 @@ UNTRAINABLE = ["MULTITASK_PROMPT_TUNING", "POLY", "XLORA"]
 FAILING_OPTIMIZERS = [
     "adalomo", "adamw_anyprecision", "adamw_torch_npu_fused", "adamw_torch_xla", "apollo_adamw",
     "apollo_adamw_layerwise", "galore_adafactor_layerwise", "galore_adamw_8bit",
-    "galore_adamw_8bit_layerwise", "grokadamw", "lomo", "schedule_free_adamw", "schedule_free_radam",
-    "schedule_free_sgd", "stable_adamw",
+    "galore_adamw_8bit_layerwise", "grokadamw", "lomo", "schedule_free_adamw",
+    "schedule_free_radam", "schedule_free_sgd", "stable_adamw",
 ]  # fmt: skip
 CASES = skips.except_for(ARRANGEMENTS, UNTRAINABLE, skips.STOCK_CANNOT)
 OPTIMIZERS = skips.except_for(

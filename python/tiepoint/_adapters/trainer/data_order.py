@@ -27,7 +27,8 @@ class Order:
     """
 
     def __init__(self, loader: Any, batch: Batch, *, is_skipped_as_usual: bool) -> None:
-        self._loader = base = getattr(loader, "base_dataloader", None)
+        base: Any = getattr(loader, "base_dataloader", None)
+        self._loader = self._holder = base
         self.source, self.depends_on = loader, {"total"}
         if base is None or not is_skipped_as_usual:
             return

@@ -189,7 +189,8 @@ class Resuming(Part):
         if loaded == model.tensors.keys():
             # Where a hook renames parameters, only a load of the model matches their state.
             with contextlib.suppress(LayoutError):
-                resume.source.load(resume.info, NamesOf(model), cast=True, **rest)
+                if rest:
+                    resume.source.load(resume.info, NamesOf(model), cast=True, **rest)
                 return
         resume.source.load(resume.info, model, cast=True, **rest)
 

@@ -37,6 +37,6 @@ def run_around(ours: Callable[[], None], part: type, trainer: Any, name: str, *g
     the two still do what they add to it. One that replaces it is replaced in turn."""
     if extend(after(part, trainer), name):
         with diverted(transformers.Trainer, name, lambda *_, **__: ours()):
-            getattr(super(part, trainer), name)(*given)  # type: ignore[arg-type]
+            getattr(super(part, trainer), name)(*given)
     else:
         ours()
