@@ -10,6 +10,7 @@ import torch
 
 from tiepoint._adapters.lightning.rest import is_sharded
 from tiepoint._adapters.torch import subclasses
+from tiepoint._adapters.torch.replicas import Replication
 from tiepoint._core.model import Model, describe, is_extra_state, without_wrappers
 
 
@@ -22,7 +23,8 @@ def described(module: Any) -> Model:
     """Lightning asks the module inside DDP for its state_dict, which that may have overridden."""
     model = describe(inner := unwrapped(module))
     if inner is not module:
-        model.replicas = model.tensors.keys() - module.parameters_to_ignore
+        (replication := Replication()).add("", module)
+        model.replicas, model.replica_group = replication.among(model.tensors), replication.group
         model.replica_group = module.process_group.size()
     return model
 

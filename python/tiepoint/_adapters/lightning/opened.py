@@ -39,6 +39,13 @@ class Opened:
     def has_model(self) -> bool:
         return any(not part for part, *_ in self._reader.checkpoint(self._info).tensors())
 
+    def differing_names(self) -> set[str]:
+        """Those of the main model for which each rank gets a value of its own."""
+        if not 1 < self._world_size == self._info.world_size:
+            return set()
+        rows = self._reader.checkpoint(self._info).tensors()
+        return {name for part, name, *_, differs in rows if differs and not part}
+
     def is_trusted(self) -> bool:
         return not folder.trusted.isdisjoint((self._info.id, self._place.run))
 

@@ -23,7 +23,7 @@ from tiepoint._adapters.lightning.contents import MODEL, OPTIMIZERS
 from tiepoint._adapters.lightning.opened import Opened
 from tiepoint._adapters.lightning.strategy import Saving
 from tiepoint._adapters.lightning.training import Training, requeue_deferred
-from tiepoint._core.model import Model
+from tiepoint._core.model import Model, without_wrappers
 from tiepoint.integration import check_save
 
 
@@ -63,6 +63,8 @@ class ForTrainer(Saving):
     # The checkpoint that is being restored, unless that is one of Lightning's own.
     _opened: Opened | None = None
     _is_module_filled = False
+    # The entries of its state_dict that differ between the ranks.
+    _own_copies: Mapping[str, torch.Tensor] = {}
 
     def lightning_module_state_dict(self) -> Any:
         state_dict = Strategy.lightning_module_state_dict(self)
@@ -124,7 +126,7 @@ class ForTrainer(Saving):
         self._has_diverged = bool(info.diverged)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
-        self._opened, module = None, self.lightning_module
+        self._opened, self._own_copies, module = None, {}, self.lightning_module
         if folder.is_stock(checkpoint_path):
             return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
         if module.trainer.state.fn == TrainerFn.FITTING:
@@ -143,6 +145,12 @@ class ForTrainer(Saving):
         rest[MODEL] = (
             module.state_dict() if self._is_module_filled else opened.state_dict(MODEL, module)
         )
+        differing = () if self._is_module_filled else opened.differing_names()
+        self._own_copies = {
+            key: one.clone()
+            for key, one in rest[MODEL].items()
+            if without_wrappers(key) in differing
+        }
         # Release 2 kept no outlines, and left an empty dict for each optimizer.
         if opened.outline(OPTIMIZERS) if opened.outline(MODEL) else rest.get(OPTIMIZERS):
             rest[OPTIMIZERS] = optimizers.Unread.of(lambda: self._read_states(opened, alone=True))
@@ -181,8 +189,18 @@ class ForTrainer(Saving):
         for optimizer in own if self.world_size > 1 else ():
             optimizers.note_lent(optimizer)
 
+    def configure_ddp(self) -> None:
+        """DDP begins by giving each rank the first one's values, which would undo the load."""
+        own, self._own_copies = self._own_copies, {}
+        now = self.lightning_module.state_dict() if own else {}
+        # What a hook has changed or left out may be random, and must be made equal.
+        loaded = [key for key in own if key in now and now[key].cpu().equal(own[key])]
+        super().configure_ddp()
+        for key in loaded:
+            now[key].copy_(own[key])
+
     def teardown(self) -> None:
-        self._opened = None
+        self._opened, self._own_copies = None, {}
         self._end_training(None)
         super().teardown()
 
