@@ -23,7 +23,7 @@ from tiepoint._adapters.torch import generators as torch_random, spanning
 from tiepoint._adapters.trainer import stock_folders
 from tiepoint._adapters.trainer.numbered_run import NumberedRun
 from tiepoint._core import arguments as _arguments, layout as _layout, versions as _versions
-from tiepoint._core.model import Model, NamesOf
+from tiepoint._core.model import Model, NamesOf, describe
 from tiepoint.integration import CheckpointPath, Options, files_in, warn
 
 __all__ = ["load_state", "prepare", "save_state", "wait", "wait_copied"]
@@ -157,11 +157,29 @@ def _save_arguments(accelerator: Any, checkpointer: Checkpointer) -> dict[str, A
     if checkpointer.rank == 0:
         extra["summary"]["step"] = accelerator.step
     extra["files"] = dict.fromkeys(files)
-    arguments = _models(accelerator, models, owners, spanning.Holder)
+    models = [_with_replicas(accelerator, model) for model in models]
+    arguments = _models(
+        accelerator,
+        models,
+        owners,
+        lambda names: spanning.Holder(_with_replicas(accelerator, names)),
+    )
     if not models:
         # A hook may have written model.safetensors itself.
         arguments["model"] = Model({}, file_stem="no_model")
     return arguments | {"extra": extra, "files": files}
+
+
+def _with_replicas(accelerator: Any, model: Any) -> Any:
+    """An Accelerator keeps its models without the DDP that it has wrapped them in."""
+    is_cut = getattr(accelerator.parallelism_config, "tp_enabled", False)
+    is_wrapped = accelerator.distributed_type.name.startswith("MULTI_") and not is_cut
+    if not is_wrapped or isinstance(model, Mapping):
+        return model
+    described = describe(model)
+    ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    described.replicas = described.replicas or described.tensors.keys() - set(ignored)
+    return described
 
 
 def load_state(
