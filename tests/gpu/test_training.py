@@ -67,6 +67,18 @@ def test_fsdp2_with_fused_adam_and_a_scaler(ckpt, way):
         assert_bits(contents(state), tensors)
 
 
+def test_hooks_get_their_tensors_on_the_device(ckpt):
+    def blend(module, state, *_):
+        state["weight"] = (state["weight"] + module.weight.detach()) / 2
+
+    saved, fresh = (nn.Linear(64, 64).to("cuda") for _ in range(2))
+    expected = {"weight": (saved.weight + fresh.weight) / 2, "bias": saved.bias}
+    ckpt.save("a", saved)
+    fresh.register_load_state_dict_pre_hook(blend)
+    ckpt.load("a", fresh)
+    assert_bits(fresh.state_dict(), expected)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader")
 @pytest.mark.parametrize("way", ["overlap", "rescue-overlap"])
 def test_a_data_loader_forks_during_a_save(ckpt, way):

@@ -173,7 +173,9 @@ class _SaveByName:
             self._without.append(name)
         if not state:
             return
-        is_declared = not is_whole or not self._model.replicas.isdisjoint(share.names)
+        # Another library's optimizer may keep different state for a replica on purpose.
+        is_replica = self._optimizer.is_pytorchs and share.names[0] in self._model.replicas
+        is_declared = not is_whole or is_replica
         self._has_undeclared |= not is_declared
         path: Path = (OPTIMIZER_KEY, self._part, name, *([_tree.IDLE_STATE] if is_idle else []))
         copies = Copies.MAY_DRIFT if is_declared else Copies.OWN
