@@ -39,6 +39,9 @@ struct ModelNotes {
   Metadata metadata;
   // Tensor::needs_float32 is set wherever it applies, so an export may cast the other tensors.
   bool declares_float32 = false;
+  // What its modules' own loading code will ask for, such as their versions, by their names. It is
+  // UTF-8, and otherwise up to the framework. Where ranks differ, the lowest one's counts.
+  Metadata modules;
 };
 
 // Named, non-owning views of a rank's tensors. It is checked when it is saved or loaded into.

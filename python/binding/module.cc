@@ -21,6 +21,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/load/checkpoint_reader.h"
+#include "client/load/load.h"
 #include "client/preemption/stop_signals.h"
 #include "nanobind/stl/pair.h"
 #include "python/binding/calls.h"
@@ -199,6 +200,19 @@ struct SavedValues {
   std::shared_ptr<const StoredValues> stored;
 };
 
+// A rank that reads without the others, and still gets its own copy of what differed between them.
+class OneOfRanks : public LoadPeers {
+ public:
+  OneOfRanks(int rank, int world_size) : rank_(rank), world_size_(world_size) {}
+
+  int rank() const override { return rank_; }
+  int world_size() const override { return world_size_; }
+
+ private:
+  int rank_;
+  int world_size_;
+};
+
 void BindCheckpoint(nb::module_& module) {
   nb::class_<SavedValues>(module, "Values")
       .def("keys",
@@ -224,6 +238,16 @@ void BindCheckpoint(nb::module_& module) {
       .def("declares_float32",
            [](const Checkpoint& self, const std::string& part) {
              return self.notes(part).declares_float32;
+           })
+      .def("module_notes",
+           [](const Checkpoint& self, const std::string& part) { return self.notes(part).modules; })
+      .def("read_as",
+           [](const Checkpoint& self, const State& state, int rank, int world_size, Timeout timeout) {
+             RunInterruptibly(timeout, [&](const WaitOptions& wait) {
+               OneOfRanks alone(rank, world_size);
+               const LoadOptions options{.strict = false, .wait = wait, .with_values = false};
+               return LoadWith(alone, CheckpointReader::Of(self), state, options).status();
+             });
            })
       .def("has_assemblies",
            [](const Checkpoint& self) {

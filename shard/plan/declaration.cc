@@ -124,9 +124,11 @@ absl::Status DeclarePart(std::string_view part, const StateDict& dict, v1::PartL
   TP_ASSIGN_OR_RETURN(std::vector<Outgoing> outgoing, ListOutgoing(part, dict, out, declaration));
   out.set_name(part);
   out.set_file_stem(dict.file_stem);
-  for (const auto& [key, value] : dict.notes.metadata) {
-    if (!IsUtf8(key) || !IsUtf8(value))
+  for (const Metadata* texts : {&dict.notes.metadata, &dict.notes.modules}) {
+    for (const auto& [key, value] : *texts) {
+      if (IsUtf8(key) && IsUtf8(value)) continue;
       return absl::InvalidArgumentError(absl::StrCat("the metadata ", Quote(key), " is not UTF-8"));
+    }
   }
   if (IsModelPart(part)) *out.mutable_notes() = ToProto(dict.notes);
   for (Outgoing& stored : outgoing) {

@@ -14,16 +14,19 @@ namespace tiepoint {
 v1::ModelNotes ToProto(const ModelNotes& notes) {
   v1::ModelNotes message;
   message.set_declares_float32(notes.declares_float32);
-  for (const auto& [key, value] : notes.metadata) {
-    v1::ModelNotes::Entry& entry = *message.add_metadata();
-    entry.set_key(key);
-    entry.set_value(value);
-  }
+  const auto set = [](v1::ModelNotes::Entry& entry, const Metadata::value_type& pair) {
+    entry.set_key(pair.first);
+    entry.set_value(pair.second);
+  };
+  for (const auto& pair : notes.metadata) set(*message.add_metadata(), pair);
+  for (const auto& pair : notes.modules) set(*message.add_modules(), pair);
   return message;
 }
 
 absl::Status JoinNotes(const v1::ModelNotes& given, ModelNotes& notes) {
   notes.declares_float32 |= given.declares_float32();
+  for (const v1::ModelNotes::Entry& entry : given.modules())
+    notes.modules.try_emplace(entry.key(), entry.value());
   if (given.metadata().empty()) return absl::OkStatus();
   for (const v1::ModelNotes::Entry& entry : given.metadata()) {
     if (notes.metadata.try_emplace(entry.key(), entry.value()).first->second != entry.value())

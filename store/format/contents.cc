@@ -98,7 +98,7 @@ v1::TensorTable TableOf(const MergePlan& merge, const FilePlan& files,
       *table.add_assemblies() = entry.assembly->ToProto(part, name);
   }
   for (const auto& [part, notes] : merge.notes()) {
-    if (notes.metadata.empty() && !notes.declares_float32) continue;
+    if (notes.metadata.empty() && notes.modules.empty() && !notes.declares_float32) continue;
     v1::PartNotes& stored = *table.add_notes();
     stored.set_part(part);
     *stored.mutable_notes() = ToProto(notes);

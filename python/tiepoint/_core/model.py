@@ -54,7 +54,7 @@ class Handover(NamedTuple):
 
     offers: Mapping[str, Offer]
     left: Collection[str]
-    metadata: Callable[[], Mapping[str, Any]]
+    metadata: Callable[[], Mapping[str, Any] | None]
     is_strict: bool
 
 
@@ -132,9 +132,13 @@ class Model:
     ) -> None:
         """Before a load, chooses what to take of the `stored` tensors, by part, and `values`."""
 
-    def module_metadata(self) -> dict[str, Any]:
-        """Plain values by module, such as a version, which its loading code will ask for."""
-        return {}
+    def module_metadata(self) -> dict[str, Any] | None:
+        """As module_notes.py has it, by prefix. None if it is not known."""
+        if (by_name := getattr(self._state_dict, "_metadata", None)) is None:
+            return None
+        return {
+            without_wrappers(f"{name}.").lstrip("."): dict(one) for name, one in by_name.items()
+        }
 
     def has_load_hooks(self) -> bool:
         """Whether it has loading code of its own. The next two are asked only then."""
@@ -174,6 +178,10 @@ class Model:
     def holder(self) -> Model:
         """The model that holds the parameters, and so names them for an optimizer."""
         return self
+
+    def is_replica(self, name: str, parameter: Any) -> bool:
+        """Also for a parameter that a hook keeps out of `tensors`."""
+        return name in self.replicas
 
     def leaves_out(self, parameter: Any) -> bool:
         """Whether an optimizer may have this parameter although `tensors` lacks it."""

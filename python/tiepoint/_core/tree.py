@@ -24,10 +24,9 @@ Path = tuple[Key, ...]
 OPTIMIZER_KEY = "tiepoint.optimizer"
 MODULE_STATE_KEY = "tiepoint.module_state"
 OPTIMIZER_RECORD_KEY = "tiepoint.optimizer_record"
-MODULE_METADATA_KEY = "tiepoint.module_metadata"
 TRAITS_KEY = "tiepoint.tensor_traits"
 OPTIMIZER_KEYS = (OPTIMIZER_KEY, OPTIMIZER_RECORD_KEY)
-RESERVED_KEYS = (*OPTIMIZER_KEYS, MODULE_STATE_KEY, MODULE_METADATA_KEY, TRAITS_KEY)
+RESERVED_KEYS = (*OPTIMIZER_KEYS, MODULE_STATE_KEY, TRAITS_KEY)
 # In an optimizer's entry: state that a load gave to a rank, and that no step has changed there.
 IDLE_STATE = "idle state"
 
@@ -68,7 +67,7 @@ def tagged(tag: str, node: Node) -> Node:
 
 
 def own(node: Node) -> Node:
-    return node
+    return "own", node
 
 
 def untagged(node: Node) -> tuple[str, Node]:

@@ -12,6 +12,7 @@ from tiepoint._core import (
     dtypes as _dtypes,
     frameworks,
     layout as _layout,
+    module_notes,
     tree as _tree,
 )
 from tiepoint._core.assembly import Assembly
@@ -451,14 +452,10 @@ class ModelLoad(ModelNames):
             self._placement.finish()
         return model.tensors | model.values
 
-    def _metadata(self) -> dict[str, Any]:
-        source, restorer = self._context.source, self._context.restorer
-        saved = source.reserved(_tree.MODULE_METADATA_KEY, self.part)
-        paths = {name: (_tree.MODULE_METADATA_KEY, self.part, name) for name in saved}
-        return {
-            name: restorer.plan(source.own(saved[name], path)[0], None, path)()
-            for name, path in paths.items()
-        }
+    def _metadata(self) -> dict[str, Any] | None:
+        if self._context.rename is not None:
+            return None
+        return module_notes.decode(self._context.source.checkpoint.module_notes(self.part))
 
     def report(self) -> None:
         """Warns of what the load has left undone. Called last, since a warning can be an error."""

@@ -126,7 +126,7 @@ class Source:
         state = StateBuilder(Purpose.LOAD, buffers, timeout=timeout)
         wanted.hand_to(state)
         state.follow_queued()
-        self.checkpoint.load(state.native, False, timeout, lambda *_: None)
+        self.checkpoint.read_as(state.native, self.rank, self.world_size, timeout)
         state.mark_written()
 
     def traits_of(self, name: str) -> dict[str, Any]:

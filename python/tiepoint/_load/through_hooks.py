@@ -45,7 +45,7 @@ class ThroughHooks:
         self,
         model: Model,
         left: Collection[str],
-        metadata: Callable[[], Mapping[str, Any]],
+        metadata: Callable[[], Mapping[str, Any] | None],
         is_strict: bool,
     ) -> list[str]:
         """Returns the names that are still missing."""

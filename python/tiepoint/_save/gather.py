@@ -7,7 +7,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tiepoint import _native
-from tiepoint._core import arguments as _arguments, frameworks, layout as _layout, tree as _tree
+from tiepoint._core import (
+    arguments as _arguments,
+    frameworks,
+    layout as _layout,
+    module_notes,
+    tree as _tree,
+)
 from tiepoint._core.model import Model, Published, describe, is_extra_state, joined
 from tiepoint._core.state import (
     STATE_PART,
@@ -176,6 +182,7 @@ class _ModelSave:
         self._sources = set(model.class_ties.values()) - set(model.class_ties)
         own_names = [*model.tensors, *model.values]
         self._stored = _arguments.renamed(own_names, rename)
+        self._is_renamed = rename is not None
         self._held = set(self._stored.values())
         # Each tied name's tie, in stored names, with a declared kept name first.
         local = [[self._stored[name] for name in group] for group in self._groups]
@@ -200,7 +207,9 @@ class _ModelSave:
         copy_others = model.is_pretrained()
         state.native.add_part(part, model.file_stem)
         in_float32 = model.needs_float32()
-        state.native.set_notes(part, model.metadata, in_float32 is not None)
+        # Nothing says what becomes of a module's name when its tensors are renamed.
+        modules = module_notes.encode(None if self._is_renamed else model.module_metadata())
+        state.native.set_notes(part, model.metadata, in_float32 is not None, modules)
         labels = {name: repr(qualified(part, name)) for name in model.tensors}
         layouts = {name: _layout.layout_of(model.tensors[name], labels[name]) for name in labels}
         own = {name: layout for name, layout in layouts.items() if name not in model.folders}
@@ -253,9 +262,6 @@ class _ModelSave:
         for name, value in self._model.values.items():
             path = (_tree.MODULE_STATE_KEY, self._part, self._stored[name])
             encoder.put(path, encoder.encode(value, path, scope))
-        for name, value in self._model.module_metadata().items():
-            path = (_tree.MODULE_METADATA_KEY, self._part, name)
-            encoder.put(path, encoder.encode(value, path, scope._replace(inline=True)))
 
     def optimizer_entries(self, encoder: Encoder, optimizers: list[Any]) -> _tree.Node:
         if not optimizers:

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import awkward
+import random_modules
 import tiepoint
 from checks import assert_same, weights
 from ranks import command, in_processes, on_threads
@@ -156,6 +157,37 @@ def test_an_override_is_called_inside_a_wrapper_and_a_hook_once(ckpt):
     ckpt.load("a", compiled(lambda: fresh)())
     assert_same(fresh.weight, 2 * saved.weight)
     assert calls == ["before", "after"]
+
+
+def test_a_bare_state_dict_keeps_its_versions_and_is_no_training_state(ckpt):
+    saved = Versioned(4, 4)
+    for name, state in [("whole", saved.state_dict()), ("copied", weights(saved))]:
+        ckpt.save(name, state)
+        ckpt.load(name, fresh := Versioned(4, 4))
+        assert_same(weights(fresh), weights(saved))
+    ckpt.save("old", (saved := nn.Linear(4, 4)).state_dict())
+    ckpt.load("old", fresh)
+    assert_same(fresh.bias, -saved.bias)
+    assert ckpt.latest(with_state=True) is None
+
+
+def test_each_rank_gets_its_own_buffer_and_extra_state_through_a_hook(folder):
+    def make(value):
+        model = nn.Sequential(nn.BatchNorm1d(4), random_modules.Counting(as_tensor=False))
+        model[0].running_mean += value
+        model[1].recent[0] = value
+        model.register_load_state_dict_pre_hook(lambda *_: None)
+        return model
+
+    def body(ckpt):
+        ckpt.save("a", make(ckpt.rank))
+        ckpt.load("a", fresh := make(9))
+        return fresh[0].running_mean[0].item(), fresh[1].recent[0]
+
+    assert on_threads(folder, 2, body) == [(0, 0), (1, 1)]
+    with pytest.raises(tiepoint.LayoutError, match="'1._extra_state' differs between the 2 ranks"):
+        tiepoint.open(folder).load("a", make(9))
+    assert tiepoint.open(folder).load("a", make(9), strict=False).missing == ["1._extra_state"]
 
 
 def test_an_imported_file_with_the_old_names_of_weight_norm_loads(tmp_path, folder):

@@ -17,6 +17,7 @@ from torch import nn
 from tiepoint._adapters.torch import tensors as torch_tensors, unread
 from tiepoint._adapters.torch.stages import Stage
 from tiepoint._core.model import Handover
+from tiepoint._core.module_notes import USUAL
 from tiepoint._errors import LayoutError
 
 # Their hooks give and take the names of wrappers and bring shards back, as a load does anyway.
@@ -47,23 +48,6 @@ def _post_hooks(module: nn.Module) -> list[Any]:
 def _prefixes_of(name: str) -> Iterator[str]:
     yield ""
     yield from (name[: at + 1] for at, letter in enumerate(name) if letter == ".")
-
-
-def _base_version(module: nn.Module) -> int:
-    """That of PyTorch's layer which it is, or derives from."""
-    return int(next(c for c in type(module).__mro__ if c.__module__.startswith("torch."))._version)  # type: ignore[attr-defined]
-
-
-def metadata_of(stage: Stage) -> dict[str, Any]:
-    """By prefix, what state_dict() says of the modules that say more than PyTorch's would."""
-    given, result = getattr(stage.state_dict, "_metadata", {}), {}
-    for prefix, module in stage.submodules:
-        fields = given.get(prefix[:-1])
-        if fields and fields != {"version": 1}:
-            fields = {key: value for key, value in fields.items() if key != "spectral_norm"}
-            if fields != {"version": _base_version(module)}:
-                result[stage.plain_name(prefix)] = fields
-    return result
 
 
 class LoadHooks:
@@ -220,15 +204,17 @@ class LoadHooks:
         state_dict._metadata = self._metadata(handover.metadata())
         return state_dict
 
-    def _metadata(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+    def _metadata(self, saved: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Without any saved, a module whose entries fit is taken to have saved them itself."""
         own, result = getattr(self._stage.state_dict, "_metadata", {}), {}
-        for prefix, module in self._stage.submodules:
+        for prefix, _ in self._stage.submodules:
             name = self._stage.plain_name(prefix)
-            fields = {**own.get(prefix[:-1], {}), "version": _base_version(module)}
-            if name in self._with_misfits and name not in saved:
-                fields = {}  # As from a file that has no versions.
+            if saved is not None:
+                fields = saved.get(name, USUAL)
+            else:
+                fields = {} if name in self._with_misfits else own.get(prefix[:-1], {})
             if prefix.startswith(self._key_prefix):
-                result[prefix[len(self._key_prefix) : -1]] = fields | saved.get(name, {})
+                result[prefix[len(self._key_prefix) : -1]] = dict(fields)
         return result
 
     def _key_of(self, name: str) -> str:

@@ -86,6 +86,9 @@ class Modules(Model):
             self._outside.append(name := f"outside the model.{number}")
             self.tensors[name], self.folders[name] = parameter, STATE_PART
 
+    def is_replica(self, name: str, parameter: Any) -> bool:
+        return name in self.replicas or bool(self._replication.among({name: parameter}))
+
     def parameter_names(self) -> Mapping[int, list[str]]:
         return self._parameter_names
 
@@ -97,8 +100,10 @@ class Modules(Model):
                 names.setdefault(id(parameter), []).append(stage.plain_name(key))
         return names
 
-    def module_metadata(self) -> dict[str, Any]:
-        return {k: v for stage in self._stages for k, v in load_hooks.metadata_of(stage).items()}
+    def module_metadata(self) -> dict[str, Any] | None:
+        if not all(hasattr(stage.state_dict, "_metadata") for stage in self._stages):
+            return None
+        return {name: one for stage in self._stages for name, one in stage.metadata().items()}
 
     def device_for(self, tensor: Any) -> Any:
         return torch.device("cpu") if id(tensor) in self._offloaded else None

@@ -174,7 +174,9 @@ class _SaveByName:
         if not state:
             return
         # Another library's optimizer may keep different state for a replica on purpose.
-        is_replica = self._optimizer.is_pytorchs and share.names[0] in self._model.replicas
+        is_replica = self._optimizer.is_pytorchs and self._model.is_replica(
+            share.names[0], parameter
+        )
         is_declared = not is_whole or is_replica
         self._has_undeclared |= not is_declared
         path: Path = (OPTIMIZER_KEY, self._part, name, *([_tree.IDLE_STATE] if is_idle else []))

@@ -12,6 +12,7 @@ from torch import nn
 from tiepoint._adapters.torch import fsdp1
 from tiepoint._adapters.torch.tensors import view_of
 from tiepoint._core.model import without_wrappers
+from tiepoint._core.module_notes import USUAL
 
 DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
@@ -54,6 +55,12 @@ class Stage:
             if name.startswith(prefix + "module."):
                 name = prefix + name[len(prefix) + len("module.") :]
         return name
+
+    def metadata(self) -> dict[str, Any]:
+        """By prefix, what the state_dict says of the modules that have more than version 1."""
+        by_name = getattr(self.state_dict, "_metadata", {})
+        unusual = {name: one for name, one in by_name.items() if one != USUAL}
+        return {self.plain_name(f"{name}.".lstrip(".")): dict(one) for name, one in unusual.items()}
 
     def key_of(self, name: str) -> str:
         """The reverse of `plain_name`, also for a name that the state_dict lacks."""

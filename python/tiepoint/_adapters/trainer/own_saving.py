@@ -120,6 +120,9 @@ class _BesideOwnFiles(Model):
     def identity(self, value: Any) -> Hashable:
         return self._model.identity(value)
 
+    def module_metadata(self) -> dict[str, Any] | None:
+        return self._model.module_metadata()
+
     def needs_float32(self) -> Mapping[str, NeedsFloat32] | None:
         return self._model.needs_float32()
 
