@@ -23,12 +23,17 @@ def _parsed(text: str) -> Any:
         return None
 
 
+def is_storable(fields: Mapping[Any, Any]) -> bool:
+    is_version = fields.keys() == USUAL.keys() and type(fields["version"]) is int
+    return is_version or _parsed(repr(fields)) == fields
+
+
 def encode(by_prefix: Mapping[str, Any] | None) -> dict[str, str]:
     if by_prefix is None:
         return {}
     notes = {prefix: repr(fields) for prefix, fields in by_prefix.items() if fields != USUAL}
-    for prefix, text in notes.items():
-        if by_prefix[prefix].keys() != USUAL.keys() and _parsed(text) != by_prefix[prefix]:
+    for prefix in notes:
+        if not is_storable(by_prefix[prefix]):
             raise LayoutError(
                 f"the metadata of {prefix[:-1] or 'the model'!r} holds more than Python's "
                 "literals; keep the rest in get_extra_state()"

@@ -335,7 +335,12 @@ class _Values:
             first = dict(given[0]) if given and name != "defaultdict" else {}
             entries = self.of(first | dict(record.entries))
             is_done = name == "defaultdict" or isinstance(entries, Opaque)
-            return entries if is_done else getattr(collections, name)(entries)
+            if is_done:
+                return entries
+            result = getattr(collections, name)(entries)
+            if isinstance(record.state, dict) and "_metadata" in record.state:
+                result._metadata = self.of(record.state["_metadata"])
+            return result
         if module == "builtins" and name in ("set", "frozenset", "bytes"):
             kind = {"set": set, "frozenset": frozenset}.get(name)
             return self.of(kind(given[0])) if kind else b""

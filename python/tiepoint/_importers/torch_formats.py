@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import json
 import os
@@ -19,6 +20,7 @@ from tiepoint._core import (
     dtypes as _dtypes,
     flat_state as _flat_state,
     layout as _layout,
+    module_notes,
     tree as _tree,
 )
 from tiepoint._core.checkpoint_path import CheckpointPath
@@ -30,6 +32,8 @@ from tiepoint._importers.records import Opaque
 from tiepoint._results import Info
 
 _INDEX = "pytorch_model.bin.index.json"
+# The key of a leaf that stands for what a state_dict says of its modules.
+_VERSIONS: Any = object()
 _SINGLE = "pytorch_model.bin"
 _Leaves = dict[_tree.Path, Any]
 
@@ -122,6 +126,7 @@ def run(
         beside = _native.ModelFolder.open_beside(os.fsencode(path), list(map(os.fsencode, read)))
         files, parts, remarks = beside.read_attachments(), _parts(loader, beside), beside.left_out
     objects: list[str] = []
+    versions = {at[:-1]: leaves.pop(at) for at in list(leaves) if at[-1] is _VERSIONS}
     leaves = {at: _without_objects(value, at, objects) for at, value in leaves.items()}
     if objects and not drop_objects:
         raise LayoutError(
@@ -129,7 +134,11 @@ def run(
             f"{listing(objects)}; pass drop_objects=True or --drop-objects to import the rest"
         )
     tensors = [at for at, value in leaves.items() if _layout.is_tensor(value)]
-    model, extra = _flat_state.split(leaves, _flat_state.model_path(tensors, model_key))
+    model_path = _flat_state.model_path(tensors, model_key)
+    model, extra = _flat_state.split(leaves, model_path)
+    if model_path in versions:
+        model = collections.OrderedDict(model)
+        vars(model)["_metadata"] = versions[model_path]
     if not tensors:
         raise NotFoundError(f"{str(path)!r} holds no tensors, so there is nothing to import")
     if not model:
@@ -198,6 +207,12 @@ def _dict_in(loader: _pickles.Loader, path: Path) -> dict[Any, Any]:
 
 def _leaves(saved: dict[Any, Any], path: _tree.Path) -> Iterator[tuple[_tree.Path, Any]]:
     """Looks into the dicts that could be, or could hold, a model."""
+    versions = getattr(saved, "_metadata", None)
+    if isinstance(versions, dict) and all(
+        type(name) is str and type(fields) is dict and module_notes.is_storable(fields)
+        for name, fields in versions.items()
+    ):
+        yield (*path, _VERSIONS), versions
     for key, value in saved.items():
         is_state = isinstance(value, dict) and all(isinstance(name, str) for name in value)
         if is_state and _holds_tensor(value):

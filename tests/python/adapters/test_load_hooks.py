@@ -171,6 +171,13 @@ def test_a_bare_state_dict_keeps_its_versions_and_is_no_training_state(ckpt):
     assert ckpt.latest(with_state=True) is None
 
 
+def test_an_imported_pickle_keeps_its_versions(tmp_path, folder):
+    torch.save({"model": (saved := nn.Linear(4, 4)).state_dict(), "epoch": 1}, tmp_path / "old.pt")
+    tiepoint.import_torch(tmp_path / "old.pt", folder / "a")
+    tiepoint.open(folder).load("a", fresh := Versioned(4, 4))
+    assert_same(fresh.bias, -saved.bias)
+
+
 def test_each_rank_gets_its_own_buffer_and_extra_state_through_a_hook(folder):
     def make(value):
         model = nn.Sequential(nn.BatchNorm1d(4), random_modules.Counting(as_tensor=False))
