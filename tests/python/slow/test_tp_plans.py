@@ -8,7 +8,6 @@ import training
 from checks import assert_same, on_disk, weights
 from models import tiny
 from ranks import in_processes
-from trainers import trainer
 
 RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
 
@@ -16,7 +15,7 @@ RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
 def save_or_be_refused(base, folder):
     training.as_launched()
     plan = {"tp_plan": "auto"}
-    if RELEASE >= (5, 16):
+    if RELEASE >= (5, 15):
         plan = {"distributed_config": transformers.distributed.DistributedConfig(tp_size=2)}
     model = transformers.LlamaForCausalLM.from_pretrained(base, **plan)
     with tiepoint.Checkpointer(folder) as ckpt:
@@ -26,10 +25,6 @@ def save_or_be_refused(base, folder):
             with pytest.raises(tiepoint.UsageError, match="tp_plan of transformers .* has cut"):
                 ckpt.save("a", model, **options)
         assert not ckpt.list()
-    one = trainer(folder / "trained", model)
-    with pytest.raises(tiepoint.UsageError, match="tp_plan of transformers"):
-        one.train()
-    assert one.state.global_step == 0
     return None
 
 

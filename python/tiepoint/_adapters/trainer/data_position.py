@@ -147,14 +147,16 @@ class Positioning(Part):
                 max_steps = max(max_steps - ahead, step)
                 epochs = epochs if max_steps > step else 0
         self.__shown_step = now.epoch * per_epoch + done
-        if hasattr(loader, "set_epoch"):
-            loader.set_epoch(now.epoch)  # The loader that skips does not always pass it on.
         return epochs, per_epoch, *others, max_steps
 
     def _load_callback_state(self) -> None:
         """The stock Trainer next works its place out, and then calls init_training_references."""
         super()._load_callback_state()
-        if self.__counter is None or self.__shown_step is None:
+        if self.__counter is None:
+            return
+        first_epoch = self.__counter.first_epoch
+        first_epoch.enter_context(diverted(transformers.trainer, "skip_first_batches", self.__skip))
+        if self.__shown_step is None:
             return
         step, self.state.global_step = self.state.global_step, self.__shown_step
 
@@ -163,8 +165,17 @@ class Positioning(Part):
             undo.close()
             stock(state, *given, **named)
 
-        undo = self.__counter.first_epoch.enter_context(contextlib.ExitStack())
+        undo = first_epoch.enter_context(contextlib.ExitStack())
         undo.enter_context(diverted(type(self.state), "init_training_references", put_back))
+
+    def __skip(self, stock: Callable[..., Any], loader: Any, *given: Any, **named: Any) -> Any:
+        """With some releases the loader that skips would have the order of the first epoch."""
+        assert self.__counter and self.__counter.position
+        skipping = stock(loader, *given, **named)
+        for one in (loader, skipping):
+            if hasattr(one, "set_epoch"):
+                one.set_epoch(self.__counter.position.epoch)
+        return skipping
 
     def _run_epoch(self, *given: Any, **named: Any) -> Any:
         """Before transformers 5.3 had this, it measured the loader anew for each epoch."""
