@@ -77,10 +77,10 @@ class Source:
     def tensors(self) -> dict[str, dict[str, Stored]]:
         """By part, then name."""
         tensors: dict[str, dict[str, Stored]] = collections.defaultdict(dict)
-        for part, name, stored_dtype, shape, *rest in self.checkpoint.tensors():
+        for part, name, stored_dtype, shape, kept, checksum, differs in self.checkpoint.tensors():
             dtype = _dtypes.FROM_STORED_NAME.get(stored_dtype, stored_dtype)
             in_python = _dtypes.in_pairs(shape) if dtype == _dtypes.PACKED_PAIRS else shape
-            tensors[part][name] = Stored(dtype, in_python, *rest)
+            tensors[part][name] = Stored(dtype, in_python, kept, checksum, differs)
         return tensors
 
     def kept_in_state(self, part: str) -> dict[str, tuple[str, str]]:

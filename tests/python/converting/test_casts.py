@@ -31,7 +31,18 @@ def deepseek():
     return model
 
 
-MODELS = {"deepseek": deepseek, "t5": lambda: tiny("t5")}
+def hunyuan():
+    """It makes its router in float32, and declares nothing."""
+    config = transformers.HunYuanMoEV1Config(
+        vocab_size=37, hidden_size=16, intermediate_size=16, num_hidden_layers=1, head_dim=8,
+        num_attention_heads=2, num_key_value_heads=2, num_experts=2,
+    )  # fmt: skip
+    model = transformers.HunYuanMoEV1ForCausalLM(config)
+    assert not model._keep_in_fp32_modules_strict
+    return model
+
+
+MODELS = {"deepseek": deepseek, "hunyuan": hunyuan, "t5": lambda: tiny("t5")}
 
 
 def exported(checkpoint, out, *options, program=("tiepoint",)):
@@ -55,7 +66,7 @@ def test_a_save_records_what_its_class_keeps_in_float32(family, ckpt, folder, tm
     ckpt.save("a", model)
     for name, dtype in DTYPES.items():
         in_memory, written = by_stock(model, tmp_path / "in", dtype)
-        is_mixed = family == "deepseek" or name == "f16"
+        is_mixed = family != "t5" or name == "f16"
         assert (torch.float32 in {tensor.dtype for tensor in written.values()}) == is_mixed
         assert_same(exported(folder / "a", tmp_path / "out", "--dtype", name), written)
         assert_same(tiepoint.open(folder).load("a", dtype=dtype).model, in_memory)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 
 import peft
 import pytest
@@ -101,6 +102,21 @@ def everything(engine):
             ]
     rates = [group["lr"] for group in engine.optimizer.param_groups]
     return gathered(engine), state, rates, engine.global_steps
+
+
+def drifts(folder):
+    engine, resumed = start("2", 0), start("2", 1)
+    steps(engine, range(1))
+    engine.module.model.norm.weight.data[0] += torch.distributed.get_rank()
+    with warnings.catch_warnings(), tiepoint.Checkpointer(folder) as ckpt:
+        warnings.filterwarnings("ignore", "the replicas of 'model.norm.weight' differ")
+        ckpt.save("a", engine, optimizer=engine.optimizer)
+        ckpt.load("a", resumed, optimizer=resumed.optimizer)
+    assert_same(weights(resumed.module), weights(engine.module))
+
+
+def test_each_rank_gets_back_weights_that_have_drifted(folder):
+    in_processes(2, drifts, folder)
 
 
 def resumes(folder, setting):

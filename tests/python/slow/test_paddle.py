@@ -202,6 +202,24 @@ def test_whole_parameters_leave_a_rank_empty_and_resume_split(served, never_stop
     assert launched(2, resume, served, "sync", False) == [never_stopped] * 2
 
 
+def drift_and_resume(target):
+    paddle.distributed.init_parallel_env()
+    models = [paddle.DataParallel(paddle.nn.Linear(2, 3)) for _ in "ab"]
+    optimizers = [adamw(model) for model in models]
+    with models[0].no_sync():
+        (models[0](paddle.ones([1, 2])).sum() * paddle.distributed.get_rank()).backward()
+    optimizers[0].step()
+    with tiepoint.Checkpointer(target) as ckpt:
+        ckpt.save("a", models[0], optimizer=optimizers[0])
+        ckpt.load("a", models[1], optimizer=optimizers[1])
+    return list(map(state_by_name, models, optimizers))
+
+
+def test_each_rank_gets_back_what_has_drifted_under_data_parallel(folder):
+    first, second = launched(2, drift_and_resume, folder)
+    assert first[0] == first[1] != second[0] == second[1]
+
+
 def test_the_manuals_example():
     layer = Tied()
     assert run_examples(FRAMEWORKS, "PaddlePaddle", layer=layer, optimizer=adamw(layer))

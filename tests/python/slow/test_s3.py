@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import tiepoint
 from copies import assert_travels
-from ranks import command, torchrun
+from ranks import command, on_threads, torchrun
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "train_fsdp2.py"
 
@@ -38,6 +38,22 @@ def test_the_example_resumes_on_other_ranks_prunes_and_downloads(run, tmp_path):
 
 def test_a_checkpoint_goes_from_a_folder_to_the_store_to_a_daemon_and_back(run, served, tmp_path):
     assert_travels(tmp_path / "first", run, served, tmp_path / "back")
+
+
+def test_a_drift_that_begins_in_mid_job_is_saved_by_a_second_pass(run):
+    def body(ckpt):
+        model = torch.nn.Module()
+        model.register_buffer("running_mean", torch.ones(3 << 20))
+        ckpt.save("equal", model)
+        model.running_mean[-1] += ckpt.rank
+        ckpt.save("drifted", model)
+        model.running_mean.zero_()
+        ckpt.load("drifted", model)
+        return model.running_mean[-2:].tolist()
+
+    assert on_threads(run, 3, body) == [[1, 1], [1, 2], [1, 3]]
+    command("tiepoint", "verify", f"{run}/drifted")
+    assert not fsspec.filesystem("s3").find(f"{run}/.tiepoint/staging")
 
 
 def test_a_mirror_in_the_store_prunes_its_copies(ckpt, folder, run):

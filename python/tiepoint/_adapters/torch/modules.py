@@ -72,7 +72,7 @@ class Modules(Model):
             for stage in self._stages
             for prefix, module in float32.declarers(stage.submodules)
         ]
-        return float32.declared(holders, self.tensors) if holders else None
+        return float32.of_models(holders, self.tensors) if holders else None
 
     def _is_value(self, name: str, value: Any) -> bool:
         return not is_tensor(value) or torch_tensors.is_sparse(value)

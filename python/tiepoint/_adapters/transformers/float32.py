@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import sys
+import weakref
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.utils._device import _device_constructors
 
 from tiepoint._adapters.transformers import models, names as published_names
 from tiepoint._core import frameworks
@@ -16,6 +19,8 @@ from tiepoint._shard import Shape
 
 # A pattern for whole words of a name, which is how diffusers and transformers 4 match.
 _WORDS = r"(^|\.){}($|\.)"
+# Building a large model takes a while even on the meta device, so it is done once.
+_MADE: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 
 
 def declarers(submodules: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -24,6 +29,42 @@ def declarers(submodules: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
     if base := getattr(sys.modules.get("diffusers.models.modeling_utils"), "ModelMixin", None):
         found += [pair for pair in submodules if isinstance(pair[1], base)]
     return found
+
+
+def of_models(holders: list[tuple[str, Any]], names: Collection[str]) -> dict[str, NeedsFloat32]:
+    """As `declared`, with the tensors that a class of transformers just makes in float32.
+    from_pretrained leaves those so, and many a router is one."""
+    levels = declared(holders, names)
+    outer: str | None = None
+    for prefix, model in holders:
+        if not models.is_pretrained(model) or (outer is not None and prefix.startswith(outer)):
+            continue
+        # A user's own constructor may do anything, so only the library's are run.
+        if not models.own_class(model).__module__.startswith("transformers."):
+            continue
+        outer = prefix
+        if model not in _MADE:
+            _MADE[model] = _made_in_float32(model)
+        levels |= {prefix + n: NeedsFloat32.ALWAYS for n in _MADE[model] if prefix + n in names}
+    return levels
+
+
+class _NarrowDefault(torch.overrides.TorchFunctionMode):
+    """As a default dtype of bfloat16, but for this thread alone."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_default = func in _device_constructors() and (kwargs or {}).get("dtype") is None
+        return result.bfloat16() if is_default and result.dtype == torch.float32 else result
+
+
+def _made_in_float32(model: Any) -> list[str]:
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("meta"), _NarrowDefault():
+            twin = models.own_class(model)(copy.deepcopy(model.config))
+    except Exception:  # Such as for a class with further arguments. It must not cost the save.
+        return []
+    return [name for name, tensor in twin.state_dict().items() if tensor.dtype == torch.float32]
 
 
 def declared(holders: Iterable[tuple[str, Any]], names: Collection[str]) -> dict[str, NeedsFloat32]:
