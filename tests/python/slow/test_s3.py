@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import tiepoint
 from copies import assert_travels
-from ranks import command, on_threads, torchrun
+from ranks import command, in_processes, torchrun
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "train_fsdp2.py"
 
@@ -40,8 +40,8 @@ def test_a_checkpoint_goes_from_a_folder_to_the_store_to_a_daemon_and_back(run, 
     assert_travels(tmp_path / "first", run, served, tmp_path / "back")
 
 
-def test_a_drift_that_begins_in_mid_job_is_saved_by_a_second_pass(run):
-    def body(ckpt):
+def drift_in_mid_job(run):
+    with tiepoint.Checkpointer(run) as ckpt:
         model = torch.nn.Module()
         model.register_buffer("running_mean", torch.ones(3 << 20))
         ckpt.save("equal", model)
@@ -51,7 +51,9 @@ def test_a_drift_that_begins_in_mid_job_is_saved_by_a_second_pass(run):
         ckpt.load("drifted", model)
         return model.running_mean[-2:].tolist()
 
-    assert on_threads(run, 3, body) == [[1, 1], [1, 2], [1, 3]]
+
+def test_a_drift_that_begins_in_mid_job_is_saved_by_a_second_pass(run):
+    assert in_processes(3, drift_in_mid_job, run) == [[1, 1], [1, 2], [1, 3]]
     command("tiepoint", "verify", f"{run}/drifted")
     assert not fsspec.filesystem("s3").find(f"{run}/.tiepoint/staging")
 
