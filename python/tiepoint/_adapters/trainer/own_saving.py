@@ -126,9 +126,6 @@ class _BesideOwnFiles(Model):
     def needs_float32(self) -> Mapping[str, NeedsFloat32] | None:
         return self._model.needs_float32()
 
-    def module_metadata(self) -> dict[str, Any]:
-        return self._model.module_metadata()
-
     def rewritten_by_forward(self) -> Collection[int] | None:
         return self._model.rewritten_by_forward()
 
