@@ -1,6 +1,7 @@
 """Optimizers whose state does not go by parameter name alone, beside an unbroken run."""
 
 import collections
+import copy
 import io
 import os
 import random
@@ -219,7 +220,7 @@ def resume_on_one_layout(folder):
 
 def refuse_another_layout(folder):
     for layout, kind in ON_ONE_LAYOUT:
-        with pytest.raises(tiepoint.LayoutError, match=r"optimizer\[.*the 2 ranks that saved"):
+        with pytest.raises(tiepoint.LayoutError, match=r"optimizer\[.*or load without the optimizer"):
             leg(folder / layout, kind, layout, range(6, 7))
 
 
@@ -229,9 +230,11 @@ def test_state_that_differs_between_ranks_resumes_only_on_its_own_layout(folder)
 
 
 def test_each_rank_gets_only_the_state_that_it_had(folder):
+    networks = [network(0), network(1)]
+
     def body(ckpt):
         def make(seed):
-            model = network(seed)
+            model = copy.deepcopy(networks[seed])
             return model, torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.5)
 
         model, optimizer = make(0)

@@ -212,7 +212,7 @@ def test_its_state_comes_back_on_another_number_of_ranks(tmp_path, layout):
     names = [name for name in MAKERS if name not in NOT_ALONE and name not in NOT_SPREAD[layout]]
     saved = in_processes(2, outcomes, save_spread, names, tmp_path, layout, timeout=1200)[0]
     loaded = in_processes(
-        4,
+        3,
         outcomes,
         load_spread,
         [n for n in names if saved[n] is not None],
