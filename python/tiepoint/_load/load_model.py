@@ -53,7 +53,8 @@ class Context:
     rename: _arguments.Rename
     only: Callable[[str], bool] | None
     is_strict: bool
-    read_now: Callable[[tuple[str, str], Any], None]
+    # Source.read_now, with the load's buffers and timeout.
+    read_now: Callable[..., None]
 
 
 def _gathered(source: Source, part: str, places: dict[str, tuple[str, str]]) -> dict[str, Stored]:

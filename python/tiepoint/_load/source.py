@@ -117,16 +117,26 @@ class Source:
         return not self.has_same_ranks and any(stored[n].differs for n in _tree.tensor_names(node))
 
     def read_now(
-        self, place: tuple[str, str], tensor: Any, *, buffers: Buffers, timeout: float | None
+        self,
+        place: tuple[str, str],
+        tensor: Any,
+        *,
+        buffers: Buffers,
+        timeout: float | None,
+        as_rank: int | None = None,
     ) -> None:
-        """Fills one tensor, whatever its dtype, without the other ranks."""
+        """Fills one tensor, whatever its dtype, without the other ranks. Where the saving ranks
+        differed, it gets the copy that a load would, or that of `as_rank`."""
         label = repr(qualified(*place))
         wanted = Wanted(self, cast=True)
         wanted.add(*place, layout_of(tensor, label), label)
         state = StateBuilder(Purpose.LOAD, buffers, timeout=timeout)
         wanted.hand_to(state)
         state.follow_queued()
-        self.checkpoint.read_as(state.native, self.rank, self.world_size, timeout)
+        reader = (
+            (self.rank, self.world_size) if as_rank is None else (as_rank, self.info.world_size)
+        )
+        self.checkpoint.read_as(state.native, *reader, timeout)
         state.mark_written()
 
     def traits_of(self, name: str) -> dict[str, Any]:

@@ -89,12 +89,29 @@ MAKERS = (
 
 # PyTorch's own files do not resume these exactly, or they need several ranks.
 NOT_ALONE = ["DistributedMuon", "DeMo", "SafeFP16Optimizer", "timm.adahessian"]
-NOT_SPREAD = {"ddp": [], "fsdp2": []}
+# These fail in their own step, with no checkpoint in sight. FlashAdamW does so on four ranks.
+_NOT_ON_DTENSORS = """
+    A2Grad ADOPT APOLLO ASGD AdaFactor AdaGC AdaGO AdaHessian AdaLOMO AdaNorm AdaSmooth Adalite
+    AdamMini AdamP Adan Aida AliG Alice ApolloDQN BSAM CAME DASH DAdaptAdaGrad DAdaptAdam DAdaptAdan
+    DAdaptLion DAdaptSGD DiffGrad EmoFact FAdam FTRL Fira FlashAdamW FriendlySAM GSAM KLSOAP
+    KLShampoo Kron LARS Lamb LoRARite LookSAM MADGRAD MARS Magma NorMuon NovoGrad OrthoGrad Prodigy
+    RACS ROSE Ranger21 SAM SGDP SM3 SOAP SPAM SPlus SRMM SSAM SWATS SaRA Shampoo SophiaH
+    SpectralSphere StableAdamW StableSPAM TRAC WSAM timm.adamp timm.adamuon timm.cadafactor
+    timm.cadafactorbv timm.cadafactorbvc timm.cadamc timm.cadamp timm.cadamw timm.cadan timm.cadanw
+    timm.cadopt timm.cadoptc timm.cadoptw timm.clamb timm.clambw timm.claprop timm.clion timm.clionc
+    timm.cmars timm.cnadamc timm.cnadamw timm.crmsproptf timm.csgdc timm.csgdp timm.csgdw timm.kron
+    timm.kronc timm.kronw timm.mars timm.nadamuon timm.novograd timm.novogradc timm.novogradw
+    timm.sgdp torch.Adafactor torch.Rprop torch.SparseAdam
+"""
+NOT_SPREAD = {"ddp": ["AdaHessian", "SophiaH"], "fsdp2": _NOT_ON_DTENSORS.split()}
 
 
 def job(name, layout=None):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4))
+    # gloo gathers only tensors of one shape.
+    wide = 4 if name == "DistributedMuon" else 8
+    layers = nn.Linear(4, wide), nn.Linear(wide, wide), nn.Linear(wide, 4)
+    model = nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
     if layout == "fsdp2":
         fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     optimizer = MAKERS[name](model)
@@ -165,11 +182,12 @@ def test_what_is_left_out_does_not_resume_through_pytorchs_files(name):
 
 
 def whole(value):
-    """With DTensors gathered, and objects as their attributes."""
+    """With DTensors gathered, objects as their attributes, and no empty state."""
     if isinstance(value, torch.Tensor):
         return (value.full_tensor() if hasattr(value, "full_tensor") else value).detach().clone()
     if isinstance(value, dict):
-        return {key: whole(item) for key, item in value.items()}
+        items = {key: whole(item) for key, item in value.items()}
+        return {key: item for key, item in items.items() if type(item) is not dict or item}
     if isinstance(value, (list, tuple, collections.deque)):
         return [whole(item) for item in value]
     is_object = hasattr(value, "__dict__") and not isinstance(value, enum.Enum)
@@ -189,10 +207,7 @@ def outcomes(body, names, *arguments):
 
 def save_spread(name, folder, layout):
     model, optimizer = job(name, layout)
-    try:
-        train(model, optimizer, range(3))
-    except Exception:
-        return None
+    train(model, optimizer, range(3))
     with tiepoint.Checkpointer(folder / name) as ckpt:
         ckpt.save("a", model, optimizer=optimizer)
     return whole(optimizer.state_dict())
@@ -211,23 +226,10 @@ def load_spread(name, folder, layout):
 def test_its_state_comes_back_on_another_number_of_ranks(tmp_path, layout):
     names = [name for name in MAKERS if name not in NOT_ALONE and name not in NOT_SPREAD[layout]]
     saved = in_processes(2, outcomes, save_spread, names, tmp_path, layout, timeout=1200)[0]
-    loaded = in_processes(
-        3,
-        outcomes,
-        load_spread,
-        [n for n in names if saved[n] is not None],
-        tmp_path,
-        layout,
-        timeout=1200,
-    )[0]
-    print("CANNOT", layout, [n for n in names if saved[n] is None])
-    for name in loaded:
-        try:
-            assert not isinstance(saved[name], str), saved[name]
-            assert not isinstance(loaded[name], str), loaded[name]
-            assert_same(loaded[name], saved[name], name)
-        except AssertionError as e:
-            print("FAULT", layout, name, str(e)[:260].splitlines()[0])
+    loaded = in_processes(4, outcomes, load_spread, names, tmp_path, layout, timeout=1200)[0]
+    assert not {n: one for n in names for one in (saved[n], loaded[n]) if isinstance(one, str)}
+    for name in names:
+        assert_same(loaded[name], saved[name], name)
 
 
 def resume_across_ranks(folder, legs):

@@ -3,7 +3,8 @@
 Beside a plain reference and tree.py's TENSOR_SUBCLASS, a tensor is stored as one of
 
     PLACED  [anchor, placements, node]   a DTensor on the mesh of the parameter `anchor`. Without
-                                         placements it is sharded like that parameter
+                                         placements it is sharded like that parameter. If they are
+                                         partial, `node` is [shape, the local tensor, the mesh]
     LOCAL   [cut, node]                  a plain tensor that goes with this rank's shard
     VIEW    [node, dtype, offset, shape, strides]   into bytes that other tensors share
 """
@@ -13,13 +14,18 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from tiepoint._adapters.torch import dtensor, subclasses, tensors as torch_tensors, unread
+from tiepoint._adapters.torch import (
+    dtensor,
+    placements as _placements,
+    subclasses,
+    tensors as torch_tensors,
+    unread,
+)
 from tiepoint._core import compounds, layout as _layout, tree as _tree
 from tiepoint._core.state import STATE_PART, Copies
 from tiepoint._core.tree import Node, Path, label_of
@@ -35,13 +41,6 @@ PLACED, LOCAL, VIEW = "placed", "local", "view"
 OWN_PARAMETER = ""
 # What FSDP1 makes of a parameter.
 FLAT = "flat"
-_PLACEMENT_FIELDS = {
-    "Replicate": (),
-    "Shard": ("dim",),
-    "_StridedShard": ("dim", "split_factor"),
-    "Partial": ("reduce_op",),
-    "_NormPartial": ("norm_type",),
-}
 
 
 def cut_of(parameter: torch.Tensor, *, is_flat: bool) -> str:
@@ -49,7 +48,7 @@ def cut_of(parameter: torch.Tensor, *, is_flat: bool) -> str:
     if not torch_tensors.is_dtensor(parameter):
         return FLAT if is_flat else ""
     spec = parameter._spec  # type: ignore[attr-defined]
-    return f"{list(spec.mesh.shape)} {[_words(placement) for placement in spec.placements]}"
+    return f"{list(spec.mesh.shape)} {list(map(_placements.words_for, spec.placements))}"
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -85,23 +84,6 @@ def shared_storages(value: Any) -> set[int]:
         for address, found in ordered.items()
         if any(after[0] < before[1] for before, after in itertools.pairwise(found))
     }
-
-
-def _words(placement: Any) -> list[Any]:
-    name = type(placement).__name__
-    return [name, {field: getattr(placement, field) for field in _PLACEMENT_FIELDS.get(name, ())}]
-
-
-def _placement(name: str, fields: dict[str, Any]) -> Any:
-    modules = ("placement_types", "_ops._math_ops")
-    found = [vars(sys.modules[f"torch.distributed.tensor.{m}"]).get(name) for m in modules]
-    if name not in _PLACEMENT_FIELDS or not any(found):
-        raise LayoutError(f"PyTorch {torch.__version__} has no placement {name!r}")
-    return next(filter(None, found))(**fields)
-
-
-def _is_partial(placements: list[Any] | None) -> bool:
-    return any("Partial" in name for name, _ in placements or ())
 
 
 def _traits(tensor: Any, usual_strides: Shape | None = None) -> dict[str, Any]:
@@ -174,14 +156,15 @@ class TensorEncoder:
             for name, parameter in anchors.items()
             if torch_tensors.is_dtensor(parameter) and parameter.device_mesh == value.device_mesh
         }
-        placements: Any = list(map(_words, value.placements))
-        if not beside or any(name not in _PLACEMENT_FIELDS for name, _ in placements):
+        placements: Any = list(map(_placements.words_for, value.placements))
+        if not beside or not _placements.are_known(placements):
             raise LayoutError(
                 f"{label_of(path)} is a DTensor whose mesh no parameter has, or whose placement is "
                 "not PyTorch's own; have the optimizer's state_dict() give its local tensor"
             )
-        if _is_partial(placements):
-            fields = [list(value.shape), self._whole(value._local_tensor, path, anchors)]
+        if _placements.is_partial(placements):
+            local = self._whole(value._local_tensor, path, anchors)
+            fields = [list(value.shape), local, value.device_mesh.mesh.tolist()]
             return _tree.tagged(PLACED, [next(iter(beside)), placements, fields])
         alike = (
             n
@@ -320,7 +303,9 @@ class TensorRestorer:
         # It was saved beside a whole parameter, and must now compute with a DTensor.
         self.refuse_of_other_ranks(node, path)
         parameter = anchors[OWN_PARAMETER]
-        pattern = parameter if parameter.shape == shape else _pattern(parameter, shape, [])
+        pattern = (
+            parameter if parameter.shape == shape else _placements.pattern(parameter, shape, [])
+        )
         return self.like(node, pattern, given, device_for(path, None), path)
 
     def _shape_of(self, node: Node) -> Shape:
@@ -337,18 +322,39 @@ class TensorRestorer:
 
     def _placed(self, fields: Node, anchor: Any, given: Any, device: Any, path: Path) -> Any:
         _, placements, node = fields
-        if not _is_partial(placements):
+        if not _placements.is_partial(placements):
             shape = self._shape_of(node)
-            pattern = anchor if placements is None else _pattern(anchor, shape, placements)
+            pattern = (
+                anchor if placements is None else _placements.pattern(anchor, shape, placements)
+            )
             return self.like(node, pattern, given, device, path)
-        pattern = _pattern(anchor, tuple(node[0]), placements)
-        local = self._whole(node[1], None, lambda *_: device, path)
-        if self._source.info.world_size == 1 and not torch_tensors.is_dtensor(pattern):
+        return self._partial(placements, node, anchor, device, path)
+
+    def _partial(
+        self, placements: list[Any], fields: Node, anchor: Any, device: Any, path: Path
+    ) -> Any:
+        """Each rank gets its own term back. On another mesh, all get the terms' result."""
+        (shape, node, ranks), is_sharded = fields, torch_tensors.is_dtensor(anchor)
+        if is_sharded and self._source.has_same_ranks and anchor.device_mesh.mesh.tolist() == ranks:
+            local = self._whole(node, None, lambda *_: device, path)
+            return dtensor.like(_placements.pattern(anchor, tuple(shape), placements), local)
+        mesh, stored = torch.tensor(ranks), self._stored[node[1]]
+
+        def local_of(position: int) -> torch.Tensor:
+            local = torch_tensors.allocate(stored.dtype, stored.shape)
+            rank = int(mesh.flatten()[position])
+            self._context.read_now((STATE_PART, node[1]), local, as_rank=rank)
             return local
-        is_same = list(map(_words, getattr(pattern, "placements", ()))) == placements
-        if not (is_same and self._source.has_same_ranks and _local(pattern).shape == local.shape):
+
+        value = _placements.reduced(placements, list(mesh.shape), local_of)
+        if value is None:
             raise self._source.other_layout(label_of(path), WITHOUT_IT)
-        return dtensor.like(pattern, local)
+        value = value.to(device)
+        return (
+            dtensor.like(_placements.pattern(anchor, tuple(shape), []), value)
+            if is_sharded
+            else value
+        )
 
     def _composite(self, fields: Node, parameter: Any, device: Any, path: Path) -> Any:
         names = {key: node[1] for key, node in fields["tensors"].items()}
@@ -368,15 +374,6 @@ class TensorRestorer:
 
 def _local(tensor: Any) -> Any:
     return tensor._local_tensor if torch_tensors.is_dtensor(tensor) else tensor
-
-
-def _pattern(anchor: Any, shape: Shape, placements: list[Any]) -> Any:
-    """A tensor without memory beside `anchor`. It is replicated where the placements do not fit."""
-    if not torch_tensors.is_dtensor(anchor):
-        return torch.empty(shape, device="meta")
-    if len(placements) != anchor.device_mesh.ndim:
-        placements = [["Replicate", {}]] * anchor.device_mesh.ndim
-    return dtensor.without_memory(anchor, shape, [_placement(*words) for words in placements])
 
 
 def _strided_like(parameter: Any, dtype: str, device: Any, strides: list[int]) -> Any:
