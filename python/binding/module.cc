@@ -242,7 +242,8 @@ void BindCheckpoint(nb::module_& module) {
       .def("module_notes",
            [](const Checkpoint& self, const std::string& part) { return self.notes(part).modules; })
       .def("read_as",
-           [](const Checkpoint& self, const State& state, int rank, int world_size, Timeout timeout) {
+           [](const Checkpoint& self, const State& state, int rank, int world_size,
+              Timeout timeout) {
              RunInterruptibly(timeout, [&](const WaitOptions& wait) {
                OneOfRanks alone(rank, world_size);
                const LoadOptions options{.strict = false, .wait = wait, .with_values = false};

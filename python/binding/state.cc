@@ -252,8 +252,10 @@ void BindState(nb::module_& module) {
              PartOf(state, part).file_stem = std::move(file_stem);
            })
       .def("set_notes",
-           [](State& state, const std::string& part, Metadata metadata, bool declares_float32, Metadata modules) {
-             PartOf(state, part).notes = {std::move(metadata), declares_float32, std::move(modules)};
+           [](State& state, const std::string& part, Metadata metadata, bool declares_float32,
+              Metadata modules) {
+             PartOf(state, part).notes = {std::move(metadata), declares_float32,
+                                          std::move(modules)};
            })
       .def("add_tie",
            [](State& state, const std::string& part, std::vector<std::string> names, int claim) {
