@@ -47,15 +47,19 @@ class Handover(NamedTuple):
 
     Attributes:
         offers: By name, the tensors that `choose_for_hooks` chose.
+        values: What it chose of the stored entries that are no tensors and that it does not have.
         left: The model's names for which nothing was loaded, and nothing is offered.
         metadata: Gives what `Model.module_metadata` gave to the save.
         is_strict: Whether the caller wants names that do not fit refused.
+        device_for: Says where a tensor on the meta device belongs. None if those are to stay.
     """
 
     offers: Mapping[str, Offer]
+    values: Mapping[str, Any]
     left: Collection[str]
     metadata: Callable[[], Mapping[str, Any] | None]
     is_strict: bool
+    device_for: Callable[[Any], Any] | None
 
 
 class Model:

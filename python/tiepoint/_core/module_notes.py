@@ -7,6 +7,7 @@ which tells a checkpoint that has nothing to say from one that was not asked.
 from __future__ import annotations
 
 import ast
+import collections
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,3 +47,24 @@ def decode(notes: Mapping[str, str]) -> dict[str, Any] | None:
     if wrong := [prefix for prefix, fields in by_prefix.items() if not isinstance(fields, dict)]:
         raise CorruptionError(f"the metadata of the module {wrong[0][:-1]!r} cannot be read")
     return by_prefix or None
+
+
+def attached(state_dict: dict[str, Any], notes: Mapping[str, str]) -> dict[str, Any]:
+    """With the notes where load_state_dict looks, if there are any that it cannot do without."""
+    by_prefix = decode(notes) or {}
+    # BatchNorm has a version, but goes by its entries.
+    if all(one == USUAL or f"{at}running_mean" in state_dict for at, one in by_prefix.items()):
+        return state_dict
+    result = collections.OrderedDict(state_dict)
+    vars(result)["_metadata"] = {prefix[:-1]: fields for prefix, fields in by_prefix.items()}
+    return result
+
+
+def renamed(by_prefix: dict[str, Any], stored_names: Mapping[str, str]) -> dict[str, Any]:
+    """For a model whose entries have other names, with the stored one for each."""
+    moved = {}
+    for name, stored in stored_names.items():
+        while name != stored and name and stored:
+            name, stored = (text[: text.rstrip(".").rfind(".") + 1] for text in (name, stored))
+            moved[name] = by_prefix.get(stored, USUAL)
+    return by_prefix | moved

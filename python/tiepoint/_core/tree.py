@@ -51,7 +51,8 @@ TORCH_DEVICE = "torch.device"
 TORCH_GENERATOR = "torch.Generator"  # [device, bytes]
 TORCH_TAGS = (TORCH_SIZE, TORCH_DTYPE, TORCH_DEVICE, TORCH_GENERATOR)
 SPARSE = "torch.sparse"  # [layout, shape, is_coalesced, indices, values], as for COO
-FUNCTION = "function"  # its name. A load keeps the one that the optimizer was made with
+FUNCTION = "function"  # its name. A load keeps the one that its owner was made with
+INNER_OBJECT = "inner object"  # [its state_dict], within that of another object
 COMPOUND = "compound"  # [kind, identity, items], as in compounds.py
 NUMPY_DTYPE = "numpy.dtype"
 NUMPY_TYPE = "numpy.type"  # a class such as numpy.float32
@@ -86,6 +87,14 @@ def is_plain(node: Node) -> bool:
     if isinstance(node, list):
         return all(map(is_plain, node))
     return not isinstance(node, tuple)
+
+
+def stands_alone(node: Node) -> bool:
+    """Whether it can be restored with no look at what its owner has now."""
+    tag, bare = untagged(node)
+    if isinstance(bare, (dict, list)) and tag != INNER_OBJECT:
+        return all(map(stands_alone, bare.values() if isinstance(bare, dict) else bare))
+    return tag not in (FUNCTION, INNER_OBJECT) and not isinstance(bare, tuple)
 
 
 def tensor_names(node: Node) -> list[str]:

@@ -276,6 +276,7 @@ class _Plan:
         state_dicts = {part: finish() for part, finish in self._finishes.items()}
         taken = {name for load in self._models for name in load.hooks.taken}
         unexpected = [qualified(*name) for name in found.unexpected if name not in taken]
+        unexpected += [name for load in self._models for name in load.hooks.misnamed]
         if self._request.only is not None:
             unexpected = []
         self._refuse_what_hooks_left(unexpected)

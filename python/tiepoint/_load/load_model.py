@@ -16,7 +16,7 @@ from tiepoint._core import (
     tree as _tree,
 )
 from tiepoint._core.assembly import Assembly
-from tiepoint._core.model import Model, Offer, is_extra_state, joined
+from tiepoint._core.model import Handover, Model, Offer, is_extra_state, joined
 from tiepoint._core.state import STATE_PART, Claim, StateBuilder
 from tiepoint._errors import LayoutError, NotFoundError, listing, warn
 from tiepoint._load import casting
@@ -24,6 +24,7 @@ from tiepoint._load.restore import Finish, Restorer
 from tiepoint._load.source import Source, Stored, Wanted
 from tiepoint._load.through_hooks import ThroughHooks, Unknown
 from tiepoint._results import qualified
+from tiepoint._shard import Shape
 
 
 class Placement(Protocol):
@@ -95,7 +96,10 @@ def plan_whole(context: Context, part: str, dtype: str | None) -> Finish:
             context.wanted.add(*places.get(name, (part, name)), layout, label, cast=True)
             tensors[info.kept_name] = tensor
         result[new_name] = tensors[info.kept_name]
-    return lambda: result | {name: finish() for name, finish in finishes.items()}
+    notes = source.checkpoint.module_notes(part) if context.rename is None else {}
+    return lambda: module_notes.attached(
+        result | {name: finish() for name, finish in finishes.items()}, notes
+    )
 
 
 class ModelNames:
@@ -119,6 +123,12 @@ class ModelNames:
     def stored_names(self, names: list[str]) -> list[str]:
         """Every name that the checkpoint has for this tensor, its own ones first."""
         return names
+
+    def shape_after_load(self, name: str, parameter: Any) -> Shape:
+        """Where hooks are offered another shape, they will most likely give it to the parameter."""
+        offer = self.hooks.offers.get(name)
+        is_own = offer is not None and self.model.tensors[name] is parameter
+        return offer.shape if offer and is_own else tuple(parameter.shape)
 
     def device_for(self, meta_tensor: Any) -> Any:
         return self.model.device_for(meta_tensor) or self._sharded_device
@@ -158,6 +168,7 @@ class ModelLoad(ModelNames):
         self._ignored: list[str] = []
         # The stored names that nothing in the model has, by what they are renamed to.
         self._unknown: dict[str, str] = {}
+        self._unknown_values: dict[str, str] = {}
         self._stored_name = self._match_names()
         self._recorded: dict[str, list[str]] = {}
         for name, info in self._stored.items():
@@ -235,6 +246,7 @@ class ModelLoad(ModelNames):
         used = {*matches.values(), *self._ignored} if left else set()
         used |= {offered[n] for made, _ in self._assembled.values() for n in made.sources()}
         self._unknown = {new: offered[new] for new in left if offered[new] not in used}
+        self._unknown_values = {new: old for new, old in offered.items() if new not in left}
         return matches
 
     def _ask_hooks(self, groups: list[list[str]]) -> None:
@@ -253,7 +265,9 @@ class ModelLoad(ModelNames):
             for name, info in stored.items()
             if info and not _layout.has_shape(model.tensors[name], info.shape)
         ]
-        self._is_hooked = model.choose_for_hooks({*absent, *misshapen, *self._unknown})
+        self._is_hooked = model.choose_for_hooks(
+            {*absent, *misshapen, *self._unknown, *self._unknown_values}
+        )
         unknown = [name for name in self._unknown if not self._is_hooked(name)]
         absent = [name for name in absent if not self._is_hooked(name)]
         if self._context.is_strict and (absent or unknown):
@@ -265,6 +279,11 @@ class ModelLoad(ModelNames):
                 self.hooks.unknown[name] = Unknown(
                     stored_name, kept_place, self._offer(stored_name)
                 )
+        for name, stored_name in self._unknown_values.items():
+            if self._is_hooked(name) and (only is None or only(name)):
+                path = (_tree.MODULE_STATE_KEY, self.part, stored_name)
+                node, _ = self._context.source.own(self._stored_values[stored_name], path)
+                self.hooks.values[name] = self._context.restorer.plan_object_state(node, None, path)
 
     def _offer(self, stored_name: str) -> Offer:
         info = self._stored[stored_name]
@@ -352,7 +371,8 @@ class ModelLoad(ModelNames):
         info, value = self._stored[stored_name], self.model.tensors[name]
         label = repr(qualified(self.part, name))
         layout = _layout.Layout(info.dtype, info.shape, [])
-        if _layout.has_shape(value, info.shape):
+        # A change of precision needs cast=True here too. Integers may be a hook's to decode.
+        if _layout.has_shape(value, info.shape) and _dtypes.is_plain_float(info.dtype):
             layout = _layout.layout_of(value, label)._replace(pieces=[])
         self._want(stored_name, layout, label)
         self.hooks.offers[name] = self._offer(stored_name)
@@ -360,7 +380,6 @@ class ModelLoad(ModelNames):
     def _plan_left_to_hooks(self, names: list[str]) -> None:
         """The checkpoint lacks the tensor, but a hook may make it or do without it."""
         self._left.update(names)
-        self.hooks.absent += filter(self._is_hooked, names)
         # C++ tells of the names that no rank wants only in a part of which some are asked for.
         if self.hooks.unknown and names[0] not in self._stored:
             self._want(names[0], _layout.Layout("uint8", (), []), repr(names[0]))
@@ -427,9 +446,7 @@ class ModelLoad(ModelNames):
             if self._context.is_strict:
                 raise source.other_layout(repr(label), "pass strict=False to load the rest")
         self._left.add(name)
-        if self._is_hooked(name):
-            self.hooks.absent.append(name)
-        elif name not in self._forgiven:
+        if not self._is_hooked(name) and name not in self._forgiven:
             self.missing.append(label)
             self.unclaimed.append(label)
 
@@ -445,18 +462,19 @@ class ModelLoad(ModelNames):
             dropped = [model.tensors[name] for name in names if model.tensors[name] is not kept]
             self.retied.append((dropped, kept))
             model.retie(names)
-        self.missing += self.hooks.hand_over(
-            model, self._left, self._metadata, self._context.is_strict
-        )
+        device_for = self.device_for if self._placement is None else None
+        rest = Handover({}, {}, self._left, self._metadata, self._context.is_strict, device_for)
+        only = self._context.only or bool
+        missing = self.hooks.hand_over(model, rest)
+        self.missing += [name for name in missing if only(name.removeprefix(f"{self.part}/"))]
         model.finish_load()
         if self._placement is not None:
             self._placement.finish()
         return model.tensors | model.values
 
     def _metadata(self) -> dict[str, Any] | None:
-        if self._context.rename is not None:
-            return None
-        return module_notes.decode(self._context.source.checkpoint.module_notes(self.part))
+        stored = module_notes.decode(self._context.source.checkpoint.module_notes(self.part))
+        return stored and module_notes.renamed(stored, self._stored_name)
 
     def report(self) -> None:
         """Warns of what the load has left undone. Called last, since a warning can be an error."""

@@ -58,6 +58,8 @@ class Restorer:
     def plan(self, node: Node, given: Any, path: Path, scope: Scope = _ORDINARY) -> Finish:
         """`given` is what the caller has at `path`, or None."""
         tag, bare = _tree.untagged(node)
+        if tag == _tree.INNER_OBJECT:
+            return self.plan(bare[0], given, path, scope)
         if tag == _tree.POSITIONS:
             node = [bare.get(position) for position in range(max(bare, default=-1) + 1)]
             tag, bare = "", node
@@ -76,7 +78,7 @@ class Restorer:
             parts = self._list(list, bare, None, path, scope)
             return lambda: frameworks.named("torch").decode_value(tag, parts())
         if tag == _tree.FUNCTION:
-            return _kept_function(bare, given, path)
+            return _kept_function(bare, given, path) if scope.in_object else lambda: bare
         if _tree.is_marked(bare, "tensor") or tag in (_tree.NUMPY_ARRAY, _tree.INLINE_TENSOR):
             return self._tensor(tag, bare, given, path, scope)
         if isinstance(bare, dict) and tag in _DICT_TYPES:
@@ -116,7 +118,7 @@ class Restorer:
 
     def _object(self, node: Node, given: Any, path: Path, scope: Scope) -> Finish:
         # Asking can have effects, such as starting a data loader's workers.
-        current = None if _tree.is_plain(node) else given.state_dict()
+        current = None if _tree.stands_alone(node) else given.state_dict()
         state = self.plan(node, current, path, scope._replace(in_object=True))
 
         def finish() -> Any:
@@ -309,7 +311,7 @@ def _kept_function(name: str, given: Any, path: Path) -> Finish:
     if not callable(given):
         raise LayoutError(
             f"{label_of(path)} is the function {name!r}, and a checkpoint cannot choose code; "
-            "make the optimizer with that function"
+            "make its owner with that function"
         )
     return lambda: given
 

@@ -97,10 +97,13 @@ class Encoder:
             state = value.state_dict()
             if _tree.is_stateful(state) and not isinstance(state, dict):
                 raise LayoutError(f"the state_dict() of {label_of(path)} is not a plain value")
-            return self.encode(state, path, scope._replace(in_object=True))
+            node = self.encode(state, path, scope._replace(in_object=True))
+            return tagged(_tree.INNER_OBJECT, [node]) if scope.in_object else node
         if (node := _library_value(value, path)) is not None:
             return node
-        if scope.in_options and callable(value) and not _tree.is_stateful(value):
+        # The next optimizer, or the next object in `extra`, is made with the function again.
+        is_remade = scope.in_options or (scope.in_object and scope.tensor is None)
+        if is_remade and callable(value) and compounds.take_apart(value, objects=True) is None:
             return tagged(_tree.FUNCTION, _tree.name_of_function(value))
         return self._compound(value, path, scope)
 

@@ -99,7 +99,32 @@ class Renewing(torch.optim.SGD):
         self.scale = 1 / self.state["count"]
 
 
+class Warming:
+    calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return self.calls / 100
+
+
+class Scheduling(torch.optim.SGD):
+    def step(self):
+        self.param_groups[0]["lr"] = self.param_groups[0]["schedule"]()
+        super().step()
+
+
+class Clearing(awkward.Averaging):
+    def load_state_dict(self, state_dict):
+        for own, saved in zip(self.averages, state_dict["averages"], strict=True):
+            own.zero_().add_(saved)
+        super().load_state_dict(state_dict | {"averages": self.averages})
+
+
 OPTIMIZERS = {
+    "a schedule with state": lambda m: [
+        Scheduling([{"params": m.parameters(), "schedule": Warming()}])
+    ],
+    "state that is cleared first": lambda m: [Clearing(m.parameters())],
     "its own layout": lambda m: [awkward.Averaging(m.parameters())],
     "odd values": lambda m: [awkward.Odd(m.parameters())],
     "a layer in two": lambda m: [
@@ -254,6 +279,44 @@ def test_each_rank_gets_only_the_state_that_it_had(folder):
             assert_same(optimizer.state_dict(), expected)
 
     on_threads(folder, 2, body)
+
+
+def test_a_rank_keeps_state_that_only_another_has_stepped_since(folder):
+    networks = [network(0), network(0)]
+
+    def body(ckpt):
+        model = networks[ckpt.rank]
+        optimizer = awkward.Dealt(model.parameters(), lr=0.0)
+        for name in "abc":
+            for parameter in model.parameters():
+                is_stepped = name == "a" or ckpt.rank == 0
+                parameter.grad = torch.full_like(parameter, ckpt.rank + 1) if is_stepped else None
+            optimizer.step()
+            ckpt.save(name, model, optimizer=optimizer)
+            expected, optimizer = optimizer.state_dict(), awkward.Dealt(model.parameters())
+            ckpt.load(name, model, optimizer=optimizer)
+            assert_same(optimizer.state_dict(), expected)
+
+    on_threads(folder, 2, body)
+
+
+def test_state_follows_a_cast_of_its_parameters_as_in_pytorch(ckpt):
+    saved, control, fresh = [(m := network(0), torch.optim.Adam(m.parameters())) for _ in range(3)]
+    train(*saved, range(2))
+    ckpt.save("a", saved[0], optimizer=saved[1])
+    for model, _ in (control, fresh):
+        model.bfloat16()
+    load_stock(saved, control)
+    ckpt.load("a", fresh[0], optimizer=fresh[1], cast=True)
+    assert_same(fresh[1].state_dict(), control[1].state_dict())
+
+
+def test_an_object_keeps_the_objects_and_functions_that_it_was_made_with(ckpt):
+    ckpt.save("a", extra={"outer": Holder({"inner": Holder(7), "shape": abs})})
+    outer = Holder({"inner": (inner := Holder(0)), "shape": abs})
+    ckpt.load("a", extra={"outer": outer})
+    assert outer.state == {"inner": inner, "shape": abs} and inner.state == 7
+    assert ckpt.load("a").extra["outer"] == {"inner": 7, "shape": "abs"}
 
 
 def test_state_by_position_is_refused_for_other_parameters(ckpt):

@@ -1,5 +1,6 @@
 """A module's hooks and overrides, beside torch.save and load_state_dict."""
 
+import concurrent.futures
 import os
 
 import pytest
@@ -15,6 +16,7 @@ import tiepoint
 from checks import assert_same, weights
 from ranks import command, in_processes, on_threads
 from resuming import assert_computes_alike, batch, load_stock, train
+from tiepoint._adapters.torch import unread
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*:FutureWarning")
 
@@ -55,7 +57,13 @@ def through_numpy(_, state):
     state["0.bias"].numpy()[:] += 1
 
 
+def in_a_thread(_, state):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        state["0.bias"] = pool.submit(torch.neg, state["0.bias"]).result()
+
+
 PRE_HOOKS = {
+    "works in a thread": in_a_thread,
     "swaps two": swap,
     "transposes": lambda _, state: state.update({"0.weight": state["0.weight"].T}),
     "changes in place": lambda _, state: state["0.weight"].mul_(2) is None or None,
@@ -92,8 +100,51 @@ class Overriding(nn.Linear):
         super().load_state_dict({key.removeprefix("0."): 2 * t for key, t in state.items()})
 
 
+class Transposing(nn.Linear):
+    def state_dict(self, **options):
+        return {key: tensor.t() for key, tensor in super().state_dict(**options).items()}
+
+    def load_state_dict(self, state, strict=True):
+        return super().load_state_dict({key: t.t().clone() for key, t in state.items()}, strict)
+
+
+class Scaled(nn.Linear):
+    """Its state_dict has a scale only once that is set."""
+
+    def __init__(self, scale=None):
+        super().__init__(4, 4)
+        self.scale = scale
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + "scale": self.scale} if self.scale else {})
+
+    def _load_from_state_dict(self, state, prefix, *others):
+        self.scale = state.pop(prefix + "scale", None)
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+class Clearing(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.history = torch.rand(2)
+
+    def get_extra_state(self):
+        return self.history
+
+    def set_extra_state(self, state):
+        self.history.zero_().add_(state)
+
+
+def without_its_weight():
+    model = nn.Linear(4, 4)
+    model.register_state_dict_post_hook(lambda _, state, *rest: state.__delitem__("weight"))
+    return model
+
+
 def forgiving():
-    def forgive(_, keys):
+    def forgive(module, keys):
+        module.bias.data.mul_(2)
         keys.missing_keys.remove("bias")
         keys.unexpected_keys.clear()
 
@@ -132,6 +183,7 @@ CASES = {
     "the same version": (lambda: Versioned(4, 4),) * 2,
     "an older version": (lambda: nn.Linear(4, 4), lambda: Versioned(4, 4)),
     "an override": (lambda: nn.Sequential(nn.Linear(4, 4)), lambda: Overriding(4, 4)),
+    "extra state that is cleared first": (Clearing, Clearing),
     "forgiven names": (with_spare_buffer, forgiving),
 } | {f"a hook that {what}": (hooked(hook),) * 2 for what, hook in PRE_HOOKS.items()}
 
@@ -147,6 +199,83 @@ def test_a_module_loads_as_through_load_state_dict(ckpt, case):
     assert_same(weights(fresh), weights(control))
     assert_same({name: loaded.model[name] for name in weights(fresh)}, weights(control))
     assert_computes_alike(fresh, control)
+
+
+@pytest.mark.parametrize("hook", [*PRE_HOOKS.values()][1:], ids=[*PRE_HOOKS][1:])
+def test_a_hook_works_on_tensors_that_are_too_large_to_be_read_ahead(ckpt, hook, monkeypatch):
+    monkeypatch.setattr(unread, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(unread, "_CACHED_BYTES", 0)
+    saved, control, fresh = (seeded(hooked(hook), seed) for seed in (0, 1, 1))
+    load_stock([saved], [control])
+    ckpt.save("a", saved)
+    ckpt.load("a", fresh)
+    assert_computes_alike(fresh, control)
+
+
+def test_entries_that_a_fresh_state_dict_lacks_are_loaded(ckpt):
+    ckpt.save("scaled", Scaled(2.5))
+    ckpt.load("scaled", fresh := Scaled())
+    assert fresh.scale == 2.5
+    ckpt.save("whole", saved := nn.Linear(4, 4))
+    ckpt.load("whole", fresh := without_its_weight())
+    assert_computes_alike(fresh, saved)
+
+
+def test_both_overrides_count_with_or_without_a_wrapper(ckpt):
+    ckpt.save("a", nn.DataParallel(saved := Transposing(4, 4)))
+    for fresh in (Transposing(4, 4), compiled(lambda: Transposing(4, 4))()):
+        ckpt.load("a", fresh)
+        assert_same(fresh.weight, saved.weight)
+
+
+def splitting_with_gradients():
+    def split(_, state, *rest):
+        state["gate"], state["up"] = state.pop("both").chunk(2)
+
+    model = awkward.Fused()
+    model._state_dict_hooks.clear()
+    model.register_state_dict_post_hook(split)
+    return model
+
+
+@pytest.mark.parametrize("make", [awkward.Fused, splitting_with_gradients, hooked(swap)])
+def test_hooks_fill_a_model_on_the_meta_device(ckpt, make):
+    load_stock([saved := make()], [control := make()])
+    ckpt.save("a", saved)
+    with torch.device("meta"):
+        fresh = make()
+    ckpt.load("a", fresh)
+    assert_computes_alike(fresh, control)
+
+
+def test_what_a_hook_drops_or_misnames_is_reported(ckpt):
+    def misname(_, state):
+        state["0.wrong"] = state.pop("0.bias")
+
+    ckpt.save("a", hooked(misname)())
+    with pytest.raises(tiepoint.LayoutError, match="lacks '0.bias' and has '0.wrong'"):
+        ckpt.load("a", hooked(misname)())
+    dropping = hooked(lambda _, state: state.__delitem__("1.bias"))()
+    assert ckpt.load("a", dropping, strict=False).missing == ["1.bias"]
+
+
+def test_versions_follow_a_renaming_and_come_with_a_whole_model(ckpt):
+    ckpt.save("old", nn.Linear(4, 4))
+    ckpt.save("new", Versioned(4, 4))
+    for name, sign in [("old", -1), ("new", 1)]:
+        state = ckpt.load(name).model
+        ckpt.load(name, fresh := nn.Sequential(Versioned(4, 4)), rename=lambda key: f"0.{key}")
+        assert_same(fresh[0].bias, sign * state["bias"])
+        (saved := Versioned(4, 4)).load_state_dict(state)
+        assert_same(saved.bias, sign * state["bias"])
+
+
+def test_a_lazy_module_loads_with_its_optimizer(ckpt):
+    saved, fresh = [(m := nn.LazyLinear(4), torch.optim.Adam(m.parameters())) for _ in range(2)]
+    train(*saved, range(2))
+    ckpt.save("a", saved[0], optimizer=saved[1])
+    ckpt.load("a", fresh[0], optimizer=fresh[1])
+    assert_same(train(*fresh, range(2, 4)), train(*saved, range(2, 4)))
 
 
 def test_an_override_is_called_inside_a_wrapper_and_a_hook_once(ckpt):

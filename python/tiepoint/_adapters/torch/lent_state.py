@@ -2,7 +2,8 @@
 
 An optimizer such as distributed Muon has all parameters on all ranks, and steps each on one. After
 a change of ranks nothing says which, so every rank gets all state, and most of it goes stale. What
-has not changed since the load is therefore saved apart, and counts only if no rank has stepped it.
+has not changed since the load is therefore saved apart. After the next change of ranks it counts
+only if no rank has stepped it.
 """
 
 from __future__ import annotations
@@ -21,7 +22,8 @@ class _Lent(NamedTuple):
     may_split: bool
 
 
-_LENT: weakref.WeakKeyDictionary[Any, _Lent] = weakref.WeakKeyDictionary()
+# By the optimizer's id, since a wrapper may have no hash.
+_LENT: dict[int, _Lent] = {}
 
 
 class _Seen:
@@ -50,18 +52,18 @@ def note(optimizer: Any, parameters: Iterable[torch.Tensor], *, may_split: bool)
     """Once a load has given the optimizer these parameters' state."""
     states = getattr(optimizer, "state", {})
     marks = {id(p): _marks(states[p]) for p in parameters if states.get(p)}
-    if marks:
-        _LENT[optimizer] = _Lent(marks, may_split)
-    else:
-        _LENT.pop(optimizer, None)
+    if marks and id(optimizer) not in _LENT:
+        weakref.finalize(optimizer, _LENT.pop, id(optimizer), None)
+    if marks or id(optimizer) in _LENT:
+        _LENT[id(optimizer)] = _Lent(marks, may_split)
 
 
 def idle(optimizer: Any) -> set[int]:
     """The ids of the parameters whose state is as the load left it."""
-    if (lent := _LENT.get(optimizer)) is None:
+    if (lent := _LENT.get(id(optimizer))) is None:
         return set()
     now = {id(p): state for p, state in optimizer.state.items() if id(p) in lent.marks}
     marks = {key: marks for key, marks in lent.marks.items() if _marks(now.get(key)) == marks}
     may_split = lent.may_split or len(marks) < len(lent.marks)
-    _LENT[optimizer] = _Lent(marks, may_split)
+    _LENT[id(optimizer)] = _Lent(marks, may_split)
     return set(marks) if may_split else set()

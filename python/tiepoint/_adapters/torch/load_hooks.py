@@ -7,7 +7,7 @@ module. Those entries are therefore not filled in place, but go through load_sta
 from __future__ import annotations
 
 import collections
-import inspect
+import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from tiepoint._adapters.torch import tensors as torch_tensors, unread
-from tiepoint._adapters.torch.stages import Stage
-from tiepoint._core.model import Handover
+from tiepoint._adapters.torch.stages import Stage, overrides, takes
+from tiepoint._core.model import Handover, is_extra_state
 from tiepoint._core.module_notes import USUAL
 from tiepoint._errors import LayoutError
 
@@ -31,10 +31,6 @@ def _origin(code: Any) -> str:
     code = getattr(code, "hook", code)  # PyTorch wraps a hook that is to be given its module.
     code = getattr(code, "func", code)
     return f"{getattr(code, '__module__', '')}."
-
-
-def _overrides(module: nn.Module, name: str) -> bool:
-    return name in vars(module) or getattr(type(module), name) is not getattr(nn.Module, name)
 
 
 def _origins(hooks: Collection[Any]) -> list[str]:
@@ -70,13 +66,13 @@ class LoadHooks:
             if module._load_state_dict_post_hooks and _post_hooks(module):
                 self._with_post_hooks.append(module)
             hooks = module._load_state_dict_pre_hooks
-            if _overrides(module, "_load_from_state_dict"):
+            if overrides(module, "_load_from_state_dict"):
                 self._note(prefix, [*hooks.values(), module._load_from_state_dict])
                 self._overriding[stage.plain_name(prefix)] = module
             elif hooks:
                 self._note(prefix, hooks.values())
         self._key_prefix, self._root = self._root_to_call()
-        self._root_overrides = _overrides(self._root, "load_state_dict") and bool(
+        self._root_overrides = overrides(self._root, "load_state_dict") and bool(
             _origins([self._root.load_state_dict])
         )
         if self._root_overrides:
@@ -93,12 +89,11 @@ class LoadHooks:
         """Wrappers pass no call of load_state_dict on, so it goes to the module inside them, unless
         one of them has hooks or keeps the names from leading there."""
         stage = self._stage
-        found = stage.submodules[0]
-        for prefix, module in stage.submodules[1:]:
+        found, *inner = stage.layers()
+        for prefix, module in inner:
             outer = found[1]
             if (
-                stage.plain_name(prefix)
-                or _post_hooks(outer)
+                _post_hooks(outer)
                 or _origins(outer._load_state_dict_pre_hooks.values())
                 or not all(key.startswith(prefix) for key in stage.state_dict)
             ):
@@ -108,7 +103,6 @@ class LoadHooks:
 
     def choose(self, misfits: Collection[str], tensors: Mapping[str, Any]) -> None:
         """Before `sees`. `tensors` are the model's."""
-        self._with_misfits = {prefix for name in misfits for prefix in _prefixes_of(name)}
         # PyTorch's layers mend only old names, a lazy tensor's shape and a missing count of
         # batches. Any other misfit is better refused before anything changes.
         mended = [
@@ -118,15 +112,16 @@ class LoadHooks:
             or nn.parameter.is_lazy(tensors[name])
             or name.replace("num_batches_tracked", "running_mean") not in misfits
         ]
-        self._early |= self._early_for_misfits & {p for name in mended for p in _prefixes_of(name)}
+        self._with_misfits = {prefix for name in mended for prefix in _prefixes_of(name)}
+        self._early |= self._early_for_misfits & self._with_misfits
 
     def sees(self, name: str) -> bool:
         """Whether code may change that entry before it is copied."""
         return bool(self._early) and not self._early.isdisjoint(_prefixes_of(name))
 
     def forgives(self, missing: list[str], unexpected: list[str]) -> set[str]:
-        """A post-hook may take names out of these lists. It is asked before anything is loaded, so
-        that a refusal changes nothing."""
+        """A post-hook may take names out of these lists. It is asked before anything is loaded, and
+        may write no tensor, so that a refusal leaves those as they were."""
         if not self._with_post_hooks:
             return set()
         keys = {name: self._key_of(name) for name in (*missing, *unexpected)}
@@ -135,13 +130,15 @@ class LoadHooks:
         )
         for module in reversed(self._with_post_hooks):
             for hook in _post_hooks(module):
-                hook(module, verdict)
+                # One that cannot work on an unloaded module, as on the meta device, forgives none.
+                with unread.Unwritable(self._stage.state_dict), contextlib.suppress(RuntimeError):
+                    hook(module, verdict)
         faults = {*verdict.missing_keys, *verdict.unexpected_keys}
         return {name for name, key in keys.items() if key not in faults}
 
     def run(self, loaded: Mapping[str, Any], handover: Handover) -> tuple[list[str], list[str]]:
         """Calls load_state_dict. `loaded` are the entries that were filled in place, by key."""
-        reading = unread.Reading()
+        reading, given_memory = unread.Reading(), self._give_memory(handover)
         try:
             verdict = self._call(reading, self._state_dict(reading, loaded, handover), handover)
         except RuntimeError as error:
@@ -156,6 +153,16 @@ class LoadHooks:
             [self._stage.plain_name(self._key_prefix + key) for key in getattr(verdict, field, ())]
             for field in ("missing_keys", "unexpected_keys")
         )
+        for name, (tensor, version) in given_memory.items():
+            is_unwritten = torch_tensors.local_of(tensor)._version == version
+            if is_unwritten and (name in missing or name not in handover.offers):
+                meta = torch_tensors.allocate_like(tensor, device=torch.device("meta"))
+                torch_tensors.install(tensor, meta)
+        # A state_dict may leave tensors out. Nothing was lost if all of its entries went in.
+        if reading.used.issuperset(handover.offers.values()) and not any(
+            map(self.sees, handover.left)
+        ):
+            missing = [name for name in missing if name in handover.offers]
         # An override need not say that it has no use for an entry of its own making.
         unexpected += [
             name
@@ -164,6 +171,19 @@ class LoadHooks:
         ]
         # An override that was asked to be strict has raised whatever it takes for a fault.
         return ([], []) if self._root_overrides and handover.is_strict else (missing, unexpected)
+
+    def _give_memory(self, handover: Handover) -> dict[str, tuple[Any, int]]:
+        """Nothing can be copied to the meta device. It returns those tensors and their versions."""
+        given = {}
+        for prefix, module in self._stage.submodules:
+            for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+                is_saved = tensor is not None and key not in module._non_persistent_buffers_set
+                if handover.device_for and is_saved and torch_tensors.is_meta(tensor):
+                    memory = torch_tensors.allocate_like(tensor, device=handover.device_for(tensor))
+                    torch_tensors.install(tensor, memory)
+                    name = self._stage.plain_name(prefix + key)
+                    given[name] = tensor, torch_tensors.local_of(tensor)._version
+        return given
 
     def _is_made_beside_override(self, name: str) -> bool:
         own_name = name.rpartition(".")[2]
@@ -176,11 +196,7 @@ class LoadHooks:
 
     def _call(self, reading: unread.Reading, state_dict: Any, handover: Handover) -> Any:
         load = self._root.load_state_dict
-        parameters = inspect.signature(load).parameters
-        takes_strict = "strict" in parameters or any(
-            parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
-        )
-        is_lenient = takes_strict and not (self._root_overrides and handover.is_strict)
+        is_lenient = takes(load, "strict") and not (self._root_overrides and handover.is_strict)
         with reading:
             return load(state_dict, strict=False) if is_lenient else load(state_dict)
 
@@ -188,11 +204,18 @@ class LoadHooks:
         self, reading: unread.Reading, loaded: Mapping[str, Any], handover: Handover
     ) -> Any:
         stage = self._stage
-        entries = {key: reading.loaded(value) for key, value in loaded.items()}
+        # A module may clear its own extra state before it takes what it is handed.
+        entries = {
+            key: value.clone()
+            if is_extra_state(key) and torch_tensors.is_ordinary(value)
+            else reading.loaded(value)
+            for key, value in loaded.items()
+        }
+        entries |= {self._stage.key_of(name): value for name, value in handover.values.items()}
         held = (t for _, module in stage.submodules for t in module._parameters.values())
         usual = next((t.device for t in held if t is not None and not t.is_meta), None)
         for name, offer in handover.offers.items():
-            key = self._key_prefix + self._key_of(name)
+            key = stage.key_of(name)
             like = stage.state_dict.get(key)
             has_device = isinstance(like, torch.Tensor) and not torch_tensors.is_meta(like)
             device = like.device if has_device else usual or torch.device("cpu")  # type: ignore[union-attr]
@@ -205,7 +228,7 @@ class LoadHooks:
         return state_dict
 
     def _metadata(self, saved: Mapping[str, Any] | None) -> dict[str, Any]:
-        """Without any saved, a module whose entries fit is taken to have saved them itself."""
+        """Without any saved, a module is taken to have saved its entries, unless some look old."""
         own, result = getattr(self._stage.state_dict, "_metadata", {}), {}
         for prefix, _ in self._stage.submodules:
             name = self._stage.plain_name(prefix)

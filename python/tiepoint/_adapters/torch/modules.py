@@ -16,14 +16,20 @@ from tiepoint._adapters.torch import (
     load_hooks,
     replicas,
     tensors as torch_tensors,
-    unread,
 )
-from tiepoint._adapters.torch.stages import DATA_PARALLEL, Stage, live_state_dict
+from tiepoint._adapters.torch.stages import DATA_PARALLEL, Stage
 from tiepoint._adapters.transformers import float32, models as transformers_models
 from tiepoint._core.layout import is_meta, is_tensor, is_whole
 from tiepoint._core.model import Handover, Model, Offer, is_extra_state
 from tiepoint._core.state import STATE_PART, NeedsFloat32
 from tiepoint._errors import MismatchError, UsageError, listing
+
+
+def _is_derived(value: Any) -> bool:
+    """Whether a hook has made it from a meta tensor, which it then keeps from getting memory."""
+    if not isinstance(value, torch.Tensor) or isinstance(value, nn.Parameter) or not is_meta(value):
+        return False
+    return value.grad_fn is not None or value._base is not None
 
 
 class Modules(Model):
@@ -46,6 +52,8 @@ class Modules(Model):
         for stage in self._stages:
             for key, value in stage.state_dict.items():
                 name = stage.plain_name(key)
+                if _is_derived(value) and id(value) not in buffer_ids:
+                    value = stage.state_dict[key] = value.detach()
                 self.add(name, value)
                 if (
                     id(value) in buffer_ids
@@ -85,6 +93,16 @@ class Modules(Model):
         for number, parameter in enumerate(p for p in parameters if id(p) not in known):
             self._outside.append(name := f"outside the model.{number}")
             self.tensors[name], self.folders[name] = parameter, STATE_PART
+
+    def fit_to(
+        self, part: str, stored: Mapping[str, Mapping[str, Any]], values: Collection[str]
+    ) -> None:
+        """load_state_dict also takes the parameters that a state_dict() leaves out."""
+        if unknown := stored.get(part, {}).keys() - self.tensors.keys():
+            for stage, hooks in self._hooks.items():
+                for key, parameter in () if stage.flat else stage.module.named_parameters():
+                    if (name := stage.plain_name(key)) in unknown and not hooks.sees(name):
+                        self.tensors[name] = parameter
 
     def is_replica(self, name: str, parameter: Any) -> bool:
         return name in self.replicas or bool(self._replication.among({name: parameter}))
@@ -194,7 +212,8 @@ class Modules(Model):
 
         def is_chosen(name: str) -> bool:
             value = self.tensors.get(name)
-            can_wait = value is None or unread.is_ordinary(value) or nn.parameter.is_lazy(value)
+            is_empty = value is None or is_meta(value) or nn.parameter.is_lazy(value)
+            can_wait = is_empty or torch_tensors.is_ordinary(value)
             if not can_wait or name in self.folders or name.startswith(inner):
                 return False
             return self._stage_that_sees(name) is not None
@@ -231,11 +250,12 @@ class Modules(Model):
             if stage.flat:
                 continue
             offers = {name: handover.offers[name] for name in owners if owners[name] is stage}
+            values = {n: v for n, v in handover.values.items() if self._stage_that_sees(n) is stage}
             loaded = self._loaded_in_place(stage, {*handover.left, *handover.offers})
             is_needed = offers or hooks.are_custom or any(map(hooks.sees, handover.left))
             # Extra state and what a hook has made reach the module only through load_state_dict.
-            if is_needed or not registered.issuperset(map(id, loaded.values())):
-                lacking, spare = hooks.run(loaded, handover._replace(offers=offers))
+            if is_needed or values or not registered.issuperset(map(id, loaded.values())):
+                lacking, spare = hooks.run(loaded, handover._replace(offers=offers, values=values))
                 missing += [name for name in lacking if hooks.sees(name)]
                 unexpected += self._check_refused(stage, spare, offers)
                 if offers:
@@ -254,7 +274,7 @@ class Modules(Model):
         """A module may give entries that it does not take, as bitsandbytes' layers do. Those must
         be right already. It returns the other names."""
         own = [name for name in names if is_whole(self.tensors.get(name))]
-        now, stale = stage.module.state_dict() if own else {}, []
+        now, stale = stage.take_state_dict() if own else {}, []
         for name in own:
             saved = self.tensors[name]
             if name in offers:
@@ -275,7 +295,7 @@ class Modules(Model):
         # The old ones are freed first.
         self.tensors |= dict.fromkeys(names)
         stage.state_dict.clear()
-        stage.state_dict = live_state_dict(stage.module)
+        stage.state_dict = stage.take_state_dict()
         self.tensors |= {name: stage.state_dict.get(stage.key_of(name)) for name in names}
 
     def finish_load(self) -> None:

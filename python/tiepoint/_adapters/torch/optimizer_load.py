@@ -9,7 +9,7 @@ import torch
 from tiepoint._adapters.torch import lent_state, state_tensors, tensors as torch_tensors
 from tiepoint._adapters.torch.optimizers import EMPTY_GROUPS, Optimizer, Share, describe
 from tiepoint._adapters.torch.whole_optimizer import WholeLoad
-from tiepoint._core import layout as _layout, tree as _tree
+from tiepoint._core import dtypes as _dtypes, layout as _layout, tree as _tree
 from tiepoint._core.state import STATE_PART
 from tiepoint._core.tree import OPTIMIZER_KEY, OPTIMIZER_RECORD_KEY, Node, Path, label_of
 from tiepoint._errors import MismatchError
@@ -17,6 +17,7 @@ from tiepoint._load import restore as _restore
 from tiepoint._load.load_model import Context, ModelNames
 from tiepoint._load.optimizer_entries import WHOLE, WITHOUT_IT, Entries, record_of
 from tiepoint._load.source import Source
+from tiepoint._results import qualified
 
 _OPTIONS = _restore.Scope(in_object=True, tensor=lambda *_: None)
 
@@ -51,6 +52,15 @@ class _StoredNames:
             new = [share.names[0] for share in shares if self.of(share) is None]
             self._by_position = dict(zip(new, old, strict=True)) if len(new) == len(old) else {}
 
+    def paired_in_vain(self, optimizer: Optimizer) -> list[Any]:
+        """After the model's load: the parameters that no hook has filled after all."""
+        vain = {
+            n for n in self._by_position if qualified(self._model.part, n) in self._model.missing
+        }
+        return [
+            p for names, p in (optimizer.named_parameters() if vain else ()) if names[0] in vain
+        ]
+
     def of(self, share: Share) -> str | None:
         found = (name for name in self._model.stored_names(share.names) if name in self.entries)
         return next(found, self._by_position.get(share.names[0]))
@@ -74,7 +84,11 @@ class OptimizerLoad:
     ) -> None:
         self._optimizer, self._model, self._context = optimizer, model, context
         self._entries = stored.entries
-        self._tensors = state_tensors.TensorRestorer(context, optimizer.local_parameters)
+        self._stored_names = stored
+        reuses = not _sees_state_first(optimizer.local)
+        self._tensors = state_tensors.TensorRestorer(
+            context, optimizer.local_parameters, reuses=reuses
+        )
         self.claimed: list[str] = []
         self.missing: list[str] = []
         self._options: dict[int, _restore.Finish] = {}
@@ -106,12 +120,14 @@ class OptimizerLoad:
         records: Node = source.reserved(OPTIMIZER_RECORD_KEY, self._entries.part)
         was_split = _tree.is_marked(records.get(number), "per_rank")
         self._has_undeclared = bool(record.get("undeclared"))
-        # The parameters whose state another rank had, and is to get again.
-        self._others: set[str] = set()
-        if was_split and is_own and record.get("signature") == optimizer.signature():
-            self._others = set(record["without"])
+        usual = optimizer.signature() if optimizer.is_pytorchs else None
+        is_same = source.has_same_ranks and record.get("signature", usual) == optimizer.signature()
+        # The parameters for which this rank had no state that it stepped.
+        self._without = set(record.get("without", ()) if is_same and is_own else ())
+        self._idle = set(record.get("idle", ()) if is_same and is_own else ())
         self._may_split = was_split or not optimizer.is_pytorchs
-        self._lends = source.world_size > 1 and (self._may_split or not source.has_same_ranks)
+        self._lends_all = source.world_size > 1 and not is_same
+        self._lent: list[torch.Tensor] = []
 
     def _plan_unowned(self, name: str) -> None:
         """An optimizer's first entry holds what belongs to no parameter."""
@@ -151,9 +167,18 @@ class OptimizerLoad:
     def _plan_state(self, parameter: Any, shares: list[Share], names: list[str]) -> _restore.Finish:
         is_flat = shares[0].slot is not None
         cut = state_tensors.cut_of(parameter, is_flat=is_flat)
-        if not cut and names[0] in self._others and "state" in self._entries.stored[names[0]]:
+        if not cut and names[0] in self._without:
             return dict
-        entry = self._entries[names[0]]
+        if is_idle := not cut and names[0] in self._idle:
+            entry = {"options": self._entries.field(names[0], "options")}
+            entry["state"] = self._entries.field(names[0], _tree.IDLE_STATE)
+        else:
+            entry = self._entries[names[0]]
+        if is_idle or (self._lends_all and not cut):
+            self._lent.append(parameter)
+        shape = self._model.shape_after_load(shares[0].names[0], parameter)
+        is_resized = not cut and not _layout.has_shape(parameter, shape)
+        pattern = torch.empty(shape, device="meta") if is_resized else parameter
         current = getattr(self._optimizer.local, "state", {}).get(parameter, {})
         device = self._optimizer.device_of(parameter, self._model)
         # PyTorch keeps the step count on the CPU, unless the step itself runs on the device.
@@ -163,6 +188,7 @@ class OptimizerLoad:
             return torch.device("cpu") if path[-1] == "step" and not steps_beside else device
 
         scope = self._tensors.scope({state_tensors.OWN_PARAMETER: parameter}, device_for, cut)
+        casts = self._casts(names[0], shares[0])
         tensors, finishes = {}, {}
         for key, node in entry["state"].items():
             path = (OPTIMIZER_KEY, self._entries.part, names[0], key)
@@ -171,7 +197,7 @@ class OptimizerLoad:
             if is_composite and is_flat:
                 raise shares[0].refusal_of_blocks(path)
             if tag != _tree.LIKE_PARAMETER and not (
-                is_composite and tuple(bare.get("shape", parameter.shape)) == parameter.shape
+                is_composite and tuple(bare.get("shape", shape)) == shape
             ):
                 finishes[key] = self._context.restorer.plan(node, current.get(key), path, scope)
                 continue
@@ -180,10 +206,21 @@ class OptimizerLoad:
             if is_flat:
                 tensors[key] = self._flat(parameter, current.get(key), shares, names, key, device)
             else:
-                tensors[key] = self._tensors.like(node, parameter, current.get(key), device, path)
+                tensors[key] = self._tensors.like(
+                    node, pattern, current.get(key), device, path, casts
+                )
         return lambda: {
             key: tensors[key] if key in tensors else finishes[key]() for key in entry["state"]
         }
+
+    def _casts(self, stored_name: str, share: Share) -> dict[str, str]:
+        """State that had its parameter's dtype follows a cast of that, as the step requires."""
+        saved = self._context.source.tensors[self._entries.part].get(stored_name)
+        entry = self._model.model.tensors.get(share.names[0])
+        if saved is None or not isinstance(entry, torch.Tensor):
+            return {}
+        dtypes = saved.dtype, torch_tensors.dtype_name(entry.dtype)
+        return dict([dtypes]) if all(map(_dtypes.is_plain_float, dtypes)) else {}
 
     def _flat(
         self,
@@ -211,6 +248,8 @@ class OptimizerLoad:
             return
         options = {index: finish() for index, finish in self._options.items()}
         states = {parameter: finish() for parameter, finish in self._states.items()}
+        for parameter in self._stored_names.paired_in_vain(self._optimizer):
+            states.pop(parameter, None)
         shared = self._shared()
         is_custom = shared.keys() - {"state"} or _customises_loading(local)
         if local is not outer or not is_custom:
@@ -225,11 +264,13 @@ class OptimizerLoad:
                 local.state.pop(parameter, None)
             local.state.update({p: state for p, state in states.items() if state})
             local.state.update(shared.get("state", {}))
+            # PyTorch's own only mend the files of its earlier releases.
+            if not type(local).__setstate__.__module__.startswith("torch.optim."):
+                local.__setstate__({"state": local.state, "param_groups": local.param_groups})
         if local is not outer:
             for hook in outer._optimizer_load_state_dict_post_hooks.values():
                 hook(outer)
-        lent = [p for p in states if self._lends and not torch_tensors.is_sharded(p)]
-        lent_state.note(local, lent if local is outer else [], may_split=self._may_split)
+        lent_state.note(local, self._lent if local is outer else [], may_split=self._may_split)
 
     def _load_state_dict(
         self, states: Any, options: dict[int, Any], shared: dict[str, Any]
@@ -297,13 +338,14 @@ def summary_of(state: dict[Any, Node], source: Source) -> dict[Any, Any]:
     return {key: summary(node) for key, node in state.items()}
 
 
-def _customises_loading(optimizer: Any) -> bool:
-    """PyTorch's own __setstate__ methods only mend the files of its earlier releases."""
-    kind = type(optimizer)
+def _sees_state_first(optimizer: Any) -> bool:
     return bool(
-        getattr(kind, "load_state_dict", None) is not torch.optim.Optimizer.load_state_dict
+        getattr(type(optimizer), "load_state_dict", None)
+        is not torch.optim.Optimizer.load_state_dict
         or "load_state_dict" in vars(optimizer)
-        or not kind.__setstate__.__module__.startswith("torch.optim.")
         or optimizer._optimizer_load_state_dict_pre_hooks
-        or optimizer._optimizer_load_state_dict_post_hooks
     )
+
+
+def _customises_loading(optimizer: Any) -> bool:
+    return _sees_state_first(optimizer) or bool(optimizer._optimizer_load_state_dict_post_hooks)

@@ -131,7 +131,7 @@ class _SaveByName:
             encoder, compares_views=not optimizer.is_pytorchs
         )
         self._idle = lent_state.idle(optimizer.local)
-        self._without: list[str] = []
+        self._unstepped: dict[str, list[str]] = {}
         self._has_undeclared = False
         self.entries: dict[str, Node] = {}
         states = {
@@ -162,15 +162,15 @@ class _SaveByName:
     def record(self) -> Node:
         """What a load needs to know of this rank, beside the entries."""
         record: dict[str, Node] = {"undeclared": True} if self._has_undeclared else {}
-        if self._without:
-            record |= {"without": self._without, "signature": self._optimizer.signature()}
+        if self._unstepped or not self._optimizer.is_pytorchs:
+            record |= {**self._unstepped, "signature": self._optimizer.signature()}
         return record
 
     def _add_state(self, name: str, state: Any, parameter: Any, share: Share) -> None:
         is_idle = id(parameter) in self._idle
         is_whole = share.slot is None and not torch_tensors.is_sharded(parameter)
-        if is_whole and (is_idle or not state) and parameter.requires_grad:
-            self._without.append(name)
+        if is_whole and (is_idle or (not state and parameter.requires_grad)):
+            self._unstepped.setdefault("idle" if state else "without", []).append(name)
         if not state:
             return
         # Another library's optimizer may keep different state for a replica on purpose.

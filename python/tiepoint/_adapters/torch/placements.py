@@ -62,11 +62,11 @@ def reduced(
         return None
     stacked = torch.stack([local_of(rank) for rank in range(math.prod(mesh_shape))])
     own = tuple(0 if name == "Replicate" else slice(None) for name, _ in placements)
-    terms = stacked.unflatten(0, mesh_shape)[own].flatten(0, len(partial) - 1)
+    terms = torch.unflatten(stacked, 0, mesh_shape)[own].flatten(0, len(partial) - 1)
     fields = partial[0][1]
     if "norm_type" in fields:
         norm: torch.Tensor = torch.linalg.vector_norm(terms, float(fields["norm_type"]), 0)
         return norm
     ways = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
     way: Any = ways.get(fields["reduce_op"])
-    return way and way(terms, 0).to(terms.dtype)
+    return None if way is None else torch.as_tensor(way(terms, 0), dtype=terms.dtype)

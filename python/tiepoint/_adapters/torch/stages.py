@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import inspect
+import itertools
 from typing import Any
 
 import torch
@@ -17,10 +19,18 @@ from tiepoint._core.module_notes import USUAL
 DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
+def overrides(module: nn.Module, name: str) -> bool:
+    return name in vars(module) or getattr(type(module), name) is not getattr(nn.Module, name)
+
+
+def takes(method: Any, keyword: str) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    return any(one.name == keyword or one.kind is one.VAR_KEYWORD for one in parameters)
+
+
 def live_state_dict(module: nn.Module) -> dict[str, Any]:
     """With the parameters themselves, even if it is overridden to take no `keep_vars`."""
-    takes = inspect.signature(module.state_dict).parameters.values()
-    if any(one.name == "keep_vars" or one.kind is one.VAR_KEYWORD for one in takes):
+    if takes(module.state_dict, "keep_vars"):
         return module.state_dict(keep_vars=True)
     state_dict = module.state_dict()
     parameters = module.named_parameters(remove_duplicate=False)
@@ -47,7 +57,19 @@ class Stage:
                 self._replicated.append(self.plain_name(prefix))
         self.flat = fsdp1.FlatParameters.find(self.submodules)
         # This also makes FSDP2 put its sharded parameters back after an evaluation pass.
-        self.state_dict = self.flat.state_dict() if self.flat else live_state_dict(module)
+        self.state_dict = self.flat.state_dict() if self.flat else self.take_state_dict()
+
+    def take_state_dict(self) -> dict[str, Any]:
+        prefix, inner = self.layers()[-1]
+        if not (prefix and overrides(inner, "state_dict")):
+            return live_state_dict(self.module)
+        # A wrapper would drop what the override returns.
+        own = live_state_dict(inner)
+        state_dict = collections.OrderedDict((prefix + key, value) for key, value in own.items())
+        if hasattr(own, "_metadata"):
+            by_name = {(prefix + name).rstrip("."): one for name, one in own._metadata.items()}
+            vars(state_dict)["_metadata"] = by_name
+        return state_dict
 
     def plain_name(self, name: str) -> str:
         name = without_wrappers(name)
@@ -75,13 +97,12 @@ class Stage:
         keys = [p.replace("_checkpoint_wrapped_module.", "") for p, _ in self.submodules]
         return {self.plain_name(key): key for key in (*keys, *self.state_dict)}
 
+    def layers(self) -> list[tuple[str, nn.Module]]:
+        """The wrappers from the outermost one, and then the model, each with its prefix."""
+        return list(itertools.takewhile(lambda pair: not self.plain_name(pair[0]), self.submodules))
+
     def unwrapped(self) -> nn.Module:
-        module = self.module
-        for prefix, submodule in self.submodules[1:]:
-            if self.plain_name(prefix):
-                break
-            module = submodule
-        return module
+        return self.layers()[-1][1]
 
 
 def root_of(stages: list[Stage]) -> Any:

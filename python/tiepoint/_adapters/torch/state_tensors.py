@@ -24,7 +24,6 @@ from tiepoint._adapters.torch import (
     placements as _placements,
     subclasses,
     tensors as torch_tensors,
-    unread,
 )
 from tiepoint._core import compounds, layout as _layout, tree as _tree
 from tiepoint._core.state import STATE_PART, Copies
@@ -71,7 +70,7 @@ def shared_storages(value: Any) -> set[int]:
     for tensor in tensors_in(value):
         if (
             type(tensor) in torch_tensors.PLAIN_TYPES
-            and unread.is_ordinary(tensor)
+            and torch_tensors.is_ordinary(tensor)
             and tensor.numel()
         ):
             steps = zip(tensor.shape, tensor.stride(), strict=True)
@@ -195,18 +194,23 @@ class TensorEncoder:
 
 
 class TensorRestorer:
-    """For one optimizer. It loads into the memory that the optimizer has, where that fits."""
+    """For one optimizer. With `reuses` it loads into the memory that the optimizer has, where that
+    fits. Loading code of the optimizer's own must not be handed that, as it may clear it first."""
 
-    def __init__(self, context: Context, parameters: list[Any]) -> None:
+    def __init__(self, context: Context, parameters: list[Any], *, reuses: bool) -> None:
         self._context, self._source = context, context.source
         self._stored = context.source.tensors[STATE_PART]
         self._tensors: dict[str, Any] = {}
-        self._parameters = parameters
+        self._parameters, self._reuses = parameters, reuses
 
     @functools.cached_property
     def _taken(self) -> set[int]:
         """The addresses of what must not be loaded into once more."""
-        return {_local(p).data_ptr() for p in self._parameters if unread.is_ordinary(p)}
+        return {
+            torch_tensors.local_of(p).data_ptr()
+            for p in self._parameters
+            if torch_tensors.is_ordinary(p)
+        }
 
     def scope(
         self, anchors: Mapping[str, Any], device_for: Callable[[Path, Any], Any], cut: str | None
@@ -220,16 +224,25 @@ class TensorRestorer:
 
         return _restore.Scope(in_object=True, tensor=tensor)
 
-    def like(self, node: Node, parameter: Any, current: Any, device: Any, path: Path) -> Any:
+    def like(
+        self,
+        node: Node,
+        parameter: Any,
+        current: Any,
+        device: Any,
+        path: Path,
+        casts: Mapping[str, str] | None = None,
+    ) -> Any:
         """For a reference or a subclass that is to be sharded as `parameter`, which may be a mere
-        pattern on the meta device."""
+        pattern on the meta device. `casts` has the dtypes to load some stored ones as."""
         tag, bare = _tree.untagged(node)
         if tag == _tree.TENSOR_SUBCLASS:
             return self._composite(bare, parameter, device, path)
         name = bare[1]
         if name not in self._tensors:
             traits = self._source.traits_of(name)
-            tensor = self.memory_for(parameter, current, self._stored[name].dtype, device, traits)
+            dtype = (casts or {}).get(self._stored[name].dtype, self._stored[name].dtype)
+            tensor = self.memory_for(parameter, current, dtype, device, traits)
             label = label_of(path)
             self._context.wanted.add(STATE_PART, name, _layout.layout_of(tensor, label), label)
             self._tensors[name] = tensor
@@ -239,7 +252,7 @@ class TensorRestorer:
         self, parameter: Any, current: Any, dtype: str, device: Any, traits: Mapping[str, Any]
     ) -> Any:
         if self._fits(current, parameter, dtype, traits):
-            self._taken.add(_local(current).data_ptr())
+            self._taken.add(torch_tensors.local_of(current).data_ptr())
             return current
         if subclasses.is_composite(parameter) and not torch_tensors.is_dtensor(parameter):
             parameter = torch.empty(parameter.shape, device="meta")
@@ -257,14 +270,15 @@ class TensorRestorer:
 
     def _fits(self, current: Any, parameter: Any, dtype: str, traits: Mapping[str, Any]) -> bool:
         return (
-            isinstance(current, torch.Tensor)
-            and unread.is_ordinary(current)
+            self._reuses
+            and isinstance(current, torch.Tensor)
+            and torch_tensors.is_ordinary(current)
             and torch_tensors.dtype_name(current.dtype) == dtype
             and current.shape == parameter.shape
             and getattr(current, "placements", None) == getattr(parameter, "placements", None)
             and current.stride() == tuple(traits.get("strides", parameter.stride()))
             and current.requires_grad == traits.get("grad", False)
-            and _local(current).data_ptr() not in self._taken
+            and torch_tensors.local_of(current).data_ptr() not in self._taken
         )
 
     def _tensor(
@@ -372,16 +386,14 @@ class TensorRestorer:
         return tensor
 
 
-def _local(tensor: Any) -> Any:
-    return tensor._local_tensor if torch_tensors.is_dtensor(tensor) else tensor
-
-
 def _strided_like(parameter: Any, dtype: str, device: Any, strides: list[int]) -> Any:
     kind = torch_tensors.dtype_named(dtype)
     if not torch_tensors.is_dtensor(parameter):
         return torch.empty_strided(parameter.shape, strides, dtype=kind, device=device)
     order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-    local = torch.empty_permuted(_local(parameter).shape, order, dtype=kind, device=device)
+    local = torch.empty_permuted(
+        torch_tensors.local_of(parameter).shape, order, dtype=kind, device=device
+    )
     whole = torch.empty_permuted(parameter.shape, order, device="meta")
     return dtensor.maker_like(parameter, stride=whole.stride())(local)
 

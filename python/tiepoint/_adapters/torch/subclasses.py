@@ -23,12 +23,8 @@ _CODES, _SCALE, _TABLE = "codes", "scale", "qmap"
 _OWN_SHAPE = "its local shape"
 
 
-def _local(tensor: Any) -> Any:
-    return tensor._local_tensor if torch_tensors.is_dtensor(tensor) else tensor
-
-
 def is_composite(tensor: Any) -> bool:
-    local = _local(tensor)
+    local = torch_tensors.local_of(tensor)
     return (
         type(local) not in torch_tensors.PLAIN_TYPES
         and hasattr(local, "__tensor_flatten__")
@@ -55,7 +51,10 @@ class _Place:
     """
 
     def __init__(self, tensor: Any) -> None:
-        self.shape, self.local_shape = tuple(tensor.shape), tuple(_local(tensor).shape)
+        self.shape, self.local_shape = (
+            tuple(tensor.shape),
+            tuple(torch_tensors.local_of(tensor).shape),
+        )
         self.is_whole = self.shape == self.local_shape
         self.flat: range | None = None
         self.suffix = ""
@@ -91,7 +90,7 @@ def inner_tensors(tensor: Any) -> dict[str, Any] | None:
     """The tensors or Shards to store for it, by name. None if it is an ordinary tensor."""
     if type(tensor) in torch_tensors.PLAIN_TYPES or not is_composite(tensor):
         return None
-    inner, place = _flattened(_local(tensor)), _Place(tensor)
+    inner, place = _flattened(torch_tensors.local_of(tensor)), _Place(tensor)
     scales = inner[_SCALE].numel() if _SCALE in inner else 0
     if scales and place.is_between_blocks(inner, math.prod(place.local_shape) / scales):
         return {name: place.share(name, value) for name, value in inner.items()}
@@ -100,7 +99,7 @@ def inner_tensors(tensor: Any) -> dict[str, Any] | None:
 
 def recipe_of(tensor: Any) -> list[Any]:
     """The plain values from which `rebuilt` makes such a tensor again."""
-    local = _local(tensor)
+    local = torch_tensors.local_of(tensor)
     context = local.__tensor_flatten__()[1]
     if isinstance(context, list):
         context = [_OWN_SHAPE if isinstance(v, tuple) and v == local.shape else v for v in context]

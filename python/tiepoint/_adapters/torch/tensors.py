@@ -58,6 +58,22 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return type(tensor) not in PLAIN_TYPES and (is_dtensor(tensor) or _is_sharded_tensor(tensor))
 
 
+def is_ordinary(tensor: Any) -> bool:
+    """Whether it is a dense tensor or DTensor that has memory of its own."""
+    local = local_of(tensor)
+    return (
+        type(local) in PLAIN_TYPES
+        and local.layout is torch.strided
+        and (local.is_cpu or local.is_cuda)
+        and not local.is_nested
+    )
+
+
+def local_of(tensor: Any) -> Any:
+    """What this rank holds of a DTensor. Any other tensor is itself."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
 def is_meta(tensor: Any) -> bool:
     if type(tensor) in PLAIN_TYPES:
         return bool(tensor.is_meta)

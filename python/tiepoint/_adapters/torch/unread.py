@@ -4,6 +4,9 @@ A module's hooks must see a whole state_dict before any parameter changes, and t
 one. So they get ordinary tensors that have no memory yet, while a mode watches each call into
 PyTorch. Copying one into a parameter reads it straight into that parameter. Any other use gives it
 memory first, which it loses again when others need some, unless it has been changed or let out.
+
+The mode does not see other threads, TorchScript and a few calls such as a generator's set_state.
+Small tensors, which those mostly take, are therefore read at once.
 """
 
 from __future__ import annotations
@@ -21,11 +24,13 @@ from tiepoint._core.model import Offer
 
 # What may stay in memory beside the tensors of the call at hand.
 _CACHED_BYTES = 16 << 20
+_SMALL_BYTES = 64 << 10
 # Attributes and methods that do not look at the values.
 _BLIND = {
     *("device", "dtype", "layout", "ndim", "shape", "requires_grad", "is_meta", "is_cuda"),
     *("dim", "size", "numel", "nelement", "element_size", "is_floating_point", "__len__"),
 }
+_WRITING = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 
 @dataclasses.dataclass
@@ -38,25 +43,12 @@ class _Unread:
     is_kept: bool = False
 
 
-def is_ordinary(tensor: Any) -> bool:
-    """Whether it is a dense tensor or DTensor that has memory of its own."""
-    local = _local(tensor)
-    return (
-        type(local) in torch_tensors.PLAIN_TYPES
-        and local.layout is torch.strided
-        and (local.is_cpu or local.is_cuda)
-        and not local.is_nested
-    )
-
-
-def _local(tensor: Any) -> Any:
-    return tensor._local_tensor if torch_tensors.is_dtensor(tensor) else tensor
-
-
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        if is_ordinary(value):
-            yield _local(value)
+        if torch_tensors.is_ordinary(value):
+            yield torch_tensors.local_of(value)
+    elif isinstance(value, slice):
+        yield from _tensors_in((value.start, value.stop, value.step))
     elif isinstance(value, (list, tuple, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _tensors_in(item)
@@ -67,7 +59,7 @@ class Reading(TorchFunctionMode):
 
     Attributes:
         failure: Of a read. PyTorch turns any that comes in a copy into a line of text.
-        used: The offers that have been read.
+        used: The offers whose values something has looked at.
     """
 
     def __init__(self) -> None:
@@ -85,7 +77,7 @@ class Reading(TorchFunctionMode):
         """What to hand over for an entry that was filled in place."""
         if not isinstance(value, torch.Tensor):
             return value
-        alias = value.detach() if is_ordinary(value) else value
+        alias = value.detach() if torch_tensors.is_ordinary(value) else value
         self._loaded[id(alias)] = alias, value
         return alias
 
@@ -93,7 +85,7 @@ class Reading(TorchFunctionMode):
         """It is sharded as `like`, if that is a DTensor of its shape."""
         dtype = torch_tensors.dtype_named(offer.dtype)
         is_sharded = torch_tensors.is_dtensor(like) and like.shape == offer.shape
-        shape = _local(like).shape if is_sharded else offer.shape
+        shape = torch_tensors.local_of(like).shape if is_sharded else offer.shape
         wrap = dtensor.maker_like(like) if is_sharded else lambda local: local
 
         def view(storage: torch.UntypedStorage) -> Any:
@@ -106,6 +98,7 @@ class Reading(TorchFunctionMode):
         storage = local.untyped_storage()
         if storage.nbytes() and (local.is_cpu or local.is_cuda):
             self._unread[storage] = _Unread(offer, view, storage.nbytes())
+        if storage in self._unread and storage.nbytes() > _SMALL_BYTES:
             storage.resize_(0)
         else:
             offer.read(tensor)
@@ -130,6 +123,7 @@ class Reading(TorchFunctionMode):
             self._make_room(storages)
         for storage in storages:
             self._fill(storage)
+        self.used.update(self._unread[storage].offer for storage in storages)
         versions = list(map(_version_of, used))
         result = function(*given, **(named or {}))
         is_let_out = not isinstance(result, (torch.Tensor, tuple))
@@ -143,17 +137,23 @@ class Reading(TorchFunctionMode):
         """Whether it could do without PyTorch's copy."""
         if self._loaded.get(id(source), (None, None))[1] is destination:
             return True
-        if not (is_ordinary(destination) and is_ordinary(source)):
+        if not (torch_tensors.is_ordinary(destination) and torch_tensors.is_ordinary(source)):
             return False
-        unread = self._unread.get(_local(source).untyped_storage())
+        storage = torch_tensors.local_of(source).untyped_storage()
+        unread, has_values = self._unread.get(storage), bool(storage.nbytes())
         if (
             unread is None
             or unread.is_kept
+            or (
+                has_values
+                and torch_tensors.is_dtensor(source) >= torch_tensors.is_dtensor(destination)
+            )
             or not _is_whole_view(source, unread)
             or destination.shape != unread.offer.shape
-            or _local(destination).untyped_storage() in self._unread
+            or torch_tensors.local_of(destination).untyped_storage() in self._unread
         ):
             return False
+        self.used.add(unread.offer)
         self._read(unread, destination)
         return True
 
@@ -171,7 +171,6 @@ class Reading(TorchFunctionMode):
             self._cached.add(storage)
 
     def _read(self, unread: _Unread, destination: Any) -> None:
-        self.used.add(unread.offer)
         try:
             unread.offer.read(destination)
         except BaseException as error:
@@ -179,17 +178,32 @@ class Reading(TorchFunctionMode):
             raise
 
 
+class Unwritable(TorchFunctionMode):
+    """Passes over what would change the given tensors."""
+
+    def __init__(self, tensors: Any) -> None:
+        super().__init__()
+        self._storages = {tensor.untyped_storage() for tensor in _tensors_in(tensors)}
+
+    def __torch_function__(self, function: Any, _: Any, given: Any = (), named: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        targets = (given[:1], (named or {}).get("tensor")) if _writes(name) else ()
+        if any(tensor.untyped_storage() in self._storages for tensor in _tensors_in(targets)):
+            return next(iter(given), None)
+        return function(*given, **(named or {}))
+
+
 def _version_of(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
 def _writes(name: str) -> bool:
-    """A DTensor counts a change itself, and its local tensor may not."""
-    return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    """By its name, since a DTensor counts a change itself, and its local tensor may not."""
+    return name in _WRITING or (name.endswith("_") and not name.endswith("__"))
 
 
 def _is_whole_view(tensor: torch.Tensor, unread: _Unread) -> bool:
-    local = _local(tensor)
+    local = torch_tensors.local_of(tensor)
     return (
         tensor.shape == unread.offer.shape
         and torch_tensors.dtype_name(tensor.dtype) == unread.offer.dtype

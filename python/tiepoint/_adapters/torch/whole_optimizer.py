@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tiepoint._adapters.torch import state_tensors, tensors as torch_tensors, unread
+from tiepoint._adapters.torch import state_tensors, tensors as torch_tensors
 from tiepoint._adapters.torch.optimizers import Optimizer
 from tiepoint._core import tree as _tree
 from tiepoint._core.state import Copies
@@ -32,7 +32,7 @@ class _Encoder(state_tensors.TensorEncoder):
 
     def node(self, value: Any, path: Path, anchors: Mapping[str, Any], cut: str) -> Node:
         encode = super().node
-        is_plain = type(value) in torch_tensors.PLAIN_TYPES and unread.is_ordinary(value)
+        is_plain = type(value) in torch_tensors.PLAIN_TYPES and torch_tensors.is_ordinary(value)
         if not is_plain or value.untyped_storage().data_ptr() not in self._shared_storages:
             return encode(value, path, anchors, cut)
         data = value.new_empty(0, dtype=torch.uint8).set_(value.untyped_storage())
@@ -91,7 +91,7 @@ class WholeLoad:
             kind = devices[0].type if traits is None and devices else (traits or {}).get("device")
             return next((one for one in devices if one.type == kind), torch.device("cpu"))
 
-        tensors = state_tensors.TensorRestorer(context, list(anchors.values()))
+        tensors = state_tensors.TensorRestorer(context, [], reuses=False)
         scope = tensors.scope(anchors, device_for, None)
         self._state = context.restorer.plan(
             record[WHOLE], optimizer.local.state_dict(), path, scope
@@ -125,7 +125,10 @@ def _check_parameters(
     for (name, shape, was_sharded), (names, parameter) in zip(saved, named, strict=False):
         if name not in renamed and name not in (*model.stored_names(names), *names):
             fault = fault or f"{name!r} where it has {names[0]!r} here"
-        elif shape != list(parameter.shape) or torch_tensors.is_sharded(parameter) > was_sharded:
+        elif (
+            shape != list(model.shape_after_load(names[0], parameter))
+            or torch_tensors.is_sharded(parameter) > was_sharded
+        ):
             fault = fault or f"{name!r} in another shape or sharding"
     if fault:
         raise LayoutError(

@@ -281,7 +281,7 @@ class Adapted(Modules):
         return {key: value for key, value in stage.state_dict.items() if id(value) in loaded}
 
     def hand_over(self, handover: Handover) -> tuple[list[str], list[str]]:
-        super().hand_over(handover._replace(is_strict=False))
+        super().hand_over(handover._replace(is_strict=False, device_for=None))
         self._give_unregistered()
         return [], []
 
