@@ -23,6 +23,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kInside = "tiepoint-checkpoint";
+
 absl::Status NamesARun(const std::string& argument) {
   return absl::InvalidArgumentError(
       absl::StrCat(Quote(argument), " is a run, not a checkpoint; name one in it, such as ",
@@ -57,6 +59,9 @@ absl::StatusOr<Named> Locate(const std::string& argument, const ConnectOptions& 
     std::error_code ignored;
     text = fs::canonical(text, ignored);
   }
+  // An integration has saved to this very path, as in Python's checkpoint_path.py.
+  if (std::error_code ignored; fs::exists(fs::path(ExpandHome(text)) / kInside, ignored))
+    absl::StrAppend(&text, "/", kInside);
   const size_t slash = text.rfind('/');
   const std::string target = slash == std::string::npos ? "." : text.substr(0, slash + 1);
   const absl::StatusOr<Target> parsed = Target::Parse(target);

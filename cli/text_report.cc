@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -61,13 +62,15 @@ std::string MetricsOf(const Info& info) {
   return FormatList(metrics, " ");
 }
 
-// Of a header's metadata, on one line.
-std::string TextOf(const std::optional<std::string>& value) {
+// Of a header's metadata, on one line. It leaves out what comes before `start`.
+std::string TextOf(const std::optional<std::string>& value, size_t start = 0) {
   constexpr size_t kLongest = 60;
   if (!value) return "absent";
-  const std::string text =
-      absl::StrJoin(absl::StrSplit(*value, absl::ByAnyChar(" \n"), absl::SkipEmpty()), " ");
-  return Printable(text.substr(0, kLongest)) + (text.size() > kLongest ? "..." : "");
+  const std::string text = absl::StrJoin(absl::StrSplit(std::string_view(*value).substr(start),
+                                                        absl::ByAnyChar(" \n"), absl::SkipEmpty()),
+                                         " ");
+  return absl::StrCat(start > 0 ? "..." : "", Printable(text.substr(0, kLongest)),
+                      text.size() > kLongest ? "..." : "");
 }
 
 // The items that each row of a table stands for, in the order of their first ones.
@@ -263,9 +266,16 @@ class TextReport : public Report {
     }
     if (rows.size() > 1) PrintTable(rows, out_);
     Rows metadata = {{"PART", "METADATA", "A", "B"}};
-    for (const MetadataDifference& one : comparison.metadata)
+    for (const MetadataDifference& one : comparison.metadata) {
+      // A long value, such as a LoRA's config, is shown from just before where it differs.
+      constexpr size_t kBefore = 30;
+      const size_t same = one.first && one.second
+                              ? absl::FindLongestCommonPrefix(*one.first, *one.second).size()
+                              : 0;
+      const size_t start = same > kBefore ? same - kBefore : 0;
       metadata.push_back(
-          {PartOf(one.part), TextOf(one.key), TextOf(one.first), TextOf(one.second)});
+          {PartOf(one.part), TextOf(one.key), TextOf(one.first, start), TextOf(one.second, start)});
+    }
     if (metadata.size() > 1) {
       PrintTable(metadata, out_);
       out_ << "metadata: " << comparison.metadata.size() << " different\n";

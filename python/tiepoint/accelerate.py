@@ -210,8 +210,8 @@ def load_state(
         place = _continue_numbering(accelerator, options)
     else:
         place = CheckpointPath.to_load(os.path.expanduser(input_dir))
-    if place.is_foreign():
-        accelerator.load_state(str(place), **({} if strict else {"strict": False}))
+    if place.is_foreign() or place.is_outdated_by("random_states_0.pkl"):
+        accelerator.load_state(place.folder, **({} if strict else {"strict": False}))
         return
     with Checkpointer(place.run, **options) as checkpointer:
         found = checkpointer.load(place.name, extra={})

@@ -247,6 +247,8 @@ class StorageReader(_Storage, storage.StorageReader):
 
     def read_metadata(self) -> described.Metadata:
         place = CheckpointPath.to_load(self._path)
+        if place.is_outdated_by(".metadata"):
+            raise UsageError(f"DCP's own writer saved {place.folder!r} last; use its own reader")
         run = Reader(place.run, **self._options)
         source = self._source = Source(run.checkpoint(place.name), run.checkpoint)
         prefix = tuple(source.values.get(_flat_state.MODEL_KEY, ["model"]))

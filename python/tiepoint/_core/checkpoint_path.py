@@ -116,6 +116,13 @@ class CheckpointPath:
         """Whether this is a folder that no save of ours made. A damaged checkpoint is ours."""
         return self.is_local and _native.is_foreign_folder(str(self))
 
+    def is_outdated_by(self, file: str) -> bool:
+        """Whether the framework has since saved into the folder by itself, writing that file."""
+        paths = os.path.join(self.run, file), os.path.join(str(self), "tiepoint.json")
+        if not (self.is_inside and all(map(os.path.isfile, paths))):
+            return False
+        return os.path.getmtime(paths[0]) > os.path.getmtime(paths[1])
+
     def prepare_save(self) -> None:
         """Lets later saves go through the link that this one goes through."""
         if self.link is not None:

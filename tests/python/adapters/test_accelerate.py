@@ -13,7 +13,7 @@ import tiepoint
 import training
 from checks import assert_same, weights
 from models import Tied, from_pretrained, tiny, tokens
-from ranks import in_processes
+from ranks import command, in_processes
 from tiepoint.accelerate import load_state, prepare, save_state, wait, wait_copied
 
 pytestmark = pytest.mark.usefixtures("forget_the_accelerator")
@@ -290,6 +290,18 @@ def test_a_folder_may_have_any_name(folder, name):
         load_state(resumed.accelerator, path)
         assert_same(resumed.state(), expected)
         assert_same(weights(from_pretrained(type(tiny("gpt2")), path)), expected[0])
+
+
+def test_the_path_of_a_folder_named_latest_means_what_was_last_saved_there(folder):
+    job, resumed = Job(0), Job(1)
+    save_state(job.accelerator, folder / "latest")
+    save_state(job.accelerator, folder / "step-1")
+    found = command("tiepoint", "path", folder / "latest").stdout
+    assert found == f"{folder}/latest/tiepoint-checkpoint\n"
+    newer = job.epoch()
+    job.accelerator.save_state(folder / "latest")
+    load_state(resumed.accelerator, folder / "latest")
+    assert_same(resumed.state()[0], newer[0])
 
 
 def test_a_link_named_latest_gives_way(folder):

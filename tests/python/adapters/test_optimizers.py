@@ -172,6 +172,14 @@ def test_strict_concerns_the_optimizer_and_a_refusal_changes_nothing(ckpt):
     assert ckpt.load("with", resumed).unexpected == []
 
 
+def test_the_state_of_another_kind_of_optimizer_is_refused(ckpt):
+    model, optimizer = trained()
+    ckpt.save("a", model, optimizer=optimizer)
+    ckpt.load("a", model, optimizer=torch.optim.AdamW(model.parameters()))
+    with pytest.raises(tiepoint.LayoutError, match="'momentum'.*not by SGD"):
+        ckpt.load("a", model, optimizer=torch.optim.SGD(model.parameters()))
+
+
 class Counting(torch.optim.SGD):
     """Keeps state that belongs to no parameter, in both ways that optimizers do."""
 

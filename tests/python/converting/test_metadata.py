@@ -53,6 +53,14 @@ def test_it_travels_with_a_subfolder_beside_pickled_weights(folder, tmp_path):
     assert headers(folder / "a/head") == [NOTES]
 
 
+def test_diff_shows_where_a_long_value_differs(tmp_path):
+    paths = [
+        write(tmp_path / f"{n}.safetensors", {"lora": "x" * 200 + f" alpha={n}"}) for n in (4, 16)
+    ]
+    shown = command("tiepoint", "diff", *paths, check=False).stdout
+    assert "alpha=4" in shown and "alpha=16" in shown
+
+
 def test_diff_compares_it(folder, tmp_path):
     first = write(tmp_path / "first.safetensors", {"alpha": "16", "same": "1", "only": "x"})
     second = write(tmp_path / "second.safetensors", {"alpha": "2", "same": "1", "format": "pt"})

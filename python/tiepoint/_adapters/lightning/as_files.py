@@ -42,7 +42,9 @@ def install() -> None:
 def _is_ours(path: Any) -> bool:
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
         return False
-    return ("://" in os.fspath(path) or os.path.isdir(path)) and not folder.is_stock(path)
+    is_latest = os.path.basename(path) == "latest" and not os.path.lexists(path)
+    may_be = "://" in os.fspath(path) or os.path.isdir(path) or is_latest
+    return may_be and not folder.is_stock(path)
 
 
 def _loading(stock: Callable[..., Any]) -> Callable[..., Any]:

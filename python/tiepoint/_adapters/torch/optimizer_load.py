@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from tiepoint._adapters.torch.whole_optimizer import WholeLoad
 from tiepoint._core import dtypes as _dtypes, layout as _layout, tree as _tree
 from tiepoint._core.state import STATE_PART
 from tiepoint._core.tree import OPTIMIZER_KEY, OPTIMIZER_RECORD_KEY, Node, Path, label_of
-from tiepoint._errors import MismatchError
+from tiepoint._errors import LayoutError, MismatchError, listing
 from tiepoint._load import restore as _restore
 from tiepoint._load.load_model import Context, ModelNames
 from tiepoint._load.optimizer_entries import WHOLE, WITHOUT_IT, Entries, record_of
@@ -111,6 +112,7 @@ class OptimizerLoad:
             self.claimed += found
             if found:
                 self._options[index] = plan_options(group, found, self._entries, context)
+                self._check_kind(found[0])
         for name in self.claimed:
             self._plan_unowned(name)
 
@@ -149,6 +151,23 @@ class OptimizerLoad:
             for index, options in zip(empty, saved, strict=True):
                 group = self._optimizer.outer.param_groups[index]
                 self._options[index] = restorer.plan(options, group, path, _OPTIONS)
+
+    def _check_kind(self, name: str) -> None:
+        """PyTorch's optimizers would fail in their next step with the options of another kind."""
+        local = self._optimizer.local
+        if not (self._context.is_strict and self._optimizer.is_pytorchs):
+            return
+        # Their __setstate__ adds the options that earlier releases lacked.
+        group = dict.fromkeys(self._entries.field(name, "options")) | {"params": []}
+        trial = {"defaults": {}, "state": {}, "param_groups": [group]}
+        object.__new__(type(local)).__setstate__(trial)
+        needed = inspect.signature(type(local)).parameters
+        if lacking := [key for key in local.defaults if key in needed and key not in group]:
+            raise LayoutError(
+                f"{label_of((OPTIMIZER_KEY, self._entries.part, name))} was saved without the "
+                f"options {listing(lacking)}, and so not by {type(local).__name__}; make the "
+                f"optimizer that saved it, or {WITHOUT_IT}"
+            )
 
     def _check_alike(self, shares: list[Share], names: list[str | None]) -> None:
         """The tensors in one flat parameter have one step count, and state for all or for none."""
