@@ -150,7 +150,7 @@ class Model:
 
     def choose_for_hooks(self, misfits: Collection[str]) -> Callable[[str], bool]:
         """Says which names that code must see before anything is filled. `misfits` are the names
-        that only one side has, or that have two shapes."""
+        that only one side has."""
         raise NotImplementedError
 
     def forgives(self, missing: list[str], unexpected: list[str]) -> Collection[str]:

@@ -104,7 +104,9 @@ def _whole_extra(
 
 def _first_tensor(entry: _tree.Node) -> list[str]:
     """Whoever wants an optimizer's entry says so by naming this one of its tensors."""
-    return _tree.tensor_names(entry.get("state", entry.get(_tree.IDLE_STATE)))[:1]
+    state = entry.get("state", entry.get(_tree.IDLE_STATE))
+    found = map(_tree.tensor_names, state.values()) if isinstance(state, dict) else ()
+    return next(filter(None, found), [])[:1]
 
 
 class _Plan:

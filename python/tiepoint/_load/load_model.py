@@ -252,22 +252,10 @@ class ModelLoad(ModelNames):
     def _ask_hooks(self, groups: list[list[str]]) -> None:
         """Learns which names the model's own code is to load, and which it does without."""
         model, only = self.model, self._context.only
-        stored = {n: self._stored.get(self._stored_name.get(n, "")) for n in model.tensors}
-        absent = [
-            name
-            for names in groups
-            if not any(stored[name] or name in self._assembled for name in names)
-            for name in names
-        ]
-        absent += [name for name in model.values if name not in self._stored_name]
-        misshapen = [
-            name
-            for name, info in stored.items()
-            if info and not _layout.has_shape(model.tensors[name], info.shape)
-        ]
-        self._is_hooked = model.choose_for_hooks(
-            {*absent, *misshapen, *self._unknown, *self._unknown_values}
-        )
+        found = self._stored_name.keys() | self._assembled.keys()
+        absent = [name for names in groups if found.isdisjoint(names) for name in names]
+        absent += [name for name in model.values if name not in found]
+        self._is_hooked = model.choose_for_hooks({*absent, *self._unknown, *self._unknown_values})
         unknown = [name for name in self._unknown if not self._is_hooked(name)]
         absent = [name for name in absent if not self._is_hooked(name)]
         if self._context.is_strict and (absent or unknown):

@@ -45,8 +45,11 @@ class Entries(Mapping[str, Node]):
         return self._seen[name]
 
     def field(self, name: str, key: str) -> Node:
+        # Only a per-rank value is a tuple here.
+        if type(node := self.stored[name][key]) is not tuple:
+            return node
         path = (OPTIMIZER_KEY, self.part, name, key)
-        node, is_own = self._source.own(self.stored[name][key], path)
+        node, is_own = self._source.own(node, path)
         if not is_own:
             raise self._source.other_layout(_tree.label_of(path), WITHOUT_IT)
         return node

@@ -113,8 +113,9 @@ class Source:
 
     def is_of_other_ranks(self, node: _tree.Node) -> bool:
         """Whether it has tensors that differed between the ranks, whose number has changed."""
-        stored = self.tensors[STATE_PART]
-        return not self.has_same_ranks and any(stored[n].differs for n in _tree.tensor_names(node))
+        if self.has_same_ranks:
+            return False
+        return any(self.tensors[STATE_PART][name].differs for name in _tree.tensor_names(node))
 
     def read_now(
         self,
@@ -141,9 +142,14 @@ class Source:
 
     def traits_of(self, name: str) -> dict[str, Any]:
         """Those of a tensor in the state part."""
-        node = self.values.get(_tree.TRAITS_KEY, {}).get(name, {})
-        traits: dict[str, Any] = self.own(node, (_tree.TRAITS_KEY, name))[0]
+        if name not in self._traits:
+            return {}
+        traits: dict[str, Any] = self.own(self._traits[name], (_tree.TRAITS_KEY, name))[0]
         return traits
+
+    @functools.cached_property
+    def _traits(self) -> _tree.Node:
+        return self.values.get(_tree.TRAITS_KEY, {})
 
     def other_layout(self, label: str, advice: str) -> LayoutError:
         """For state that differed between the ranks, when those are now laid out otherwise."""

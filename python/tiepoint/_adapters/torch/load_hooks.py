@@ -71,6 +71,10 @@ class LoadHooks:
                 self._overriding[stage.plain_name(prefix)] = module
             elif hooks:
                 self._note(prefix, hooks.values())
+            # A lazy layer takes its shapes from what is loaded.
+            own = (*module._parameters.values(), *module._buffers.values()) if hooks else ()
+            if any(map(nn.parameter.is_lazy, own)):
+                self._early.add(stage.plain_name(prefix))
         self._key_prefix, self._root = self._root_to_call()
         self._root_overrides = overrides(self._root, "load_state_dict") and bool(
             _origins([self._root.load_state_dict])
@@ -103,17 +107,20 @@ class LoadHooks:
 
     def choose(self, misfits: Collection[str], tensors: Mapping[str, Any]) -> None:
         """Before `sees`. `tensors` are the model's."""
-        # PyTorch's layers mend only old names, a lazy tensor's shape and a missing count of
-        # batches. Any other misfit is better refused before anything changes.
+        # PyTorch's layers mend only old names and a missing count of batches. Any other misfit is
+        # better refused before anything changes.
         mended = [
             name
             for name in misfits
             if name not in tensors
-            or nn.parameter.is_lazy(tensors[name])
             or name.replace("num_batches_tracked", "running_mean") not in misfits
         ]
         self._with_misfits = {prefix for name in mended for prefix in _prefixes_of(name)}
         self._early |= self._early_for_misfits & self._with_misfits
+
+    @property
+    def see_any(self) -> bool:
+        return bool(self._early)
 
     def sees(self, name: str) -> bool:
         """Whether code may change that entry before it is copied."""

@@ -27,7 +27,7 @@ from tiepoint._errors import MismatchError, UsageError, listing
 
 def _is_derived(value: Any) -> bool:
     """Whether a hook has made it from a meta tensor, which it then keeps from getting memory."""
-    if not isinstance(value, torch.Tensor) or isinstance(value, nn.Parameter) or not is_meta(value):
+    if isinstance(value, nn.Parameter) or not isinstance(value, torch.Tensor) or not is_meta(value):
         return False
     return value.grad_fn is not None or value._base is not None
 
@@ -52,7 +52,7 @@ class Modules(Model):
         for stage in self._stages:
             for key, value in stage.state_dict.items():
                 name = stage.plain_name(key)
-                if _is_derived(value) and id(value) not in buffer_ids:
+                if id(value) not in buffer_ids and _is_derived(value):
                     value = stage.state_dict[key] = value.detach()
                 self.add(name, value)
                 if (
@@ -208,6 +208,8 @@ class Modules(Model):
     def choose_for_hooks(self, misfits: Collection[str]) -> Callable[[str], bool]:
         for hooks in self._hooks.values():
             hooks.choose(misfits, self.tensors)
+        if not any(hooks.see_any for hooks in self._hooks.values()):
+            return frozenset[str]().__contains__
         inner = tuple(f"{name}." for names in self.composites.values() for name in names)
 
         def is_chosen(name: str) -> bool:
@@ -251,10 +253,10 @@ class Modules(Model):
                 continue
             offers = {name: handover.offers[name] for name in owners if owners[name] is stage}
             values = {n: v for n, v in handover.values.items() if self._stage_that_sees(n) is stage}
-            loaded = self._loaded_in_place(stage, {*handover.left, *handover.offers})
-            is_needed = offers or hooks.are_custom or any(map(hooks.sees, handover.left))
             # Extra state and what a hook has made reach the module only through load_state_dict.
-            if is_needed or values or not registered.issuperset(map(id, loaded.values())):
+            is_filled = registered.issuperset(map(id, stage.state_dict.values()))
+            if hooks.are_custom or hooks.see_any or offers or not is_filled:
+                loaded = self._loaded_in_place(stage, {*handover.left, *handover.offers})
                 lacking, spare = hooks.run(loaded, handover._replace(offers=offers, values=values))
                 missing += [name for name in lacking if hooks.sees(name)]
                 unexpected += self._check_refused(stage, spare, offers)

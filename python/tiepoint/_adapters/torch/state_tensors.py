@@ -254,10 +254,19 @@ class TensorRestorer:
         if self._fits(current, parameter, dtype, traits):
             self._taken.add(torch_tensors.local_of(current).data_ptr())
             return current
-        if subclasses.is_composite(parameter) and not torch_tensors.is_dtensor(parameter):
+        is_plain = type(parameter) in torch_tensors.PLAIN_TYPES
+        if (
+            not is_plain
+            and subclasses.is_composite(parameter)
+            and not torch_tensors.is_dtensor(parameter)
+        ):
             parameter = torch.empty(parameter.shape, device="meta")
         if "strides" in traits:
             tensor = _strided_like(parameter, dtype, device, traits["strides"])
+        elif is_plain and parameter.is_contiguous():
+            # empty_like is slow on the meta device.
+            kind = torch_tensors.dtype_named(dtype)
+            tensor = torch.empty(parameter.shape, dtype=kind, device=device)
         else:
             tensor = torch_tensors.allocate_like(parameter, dtype, device)
         if traits.get("parameter"):
