@@ -38,8 +38,8 @@ using Json = nlohmann::json;
 using Entry = ExportPlan::Entry;
 
 constexpr std::array kTrainingFiles = {
-    "trainer_state.json", "training_args.json", "training_args.bin", "optimizer.pt",
-    "scheduler.pt",       "scaler.pt",          "rng_state.pth"};
+    "trainer_state.json", "training_args.json", "data_position.json", "training_args.bin",
+    "optimizer.pt",       "scheduler.pt",       "scaler.pt",          "rng_state.pth"};
 
 int64_t SizeOf(const Entry& entry) { return BytesOf(entry.dtype, Volume(entry.source->shape)); }
 
