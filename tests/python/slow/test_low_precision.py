@@ -114,19 +114,28 @@ def test_bitsandbytes_8_bit_adam_resumes(ckpt):
 
 
 def use_bitsandbytes_under_fsdp1(folder):
-    model = FullyShardedDataParallel(layer(), device_id=torch.device("cpu"), use_orig_params=True)
-    optimizer = bnb.optim.Adam8bit(model.parameters())
+    def build(seed):
+        cpu = torch.device("cpu")
+        model = FullyShardedDataParallel(layer(seed), device_id=cpu, use_orig_params=True)
+        return model, bnb.optim.Adam8bit(model.parameters())
+
+    (model, optimizer), (fresh, other) = build(0), build(1)
+    steps(model, optimizer)
     with tiepoint.Checkpointer(folder) as ckpt:
-        for call, name in ((ckpt.save, "b"), (ckpt.load, "a")):
-            with pytest.raises(tiepoint.Error, match="do not follow a sharded parameter"):
-                call(name, model, optimizer=optimizer)
+        with pytest.raises(tiepoint.Error, match="which FSDP1 cuts anywhere"):
+            ckpt.load("a", fresh, optimizer=other)
+        ckpt.save("b", model, optimizer=optimizer)
+        ckpt.load("b", fresh, optimizer=other)
+    assert_same(steps(fresh, other), steps(model, optimizer))
 
 
-def test_bitsandbytes_is_refused_under_fsdp1(ckpt, folder):
+def test_bitsandbytes_resumes_under_fsdp1_only_on_its_own_layout(ckpt, folder):
     model = layer()
     steps(model, optimizer := bnb.optim.Adam8bit(model.parameters()))
     ckpt.save("a", model, optimizer=optimizer)
     in_processes(2, use_bitsandbytes_under_fsdp1, folder)
+    with pytest.raises(tiepoint.LayoutError, match="differs between the 2 ranks"):
+        ckpt.load("b", model, optimizer=optimizer)
 
 
 def test_an_offset_that_linear4bit_does_not_take_is_an_error(ckpt):

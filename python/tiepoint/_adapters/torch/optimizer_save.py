@@ -192,7 +192,10 @@ class _SaveByName:
             {k: v for k, v in state.items() if k not in like}, path, scope
         )
         node = {key: like[key] if key in like else others[key] for key in state}
-        self.entries[name][_tree.IDLE_STATE if is_idle else "state"] = _tree.own(node)
+        # The ranks' lists of a subclass's inner tensors are to be joined.
+        is_joined = not is_whole and any(subclasses.is_composite(state[key]) for key in like)
+        field = _tree.IDLE_STATE if is_idle else "state"
+        self.entries[name][field] = node if is_joined else _tree.own(node)
 
     def _like_parameter(
         self, value: Any, parameter: Any, share: Share, path: Path, copies: Copies
