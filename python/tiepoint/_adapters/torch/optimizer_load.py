@@ -158,7 +158,7 @@ class OptimizerLoad:
         if not (self._context.is_strict and self._optimizer.is_pytorchs):
             return
         # Their __setstate__ adds the options that earlier releases lacked.
-        group = dict.fromkeys(self._entries.field(name, "options")) | {"params": []}
+        group: dict[str, Any] = {**self._entries.field(name, "options"), "params": []}
         trial = {"defaults": {}, "state": {}, "param_groups": [group]}
         object.__new__(type(local)).__setstate__(trial)
         needed = inspect.signature(type(local)).parameters
