@@ -247,6 +247,7 @@ class Modules(Model):
             or next(stage for stage in self._stages if stage.key_of(name) in stage.state_dict)
             for name in handover.offers
         }
+        has_extra = bool(self.values) or any(map(is_extra_state, self.buffers))
         missing, unexpected = [], []
         for stage, hooks in self._hooks.items():
             if stage.flat:
@@ -254,7 +255,7 @@ class Modules(Model):
             offers = {name: handover.offers[name] for name in owners if owners[name] is stage}
             values = {n: v for n, v in handover.values.items() if self._stage_that_sees(n) is stage}
             # Extra state and what a hook has made reach the module only through load_state_dict.
-            is_filled = registered.issuperset(map(id, stage.state_dict.values()))
+            is_filled = not has_extra and registered.issuperset(map(id, stage.state_dict.values()))
             if hooks.are_custom or hooks.see_any or offers or not is_filled:
                 loaded = self._loaded_in_place(stage, {*handover.left, *handover.offers})
                 lacking, spare = hooks.run(loaded, handover._replace(offers=offers, values=values))
