@@ -212,6 +212,28 @@ def test_a_hook_works_on_tensors_that_are_too_large_to_be_read_ahead(ckpt, hook,
     assert_computes_alike(fresh, control)
 
 
+def in_torchscript(_, state):
+    unit = torch.jit.CompilationUnit("def negated(t):\n    return -t\n")
+    state["0.bias"] = unit.negated(state["0.bias"])
+
+
+@pytest.mark.parametrize("hook", [in_a_thread, in_torchscript])
+def test_a_large_tensor_that_is_used_unseen_is_an_error_whose_advice_works(ckpt, hook):
+    def on_a_clone(module, state):
+        state["0.bias"] = state["0.bias"].clone()
+        hook(module, state)
+
+    saved, control, fresh = (seeded(hooked(hook, 20000), seed) for seed in (0, 1, 2))
+    load_stock([saved], [control])
+    ckpt.save("a", saved)
+    with pytest.raises(RuntimeError, match="another thread, TorchScript"):
+        ckpt.load("a", fresh)
+    fresh.load_state_dict(ckpt.load("a").model)
+    assert_same(weights(fresh), weights(control))
+    ckpt.load("a", fresh := hooked(on_a_clone, 20000)())
+    assert_same(weights(fresh), weights(control))
+
+
 def test_entries_that_a_fresh_state_dict_lacks_are_loaded(ckpt):
     ckpt.save("scaled", Scaled(2.5))
     ckpt.load("scaled", fresh := Scaled())

@@ -6,7 +6,7 @@ PyTorch. Copying one into a parameter reads it straight into that parameter. Any
 memory first, which it loses again when others need some, unless it has been changed or let out.
 
 The mode does not see other threads, TorchScript and a few calls such as a generator's set_state.
-Small tensors, which those mostly take, are therefore read at once.
+Small tensors, which those mostly take, are therefore read at once. A large one raises an error.
 """
 
 from __future__ import annotations
@@ -31,6 +31,14 @@ _BLIND = {
     *("dim", "size", "numel", "nelement", "element_size", "is_floating_point", "__len__"),
 }
 _WRITING = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+
+# PyTorch 2.9 can make a storage raise an error, but cannot lift that again.
+_CAN_GUARD = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
+_UNSEEN = (
+    "Tiepoint reads a large tensor when a hook calls PyTorch on it, and this one has gone straight "
+    "to another thread, TorchScript or an extension. Give that a clone(), or load a whole copy "
+    "with model.load_state_dict(ckpt.load(name).model)"
+)
 
 
 @dataclasses.dataclass
@@ -99,7 +107,7 @@ class Reading(TorchFunctionMode):
         if storage.nbytes() and (local.is_cpu or local.is_cuda):
             self._unread[storage] = _Unread(offer, view, storage.nbytes())
         if storage in self._unread and storage.nbytes() > _SMALL_BYTES:
-            storage.resize_(0)
+            _take_memory(storage)
         else:
             offer.read(tensor)
         return tensor
@@ -161,12 +169,12 @@ class Reading(TorchFunctionMode):
         if sum(storage.nbytes() for storage in self._cached) > _CACHED_BYTES:
             for storage in set(self._cached).difference(needed):
                 self._cached.discard(storage)
-                storage.resize_(0)
+                _take_memory(storage)
 
     def _fill(self, storage: torch.UntypedStorage) -> None:
         unread = self._unread[storage]
         if not storage.nbytes() and not unread.is_kept:
-            storage.resize_(unread.size)
+            _give_memory(storage, unread.size)
             self._read(unread, unread.view(storage))
             self._cached.add(storage)
 
@@ -191,6 +199,18 @@ class Unwritable(TorchFunctionMode):
         if any(tensor.untyped_storage() in self._storages for tensor in _tensors_in(targets)):
             return next(iter(given), None)
         return function(*given, **(named or {}))
+
+
+def _take_memory(storage: torch.UntypedStorage) -> None:
+    storage.resize_(0)
+    if _CAN_GUARD:
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _UNSEEN)
+
+
+def _give_memory(storage: torch.UntypedStorage, size: int) -> None:
+    if _CAN_GUARD:
+        torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+    storage.resize_(size)
 
 
 def _version_of(tensor: torch.Tensor) -> int | None:
