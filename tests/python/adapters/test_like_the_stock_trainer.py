@@ -137,6 +137,43 @@ def test_a_subclass_saves_its_own_way_and_resumes(tmp_path, stock):
     assert ("transformer.wte.weight" in held) and not list(ours.parent.glob(".tiepoint-*"))
 
 
+class Plain(nn.Module):
+    """No model of transformers. With a tie, the stock Trainer cannot write it."""
+
+    def __init__(self, *, is_tied):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(VOCABULARY, 4), nn.Linear(4, VOCABULARY)
+        if is_tied:
+            self.head.weight = self.embedding.weight
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.head(self.embedding(input_ids)).square().mean()}
+
+
+class WithItsHeadAlone(transformers.Trainer):
+    def _save(self, output_dir=None, state_dict=None):
+        Path(output_dir).mkdir(parents=True, exist_ok=True)
+        torch.save(self.model.head.state_dict(), Path(output_dir, "head.pt"))
+
+
+@pytest.mark.parametrize(
+    "stock, is_tied, files",
+    [
+        (WithItsHeadAlone, False, {"head.pt"}),
+        (WithNotes, True, {"tokens.txt", "model.safetensors", "training_args.bin"}),
+    ],
+)
+def test_a_subclasss_files_are_kept_where_it_writes_no_weights(folder, stock, is_tied, files):
+    kind = type("Ours", (TrainerMixin, stock), {})
+    one = trainer(folder, model := Plain(is_tied=is_tied), kind=kind, max_steps=2)
+    one.train()
+    one.save_model(folder / "final")
+    assert {path.name for path in (folder / "final").iterdir()} == files
+    assert files - {"training_args.bin"} <= {p.name for p in (folder / "checkpoint-2").iterdir()}
+    tiepoint.open(folder).load("checkpoint-2", fresh := Plain(is_tied=is_tied))
+    assert_same(weights(fresh), weights(model))
+
+
 def keeping_a_count(saver, loader):
     """A stock Trainer whose loss depends on a count, which these two of its methods keep."""
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from pathlib import Path
 
 import peft
 import pytest
@@ -250,7 +251,7 @@ def test_the_manuals_example():
     assert in_processes(1, example) == [1]
 
 
-def with_trainer(folder, mode, resume, stop=None, adapter=False, stock=False):
+def with_trainer(folder, mode, resume, stop=None, adapter=False, kind=Trainer):
     """Every rank has the same examples, so a sum over 2 or 4 of them is exact."""
     imported()
     if mode == "fsdp2":
@@ -268,22 +269,20 @@ def with_trainer(folder, mode, resume, stop=None, adapter=False, stock=False):
     model = tiny("llama")
     if adapter:
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
-    kind = transformers.Trainer if stock else Trainer
     one = kind(model, arguments, train_dataset=training.examples(1) * 20)
     assert one.is_fsdp_enabled if mode == "fsdp2" else one.is_deepspeed_enabled
     if stop:
         return stopped(one, stop)
     one.train(resume_from_checkpoint=resume)
-    if not stock:
+    if kind is not transformers.Trainer:
         one.save_model(folder / "final")
     return training.whole_weights(one.model) if mode == "fsdp2" else gathered(one.deepspeed)
 
 
 @pytest.mark.parametrize(("stage", "adapter"), [(1, False), (2, False), (3, False), (3, True)])
 def test_the_trainer_resumes_as_the_stock_one_runs(folder, tmp_path, stage, adapter):
-    expected = in_processes(2, with_trainer, tmp_path / "stock", stage, None, None, adapter, True)[
-        0
-    ]
+    given = stage, None, None, adapter, transformers.Trainer
+    expected = in_processes(2, with_trainer, tmp_path / "stock", *given)[0]
     in_processes(2, with_trainer, folder, stage, None, 3, adapter)
     assert_same(in_processes(2, with_trainer, folder, stage, True, None, adapter)[0], expected)
     if adapter:
@@ -291,6 +290,20 @@ def test_the_trainer_resumes_as_the_stock_one_runs(folder, tmp_path, stage, adap
     else:
         opened = from_pretrained(type(tiny("llama")), folder / "final")
     assert_same(weights(opened), expected)
+
+
+class WithNotes(Trainer):
+    def _save(self, output_dir=None, state_dict=None):
+        super()._save(output_dir, state_dict)
+        Path(output_dir, "notes.txt").write_text("notes")
+
+
+@pytest.mark.parametrize("mode", [3, "fsdp2"])
+def test_a_subclasss_files_lie_beside_a_sharded_model(folder, mode):
+    expected = in_processes(2, with_trainer, folder, mode, None, None, False, WithNotes)[0]
+    assert_same(weights(from_pretrained(type(tiny("llama")), folder / "final")), expected)
+    for saved in (folder / "final", folder / "checkpoint-4"):
+        assert (saved / "notes.txt").exists() and not list(saved.glob("global_step*"))
 
 
 @pytest.mark.parametrize(("ranks", "mode"), [(4, 2), (1, 3), (2, "fsdp2")])

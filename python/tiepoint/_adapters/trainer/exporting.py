@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,6 +36,14 @@ def _without_private_files() -> contextlib.AbstractContextManager[None]:
     return diverted(holder, "upload_folder", upload)
 
 
+def _move_beside(source: Path, folder: Path) -> None:
+    """Moves the files whose names are free in `folder`."""
+    for path in [path for path in source.rglob("*") if path.is_file()]:
+        if not (target := folder / path.relative_to(source)).exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+
+
 class Exporting(Part):
     def push_to_hub(self, *given: Any, **named: Any) -> Any:
         with _without_private_files():
@@ -60,12 +67,14 @@ class Exporting(Part):
             raise UsageError(f"{str(folder)!r} is a checkpoint; save the model to another folder")
         scratch = f"model-{0 if is_sharded else self.args.process_index}"
         with own_saving.scratch_folder(folder, scratch, is_owner=is_writer) as run:
-            staged = run / "model"
+            staged, own = run / "model", run / "own"
             is_own = subclasses.overrides(type(self).__mro__, "_save")
             is_own += subclasses.overrides(subclasses.after(Exporting, self), "save_model")
-            if is_own and self.__saves_its_own_way(super().save_model, staged, is_sharded):
-                pass
-            elif not is_sharded and self.__suits_save_pretrained(model):
+            if is_own and is_writer:
+                own.mkdir(parents=True)
+            if is_own and self.__saves_its_own_way(super().save_model, own, is_sharded):
+                staged = own
+            elif not is_own and not is_sharded and self.__suits_save_pretrained(model):
                 super().save_model(str(staged), _internal_call=True)
             elif is_sharded or is_writer:
                 ranks: dict[str, Any] = {} if is_sharded else {"rank": 0, "world_size": 1}
@@ -75,6 +84,7 @@ class Exporting(Part):
                     checkpointer.save(staged.name, model, files=files, **options)
                 if is_writer:
                     torch.save(self.args, staged / ARGUMENTS_FILE)
+                    _move_beside(own, staged)
             if is_writer:
                 for message in _native.publish_over(folder, str(staged.relative_to(folder)), True):
                     warn(message)
@@ -84,21 +94,30 @@ class Exporting(Part):
     def __saves_its_own_way(
         self, save: Callable[..., None], folder: Path, is_sharded: bool
     ) -> bool:
-        """Runs a subclass's way to save the model, and returns whether that wrote weights."""
-        try:
+        """Runs a subclass's way to save the model, and returns whether that is complete. It is not
+        where the stock code that it calls cannot write this model, which Tiepoint can."""
+        is_refused = False
+
+        def lenient(stock: Callable[..., None], *given: Any, **named: Any) -> None:
+            nonlocal is_refused
+            try:
+                stock(*given, **named)
+            except (RuntimeError, ValueError) as error:
+                if not re.search("shared tensors|share memory", str(error)):
+                    raise
+                is_refused = True
+
+        with contextlib.ExitStack() as diversions:
+            diversions.enter_context(diverted(transformers.Trainer, "_save", lenient))
+            if self.deepspeed is not None:
+                # In place of weights that it may not gather, it would write all of its own state.
+                engine = type(self.deepspeed)
+                diversions.enter_context(diverted(engine, "save_checkpoint", lambda *_, **__: None))
             save(str(folder), _internal_call=True)
-            is_written = any(folder.rglob("*.safetensors")) or any(folder.rglob("*model*.bin"))
-        except (RuntimeError, ValueError) as error:
-            # The stock code that it calls refuses shared tensors, and Tiepoint does not.
-            if not re.search("shared tensors|share memory", str(error)):
-                raise
-            warn(f"{type(self).__name__}'s own saving failed, and is passed over: {error}")
-            is_written = False
-        if is_sharded:
-            (is_written,) = broadcast_object_list([is_written])
-        if not is_written and self.args.should_save:
-            shutil.rmtree(folder, ignore_errors=True)
-        return bool(is_written or not (is_sharded or self.args.should_save))
+        if not is_sharded:
+            return not is_refused
+        has_weights = any(folder.rglob("*.safetensors")) or any(folder.rglob("*model*.bin"))
+        return bool(broadcast_object_list([has_weights])[0])
 
     def __suits_save_pretrained(self, model: Model) -> bool:
         """Whether the stock way keeps every value of this unsharded model. It is then preferred, as
