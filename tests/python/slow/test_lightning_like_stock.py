@@ -63,6 +63,11 @@ def double_a_weight(checkpoint):
     checkpoint["state_dict"]["layers.0.weight"] = checkpoint["state_dict"]["layers.0.weight"] * 2
 
 
+def double_a_weights_data(checkpoint):
+    weight = checkpoint["state_dict"]["layers.0.weight"]
+    weight.data = weight * 2
+
+
 def drop_a_weight(checkpoint):
     del checkpoint["state_dict"]["layers.0.weight"]
 
@@ -78,6 +83,7 @@ EDITS = [
     change_options,
     drop_optimizers,
     double_a_weight,
+    double_a_weights_data,
     drop_a_weight,
     add_a_note,
 ]

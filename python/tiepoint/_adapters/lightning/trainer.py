@@ -23,6 +23,7 @@ from tiepoint._adapters.lightning.contents import MODEL, OPTIMIZERS
 from tiepoint._adapters.lightning.opened import Opened
 from tiepoint._adapters.lightning.strategy import Saving
 from tiepoint._adapters.lightning.training import Training, requeue_deferred
+from tiepoint._adapters.torch.tensors import view_of
 from tiepoint._core.model import Model, without_wrappers
 from tiepoint.integration import check_save
 
@@ -51,8 +52,10 @@ class _Handed:
     def _mark(part: Any) -> Any:
         if type(part) in (int, str):
             return part
-        has_version = isinstance(part, torch.Tensor) and not part.is_inference()
-        return id(part), part._version if has_version else None
+        if not isinstance(part, torch.Tensor):
+            return id(part), None
+        # To set `data` gives a tensor other memory, and leaves its version.
+        return id(part), view_of(part), None if part.is_inference() else part._version
 
 
 class ForTrainer(Saving):
