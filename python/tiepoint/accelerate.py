@@ -20,6 +20,7 @@ from accelerate.utils import broadcast_object_list
 from tiepoint import Checkpointer, Info, LayoutError, NotFoundError, PerRank, UsageError, _native
 from tiepoint._adapters.accelerate.open_run import OpenRun
 from tiepoint._adapters.torch import generators as torch_random, spanning
+from tiepoint._adapters.torch.handed import Handed
 from tiepoint._adapters.trainer import stock_folders
 from tiepoint._adapters.trainer.numbered_run import NumberedRun
 from tiepoint._core import arguments as _arguments, layout as _layout, versions as _versions
@@ -302,7 +303,7 @@ def _run_save_hooks(accelerator: Any, world_size: int) -> tuple[list[Any], dict[
         return models, {}
     is_offered = _has_hooked_models(accelerator)
     offered = [model.state_dict() for model in models] if is_offered else []
-    contents = [list(state.items()) for state in offered]
+    handed = list(map(Handed, offered))
     weights = list(offered)
     with tempfile.TemporaryDirectory() as folder:
         for hook in accelerator._save_model_state_pre_hook.values():
@@ -313,9 +314,7 @@ def _run_save_hooks(accelerator: Any, world_size: int) -> tuple[list[Any], dict[
 
     def origin(state: Any) -> int | None:
         """The model whose state_dict this is, unless a hook has changed it."""
-        ids = [(name, id(value)) for name, value in state.items()]
-        same = (i for i, items in enumerate(contents) if [(n, id(v)) for n, v in items] == ids)
-        return next(same, None)
+        return next((index for index, one in enumerate(handed) if one.is_same(state)), None)
 
     # Hooks often act on the main process alone, since accelerate writes only there.
     origins = [origin(state) for state in weights]

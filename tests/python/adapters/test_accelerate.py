@@ -251,6 +251,18 @@ def test_a_hook_may_leave_tensors_out(folder):
     assert tiepoint.open(folder).read_file("a", "config.json")
 
 
+def test_a_hook_may_set_a_tensors_data(folder):
+    def fill(_, states, __):
+        for tensor in states[1].values():
+            tensor.data = torch.ones_like(tensor)
+
+    job = Job(0)
+    job.accelerator.register_save_state_pre_hook(fill)
+    save_state(job.accelerator, folder / "a")
+    saved = tiepoint.open(folder).load("a", part="model_1").model
+    assert {tensor.unique().item() for tensor in saved.values()} == {1}
+
+
 def test_folders_that_exist(folder):
     job, resumed = Job(0), Job(1)
     saved = job.epoch()

@@ -6,7 +6,7 @@ the optimizers themselves. What they change is saved as they leave it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -23,46 +23,16 @@ from tiepoint._adapters.lightning.contents import MODEL, OPTIMIZERS
 from tiepoint._adapters.lightning.opened import Opened
 from tiepoint._adapters.lightning.strategy import Saving
 from tiepoint._adapters.lightning.training import Training, requeue_deferred
-from tiepoint._adapters.torch.tensors import view_of
+from tiepoint._adapters.torch.handed import Handed
 from tiepoint._core.model import Model, without_wrappers
 from tiepoint.integration import check_save
-
-
-class _Handed:
-    """A value as it was when it was handed to the hooks."""
-
-    def __init__(self, value: Any) -> None:
-        # They are kept so that their ids stay theirs.
-        self._parts = list(self._parts_of(value))
-        self._marks = list(map(self._mark, self._parts))
-
-    def is_same(self, value: Any) -> bool:
-        return list(map(self._mark, self._parts_of(value))) == self._marks
-
-    @classmethod
-    def _parts_of(cls, value: Any) -> Iterator[Any]:
-        if not isinstance(value, (dict, list, tuple)):
-            yield value
-            return
-        yield len(value)
-        for entry in value.items() if isinstance(value, dict) else value:
-            yield from cls._parts_of(entry)
-
-    @staticmethod
-    def _mark(part: Any) -> Any:
-        if type(part) in (int, str):
-            return part
-        if not isinstance(part, torch.Tensor):
-            return id(part), None
-        # To set `data` gives a tensor other memory, and leaves its version.
-        return id(part), view_of(part), None if part.is_inference() else part._version
 
 
 class ForTrainer(Saving):
     _training: Training | None = None
     # What the hooks of the save under way were given.
-    _handed_model: _Handed | None = None
-    _handed_states: tuple[_Handed, ...] = ()
+    _handed_model: Handed | None = None
+    _handed_states: tuple[Handed, ...] = ()
     # The checkpoint that is being restored, unless that is one of Lightning's own.
     _opened: Opened | None = None
     _is_module_filled = False
@@ -71,7 +41,7 @@ class ForTrainer(Saving):
 
     def lightning_module_state_dict(self) -> Any:
         state_dict = Strategy.lightning_module_state_dict(self)
-        self._handed_model, self._handed_states = _Handed(state_dict), ()
+        self._handed_model, self._handed_states = Handed(state_dict), ()
         return state_dict
 
     def optimizer_state(self, optimizer: Any) -> Any:
@@ -80,7 +50,7 @@ class ForTrainer(Saving):
             state = {}
         else:
             state = Strategy.optimizer_state(self, optimizer)
-        self._handed_states += (_Handed(state),)
+        self._handed_states += (Handed(state),)
         return state
 
     def on_train_start(self) -> None:
