@@ -13,7 +13,7 @@ import numpy as np
 
 from tiepoint import _native
 from tiepoint._core import dtypes as _dtypes
-from tiepoint._core.frameworks import Access, Buffers as Buffers, Framework
+from tiepoint._core.frameworks import Access, Buffers as Buffers, Framework, of_tensor
 from tiepoint._core.layout import Layout, Piece, framework_of
 from tiepoint._core.memory import ConvertedArray, Copier, DeviceMemory, IndirectMemory
 from tiepoint._errors import LayoutError
@@ -171,21 +171,21 @@ class StateBuilder:
         strides: Shape = ()
         access, is_late = self._access, False
         self.alive.append(local)
-        if isinstance(local, IndirectMemory):
+        framework = of_tensor(local)
+        if framework is None and not isinstance(local, np.ndarray):
             memory = self._indirect(local)
         else:
             writes = access is Access.WRITE
-            if isinstance(local, np.ndarray):
+            if framework is None:
                 place = _locate_array(local, label, writes)
             else:
-                framework = framework_of(local)
                 place = framework.tensors.locate(local, label, writes)
                 if writes:
                     self._written.setdefault(framework, []).append(local)
             # C++ takes one stride for a flat range, and none for elements below a byte.
             awkward = (start is not None and local.ndim != 1) or dtype == _dtypes.PACKED_PAIRS
             is_indirect = place is None or converted or bool(place[1] and awkward)
-            if self._is_late is not None and not isinstance(local, np.ndarray):
+            if self._is_late is not None and framework is not None:
                 is_late = self._is_late(framework, local, label)
                 access = Access.LATE_SNAPSHOT if is_late else Access.QUEUED_SNAPSHOT
             if place is None or is_indirect:

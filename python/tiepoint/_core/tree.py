@@ -72,7 +72,7 @@ def own(node: Node) -> Node:
 
 
 def untagged(node: Node) -> tuple[str, Node]:
-    return (node[1], node[2]) if is_marked(node, "tagged") else ("", node)
+    return node[1:] if type(node) is tuple and node[0] == "tagged" else ("", node)
 
 
 def is_marked(node: Node, mark: str) -> bool:

@@ -226,7 +226,7 @@ class _Plan:
             )
 
     def judge_unused_state(self, unused: set[str]) -> None:
-        for part in dict.fromkeys(model.part for model, _ in self._optimizers):
+        for part in dict.fromkeys(model.part for model, _ in self._optimizers) if unused else ():
             for name, entry in self._source.reserved(_tree.OPTIMIZER_KEY, part).items():
                 if unused.intersection(_first_tensor(entry)):
                     self._unexpected_state.append(_tree.label_of((_tree.OPTIMIZER_KEY, part, name)))

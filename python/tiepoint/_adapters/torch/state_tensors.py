@@ -241,17 +241,19 @@ class TensorRestorer:
         name = bare[1]
         if name not in self._tensors:
             traits = self._source.traits_of(name)
-            dtype = (casts or {}).get(self._stored[name].dtype, self._stored[name].dtype)
+            dtype = self._stored[name].dtype
+            dtype = casts.get(dtype, dtype) if casts else dtype
             tensor = self.memory_for(parameter, current, dtype, device, traits)
             label = label_of(path)
-            self._context.wanted.add(STATE_PART, name, _layout.layout_of(tensor, label), label)
+            layout = torch_tensors.layout_of(tensor, label)
+            self._context.wanted.add(STATE_PART, name, layout, label)
             self._tensors[name] = tensor
         return self._tensors[name]
 
     def memory_for(
         self, parameter: Any, current: Any, dtype: str, device: Any, traits: Mapping[str, Any]
     ) -> Any:
-        if self._fits(current, parameter, dtype, traits):
+        if current is not None and self._fits(current, parameter, dtype, traits):
             self._taken.add(torch_tensors.local_of(current).data_ptr())
             return current
         is_plain = type(parameter) in torch_tensors.PLAIN_TYPES
@@ -340,7 +342,7 @@ class TensorRestorer:
     ) -> Any:
         self.refuse_of_other_ranks(node, path)
         traits = self._source.traits_of(node[1]) if _tree.is_marked(node, "tensor") else None
-        pattern = torch.empty(self._shape_of(node), device="meta")
+        pattern = _pattern_of(self._shape_of(node))
         return self.like(node, pattern, given, device_for(path, traits), path)
 
     def _placed(self, fields: Node, anchor: Any, given: Any, device: Any, path: Path) -> Any:
@@ -393,6 +395,11 @@ class TensorRestorer:
         for key, inner in (subclasses.inner_tensors(tensor) or {}).items():
             self._context.wanted.add(STATE_PART, names[key], _layout.layout_of(inner, label), label)
         return tensor
+
+
+@functools.lru_cache(maxsize=256)
+def _pattern_of(shape: Shape) -> torch.Tensor:
+    return torch.empty(shape, device="meta")
 
 
 def _strided_like(parameter: Any, dtype: str, device: Any, strides: list[int]) -> Any:
