@@ -219,10 +219,11 @@ class MergePlanner {
         if (!status.ok()) return refuse(status);
       }
       Declared& declared = part.tensors[entry->second];
-      if (tensor.dtype() != DTypeName(declared.dtype) ||
-          !std::ranges::equal(tensor.shape(), declared.shape)) {
+      const bool is_alike = tensor.dtype() == DTypeName(declared.dtype) &&
+                            std::ranges::equal(tensor.shape(), declared.shape);
+      // Only the lowest rank's copy is kept of what may differ, so the others may have any shape.
+      if (!is_alike && !(declared.may_differ && tensor.may_differ() && tensor.box_count() >= 0))
         return DescribeClash(layout.name(), tensor.name());
-      }
       if (std::exchange(declared.last_rank, next.rank) == next.rank) {
         return refuse(LayoutError("it is given twice"));
       }
@@ -253,9 +254,8 @@ class MergePlanner {
         return TooMany(absl::StrCat("pieces on rank ", next.rank), kMaxPiecesOfRank);
       }
       if (pieces_ > kMaxPieces) return TooMany("pieces", kMaxPieces);
-      if (const absl::Status status = AddBoxes(*boxes, first, declared); !status.ok()) {
-        return refuse(status);
-      }
+      const absl::Status added = is_alike ? AddBoxes(*boxes, first, declared) : absl::OkStatus();
+      if (!added.ok()) return refuse(added);
       next.fragment += tensor.box_count();
       seen.push_back({entry->second, first});
     }

@@ -250,3 +250,15 @@ def test_a_killed_job_whose_replicas_had_drifted_is_rescued(folder, monkeypatch)
 
 if __name__ == "__main__":
     snapshot_and_die(sys.argv[1])
+
+
+def test_only_what_may_differ_may_have_another_shape_on_each_rank(folder):
+    def save(ckpt, **options):
+        state = {"bank": torch.full([3 - ckpt.rank], 1.0 + ckpt.rank), "last": torch.ones(2)}
+        ckpt.save("a", state, **options)
+
+    with pytest.raises(tiepoint.LayoutError, match="disagree.*'bank'"):
+        on_threads(folder, 3, save)
+    on_threads(folder, 3, lambda ckpt: save(ckpt, may_differ=["bank"]))
+    expected = {"bank": torch.ones(3), "last": torch.ones(2)}
+    assert_same(tiepoint.open(folder).load("a").model, expected)
