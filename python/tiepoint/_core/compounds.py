@@ -67,7 +67,7 @@ _SIMPLE: dict[str, tuple[type, Callable[[Any], list[Any]], Callable[..., Any]]] 
     ),
     "numpy.RandomState": (np.random.RandomState, lambda v: [v.get_state(False)], _random_state),
 }
-_KIND_OF = {cls: kind for kind, (cls, _, _) in _SIMPLE.items()}
+KIND_OF = {cls: kind for kind, (cls, _, _) in _SIMPLE.items()}
 _DEFAULTDICT = "defaultdict"
 _FACTORIES = {None: None} | {f.__name__: f for f in (dict, list, set, int, float)}
 _DICTS = {tag: cls for cls, tag in DICT_TAGS.items()}
@@ -80,8 +80,8 @@ def take_apart(value: Any, *, objects: bool) -> Parts | None:
     cls = type(value)
     if cls in DICT_TAGS:
         return Parts(PAIRS, [DICT_TAGS[cls], *(one for pair in value.items() for one in pair)])
-    if cls in _KIND_OF:
-        return Parts(_KIND_OF[cls], _SIMPLE[_KIND_OF[cls]][1](value))
+    if cls in KIND_OF:
+        return Parts(KIND_OF[cls], _SIMPLE[KIND_OF[cls]][1](value))
     if cls is collections.defaultdict:
         found = [name for name, factory in _FACTORIES.items() if factory is value.default_factory]
         return Parts(_DEFAULTDICT, [found[0], dict(value)]) if found else None

@@ -18,6 +18,7 @@ from tiepoint._core import compounds, frameworks, layout as _layout, tree as _tr
 from tiepoint._core.state import STATE_PART, Buffers, Purpose, StateBuilder
 from tiepoint._core.tree import Key, Node, Path, label_of
 from tiepoint._errors import LayoutError
+from tiepoint._load import random_state
 from tiepoint._load.source import Source, Wanted
 from tiepoint._per_rank import PerRank
 
@@ -72,6 +73,11 @@ class Restorer:
                 return finish
         elif _tree.is_stateful(given) and not _layout.is_tensor(given):
             return self._object(node, given, path, scope)
+        elif not scope.in_object and (kind := random_state.kind_of(given)):
+            if kind != (bare[0] if tag == _tree.COMPOUND else tag):
+                self._dropped(given, f"no {kind}", path, scope)
+            saved = self.plan(node, None, path, scope)
+            return lambda: random_state.set_from(saved(), given)
         if tag == _tree.COMPOUND:
             return self._compound(bare, given, path, scope)
         if tag == _tree.SPARSE:
@@ -270,7 +276,7 @@ def _is_filled_in_place(given: Any) -> bool:
         return True
     if isinstance(given, (dict, list, tuple, collections.deque)):
         return any(map(_is_filled_in_place, given.values() if isinstance(given, dict) else given))
-    return False
+    return random_state.kind_of(given) is not None
 
 
 def _delivered(value: Any, given: Any, scope: Scope) -> Any:

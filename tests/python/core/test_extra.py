@@ -276,3 +276,21 @@ def test_holding_a_loaded_value_does_not_keep_its_checkpoint_from_being_pruned(f
     assert [info.name for info in tiepoint.open(folder).list()] == ["b"]
     with pytest.raises(tiepoint.NotFoundError):
         loaded.extra["data"].saved[0]
+
+
+def test_generators_are_set_in_place_and_count_for_strict(ckpt):
+    def generators(seed):
+        of_numpy = np.random.default_rng(seed), np.random.RandomState(seed)
+        return [torch.Generator().manual_seed(seed), random.Random(seed), *of_numpy]
+
+    def draws(first, *others):
+        return [torch.rand(1, generator=first).item(), *(one.random() for one in others)]
+
+    ckpt.save("a", extra=dict(enumerate(generators(1))))
+    ckpt.load("a", extra=dict(enumerate(held := generators(2))))
+    assert draws(*held) == draws(*generators(1))
+    for one in held:
+        with pytest.raises(tiepoint.LayoutError, match="lacks.*misspelt"):
+            ckpt.load("a", extra={"misspelt": one})
+    with pytest.raises(tiepoint.LayoutError, match="no random.Random in the checkpoint"):
+        ckpt.load("a", extra={0: random.Random()})
