@@ -500,3 +500,29 @@ def test_fabric_gives_what_its_own_file_would(tmp_path):
         return results, whole_weights(second)
 
     both(tmp_path, program)
+
+
+def test_fabric_loads_an_optimizer_without_touching_its_parameters(tmp_path):
+    results = []
+    for strategy in ("auto", ours.FabricSingleDeviceStrategy()):
+        fabric, model = lightning.Fabric(accelerator="cpu", strategy=strategy), Net().layers
+        saved, fresh = (torch.optim.Adam(model.parameters()) for _ in range(2))
+        sum(parameter.sum() for parameter in model.parameters()).backward()
+        saved.step()
+        fabric.save(path := tmp_path / f"{len(results)}.ckpt", {"optimizer": saved})
+        nn.init.ones_(model[0].weight)
+        fabric.load(path, {"optimizer": fresh})
+        results.append([model.state_dict(), fresh.state_dict()])
+    assert_same(*results)
+
+
+def test_a_fit_from_the_best_checkpoint_abandons_no_other_of_its_step(tmp_path):
+    def program(strategy, folder):
+        path = None
+        for epochs in (1, 2, 3):
+            trainer = make(strategy(), folder, epochs, save_last=True)
+            weights = fit(trainer, Net(seed=epochs), path)
+            path = trainer.checkpoint_callback.best_model_path
+        return weights, sorted(path.name for path in folder.glob("*.ckpt*"))
+
+    both(tmp_path, program)

@@ -22,6 +22,14 @@ def _owner_of(optimizer: Any, modules: Mapping[str, torch.nn.Module]) -> str | N
     return next((k for k, one in modules.items() if wanted <= set(map(id, one.parameters()))), None)
 
 
+def _name_others(names: torch.nn.Module, given: list[Any]) -> None:
+    """Without names, these optimizers' other parameters would be saved and loaded with them."""
+    known = set(map(id, names.parameters()))
+    others = {id(p): p for one in given for p in optimizers.parameters_of(one)}
+    for number, key in enumerate(key for key in others if key not in known):
+        names._parameters[f"other_{number}"] = others[key]
+
+
 def _part_for(key: Any, number: int) -> str:
     """The first module is the model. The others go by their keys, where a folder can."""
     fits = re.fullmatch(r"\w[\w -]*", str(key)) and key not in ("state", "latest", spanning.PART)
@@ -63,11 +71,9 @@ class ForFabric(Saving):
             outlines[key] = models.outline(state_dict)
             add(parts[key], key, model)
         if None in owners.values():
-            add(
-                spanning.PART,
-                None,
-                spanning.Holder(spanning.joined(dict(enumerate(modules.values())))),
-            )
+            names = spanning.joined(dict(enumerate(modules.values())))
+            _name_others(names, [state[key] for key in owners if owners[key] is None])
+            add(spanning.PART, None, spanning.Holder(names))
         others = {key: one for key, one in state.items() if key not in parts and key not in owners}
         rest = self._convert_stateful_objects_in_state(others, filter=filters)
         model, main_optimizers = pairs.pop("", ({}, []))

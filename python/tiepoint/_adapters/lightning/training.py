@@ -62,7 +62,11 @@ class Training:
         if (checkpointer := self.checkpointers.get(place.run)) is None:
             return path
         if not self._trainer.strategy.broadcast(self._is_last(path)):
-            if not (named := checkpointer.load(place.name, extra={}).info).copied:
+            named = checkpointer.load(place.name, extra={}).info
+            # One step is often saved twice, as the best and as the last.
+            is_sound = not (named.abandoned or named.diverged)
+            is_newest = is_sound and checkpointer.list()[-1].step == named.step
+            if not (named.copied or is_newest):
                 checkpointer.begin_training(resumes_from=named)
             return path
         if (info := checkpointer.latest(with_state=True)) is None:
