@@ -149,7 +149,9 @@ def _save_arguments(accelerator: Any, checkpointer: Checkpointer) -> dict[str, A
     owners = [_owner(optimizer, models) for optimizer in accelerator._optimizers]
     extra = _extra(accelerator, "error")
     extra["random"].value = torch_random.capture(accelerator.device)
-    # As in accelerate, the main process speaks for a registered object.
+    # As in accelerate, the main process speaks for these, and for a registered object.
+    if checkpointer.rank != 0:
+        extra = {key: one for key, one in extra.items() if key not in ("schedulers", "scaler")}
     for index, registered in enumerate(accelerator._custom_objects):
         state = registered.state_dict()
         if checkpointer.rank == 0 or _is_spread(state):

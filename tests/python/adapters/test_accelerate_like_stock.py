@@ -46,6 +46,23 @@ def each_rank(folder):
     jobs.check_each_rank(train, folder)
 
 
+def with_own_losses(folder):
+    training.as_launched()
+    accelerator = accelerate.Accelerator(cpu=True)
+    optimizer = torch.optim.Adam((model := nn.Linear(2, 2)).parameters())
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    accelerator.prepare(model, optimizer, plateau)
+    plateau.step(1.0 + accelerator.process_index)
+    save_state(accelerator, folder / "a")
+    plateau.best = 9
+    load_state(accelerator, folder / "a")
+    return plateau.best
+
+
+def test_the_first_rank_speaks_for_a_scheduler(folder):
+    assert in_processes(2, with_own_losses, folder) == [1, 1]
+
+
 def test_each_rank_gets_its_own_state_back(folder):
     in_processes(2, each_rank, folder)
 

@@ -174,6 +174,32 @@ def test_a_subclasss_files_are_kept_where_it_writes_no_weights(folder, stock, is
     assert_same(weights(fresh), weights(model))
 
 
+@pytest.mark.parametrize("method", ["_save", "save_model", "_save_optimizer_and_scheduler"])
+def test_a_subclass_may_write_beside_the_checkpoint(tmp_path, method):
+    def write(self, output_dir, *given, **named):
+        if "optimizer" not in method:
+            getattr(super(type(self), self), method)(output_dir, *given, **named)
+        (beside := Path(output_dir).with_name("projectors")).mkdir(exist_ok=True)
+        (beside / f"{Path(output_dir).name}.txt").write_text(str(self.state.global_step))
+
+    for base in (transformers.Trainer, Trainer):
+        folder = tmp_path / base.__module__
+        trainer(folder, kind=type("Own", (base,), {method: write}), max_steps=4).train()
+        found = {path.name: path.read_text() for path in (folder / "projectors").iterdir()}
+        assert found == {"checkpoint-2.txt": "2", "checkpoint-4.txt": "4"}
+
+
+def test_a_model_with_other_tensors_resumes_only_on_request(folder):
+    stopped(trainer(folder), 3)
+    model = training.build("gpt2", 0)
+    model.register_buffer("added", torch.ones(1))
+    with pytest.raises(tiepoint.LayoutError, match="'added'.*checkpointer=.*strict"):
+        trainer(folder, model).train(True)
+    lenient = trainer(folder, model, given={"checkpointer": {"strict": False}}, max_steps=4)
+    assert lenient.train(True).global_step == 4
+    assert {state["step"].item() for state in lenient.optimizer.state.values()} == {4}
+
+
 def keeping_a_count(saver, loader):
     """A stock Trainer whose loss depends on a count, which these two of its methods keep."""
 
@@ -324,7 +350,10 @@ def test_a_load_that_was_never_asked_for_stops_the_training(folder):
 
     stopped(trainer(folder), 3)
     with pytest.raises(tiepoint.UsageError, match="has not been loaded"):
-        trainer(folder, kind=Forgetful).train(resume_from_checkpoint=True)
+        trainer(folder, kind=Forgetful, save_strategy="no").train(resume_from_checkpoint=True)
+    with pytest.raises(tiepoint.UsageError, match="could not resume"):
+        (one := trainer(folder, kind=Forgetful)).train()
+    assert one.state.global_step == 0
 
 
 def test_the_trainer_takes_the_options_of_a_save(folder):

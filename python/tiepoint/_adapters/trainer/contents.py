@@ -49,7 +49,8 @@ def state(trainer: Any) -> dict[str, Any]:
     if trainer.args.save_only_model or trainer.optimizer is None:
         return {"model": model}
     random = {"random": PerRank(torch_random.capture(trainer.args.device))}
-    extra = stateful_objects(trainer) | random
+    # As in the stock Trainer, the first rank speaks for them.
+    extra = (stateful_objects(trainer) if trainer.is_world_process_zero() else {}) | random
     return {"model": model, "optimizer": trainer.optimizer, "extra": extra}
 
 

@@ -36,14 +36,6 @@ def _without_private_files() -> contextlib.AbstractContextManager[None]:
     return diverted(holder, "upload_folder", upload)
 
 
-def _move_beside(source: Path, folder: Path) -> None:
-    """Moves the files whose names are free in `folder`."""
-    for path in [path for path in source.rglob("*") if path.is_file()]:
-        if not (target := folder / path.relative_to(source)).exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            path.rename(target)
-
-
 class Exporting(Part):
     def push_to_hub(self, *given: Any, **named: Any) -> Any:
         with _without_private_files():
@@ -67,7 +59,7 @@ class Exporting(Part):
             raise UsageError(f"{str(folder)!r} is a checkpoint; save the model to another folder")
         scratch = f"model-{0 if is_sharded else self.args.process_index}"
         with own_saving.scratch_folder(folder, scratch, is_owner=is_writer) as run:
-            staged, own = run / "model", run / "own"
+            staged, own = run / "model", run / "own" / folder.name
             is_own = subclasses.overrides(type(self).__mro__, "_save")
             is_own += subclasses.overrides(subclasses.after(Exporting, self), "save_model")
             if is_own and is_writer:
@@ -84,8 +76,9 @@ class Exporting(Part):
                     checkpointer.save(staged.name, model, files=files, **options)
                 if is_writer:
                     torch.save(self.args, staged / ARGUMENTS_FILE)
-                    _move_beside(own, staged)
+                    own_saving.move_files(own, staged, lambda path: not (staged / path).exists())
             if is_writer:
+                own_saving.move_neighbours(own, folder)
                 for message in _native.publish_over(folder, str(staged.relative_to(folder)), True):
                     warn(message)
         if self.args.push_to_hub and not _internal_call:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ import torch
 import transformers
 from accelerate.utils import broadcast_object_list
 
-from tiepoint import _native
+from tiepoint import UsageError, _native
 from tiepoint._adapters.trainer import subclasses
 from tiepoint._adapters.trainer.diversion import diverted
 from tiepoint._adapters.trainer.stock_folders import ARGUMENTS_FILE, STOCK_REFUSALS
+from tiepoint._adapters.trainer.trainer_run import name_of
 from tiepoint._core import arguments as _arguments, layout as _layout
 from tiepoint._core.model import Model, Published
 from tiepoint._core.state import STATE_PART, NeedsFloat32
@@ -27,9 +28,9 @@ _STATE_METHODS = ("_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_st
 
 
 def _methods(trainer: Any) -> tuple[bool, list[str]]:
-    """Whether the subclass saves the model its own way, and the other methods that it adds to."""
+    """Whether the subclass saves the model its own way, and the other methods that it overrides."""
     classes = type(trainer).__mro__
-    others = [name for name in _STATE_METHODS if subclasses.extend(classes, name)]
+    others = [name for name in _STATE_METHODS if subclasses.overrides(classes, name)]
     is_own = bool(subclasses.overrides(classes, "_save", "save_model"))
     return is_own, [] if trainer.args.save_only_model else others
 
@@ -45,22 +46,52 @@ def scratch_folder(parent: Path, purpose: str, *, is_owner: bool) -> Iterator[Pa
         yield folder
 
 
+def refuse_own_loading(trainer: Any) -> None:
+    """It would look for files that a checkpoint lacks, and only when the job has to resume."""
+    classes, name = type(trainer).__mro__, "_load_optimizer_and_scheduler"
+    if subclasses.overrides(classes, name) and not subclasses.extend(classes, name):
+        raise UsageError(
+            f"{type(trainer).__name__} replaces {name}, so it could not resume from its "
+            "checkpoints; let that method call the inherited one, and then load its own files"
+        )
+
+
+def move_files(source: Path, folder: Path, is_wanted: Callable[[Path], bool]) -> None:
+    """Moves the files that are wanted, by their paths within `source`."""
+    for path in [path.relative_to(source) for path in source.rglob("*") if path.is_file()]:
+        if is_wanted(path):
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(source / path, folder / path)
+
+
+def move_neighbours(stand_in: Path, folder: Path) -> None:
+    """A subclass may write beside the folder that it is given, which has stood for `folder`."""
+    move_files(stand_in.parent, folder.parent, lambda path: path.parts[0] != stand_in.name)
+
+
 def run(trainer: Any, model: Model, files: dict[str, bytes]) -> dict[str, Any]:
     """Lets the subclass write into a folder. Returns the save's arguments that this changes."""
     saves_model, others = _methods(trainer)
     if not saves_model and not others:
         return {}
-    parent, displaces = Path(_arguments.target(trainer.args.output_dir or ".")), False
-    with scratch_folder(parent, "own", is_owner=trainer.args.should_save) as folder:
+    parent = Path(
+        _arguments.target(trainer._get_output_dir(getattr(trainer, "_trial", None)) or ".")
+    )
+    name, displaces = name_of(trainer.state.global_step), False
+    with scratch_folder(parent, "own", is_owner=trainer.args.should_save) as scratch:
+        folder = scratch / name
         if trainer.args.should_save:
             folder.mkdir(parents=True)
         trainer.accelerator.wait_for_everyone()
         if saves_model:
             trainer.save_model(str(folder), _internal_call=True)
-        for name in others:
-            with diverted(transformers.Trainer, name, lambda *_, **__: None):
-                getattr(trainer, name)(str(folder))
             trainer.accelerator.wait_for_everyone()
+        for method in others:
+            with diverted(transformers.Trainer, method, lambda *_, **__: None):
+                getattr(trainer, method)(str(folder))
+            trainer.accelerator.wait_for_everyone()
+        if trainer.args.should_save:
+            move_neighbours(folder, parent / name)
         if trainer.is_world_process_zero():
             own, displaces = (
                 _collect(folder, model) if saves_model else (files_in(str(folder)), False)

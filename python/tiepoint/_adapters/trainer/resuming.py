@@ -8,6 +8,7 @@ import functools
 import inspect
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +25,8 @@ from tiepoint._adapters.trainer.session import Part
 from tiepoint._adapters.trainer.stock_folders import STATE_FILE
 from tiepoint._core.model import NamesOf, describe
 from tiepoint.integration import CheckpointPath, warn
+
+_LENIENT = 'To resume with the rest, give the Trainer checkpointer={"strict": False}'
 
 
 @dataclasses.dataclass(eq=False)
@@ -186,13 +189,20 @@ class Resuming(Part):
         model = contents.trained_model(self)
         # auto_find_batch_size may come here again, after some steps.
         loaded, resume.loaded_names = resume.loaded_names, None
+        load = functools.partial(resume.source.load, resume.info, cast=True, **rest)
+        strict = self._tiepoint.options.strict
         if loaded == model.tensors.keys():
             # Where a hook renames parameters, only a load of the model matches their state.
             with contextlib.suppress(LayoutError):
                 if rest:
-                    resume.source.load(resume.info, NamesOf(model), cast=True, **rest)
+                    load(NamesOf(model))
                 return
-        resume.source.load(resume.info, model, cast=True, **rest)
+        try:
+            load(model, strict=strict)
+        except LayoutError as error:
+            if strict and re.search("lacks|no rank", str(error)):
+                raise LayoutError(f"{error}. {_LENIENT}") from None
+            raise
 
     def __load_without_optimizer(self, resume: _Resume) -> None:
         name, files = resume.info.name, resume.source.files(resume.info)

@@ -161,6 +161,7 @@ class Saving(Part):
         options = self._tiepoint.options
         if self.args.save_strategy == "no" and not options.asks_for_saves:
             return
+        own_saving.refuse_own_loading(self)
         checkpointer = self._tiepoint.open_run(self, self._trial).checkpointer
         with checkpointer.preparing(), prompts_kept(self.model):
             state = contents.state(self)

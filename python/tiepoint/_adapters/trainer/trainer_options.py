@@ -20,6 +20,8 @@ class TrainerOptions(Options):
         # One that the user has made, and closes.
         self.checkpointer = target if isinstance(target, Checkpointer) else None
         self.target = target if self.checkpointer is None else self.checkpointer.target
+        # For the loads of a resume.
+        self.strict = bool(options.pop("strict", True))
         self.overlap = bool(options.pop("overlap", False))
         self.asynchronous = bool(options.pop("asynchronous", self.overlap))
         if self.overlap and not self.asynchronous:
