@@ -145,16 +145,12 @@ class Model:
         }
 
     def has_load_hooks(self) -> bool:
-        """Whether it has loading code of its own. The next two are asked only then."""
+        """Whether it has loading code of its own. The next is asked only then."""
         return False
 
     def choose_for_hooks(self, misfits: Collection[str]) -> Callable[[str], bool]:
         """Says which names that code must see before anything is filled. `misfits` are the names
         that only one side has."""
-        raise NotImplementedError
-
-    def forgives(self, missing: list[str], unexpected: list[str]) -> Collection[str]:
-        """Those of the other names that only one side has that it takes for no fault."""
         raise NotImplementedError
 
     def hand_over(self, handover: Handover) -> tuple[list[str], list[str]]:

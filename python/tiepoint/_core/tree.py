@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import collections
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 Node = Any
@@ -126,6 +127,11 @@ def label_of(path: Path) -> str:
         root = "optimizer" if path[0] in OPTIMIZER_KEYS else "model"
         keys = path[1:] if path[1] else path[2:]
     return root + "".join([f"[{key!r}]" for key in keys])
+
+
+def with_shape(path: Path, shape: Sequence[int]) -> Path:
+    """For a place in which the ranks may have tensors of different shapes."""
+    return (*path, "x".join(map(str, shape))) if shape else path
 
 
 def name_of(path: Path) -> str:

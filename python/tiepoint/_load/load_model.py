@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 from tiepoint._core import (
@@ -64,6 +64,13 @@ def _gathered(source: Source, part: str, places: dict[str, tuple[str, str]]) -> 
         name: source.tensors[other][there]._replace(kept_name=name)
         for name, (other, there) in places.items()
     }
+
+
+def _takes_as_it_is(tensor: Any, info: Stored) -> bool:
+    """A sharded tensor must stay the destination, so a cast is left to `cast=`."""
+    return _layout.has_shape(tensor, info.shape) and (
+        not _layout.is_whole(tensor) or _layout.layout_of(tensor, "").dtype == info.dtype
+    )
 
 
 def plan_whole(context: Context, part: str, dtype: str | None) -> Finish:
@@ -176,6 +183,7 @@ class ModelLoad(ModelNames):
         # Meta tensors, each with the memory that it is to get.
         self._materialised: list[tuple[Any, Any]] = []
         self._replaced: dict[str, Finish] = {}
+        self._follow_stored_kinds()
         self._left_on_meta: list[str] = []
         self._to_retie: list[list[str]] = []
         self._split: list[list[str]] = []
@@ -197,7 +205,6 @@ class ModelLoad(ModelNames):
         if self._to_retie:
             groups = joined([*self._to_retie, *groups])
         self._is_hooked: Callable[[str], bool] = lambda _: False
-        self._forgiven: Collection[str] = ()
         if placement is None and model.has_load_hooks():
             self._ask_hooks(groups)
         # The names that the load leaves as they are.
@@ -249,6 +256,21 @@ class ModelLoad(ModelNames):
         self._unknown_values = {new: old for new, old in offered.items() if new not in left}
         return matches
 
+    def _follow_stored_kinds(self) -> None:
+        """A module's extra state may be a tensor at one time, and None or a dict at another."""
+        model, only = self.model, self._context.only or bool
+        names = [*model.values, *(model.tensors if self._stored_values else ())]
+        for name in filter(only, filter(is_extra_state, names)):
+            stored_name = self._stored_name.get(name, "")
+            info, is_value = self._stored.get(stored_name), stored_name in self._stored_values
+            if is_value and info is None and name in model.tensors:
+                model.values[name] = model.tensors.pop(name)
+            elif not is_value and info is not None and name in model.values:
+                del model.values[name]
+                adapter = frameworks.for_new_tensors()
+                model.tensors[name] = _layout.allocate(info.dtype, info.shape, name, adapter)
+                self._replaced[name] = functools.partial(model.tensors.get, name)
+
     def _ask_hooks(self, groups: list[list[str]]) -> None:
         """Learns which names the model's own code is to load, and which it does without."""
         model, only = self.model, self._context.only
@@ -256,11 +278,6 @@ class ModelLoad(ModelNames):
         absent = [name for names in groups if found.isdisjoint(names) for name in names]
         absent += [name for name in model.values if name not in found]
         self._is_hooked = model.choose_for_hooks({*absent, *self._unknown, *self._unknown_values})
-        unknown = [name for name in self._unknown if not self._is_hooked(name)]
-        absent = [name for name in absent if not self._is_hooked(name)]
-        if self._context.is_strict and (absent or unknown):
-            self._forgiven = model.forgives(absent, unknown)
-            self._ignored += [self._unknown[name] for name in unknown if name in self._forgiven]
         for name, stored_name in self._unknown.items():
             if self._is_hooked(name) and (only is None or only(name)):
                 kept_place = self._place_of(self._stored[stored_name].kept_name)
@@ -329,7 +346,7 @@ class ModelLoad(ModelNames):
         if not stored_names:
             if assembled := [name for name in names if name in self._assembled]:
                 self._plan_assembled(names, assembled[0])
-            elif any(self._is_hooked(name) or name in self._forgiven for name in names):
+            elif any(map(self._is_hooked, names)):
                 self._plan_left_to_hooks(names)
             else:
                 self._plan_missing(names)
@@ -360,7 +377,8 @@ class ModelLoad(ModelNames):
         label = repr(qualified(self.part, name))
         layout = _layout.Layout(info.dtype, info.shape, [])
         # A change of precision needs cast=True here too. Integers may be a hook's to decode.
-        if _layout.has_shape(value, info.shape) and _dtypes.is_plain_float(info.dtype):
+        is_float = _dtypes.is_plain_float(info.dtype)
+        if is_float and _layout.has_shape(value, info.shape) and not is_extra_state(name):
             layout = _layout.layout_of(value, label)._replace(pieces=[])
         self._want(stored_name, layout, label)
         self.hooks.offers[name] = self._offer(stored_name)
@@ -395,7 +413,7 @@ class ModelLoad(ModelNames):
         framework = frameworks.of_tensor(value)
         if framework is None:
             return value
-        if is_extra_state(name) and not framework.has_shape(value, info.shape):
+        if is_extra_state(name) and not _takes_as_it_is(value, info):
             tensor = _layout.allocate(info.dtype, info.shape, name, framework.tensors)
             self._replaced[name] = lambda: tensor
             return tensor
@@ -434,7 +452,7 @@ class ModelLoad(ModelNames):
             if self._context.is_strict:
                 raise source.other_layout(repr(label), "pass strict=False to load the rest")
         self._left.add(name)
-        if not self._is_hooked(name) and name not in self._forgiven:
+        if not self._is_hooked(name):
             self.missing.append(label)
             self.unclaimed.append(label)
 

@@ -174,6 +174,8 @@ class Encoder:
         is_array = _layout.is_numpy(value)
         node = _inlined(value, label_of(path), self._state) if scope.inline else None
         if node is None:
+            if scope.copies is Copies.OWN and _layout.is_whole(value):
+                path = _tree.with_shape(path, value.shape)
             node = self.reference(value, path, scope.rank_key, scope.copies)
             self.note_traits(node, _layout.traits_of(value))
         elif is_array:

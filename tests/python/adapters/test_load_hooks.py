@@ -1,6 +1,8 @@
 """A module's hooks and overrides, beside torch.save and load_state_dict."""
 
 import concurrent.futures
+import copy
+import itertools
 import os
 
 import pytest
@@ -62,8 +64,13 @@ def in_a_thread(_, state):
         state["0.bias"] = pool.submit(torch.neg, state["0.bias"]).result()
 
 
+def under_vmap(_, state):
+    state["0.weight"] = torch.vmap(lambda row: row / row.norm())(state["0.weight"])
+
+
 PRE_HOOKS = {
     "works in a thread": in_a_thread,
+    "works under vmap": under_vmap,
     "swaps two": swap,
     "transposes": lambda _, state: state.update({"0.weight": state["0.weight"].T}),
     "changes in place": lambda _, state: state["0.weight"].mul_(2) is None or None,
@@ -153,6 +160,28 @@ def forgiving():
     return model
 
 
+def fusing():
+    def fuse(module, keys):
+        keys.unexpected_keys.clear()
+        nn.utils.remove_weight_norm(module)
+
+    model = nn.utils.weight_norm(nn.Linear(4, 4, bias=False))
+    model.register_load_state_dict_post_hook(fuse)
+    return model
+
+
+class Holding(nn.Linear):
+    def __init__(self, held):
+        super().__init__(4, 4)
+        self.held = held
+
+    def get_extra_state(self):
+        return self.held
+
+    def set_extra_state(self, state):
+        self.held = state
+
+
 def with_spare_buffer():
     model = nn.Linear(4, 4, bias=False)
     model.register_buffer("spare", torch.ones(2))
@@ -232,6 +261,44 @@ def test_a_large_tensor_that_is_used_unseen_is_an_error_whose_advice_works(ckpt,
     assert_same(weights(fresh), weights(control))
     ckpt.load("a", fresh := hooked(on_a_clone, 20000)())
     assert_same(weights(fresh), weights(control))
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_post_hook_that_forgives_runs_once_and_after_the_load(ckpt, strict):
+    saved, control, fresh = nn.utils.weight_norm(with_spare_buffer()), fusing(), fusing()
+    load_stock([saved], [control])
+    ckpt.save("a", saved)
+    assert ckpt.load("a", fresh, strict=strict).unexpected == []
+    assert_same(weights(fresh), weights(control))
+
+
+def test_what_a_post_hook_does_not_forgive_is_refused(ckpt):
+    ckpt.save("a", nn.utils.weight_norm(with_spare_buffer()))
+    with pytest.raises(tiepoint.LayoutError, match="lacks '1.weight'.*partly loaded"):
+        ckpt.load("a", nn.Sequential(fusing(), nn.Linear(4, 4)), rename=lambda key: f"0.{key}")
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_extra_state_may_be_of_another_kind_when_it_is_fresh(ckpt, is_hooked):
+    kinds = [None, {"a": torch.ones(2)}, torch.ones(3), torch.ones(3).half(), torch.arange(3)]
+    for saved, now in itertools.permutations(kinds, 2):
+        ckpt.save("a", Holding(saved), overwrite=True)
+        fresh = Holding(copy.deepcopy(now))
+        if is_hooked:
+            fresh.register_load_state_dict_pre_hook(lambda *_: None)
+        ckpt.load("a", fresh)
+        assert_same(fresh.held, saved)
+
+
+def test_each_rank_gets_extra_state_of_its_own_shape(folder):
+    def body(ckpt):
+        ckpt.save(
+            "a", Holding({"bank": torch.ones(2 + ckpt.rank % 2)}), may_differ=["weight", "bias"]
+        )
+        ckpt.load("a", fresh := Holding(None))
+        return len(fresh.held["bank"])
+
+    assert on_threads(folder, 3, body) == [2, 3, 2]
 
 
 def test_entries_that_a_fresh_state_dict_lacks_are_loaded(ckpt):

@@ -7,7 +7,8 @@ module. Those entries are therefore not filled in place, but go through load_sta
 from __future__ import annotations
 
 import collections
-import contextlib
+import dis
+import inspect
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -41,6 +42,16 @@ def _post_hooks(module: nn.Module) -> list[Any]:
     return [hook for hook in module._load_state_dict_post_hooks.values() if _origins([hook])]
 
 
+def _may_use_keys(hook: Any) -> bool:
+    """Whether a post-hook's code mentions its second argument, the names that did not fit."""
+    if not (inspect.isfunction(hook) or inspect.ismethod(hook)):
+        return True
+    arguments = list(inspect.signature(hook, follow_wrapped=False).parameters)
+    operands = [one.argval for one in dis.get_instructions(hook)]
+    mentioned = [name for one in operands for name in (one if type(one) is tuple else [one])]
+    return len(arguments) != 2 or arguments[1] in mentioned
+
+
 def _prefixes_of(name: str) -> Iterator[str]:
     yield ""
     yield from (name[: at + 1] for at, letter in enumerate(name) if letter == ".")
@@ -56,15 +67,17 @@ class LoadHooks:
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-        self._with_post_hooks: list[nn.Module] = []
+        self._post_hooks: list[Any] = []
+        # The misfits that a post-hook may take for no fault.
+        self._forgivable: Collection[str] = ()
         # The prefixes of the modules whose code sees the entries first: anybody's, and PyTorch's.
         self._early: set[str] = set()
         self._early_for_misfits: set[str] = set()
         self._with_misfits: set[str] = set()
         self._overriding: dict[str, nn.Module] = {}
         for prefix, module in stage.submodules:
-            if module._load_state_dict_post_hooks and _post_hooks(module):
-                self._with_post_hooks.append(module)
+            if module._load_state_dict_post_hooks:
+                self._post_hooks += _post_hooks(module)
             hooks = module._load_state_dict_pre_hooks
             if overrides(module, "_load_from_state_dict"):
                 self._note(prefix, [*hooks.values(), module._load_from_state_dict])
@@ -81,7 +94,7 @@ class LoadHooks:
         )
         if self._root_overrides:
             self._early.add("")
-        self.are_custom = bool(self._early or self._with_post_hooks)
+        self.are_custom = bool(self._early or self._post_hooks)
         self.exist = self.are_custom or bool(self._early_for_misfits)
 
     def _note(self, prefix: str, hooks: Collection[Any]) -> None:
@@ -117,31 +130,18 @@ class LoadHooks:
         ]
         self._with_misfits = {prefix for name in mended for prefix in _prefixes_of(name)}
         self._early |= self._early_for_misfits & self._with_misfits
+        if misfits and any(map(_may_use_keys, self._post_hooks)):
+            self._forgivable = misfits
 
     @property
     def see_any(self) -> bool:
-        return bool(self._early)
+        return bool(self._early or self._forgivable)
 
     def sees(self, name: str) -> bool:
-        """Whether code may change that entry before it is copied."""
+        """Whether code may change that entry before it is copied, or forgive its misfit."""
+        if name in self._forgivable:
+            return True
         return bool(self._early) and not self._early.isdisjoint(_prefixes_of(name))
-
-    def forgives(self, missing: list[str], unexpected: list[str]) -> set[str]:
-        """A post-hook may take names out of these lists. It is asked before anything is loaded, and
-        may write no tensor, so that a refusal leaves those as they were."""
-        if not self._with_post_hooks:
-            return set()
-        keys = {name: self._key_of(name) for name in (*missing, *unexpected)}
-        verdict = nn.modules.module._IncompatibleKeys(
-            [keys[name] for name in missing], [keys[name] for name in unexpected]
-        )
-        for module in reversed(self._with_post_hooks):
-            for hook in _post_hooks(module):
-                # One that cannot work on an unloaded module, as on the meta device, forgives none.
-                with unread.Unwritable(self._stage.state_dict), contextlib.suppress(RuntimeError):
-                    hook(module, verdict)
-        faults = {*verdict.missing_keys, *verdict.unexpected_keys}
-        return {name for name, key in keys.items() if key not in faults}
 
     def run(self, loaded: Mapping[str, Any], handover: Handover) -> tuple[list[str], list[str]]:
         """Calls load_state_dict. `loaded` are the entries that were filled in place, by key."""

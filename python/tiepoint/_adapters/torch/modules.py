@@ -230,12 +230,6 @@ class Modules(Model):
                 return stage
         return None
 
-    def forgives(self, missing: list[str], unexpected: list[str]) -> Collection[str]:
-        # Any other tensor would go on without memory.
-        missing = [name for name in missing if not is_meta(self.tensors.get(name))]
-        stages = (hooks for stage, hooks in self._hooks.items() if not stage.flat)
-        return {name for hooks in stages for name in hooks.forgives(missing, unexpected)}
-
     def hand_over(self, handover: Handover) -> tuple[list[str], list[str]]:
         registered = {
             id(tensor)

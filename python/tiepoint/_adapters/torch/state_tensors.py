@@ -138,8 +138,7 @@ class TensorEncoder:
         return _tree.tagged(LOCAL, [cut, node]) if goes_with_shard else node
 
     def _whole(self, value: Any, path: Path, anchors: Mapping[str, Any]) -> Node:
-        # Ranks may have tensors of different shapes in one place.
-        path = (*path, "x".join(map(str, value.shape))) if value.ndim else path
+        path = _tree.with_shape(path, value.shape)
         if subclasses.is_composite(value):
             return self._composite(value, path, Copies.OWN)
         reference = self._encoder.reference(value, path, copies=Copies.OWN)

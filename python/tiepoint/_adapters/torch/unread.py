@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 
 from tiepoint._adapters.torch import dtensor, tensors as torch_tensors
@@ -53,7 +54,9 @@ class _Unread:
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        if torch_tensors.is_ordinary(value):
+        if _functorch.is_functorch_wrapped_tensor(value):  # as under vmap
+            yield from _tensors_in(_functorch.get_unwrapped(value))
+        elif torch_tensors.is_ordinary(value):
             yield torch_tensors.local_of(value)
     elif isinstance(value, slice):
         yield from _tensors_in((value.start, value.stop, value.step))
@@ -145,7 +148,7 @@ class Reading(TorchFunctionMode):
         """Whether it could do without PyTorch's copy."""
         if self._loaded.get(id(source), (None, None))[1] is destination:
             return True
-        if not (torch_tensors.is_ordinary(destination) and torch_tensors.is_ordinary(source)):
+        if not all(map(_has_storage, (destination, source))):
             return False
         storage = torch_tensors.local_of(source).untyped_storage()
         unread, has_values = self._unread.get(storage), bool(storage.nbytes())
@@ -186,21 +189,6 @@ class Reading(TorchFunctionMode):
             raise
 
 
-class Unwritable(TorchFunctionMode):
-    """Passes over what would change the given tensors."""
-
-    def __init__(self, tensors: Any) -> None:
-        super().__init__()
-        self._storages = {tensor.untyped_storage() for tensor in _tensors_in(tensors)}
-
-    def __torch_function__(self, function: Any, _: Any, given: Any = (), named: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        targets = (given[:1], (named or {}).get("tensor")) if _writes(name) else ()
-        if any(tensor.untyped_storage() in self._storages for tensor in _tensors_in(targets)):
-            return next(iter(given), None)
-        return function(*given, **(named or {}))
-
-
 def _take_memory(storage: torch.UntypedStorage) -> None:
     storage.resize_(0)
     if _CAN_GUARD:
@@ -211,6 +199,10 @@ def _give_memory(storage: torch.UntypedStorage, size: int) -> None:
     if _CAN_GUARD:
         torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
     storage.resize_(size)
+
+
+def _has_storage(value: Any) -> bool:
+    return torch_tensors.is_ordinary(value) and not _functorch.is_functorch_wrapped_tensor(value)
 
 
 def _version_of(tensor: torch.Tensor) -> int | None:
