@@ -194,6 +194,7 @@ class ModelLoad(ModelNames):
         context.state.native.add_part(part, "")
 
         groups = model.groups()
+        self._on_meta = {names[0] for names in groups if _layout.is_meta(model.tensors[names[0]])}
         self._to_retie = self._meta_twins(groups)
         if self._to_retie:
             groups = joined([*self._to_retie, *groups])
@@ -306,7 +307,8 @@ class ModelLoad(ModelNames):
         """Ties that init_empty_weights() broke by wrapping a tensor anew for each name."""
         twins: dict[Hashable, list[list[str]]] = {}
         for names in groups:
-            if _layout.is_meta(value := self.model.tensors[names[0]]):
+            if names[0] in self._on_meta:
+                value = self.model.tensors[names[0]]
                 twins.setdefault(_layout.view_identity(value), []).append(names)
         return [[n for names in same for n in names] for same in twins.values() if len(same) > 1]
 
@@ -321,7 +323,8 @@ class ModelLoad(ModelNames):
             and target not in self.model.untied_on_purpose
         ]
         by_kept_name: dict[str, list[str]] = {}
-        for name, stored_name in self._stored_name.items():
+        has_ties = len(self._recorded) < len(self._stored)
+        for name, stored_name in self._stored_name.items() if has_ties else ():
             if name in tensors and stored_name in self._stored:
                 kept_name = self._stored[stored_name].kept_name
                 names = by_kept_name.setdefault(kept_name, [])
@@ -409,6 +412,8 @@ class ModelLoad(ModelNames):
 
     def _destination(self, names: list[str], name: str, stored_name: str) -> Any:
         value = self.model.tensors[names[0]]
+        if not self._on_meta and not is_extra_state(name):
+            return value
         info = self._stored[stored_name]
         framework = frameworks.of_tensor(value)
         if framework is None:

@@ -83,7 +83,8 @@ class Modules(Model):
         return float32.of_models(holders, self.tensors) if holders else None
 
     def _is_value(self, name: str, value: Any) -> bool:
-        return not is_tensor(value) or torch_tensors.is_sparse(value)
+        is_plain = type(value) in torch_tensors.PLAIN_TYPES
+        return torch_tensors.is_sparse(value) if is_plain else not is_tensor(value)
 
     def add_parameters_of(self, optimizer: Any) -> None:
         """Adds those that it trains outside the model, as a loss's own, named by their position."""
