@@ -1,5 +1,6 @@
 """What the stock Trainer keeps, ours keeps too."""
 
+import inspect
 import warnings
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import training
 from checks import assert_same, weights
 from differential import compare
 from models import VOCABULARY, logits, tiny
-from ranks import command
+from ranks import command, in_processes
 from tiepoint.transformers import Trainer, TrainerMixin
 from trainers import names, stopped, trained, trainer
 
@@ -187,6 +188,27 @@ def test_a_subclass_may_write_beside_the_checkpoint(tmp_path, method):
         trainer(folder, kind=type("Own", (base,), {method: write}), max_steps=4).train()
         found = {path.name: path.read_text() for path in (folder / "projectors").iterdir()}
         assert found == {"checkpoint-2.txt": "2", "checkpoint-4.txt": "4"}
+
+
+class WithEachRanksNotes(Trainer):
+    def _save(self, output_dir=None, state_dict=None):
+        super()._save(output_dir, state_dict)
+        Path(output_dir, f"rank-{self.args.process_index}.txt").write_text("notes")
+
+
+def train_with_notes(folder):
+    training.as_launched()
+    (one := trainer(folder, kind=WithEachRanksNotes, max_steps=2)).train()
+    one.save_model(folder / "final")
+
+
+def test_a_subclass_may_write_on_each_rank(folder):
+    in_processes(2, train_with_notes, folder)
+    # Earlier releases of transformers call _save on the first rank alone.
+    is_on_all = "should_save" in inspect.getsource(inspect.unwrap(transformers.Trainer._save))
+    for saved in (folder / "checkpoint-2", folder / "final"):
+        assert len(list(saved.glob("rank-*.txt"))) == 1 + is_on_all
+    assert not list(folder.rglob(".tiepoint-*"))
 
 
 def test_a_model_with_other_tensors_resumes_only_on_request(folder):

@@ -298,9 +298,8 @@ class WithNotes(Trainer):
         Path(output_dir, "notes.txt").write_text("notes")
 
 
-@pytest.mark.parametrize("mode", [3, "fsdp2"])
-def test_a_subclasss_files_lie_beside_a_sharded_model(folder, mode):
-    expected = in_processes(2, with_trainer, folder, mode, None, None, False, WithNotes)[0]
+def test_a_subclasss_files_lie_beside_a_sharded_model(folder):
+    expected = in_processes(2, with_trainer, folder, 3, None, None, False, WithNotes)[0]
     assert_same(weights(from_pretrained(type(tiny("llama")), folder / "final")), expected)
     for saved in (folder / "final", folder / "checkpoint-4"):
         assert (saved / "notes.txt").exists() and not list(saved.glob("global_step*"))

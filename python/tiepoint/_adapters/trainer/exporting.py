@@ -58,11 +58,13 @@ class Exporting(Part):
         if folder.is_dir() and not _native.is_foreign_folder(folder):
             raise UsageError(f"{str(folder)!r} is a checkpoint; save the model to another folder")
         scratch = f"model-{0 if is_sharded else self.args.process_index}"
-        with own_saving.scratch_folder(folder, scratch, is_owner=is_writer) as run:
+        is_own = subclasses.overrides(type(self).__mro__, "_save")
+        is_own += subclasses.overrides(subclasses.after(Exporting, self), "save_model")
+        # A subclass may write on any rank.
+        is_owner = is_writer or bool(is_own and not is_sharded)
+        with own_saving.scratch_folder(folder, scratch, is_owner=is_owner) as run:
             staged, own = run / "model", run / "own" / folder.name
-            is_own = subclasses.overrides(type(self).__mro__, "_save")
-            is_own += subclasses.overrides(subclasses.after(Exporting, self), "save_model")
-            if is_own and is_writer:
+            if is_own and is_owner:
                 own.mkdir(parents=True)
             if is_own and self.__saves_its_own_way(super().save_model, own, is_sharded):
                 staged = own
@@ -77,8 +79,11 @@ class Exporting(Part):
                 if is_writer:
                     torch.save(self.args, staged / ARGUMENTS_FILE)
                     own_saving.move_files(own, staged, lambda path: not (staged / path).exists())
-            if is_writer:
+            if is_owner:
                 own_saving.move_neighbours(own, folder)
+            if is_owner and not is_writer:
+                own_saving.move_files(own, folder, lambda _: True)
+            if is_writer:
                 for message in _native.publish_over(folder, str(staged.relative_to(folder)), True):
                     warn(message)
         if self.args.push_to_hub and not _internal_call:
@@ -101,6 +106,8 @@ class Exporting(Part):
                 is_refused = True
 
         with contextlib.ExitStack() as diversions:
+            if is_sharded:
+                self.accelerator.wait_for_everyone()
             diversions.enter_context(diverted(transformers.Trainer, "_save", lenient))
             if self.deepspeed is not None:
                 # In place of weights that it may not gather, it would write all of its own state.
@@ -109,6 +116,7 @@ class Exporting(Part):
             save(str(folder), _internal_call=True)
         if not is_sharded:
             return not is_refused
+        self.accelerator.wait_for_everyone()
         has_weights = any(folder.rglob("*.safetensors")) or any(folder.rglob("*model*.bin"))
         return bool(broadcast_object_list([has_weights])[0])
 
