@@ -3,7 +3,7 @@ load("//tools/bazel:rules.bzl", "gtest")
 # Ranks are threads here, and the server is in the same process.
 gtest(
     name = "service_test",
-    size = "medium",
+    size = "large",
     srcs = glob(
         ["*_test.cc"],
         exclude = ["rescue_test.cc"],
