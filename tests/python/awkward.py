@@ -12,6 +12,18 @@ import torch.distributed as dist
 from torch import nn
 
 
+class WithExtraState(nn.Linear):
+    def __init__(self, state):
+        super().__init__(2, 2)
+        self.state = state
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
 class Cached(nn.Module):
     """A post-hook renews what it keeps of its gain."""
 

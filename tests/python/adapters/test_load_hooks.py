@@ -170,18 +170,6 @@ def fusing():
     return model
 
 
-class Holding(nn.Linear):
-    def __init__(self, held):
-        super().__init__(4, 4)
-        self.held = held
-
-    def get_extra_state(self):
-        return self.held
-
-    def set_extra_state(self, state):
-        self.held = state
-
-
 def with_spare_buffer():
     model = nn.Linear(4, 4, bias=False)
     model.register_buffer("spare", torch.ones(2))
@@ -282,21 +270,23 @@ def test_what_a_post_hook_does_not_forgive_is_refused(ckpt):
 def test_extra_state_may_be_of_another_kind_when_it_is_fresh(ckpt, is_hooked):
     kinds = [None, {"a": torch.ones(2)}, torch.ones(3), torch.ones(3).half(), torch.arange(3)]
     for saved, now in itertools.permutations(kinds, 2):
-        ckpt.save("a", Holding(saved), overwrite=True)
-        fresh = Holding(copy.deepcopy(now))
+        ckpt.save("a", awkward.WithExtraState(saved), overwrite=True)
+        fresh = awkward.WithExtraState(copy.deepcopy(now))
         if is_hooked:
             fresh.register_load_state_dict_pre_hook(lambda *_: None)
         ckpt.load("a", fresh)
-        assert_same(fresh.held, saved)
+        assert_same(fresh.state, saved)
 
 
 def test_each_rank_gets_extra_state_of_its_own_shape(folder):
     def body(ckpt):
         ckpt.save(
-            "a", Holding({"bank": torch.ones(2 + ckpt.rank % 2)}), may_differ=["weight", "bias"]
+            "a",
+            awkward.WithExtraState({"bank": torch.ones(2 + ckpt.rank % 2)}),
+            may_differ=["weight", "bias"],
         )
-        ckpt.load("a", fresh := Holding(None))
-        return len(fresh.held["bank"])
+        ckpt.load("a", fresh := awkward.WithExtraState(None))
+        return len(fresh.state["bank"])
 
     assert on_threads(folder, 3, body) == [2, 3, 2]
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import tiepoint
+from awkward import WithExtraState
 from checks import assert_same, numbered, on_disk, weights
 from models import Tied, tokens, train
 from ranks import on_threads
@@ -145,18 +146,6 @@ def test_autograd_notices_a_load_and_inference_tensors_take_one(ckpt):
         frozen = Tied(seed=1).double()
     ckpt.load("a", frozen, cast=True)
     assert_same(weights(frozen), weights(Tied().double()))
-
-
-class WithExtraState(nn.Linear):
-    def __init__(self, state):
-        super().__init__(2, 2)
-        self.state = state
-
-    def get_extra_state(self):
-        return self.state
-
-    def set_extra_state(self, state):
-        self.state = state
 
 
 def test_extra_state_of_any_kind_reaches_its_module(ckpt):

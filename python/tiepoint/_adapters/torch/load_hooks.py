@@ -246,6 +246,3 @@ class LoadHooks:
             if prefix.startswith(self._key_prefix):
                 result[prefix[len(self._key_prefix) : -1]] = dict(fields)
         return result
-
-    def _key_of(self, name: str) -> str:
-        return self._stage.key_of(name).removeprefix(self._key_prefix)
