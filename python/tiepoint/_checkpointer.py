@@ -27,6 +27,7 @@ from tiepoint._reporting import EndlessWatch, Watch, log_events, log_load, log_s
 from tiepoint._results import Info, Loaded, info_from
 from tiepoint._run import Run, reference
 from tiepoint._save import gather as _save
+from tiepoint._save.describer import Describer
 from tiepoint._save.future import AsyncSaves, SaveFuture
 from tiepoint._save.overlap import LateCopy, StepHooks
 from tiepoint._save.owners import SnapshotOwners
@@ -119,6 +120,7 @@ class Checkpointer(Run):
         self._process = os.getpid()
         self._busy = threading.Lock()
         self._buffers = Buffers(float(timeout))
+        self._describer = Describer(self._buffers, self._rank, self._world_size)
         self._hooks = StepHooks()
         self._has_stopped = False
         self._saves = AsyncSaves()
@@ -202,7 +204,9 @@ class Checkpointer(Run):
         start = time.monotonic()
         with self._collective() as native, self._saves.then_earlier_failure(name, "was committed"):
             with self.preparing():
-                state, options, limit = self._describe_save(name, request, Purpose.SAVE, timeout)
+                state, options, limit = self._describer.describe(
+                    name, request, Purpose.SAVE, timeout
+                )
             with Watch(self._connect_options, f"saving {name!r}", self._rank) as watch:
                 saved = native.save(name, state.native, options, limit, watch)
                 return self._report_save(saved, time.monotonic() - start)
@@ -449,6 +453,7 @@ class Checkpointer(Run):
                 timeout=limit,
             )
             start = time.monotonic()
+            self._describer.forget()
             voids = self._snapshot_owners.are_among(model, optimizer, parts, extra)
             with Watch(self._connect_options, f"loading {wanted[0]!r}", self._rank) as watch:
                 loaded = _load.run(
@@ -537,6 +542,7 @@ class Checkpointer(Run):
         native.close(timeout)
         self._hooks.remove_all()
         self._buffers = Buffers()
+        self._describer = Describer(self._buffers, self._rank, self._world_size)
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
@@ -591,25 +597,6 @@ class Checkpointer(Run):
             self._open().abandon(*as_status(error, f"rank {self._rank} failed"))
             raise
 
-    def _describe_save(
-        self,
-        name: str,
-        request: _save.Request,
-        purpose: Purpose,
-        timeout: float | None,
-        late: LateCopy | None = None,
-    ) -> tuple[StateBuilder, _native.SaveOptions, float | None]:
-        with without_garbage_collection():
-            _arguments.text(name, "a checkpoint's name")
-            limit, options = _arguments.seconds(timeout), _save.native_options(request)
-            state = StateBuilder(purpose, self._buffers, late.takes if late else None, limit)
-            _save.gather(state, request, self._rank, self._world_size, late)
-            state.follow_queued()
-            if late is not None:
-                late.keep(state.alive)
-                options.report_copied_to(late)
-            return state, options, limit
-
     def _start_copy(
         self,
         call: Callable[..., _Started],
@@ -631,7 +618,7 @@ class Checkpointer(Run):
                     self._hooks.copy = late
                     if self._rescues:
                         self._snapshot_owners.note(*request[:4])
-                    state, options, limit = self._describe_save(
+                    state, options, limit = self._describer.describe(
                         name, request, Purpose.SAVE_ASYNC, timeout, late
                     )
                 except BaseException:
