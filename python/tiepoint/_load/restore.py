@@ -124,8 +124,13 @@ class Restorer:
 
     def _object(self, node: Node, given: Any, path: Path, scope: Scope) -> Finish:
         # Asking can have effects, such as starting a data loader's workers.
-        current = None if _tree.stands_alone(node) else given.state_dict()
+        stands_alone = _tree.stands_alone(node)
+        current = None if stands_alone else given.state_dict()
         state = self.plan(node, current, path, scope._replace(in_object=True))
+        # Plain state is known already, so the package's own objects can refuse it in time.
+        check = getattr(type(given), "_tiepoint_check_state", None)
+        if check is not None and stands_alone and scope.on_resize != "keep":
+            check(given, state())
 
         def finish() -> Any:
             _tree.state_setter(given)(state())
