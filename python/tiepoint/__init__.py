@@ -3,6 +3,9 @@
 Start with Checkpointer. `tiepoint.open` reads a run from one process.
 """
 
+import importlib as _importlib
+import typing as _typing
+
 from tiepoint._checkpointer import Checkpointer
 from tiepoint._copying import amend, copy, mirror
 from tiepoint._errors import (
@@ -64,3 +67,13 @@ __all__ = [
 for _class in (Error, CheckpointWarning, *Error.__subclasses__()):
     _class.__module__ = __name__
 del _class
+
+if _typing.TYPE_CHECKING:
+    from tiepoint import data as data
+else:
+
+    def __getattr__(name: str) -> object:
+        # tiepoint.data imports PyTorch, so it waits for its first use.
+        if name == "data":
+            return _importlib.import_module("tiepoint.data")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
