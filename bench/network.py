@@ -56,6 +56,7 @@ class Host:
         own = ["--net", "--mount", "--uts"]
         holder = network.spawn("unshare", *own, "sh", "-c", "echo && exec cat")
         answer(holder)
+        self.namespaces = Path(f"/proc/{holder.pid}/ns")
         self._inside = f"nsenter --target {holder.pid} {' '.join(own)}"
         _run(
             f"ip link add name {self._port} up master switch "

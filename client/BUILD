@@ -33,6 +33,7 @@ library(
         "//base",
         "//client/embedded",
         "//client/load",
+        "//client/memory",
         "//client/preemption",
         "//client/run",
         "//client/save",

@@ -43,6 +43,7 @@ class Checkpointer::Impl {
       : rescues_(options.rescue),
         world_size_(options.world_size),
         timeout_(options.connect.timeout),
+        transport_(options.connect.transport),
         server_(std::move(bootstrap.server)),
         backend_(MakeServerBackend(bootstrap.connection, options.connect, bootstrap.target,
                                    bootstrap.join.run())),
@@ -54,6 +55,8 @@ class Checkpointer::Impl {
 
   absl::Status StartPreemption(std::string_view target, const JobOptions& options) {
     TP_ASSIGN_OR_RETURN(steps_, StepAgreement::Start(*session_, options));
+    if (options.with_parity && !options.rescue)
+      return absl::InvalidArgumentError("the option `with_parity` needs `rescue`");
     if (!options.rescue) return absl::OkStatus();
     TP_ASSIGN_OR_RETURN(auto custody, MakeKeeperCustody(*session_, target, options,
                                                         std::bind_front(&Impl::Check, this)));
@@ -109,9 +112,21 @@ class Checkpointer::Impl {
     return pending;
   }
 
-  absl::Status TakeSnapshot(std::string_view name, const State& state, const SaveOptions& options) {
+  absl::StatusOr<bool> IsReadyForSnapshot(const WaitOptions& wait) {
     TP_RETURN_IF_ERROR(CheckOpen());
     session_->trainer().NoteStep();
+    TP_RETURN_IF_ERROR(snapshots_->AwaitCopies(wait));
+    TP_ASSIGN_OR_RETURN(const bool is_ready, custody().IsReady(wait));
+    has_skipped_last_ = !is_ready;
+    return is_ready;
+  }
+
+  absl::Status TakeSnapshot(std::string_view name, const State& state, const SaveOptions& options) {
+    if (const absl::StatusOr<bool> is_ready = IsReadyForSnapshot(options.wait);
+        !is_ready.value_or(false)) {
+      SkipSnapshot();
+      return is_ready.status();
+    }
     absl::StatusOr<PreparedSave> save = DeclareSnapshot(name, state, options);
     return Take(state, save, Custody::Use::kRescue, options).status();
   }
@@ -124,6 +139,10 @@ class Checkpointer::Impl {
     TP_RETURN_IF_ERROR(CheckOpen());
     session_->trainer().NoteStep();
     return steps_->ShouldSave(step, wait);
+  }
+  absl::Status StopOn(const std::vector<int>& signals) {
+    TP_RETURN_IF_ERROR(CheckOpen());
+    return steps_->StopOn(signals);
   }
   StepAgreement& steps() const { return *steps_; }
 
@@ -164,14 +183,24 @@ class Checkpointer::Impl {
     return latest;
   }
 
-  absl::StatusOr<std::optional<Info>> Latest(bool with_state, const WaitOptions& wait) {
+  absl::StatusOr<std::optional<Info>> Latest(bool with_state, bool in_memory,
+                                             const WaitOptions& wait) {
     TP_RETURN_IF_ERROR(BeginCall(wait));
-    return FindLatestTogether(*session_, with_state, wait);
+    return FindLatestTogether(*session_, with_state, in_memory, wait);
   }
 
-  absl::StatusOr<Checkpoint> Open(const CheckpointRef& wanted, const WaitOptions& wait) {
+  absl::Status AwaitEarlierRescue(const WaitOptions& wait) {
+    TP_RETURN_IF_ERROR(CheckOpen());
+    return session_->AwaitEarlierRescue(wait);
+  }
+
+  absl::StatusOr<Checkpoint> Open(const CheckpointRef& wanted, bool in_memory,
+                                  const WaitOptions& wait) {
     TP_RETURN_IF_ERROR(BeginCall(wait));
-    TP_ASSIGN_OR_RETURN(auto reader, OpenTogether(*session_, *backend_, wanted, wait));
+    TP_ASSIGN_OR_RETURN(auto reader,
+                        OpenTogether(*session_, *backend_, wanted,
+                                     in_memory ? std::optional(transport_) : std::nullopt, wait));
+    has_opened_memory_ |= reader->info().in_memory;
     return Checkpoint(std::move(reader));
   }
 
@@ -203,6 +232,9 @@ class Checkpointer::Impl {
     }
     const absl::Status failure = TakeFailure();
     snapshots_->AwaitCopies({}).IgnoreError();
+    // What follows may count on the folder of the checkpoint that was loaded.
+    if (has_opened_memory_ && !has_failed_ && interrupted.ok())
+      interrupted = session_->AwaitEarlierRescue(wait);
     custody().End({has_failed_ || !failure.ok() ? kGrace : wait.timeout, wait.interrupted});
     session_->Leave();
     session_.reset();
@@ -212,7 +244,14 @@ class Checkpointer::Impl {
       absl::SleepFor(absl::Milliseconds(2));
     }
     server_.reset();
-    if (interrupted.ok()) AwaitRescue(wait);
+    // Its launcher can then start the next job, which loads the snapshot from memory.
+    const bool leaves = has_failed_ && custody().IsAwaitedByWrapper() && !steps_->should_stop();
+    if (interrupted.ok() && !leaves) AwaitRescue(wait);
+    if (has_skipped_last_ && !has_failed_) {
+      warn_("skipped",
+            "the job's last snapshot was skipped, as its keepers were busy, so the next job will "
+            "repeat that step; save the last step");
+    }
     snapshots_.reset();
     if (steps_ != nullptr) steps_->Close();
     TP_RETURN_IF_ERROR(failure);
@@ -226,6 +265,7 @@ class Checkpointer::Impl {
 
   absl::StatusOr<PreparedSave> Declare(std::string_view name, const State& state,
                                        const SaveOptions& options) {
+    has_skipped_last_ = false;
     of_job_.set_term(session_->trainer().term);
     return PreparedSave::Of(name, state, options, of_job_);
   }
@@ -357,6 +397,7 @@ class Checkpointer::Impl {
   const bool rescues_;
   const int world_size_;
   const absl::Duration timeout_;
+  const Transport transport_;
   std::unique_ptr<EmbeddedServer> server_;
   const std::shared_ptr<RunBackend> backend_;
   const RunClient run_;
@@ -366,6 +407,8 @@ class Checkpointer::Impl {
   std::unique_ptr<StepAgreement> steps_;
   std::optional<Snapshots> snapshots_{std::in_place, MakePrivateCustody(), warn_};  // until closed
   bool has_failed_ = false;
+  bool has_opened_memory_ = false;
+  bool has_skipped_last_ = false;  // snapshot, and no save has followed
 
   std::thread saver_;
   // Asynchronous saves by name, oldest first. One that is running is the last.
@@ -416,6 +459,10 @@ absl::Status Checkpointer::Snapshot(std::string_view name, const State& state,
   return impl_->TakeSnapshot(name, state, options);
 }
 
+absl::StatusOr<bool> Checkpointer::IsReadyForSnapshot(const WaitOptions& wait) {
+  return impl_->IsReadyForSnapshot(wait);
+}
+
 void Checkpointer::SkipSnapshot() { impl_->SkipSnapshot(); }
 
 void Checkpointer::RequestRescue() { impl_->RequestRescue(); }
@@ -427,6 +474,10 @@ absl::StatusOr<bool> Checkpointer::ShouldSave(int64_t step, const WaitOptions& w
 bool Checkpointer::ShouldStop() const { return impl_->steps().should_stop(); }
 
 void Checkpointer::RequestStop() { impl_->steps().RequestStop(); }
+
+absl::Status Checkpointer::StopOn(const std::vector<int>& signals) {
+  return impl_->StopOn(signals);
+}
 
 absl::Status Checkpointer::WaitCopied(const WaitOptions& wait) { return impl_->WaitCopied(wait); }
 
@@ -452,16 +503,30 @@ absl::StatusOr<Info> Checkpointer::RollBack(const CheckpointRef& checkpoint,
 }
 
 absl::StatusOr<std::optional<Info>> Checkpointer::Latest(const WaitOptions& wait) {
-  return impl_->Latest(/*with_state=*/false, wait);
+  return impl_->Latest(/*with_state=*/false, /*in_memory=*/false, wait);
 }
 
 absl::StatusOr<std::optional<Info>> Checkpointer::LatestWithState(const WaitOptions& wait) {
-  return impl_->Latest(/*with_state=*/true, wait);
+  return impl_->Latest(/*with_state=*/true, /*in_memory=*/false, wait);
+}
+
+absl::StatusOr<std::optional<Info>> Checkpointer::LatestInMemory(bool with_state,
+                                                                 const WaitOptions& wait) {
+  return impl_->Latest(with_state, /*in_memory=*/true, wait);
+}
+
+absl::Status Checkpointer::AwaitEarlierRescue(const WaitOptions& wait) {
+  return impl_->AwaitEarlierRescue(wait);
 }
 
 absl::StatusOr<Checkpoint> Checkpointer::Open(const CheckpointRef& checkpoint,
                                               const WaitOptions& wait) {
-  return impl_->Open(checkpoint, wait);
+  return impl_->Open(checkpoint, /*in_memory=*/true, wait);
+}
+
+absl::StatusOr<Checkpoint> Checkpointer::OpenCommitted(const CheckpointRef& checkpoint,
+                                                       const WaitOptions& wait) {
+  return impl_->Open(checkpoint, /*in_memory=*/false, wait);
 }
 
 absl::StatusOr<Loaded> Checkpointer::Load(const Checkpoint& checkpoint, const State& destination,
@@ -472,7 +537,13 @@ absl::StatusOr<Loaded> Checkpointer::Load(const Checkpoint& checkpoint, const St
 absl::StatusOr<Loaded> Checkpointer::Load(const CheckpointRef& checkpoint, const State& destination,
                                           const LoadOptions& options) {
   TP_ASSIGN_OR_RETURN(const Checkpoint opened, Open(checkpoint, options.wait));
-  return Load(opened, destination, options);
+  absl::StatusOr<Loaded> loaded = Load(opened, destination, options);
+  if (!opened.info().in_memory || !absl::IsDataLoss(loaded.status())) return loaded;
+  const absl::StatusOr<Checkpoint> committed = OpenCommitted(checkpoint, options.wait);
+  // The destination is partly filled, so this must not pass for a new run.
+  if (absl::IsNotFound(committed.status())) return loaded;
+  TP_RETURN_IF_ERROR(committed.status());
+  return Load(*committed, destination, options);
 }
 
 void Checkpointer::Abandon(const absl::Status& cause) { impl_->Abandon(cause); }

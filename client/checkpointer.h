@@ -80,8 +80,13 @@ class Checkpointer {
   // does, and writes nothing: the keepers commit the last one when the job ends, unless a save has
   // made it needless. It waits until all ranks have the snapshot before it, and for a pending save
   // only when the tensors or their sharding are new, which the coordinator then checks. A
-  // failure of the copies that are made in the background is a warning.
+  // failure of the copies that are made in the background is a warning. It does nothing unless
+  // IsReadyForSnapshot.
   absl::Status Snapshot(std::string_view name, const State& state, const SaveOptions& options = {});
+
+  // False only with JobOptions::with_parity: while the last snapshot has no parity yet, or an
+  // earlier job's keepers still hold their memory. Call SkipSnapshot then, or Snapshot.
+  absl::StatusOr<bool> IsReadyForSnapshot(const WaitOptions& wait = {});
 
   // Takes the place of a Snapshot that this rank cannot prepare. With JobOptions::rescue, call it
   // too where Abandon takes the place of a SaveAsync.
@@ -99,6 +104,8 @@ class Checkpointer {
   bool ShouldStop() const;
   // Any thread of any rank may call it, with the effect of a signal in JobOptions::stop_on.
   void RequestStop();
+  // Replaces JobOptions::stop_on.
+  absl::Status StopOn(const std::vector<int>& signals);
 
   // Waits until the pending save or snapshot has copied the memory that is marked copy_later. It
   // does not report how that save fares.
@@ -128,15 +135,26 @@ class Checkpointer {
   // Collective. As in RunClient, once the rescues of earlier jobs have ended.
   absl::StatusOr<std::optional<Info>> Latest(const WaitOptions& wait = {});
   absl::StatusOr<std::optional<Info>> LatestWithState(const WaitOptions& wait = {});
-  // Collective. Opens the same checkpoint on every rank, to be looked at before it is loaded.
+  // Collective. As those two, but it need not wait for a rescue, and may then be Info::in_memory.
+  absl::StatusOr<std::optional<Info>> LatestInMemory(bool with_state, const WaitOptions& wait = {});
+  // Waits until no earlier job's rescue is under way, as run() needs for what is Info::in_memory.
+  absl::Status AwaitEarlierRescue(const WaitOptions& wait = {});
+
+  // Collective. Opens the same checkpoint on every rank, to be looked at before it is loaded. With
+  // "latest", or the Info of one, that may be a snapshot which is still in memory. If its keepers
+  // are lost before they have committed it, reading it gives kDataLoss.
   absl::StatusOr<Checkpoint> Open(const CheckpointRef& checkpoint, const WaitOptions& wait = {});
+  // The same, but it waits for a rescue.
+  absl::StatusOr<Checkpoint> OpenCommitted(const CheckpointRef& checkpoint,
+                                           const WaitOptions& wait = {});
 
   // Collective. Fills `destination` in place, in its own sharding. A tensor without pieces counts
   // as wanted and is checked. A load that any rank must refuse, for names, shapes, dtypes, ties or
   // per-rank keys, changes nothing on any rank. After kDataLoss the destination is partly filled.
   absl::StatusOr<Loaded> Load(const Checkpoint& checkpoint, const State& destination,
                               const LoadOptions& options = {});
-  // Open, then Load.
+  // Open, then Load. If a snapshot in memory is lost meanwhile, all ranks load again after
+  // OpenCommitted.
   absl::StatusOr<Loaded> Load(const CheckpointRef& checkpoint, const State& destination,
                               const LoadOptions& options = {});
 
@@ -152,7 +170,7 @@ class Checkpointer {
   // the others have left or the timeout passes. Later calls give kFailedPrecondition.
   //
   // With JobOptions::rescue, it waits until the keepers have committed the last snapshot, and warns
-  // if they could not.
+  // if they could not. A job that has failed leaves that to `tiepoint run`, if it has one.
   absl::Status Close(const WaitOptions& wait = {});
 
  private:

@@ -11,6 +11,7 @@
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "client/load/load.h"
+#include "client/memory/snapshot_reader.h"
 #include "store/names.h"
 
 namespace tiepoint {
@@ -66,32 +67,41 @@ class JobPeers : public LoadPeers {
 }  // namespace
 
 absl::StatusOr<std::optional<Info>> FindLatestTogether(Session& session, bool with_state,
-                                                       const WaitOptions& wait) {
+                                                       bool in_memory, const WaitOptions& wait) {
   v1::Arrive arrive;
   arrive.mutable_resolve()->mutable_checkpoint()->set_name(kLatest);
   arrive.mutable_resolve()->set_with_state(with_state);
   arrive.mutable_resolve()->set_allow_none(true);
+  arrive.mutable_resolve()->set_in_memory(in_memory);
   TP_ASSIGN_OR_RETURN(const v1::Verdict verdict, session.Call(std::move(arrive), wait));
   if (!verdict.has_checkpoint()) return std::nullopt;
-  return ToInfo(verdict.checkpoint());
+  Info info = ToInfo(verdict.checkpoint());
+  info.in_memory = verdict.has_offered_by();
+  return info;
 }
 
-absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(Session& session,
-                                                                     RunBackend& run,
-                                                                     const CheckpointRef& wanted,
-                                                                     const WaitOptions& wait) {
+absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(
+    Session& session, RunBackend& run, const CheckpointRef& wanted,
+    std::optional<Transport> in_memory, const WaitOptions& wait) {
   v1::Arrive arrive;
   *arrive.mutable_resolve()->mutable_checkpoint() = ReferenceTo(wanted.name, wanted.id);
+  arrive.mutable_resolve()->set_in_memory(in_memory.has_value());
   TP_ASSIGN_OR_RETURN(const v1::Verdict verdict,
                       CallUnlessFailed(session, CheckRef(wanted), std::move(arrive), wait));
   std::shared_ptr<const CheckpointReader> reader;
   // The coordinator holds it until the ranks do.
   const absl::Status own = session.Persist(wait, [&]() -> absl::Status {
-    TP_ASSIGN_OR_RETURN(reader, run.Open(verdict.checkpoint(), /*holds=*/true, wait));
+    TP_ASSIGN_OR_RETURN(reader, verdict.has_offered_by()
+                                    ? OpenOffered(verdict, run.shared_from_this(), session.rank(),
+                                                  in_memory.value_or(Transport::kAuto))
+                                    : run.Open(verdict.checkpoint(), /*holds=*/true, wait));
     return absl::OkStatus();
   });
   const std::string topic = Topic("read the tables of", ToInfo(verdict.checkpoint()));
-  TP_RETURN_IF_ERROR(Agree(session, own, topic, "", wait, /*ends_load=*/true).status());
+  const absl::Status all = Agree(session, own, topic, "", wait, /*ends_load=*/true).status();
+  if (verdict.has_offered_by() && absl::IsDataLoss(all))
+    return OpenTogether(session, run, wanted, std::nullopt, wait);
+  TP_RETURN_IF_ERROR(all);
   return reader;
 }
 

@@ -20,13 +20,14 @@ namespace tiepoint {
 // on one rank is put to the coordinator, so that all ranks stop at the same call with the same
 // verdict.
 
+// `in_memory` is as in v1::Resolve.
 absl::StatusOr<std::optional<Info>> FindLatestTogether(Session& session, bool with_state,
-                                                       const WaitOptions& wait);
+                                                       bool in_memory, const WaitOptions& wait);
 
-absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(Session& session,
-                                                                     RunBackend& run,
-                                                                     const CheckpointRef& wanted,
-                                                                     const WaitOptions& wait);
+// With `in_memory`, which says how to reach keepers, it takes their offer if all ranks can.
+absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(
+    Session& session, RunBackend& run, const CheckpointRef& wanted,
+    std::optional<Transport> in_memory, const WaitOptions& wait);
 
 absl::StatusOr<Info> RollBackTogether(Session& session, const CheckpointRef& target,
                                       const WaitOptions& wait);

@@ -68,6 +68,9 @@ struct Info {
   std::vector<TensorName> diverged;
   // It was committed after the target of a rollback, and before that rollback.
   bool abandoned = false;
+  // It is still in the memory of an earlier job's keepers, which are committing it. Until they
+  // have, nothing lies at `path`, and it has no sequence.
+  bool in_memory = false;
 };
 
 // Says which checkpoint is meant. It converts from a name, which may be "latest", and from an Info,

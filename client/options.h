@@ -81,6 +81,9 @@ struct JobOptions {
   // last one however the job ends. All ranks must agree on this, and Join then waits for all of
   // them.
   bool rescue = false;
+  // With `rescue`: the keepers of each group of up to five hosts also hold the parity of each
+  // other's snapshots, so that any one host of a group may be lost.
+  bool with_parity = false;
   // What is started as the keeper, unless TIEPOINT_KEEPER gives the address of one that is running.
   std::string keeper_program = "tiepointd";
 };

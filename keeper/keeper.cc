@@ -60,6 +60,7 @@ void RunKeeper(const Descriptor& listener, bool is_detached, absl::Duration drai
   // For the rank that has started it, which may have died since.
   const Clock::time_point first_due = Clock::now() + std::chrono::seconds(10);
   std::optional<Clock::time_point> signalled;
+  JobHosts hosts;
   std::list<std::future<void>> stand_ins;
   for (bool has_served = false;;) {
     if (pollfd waiting{.fd = listener.get(), .events = POLLIN}; poll(&waiting, 1, kLookMs) > 0) {
@@ -67,8 +68,8 @@ void RunKeeper(const Descriptor& listener, bool is_detached, absl::Duration drai
       LOG_IF(WARNING, !rank.ok()) << rank.status().message();
       if (rank.ok() && stand_ins.size() < kMostRanks) {
         has_served = true;
-        stand_ins.push_back(std::async(std::launch::async, [socket = *std::move(rank)] {
-          const absl::Status status = StandIn(socket);
+        stand_ins.push_back(std::async(std::launch::async, [&hosts, socket = *std::move(rank)] {
+          const absl::Status status = StandIn(socket, hosts);
           LOG_IF(WARNING, !status.ok()) << "no rescue: " << status.message();
         }));
       }

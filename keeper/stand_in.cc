@@ -1,8 +1,5 @@
 #include "keeper/stand_in.h"
 
-#include <algorithm>
-#include <array>
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,142 +8,113 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/log/log.h"
-#include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
-#include "base/text.h"
-#include "client/embedded/bootstrap.h"
 #include "client/session/reduce_stream.h"
-#include "client/session/session.h"
-#include "client/session/stall_timer.h"
+#include "keeper/stand_in_session.h"
 #include "rpc/protocol.h"
-#include "snapshot/rescue_rule.h"
-#include "snapshot/snapshot_memory.h"
 
 namespace tiepoint {
 namespace {
 
-// All stand-ins hear of a death at once, so one that takes longer is lost.
-constexpr absl::Duration kLongestSilence = absl::Minutes(1);
 constexpr absl::Duration kLookInterval = absl::Milliseconds(20);
 
-absl::StatusOr<JobOptions> OptionsOf(const v1::KeeperMessage::Hello& hello) {
-  JobOptions options{
-      .rank = hello.rank(),
-      .world_size = hello.world_size(),
-      .single_host = hello.single_host(),
-      .advertised_host = hello.advertised_host(),
-      .connect = {.timeout = absl::Milliseconds(hello.timeout_ms()), .token = hello.token()},
-      .memory = hello.memory()};
-  if (!hello.coordinator().empty()) {
-    // Rank 0 itself has the port.
-    TP_ASSIGN_OR_RETURN(const Address address, Address::Parse(hello.coordinator()));
-    options.coordinator = Address{address.host, 0}.ToString();
+// The name by which the other keepers are to reach this one. It is open to the network only if the
+// job's coordinator is, and never if that uses TLS, which keepers lack.
+std::string OwnHost(const Bootstrap& bootstrap, const JobOptions& options) {
+  const bool has_daemon = bootstrap.peer == Session::Peer::kDaemon;
+  const Address coordinator =
+      has_daemon ? bootstrap.connection.address()
+                 : Address::Parse(bootstrap.invitation.address()).value_or(Address{"127.0.0.1"});
+  if (coordinator.IsLoopback() || coordinator.tls || (has_daemon && options.single_host) ||
+      options.world_size == 1) {
+    return "127.0.0.1";
   }
-  return options;
+  return has_daemon || options.rank != 0 ? OwnHostTowards(coordinator) : coordinator.host;
 }
 
 class RankStandIn {
  public:
-  RankStandIn(const KeeperSocket& rank, std::unique_ptr<SnapshotMemory> memory)
-      : rank_(rank), memory_(std::move(memory)) {}
+  RankStandIn(const KeeperSocket& socket, int rank, std::shared_ptr<SnapshotMemory> memory)
+      : socket_(socket), rank_(rank), memory_(std::move(memory)) {}
 
   RankStandIn(const RankStandIn&) = delete;
   RankStandIn& operator=(const RankStandIn&) = delete;
 
   ~RankStandIn() {
-    memory_->Free();
-    if (session_ != nullptr) session_->Leave();
-    session_.reset();
-    for (const absl::Time end = absl::Now() + kGrace;
-         bootstrap_.server != nullptr && !bootstrap_.server->Deserted() && absl::Now() < end;) {
-      absl::SleepFor(absl::Milliseconds(2));
-    }
+    if (host_ != nullptr) host_->holdings().HangUp(rank_);
   }
 
-  absl::Status Join(const v1::KeeperMessage::Hello& hello) {
+  absl::Status Join(const v1::KeeperMessage::Hello& hello, JobHosts& hosts) {
     TP_ASSIGN_OR_RETURN(JobOptions options, OptionsOf(hello));
-    timeout_ = options.connect.timeout;
     options.broadcast = [&](const std::string& own) { return ExchangeInvitations(own); };
-    TP_ASSIGN_OR_RETURN(bootstrap_, Bootstrap::Connect(hello.target(), options));
-    bootstrap_.join.set_stands_in_for(hello.job());
-    TP_ASSIGN_OR_RETURN(session_, bootstrap_.Join(options));
-    return Call(v1::Rescue::STAGE_OPEN).status();
+    TP_ASSIGN_OR_RETURN(Bootstrap bootstrap, Bootstrap::Connect(hello.target(), options));
+    const std::string own_host = OwnHost(bootstrap, options);
+    TP_ASSIGN_OR_RETURN(session_, StandInSession::Join(std::move(bootstrap), options, hello.job()));
+    TP_ASSIGN_OR_RETURN(host_, hosts.Of(hello, own_host));
+    host_->holdings().Add(rank_, memory_, socket_);
+
+    v1::Rescue open;
+    *open.mutable_keeper() = host_->keeper();
+    TP_ASSIGN_OR_RETURN(const v1::Verdict opened, session_->Call(v1::Rescue::STAGE_OPEN, open));
+    const v1::Arrive reach = AgreeOn("reach each other", !host_->Meet(opened).ok());
+    TP_ASSIGN_OR_RETURN(const v1::Verdict cut_off,
+                        session_->session().Call(reach, {.timeout = session_->limit()}));
+    v1::KeeperMessage message;
+    *message.mutable_protection() = host_->BeginProtecting(cut_off.flags()[0] == 0);
+    return socket_.Send(message);
   }
 
   // Returns once the job has ended, and has been rescued if it needs that.
   absl::Status Serve() {
-    ReduceStream ends(session_->Place(), v1::ReduceRequest::TOPIC_END);
-    while (ends.asked() == 0 && !ends.ResultOf(1) && !HasRankEnded()) {
+    RegroupService& regroup = host_->regroup();
+    ReduceStream ends(session_->session().Place(), v1::ReduceRequest::TOPIC_END);
+    while (ends.asked() == 0 && !regroup.has_job_ended() && !HasRankEnded()) {
+      // The loss of the stand-ins' coordinator need not be the job's end.
+      if (const auto lost = ends.ResultOf(1); lost && !lost->ok() && !regroup.is_watching())
+        return lost->status();
     }
+    regroup.NoteJobEnded();
     // A rank that closes waits for as long as it hears this.
     absl::Notification done;
     const std::jthread teller([&] {
       v1::KeeperMessage working;
       working.mutable_working();
       while (!done.WaitForNotificationWithTimeout(absl::Seconds(1)))
-        rank_.Send(working).IgnoreError();
+        socket_.Send(working).IgnoreError();
     });
     const absl::Cleanup stop_telling = [&] { done.Notify(); };
-    TP_RETURN_IF_ERROR(AgreeOnEnd(ends));
-
-    const absl::Status outcome = Rescue();
-    v1::Rescue close;
-    *close.mutable_outcome() = ToProto(outcome);
-    Call(v1::Rescue::STAGE_CLOSE, std::move(close)).IgnoreError();
-    return outcome;
+    if (const absl::Status agreed = AgreeOnEnd(ends); agreed.ok()) {
+      TakePartInRound(host_->site(), *session_, v1::Round(), std::nullopt);
+    } else {
+      regroup.NoteOutcome(0, agreed, /*is_final=*/false);
+    }
+    return regroup.AwaitOutcome();
   }
 
  private:
-  absl::Status Rescue() {
-    const std::array<uint64_t, SnapshotMemory::kBuffers> numbers = memory_->TakeBuffers();
-    v1::Rescue rescue;
-    for (const uint64_t number : numbers) {
-      if (number > 0) rescue.add_snapshots(number);
-    }
-    *rescue.mutable_saves() = memory_->Saves();
-    TP_ASSIGN_OR_RETURN(const v1::Verdict verdict,
-                        Call(v1::Rescue::STAGE_CHOOSE, std::move(rescue)));
-    absl::Status outcome;
-    for (const uint64_t chosen : verdict.chosen()) {
-      const absl::StatusOr<PreparedSave> save = memory_->Read(numbers[0] == chosen ? 0 : 1);
-      if (!save.ok()) session_->Abandon(save.status());
-      const absl::StatusOr<Info> info = save.ok() ? save->Run(*session_, {}) : save.status();
-      LOG_IF(INFO, info.ok() && session_->rank() == 0) << "rescued " << Quote(info->path);
-      outcome.Update(info.status());
-      if (!CouldNeverBeSaved(info.status())) break;
-    }
-    return outcome;
-  }
-
   absl::StatusOr<std::string> ExchangeInvitations(const std::string& own) const {
     v1::KeeperMessage message;
     if (v1::Invitation invitation; invitation.ParseFromString(own))
       TP_RETURN_IF_ERROR(FromProto(invitation.failure()));
     message.set_invitation(own);
-    TP_RETURN_IF_ERROR(rank_.Send(message));
+    TP_RETURN_IF_ERROR(socket_.Send(message));
     while (memory_->RankLives()) {
-      TP_ASSIGN_OR_RETURN(const auto answer, rank_.Receive(kLookInterval));
+      TP_ASSIGN_OR_RETURN(const auto answer, socket_.Receive(kLookInterval));
       if (answer) return answer->invitation();
     }
     return absl::AbortedError("the rank has died");
   }
 
-  absl::StatusOr<v1::Verdict> Call(v1::Rescue::Stage stage, v1::Rescue rescue = {}) {
-    v1::Arrive arrive;
-    rescue.set_stage(stage);
-    *arrive.mutable_rescue() = std::move(rescue);
-    return session_->Call(std::move(arrive), {.timeout = std::min(timeout_, kLongestSilence)});
-  }
-
   bool HasRankEnded() const {
-    const auto message = rank_.Receive(kLookInterval);
-    if ((message.ok() && message->has_value()) || !memory_->RankLives()) return true;
+    const auto received = socket_.Receive(kLookInterval);
+    const std::optional<v1::KeeperMessage> message = received.value_or(std::nullopt);
+    if (message && message->has_whole()) host_->NoteWhole(message->whole());
+    if ((message && message->has_end()) || !memory_->RankLives()) return true;
     // A rank that has only hung up has given its keeper up, and goes on.
-    if (!message.ok()) absl::SleepFor(kLookInterval);
+    if (!received.ok()) absl::SleepFor(kLookInterval);
     return false;
   }
 
@@ -156,16 +124,17 @@ class RankStandIn {
     own.set_round(1);
     own.set_urgent(true);
     ends.Contribute(own);
-    if (!ends.Await(1, {.timeout = std::min(timeout_, kLongestSilence)}).ok())
+    if (!ends.Await(1, {session_->limit(), [&] { return host_->regroup().IsOver(0); }}).ok())
       return absl::DeadlineExceededError("the keeper of another rank has not answered");
     return ends.ResultOf(1).value_or(absl::InternalError("")).status();
   }
 
-  const KeeperSocket& rank_;
-  const std::unique_ptr<SnapshotMemory> memory_;
-  absl::Duration timeout_;
-  Bootstrap bootstrap_;
-  std::unique_ptr<Session> session_;
+  const KeeperSocket& socket_;
+  const int rank_;
+  const std::shared_ptr<SnapshotMemory> memory_;
+  std::unique_ptr<StandInSession> session_;
+  // Last, so that the memory is free before the session takes its leave.
+  std::shared_ptr<JobHost> host_;
 };
 
 absl::Status Tell(const KeeperSocket& rank, absl::Status outcome) {
@@ -177,7 +146,7 @@ absl::Status Tell(const KeeperSocket& rank, absl::Status outcome) {
 
 }  // namespace
 
-absl::Status StandIn(const KeeperSocket& rank) {
+absl::Status StandIn(const KeeperSocket& rank, JobHosts& hosts) {
   std::vector<Descriptor> descriptors;
   const auto first = rank.Receive(kLongestSilence, &descriptors);
   // Somebody has only looked whether a keeper is there.
@@ -188,8 +157,8 @@ absl::Status StandIn(const KeeperSocket& rank) {
   absl::StatusOr<std::unique_ptr<SnapshotMemory>> memory =
       SnapshotMemory::Adopt(std::move(descriptors));
   if (!memory.ok()) return Tell(rank, memory.status());
-  RankStandIn stand_in(rank, *std::move(memory));
-  TP_RETURN_IF_ERROR(Tell(rank, stand_in.Join(hello)));
+  RankStandIn stand_in(rank, hello.rank(), *std::move(memory));
+  TP_RETURN_IF_ERROR(Tell(rank, stand_in.Join(hello, hosts)));
   return Tell(rank, stand_in.Serve());
 }
 

@@ -56,6 +56,25 @@ proto_cc_library(
 )
 
 proto_cc_library(
+    name = "offer",
+    grpc = True,
+    deps = [
+        ":coordinator",
+        ":manifest",
+    ],
+)
+
+proto_cc_library(
+    name = "parity",
+    grpc = True,
+    deps = [
+        ":common",
+        ":coordinator",
+        ":keeper",
+    ],
+)
+
+proto_cc_library(
     name = "writer",
     grpc = True,
 )

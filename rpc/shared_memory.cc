@@ -69,6 +69,18 @@ FdServer::~FdServer() {
   thread_.join();
 }
 
+std::string FdServer::Offer(int fd) {
+  std::string secret = RandomId();
+  const absl::MutexLock lock(mutex_);
+  fd_by_secret_[secret] = fd;
+  return secret;
+}
+
+void FdServer::Withdraw(const std::string& secret) {
+  const absl::MutexLock lock(mutex_);
+  fd_by_secret_.erase(secret);
+}
+
 void FdServer::Serve() {
   for (;;) {
     std::array<char, 64> secret{};
@@ -111,18 +123,18 @@ absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Create(FdServer& fd_
 }
 
 SharedMemory::SharedMemory(FdServer& fd_server, Descriptor fd, Mapping mapping)
-    : fd_server_(fd_server), fd_(std::move(fd)), mapping_(std::move(mapping)), secret_(RandomId()) {
-  const absl::MutexLock lock(fd_server_.mutex_);
-  fd_server_.fd_by_secret_[secret_] = fd_.get();
-}
+    : fd_server_(fd_server),
+      fd_(std::move(fd)),
+      mapping_(std::move(mapping)),
+      secret_(fd_server.Offer(fd_.get())) {}
 
 SharedMemory::~SharedMemory() {
   fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, std::ssize(bytes()));
-  const absl::MutexLock lock(fd_server_.mutex_);
-  fd_server_.fd_by_secret_.erase(secret_);
+  fd_server_.Withdraw(secret_);
 }
 
-absl::StatusOr<Mapping> MapSharedMemory(std::string_view socket_name, std::string_view secret) {
+absl::StatusOr<Mapping> MapSharedMemory(std::string_view socket_name, std::string_view secret,
+                                        bool prefault) {
   if (!socket_name.starts_with(HostPrefix())) {
     return absl::NotFoundError("the shared memory is on another host");
   }
@@ -150,7 +162,7 @@ absl::StatusOr<Mapping> MapSharedMemory(std::string_view socket_name, std::strin
   struct stat status{};
   if (fstat(memory.get(), &status) != 0) return Failed("examine");
   TP_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Create(status.st_size, memory.get()));
-  mapping.Prefault(0, status.st_size, /*in_huge_pages=*/false);
+  if (prefault) mapping.Prefault(0, status.st_size, /*in_huge_pages=*/false);
   return mapping;
 }
 

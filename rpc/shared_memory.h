@@ -28,9 +28,11 @@ class FdServer {
   ~FdServer();
 
   const std::string& socket_name() const { return name_; }
+  // Returns the secret for a descriptor, which must stay open until it is withdrawn.
+  std::string Offer(int fd);
+  void Withdraw(const std::string& secret);
 
  private:
-  friend class SharedMemory;
   FdServer(std::string name, Descriptor socket);
   void Serve();
 
@@ -65,8 +67,9 @@ class SharedMemory {
 };
 
 // The other side. It fails at once if the server is on another host or in another network
-// namespace.
-absl::StatusOr<Mapping> MapSharedMemory(std::string_view socket_name, std::string_view secret);
+// namespace. Without `prefault`, pages are mapped as they are touched.
+absl::StatusOr<Mapping> MapSharedMemory(std::string_view socket_name, std::string_view secret,
+                                        bool prefault = true);
 
 }  // namespace tiepoint
 

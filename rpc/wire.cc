@@ -50,6 +50,17 @@ absl::StatusOr<std::string> ReadCredentials(const std::string& path) {
   return contents;
 }
 
+absl::Cord LendBytes(std::span<const std::byte> bytes, std::shared_ptr<const void> owner) {
+  return absl::MakeCordFromExternal({reinterpret_cast<const char*>(bytes.data()), bytes.size()},
+                                    [owner = std::move(owner)] {});
+}
+
+void CopyCord(const absl::Cord& bytes, std::span<std::byte> out) {
+  for (const std::string_view chunk : bytes.Chunks())
+    out = out.subspan(chunk.copy(reinterpret_cast<char*>(out.data()), out.size()));
+  std::ranges::fill(out, std::byte{});
+}
+
 absl::StatusOr<Address> Address::Parse(std::string_view text) {
   const size_t colon = text.rfind(':');
   Address address{std::string(text.substr(0, colon))};

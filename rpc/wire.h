@@ -1,11 +1,15 @@
 #ifndef TIEPOINT_RPC_WIRE_H_
 #define TIEPOINT_RPC_WIRE_H_
 
+#include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
 
 namespace tiepoint {
 
@@ -25,6 +29,11 @@ absl::StatusOr<std::string> ChooseToken(std::string given);
 
 // The contents of a file of secrets or certificates.
 absl::StatusOr<std::string> ReadCredentials(const std::string& path);
+
+// Bytes for a message, without a copy. `owner` is kept until gRPC is done with them.
+absl::Cord LendBytes(std::span<const std::byte> bytes, std::shared_ptr<const void> owner);
+// Fills `out` from the start of `bytes`, and with zeros where those end first.
+void CopyCord(const absl::Cord& bytes, std::span<std::byte> out);
 
 // HOST:PORT, with an IPv6 host in brackets.
 struct Address {

@@ -13,6 +13,7 @@ library(
     ],
     visibility = [
         "//daemon:__pkg__",
+        "//keeper:__subpackages__",
         "//server:__subpackages__",
     ],
     deps = [

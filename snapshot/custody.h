@@ -26,6 +26,8 @@ class Custody {
   // Refuses at once what cannot fit, and gets room for this many bytes ready in the background.
   // With a `copier`, it pins them too.
   virtual absl::Status Prepare(int64_t bytes, std::shared_ptr<DeviceCopier> copier) = 0;
+  // Whether to take the next snapshot for a rescue, or to skip it. No copy may be under way.
+  virtual absl::StatusOr<bool> IsReady(const WaitOptions& /*wait*/) { return true; }
   // Begins the next snapshot, of `state`, by having `packer` pack the save's fragments.
   virtual absl::Status Begin(const State& state, PreparedSave& save, Use use, Packer& packer,
                              const WaitOptions& wait) = 0;
@@ -45,6 +47,8 @@ class Custody {
   virtual void End(const WaitOptions& /*wait*/) {}
   // After End: waits for the commit of the last snapshot. False if none was to be committed.
   virtual absl::StatusOr<bool> AwaitRescue(const WaitOptions& /*wait*/) { return false; }
+  // Whether `tiepoint run` waits for that, whatever the rank does.
+  virtual bool IsAwaitedByWrapper() const { return false; }
 };
 
 // One buffer that ends with the rank, and is used again for each save.

@@ -14,10 +14,13 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
 #include "base/status_macros.h"
+#include "base/status_proto.h"
 #include "base/text.h"
 #include "base/warnings.h"
 #include "client/session/reduce_stream.h"
+#include "client/session/stall_timer.h"
 #include "shard/geometry/checksum.h"
 #include "snapshot/keeper_link.h"
 #include "snapshot/snapshot_memory.h"
@@ -30,10 +33,22 @@ namespace {
 constexpr uint32_t kFailed = 1;
 constexpr uint32_t kNewLayout = 2;
 
-// Without the attached files, whose sizes may change at every step.
-uint64_t LayoutOf(const PreparedSave& save) {
-  return Checksum(
-      std::string_view(save.declaration.layout).substr(0, save.declaration.tensor_layout_size));
+// Without parity, only a little is sent to another host, so a snapshot waits for that.
+constexpr absl::Duration kLongestWaitForProtection = absl::Seconds(1);
+constexpr absl::Duration kLongestUnprotected = absl::Minutes(1);
+
+bool IsWhole(const absl::StatusOr<v1::Reduced>& result) {
+  return result.ok() && (result->flags() & kFailed) == 0;
+}
+
+// For rank 0's stream of TOPIC_SNAPSHOT. The keepers then begin to protect the snapshot.
+std::function<void(ReduceStream&)> TellOfWholeSnapshots(const KeeperLink& keeper) {
+  return [tell = keeper.WholeTeller(), told = uint64_t{0}](ReduceStream& stream) mutable {
+    for (const uint64_t last = stream.ended(); told < last;) {
+      const auto result = stream.ResultOf(++told).value_or(absl::CancelledError(""));
+      if (IsWhole(result) && result->lowest() == result->highest()) tell(told);
+    }
+  };
 }
 
 class KeeperCustody final : public Custody {
@@ -45,7 +60,11 @@ class KeeperCustody final : public Custody {
         warn_(OncePerTopic(options.connect.on_warning)),
         check_(std::move(check)),
         is_alone_(options.world_size == 1),
-        finished_(session.Place(), v1::ReduceRequest::TOPIC_SNAPSHOT) {
+        with_parity_(options.with_parity),
+        session_(session),
+        finished_(session.Place(), v1::ReduceRequest::TOPIC_SNAPSHOT,
+                  options.rank == 0 && keeper_.protection().is_on() ? TellOfWholeSnapshots(keeper_)
+                                                                    : nullptr) {
     session.BeforeReport([this](const std::string& name, const std::string& attempt) {
       const absl::MutexLock lock(mutex_);
       turns_.NoteReported(name, attempt);
@@ -58,23 +77,38 @@ class KeeperCustody final : public Custody {
     constexpr int64_t kSpare = 1 << 20;
     constexpr int64_t kMostBytes = int64_t{1} << 56;
     preparer_ = {};
-    bytes = std::clamp<int64_t>(bytes, 0, kMostBytes) + kSpare;
-    TP_RETURN_IF_ERROR(memory_->CheckRoomFor(bytes));
+    TP_RETURN_IF_ERROR(CheckParity());
+    const SnapshotMemory::Need need = NeedFor(std::clamp<int64_t>(bytes, 0, kMostBytes) + kSpare);
+    TP_RETURN_IF_ERROR(memory_->CheckRoomFor(need));
     // A snapshot meets any failure again.
-    preparer_ =
-        std::jthread([this, bytes, copier = std::move(copier)](const std::stop_token& stop) {
-          if (memory_->Reserve(bytes, /*in_use=*/-1, stop).ok() && copier != nullptr)
-            memory_->Pin(copier, stop).IgnoreError();
-        });
+    preparer_ = std::jthread([this, need, copier = std::move(copier)](const std::stop_token& stop) {
+      if (memory_->Reserve(need, /*in_use=*/-1, stop).ok() && copier != nullptr)
+        memory_->Pin(copier, stop).IgnoreError();
+    });
     return absl::OkStatus();
+  }
+
+  absl::StatusOr<bool> IsReady(const WaitOptions& wait) override {
+    TP_RETURN_IF_ERROR(SettleLast(wait, /*checks=*/true));
+    keeper_.Check();
+    TP_RETURN_IF_ERROR(CheckParity());
+    // A rank that hears of either a moment later than the others costs them this one snapshot.
+    const bool is_ready = AwaitProtection() && !IsSharingMemory();
+    return is_ready || !with_parity_;
   }
 
   absl::Status Begin(const State& state, PreparedSave& save, Use use, Packer& packer,
                      const WaitOptions& wait) override {
     TP_RETURN_IF_ERROR(SettleLast(wait, /*checks=*/true));
     keeper_.Check();
+    if (use == Use::kSave) {
+      // The save would wait for this in any case, and it needs the second buffer.
+      if (IsSharingMemory()) TP_RETURN_IF_ERROR(session_.AwaitEarlierRescue(wait));
+      has_both_buffers_ = true;
+      AwaitProtection();
+    }
     if (use == Use::kRescue) keeper_.NoteSnapshot();
-    const uint64_t layout = LayoutOf(save);
+    const uint64_t layout = LayoutIdOf(save);
     // A save's own failure will tell.
     if (use == Use::kSave) accepted_.insert(layout);
     // Otherwise the ranks learn only with the next snapshot that any has a new layout.
@@ -115,7 +149,7 @@ class KeeperCustody final : public Custody {
   }
 
   void NoteSaving(const State& state, const PreparedSave& save) override {
-    accepted_.insert(LayoutOf(save));
+    accepted_.insert(LayoutIdOf(save));
     const Inventory inventory = Inventory::Of(state);
     const absl::MutexLock lock(mutex_);
     turns_.NoteSaving(inventory);
@@ -147,6 +181,8 @@ class KeeperCustody final : public Custody {
     keeper_.End();
   }
 
+  bool IsAwaitedByWrapper() const override { return keeper_.has_wrapper(); }
+
   absl::StatusOr<bool> AwaitRescue(const WaitOptions& wait) override {
     bool holds_any = false;
     bool holds_unsaved = false;
@@ -164,6 +200,50 @@ class KeeperCustody final : public Custody {
   }
 
  private:
+  // While an earlier job's keepers hold its snapshot, this job has one buffer, or with parity none.
+  bool IsSharingMemory() const { return !has_both_buffers_ && session_.trainer().AwaitsRescue(); }
+
+  SnapshotMemory::Need NeedFor(int64_t bytes) const {
+    if (IsSharingMemory()) return {bytes, with_parity_ ? 0 : 1};
+    const v1::KeeperMessage::Protection& protection = keeper_.protection();
+    const double share = protection.settled() == 0 ? protection.parity_per_byte() : 0;
+    return {.bytes = bytes, .parity = static_cast<int64_t>(share * static_cast<double>(bytes))};
+  }
+
+  absl::Status CheckParity() const {
+    return with_parity_ ? FromProto(keeper_.protection().refusal()) : absl::OkStatus();
+  }
+
+  // Whether the keepers are done with the newest snapshot. Until they are, writing over the one
+  // before it would leave none that survives the loss of a host.
+  bool AwaitProtection() {
+    uint64_t newest = 0;
+    {
+      const absl::MutexLock lock(mutex_);
+      newest = turns_.newest();
+    }
+    const auto is_pending = [&] {
+      return keeper_.protection().is_on() && keeper_.protection().settled() < newest;
+    };
+    // Keepers that have fallen behind are not waited for again until they have caught up.
+    const absl::Time end = absl::Now() + kLongestWaitForProtection;
+    while (!with_parity_ && !behind_since_ && is_pending() && absl::Now() < end)
+      keeper_.Check(kPollInterval);
+    if (!is_pending()) {
+      behind_since_.reset();
+      return true;
+    }
+    behind_since_ = behind_since_.value_or(absl::Now());
+    if (absl::Now() - *behind_since_ > kLongestUnprotected) {
+      warn_("behind",
+            absl::StrCat(
+                "the keepers have not caught up with the snapshots for a minute, so ",
+                with_parity_ ? "none has been taken since" : "these would be lost with a host",
+                "; a keeper may have died, or the network between them is slow"));
+    }
+    return false;
+  }
+
   absl::Status Check(const v1::Save& request, const Declaration& declaration,
                      const WaitOptions& wait) const {
     v1::Arrive arrive;
@@ -183,8 +263,7 @@ class KeeperCustody final : public Custody {
         finished_.ResultOf(last).value_or(absl::CancelledError(""));
     // A rank that has skipped it has had an error of its own.
     if (!result.ok() && !absl::IsCancelled(result.status())) return result.status();
-    absl::Status whole = result.ok() && (result->flags() & kFailed) == 0 ? absl::OkStatus()
-                                                                         : absl::CancelledError("");
+    absl::Status whole = IsWhole(result) ? absl::OkStatus() : absl::CancelledError("");
     if (whole.ok() && result->lowest() != result->highest()) {
       whole = absl::CancelledError("");
       warn_("differ",
@@ -212,9 +291,12 @@ class KeeperCustody final : public Custody {
   absl::Status Write(PreparedSave& save, Packer& packer) {
     preparer_ = {};
     int in_use = -1;
+    has_both_buffers_ = !IsSharingMemory();
     {
       const absl::MutexLock lock(mutex_);
-      buffer_ = turns_.Free();
+      // With parity, the last snapshot that has it is kept until a later one does.
+      const uint64_t spared = with_parity_ ? keeper_.protection().protected_snapshot() : 0;
+      buffer_ = has_both_buffers_ ? turns_.Free(spared) : 0;
       in_use = turns_.saving().value_or(-1);
     }
     record_ = RecordOf(save);
@@ -224,7 +306,9 @@ class KeeperCustody final : public Custody {
     TP_RETURN_IF_ERROR(packer.Pack(
         fragments, /*owned_too=*/true, [&](int64_t size) -> absl::StatusOr<SnapshotBuffer*> {
           place_ = {size, size + record_size};
-          TP_RETURN_IF_ERROR(memory_->Reserve(place_.end, in_use));
+          const SnapshotMemory::Need need =
+              has_both_buffers_ ? NeedFor(place_.end) : SnapshotMemory::Need{place_.end, 1};
+          TP_RETURN_IF_ERROR(memory_->Reserve(need, in_use));
           TP_ASSIGN_OR_RETURN(SnapshotBuffer * room, memory_->Invalidate(buffer_));
           bytes = room->bytes();
           return room;
@@ -241,6 +325,8 @@ class KeeperCustody final : public Custody {
   const WarningSink warn_;
   const CheckCall check_;
   const bool is_alone_;
+  const bool with_parity_;
+  Session& session_;  // until End
   ReduceStream finished_;
 
   // Of the last snapshot.
@@ -252,6 +338,8 @@ class KeeperCustody final : public Custody {
   // The layouts that need no check, and whether the last check has failed.
   absl::flat_hash_set<uint64_t> accepted_;
   bool was_refused_ = false;
+  bool has_both_buffers_ = false;
+  std::optional<absl::Time> behind_since_;
 
   absl::Mutex mutex_;
   Turns turns_ ABSL_GUARDED_BY(mutex_);

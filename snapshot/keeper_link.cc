@@ -44,14 +44,16 @@ v1::KeeperMessage HelloOf(const std::string& job, std::string_view target,
   hello.set_timeout_ms(
       absl::ToInt64Milliseconds(std::min(options.connect.timeout, absl::Hours(24))) + 1);
   hello.set_memory(options.memory);
+  hello.set_with_parity(options.with_parity);
   return message;
 }
 
 // Gives each rank whether any has failed, and rank 0's invitation.
-absl::StatusOr<v1::Verdict> Agree(Session& session, bool has_failed,
+absl::StatusOr<v1::Verdict> Agree(Session& session, bool with_parity, bool has_failed,
                                   const std::string& invitation) {
   v1::Arrive arrive;
-  arrive.mutable_agree()->set_topic("start the keepers");
+  arrive.mutable_agree()->set_topic(with_parity ? "start the keepers with parity"
+                                                : "start the keepers");
   arrive.mutable_agree()->set_flags(std::string(1, has_failed ? 1 : 0));
   arrive.mutable_agree()->set_message(invitation);
   return session.Call(std::move(arrive), {});
@@ -82,8 +84,10 @@ absl::StatusOr<KeeperLink> KeeperLink::Open(
     return socket.status();
   }
   KeeperLink link(options.connect);
-  const KeeperSocket& keeper = link.socket_.emplace(*std::move(socket));
-  if (!ReportKeeper(keeper) && options.rank == 0 && KeeperEndsWithTheJob()) {
+  link.socket_ = std::make_shared<KeeperSocket>(*std::move(socket));
+  const KeeperSocket& keeper = *link.socket_;
+  link.has_wrapper_ = ReportKeeper(keeper);
+  if (!link.has_wrapper_ && options.rank == 0 && KeeperEndsWithTheJob()) {
     link.warn_("wrapper",
                "if this job is killed, its Slurm step or its container will end before the last "
                "snapshot is committed; start it as `tiepoint run COMMAND...`");
@@ -94,8 +98,8 @@ absl::StatusOr<KeeperLink> KeeperLink::Open(
   keeper.Send(HelloOf(job, target, options), (*memory)->descriptors()).IgnoreError();
   absl::StatusOr<v1::KeeperMessage> message = link.Await({}, limit);
   absl::Status status = message.ok() ? FromProto(message->outcome()) : message.status();
-  TP_ASSIGN_OR_RETURN(const v1::Verdict agreed,
-                      Agree(session, !status.ok(), status.ok() ? message->invitation() : ""));
+  TP_ASSIGN_OR_RETURN(const v1::Verdict agreed, Agree(session, options.with_parity, !status.ok(),
+                                                      status.ok() ? message->invitation() : ""));
   if (agreed.flags()[0] != 0) status.Update(absl::AbortedError("that of another rank has failed"));
   if (status.ok()) {
     message->set_invitation(agreed.message());
@@ -106,13 +110,14 @@ absl::StatusOr<KeeperLink> KeeperLink::Open(
   return link;
 }
 
-absl::StatusOr<v1::KeeperMessage> KeeperLink::Await(const WaitOptions& wait,
-                                                    absl::Duration limit) const {
+absl::StatusOr<v1::KeeperMessage> KeeperLink::Await(const WaitOptions& wait, absl::Duration limit) {
   StallTimer silence(wait, longest_silence_);
   StallTimer timer(wait, limit);
   while (timer.Idle() < limit && silence.Idle() < longest_silence_) {
     TP_ASSIGN_OR_RETURN(std::optional<v1::KeeperMessage> message, socket_->Receive(kPollInterval));
-    if (message && !message->has_working()) return *std::move(message);
+    if (message && message->has_protection()) protection_ = message->protection();
+    if (message && !message->has_working() && !message->has_protection())
+      return *std::move(message);
     if (message) silence.NoteProgress();
     TP_RETURN_IF_ERROR(timer.CheckInterrupt());
   }
@@ -129,20 +134,35 @@ absl::Status KeeperLink::AwaitOutcome(const WaitOptions& wait, absl::Duration li
 
 void KeeperLink::GiveUp(const absl::Status& cause) {
   socket_.reset();
+  protection_.Clear();
   outcome_ = InContext("the keeper has failed", cause);
   warn_("keeper",
         absl::StrCat("the keeper has failed, so no snapshot of this job will be rescued: ",
                      cause.message()));
 }
 
-void KeeperLink::Check() {
-  if (!socket_) return;
-  const auto message = socket_->Receive(absl::ZeroDuration());
-  if (!message.ok()) return GiveUp(message.status());
-  if (!message->has_value() || (*message)->has_working()) return;
-  // A success is the rescue of a job of which another rank has died, as the caller soon finds.
-  const absl::Status outcome = FromProto((*message)->outcome());
-  outcome.ok() ? socket_.reset() : GiveUp(outcome);
+void KeeperLink::Check(absl::Duration limit) {
+  for (; socket_; limit = absl::ZeroDuration()) {
+    const auto received = socket_->Receive(limit);
+    if (!received.ok()) return GiveUp(received.status());
+    const std::optional<v1::KeeperMessage>& message = *received;
+    if (!message) return;
+    if (message->has_protection()) protection_ = message->protection();
+    if (!message->has_outcome()) continue;
+    const absl::Status outcome = FromProto(message->outcome());
+    if (!outcome.ok()) return GiveUp(outcome);
+    // This is the rescue of a job of which another rank has died, as the caller soon finds.
+    socket_.reset();
+    protection_.Clear();
+  }
+}
+
+std::function<void(uint64_t)> KeeperLink::WholeTeller() const {
+  return [weak = std::weak_ptr(socket_)](uint64_t snapshot) {
+    v1::KeeperMessage message;
+    message.set_whole(snapshot);
+    if (const auto socket = weak.lock()) socket->Send(message).IgnoreError();
+  };
 }
 
 void KeeperLink::NoteSnapshot() {

@@ -2,8 +2,8 @@
 #define TIEPOINT_SNAPSHOT_KEEPER_LINK_H_
 
 #include <algorithm>
+#include <functional>
 #include <memory>
-#include <optional>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -27,8 +27,13 @@ class KeeperLink {
       Session& session, std::string_view target, const JobOptions& options,
       const absl::StatusOr<std::unique_ptr<SnapshotMemory>>& memory);
 
-  // Warns if the keeper has gone.
-  void Check();
+  // Takes what the keeper has said, waiting up to `limit` for the first. Warns if it has gone.
+  void Check(absl::Duration limit = absl::ZeroDuration());
+  // As last heard. It is off once the keeper has gone.
+  const v1::KeeperMessage::Protection& protection() const { return protection_; }
+  bool has_wrapper() const { return has_wrapper_; }
+  // Gives what says, on any thread, that all ranks have finished a snapshot.
+  std::function<void(uint64_t)> WholeTeller() const;
   // The rank begins a snapshot that is not a save's.
   void NoteSnapshot();
 
@@ -42,12 +47,14 @@ class KeeperLink {
       : warn_(OncePerTopic(options.on_warning)),
         longest_silence_(std::clamp(options.timeout, absl::Seconds(5), absl::Minutes(1))) {}
 
-  absl::StatusOr<v1::KeeperMessage> Await(const WaitOptions& wait, absl::Duration limit) const;
+  absl::StatusOr<v1::KeeperMessage> Await(const WaitOptions& wait, absl::Duration limit);
   void GiveUp(const absl::Status& cause);
 
   WarningSink warn_;
   absl::Duration longest_silence_;
-  std::optional<KeeperSocket> socket_;
+  std::shared_ptr<const KeeperSocket> socket_;
+  v1::KeeperMessage::Protection protection_;
+  bool has_wrapper_ = false;
   // Once the keeper has gone.
   absl::Status outcome_;
   bool has_snapshots_ = false;

@@ -1,7 +1,6 @@
 #include "snapshot/snapshot_memory.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -19,8 +18,6 @@
 #include "base/available_memory.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "shard/geometry/geometry.h"
-#include "tiepoint/v1/layout.pb.h"
 
 namespace tiepoint {
 namespace {
@@ -35,43 +32,9 @@ absl::Status Taken() {
       "a rank has died or left the job, and the keepers are committing its last snapshot");
 }
 
-absl::Status Malformed() { return absl::DataLossError("a snapshot in memory is malformed"); }
-
-// Sealed, so that neither side can make the other fault.
-Descriptor MakeMemory(const char* name) {
-  Descriptor fd(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  return fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK) == 0 ? std::move(fd) : Descriptor();
-}
-
 int64_t SizeOf(const Descriptor& fd) {
   struct stat status{};
   return fstat(fd.get(), &status) == 0 ? status.st_size : 0;
-}
-
-// The boxes of a layout, in the order of their numbers, without memory.
-absl::StatusOr<std::vector<Fragment>> FragmentsOf(const std::string& text) {
-  v1::Layout layout;
-  if (!layout.ParseFromString(text)) return Malformed();
-  std::vector<Fragment> fragments;
-  for (const v1::PartLayout& part : layout.parts()) {
-    for (const v1::TensorLayout& tensor : part.tensors()) {
-      TP_ASSIGN_OR_RETURN(const DType dtype, ParseDType(tensor.dtype()));
-      TP_ASSIGN_OR_RETURN(const Grid grid, Grid::Of(dtype, tensor.shape()));
-      const int64_t axes = std::ssize(grid.shape);
-      if (tensor.boxes_size() != 2 * axes * tensor.box_count()) return Malformed();
-      const int64_t* numbers = tensor.boxes().data();
-      for (int i = 0; i < tensor.box_count(); ++i, numbers += 2 * axes) {
-        const Box box{{numbers, numbers + axes}, {numbers + axes, numbers + (2 * axes)}};
-        if (!Contains(grid.shape, box) || Volume(box.size) == 0) return Malformed();
-        Fragment& fragment = fragments.emplace_back();
-        fragment.box = box;
-        fragment.in_tensor = Runs::InTensor(box, grid.shape, grid.unit);
-        fragment.tensor_bytes = grid.bytes;
-        fragment.dtype = dtype;
-      }
-    }
-  }
-  return fragments;
 }
 
 }  // namespace
@@ -99,7 +62,7 @@ SnapshotMemory::Page& SnapshotMemory::page() const {
 
 absl::StatusOr<std::unique_ptr<SnapshotMemory>> SnapshotMemory::Create() {
   std::unique_ptr<SnapshotMemory> memory(new SnapshotMemory);
-  memory->page_fd_ = MakeMemory("tiepoint-snapshots");
+  memory->page_fd_ = MakeMemoryFile("tiepoint-snapshots");
   // This kind of lock belongs to the process alone, and goes with it.
   struct flock lock{.l_type = F_WRLCK};
   const int fd = memory->page_fd_.get();
@@ -109,7 +72,7 @@ absl::StatusOr<std::unique_ptr<SnapshotMemory>> SnapshotMemory::Create() {
   }
   TP_ASSIGN_OR_RETURN(memory->page_, Mapping::Create(sizeof(Page), fd));
   for (Buffer& buffer : memory->buffers_) {
-    buffer.fd = MakeMemory("tiepoint-snapshot");
+    buffer.fd = MakeMemoryFile("tiepoint-snapshot");
     if (!buffer.fd.valid()) return Failed();
     buffer.written = std::make_unique<SnapshotBuffer>(buffer.fd.get());
   }
@@ -120,23 +83,25 @@ std::vector<int> SnapshotMemory::descriptors() const {
   return {page_fd_.get(), buffers_[0].fd.get(), buffers_[1].fd.get()};
 }
 
-absl::Status SnapshotMemory::CheckRoomFor(int64_t bytes) const {
-  int64_t missing = 0;
-  for (const Buffer& buffer : buffers_)
-    missing += std::max<int64_t>(bytes - buffer.written->size(), 0);
+absl::Status SnapshotMemory::CheckRoomFor(Need need) const {
+  int64_t missing = need.parity;
+  for (const Buffer& buffer : std::span(buffers_).first(need.buffers))
+    missing += std::max<int64_t>(need.bytes - buffer.written->size(), 0);
   const int64_t available = AvailableMemory();
   if (missing <= available) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrCat(
-      "a rescue needs two snapshots of ", FormatBytes(bytes), " in memory for this rank, which is ",
-      FormatBytes(missing), " more, but this host or container has only ", FormatBytes(available),
-      " left; give the job more memory, or leave rescue off"));
+      "a rescue needs two snapshots of ", FormatBytes(need.bytes), " in memory for this rank",
+      need.parity > 0 ? absl::StrCat(" and ", FormatBytes(need.parity), " for its host's parity")
+                      : "",
+      ", which is ", FormatBytes(missing), " more, but this host or container has only ",
+      FormatBytes(available), " left; give the job more memory, or leave rescue off"));
 }
 
-absl::Status SnapshotMemory::Reserve(int64_t bytes, int in_use, const std::stop_token& stop) {
-  for (int number = 0; number < kBuffers; ++number) {
+absl::Status SnapshotMemory::Reserve(Need need, int in_use, const std::stop_token& stop) {
+  for (int number = 0; number < need.buffers; ++number) {
     if (number == in_use) continue;
     TP_RETURN_IF_ERROR(
-        buffers_[number].written->Grow(bytes, [&] { return CheckRoomFor(bytes); }, stop));
+        buffers_[number].written->Grow(need.bytes, [&] { return CheckRoomFor(need); }, stop));
   }
   return absl::OkStatus();
 }
@@ -216,57 +181,38 @@ v1::SavesSoFar SnapshotMemory::Saves() const {
   }
 }
 
-absl::StatusOr<PreparedSave> SnapshotMemory::Read(int buffer) {
-  Buffer& own = buffers_[buffer];
-  const ByteRange at = page().records[buffer];
-  if (at.begin < 0 || at.empty() || at.end > SizeOf(own.fd)) return Malformed();
-  TP_ASSIGN_OR_RETURN(own.read, Mapping::Create(at.end, own.fd.get()));
-  const std::span<std::byte> bytes = own.read.bytes();
-  v1::SnapshotRecord record;
-  if (!record.ParseFromArray(&bytes[at.begin], static_cast<int>(at.size()))) return Malformed();
-  PreparedSave save{record.save(), {.layout = record.layout(), .values = record.values()}};
-  for (const v1::NanReport::Parameter& parameter : record.parameters())
-    save.declaration.parameters.emplace_back(parameter.part(), parameter.name());
-  TP_ASSIGN_OR_RETURN(save.declaration.fragments, FragmentsOf(record.layout()));
-  if (record.offsets_size() != std::ssize(save.declaration.fragments) ||
-      record.parameter_of_size() != record.offsets_size()) {
-    return Malformed();
-  }
-  for (int i = 0; i < record.offsets_size(); ++i) {
-    Fragment& fragment = save.declaration.fragments[i];
-    const int64_t size = fragment.in_tensor.bytes();
-    fragment.parameter = record.parameter_of(i);
-    if (record.offsets(i) < 0 || record.offsets(i) > at.begin - size ||
-        fragment.parameter >= record.parameters_size()) {
-      return Malformed();
-    }
-    fragment.view = {&bytes[record.offsets(i)], Runs(0, {}, {}, size)};
-  }
-  return save;
+std::array<uint64_t, SnapshotMemory::kBuffers> SnapshotMemory::Held() const {
+  // Adding 0 keeps this look after the reads that it vouches for.
+  return {page().states[0].fetch_add(0) & ~kTaken, page().states[1].fetch_add(0) & ~kTaken};
 }
 
-void SnapshotMemory::Free() {
+absl::StatusOr<SnapshotImage> SnapshotMemory::Read(uint64_t number) {
+  const int buffer = Held()[0] == number ? 0 : 1;
+  const auto gone = [] { return absl::NotFoundError("a rank no longer has the snapshot"); };
+  if (number == 0 || Held()[buffer] != number) return gone();
+  const ByteRange record = page().records[buffer];
+  const absl::MutexLock lock(mutex_);
+  std::shared_ptr<const SnapshotImage::Pages>& pages = mapped_[buffer];
+  const Descriptor& fd = buffers_[buffer].fd;
+  if (pages == nullptr || std::ssize(pages->mapping.bytes()) < record.end) {
+    TP_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Create(SizeOf(fd), fd.get()));
+    pages = std::make_shared<SnapshotImage::Pages>(Descriptor(fcntl(fd.get(), F_DUPFD_CLOEXEC, 0)),
+                                                   std::move(mapping));
+  }
+  absl::StatusOr<SnapshotImage> image = SnapshotImage::Of(pages, record);
+  if (Held()[buffer] != number) return gone();
+  return image;
+}
+
+void SnapshotMemory::FreeAllBut(std::span<const uint64_t> numbers) {
   // A rank that lives may be saving from them, and would save zeros.
   if (RankLives()) return;
-  for (const Buffer& buffer : buffers_)
-    fallocate(buffer.fd.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, SizeOf(buffer.fd));
-}
-
-v1::SnapshotRecord RecordOf(const PreparedSave& save) {
-  v1::SnapshotRecord record;
-  *record.mutable_save() = save.request;
-  record.set_layout(save.declaration.layout);
-  record.set_values(save.declaration.values);
-  for (const Fragment& fragment : save.declaration.fragments) {
-    record.add_offsets(0);
-    record.add_parameter_of(fragment.parameter);
+  for (int i = 0; i < kBuffers; ++i) {
+    if (Held()[i] != 0 && std::ranges::count(numbers, Held()[i]) > 0) continue;
+    page().states[i] = kTaken;
+    const Descriptor& fd = buffers_[i].fd;
+    fallocate(fd.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, SizeOf(fd));
   }
-  for (const auto& [part, name] : save.declaration.parameters) {
-    v1::NanReport::Parameter& parameter = *record.add_parameters();
-    parameter.set_part(part);
-    parameter.set_name(name);
-  }
-  return record;
 }
 
 }  // namespace tiepoint

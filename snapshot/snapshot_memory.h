@@ -4,21 +4,24 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <stop_token>
 #include <vector>
 
+#include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "base/posix.h"
-#include "client/save/prepared_save.h"
 #include "snapshot/buffer.h"
+#include "snapshot/snapshot_image.h"
 #include "tiepoint/v1/keeper.pb.h"
 
 namespace tiepoint {
 
 // The memory that one rank shares with its keeper: two buffers for snapshots, and a page that says
-// which snapshot each holds. The keeper reads nothing until the job has ended, so a snapshot costs
-// no message to it. Threads may work on different buffers at once.
+// which snapshot each holds. So a snapshot costs no message to the keeper. In the rank, threads may
+// work on different buffers at once. In the keeper, they may share it.
 class SnapshotMemory {
  public:
   static constexpr int kBuffers = 2;
@@ -26,10 +29,18 @@ class SnapshotMemory {
   // For the rank.
   static absl::StatusOr<std::unique_ptr<SnapshotMemory>> Create();
   std::vector<int> descriptors() const;
-  // Gives each buffer but `in_use` at least this many bytes. kResourceExhausted, with the sizes, if
-  // the host or the container lacks them.
-  absl::Status Reserve(int64_t bytes, int in_use = -1, const std::stop_token& stop = {});
-  absl::Status CheckRoomFor(int64_t bytes) const;
+  // What a rank's snapshots need.
+  struct Need {
+    int64_t bytes = 0;
+    // The first so many buffers are to have them.
+    int buffers = kBuffers;
+    // What the keeper is yet to take.
+    int64_t parity = 0;
+  };
+  // Gives each of those but `in_use` at least that many bytes. kResourceExhausted, with the sizes,
+  // if the host or the container lacks them.
+  absl::Status Reserve(Need need, int in_use = -1, const std::stop_token& stop = {});
+  absl::Status CheckRoomFor(Need need) const;
   absl::Status Pin(const std::shared_ptr<DeviceCopier>& copier, const std::stop_token& stop);
   // Marks the buffer as holding nothing, and returns it. This and the next give kAborted once the
   // keeper has taken the buffers.
@@ -47,17 +58,20 @@ class SnapshotMemory {
   // From now on the rank changes no whole snapshot. Returns the number of each, or 0.
   std::array<uint64_t, kBuffers> TakeBuffers();
   v1::SavesSoFar Saves() const;
-  // The result points into this object.
-  absl::StatusOr<PreparedSave> Read(int buffer);
-  // Frees the pages of a rank that has gone, which its children may still have open.
-  void Free();
+  // The number of each whole snapshot, or 0. Until they are taken, the rank may write over them, so
+  // what was read of one holds only if it is still here afterwards.
+  std::array<uint64_t, kBuffers> Held() const;
+  // kNotFound if it is not held.
+  absl::StatusOr<SnapshotImage> Read(uint64_t number);
+  // Frees the pages of a rank that has gone, which its children may still have open, apart from
+  // those of these snapshots.
+  void FreeAllBut(std::span<const uint64_t> numbers);
 
  private:
   struct Page;
   struct Buffer {
     Descriptor fd;
     std::unique_ptr<SnapshotBuffer> written;  // in the rank
-    Mapping read;                             // in the keeper
   };
 
   SnapshotMemory() = default;
@@ -66,10 +80,11 @@ class SnapshotMemory {
   Descriptor page_fd_;
   Mapping page_;
   std::array<Buffer, kBuffers> buffers_;
-};
 
-// A save as a record, whose size does not depend on the offsets.
-v1::SnapshotRecord RecordOf(const PreparedSave& save);
+  absl::Mutex mutex_;
+  // In the keeper.
+  std::array<std::shared_ptr<const SnapshotImage::Pages>, kBuffers> mapped_ ABSL_GUARDED_BY(mutex_);
+};
 
 }  // namespace tiepoint
 

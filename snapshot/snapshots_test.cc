@@ -71,7 +71,7 @@ TEST_F(SnapshotsTest, WithoutAKeeperASnapshotIsRefused) {
 
 TEST_F(SnapshotsTest, AKeeperFindsWhatWasPublishedAndThenLocksTheRankOut) {
   const auto rank = Must(SnapshotMemory::Create());
-  ASSERT_OK(rank->Reserve(1 << 20));
+  ASSERT_OK(rank->Reserve({.bytes = 1 << 20}));
   SnapshotBuffer* buffer = Must(rank->Invalidate(1));
   const std::span<std::byte> bytes = buffer->bytes();
   Packer packer;
@@ -90,7 +90,7 @@ TEST_F(SnapshotsTest, AKeeperFindsWhatWasPublishedAndThenLocksTheRankOut) {
   EXPECT_EQ(keeper->TakeBuffers(), (std::array<uint64_t, 2>{0, 7}));
   rank->Drop(1);
   EXPECT_THAT(rank->Invalidate(1), Fails(absl::StatusCode::kAborted));
-  EXPECT_EQ(ValueOf(Must(keeper->Read(1)), 1), 2);
+  EXPECT_EQ(ValueOf(Must(Must(keeper->Read(7)).ToSave()), 1), 2);
 }
 
 }  // namespace

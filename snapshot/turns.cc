@@ -4,7 +4,8 @@
 
 namespace tiepoint {
 
-int Turns::Free() {
+int Turns::Free(uint64_t spared) {
+  if (spared != 0 && held_[1 - kept_].number == spared) kept_ = 1 - kept_;
   kept_ = saving_.value_or(kept_);
   return 1 - kept_;
 }

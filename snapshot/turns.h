@@ -27,7 +27,10 @@ class Turns {
   const v1::SavesSoFar& notes() const { return notes_; }
 
   // The buffer for the next snapshot, whose own stays held until Begin. The last must be settled.
-  int Free();
+  // It spares the snapshot `spared` if it holds that and no save is under way.
+  int Free(uint64_t spared = 0);
+  // The newest that it holds, or 0. The last must be settled.
+  uint64_t newest() const { return std::max(held_[0].number, held_[1].number); }
   // The next snapshot is being written to that buffer.
   void Begin(int buffer, Inventory inventory);
   // If the last is not settled, all ranks may yet have it, so it stays held.
@@ -60,9 +63,7 @@ class Turns {
     Inventory inventory;
   };
 
-  bool HoldsAbove(uint64_t number) const {
-    return std::max(held_[0].number, held_[1].number) > number;
-  }
+  bool HoldsAbove(uint64_t number) const { return newest() > number; }
   std::optional<int> DropSaved();
 
   uint64_t count_ = 0;

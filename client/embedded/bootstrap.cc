@@ -52,6 +52,43 @@ absl::StatusOr<Target> Prepare(std::string_view text, const JobOptions& options,
   return target;
 }
 
+// All that comes after it.
+absl::StatusOr<Bootstrap> Reach(Bootstrap bootstrap, const Target& target,
+                                const JobOptions& options, bool is_invited) {
+  v1::Invitation& invitation = bootstrap.invitation;
+  v1::Join& join = bootstrap.join;
+  join.set_rank(options.rank);
+  join.set_world_size(options.world_size);
+  join.set_host(HostId());
+  join.set_rescued(options.rescue);
+  join.set_trains(options.rescue || options.save_every_steps > 0 ||
+                  options.save_every_time < absl::InfiniteDuration());
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  join.set_process(absl::StrCat("process ", getpid(), " on ", host.data()));
+  // A launcher may use its id again for a restart, and the random one tells the two apart.
+  join.set_job_id(options.job_id + invitation.job_id());
+  join.set_id_is_unique(!target.daemon || is_invited);
+  if (target.daemon) {
+    join.set_run(target.run);
+    TP_ASSIGN_OR_RETURN(bootstrap.connection,
+                        Connection::To(*target.daemon, kDaemonRole, options.connect.token));
+    return bootstrap;
+  }
+
+  bootstrap.peer = Session::Peer::kRankZero;
+  bootstrap.token = invitation.token();
+  if (options.rank != 0 && !is_invited) {
+    bootstrap.peer = Session::Peer::kStartingRankZero;
+    invitation.set_address(options.coordinator);
+    TP_ASSIGN_OR_RETURN(bootstrap.token, ChooseToken(options.connect.token));
+  }
+  TP_ASSIGN_OR_RETURN(Address address, Address::Parse(invitation.address()));
+  if (bootstrap.server != nullptr && options.coordinator.empty()) address.host = "127.0.0.1";
+  TP_ASSIGN_OR_RETURN(bootstrap.connection, Connection::To(address, "rank 0", bootstrap.token));
+  return bootstrap;
+}
+
 }  // namespace
 
 v1::Retention RetentionOf(const JobOptions& options) {
@@ -66,7 +103,7 @@ v1::Retention RetentionOf(const JobOptions& options) {
 
 absl::StatusOr<Bootstrap> Bootstrap::Connect(std::string_view text, const JobOptions& options) {
   Bootstrap bootstrap{.target = std::string(text)};
-  v1::Invitation invitation;
+  v1::Invitation& invitation = bootstrap.invitation;
   const absl::StatusOr<Target> target = Prepare(text, options, bootstrap, invitation);
   if (options.broadcast) {
     invitation.set_job_id(RandomId());
@@ -81,38 +118,16 @@ absl::StatusOr<Bootstrap> Bootstrap::Connect(std::string_view text, const JobOpt
   }
   TP_RETURN_IF_ERROR(target.status());
   TP_RETURN_IF_ERROR(InContext("rank 0", FromProto(invitation.failure())));
+  return Reach(std::move(bootstrap), *target, options, options.broadcast != nullptr);
+}
 
-  v1::Join& join = bootstrap.join;
-  join.set_rank(options.rank);
-  join.set_world_size(options.world_size);
-  join.set_host(HostId());
-  join.set_rescued(options.rescue);
-  join.set_trains(options.rescue || options.save_every_steps > 0 ||
-                  options.save_every_time < absl::InfiniteDuration());
-  std::array<char, 256> host{};
-  gethostname(host.data(), host.size() - 1);
-  join.set_process(absl::StrCat("process ", getpid(), " on ", host.data()));
-  // A launcher may use its id again for a restart, and the random one tells the two apart.
-  join.set_job_id(options.job_id + invitation.job_id());
-  join.set_id_is_unique(!target->daemon || options.broadcast);
-  if (target->daemon) {
-    join.set_run(target->run);
-    TP_ASSIGN_OR_RETURN(bootstrap.connection,
-                        Connection::To(*target->daemon, kDaemonRole, options.connect.token));
-    return bootstrap;
-  }
-
-  bootstrap.peer = Session::Peer::kRankZero;
-  bootstrap.token = invitation.token();
-  if (options.rank != 0 && !options.broadcast) {
-    bootstrap.peer = Session::Peer::kStartingRankZero;
-    invitation.set_address(options.coordinator);
-    TP_ASSIGN_OR_RETURN(bootstrap.token, ChooseToken(options.connect.token));
-  }
-  TP_ASSIGN_OR_RETURN(Address address, Address::Parse(invitation.address()));
-  if (options.rank == 0 && options.coordinator.empty()) address.host = "127.0.0.1";
-  TP_ASSIGN_OR_RETURN(bootstrap.connection, Connection::To(address, "rank 0", bootstrap.token));
-  return bootstrap;
+absl::StatusOr<Bootstrap> Bootstrap::Accept(std::string_view text, const JobOptions& options,
+                                            const std::string& invitation) {
+  Bootstrap bootstrap{.target = std::string(text)};
+  if (!bootstrap.invitation.ParseFromString(invitation))
+    return absl::InvalidArgumentError("the invitation cannot be parsed");
+  TP_ASSIGN_OR_RETURN(const Target target, Target::ParseRun(text));
+  return Reach(std::move(bootstrap), target, options, /*is_invited=*/true);
 }
 
 absl::StatusOr<std::unique_ptr<Session>> Bootstrap::Join(const JobOptions& options) {

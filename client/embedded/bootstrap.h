@@ -20,6 +20,9 @@ v1::Retention RetentionOf(const JobOptions& options);
 struct Bootstrap {
   // Calls options.broadcast exactly once, whatever fails, so that no other rank waits in vain.
   static absl::StatusOr<Bootstrap> Connect(std::string_view target, const JobOptions& options);
+  // For any rank of a job whose coordinator runs already. `invitation` is serialised.
+  static absl::StatusOr<Bootstrap> Accept(std::string_view target, const JobOptions& options,
+                                          const std::string& invitation);
 
   // Joins the job, and starts this host's writer if the coordinator asks for one.
   absl::StatusOr<std::unique_ptr<Session>> Join(const JobOptions& options);
@@ -27,6 +30,7 @@ struct Bootstrap {
   void StartWriter(const JobOptions& options);
 
   std::unique_ptr<EmbeddedServer> server;
+  v1::Invitation invitation;
   Connection connection;
   v1::Join join;
   Session::Peer peer = Session::Peer::kDaemon;

@@ -40,16 +40,18 @@ bool IsShared(const Fragment& fragment, int64_t block_size) {
   return !runs.contiguous() || runs.bytes() == fragment.tensor_bytes || runs.bytes() < block_size;
 }
 
+}  // namespace
+
 // Copying out of the page cache is bound by the cores, which the other ranks need too, and is
 // quickest in steps that stay in a core's own cache.
-CheckpointReader::Pace SharedPace() {
+CheckpointReader::Pace CheckpointReader::SharedPace() {
   const int cores = static_cast<int>(std::thread::hardware_concurrency());
   return {Caching::kCached, std::clamp(cores / 2, 1, 4), 512 << 10};
 }
 
 // A device takes the bytes straight from where they were read and checked, if that is pinned.
-absl::StatusOr<std::span<std::byte>> BuffersFor(std::span<const Want> wants, int64_t size,
-                                                Mapping& own) {
+absl::StatusOr<std::span<std::byte>> ReadBuffersFor(std::span<const Want> wants, int64_t size,
+                                                    Mapping& own) {
   for (const Want& want : wants) {
     if (DeviceMemory* device = DeviceMemory::Of(want.fragment->view.memory)) {
       return device->Pinned(size);
@@ -58,8 +60,6 @@ absl::StatusOr<std::span<std::byte>> BuffersFor(std::span<const Want> wants, int
   TP_ASSIGN_OR_RETURN(own, Mapping::Create(size));
   return own.bytes();
 }
-
-}  // namespace
 
 Info ToInfo(const v1::Checkpoint& summary) {
   Info info{.name = summary.name(),
@@ -141,8 +141,7 @@ absl::Status CheckpointReader::FillFromFiles(const Match& match, bool in_company
   const auto poll = [&] { return progress(done, total); };
   TP_RETURN_IF_ERROR(Read(own, from_objects ? kObjectPace : kOwnPace, done, poll));
   TP_RETURN_IF_ERROR(Read(shared, SharedPace(), done, poll));
-  for (const View* padding : match.padding) TP_RETURN_IF_ERROR(padding->Zero());
-  return absl::OkStatus();
+  return match.ZeroPadding();
 }
 
 absl::Status CheckpointReader::Read(std::span<const Want> wants, Pace pace,
@@ -159,7 +158,8 @@ absl::Status CheckpointReader::Read(std::span<const Want> wants, Pace pace,
   }
   TP_RETURN_IF_ERROR(stored_.FetchChecksums(ranges));
   Mapping own_buffers;
-  TP_ASSIGN_OR_RETURN(const auto buffers, BuffersFor(wants, pace.workers * read_size, own_buffers));
+  TP_ASSIGN_OR_RETURN(const auto buffers,
+                      ReadBuffersFor(wants, pace.workers * read_size, own_buffers));
   std::vector<SliceCopier> copiers(pace.workers);
 
   for (size_t first = 0, end = 0; first < reads.size(); first = end) {

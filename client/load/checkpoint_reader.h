@@ -12,6 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "base/posix.h"
 #include "base/retry_scope.h"
 #include "client/load/match.h"
 #include "client/load/open_hold.h"
@@ -30,13 +31,15 @@ namespace tiepoint {
 Info ToInfo(const v1::Checkpoint& summary);
 
 // What stands behind a Checkpoint. Threads may share it.
-class CheckpointReader final : public TensorSource {
+class CheckpointReader : public TensorSource {
  public:
   struct Pace {
     Caching caching;
     int workers;
     int64_t read_size;
   };
+  // For bytes that are in this host's memory already.
+  static Pace SharedPace();
 
   // What the run that it was opened from gives it.
   struct Setting {
@@ -111,6 +114,10 @@ class CheckpointReader final : public TensorSource {
   std::vector<FileInfo> files_;
   std::vector<TensorInfo> tensors_;
 };
+
+// Memory to read into on the way to `wants`. It is a device's if any is on one, and else `own`.
+absl::StatusOr<std::span<std::byte>> ReadBuffersFor(std::span<const Want> wants, int64_t size,
+                                                    Mapping& own);
 
 // For the user of a copy or an export.
 std::string DescribeLeftOut(const Checkpoint& source, const v1::ListFilesResponse& listed);

@@ -217,6 +217,11 @@ absl::Status Match::RefuseMissing(const TensorSource& stored) const {
   return LayoutError(absl::StrCat(stored.label(), " lacks ", FormatTensorNames(missing)));
 }
 
+absl::Status Match::ZeroPadding() const {
+  for (const View* view : padding) TP_RETURN_IF_ERROR(view->Zero());
+  return absl::OkStatus();
+}
+
 std::string FormatTensorNames(const std::vector<TensorName>& names) {
   std::vector<std::string> described;
   described.reserve(names.size());

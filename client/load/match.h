@@ -30,6 +30,7 @@ struct Match {
 
   // A layout error that lists `missing`, if there are any.
   absl::Status RefuseMissing(const TensorSource& stored) const;
+  absl::Status ZeroPadding() const;
 
   std::vector<Want> wants;
   std::vector<const View*> padding;

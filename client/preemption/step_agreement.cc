@@ -31,8 +31,22 @@ StepAgreement::StepAgreement(Session& session, const JobOptions& options,
       every_steps_(options.save_every_steps),
       every_time_(options.rank == 0 ? options.save_every_time : absl::InfiniteDuration()),
       notice_(options.stop_on.empty() ? 0 : options.stop_on.front()),
+      trainer_(options.rank == 0 ? session.shared_trainer() : nullptr),
       signals_(std::move(signals)) {
   ReportOpened(notice_);
+}
+
+absl::Status StepAgreement::StopOn(const std::vector<int>& numbers) {
+  TP_ASSIGN_OR_RETURN(auto signals, StopSignals::Install(numbers));
+  // In this order, so that a wrapper never takes the rank for closed.
+  const int notice = numbers.empty() ? 0 : numbers.front();
+  ReportOpened(notice);
+  ReportClosed(std::exchange(notice_, notice), v1::END_UNSPECIFIED);
+  if (stream_ == nullptr) Connect();
+  const absl::MutexLock lock(mutex_);
+  if (signals_->received()) requested_ = true;
+  signals_ = std::move(signals);
+  return absl::OkStatus();
 }
 
 void StepAgreement::Connect() {
@@ -66,13 +80,17 @@ void StepAgreement::Advance(ReduceStream& stream) {
   if (holding_) return;
   const Clock::time_point now = Clock::now();
   const bool stops = Noticed() && !stop_agreed_;
-  const bool is_due = chosen_.empty() && absl::FromChrono(now - last_save_) >= every_time_;
+  const bool is_unsafe = trainer_ != nullptr && !has_made_up_for_loss_ &&
+                         trainer_->earlier_rescue == v1::EARLIER_RESCUE_LOST;
+  const bool is_due =
+      chosen_.empty() && (is_unsafe || absl::FromChrono(now - last_save_) >= every_time_);
   // A round cannot succeed without this rank, so one that has ended unseen was given up.
   const uint64_t next = std::max(round_, stream.ended()) + 1;
   const uint64_t asked = stream.asked();
   if (asked < next && (!(stops || is_due) || now < next_try_)) return;
   round_ = std::max(next, asked);
   holding_ = true;
+  has_made_up_for_loss_ |= is_unsafe;
   v1::Contribution contribution;
   contribution.set_round(round_);
   contribution.set_value(calls_);

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
@@ -34,6 +35,8 @@ class StepAgreement {
   absl::StatusOr<bool> ShouldSave(int64_t step, const WaitOptions& wait);
   bool should_stop() const { return should_stop_; }
   void RequestStop() { requested_ = true; }
+  // On the thread that calls ShouldSave. A notice that has come already still counts.
+  absl::Status StopOn(const std::vector<int>& numbers);
 
   // A save has begun, for whatever reason.
   void NoteSave();
@@ -57,7 +60,9 @@ class StepAgreement {
   const int64_t every_steps_;
   const absl::Duration every_time_;
   // The signal by which a wrapper gives this rank a notice, or 0.
-  const int notice_;
+  int notice_;
+  // A save is due at once if the snapshot that the job has resumed from is lost.
+  const std::shared_ptr<const TrainerState> trainer_;
   std::atomic<bool> requested_ = false;
   std::atomic<bool> should_stop_ = false;
 
@@ -69,6 +74,7 @@ class StepAgreement {
   bool holding_ ABSL_GUARDED_BY(mutex_) = false;
   // The calls that have been agreed on, each with whether to stop there.
   std::map<uint64_t, bool> chosen_ ABSL_GUARDED_BY(mutex_);
+  bool has_made_up_for_loss_ ABSL_GUARDED_BY(mutex_) = false;
   bool stop_agreed_ ABSL_GUARDED_BY(mutex_) = false;
   bool saved_since_stop_ ABSL_GUARDED_BY(mutex_) = false;
   Clock::time_point last_save_ ABSL_GUARDED_BY(mutex_) = Clock::now();

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <memory>
 #include <span>
 #include <string>
@@ -78,10 +77,8 @@ class RemoteFile : public ReadableFile {
       if (std::ssize(response.data()) != request.length()) {
         return absl::DataLossError(absl::StrCat(Quote(request.path()), " ends too early"));
       }
-      for (const std::string_view chunk : response.data().Chunks()) {
-        std::memcpy(out.data(), chunk.data(), chunk.size());
-        out = out.subspan(chunk.size());
-      }
+      CopyCord(response.data(), out.first(request.length()));
+      out = out.subspan(request.length());
       offset += request.length();
     }
     return absl::OkStatus();

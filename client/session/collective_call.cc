@@ -27,6 +27,26 @@ constexpr int kMostRestarts = 10;
 
 }  // namespace
 
+v1::NanReport NanReportOf(const Declaration& declaration, const NanFinder& found) {
+  v1::NanReport nan;
+  const auto add = [&](auto& list, int number) {
+    if (list.size() == kMaxNanNames) return;
+    v1::NanReport::Parameter& tensor = *list.Add();
+    tensor.set_part(declaration.parameters[number].first);
+    tensor.set_name(declaration.parameters[number].second);
+  };
+  const auto is_optimizers = [&](int number) {
+    return declaration.parameters[number].first == kStatePart;
+  };
+  for (const int number : found.nans)
+    add(is_optimizers(number) ? *nan.mutable_optimizer_tensors() : *nan.mutable_parameters(),
+        number);
+  for (const int number : found.infinities) {
+    if (!is_optimizers(number)) add(*nan.mutable_infinite(), number);
+  }
+  return nan;
+}
+
 CollectiveCall::CollectiveCall(CoordinatorStream& stream, SaveLinks& links, v1::Arrive arrive,
                                const Declaration* declaration, const WaitOptions& wait,
                                absl::Duration default_timeout)
@@ -164,22 +184,7 @@ void CollectiveCall::SendArrive() {
 
 v1::Report CollectiveCall::ReportOf(const Sender& sender) const {
   v1::Report report = sender.report();
-  v1::NanReport& nan = *report.mutable_nan();
-  const auto add = [&](auto& list, int number) {
-    if (list.size() == kMaxNanNames) return;
-    v1::NanReport::Parameter& tensor = *list.Add();
-    tensor.set_part(declaration_->parameters[number].first);
-    tensor.set_name(declaration_->parameters[number].second);
-  };
-  const auto is_optimizers = [&](int number) {
-    return declaration_->parameters[number].first == kStatePart;
-  };
-  for (const int number : sender.nans().nans)
-    add(is_optimizers(number) ? *nan.mutable_optimizer_tensors() : *nan.mutable_parameters(),
-        number);
-  for (const int number : sender.nans().infinities) {
-    if (!is_optimizers(number)) add(*nan.mutable_infinite(), number);
-  }
+  *report.mutable_nan() = NanReportOf(*declaration_, sender.nans());
   return report;
 }
 

@@ -22,6 +22,8 @@ namespace tiepoint {
 // only this much later, and waits this long for the answer to an Abort or a Leave.
 inline constexpr absl::Duration kGrace = absl::Seconds(2);
 
+v1::NanReport NanReportOf(const Declaration& declaration, const NanFinder& found);
+
 // What one save leaves for the next.
 struct SaveLinks {
   WriterLinks writers;

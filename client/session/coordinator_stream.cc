@@ -102,6 +102,10 @@ std::optional<v1::AttendResponse> CoordinatorStream::Receive() {
       warn_(response->warning(), response->warning());
       continue;
     }
+    if (response->has_earlier_rescue()) {
+      trainer_.earlier_rescue = response->earlier_rescue();
+      continue;
+    }
     if (response->has_event()) {
       if (log_) log_(response->event());
       continue;

@@ -19,8 +19,10 @@ namespace tiepoint {
 // What any thread may know and say of a job as a trainer, even while a call is under way.
 struct TrainerState {
   void NoteStep() { last_step = std::chrono::steady_clock::now(); }
+  bool AwaitsRescue() const { return earlier_rescue == v1::EARLIER_RESCUE_PENDING; }
 
   std::atomic<int64_t> term = 0;  // as in v1::Holding
+  std::atomic<v1::EarlierRescue> earlier_rescue = v1::EARLIER_RESCUE_UNSPECIFIED;
   std::atomic<std::chrono::steady_clock::time_point> last_step = std::chrono::steady_clock::now();
 };
 

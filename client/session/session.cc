@@ -26,7 +26,7 @@ Session::Session(const Connection& connection, v1::Join join, const ConnectOptio
     : rank_(join.rank()),
       timeout_(options.timeout),
       warn_(OncePerTopic(options.on_warning)),
-      stream_(connection, std::move(join), peer, warn_, options.on_event, trainer_),
+      stream_(connection, std::move(join), peer, warn_, options.on_event, *trainer_),
       links_{.writers = {connection, rank_, options.transport}} {}
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Join(const Connection& connection, v1::Join join,
@@ -127,6 +127,23 @@ absl::Status Session::Persist(const WaitOptions& wait, absl::FunctionRef<absl::S
     TP_RETURN_IF_ERROR(timer.CheckInterrupt());
     absl::SleepFor(kPollInterval);
   }
+}
+
+absl::Status Session::AwaitEarlierRescue(const WaitOptions& wait) {
+  // The coordinator fences it at the timeout.
+  for (StallTimer timer(wait, timeout_);
+       trainer_->AwaitsRescue() && timer.Idle() < timer.timeout() + kGrace;) {
+    TP_RETURN_IF_ERROR(timer.CheckInterrupt());
+    trainer_->NoteStep();
+    absl::SleepFor(absl::Milliseconds(10));
+    if (!mutex_.try_lock()) continue;
+    while (stream_.Receive()) {
+    }
+    const bool is_hopeless = stream_.IsHopeless();
+    mutex_.unlock();
+    if (is_hopeless) break;
+  }
+  return absl::OkStatus();
 }
 
 void Session::Leave() {

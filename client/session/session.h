@@ -39,7 +39,8 @@ class Session {
 
   int rank() const { return rank_; }
   // Any thread may use it at any time.
-  TrainerState& trainer() { return trainer_; }
+  TrainerState& trainer() { return *trainer_; }
+  std::shared_ptr<const TrainerState> shared_trainer() const { return trainer_; }
   // For streams beside this one.
   JobPlace Place();
   // As SaveLinks::before_report.
@@ -61,6 +62,10 @@ class Session {
   // timeout.
   absl::Status Persist(const WaitOptions& wait, absl::FunctionRef<absl::Status()> read);
 
+  // Waits until no earlier job's rescue is pending, or until the timeout. It makes no call, so any
+  // thread may use it at any time.
+  absl::Status AwaitEarlierRescue(const WaitOptions& wait);
+
   // Ends the stream in good order, so that the others do not take this rank for dead.
   void Leave();
 
@@ -77,7 +82,7 @@ class Session {
   const absl::Duration timeout_;
   const WarningSink warn_;
   bool start_writer_ = false;
-  TrainerState trainer_;
+  const std::shared_ptr<TrainerState> trainer_ = std::make_shared<TrainerState>();
 
   // A call holds it from its start to its verdict. The idle reader only ever tries it.
   absl::Mutex mutex_;

@@ -113,8 +113,9 @@ void BindOptions(nb::module_& module) {
            [](JobOptions& self, double seconds) { self.save_every_time = absl::Seconds(seconds); })
       .def_rw("stop_on", &JobOptions::stop_on)
       .def("rescue_with",
-           [](JobOptions& self, const nb::bytes& program) {
+           [](JobOptions& self, const nb::bytes& program, bool with_parity) {
              self.rescue = true;
+             self.with_parity = with_parity;
              self.keeper_program.assign(program.c_str(), program.size());
            })
       .def_rw("connect", &JobOptions::connect);
@@ -160,6 +161,7 @@ void BindResults(nb::module_& module) {
       .def_ro("copied", &Info::copied)
       .def_ro("rescued", &Info::rescued)
       .def_ro("abandoned", &Info::abandoned)
+      .def_ro("in_memory", &Info::in_memory)
       .def_prop_ro("diverged", [](const Info& i) { return NamePairs(i.diverged); })
       .def_prop_ro("nan",
                    [](const Info& i) -> nb::object {
@@ -364,6 +366,11 @@ void BindCheckpointer(nb::module_& module) {
       .def("save", &CallSave<&Checkpointer::Save>)
       .def("save_async", &CallSave<&Checkpointer::SaveAsync>)
       .def("snapshot", &CallSave<&Checkpointer::Snapshot>)
+      .def("is_ready_for_snapshot",
+           [](Checkpointer& self, Timeout timeout) {
+             return RunInterruptibly(
+                 timeout, [&](const WaitOptions& wait) { return self.IsReadyForSnapshot(wait); });
+           })
       .def("skip_snapshot", &Checkpointer::SkipSnapshot, nb::call_guard<nb::gil_scoped_release>())
       .def("request_rescue", &Checkpointer::RequestRescue)
       .def("should_save",
@@ -373,6 +380,15 @@ void BindCheckpointer(nb::module_& module) {
            })
       .def("should_stop", &Checkpointer::ShouldStop)
       .def("request_stop", &Checkpointer::RequestStop)
+      .def("stop_on",
+           [](Checkpointer& self, const std::vector<int>& signals) {
+             Run([&] { return self.StopOn(signals); });
+           })
+      .def("await_earlier_rescue",
+           [](Checkpointer& self) {
+             RunInterruptibly(
+                 {}, [&](const WaitOptions& wait) { return self.AwaitEarlierRescue(wait); });
+           })
       .def(
           "prepare",
           [](Checkpointer& self, int64_t bytes, const std::optional<nb::handle>& copier) {
@@ -408,18 +424,25 @@ void BindCheckpointer(nb::module_& module) {
                  timeout, [&](const WaitOptions& wait) { return self.RollBack(ToRef(ref), wait); });
            })
       .def("latest",
-           [](Checkpointer& self, bool with_state, Timeout timeout, nb::handle watch) {
+           [](Checkpointer& self, bool with_state, bool in_memory, Timeout timeout,
+              nb::handle watch) {
              return RunInterruptibly(
                  timeout,
                  [&](const WaitOptions& wait) {
+                   if (in_memory) return self.LatestInMemory(with_state, wait);
                    return with_state ? self.LatestWithState(wait) : self.Latest(wait);
                  },
                  watch);
            })
       .def("open",
-           [](Checkpointer& self, const Ref& ref, Timeout timeout, nb::handle watch) {
+           [](Checkpointer& self, const Ref& ref, bool in_memory, Timeout timeout,
+              nb::handle watch) {
              return RunInterruptibly(
-                 timeout, [&](const WaitOptions& wait) { return self.Open(ToRef(ref), wait); },
+                 timeout,
+                 [&](const WaitOptions& wait) {
+                   return in_memory ? self.Open(ToRef(ref), wait)
+                                    : self.OpenCommitted(ToRef(ref), wait);
+                 },
                  watch);
            })
       .def("load",

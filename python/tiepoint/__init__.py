@@ -20,6 +20,7 @@ from tiepoint._errors import (
     MismatchError,
     NotFoundError,
     OutcomeUnknownError,
+    Stopped,
     StorageError,
     TimeoutError,
     UnavailableError,
@@ -51,6 +52,7 @@ __all__ = [
     "PerRank",
     "Reader",
     "Shard",
+    "Stopped",
     "StorageError",
     "TimeoutError",
     "Timings",
@@ -64,7 +66,7 @@ __all__ = [
 ]
 
 # Tracebacks show the public names.
-for _class in (Error, CheckpointWarning, *Error.__subclasses__()):
+for _class in (Error, CheckpointWarning, Stopped, *Error.__subclasses__()):
     _class.__module__ = __name__
 del _class
 

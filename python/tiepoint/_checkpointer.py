@@ -9,6 +9,7 @@ import datetime
 import functools
 import math
 import os
+import signal
 import sys
 import threading
 import time
@@ -19,10 +20,12 @@ from typing import Any, Literal, TypeVar
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
 from tiepoint._core.state import Buffers, Purpose, StateBuilder, without_garbage_collection
-from tiepoint._errors import Error, TimeoutError, UsageError, as_status, warn
+from tiepoint._errors import Error, Stopped, TimeoutError, UsageError, as_status, warn
 from tiepoint._launch import job as _job, workers as _workers
 from tiepoint._load import load as _load
+from tiepoint._load.offered import Offered
 from tiepoint._load.source import Source
+from tiepoint._loop.steps import Loop
 from tiepoint._reporting import EndlessWatch, Watch, log_events, log_load, log_save
 from tiepoint._results import Info, Loaded, info_from
 from tiepoint._run import Run, reference
@@ -40,16 +43,17 @@ _FAREWELL_SECONDS = 2.0
 
 
 def _is_failure(error: BaseException | None) -> bool:
+    if isinstance(error, Stopped):
+        return False
     return bool(error.code) if isinstance(error, SystemExit) else error is not None
 
 
 class Checkpointer(Run):
     """Saves and loads the checkpoints of one run.
 
-    Every rank calls the constructor, `save`, `save_async`, `snapshot`, `should_save`, `latest`,
-    `load`, `rollback`, `begin_training`, `end_training` and `close`, in the same order and from one
-    thread at a time.
-    The other methods are for any one rank.
+    Every rank calls the constructor, `save`, `save_async`, `snapshot`, `should_save`, `steps`,
+    `latest`, `load`, `rollback`, `begin_training`, `end_training` and `close`, in the same order and
+    from one thread at a time. The other methods are for any one rank.
 
     Args:
         target: A folder or s3://BUCKET/PREFIX, which rank 0 then serves, or grpc://HOST:PORT/RUN
@@ -73,9 +77,11 @@ class Checkpointer(Run):
         save_every: When `should_save` is true: at the multiples of a number of steps, or once a
             timedelta has passed since the last save. With this or `rescue`, the job is the
             run's one trainer, as after `begin_training`.
-        stop_on: Signals that mean "save and stop". Their earlier handlers return on closing.
+        stop_on: Signals that mean "save and stop". Their earlier handlers return on closing. By
+            default there are none, except in `steps`.
         rescue: Hand snapshots to a keeper process on each host, which commits the last one however
-            the job ends. It holds this rank's pieces twice.
+            the job ends. It holds this rank's pieces twice. With "hosts", the keepers also hold
+            each other's parity, so that a whole host may be lost.
     """
 
     def __init__(
@@ -96,8 +102,8 @@ class Checkpointer(Run):
         token: str | None = None,
         memory: int | None = None,
         save_every: int | datetime.timedelta | None = None,
-        stop_on: int | Collection[int] = (),
-        rescue: bool = False,
+        stop_on: int | Collection[int] | None = None,
+        rescue: bool | Literal["hosts"] = False,
     ) -> None:
         options = _native.JobOptions()
         self._connect_options = _arguments.connect_options(timeout, transport, token)
@@ -105,9 +111,12 @@ class Checkpointer(Run):
         options.job_id = _arguments.text(job_id or "", "job_id")
         options.coordinator = _arguments.text(coordinator or "", "coordinator")
         _arguments.set_retention(options, keep_last, keep_best, best_metric, best_mode, keep_every)
-        _arguments.set_schedule(options, save_every, stop_on)
+        _arguments.set_schedule(options, save_every, () if stop_on is None else stop_on)
+        self._leaves_notices_to_steps = stop_on is None
         if rescue:
-            options.rescue_with(os.fsencode(_job.PROGRAMS / "tiepointd"))
+            if isinstance(rescue, str) and rescue != "hosts":
+                raise UsageError(f'rescue must be True, False or "hosts", not {rescue!r}')
+            options.rescue_with(os.fsencode(_job.PROGRAMS / "tiepointd"), rescue == "hosts")
         self._rescues, self._stop_on = bool(rescue), options.stop_on
         if memory is not None:
             options.memory = _arguments.integer(memory, "memory", 1, 2**63 - 1)
@@ -125,6 +134,7 @@ class Checkpointer(Run):
         self._has_stopped = False
         self._saves = AsyncSaves()
         self._snapshot_owners = SnapshotOwners()
+        self._offered = Offered(self._await_earlier_rescue)
         atexit.register(self._close_at_exit)
         try:
             if self._stop_on:
@@ -149,6 +159,35 @@ class Checkpointer(Run):
     @property
     def stop_on(self) -> tuple[int, ...]:
         return tuple(self._stop_on)
+
+    def steps(
+        self,
+        last: int,
+        model: Any = None,
+        *,
+        optimizer: Any = None,
+        parts: Mapping[str, Any] | None = None,
+        extra: Mapping[Any, Any] | None = None,
+        metrics: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> Iterator[int]:
+        """Resumes, and yields the steps that are left, up to `last`. The first is 1.
+
+        After each it saves step-N if that is due, and else takes a snapshot if `rescue` is on. Each
+        rank's random state goes with both. The loop ends once the last step is durable.
+
+        SIGTERM and SIGUSR1 are a notice, unless `stop_on` was given or the program handles them.
+        After a notice it saves a step, and raises Stopped.
+
+        Args:
+            last: The number of steps of the whole run.
+            model: This and the rest are as for `save_async`.
+            extra: It is read anew at each step, and a resume puts the saved values into it.
+            metrics: It may be a function, which is called at each save.
+        """
+        state = {"model": model, "optimizer": optimizer, "parts": parts, "extra": extra}
+        loop = Loop(self, state | options | {"metrics": metrics})
+        return loop.run(_arguments.integer(last, "last", 0, 2**63 - 1), self._taking_notices)
 
     def save(
         self,
@@ -202,6 +241,7 @@ class Checkpointer(Run):
             may_differ, overwrite, max_file_size, names, tokenizer, replaces,
         )  # fmt: skip
         start = time.monotonic()
+        self._offered.let_go()
         with self._collective() as native, self._saves.then_earlier_failure(name, "was committed"):
             with self.preparing():
                 state, options, limit = self._describer.describe(
@@ -280,11 +320,12 @@ class Checkpointer(Run):
         tokenizer: Any = None,
         timeout: float | None = None,
         overlap: bool = False,
-    ) -> None:
+    ) -> bool:
         """Copies the state as `save_async` does, and writes nothing. It needs `rescue=True`.
 
         The keepers commit the last one when the job ends, unless a save has made it needless. It
-        does not wait for a pending save.
+        does not wait for a pending save. With rescue="hosts" it is skipped while the keepers are
+        busy with the one before, and then returns False.
         """
         request = _save.Request(
             model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
@@ -293,10 +334,18 @@ class Checkpointer(Run):
         with self._exclusive() as native:
             if not self._rescues:
                 raise UsageError("a snapshot needs Checkpointer(..., rescue=True)")
-            self._start_copy(
-                native.snapshot, name, request, timeout, overlap, contextlib.nullcontext()
-            )
+            is_ready = False
+            try:
+                is_ready = native.is_ready_for_snapshot(_arguments.seconds(timeout))
+            finally:
+                if not is_ready:
+                    native.skip_snapshot()
+            if is_ready:
+                self._start_copy(
+                    native.snapshot, name, request, timeout, overlap, contextlib.nullcontext()
+                )
         self._issue_warnings()
+        return is_ready
 
     def should_save(self, step: int) -> bool:
         """Every rank calls it once at every step. It is true on all of them at the same step: when
@@ -387,17 +436,18 @@ class Checkpointer(Run):
                 target, limit = reference(name), _arguments.seconds(timeout)
             return info_from(native.roll_back(target, limit))
 
-    def latest(self, *, with_state: bool = False, timeout: float | None = None) -> Info | None:
+    def latest(self, *, with_state: bool = False, in_memory: bool = False, timeout: float | None = None) -> Info | None:
         """The newest commit that is neither diverged nor abandoned, or None in a new run.
 
         It is the same on all ranks, and waits for the rescue of an earlier job. With `with_state`,
-        it is the newest such that has an optimizer's state or `extra`.
+        it is the newest such that has an optimizer's state or `extra`. With `in_memory`, it need
+        not wait, and may give the snapshot that the rescue is committing, which `load` takes.
         """
         with self._collective() as native, self._waiting() as watch:
             with self.preparing():
                 limit = _arguments.seconds(timeout)
-            info = native.latest(bool(with_state), limit, watch)
-            return None if info is None else info_from(info)
+            info = native.latest(bool(with_state), bool(in_memory), limit, watch)
+            return None if info is None else self._offered.note(info_from(info))
 
     def load(
         self,
@@ -418,7 +468,8 @@ class Checkpointer(Run):
         """Fills what is given, in place and in its own sharding.
 
         With nothing given, it returns the model as whole CPU tensors, and all of `extra`. A load
-        that is refused for names, shapes, dtypes or ties changes nothing on any rank.
+        that is refused for names, shapes, dtypes or ties changes nothing on any rank. While an
+        earlier job's last snapshot is being committed, "latest" is read from its keepers' memory.
 
         Args:
             name: The checkpoint.
@@ -456,19 +507,17 @@ class Checkpointer(Run):
             self._describer.forget()
             voids = self._snapshot_owners.are_among(model, optimizer, parts, extra)
             with Watch(self._connect_options, f"loading {wanted[0]!r}", self._rank) as watch:
-                loaded = _load.run(
-                    Source(
-                        native.open(wanted, limit, self._waiting()),
-                        self._open_alone,
-                        self._rank,
-                        self._world_size,
-                    ),
-                    request,
-                    self._buffers,
-                    lambda opened, state, strictly: native.load(
-                        opened, state, strictly, voids, limit, watch
-                    ),
-                    self.preparing,
+
+                def open_source(in_memory: bool) -> Source:
+                    opened = native.open(wanted, in_memory, limit, self._waiting())
+                    return Source(opened, self._open_alone, self._rank, self._world_size)
+
+                def fill(opened: _native.Checkpoint, state: _native.State, strictly: bool) -> Any:
+                    return native.load(opened, state, strictly, voids, limit, watch)
+
+                loaded = self._offered.load(
+                    open_source,
+                    lambda source: _load.run(source, request, self._buffers, fill, self.preparing),
                 )
             log_load(loaded.info, self._rank, start)
             return loaded
@@ -539,6 +588,7 @@ class Checkpointer(Run):
     def _leave(self, native: _native.Checkpointer, timeout: float | None) -> None:
         self._native, self._has_stopped = None, native.should_stop()
         atexit.unregister(self._close_at_exit)
+        self._offered.close()
         native.close(timeout)
         self._hooks.remove_all()
         self._buffers = Buffers()
@@ -557,10 +607,37 @@ class Checkpointer(Run):
     def _client(self) -> _native.RunClient:
         return self._open().run()
 
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[_native.RunClient]:
+        self._offered.await_commit()
+        with super()._asking() as run:
+            yield run
+
+    def _checkpoint(self, name: str | Info) -> _native.Checkpoint:
+        return self._offered.opened(name) or super()._checkpoint(name)
+
+    def _await_earlier_rescue(self) -> None:
+        if self._native is not None and os.getpid() == self._process:
+            self._native.await_earlier_rescue()
+
+    @contextlib.contextmanager
+    def _taking_notices(self) -> Iterator[None]:
+        """Around the loop of `steps`. After a stop, the signals are taken until closing."""
+        defaults = (signal.SIGTERM, signal.SIGUSR1) if self._leaves_notices_to_steps else ()
+        signals: list[int] = [one for one in defaults if signal.getsignal(one) is signal.SIG_DFL]
+        if signals:
+            self._open().stop_on(signals)
+            _workers.shield(signals)
+        try:
+            yield
+        finally:
+            if signals and self._native and os.getpid() == self._process and not self.should_stop():
+                self._native.stop_on([])
+
     def _open_alone(self, info: Info) -> _native.Checkpoint:
         """Works after closing too, when rank 0 may have stopped serving."""
         if self._native is not None:
-            return self._client().open(reference(info))
+            return self._checkpoint(info)
         target = os.fsencode(self._target)
         return _native.RunClient.connect(target, self._connect_options).open(reference(info))
 
@@ -608,6 +685,7 @@ class Checkpointer(Run):
     ) -> _Started:
         """`call` is C++'s save_async or snapshot. `preparing` goes around what leads up to it."""
         late = None
+        self._offered.let_go()
         try:
             with preparing:
                 try:

@@ -63,6 +63,15 @@ class LimitError(Error):
     """A stated limit was passed."""
 
 
+class Stopped(SystemExit):
+    """`Checkpointer.steps` has saved `step` on a notice. Uncaught, it ends the process with the
+    status 75, which asks a scheduler to start the job again."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(os.EX_TEMPFAIL)
+        self.step = step
+
+
 class CheckpointWarning(UserWarning):
     """A call succeeded, but the model is probably not what was meant."""
 

@@ -33,7 +33,7 @@ def issue_messages(options: _native.ConnectOptions) -> None:
 
 def _log(message: str, info: Info, rank: int = 0) -> None:
     """The record holds only plain values, since handlers write it as JSON or send it elsewhere."""
-    checkpoint = {name: getattr(info, name) for name in _LOGGED_FIELDS} | {
+    checkpoint = {name: vars(info)[name] for name in _LOGGED_FIELDS} | {
         "time": info.time.isoformat(),
         "timings": info.timings and dataclasses.asdict(info.timings),
     }
@@ -52,7 +52,8 @@ def log_save(info: Info, rank: int) -> None:
 
 
 def log_load(info: Info, rank: int, start: float) -> None:
-    _log(f"loaded {info.path!r} in {time.monotonic() - start:.3f} s", info, rank)
+    place = f"{info.name!r} from memory" if info.in_memory else repr(info.path)
+    _log(f"loaded {place} in {time.monotonic() - start:.3f} s", info, rank)
 
 
 def log_copy(info: Info) -> None:

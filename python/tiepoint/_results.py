@@ -60,6 +60,8 @@ class Info:
             an infinity, where the last sound commit had none. With any, `latest` passes it over.
         abandoned: Whether it came between the target of a rollback and that rollback, or is a
             rescue that was committed after a rollback or a later trainer had voided it.
+        in_memory: Whether it was still in the memory of an earlier job's keepers, which were
+            committing it. It then has no sequence, and asking for its path waits for the commit.
     """
 
     name: str
@@ -81,9 +83,24 @@ class Info:
     timings: Timings | None = dataclasses.field(default=None, compare=False, repr=False)
     diverged: list[str] = dataclasses.field(default_factory=list)
     abandoned: bool = False
+    in_memory: bool = False
 
     def __hash__(self) -> int:
         return hash(self.id)
+
+
+# By the id of an Info that is in memory: what waits until its folder is there.
+AWAIT_COMMIT: dict[str, Callable[[], None]] = {}
+
+
+def _get_path(info: Info) -> Any:
+    if wait := AWAIT_COMMIT.get(info.id):
+        wait()
+    return vars(info)["path"]
+
+
+# Set afterwards, so that the dataclass still has a field of this name.
+Info.path = property(_get_path, lambda info, path: vars(info).update(path=path))  # type: ignore[assignment]
 
 
 class Deferred:
@@ -159,4 +176,5 @@ def info_from(native: _native.Info, blocked: float = 0.0) -> Info:
         timings=None if timings is None else Timings(blocked, *timings[1:]),
         diverged=[qualified(*pair) for pair in native.diverged],
         abandoned=native.abandoned,
+        in_memory=native.in_memory,
     )

@@ -37,6 +37,10 @@ class Run(abc.ABC):
         finally:
             self._issue_warnings()
 
+    def _checkpoint(self, name: str | Info) -> _native.Checkpoint:
+        with self._asking() as run:
+            return run.open(reference(name))
+
     @property
     def target(self) -> str:
         """The run's absolute folder, or its address."""
@@ -55,14 +59,12 @@ class Run(abc.ABC):
 
     def files(self, name: str | Info) -> builtins.list[str]:
         """The paths of the files that a save has written, but for the manifest."""
-        with self._asking() as run:
-            return run.open(reference(name)).files()
+        return self._checkpoint(name).files()
 
     def read_file(self, name: str | Info, path: str) -> bytes:
         """The checked contents of a file that was attached to a checkpoint."""
         path = _arguments.text(path, "the path")
-        with self._asking() as run:
-            return run.open(reference(name)).read_file(path)
+        return self._checkpoint(name).read_file(path)
 
     def delete(self, name: str | Info) -> None:
         """Deletes a checkpoint's whole folder, with whatever else is in it, unless it is pinned."""

@@ -10,8 +10,9 @@
 
 namespace tiepoint {
 
-// Of a save or a check.
+// Of a save, a check or a stage of a rescue.
 inline const v1::Save& SaveOf(const v1::Arrive& request) {
+  if (request.has_rescue()) return request.rescue().save();
   return request.has_check() ? request.check() : request.save();
 }
 

@@ -11,6 +11,7 @@
 #include "server/coordinator/agreement.h"
 #include "server/saves/copy_save.h"
 #include "server/saves/rescue_save.h"
+#include "server/saves/rescue_stages.h"
 #include "server/saves/state_save.h"
 #include "store/catalogue/holds.h"
 #include "store/format/manifest.h"
@@ -29,7 +30,9 @@ bool IsWanted(Collective& call) {
 
 void CollectiveRunner::NoteAllConnected(const std::string& job, bool all_connected) {
   rescues_.NoteAllConnected(job, all_connected);
-  if (all_connected) line_.TryHold();
+  if (!all_connected) return;
+  line_.TryHold();
+  if (has_keepers_ && settles_) earlier_.Look(rescues_.Record().id());
 }
 
 void CollectiveRunner::Run(Collective& call) {
@@ -65,22 +68,25 @@ void CollectiveRunner::Run(Collective& call) {
   if (options_.on_save) options_.on_save(record);
 }
 
-absl::Status CollectiveRunner::AwaitTurn(Collective& call, const v1::Arrive& request) {
+absl::StatusOr<std::optional<v1::Offer>> CollectiveRunner::AwaitTurn(Collective& call,
+                                                                     const v1::Arrive& request) {
   const bool depends = request.has_resolve() || request.train() ||
                        (request.has_save() && !request.save().has_copy_of());
-  if (!depends) return absl::OkStatus();
+  if (!depends) return std::nullopt;
   const auto is_wanted = [&] { return IsWanted(call); };
   const absl::Status held = line_.Hold(call.timeout(), is_wanted);
   // A job can still load from a disk that it may not write to. On a full one, its save makes room.
   const bool goes_on = request.has_resolve() ? KindOf(held) == ErrorKind::kStorage
                                              : request.train() && IsOutOfRoom(held);
   if (!goes_on) TP_RETURN_IF_ERROR(held);
+  if (request.train() || !settles_) return std::nullopt;
   // Only a job that resumes or trains has a reason to fence a rescue that takes too long.
   const bool fences = request.has_resolve() || line_.holding().trains();
   const absl::Time end = absl::Now() + call.timeout();
-  rescues_.SettleEarlier(fences ? call.timeout() : absl::InfiniteDuration(),
-                         [&] { return is_wanted() && (fences || absl::Now() < end); });
-  return absl::OkStatus();
+  return earlier_.Settle(rescues_.Record().id(),
+                         {.timeout = fences ? call.timeout() : absl::InfiniteDuration(),
+                          .is_wanted = [&] { return is_wanted() && (fences || absl::Now() < end); },
+                          .wanted = request.resolve().in_memory() ? &request.resolve() : nullptr});
 }
 
 absl::Status CollectiveRunner::Decide(Collective& call, const std::vector<Arrival>& arrivals,
@@ -88,33 +94,43 @@ absl::Status CollectiveRunner::Decide(Collective& call, const std::vector<Arriva
   TP_RETURN_IF_ERROR(CheckSamePurpose(arrivals));
   const v1::Arrive& request = arrivals.front().request;
   if (request.has_train()) TP_RETURN_IF_ERROR(line_.SetTraining(request.train()));
-  absl::Status turn = AwaitTurn(call, request);
+  absl::StatusOr<std::optional<v1::Offer>> turn = AwaitTurn(call, request);
   if (request.has_save() || request.has_check()) {
     TP_ASSIGN_OR_RETURN(const auto policy, PolicyFor(arrivals));
-    if (IsOutOfRoom(turn) && policy->MakeRoom() && EmptyTrash(run_).ok())
+    if (IsOutOfRoom(turn.status()) && policy->MakeRoom() && EmptyTrash(run_).ok())
       turn = AwaitTurn(call, request);
-    TP_RETURN_IF_ERROR(turn);
+    TP_RETURN_IF_ERROR(turn.status());
     return request.has_save() ? saves_.Run(call, arrivals, policy, record, verdict)
                               : saves_.Plan(arrivals, *policy).status();
   }
-  TP_RETURN_IF_ERROR(turn);
-  if (request.has_resolve()) return Resolve(request.resolve(), verdict);
-  if (request.has_agree()) {
+  TP_RETURN_IF_ERROR(turn.status());
+  if (const std::optional<v1::Offer>& offer = *turn) {
+    *verdict.mutable_checkpoint() = offer->checkpoint();
+    *verdict.mutable_offered_by() = offer->keeper();
+  } else if (request.has_resolve()) {
+    return Resolve(request.resolve(), verdict);
+  } else if (request.has_agree()) {
     TP_ASSIGN_OR_RETURN(*verdict.mutable_flags(), JoinFlags(arrivals));
     verdict.set_message(request.agree().message());
   } else if (request.has_roll_back()) {
     TP_ASSIGN_OR_RETURN(*verdict.mutable_checkpoint(),
                         line_.RollBack(request.roll_back(), [&] { return IsWanted(call); }));
   } else if (request.has_rescue()) {
-    if (!stands_in_)
-      return absl::PermissionDeniedError("only stand-ins that may save can rescue a job");
-    std::vector<const v1::Rescue*> requests;
-    requests.reserve(arrivals.size());
-    for (const Arrival& arrival : arrivals) requests.push_back(&arrival.request.rescue());
-    TP_ASSIGN_OR_RETURN(const auto chosen, TakeRescueStage(run_, rescues_.Record(), requests));
-    verdict.mutable_chosen()->Assign(chosen.begin(), chosen.end());
+    return TakeRescueStage(arrivals, verdict);
   }
   return absl::OkStatus();
+}
+
+absl::Status CollectiveRunner::TakeRescueStage(const std::vector<Arrival>& arrivals,
+                                               v1::Verdict& verdict) const {
+  if (!stands_in_)
+    return absl::PermissionDeniedError("only stand-ins that may save can rescue a job");
+  std::vector<const v1::Rescue*> requests;
+  requests.reserve(arrivals.size());
+  for (const Arrival& arrival : arrivals) requests.push_back(&arrival.request.rescue());
+  TP_ASSIGN_OR_RETURN(const v1::Save save, JoinSaveOptions(arrivals));
+  return tiepoint::TakeRescueStage(run_, rescues_.Record(requests.front()->round()), requests, save,
+                                   verdict);
 }
 
 absl::StatusOr<std::shared_ptr<SavePolicy>> CollectiveRunner::PolicyFor(

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -12,6 +13,7 @@
 #include "server/coordinator/collective.h"
 #include "server/coordinator/save_runner.h"
 #include "server/options.h"
+#include "server/preemption/earlier_rescues.h"
 #include "server/preemption/job_line.h"
 #include "server/preemption/rescue_watch.h"
 
@@ -26,8 +28,11 @@ class CollectiveRunner {
       : options_(options),
         run_(std::move(run)),
         stands_in_(may_save && !first.stands_in_for().empty()),
+        settles_(may_save && first.stands_in_for().empty()),
+        has_keepers_(first.rescued()),
         line_(run_, first, may_save),
         rescues_(run_, first, may_save),
+        earlier_(run_),
         saves_(options, registry, saves, run_) {}
 
   // Gives the call its verdict, unless it has failed meanwhile.
@@ -35,20 +40,27 @@ class CollectiveRunner {
   // `job` is as in Joined.
   void NoteAllConnected(const std::string& job, bool all_connected);
   const std::shared_ptr<TrainerPulse>& pulse() const { return line_.pulse(); }
+  void TellEarlierRescuesBy(EarlierRescues::Tell tell) { earlier_.TellBy(std::move(tell)); }
 
  private:
-  // Waits for the run's trainer and for earlier rescues, where the call depends on them.
-  absl::Status AwaitTurn(Collective& call, const v1::Arrive& request);
+  // Waits for the run's trainer and for earlier rescues, where the call depends on them. A
+  // resolve may get an offer instead.
+  absl::StatusOr<std::optional<v1::Offer>> AwaitTurn(Collective& call, const v1::Arrive& request);
   absl::Status Decide(Collective& call, const std::vector<Arrival>& arrivals, SaveRecord& record,
                       v1::Verdict& verdict);
   absl::StatusOr<std::shared_ptr<SavePolicy>> PolicyFor(const std::vector<Arrival>& arrivals);
+  absl::Status TakeRescueStage(const std::vector<Arrival>& arrivals, v1::Verdict& verdict) const;
   absl::Status Resolve(const v1::Resolve& request, v1::Verdict& verdict);
 
   const ServerOptions& options_;
   const Catalogue run_;
   const bool stands_in_;
+  // The stand-ins of two jobs that die together must not wait for each other.
+  const bool settles_;
+  const bool has_keepers_;
   JobLine line_;
   RescueWatch rescues_;
+  EarlierRescues earlier_;
   // After the line, so that its pruning ends before that is given up.
   SaveRunner saves_;
   std::unique_ptr<Lease> loading_;  // on the checkpoint that the job opened last

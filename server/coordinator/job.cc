@@ -26,6 +26,12 @@ absl::Status FailureOf(int rank, int world_size, const v1::Status& sent) {
   return world_size == 1 ? cause : InContext(absl::StrCat("rank ", rank), cause);
 }
 
+v1::AttendResponse NewsOf(v1::EarlierRescue state) {
+  v1::AttendResponse response;
+  response.set_earlier_rescue(state);
+  return response;
+}
+
 }  // namespace
 
 Job::Job(const ServerOptions& options, const v1::Join& first,
@@ -50,7 +56,10 @@ std::optional<absl::Status> Job::Admit(const v1::Join& join,
     return admitted;
   }
   if (join.rank() == 0) warnings_->SetListener(outbox);
-  if (join.has_resume()) Resume(join.resume(), join.rank());
+  if (!join.has_resume()) return admitted;
+  Resume(join.resume(), join.rank());
+  // The rank may have missed a change.
+  outbox->Send(NewsOf(earlier_rescue_));
   return admitted;
 }
 
@@ -279,6 +288,11 @@ std::shared_ptr<Collective> Job::NextReady(CollectiveRunner& runner, bool& all_c
 // The runner waits for the storage, also when it is destroyed. The clock of all jobs needs the
 // mutex, so that is never held meanwhile.
 void Job::RunCalls(std::unique_ptr<CollectiveRunner> runner) {
+  runner->TellEarlierRescuesBy([this](v1::EarlierRescue state) {
+    const absl::MutexLock lock(mutex_);
+    earlier_rescue_ = state;
+    members_.SendToAll(NewsOf(state));
+  });
   bool all_connected = false;
   while (const std::shared_ptr<Collective> call = NextReady(*runner, all_connected))
     runner->Run(*call);

@@ -95,6 +95,7 @@ class Job {
   std::optional<int> first_to_leave_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<Collective>> ready_ ABSL_GUARDED_BY(mutex_);
   std::map<v1::ReduceRequest::Topic, Reduction> reductions_ ABSL_GUARDED_BY(mutex_);
+  v1::EarlierRescue earlier_rescue_ ABSL_GUARDED_BY(mutex_) = v1::EARLIER_RESCUE_UNSPECIFIED;
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status stopped_ ABSL_GUARDED_BY(mutex_);
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;

@@ -147,6 +147,12 @@ void Members::Depart(int rank) {
   if (--connected_ == 0 && linger_ <= absl::ZeroDuration()) sealed_ = true;
 }
 
+void Members::SendToAll(const v1::AttendResponse& response) const {
+  for (const auto& [rank, member] : members_) {
+    if (member.outbox != nullptr) member.outbox->Send(response);
+  }
+}
+
 void Members::CloseAll(const absl::Status& cause) {
   for (const auto& [rank, member] : members_) {
     if (member.outbox != nullptr) member.outbox->Close(cause);

@@ -46,6 +46,7 @@ class Members {
 
   void Leave(int rank);
   void Disconnect(int rank);
+  void SendToAll(const v1::AttendResponse& response) const;
   void CloseAll(const absl::Status& cause);
 
   // True if a rank has now been away for too long.

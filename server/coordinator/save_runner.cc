@@ -218,11 +218,7 @@ absl::StatusOr<v1::Value> SaveRunner::Plan(const std::vector<Arrival>& arrivals,
 }
 
 absl::StatusOr<v1::Value> SaveRunner::MergeRankValues(const std::vector<Arrival>& arrivals) const {
-  absl::flat_hash_set<std::string_view> state_names;
-  for (const MergedTensor& tensor : plan_->merge.tensors()) {
-    if (tensor.part != kStatePart) continue;
-    for (const MergedTensor::Name& name : tensor.names) state_names.insert(name.name);
-  }
+  const absl::flat_hash_set<std::string_view> state_names = plan_->merge.StateNames();
   std::vector<std::string_view> values;
   values.reserve(arrivals.size());
   for (const Arrival& arrival : arrivals) values.emplace_back(arrival.values);

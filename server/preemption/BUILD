@@ -13,6 +13,7 @@ library(
         "//base",
         "//proto:coordinator",
         "//rpc",
+        "//snapshot:rescue_rule",
         "//store",
         "//store/catalogue",
         "@system//:absl",

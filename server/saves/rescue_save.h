@@ -1,10 +1,8 @@
 #ifndef TIEPOINT_SERVER_SAVES_RESCUE_SAVE_H_
 #define TIEPOINT_SERVER_SAVES_RESCUE_SAVE_H_
 
-#include <cstdint>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -13,10 +11,8 @@
 
 namespace tiepoint {
 
-// Carries out a stage of a rescue, and returns Verdict.chosen. There is a request from each rank.
-absl::StatusOr<std::vector<uint64_t>> TakeRescueStage(
-    const Catalogue& run, const RescueRecord& record,
-    const std::vector<const v1::Rescue*>& requests);
+// The fields of a manifest which tell that it is the rescue of this snapshot.
+v1::Manifest MarksOfRescue(const v1::Save& save);
 
 // The stand-ins' save of a snapshot. It never overwrites, and prunes only earlier rescues.
 class RescueSave final : public StateSave {

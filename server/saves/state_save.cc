@@ -32,6 +32,14 @@ void WarnOfDrift(const Catalogue& run, const MergePlan& merge) {
 
 }  // namespace
 
+absl::Status CompleteManifest(const Catalogue& run, const v1::Save& save, const v1::Manifest& marks,
+                              v1::Manifest& manifest) {
+  manifest.MergeFrom(marks);
+  if (save.has_step()) manifest.set_step(save.step());
+  *manifest.mutable_metrics() = save.metrics();
+  return JudgeDivergence(run, manifest);
+}
+
 StateSave::StateSave(Catalogue run, v1::Save save, const v1::Retention& fallback)
     : run_(std::move(run)), save_(std::move(save)) {
   if (!HasRule(save_.retention())) *save_.mutable_retention() = fallback;
@@ -56,12 +64,9 @@ absl::StatusOr<Contents> StateSave::Describe(WrittenSave save, const v1::Manifes
   TP_ASSIGN_OR_RETURN(Contents contents, Contents::Of(save.merge, save.files, save.written,
                                                       save.block_size, std::move(save.values)));
   v1::Manifest& manifest = contents.manifest;
-  manifest.MergeFrom(marks);
-  if (save_.has_step()) manifest.set_step(save_.step());
-  *manifest.mutable_metrics() = save_.metrics();
   manifest.set_world_size(static_cast<int>(save.digests.size()));
   *manifest.mutable_nan() = std::move(save.nans);
-  TP_RETURN_IF_ERROR(JudgeDivergence(run_, manifest));
+  TP_RETURN_IF_ERROR(CompleteManifest(run_, save_, marks, manifest));
   return contents;
 }
 

@@ -12,6 +12,11 @@
 
 namespace tiepoint {
 
+// Adds what `save` says, and the verdict on its NaNs. `marks` has the fields that tell who saved
+// it.
+absl::Status CompleteManifest(const Catalogue& run, const v1::Save& save, const v1::Manifest& marks,
+                              v1::Manifest& manifest);
+
 // A save of the ranks' state, by a job or by its keepers.
 class StateSave : public SavePolicy {
  public:
@@ -24,7 +29,6 @@ class StateSave : public SavePolicy {
  protected:
   // Makes the rollback that the save asks for, if it is the first of this term.
   absl::Status RollBackIfAsked(int64_t term) const;
-  // `marks` has the fields of the manifest that tell who has saved it.
   absl::StatusOr<Contents> Describe(WrittenSave save, const v1::Manifest& marks) const;
 
   const Catalogue run_;

@@ -360,4 +360,13 @@ absl::StatusOr<MergePlan> MergePlan::Of(std::span<const std::string_view> layout
   return MergePlanner(layouts).Plan();
 }
 
+absl::flat_hash_set<std::string_view> MergePlan::StateNames() const {
+  absl::flat_hash_set<std::string_view> names;
+  for (const MergedTensor& tensor : tensors_) {
+    if (tensor.part != kStatePart) continue;
+    for (const MergedTensor::Name& name : tensor.names) names.insert(name.name);
+  }
+  return names;
+}
+
 }  // namespace tiepoint

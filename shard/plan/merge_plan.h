@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "shard/geometry/coverage.h"
@@ -84,6 +85,9 @@ class MergePlan {
   // For each of parts().
   const std::map<std::string, PartAssemblies>& assemblies() const { return assemblies_; }
   const std::map<std::string, ModelNotes, std::less<>>& notes() const { return notes_; }
+
+  // All names in the state part, which plain values may refer to.
+  absl::flat_hash_set<std::string_view> StateNames() const;
 
   // The fragments that have another copy to be compared with.
   const Witnesses& witnesses() const { return witnesses_; }

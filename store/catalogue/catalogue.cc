@@ -81,7 +81,7 @@ absl::StatusOr<std::optional<Listed>> Catalogue::Find(const v1::Reference& wante
   // It may have given its name to a later save.
   TP_ASSIGN_OR_RETURN(const Scanned scanned, Scan());
   for (const auto& one : scanned.checkpoints) {
-    const bool is_renamed = one->manifest().id() == wanted.id()
+    const bool is_renamed = one->manifest().id() == wanted.id() || one->IsRescueOf(wanted.id())
                                 ? one->HasSavedName() || one->IsStoredAs(wanted.name())
                                 : one->IsStoredAs(wanted.name());
     if (is_renamed && one->Is(wanted.id())) return *one;

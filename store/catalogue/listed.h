@@ -29,9 +29,14 @@ struct Listed {
   }
   // False if somebody has copied or renamed it to this name.
   bool HasSavedName() const { return IsStoredAs(manifest().name()); }
-  // Whether it is the commit with this id, which an amendment or a copy has changed.
+  // Whether it is the commit with this id, which an amendment or a copy has changed, or the rescue
+  // of the snapshot with this id.
   bool Is(std::string_view id) const {
-    return manifest().id() == id || std::ranges::count(manifest().earlier_ids(), id) > 0;
+    return manifest().id() == id || std::ranges::count(manifest().earlier_ids(), id) > 0 ||
+           IsRescueOf(id);
+  }
+  bool IsRescueOf(std::string_view id) const {
+    return !id.empty() && manifest().snapshot_id() == id;
   }
 };
 

@@ -1,14 +1,15 @@
 #include "store/catalogue/rescue_record.h"
 
 #include <algorithm>
-#include <chrono>
+#include <map>
 #include <memory>
-#include <set>
 #include <string>
 #include <string_view>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
+#include "absl/strings/strip.h"
+#include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "store/catalogue/commit.h"
@@ -19,11 +20,36 @@ namespace {
 
 constexpr std::string_view kJob = ".job";
 constexpr std::string_view kKeepers = ".keepers";
+constexpr std::string_view kRound = ".round-";
+constexpr std::string_view kOffer = ".offer-";
 constexpr std::string_view kTry = ".try-";
 constexpr std::string_view kFailure = ".failure";
 constexpr int64_t kLongestNote = 4096;
+constexpr int64_t kLongestOffer = 32 << 20;
+
+absl::Status Superseded() {
+  return absl::AbortedError("other keepers have gone on with the rescue, without this host");
+}
 
 }  // namespace
+
+absl::StatusOr<std::vector<RescueRecord>> RescueRecord::OfOthers(const Catalogue& run,
+                                                                 std::string_view own) {
+  TP_ASSIGN_OR_RETURN(const auto names, run.storage().List(run.Path(kRescueFolder)));
+  std::map<std::string, int> rounds;
+  for (const std::string& name : names) {
+    const std::string id = name.substr(0, name.find('.'));
+    if (id == own || !CheckName("", id).ok()) continue;
+    std::string_view ending = std::string_view(name).substr(id.size());
+    int round = 0;
+    if (!absl::ConsumePrefix(&ending, kRound) || !absl::SimpleAtoi(ending, &round)) round = 0;
+    rounds[id] = std::max(rounds[id], round);
+  }
+  std::vector<RescueRecord> records;
+  records.reserve(rounds.size());
+  for (const auto& [id, round] : rounds) records.emplace_back(run, id, round);
+  return records;
+}
 
 std::string RescueRecord::Path(std::string_view ending) const {
   return run_.Path(kRescueFolder, absl::StrCat(id_, ending));
@@ -31,11 +57,34 @@ std::string RescueRecord::Path(std::string_view ending) const {
 
 absl::StatusOr<std::string> RescueRecord::Read(const std::string& path) const {
   TP_ASSIGN_OR_RETURN(const auto file, run_.storage().Open(path, Caching::kCached));
-  return ReadAll(*file, kLongestNote);
+  return ReadAll(*file, kLongestOffer);
+}
+
+absl::StatusOr<std::vector<std::string>> RescueRecord::PathsOf(std::string_view ending) const {
+  TP_ASSIGN_OR_RETURN(auto names, run_.storage().List(run_.Path(kRescueFolder)));
+  std::erase_if(names, [prefix = absl::StrCat(id_, ending)](const std::string& name) {
+    return !name.starts_with(prefix);
+  });
+  for (std::string& name : names) name = run_.Path(kRescueFolder, name);
+  return names;
+}
+
+absl::Status RescueRecord::RemoveAll(std::string_view ending) const {
+  TP_ASSIGN_OR_RETURN(const auto paths, PathsOf(ending));
+  for (const std::string& path : paths) TP_RETURN_IF_ERROR(run_.storage().Remove(path));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> RescueRecord::IsThere(std::string_view ending) const {
+  const absl::Status there = run_.storage().Open(Path(ending), Caching::kCached).status();
+  if (absl::IsNotFound(there)) return false;
+  TP_RETURN_IF_ERROR(there);
+  return true;
 }
 
 absl::StatusOr<std::unique_ptr<Lease>> RescueRecord::TakeLease(Holder holder) const {
-  const std::string path = Path(holder == Holder::kJob ? kJob : kKeepers);
+  std::string path = Path(holder == Holder::kJob ? kJob : kKeepers);
+  if (holder == Holder::kOneKeeper) absl::StrAppend(&path, "-", RandomId());
   TP_RETURN_IF_ERROR(run_.storage().MakeDirectories(run_.Path(kRescueFolder)));
   // A daemon that was killed has left its own.
   TP_RETURN_IF_ERROR(run_.storage().Remove(path));
@@ -59,9 +108,12 @@ absl::Status RescueRecord::OpenIfBothAreAlive() const {
 }
 
 absl::Status RescueRecord::CheckOpen() const {
-  const absl::Status there = run_.storage().Open(Path(), Caching::kCached).status();
-  return absl::IsNotFound(there) ? absl::AbortedError("a later job has gone on without the rescue")
-                                 : there;
+  // In this order, since a record is closed from ID on.
+  TP_ASSIGN_OR_RETURN(const bool is_superseded, IsThere(absl::StrCat(kRound, round_ + 1)));
+  if (is_superseded) return Superseded();
+  TP_ASSIGN_OR_RETURN(const bool is_open, IsThere(""));
+  return is_open ? absl::OkStatus()
+                 : absl::AbortedError("a later job has gone on without the rescue");
 }
 
 absl::Status RescueRecord::Begin() const {
@@ -69,83 +121,70 @@ absl::Status RescueRecord::Begin() const {
   return CheckOpen();
 }
 
+absl::StatusOr<bool> RescueRecord::TakeOver() const {
+  TP_RETURN_IF_ERROR(Begin());
+  const absl::Status marked = run_.storage().Mark(Path(absl::StrCat(kRound, round_)));
+  TP_RETURN_IF_ERROR(absl::IsAlreadyExists(marked) ? Superseded() : marked);
+  return RecallAnnounced(run_, kRescueFolder, absl::StrCat(id_, kTry));
+}
+
 absl::Status RescueRecord::Announce(std::string_view name, std::string_view attempt) const {
   TP_RETURN_IF_ERROR(WriteFile(run_.storage(), Path(absl::StrCat(kTry, attempt)), name));
   return CheckOpen();
 }
 
+absl::Status RescueRecord::WriteOffer(std::string_view offer) const {
+  // It has a token, and somebody could hold a new file open from before its mode is set. They
+  // could then read the snapshot, as they can the checkpoint.
+  constexpr uint32_t kOthers = 077;
+  return WriteFile(run_.storage(), Path(absl::StrCat(kOffer, round_)), offer, kOthers);
+}
+
+std::optional<std::string> RescueRecord::ReadOffer() const {
+  absl::StatusOr<std::string> offer = Read(Path(absl::StrCat(kOffer, round_)));
+  return offer.ok() ? std::optional(*std::move(offer)) : std::nullopt;
+}
+
 void RescueRecord::End(const absl::Status& outcome) const {
   // What is left is cleared by the next job.
-  if (outcome.ok() || absl::IsAborted(CheckOpen())) return Close().IgnoreError();
+  if (outcome.ok() || !IsThere("").value_or(true)) return Close().IgnoreError();
+  if (absl::IsAborted(CheckOpen())) return;
   WriteFile(run_.storage(), Path(kFailure), outcome.message().substr(0, kLongestNote))
       .IgnoreError();
+  // That of a lost host would last for minutes.
+  RemoveAll(kKeepers).IgnoreError();
 }
 
 absl::Status RescueRecord::Close() const {
-  Storage& storage = run_.storage();
-  TP_RETURN_IF_ERROR(storage.Remove(Path()));
-  TP_ASSIGN_OR_RETURN(const auto names, storage.List(run_.Path(kRescueFolder)));
-  for (const std::string& name : names) {
-    if (name.starts_with(id_ + "."))
-      TP_RETURN_IF_ERROR(storage.Remove(run_.Path(kRescueFolder, name)));
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<bool> RescueRecord::Fence() const {
   TP_RETURN_IF_ERROR(run_.storage().Remove(Path()));
-  return RecallAnnounced(run_, kRescueFolder, absl::StrCat(id_, kTry));
+  return RemoveAll(".");
 }
 
-absl::StatusOr<bool> RescueRecord::Settle(absl::Duration grace, absl::Duration timeout,
-                                          absl::FunctionRef<bool()> is_wanted) const {
-  Storage& storage = run_.storage();
-  const auto start = std::chrono::steady_clock::now();
-  std::string cause;
-  for (;;) {
-    TP_ASSIGN_OR_RETURN(const bool is_alive, storage.IsLeased(Path(kJob)));
-    const absl::Duration waited = absl::FromChrono(std::chrono::steady_clock::now() - start);
-    if (!is_wanted() || (is_alive && waited >= grace)) return false;
-    if (is_alive) {
-      absl::SleepFor(grace / 20);
-      continue;
-    }
-    // In this order, since keepers close the record before they leave.
-    TP_ASSIGN_OR_RETURN(const bool has_keepers, storage.IsLeased(Path(kKeepers)));
-    const absl::Status open = CheckOpen();
-    if (absl::IsAborted(open)) break;
-    TP_RETURN_IF_ERROR(open);
-    if (!has_keepers) {
-      cause = Printable(Read(Path(kFailure)).value_or("a keeper has ended with it"));
-    } else if (waited > timeout) {
-      cause = absl::StrCat("its keepers did not finish within ", absl::FormatDuration(timeout));
-    }
-    if (!has_keepers || waited > timeout) break;
-    absl::SleepFor(std::clamp(waited / 20, absl::Milliseconds(5), absl::Seconds(1)));
+absl::StatusOr<RescueRecord::Standing> RescueRecord::Look() const {
+  TP_ASSIGN_OR_RETURN(const bool is_alive, run_.storage().IsLeased(Path(kJob)));
+  if (is_alive) return Standing::kJobLives;
+  TP_ASSIGN_OR_RETURN(const auto leases, PathsOf(kKeepers));
+  for (const std::string& lease : leases) {
+    TP_ASSIGN_OR_RETURN(const bool has_keepers, run_.storage().IsLeased(lease));
+    if (!has_keepers) continue;
+    TP_ASSIGN_OR_RETURN(const bool is_open, IsThere(""));
+    return is_open ? Standing::kPending : Standing::kOver;
   }
+  return Standing::kOver;
+}
+
+absl::Status RescueRecord::Settle(std::string_view cause) const {
+  TP_ASSIGN_OR_RETURN(const bool was_open, IsThere(""));
   // Even a record that is closed, as whoever began to fence it may have died.
-  TP_ASSIGN_OR_RETURN(const bool committed, Fence());
-  if (!cause.empty() && !committed) {
-    run_.Warn(id_, absl::StrCat("an earlier job in ", Quote(storage.Locate(run_.Path(""))),
-                                " died, and no snapshot of it was rescued: ", cause));
+  TP_RETURN_IF_ERROR(run_.storage().Remove(Path()));
+  TP_ASSIGN_OR_RETURN(const bool committed,
+                      RecallAnnounced(run_, kRescueFolder, absl::StrCat(id_, kTry)));
+  if (was_open && !committed) {
+    run_.Warn(id_, absl::StrCat("an earlier job in ", Quote(run_.storage().Locate(run_.Path(""))),
+                                " died, and no snapshot of it was rescued: ",
+                                Printable(Read(Path(kFailure)).value_or(std::string(cause)))));
   }
-  TP_RETURN_IF_ERROR(Close());
-  return true;
-}
-
-absl::StatusOr<bool> SettleRescues(const Catalogue& run, std::string_view own, absl::Duration grace,
-                                   absl::Duration timeout, absl::FunctionRef<bool()> is_wanted) {
-  TP_ASSIGN_OR_RETURN(const auto names, run.storage().List(run.Path(kRescueFolder)));
-  std::set<std::string> ids;
-  for (const std::string& name : names) ids.insert(name.substr(0, name.find('.')));
-  bool all_settled = true;
-  for (const std::string& id : ids) {
-    if (id == own || !CheckName("", id).ok()) continue;
-    TP_ASSIGN_OR_RETURN(const bool settled,
-                        RescueRecord(run, id).Settle(grace, timeout, is_wanted));
-    all_settled &= settled;
-  }
-  return all_settled;
+  return Close();
 }
 
 }  // namespace tiepoint

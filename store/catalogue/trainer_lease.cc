@@ -245,6 +245,15 @@ absl::StatusOr<bool> TrainerLease::WasOusted(const Catalogue& run, int64_t term)
   return run.storage().Exists(TermPath(run, term, kOusted));
 }
 
+absl::Status TrainerLease::Release(const Catalogue& run, int64_t term) {
+  TP_ASSIGN_OR_RETURN(const LastTerm last, LastTerm::Of(run));
+  for (const std::string& file : last.files) {
+    if (file.starts_with(absl::StrCat(term, kLease)))
+      TP_RETURN_IF_ERROR(run.storage().Remove(run.Path(kTrainerFolder, file)));
+  }
+  return absl::OkStatus();
+}
+
 void TrainerLease::Beat(TrainerPulse& pulse) {
   const RetryScope retries({.timeout = BeatInterval(run_)});
   std::string last;

@@ -68,6 +68,8 @@ class TrainerLease {
   ~TrainerLease();
 
   static absl::StatusOr<bool> WasOusted(const Catalogue& run, int64_t term);
+  // For a holder that is known to have ended, and could not say so.
+  static absl::Status Release(const Catalogue& run, int64_t term);
 
   int64_t term() const { return term_; }
   // kAborted, naming the successor, if there is one.

@@ -13,7 +13,7 @@ import importlib.util
 import math
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tiepoint._core.pieces import Layout
 from tiepoint._shard import Shape
@@ -85,6 +85,14 @@ class SteadyTensors(Protocol):
         """The labels of the watched pieces that have been seen to change."""
 
 
+class Generator(NamedTuple):
+    """One of a process's global random generators."""
+
+    get: Callable[[], bytes]
+    set: Callable[[bytes], object]
+    seed: Callable[[int], object]
+
+
 _Kept = TypeVar("_Kept", bound=ReusedBuffers)
 
 
@@ -142,6 +150,10 @@ class Framework:
 
     def shield_workers(self, signals: Sequence[int]) -> None:
         """Makes its data loaders' workers outlive these signals, which the rank now handles."""
+
+    def generators(self) -> dict[str, Generator]:
+        """Those in use, by names that are part of the stored format."""
+        return {}
 
     # These are asked only about what it has recognised.
 

@@ -83,6 +83,7 @@ def run(
             with preparing():
                 plan.judge_unused_state(set(found.unused_state))
         found = load(source.checkpoint, plan.state.native, plan.leaves_names_to_native())
+        source.is_filled = True
         with without_garbage_collection():
             return plan.finish(found)
 

@@ -65,6 +65,8 @@ class Source:
         self.info = info_from(checkpoint.info())
         self.rank, self.world_size = rank, world_size
         self.has_same_ranks = world_size == self.info.world_size
+        # Whether a load has done all that the ranks do together.
+        self.is_filled = False
         self.values = SavedValues(checkpoint.values())
         # For whatever outlives the load.
         self.reopen: Callable[[], Source] = functools.partial(_reopen, open_again, self.info)

@@ -10,7 +10,7 @@ import torch
 
 from tiepoint._adapters.torch import subclasses, tensors as torch_tensors
 from tiepoint._core import tree
-from tiepoint._core.frameworks import Access, Buffers, Framework, SteadyTensors, Tensors
+from tiepoint._core.frameworks import Access, Buffers, Framework, Generator, SteadyTensors, Tensors
 from tiepoint._core.model import not_a_model
 from tiepoint._shard import Shape
 
@@ -84,6 +84,11 @@ class _Torch(Framework):
         from tiepoint._adapters.torch import loader_workers
 
         loader_workers.shield(signals)
+
+    def generators(self) -> dict[str, Generator]:
+        from tiepoint._adapters.torch import generators
+
+        return generators.in_use()
 
     def before_step(self, optimizer: Any, callback: Callable[[], None]) -> Callable[[], None]:
         from tiepoint._adapters.torch import steady

@@ -9,6 +9,35 @@ from typing import Any
 import numpy as np
 import torch
 
+from tiepoint._core.frameworks import Generator
+
+
+def in_use() -> dict[str, Generator]:
+    found = {"torch": _wrapped(torch.default_generator)}
+    accelerator = torch.accelerator.current_accelerator()
+    runtime: Any = accelerator and torch.get_device_module(accelerator)
+    # There are none until the device is first used.
+    if on_devices := getattr(runtime, "default_generators", ()):
+        # From the current one, as the rank may have another device next time.
+        first = runtime.current_device()
+        for number, generator in enumerate([*on_devices[first:], *on_devices[:first]]):
+            found[f"{runtime.__name__}+{number}"] = _wrapped(generator)
+    if xla := sys.modules.get("torch_xla.core.xla_model"):
+        found["torch_xla"] = Generator(
+            lambda: b"%d" % xla.get_rng_state(),
+            lambda state: xla.set_rng_state(int(state)),
+            xla.set_rng_state,
+        )
+    return found
+
+
+def _wrapped(generator: torch.Generator) -> Generator:
+    return Generator(
+        lambda: generator.get_state().numpy().tobytes(),
+        lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        generator.manual_seed,
+    )
+
 
 def capture(device: torch.device) -> dict[str, Any]:
     state = {"python": random.getstate(), "numpy": np.random.get_state()}

@@ -1,0 +1,66 @@
+"""An earlier job's snapshot that this job has been offered in memory, while its rescue goes on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tiepoint import _native
+from tiepoint._errors import CorruptionError, NotFoundError
+from tiepoint._load.source import Source
+from tiepoint._results import AWAIT_COMMIT, Info, Loaded
+
+
+class Offered:
+    """Of one Checkpointer. `await_rescue` waits until no earlier job's rescue is under way."""
+
+    def __init__(self, await_rescue: Callable[[], None]) -> None:
+        self._await_rescue = await_rescue
+        self._ids: set[str] = set()
+        self._opened: dict[str, _native.Checkpoint] = {}
+
+    def note(self, info: Info) -> Info:
+        if info.in_memory:
+            self._ids.add(info.id)
+            AWAIT_COMMIT[info.id] = self._await_rescue
+        return info
+
+    def await_commit(self) -> None:
+        """Before a call that looks for a checkpoint in the run."""
+        if self._ids:
+            self._await_rescue()
+
+    def opened(self, name: str | Info) -> _native.Checkpoint | None:
+        """That very snapshot, if it has been loaded and training has not begun."""
+        return self._opened.get(name.id) if isinstance(name, Info) else None
+
+    def let_go(self) -> None:
+        """An open checkpoint may hold off pruning."""
+        self._opened.clear()
+
+    def close(self) -> None:
+        self.let_go()
+        while self._ids:
+            AWAIT_COMMIT.pop(self._ids.pop(), None)
+
+    def load(self, open_source: Callable[[bool], Source], load: Callable[[Source], Loaded]) -> Loaded:
+        """Collective. `open_source` is told whether a snapshot in memory will do."""
+        source = open_source(True)
+        if not self.note(source.info).in_memory:
+            return load(source)
+        self._opened = {source.info.id: source.checkpoint}
+        try:
+            return load(source)
+        except CorruptionError as lost:
+            self.let_go()
+            # Until then, all ranks have the same error.
+            if source.is_filled:
+                raise
+            try:
+                source = open_source(False)
+            except NotFoundError:
+                # It must not pass for a new run.
+                raise CorruptionError(
+                    f"{lost}. It was never committed, and what was to be loaded is partly filled; "
+                    "start the job again"
+                ) from None
+        return load(source)

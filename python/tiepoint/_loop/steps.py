@@ -1,0 +1,133 @@
+"""Checkpointer.steps, which documents it. It makes only public calls."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from tiepoint._core import arguments as _arguments
+from tiepoint._core.model import describe
+from tiepoint._errors import CorruptionError, NotFoundError, Stopped, UsageError
+from tiepoint._loop import generators
+from tiepoint._per_rank import PerRank
+from tiepoint._results import Info
+from tiepoint._save.gather import Request, check
+
+# The entry of `extra` that has each rank's generators.
+RANDOM_KEY = "tiepoint.random"
+_OPTIONS = (set(Request._fields) | {"timeout", "overlap"}) - {"step", "replaces"}
+
+
+class Loop:
+    def __init__(self, checkpointer: Any, arguments: dict[str, Any]) -> None:
+        if unknown := arguments.keys() - _OPTIONS:
+            raise UsageError(f"steps() takes no argument {min(unknown)!r}")
+        self._checkpointer = checkpointer
+        self._extra = _arguments.extra(arguments.pop("extra"))
+        if RANDOM_KEY in self._extra:
+            raise UsageError(f"the key {RANDOM_KEY!r} of extra is reserved; choose another")
+        self._metrics = arguments.pop("metrics")
+        self._overlap = bool(arguments.pop("overlap", False))
+        self._state = {key: arguments.pop(key) for key in ("model", "optimizer", "parts")}
+        self._options = arguments
+
+    def run(
+        self, last: int, notices: Callable[[], contextlib.AbstractContextManager[None]]
+    ) -> Iterator[int]:
+        checkpointer = self._checkpointer
+        checkpointer.begin_training()
+        done = self._resume(last)
+        with notices():
+            for step in range(done + 1, last + 1):
+                yield step
+                is_due = checkpointer.should_save(step)
+                if step == last or checkpointer.should_stop():
+                    checkpointer.save(**self._to_save(step))
+                elif is_due:
+                    checkpointer.save_async(**self._to_save(step), overlap=self._overlap)
+                elif checkpointer.rescues:
+                    checkpointer.snapshot(**self._arguments(step), overlap=self._overlap)
+                if checkpointer.should_stop():
+                    raise Stopped(step)
+
+    def _resume(self, last: int) -> int:
+        """Returns the last step that has been made."""
+        checkpointer = self._checkpointer
+        info, random = self._load_newest()
+        done = 0 if info is None else info.step or 0
+        if done < last:
+            self._check()
+        if info is not None:
+            generators.restore(random, done)
+        if info is not None and info.in_memory and done >= last:
+            # Training has finished only once that is durable.
+            committed = checkpointer.latest(with_state=True)
+            if committed is None or committed.step != done:
+                checkpointer.save(**self._to_save(done))
+        return done
+
+    def _load_newest(self) -> tuple[Info | None, Mapping[str, bytes]]:
+        info = self._checkpointer.latest(with_state=True, in_memory=True)
+        try:
+            return info, self._load(info)
+        except (CorruptionError, NotFoundError) as error:
+            if not info.in_memory:
+                raise
+            info = self._checkpointer.latest(with_state=True)
+            # The state is partly filled, and nothing can be loaded over that.
+            if info is None and isinstance(error, CorruptionError):
+                raise
+        return info, self._load(info)
+
+    def _load(self, info: Info | None) -> Mapping[str, bytes]:
+        """Returns this rank's random state, if the checkpoint has that."""
+        if info is None:
+            return {}
+        if info.step is None:
+            raise UsageError(
+                f"the run's latest checkpoint, {info.name!r}, was saved without step=, so steps() "
+                "cannot tell where to go on; load it, and save it with its step"
+            )
+        random: PerRank[dict[str, bytes]] = PerRank({}, on_resize="keep")
+        loaded = self._checkpointer.load(
+            info,
+            **self._state,
+            extra={**self._extra, RANDOM_KEY: random},
+            rename=self._stored_to_own_names(),
+            timeout=self._options.get("timeout"),
+        )
+        if isinstance(self._extra, MutableMapping):
+            self._extra.update({key: loaded.extra[key] for key in self._extra if key in loaded.extra})
+        return random.value
+
+    def _stored_to_own_names(self) -> dict[str, str] | None:
+        if (rename := self._options.get("rename")) is None:
+            return None
+        models = [describe(one or {}) for one, _ in _arguments.models(**self._state).values()]
+        names = [name for model in models for name in (*model.tensors, *model.values)]
+        return {stored: own for own, stored in _arguments.renamed(set(names), rename).items()}
+
+    def _check(self) -> None:
+        """Raises now what the first save would, or the lack of memory for it."""
+        options = {key: value for key, value in self._options.items() if key != "timeout"}
+        with self._checkpointer.preparing():
+            check({**self._state, **options, "extra": self._extra})
+            if self._checkpointer.rescues:
+                self._checkpointer.prepare(**self._state, extra=self._extra)
+
+    def _arguments(self, step: int) -> dict[str, Any]:
+        extra = {**self._extra, RANDOM_KEY: PerRank(generators.capture())}
+        metrics = None if callable(self._metrics) else self._metrics
+        named = {"name": f"step-{step}", "step": step, "extra": extra, "metrics": metrics}
+        return self._state | self._options | named
+
+    def _to_save(self, step: int) -> dict[str, Any]:
+        if not callable(self._metrics):
+            return self._arguments(step)
+        # When a save is due depends on the clock and on notices, and training must not.
+        before = generators.capture()
+        with self._checkpointer.preparing():
+            metrics = self._metrics()
+        generators.restore(before, step)
+        return self._arguments(step) | {"metrics": metrics}
