@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench import machine, network, report, shapes
-from bench.groups import copies, long_run, native, one_process, preemption
+from bench.groups import copies, description, long_run, native, one_process, preemption
 from bench.results import Row
 from bench.settings import Settings
 
@@ -75,6 +75,7 @@ _OTHERS: dict[str, Callable[[Settings], list[Row]]] = {
     "coordinator": one_process.coordinator_cpu,
     "load-one": one_process.load_one,
     "copy": copies.copy,
+    "description": description.repeated_snapshots,
     "kill": preemption.resume_after_kill,
     "long-run": long_run.save_long_run,
 }

@@ -74,6 +74,8 @@ TARGETS = {
     "save_four_writers": Target(3.4),
     "save_experts": Target(over_limit=1.15),
     "snapshot": Target(over_limit=1.3),
+    "snapshot_description": Target(4),
+    "snapshot_description_experts": Target(4),
     "copy": Target(over_limit=1.3),
     "copy_s3": Target(over_limit=1.3),
     "save_long_run": Target(over_limit=4),

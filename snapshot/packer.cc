@@ -27,9 +27,11 @@ absl::Status Packer::Pack(std::span<Fragment> fragments, bool owned_too, Room ro
   Copies now;
   Copies later;
   std::vector<std::pair<Fragment*, ByteRange>> places;
+  places.reserve(fragments.size());
   int64_t size = 0;
   for (const bool is_later : {false, true}) {
     Copies& copies = is_later ? later : now;
+    copies.from_host.reserve(fragments.size());
     for (Fragment& fragment : fragments) {
       const View& view = fragment.view;
       if ((view.memory.owner != nullptr && !owned_too) || view.memory.copy_later != is_later)

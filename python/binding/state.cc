@@ -147,19 +147,24 @@ Shape ShapeFrom(nb::handle numbers) {
   return shape;
 }
 
-// From (offset, size, memory, strides, flat, padded, late), where memory is an address or a Memory.
+// From an address or a Memory.
+Memory MemoryFrom(nb::handle place, nb::handle late) {
+  Memory memory = nb::isinstance<nb::int_>(place) ? MemoryAt(nb::cast<uintptr_t>(place))
+                                                  : nb::cast<Memory>(place);
+  memory.copy_later = nb::cast<bool>(late);
+  return memory;
+}
+
+// From (offset, size, memory, strides, flat, padded, late).
 Piece PieceFrom(const nb::tuple& fields) {
   Piece piece;
   piece.box = {.offset = ShapeFrom(fields[0]), .size = ShapeFrom(fields[1])};
-  const nb::object memory = fields[2];
-  piece.memory = nb::isinstance<nb::int_>(memory) ? MemoryAt(nb::cast<uintptr_t>(memory))
-                                                  : nb::cast<Memory>(memory);
+  piece.memory = MemoryFrom(fields[2], fields[6]);
   piece.strides = ShapeFrom(fields[3]);
   if (const nb::object flat = fields[4]; !flat.is_none()) {
     piece.flat = {.begin = nb::cast<int64_t>(flat[0]), .end = nb::cast<int64_t>(flat[1])};
   }
   piece.padded = nb::cast<bool>(fields[5]);
-  piece.memory.copy_later = nb::cast<bool>(fields[6]);
   return piece;
 }
 
@@ -221,6 +226,22 @@ void AddTensor(State& state, const std::string& part, std::string name, std::str
   PartOf(state, part).Add(std::move(name), std::move(tensor));
 }
 
+// Each of `memories` is (tensor, piece, memory, late), with positions in the other's part.
+void Include(State& state, const std::string& part, State& other, const nb::list& memories) {
+  StateDict& dict = PartOf(state, part);
+  const StateDict& added = PartOf(other, part);
+  const size_t first = dict.tensors.size();
+  dict.tensors.insert(dict.tensors.end(), added.tensors.begin(), added.tensors.end());
+  dict.ties.insert(dict.ties.end(), added.ties.begin(), added.ties.end());
+  dict.file_stem = added.file_stem;
+  dict.notes = added.notes;
+  for (const nb::handle row : memories) {
+    const auto fields = nb::cast<nb::tuple>(row);
+    Tensor& tensor = dict.tensors.at(first + nb::cast<size_t>(fields[0])).second;
+    tensor.pieces.at(nb::cast<size_t>(fields[1])).memory = MemoryFrom(fields[2], fields[3]);
+  }
+}
+
 }  // namespace
 
 std::shared_ptr<DeviceCopier> CopierBehind(nb::handle object) {
@@ -247,6 +268,7 @@ void BindState(nb::module_& module) {
            nb::arg(), nb::arg(), nb::arg("assembly") = nb::none(), nb::arg("is_buffer") = false,
            nb::arg("is_optimizer_state") = false, nb::arg("replica_group") = 0,
            nb::arg("needs_float32") = 0)
+      .def("include", &Include)
       .def("add_part",
            [](State& state, const std::string& part, std::string file_stem) {
              PartOf(state, part).file_stem = std::move(file_stem);

@@ -20,7 +20,7 @@ namespace {
 namespace nb = nanobind;
 
 Value ValueFromMarked(const nb::tuple& node) {
-  const auto mark = nb::cast<std::string>(node[0]);
+  const auto mark = nb::cast<std::string_view>(node[0]);
   if (mark == "tensor") return Value::TensorRef(nb::cast<std::string>(node[1]));
   if (mark == "own") return ValueFromTree(node[1]).AsOwn();
   if (mark == "tagged") return ValueFromTree(node[2]).WithTag(nb::cast<std::string>(node[1]));
@@ -80,11 +80,13 @@ Value ValueFromTree(nb::handle tree) {
   }
   if (nb::isinstance<nb::list>(tree)) {
     std::vector<Value> items;
+    items.reserve(nb::len(tree));
     for (const nb::handle item : nb::borrow<nb::list>(tree)) items.push_back(ValueFromTree(item));
     return Value::List(std::move(items));
   }
   if (nb::isinstance<nb::dict>(tree)) {
     Value::Entries entries;
+    entries.reserve(nb::len(tree));
     for (const auto [key, entry] : nb::borrow<nb::dict>(tree)) {
       entries.emplace_back(nb::cast<Value::Key>(key), ValueFromTree(entry));
     }

@@ -106,6 +106,9 @@ class State:
         needs_float32: int = 0,
         /,
     ) -> None: ...
+    def include(
+        self, part: str, other: State, memories: list[tuple[int, int, int | Memory, bool]], /
+    ) -> None: ...
     def add_part(self, part: str, file_stem: str, /) -> None: ...
     def set_notes(
         self,

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
+#include <map>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -20,6 +21,7 @@
 #include "shard/limits.h"
 #include "shard/parts.h"
 #include "shard/plan/assembly.h"
+#include "shard/plan/cut_memo.h"
 #include "shard/plan/notes.h"
 #include "shard/value/value_codec.h"
 #include "tiepoint/shard/errors.h"
@@ -117,8 +119,11 @@ absl::StatusOr<std::vector<Outgoing>> ListOutgoing(std::string_view part, const 
   return outgoing;
 }
 
-absl::Status DeclarePart(std::string_view part, const StateDict& dict, v1::PartLayout& out,
-                         Declaration& declaration) {
+// Serialised Layouts join into one, so each part appends its own.
+absl::Status DeclarePart(std::string_view part, const StateDict& dict, Declaration& declaration) {
+  google::protobuf::Arena arena;
+  auto& layout = *google::protobuf::Arena::Create<v1::Layout>(&arena);
+  v1::PartLayout& out = *layout.add_parts();
   TP_RETURN_IF_ERROR(CheckUtf8(part));
   TP_RETURN_IF_ERROR(CheckUtf8(dict.file_stem));
   TP_ASSIGN_OR_RETURN(std::vector<Outgoing> outgoing, ListOutgoing(part, dict, out, declaration));
@@ -161,44 +166,73 @@ absl::Status DeclarePart(std::string_view part, const StateDict& dict, v1::PartL
       declared.add_names(name);
     }
   }
+  if (layout.AppendToString(&declaration.layout)) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat("the layout of ", Quote(part), " is too large"));
+}
+
+bool IsCut(const StateDict& dict) {
+  return std::ranges::any_of(dict.tensors, [](const auto& named) {
+    return named.second.assembly != nullptr && !named.second.assembly->IsRenaming();
+  });
+}
+
+// As DeclarePart. `room` is for the fragments of the parts after it.
+absl::Status DeclareCutPart(std::string_view part, const StateDict& dict, size_t room,
+                            Declaration& declaration) {
+  // A job makes its calls on one thread. A memo checks what it is given, so jobs may share it.
+  thread_local std::map<std::string, CutMemo> memos;
+  CutMemo& memo = memos[std::string(part)];
+  StateDict in_memory = dict;
+  CutMemo::Assemblies assemblies;
+  for (auto& [name, tensor] : in_memory.tensors) assemblies.push_back(std::move(tensor.assembly));
+  Declaration uncut{.parameters = declaration.parameters};
+  TP_RETURN_IF_ERROR(DeclarePart(part, in_memory, uncut));
+  declaration.fragments.reserve(declaration.fragments.size() + memo.fragment_count() + room);
+  const auto cut = [&](Declaration& made) {
+    made.parameters = declaration.parameters;
+    return DeclarePart(part, dict, made);
+  };
+  TP_RETURN_IF_ERROR(memo.Append(uncut, std::move(assemblies), cut, declaration));
+  declaration.parameters = std::move(uncut.parameters);
   return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::StatusOr<Declaration> Declaration::Of(const State& state) {
-  google::protobuf::Arena arena;
-  auto& layout = *google::protobuf::Arena::Create<v1::Layout>(&arena);
   Declaration declaration;
   TP_ASSIGN_OR_RETURN(const auto parts, PartsOf(state));
+  // Most tensors are one fragment.
+  size_t room = state.files.size();
+  for (const auto& [part, dict] : parts) room += dict->tensors.size();
+  declaration.fragments.reserve(room);
   for (const auto& [part, dict] : parts) {
-    TP_RETURN_IF_ERROR(DeclarePart(part, *dict, *layout.add_parts(), declaration));
+    TP_RETURN_IF_ERROR(IsCut(*dict) ? DeclareCutPart(part, *dict, room, declaration)
+                                    : DeclarePart(part, *dict, declaration));
   }
-  declaration.tensor_layout_size = layout.ByteSizeLong();
+  declaration.tensor_layout_size = declaration.layout.size();
   StateDict files;
   for (const auto& [path, contents] : state.files) {
     files.Add(path, Tensor::Whole(DType::kU8, {std::ssize(contents)}, contents.data()));
   }
-  TP_RETURN_IF_ERROR(DeclarePart(kFilesPart, files, *layout.add_parts(), declaration));
+  TP_RETURN_IF_ERROR(DeclarePart(kFilesPart, files, declaration));
 
+  google::protobuf::Arena arena;
   auto& values = *google::protobuf::Arena::Create<v1::Value>(&arena);
   TP_RETURN_IF_ERROR(ValueCodec::Encode(state.values, values));
-  const size_t bytes = layout.ByteSizeLong() + values.ByteSizeLong();
+  const size_t bytes = declaration.layout.size() + values.ByteSizeLong();
   if (bytes > kMaxDeclarationBytes) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the layout and plain values take ", bytes, " bytes, more than the limit of ",
                      kMaxDeclarationBytes, "; save large values as tensors"));
   }
-  declaration.layout = layout.SerializeAsString();
   declaration.values = values.SerializeAsString();
   return declaration;
 }
 
 absl::StatusOr<Declaration> Declaration::OfFiles(const StateDict& files) {
   Declaration declaration;
-  v1::Layout layout;
-  TP_RETURN_IF_ERROR(DeclarePart(kFilesPart, files, *layout.add_parts(), declaration));
-  declaration.layout = layout.SerializeAsString();
+  TP_RETURN_IF_ERROR(DeclarePart(kFilesPart, files, declaration));
   return declaration;
 }
 

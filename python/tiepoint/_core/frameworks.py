@@ -135,6 +135,9 @@ class Framework:
     def describe_model(self, model: Any) -> Any:
         """A _core.model.Model, or None for an object that is not this framework's."""
 
+    def imprint(self, model: Any, optimizers: list[Any]) -> Any:
+        """A _core.imprint.Imprint, or None if only describing them tells what has changed."""
+
     def optimizer_adapter(self, optimizer: Any, *, for_loading: bool) -> Any:
         """A module with `plan_loads` or with `encode`, or None."""
 

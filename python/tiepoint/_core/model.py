@@ -191,6 +191,10 @@ class Model:
         """The ids of the parameters that change outside an optimizer's step. None if any may."""
         return ()
 
+    def follows_imprint(self) -> bool:
+        """Whether all that it tells a save follows from what Framework.imprint looks at."""
+        return False
+
     def is_pretrained(self) -> bool:
         """Whether from_pretrained is to open the saved folder."""
         return False

@@ -6,8 +6,8 @@ import contextlib
 import enum
 import gc
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,6 +67,17 @@ class NeedsFloat32(enum.IntEnum):
     NO = 0
     IN_PLACE_OF_FLOAT16 = 1
     ALWAYS = 2
+
+
+class Place(NamedTuple):
+    """A piece of a State that is to be copied into others."""
+
+    tensor: int  # its tensor's position in the part
+    piece: int
+    local: int  # the position of its local tensor in a list that comes with it
+    address: int | None  # None if C++ cannot use the memory
+    dtype: str
+    label: str
 
 
 @contextlib.contextmanager
@@ -139,6 +150,19 @@ class StateBuilder:
             part, name, stored, shape, pieces, *rest, replica_group, needs_float32
         )
 
+    def include(
+        self, other: _native.State, places: Mapping[str, list[Place]], tensors: list[Any]
+    ) -> None:
+        """Adds these parts of `other`, whose pieces have no more than their addresses."""
+        self.alive += tensors
+        for part, of_part in places.items():
+            memories = [
+                (tensor, piece, *self._memory_of(tensors[local], address, dtype, label))
+                for tensor, piece, local, address, dtype, label in of_part
+                if address is None or self._is_late is not None
+            ]
+            self.native.include(part, other, memories)
+
     def read_now(self, tensor: Any, dtype: str, label: str) -> bytes:
         """The packed bytes of a small piece. From a device they come as a save's do."""
         framework = framework_of(tensor)
@@ -169,13 +193,13 @@ class StateBuilder:
         local, offset, size, start, padded = piece
         memory: int | _native.Memory
         strides: Shape = ()
-        access, is_late = self._access, False
+        is_late = False
         self.alive.append(local)
         framework = of_tensor(local)
         if framework is None and not isinstance(local, np.ndarray):
             memory = self._indirect(local)
         else:
-            writes = access is Access.WRITE
+            writes = self._access is Access.WRITE
             if framework is None:
                 place = _locate_array(local, label, writes)
             else:
@@ -184,14 +208,10 @@ class StateBuilder:
                     self._written.setdefault(framework, []).append(local)
             # C++ takes one stride for a flat range, and none for elements below a byte.
             awkward = (start is not None and local.ndim != 1) or dtype == _dtypes.PACKED_PAIRS
-            is_indirect = place is None or converted or bool(place[1] and awkward)
-            if self._is_late is not None and framework is not None:
-                is_late = self._is_late(framework, local, label)
-                access = Access.LATE_SNAPSHOT if is_late else Access.QUEUED_SNAPSHOT
-            if place is None or is_indirect:
-                memory, is_late = self._through_python(local, dtype, label, access)
-            else:
-                memory, strides = place
+            address = None
+            if place is not None and not converted and not (place[1] and awkward):
+                address, strides = place
+            memory, is_late = self._memory_of(local, address, dtype, label)
         flat = None if start is None else (start, start + math.prod(local.shape))
         if self.purpose is Purpose.PREPARE:
             count = math.prod(size) if flat is None else flat[1] - flat[0]
@@ -200,6 +220,18 @@ class StateBuilder:
             offset, size = _dtypes.in_single_elements(offset), _dtypes.in_single_elements(size)
             flat = flat and (flat[0] * 2, flat[1] * 2)
         return offset, size, memory, strides, flat, padded, is_late
+
+    def _memory_of(
+        self, local: Any, address: int | None, dtype: str, label: str
+    ) -> tuple[int | _native.Memory, bool]:
+        """What of a piece belongs to this call: its memory, and whether that is copied late."""
+        access, is_late = self._access, False
+        if self._is_late is not None and (framework := of_tensor(local)) is not None:
+            is_late = self._is_late(framework, local, label)
+            access = Access.LATE_SNAPSHOT if is_late else Access.QUEUED_SNAPSHOT
+        if address is None:
+            return self._through_python(local, dtype, label, access)
+        return address, is_late
 
     def _through_python(
         self, local: Any, dtype: str, label: str, access: Access

@@ -7,6 +7,7 @@ from tiepoint._core import arguments as _arguments
 from tiepoint._core.state import Buffers, Purpose, StateBuilder, without_garbage_collection
 from tiepoint._save import gather as _save
 from tiepoint._save.overlap import LateCopy
+from tiepoint._save.reuse import KeptParts
 
 
 class Describer:
@@ -14,6 +15,7 @@ class Describer:
 
     def __init__(self, buffers: Buffers, rank: int, world_size: int) -> None:
         self._buffers, self._rank, self._world_size = buffers, rank, world_size
+        self._kept = KeptParts()
 
     def describe(
         self,
@@ -27,7 +29,9 @@ class Describer:
             _arguments.text(name, "a checkpoint's name")
             limit, options = _arguments.seconds(timeout), _save.native_options(request)
             state = StateBuilder(purpose, self._buffers, late.takes if late else None, limit)
-            _save.gather(state, request, self._rank, self._world_size, late)
+            # A save that waits for the storage would gain nothing.
+            add = self._kept.add_part if purpose is Purpose.SAVE_ASYNC else _save.add_part
+            _save.gather(state, request, self._rank, self._world_size, late, add)
             state.follow_queued()
             if late is not None:
                 late.keep(state.alive)
@@ -36,3 +40,4 @@ class Describer:
 
     def forget(self) -> None:
         """Before a load, which may change anything."""
+        self._kept = KeptParts()

@@ -45,6 +45,15 @@ class Scope(NamedTuple):
 _ORDINARY = Scope()
 
 
+class Options(NamedTuple):
+    """Those of an optimizer's group, and what it takes to encode them again."""
+
+    group: int  # its id
+    node: dict[Key, Node]
+    path: Path
+    scope: Scope
+
+
 class Encoder:
     def __init__(self, state: StateBuilder, rank: int, may_differ: Callable[[str], bool]) -> None:
         self._state = state
@@ -54,6 +63,16 @@ class Encoder:
         self._first_paths: dict[int, tuple[Any, Path]] = {}
         # What `put` was given, as a tree.
         self.aside: dict[Key, Node] = {}
+        # What an optimizer's adapter notes here may change without costing its description.
+        self.options: list[Options] = []
+
+    def for_state(self, state: StateBuilder) -> Encoder:
+        return Encoder(state, self._rank, self._may_differ)
+
+    def include(self, aside: dict[Key, Node]) -> None:
+        """Takes over what another was given for another part, and leaves that unchanged."""
+        for key, entries in aside.items():
+            self.aside.setdefault(key, {}).update(entries)
 
     def put(self, path: Path, node: Node) -> None:
         """Stores a node under a reserved key. It may differ between ranks."""

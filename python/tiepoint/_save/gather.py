@@ -58,6 +58,41 @@ class Request(NamedTuple):
     replaces: Collection[str] | None = None
 
 
+class Part(NamedTuple):
+    """One model with its optimizers, and what the call says of them."""
+
+    name: str
+    model: Any
+    optimizers: list[Any]
+    rename: _arguments.Rename
+    ties: list[list[str]]
+    patterns: _arguments.Patterns
+    may_differ: Callable[[str], bool]  # by those patterns
+    copy_aliases: bool
+    publishes: bool
+    is_alone: bool
+
+    def choices(self) -> tuple[Any, ...] | None:
+        """Equal for calls that say the same. None for a function or an iterator, which may not."""
+        rename, patterns = self.rename, self.patterns
+        if not (rename is None or type(rename) is dict):
+            return None
+        if type(patterns) not in (str, list, tuple, set, frozenset):
+            return None
+        listed = [patterns] if isinstance(patterns, str) else list(patterns)
+        names = None if rename is None else dict(rename)
+        return names, self.ties, listed, self.copy_aliases, self.publishes, self.is_alone
+
+
+class Added(NamedTuple):
+    """What a Part gives beside its tensors."""
+
+    optimizer_entries: _tree.Node
+    files: dict[str, bytes]
+    # Not if the bytes of its tensors had a say, or if there was a warning to give.
+    is_repeatable: bool
+
+
 def check(arguments: Mapping[str, Any]) -> None:
     """Raises what one rank can tell of a save with these arguments. It copies nothing."""
     request = Request(None, None, None, None)._replace(**arguments)
@@ -95,8 +130,28 @@ def _metric(name: str, value: Any) -> float:
         raise UsageError(f"the metric {name!r} must be one number, not {value!r}") from None
 
 
+def add_part(state: StateBuilder, encoder: Encoder, part: Part, late: LateCopy | None) -> Added:
+    described = describe({} if part.model is None else part.model)
+    for optimizer in part.optimizers:
+        if late is not None:
+            late.add_optimizer(optimizer, described.holder())
+        if state.purpose is Purpose.PREPARE:
+            _add_missing_state(state, optimizer)
+    save = _ModelSave(part.name, described, part.rename, part.ties)
+    files = save.add_to(
+        state, part.may_differ, part.copy_aliases, is_alone=part.is_alone, publishes=part.publishes
+    )
+    save.add_values(encoder)
+    return Added(save.optimizer_entries(encoder, part.optimizers), files, save.is_repeatable)
+
+
 def gather(
-    state: StateBuilder, request: Request, rank: int, world_size: int, late: LateCopy | None = None
+    state: StateBuilder,
+    request: Request,
+    rank: int,
+    world_size: int,
+    late: LateCopy | None = None,
+    add: Callable[[StateBuilder, Encoder, Part, LateCopy | None], Added] = add_part,
 ) -> None:
     may_differ = _arguments.matcher(request.may_differ, "may_differ")
     copy_aliases = _arguments.choice(request.aliases, "aliases", "auto", "copy") == "copy"
@@ -108,19 +163,14 @@ def gather(
     files: dict[str, bytes] = {}
     given = _arguments.models(request.model, request.optimizer, request.parts)
     for part, (one_model, optimizers) in given.items():
-        described = describe({} if one_model is None else one_model)
-        for optimizer in optimizers:
-            if late is not None:
-                late.add_optimizer(optimizer, described.holder())
-            if state.purpose is Purpose.PREPARE:
-                _add_missing_state(state, optimizer)
-        save = _ModelSave(part, described, request.rename, declared.get(part, []))
-        files |= save.add_to(
-            state, may_differ, copy_aliases, is_alone=world_size == 1, publishes=publishes
-        )
-        save.add_values(encoder)
-        if entries := save.optimizer_entries(encoder, optimizers):
-            values.setdefault(_tree.OPTIMIZER_KEY, {})[part] = entries
+        one = Part(
+            part, one_model, optimizers, request.rename, declared.get(part, []),
+            request.may_differ, may_differ, copy_aliases, publishes, world_size == 1,
+        )  # fmt: skip
+        added = add(state, encoder, one, late)
+        files |= added.files
+        if added.optimizer_entries:
+            values.setdefault(_tree.OPTIMIZER_KEY, {})[part] = added.optimizer_entries
     for part, ties in declared.items():
         for tie in ties:
             state.native.add_tie(part, tie, Claim.DECLARED)
@@ -188,6 +238,8 @@ class _ModelSave:
         local = [[self._stored[name] for name in group] for group in self._groups]
         self._tie_of = {name: tie for tie in joined([*declared, *local]) for name in tie}
         self._declared_names = {name for tie in declared for name in tie}
+        # As in Added, once `add_to` has run.
+        self.is_repeatable = False
 
     def add_to(
         self,
@@ -219,6 +271,7 @@ class _ModelSave:
             state.native.add_part(folder, model.file_stem)
         if published.left and state.purpose is not Purpose.PREPARE:
             self._warn_unpublished(published.left)
+        self.is_repeatable = not apart and not published.left
         for name, label in labels.items():
             stored = self._stored[name]
             state.add(

@@ -15,14 +15,18 @@ from tiepoint._core.model import not_a_model
 from tiepoint._shard import Shape
 
 
+def _stages_of(model: Any) -> list[Any]:
+    given = list(model) if isinstance(model, (list, tuple)) else [model]
+    # A PipelineStage holds its module as `submod`.
+    return [s if isinstance(s, torch.nn.Module) else getattr(s, "submod", s) for s in given]
+
+
 class _Torch(Framework):
     def is_tensor_class(self, kind: type) -> bool:
         return issubclass(kind, torch.Tensor)
 
     def describe_model(self, model: Any) -> Any:
-        given = list(model) if isinstance(model, (list, tuple)) else [model]
-        # A PipelineStage holds its module as `submod`.
-        stages = [s if isinstance(s, torch.nn.Module) else getattr(s, "submod", s) for s in given]
+        stages = _stages_of(model)
         others = [stage for stage in stages if not isinstance(stage, torch.nn.Module)]
         if len(others) == len(stages):
             return None
@@ -33,6 +37,14 @@ class _Torch(Framework):
 
         trees = list(map(Stage, stages))
         return class_for(trees)(trees)
+
+    def imprint(self, model: Any, optimizers: list[Any]) -> Any:
+        stages = _stages_of(model)
+        if not stages or not all(isinstance(stage, torch.nn.Module) for stage in stages):
+            return None
+        from tiepoint._adapters.torch import imprints
+
+        return imprints.of(stages, optimizers)
 
     def optimizer_adapter(self, optimizer: Any, *, for_loading: bool) -> Any:
         from tiepoint._adapters.torch import optimizer_load, optimizer_save

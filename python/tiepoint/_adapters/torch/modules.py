@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +30,18 @@ def _is_derived(value: Any) -> bool:
     if isinstance(value, nn.Parameter) or not isinstance(value, torch.Tensor) or not is_meta(value):
         return False
     return value.grad_fn is not None or value._base is not None
+
+
+def rewritten_by_forward(modules: Iterable[nn.Module]) -> set[int]:
+    # flatten_parameters() moves a recurrent layer's weights, and is often called there.
+    kinds = nn.RNNBase, nn.Embedding, nn.EmbeddingBag
+    return {
+        id(parameter)
+        for module in modules
+        if isinstance(module, kinds)
+        and (isinstance(module, nn.RNNBase) or module.max_norm is not None)
+        for parameter in module.parameters()
+    }
 
 
 class Modules(Model):
@@ -147,14 +159,11 @@ class Modules(Model):
         )
 
     def rewritten_by_forward(self) -> Collection[int] | None:
-        # flatten_parameters() moves a recurrent layer's weights, and is often called there.
-        return {
-            id(parameter)
-            for _, module in self._submodules
-            if isinstance(module, nn.RNNBase)
-            or (isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None)
-            for parameter in module.parameters()
-        }
+        return rewritten_by_forward(module for _, module in self._submodules)
+
+    def follows_imprint(self) -> bool:
+        # A subclass reads more.
+        return type(self) is Modules
 
     def only_module(self) -> nn.Module | None:
         """The model, if it is one module whose tensors go by its own names."""

@@ -26,6 +26,7 @@ from tiepoint._adapters.torch.optimizers import (
     Optimizer,
     Share,
     describe,
+    options_of,
 )
 from tiepoint._core import tree as _tree
 from tiepoint._core.model import Model
@@ -64,8 +65,7 @@ def encode(
 
 
 def encode_options(group: dict[str, Any], path: Path, encoder: _encode.Encoder) -> Node:
-    options = {key: value for key, value in group.items() if key not in NOT_OPTIONS}
-    return encoder.entries(options, path, _OPTIONS)
+    return encoder.entries(options_of(group), path, _OPTIONS)
 
 
 def _has_names(value: Any) -> bool:
@@ -147,7 +147,7 @@ class _SaveByName:
                     name = name_of(share.names)
                     if options is None:
                         path = (OPTIMIZER_KEY, part, name)
-                        options = _tree.own(encode_options(saved_group, path, encoder))
+                        options = _tree.own(self._options(group, saved_group, path))
                     self.entries[name] = {"options": options}
                     if optimizer.holds_state_of(parameter):
                         self._add_state(name, states[id(parameter)], parameter, share)
@@ -156,8 +156,9 @@ class _SaveByName:
         if shared := _shared(state_dict):
             scope = self._tensors.scope({})
             first["shared"] = _tree.own(encoder.encode(shared, (*path, "shared"), scope))
-        if empty := [saved_groups[index] for index in optimizer.empty_groups()]:
-            first[EMPTY_GROUPS] = _tree.own([encode_options(g, path, encoder) for g in empty])
+        if empty := optimizer.empty_groups():
+            nodes = [self._options(groups[index], saved_groups[index], path) for index in empty]
+            first[EMPTY_GROUPS] = _tree.own(nodes)
 
     def record(self) -> Node:
         """What a load needs to know of this rank, beside the entries."""
@@ -165,6 +166,11 @@ class _SaveByName:
         if self._unstepped or not self._optimizer.is_pytorchs:
             record |= {**self._unstepped, "signature": self._optimizer.signature()}
         return record
+
+    def _options(self, group: dict[str, Any], saved: dict[str, Any], path: Path) -> Node:
+        node = encode_options(saved, path, self._encoder)
+        self._encoder.options.append(_encode.Options(id(group), node, path, _OPTIONS))
+        return node
 
     def _add_state(self, name: str, state: Any, parameter: Any, share: Share) -> None:
         is_idle = id(parameter) in self._idle

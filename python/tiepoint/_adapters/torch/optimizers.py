@@ -52,6 +52,10 @@ def layers_of(given: Any) -> list[Any]:
     return [given, given.optim]
 
 
+def options_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in NOT_OPTIONS}
+
+
 def _groups_of(optimizer: Any) -> list[dict[str, Any]]:
     return list(getattr(optimizer, "param_groups", ()))
 

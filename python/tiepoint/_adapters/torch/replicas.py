@@ -25,11 +25,17 @@ class Replication:
         self._scopes: list[tuple[str, set[int]]] = []
         self._shards: set[int] = set()
 
-    def add(self, prefix: str, wrapper: nn.parallel.DistributedDataParallel) -> None:
+    def add(self, prefix: str, wrapper: nn.Module) -> None:
+        if isinstance(wrapper, nn.parallel.DistributedDataParallel):
+            self._add_wrapper(prefix, wrapper)
+        else:
+            self._add_composed(prefix, wrapper)
+
+    def _add_wrapper(self, prefix: str, wrapper: nn.parallel.DistributedDataParallel) -> None:
         kept = {*map(id, wrapper._module_parameters), *map(id, wrapper._delay_all_reduce_params)}
         self._add_scope(prefix, set(map(id, wrapper.parameters())) - kept, wrapper.process_group)
 
-    def add_composed(self, prefix: str, module: nn.Module) -> None:
+    def _add_composed(self, prefix: str, module: nn.Module) -> None:
         """For a module that has been given to replicate(). Its first forward pass makes a DDP."""
         state = sys.modules["torch.distributed._composable.replicate"].replicate.state(module)
         if state.has_initialized:
@@ -61,16 +67,26 @@ class Replication:
         }
 
 
-def of(stages: Iterable[Stage]) -> Replication:
+def _wrappers() -> tuple[type, ...]:
     composable = sys.modules.get("torch.distributed._composable.replicate")
-    composed = () if composable is None else composable.DDP
-    replication = Replication()
+    return nn.parallel.DistributedDataParallel, *([composable.DDP] if composable else [])
+
+
+def facts_of(modules: Iterable[nn.Module]) -> dict[str, Any]:
+    """For an Imprint, which has the modules' names."""
+    replication, wrappers = Replication(), _wrappers()
+    for module in modules:
+        if isinstance(module, wrappers):
+            replication.add("", module)
+    return vars(replication)
+
+
+def of(stages: Iterable[Stage]) -> Replication:
+    replication, wrappers = Replication(), _wrappers()
     for stage in stages:
         for prefix, module in stage.submodules:
-            if isinstance(module, nn.parallel.DistributedDataParallel):
+            if isinstance(module, wrappers):
                 replication.add(stage.plain_name(prefix), module)
-            elif isinstance(module, composed):
-                replication.add_composed(stage.plain_name(prefix), module)
         for shards, group in stage.flat.replicated if stage.flat else ():
             replication.add_shards(shards, group)
     return replication

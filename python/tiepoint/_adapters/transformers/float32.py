@@ -71,7 +71,7 @@ def declared(holders: Iterable[tuple[str, Any]], names: Collection[str]) -> dict
     """For those of `names` that need it. Each holder comes with the prefix of its names."""
     levels: dict[str, NeedsFloat32] = {}
     for prefix, model in holders:
-        for level, patterns in _patterns_of(model).items():
+        for level, patterns in patterns_of(model).items():
             if not patterns:
                 continue
             search = re.compile("|".join(patterns)).search
@@ -81,7 +81,7 @@ def declared(holders: Iterable[tuple[str, Any]], names: Collection[str]) -> dict
     return levels
 
 
-def _patterns_of(model: Any) -> dict[NeedsFloat32, list[str]]:
+def patterns_of(model: Any) -> dict[NeedsFloat32, list[str]]:
     """Neither library offers its matching apart from from_pretrained."""
     usual = getattr(model, "_keep_in_fp32_modules", None) or ()
     usual = [usual] if isinstance(usual, str) else usual

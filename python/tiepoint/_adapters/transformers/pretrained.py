@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
 import sys
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import Any
 
 from tiepoint._adapters.torch.modules import Modules
 from tiepoint._adapters.torch.stages import Stage, root_of
-from tiepoint._adapters.transformers import models, names, peft_models, tensor_parallel
+from tiepoint._adapters.transformers import float32, models, names, peft_models, tensor_parallel
 from tiepoint._core import versions
 from tiepoint._core.assembly import Assembly
 from tiepoint._core.dtypes import PACKED_PAIRS
@@ -26,10 +28,39 @@ def class_for(stages: list[Stage]) -> type[Modules]:
     return Pretrained if models.is_pretrained(root) else Modules
 
 
+def facts_of(modules: list[Any]) -> list[Any] | None:
+    """For an Imprint: what a save reads of the models of transformers and diffusers among these,
+    beside their modules and tensors. None if that cannot be told."""
+    facts: list[Any] = []
+    for _, model in float32.declarers([("", module) for module in modules]):
+        facts.append(float32.patterns_of(model))
+        if not models.is_pretrained(model):
+            continue
+        # Custom code is attached as its files are now.
+        if peft_models.has_adapter(model) or model._auto_class is not None:
+            return None
+        configs = model.config, getattr(model, "generation_config", None)
+        try:
+            # The quickest deep copy that can be compared. It is never loaded.
+            contents = pickle.dumps([config and vars(config) for config in configs])
+        except Exception:  # A config may hold anything.
+            return None
+        ties = models.class_ties(model, "")
+        facts += [
+            (*map(type, configs), contents),
+            (ties, models.given_up(model, "", ties)),
+            (id(getattr(model, "_weight_conversions", None)), getattr(model, "_tp_size", None)),
+        ]
+    return facts
+
+
 class Pretrained(Modules):
     def __init__(self, stages: list[Stage]) -> None:
         super().__init__(stages)
         self._root = root_of(stages)
+
+    def follows_imprint(self) -> bool:
+        return type(self) is Pretrained
 
     def is_pretrained(self) -> bool:
         return True
