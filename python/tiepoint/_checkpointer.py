@@ -436,7 +436,9 @@ class Checkpointer(Run):
                 target, limit = reference(name), _arguments.seconds(timeout)
             return info_from(native.roll_back(target, limit))
 
-    def latest(self, *, with_state: bool = False, in_memory: bool = False, timeout: float | None = None) -> Info | None:
+    def latest(
+        self, *, with_state: bool = False, in_memory: bool = False, timeout: float | None = None
+    ) -> Info | None:
         """The newest commit that is neither diverged nor abandoned, or None in a new run.
 
         It is the same on all ranks, and waits for the rescue of an earlier job. With `with_state`,

@@ -26,8 +26,7 @@ absl::Status CutMemo::Append(const Declaration& uncut, Assemblies assemblies, Cu
   for (const Fragment& fragment : uncut.fragments) {
     const Memory& memory = fragment.view.memory;
     const size_t first = firsts.try_emplace(IdentityOf(memory), key.sources.size()).first->second;
-    key.sources.push_back(
-        {fragment.view.runs, memory.indirect != nullptr, first});
+    key.sources.push_back({fragment.view.runs, memory.indirect != nullptr, first});
   }
   if (key == key_) {
     out.layout += layout_;

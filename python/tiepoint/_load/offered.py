@@ -42,7 +42,9 @@ class Offered:
         while self._ids:
             AWAIT_COMMIT.pop(self._ids.pop(), None)
 
-    def load(self, open_source: Callable[[bool], Source], load: Callable[[Source], Loaded]) -> Loaded:
+    def load(
+        self, open_source: Callable[[bool], Source], load: Callable[[Source], Loaded]
+    ) -> Loaded:
         """Collective. `open_source` is told whether a snapshot in memory will do."""
         source = open_source(True)
         if not self.note(source.info).in_memory:

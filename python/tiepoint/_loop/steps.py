@@ -98,7 +98,9 @@ class Loop:
             timeout=self._options.get("timeout"),
         )
         if isinstance(self._extra, MutableMapping):
-            self._extra.update({key: loaded.extra[key] for key in self._extra if key in loaded.extra})
+            self._extra.update(
+                {key: loaded.extra[key] for key in self._extra if key in loaded.extra}
+            )
         return random.value
 
     def _stored_to_own_names(self) -> dict[str, str] | None:

@@ -28,7 +28,7 @@ import tiepoint
 from bench.network import PORT, Network
 from tiepoint._core.model import Model
 
-HOSTS, ROWS, COLUMNS, STEP_SECONDS = 7, 840, 1500, 0.1
+HOSTS, ROWS, COLUMNS, STEP_SECONDS = 8, 840, 1500, 0.1
 # What each rank tells this process. From TAKEN on, there is a place for each of its job's steps.
 PHASE, RESUMED, IN_MEMORY, FINISHED, SAVED, SAVING, TAKEN = range(7)
 STARTING, WAITING, LOADING, TRAINING, COPYING = range(5)

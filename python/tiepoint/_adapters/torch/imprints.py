@@ -32,7 +32,6 @@ _RENAMES = "ActivationWrapper._post_state_dict_hook"
 _SCALARS = (type(None), bool, int, float, str, np.generic, torch.dtype)
 
 
-
 class _OpaqueError(Exception):
     """Only describing it would tell whether it has changed."""
 
