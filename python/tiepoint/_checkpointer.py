@@ -52,8 +52,8 @@ class Checkpointer(Run):
     """Saves and loads the checkpoints of one run.
 
     Every rank calls the constructor, `save`, `save_async`, `snapshot`, `should_save`, `steps`,
-    `latest`, `load`, `rollback`, `begin_training`, `end_training` and `close`, in the same order and
-    from one thread at a time. The other methods are for any one rank.
+    `latest`, `load`, `rollback`, `begin_training`, `end_training` and `close`, in the same order
+    and from one thread at a time. The other methods are for any one rank.
 
     Args:
         target: A folder or s3://BUCKET/PREFIX, which rank 0 then serves, or grpc://HOST:PORT/RUN

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 import tiepoint
+from ending import Unwritten, daemon_at
 
 # Every rank of every test is on this host, and nothing listens beyond loopback.
 os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
@@ -46,6 +47,12 @@ _runs = itertools.count()
 def served(daemon):
     """The target of a new run on the daemon."""
     return f"grpc://{daemon.address}/run-{next(_runs)}"
+
+
+@pytest.fixture
+def unwritten(tmp_path):
+    with daemon_at(tmp_path, "127.0.0.1:0", "--coordinate-only") as address:
+        yield Unwritten(tmp_path, address)
 
 
 @pytest.fixture

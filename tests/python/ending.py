@@ -66,10 +66,20 @@ def sidecar(monkeypatch, address=None):
             process.kill()
 
 
+class Unwritten:
+    """A run on a daemon that lacks a writer, so that a rescue stays pending until `writing`."""
+
+    def __init__(self, root, address):
+        self.root, self.address, self.target = root, address, f"grpc://{address}/run"
+
+    def writing(self):
+        return daemon_at(self.root, "127.0.0.1:0", f"--writer-of={self.address}")
+
+
 @contextlib.contextmanager
-def daemon_at(root, address="127.0.0.1:0"):
+def daemon_at(root, address="127.0.0.1:0", *options):
     """It ends by being killed."""
-    words = ["tiepointd", "--root", root, "--listen", address]
+    words = ["tiepointd", "--root", root, "--listen", address, *options]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process.stdout.readline().split()[-1]

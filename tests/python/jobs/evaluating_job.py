@@ -28,11 +28,11 @@ def save(name, step=0, how="save", **options):
     getattr(ckpt, how)(name, columns(step)[1], extra=extra, step=step, **options)
 
 
-def load(name="latest"):
+def load(name="latest", **options):
     """Returns the step, having checked all that was saved with it."""
     own, model = columns(-1)
     cursor = tiepoint.PerRank(None)
-    step = ckpt.load(name, model, extra={"cursor": cursor}).info.step
+    step = ckpt.load(name, model, extra={"cursor": cursor}, **options).info.step
     assert np.array_equal(own, columns(step)[0])
     assert cursor.value == [step, rank]
     return step

@@ -3,8 +3,8 @@
 usage: unshare --map-root-user --net python host_chaos.py FOLDER ROUNDS SEED [daemon | apart]
 
 A host is a network namespace. With "apart" it has a boot id of its own too, so that the leases of
-its dead processes seem alive to the others. Every rank is forked from this process, which never connects to
-anything, and the keepers become its children too.
+its dead processes seem alive to the others. Every rank is forked from this process, which never
+connects to anything, and the keepers become its children too.
 """
 
 import collections
@@ -69,7 +69,7 @@ def train(job, rank):
     if job.layout != "replicas":
         axis = job.layout == "columns"
         box[axis] = slice(BASE.shape[axis] * rank // size, BASE.shape[axis] * (rank + 1) // size)
-    base, offset = BASE[*box], [one.start or 0 for one in box]
+    base, offset = BASE[tuple(box)], [one.start or 0 for one in box]
     local = np.zeros_like(base)
     model = Model({"w": tiepoint.Shard(local, BASE.shape, offset)})
     model.replicas = {"w"} if job.layout == "replicas" else set()

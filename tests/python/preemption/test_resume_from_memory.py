@@ -1,0 +1,232 @@
+"""The next job loads a snapshot from the keepers, while its rescue cannot yet commit."""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import random
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import parallel
+import tiepoint
+from checks import assert_same, weights
+from ending import run, running, sidecar
+from models import tiny, train
+from ranks import in_processes, on_threads
+from remote import Job, stopped, wait_until
+
+_left_open = []
+
+
+def never_close(ckpt):
+    """For a rank of `in_processes`, whose process then ends as if it were killed."""
+    _left_open.append(ckpt)
+    atexit._clear()
+
+
+@contextlib.contextmanager
+def job_of(world_size, target, **options):
+    """It ends by being killed."""
+    with contextlib.ExitStack() as exits:
+
+        def start(*words):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            exits.callback((process := exits.enter_context(subprocess.Popen(words, **pipes))).kill)
+            return process
+
+        yield Job([start] * world_size, rows=300).join(
+            target, job_id=os.urandom(8).hex(), **options
+        )
+
+
+def test_any_boxes_are_read_from_any_shards(unwritten):
+    with job_of(4, unwritten.target, rescue=True) as job:
+        job("save('step-7', 7, 'snapshot')")
+    whole, chance = np.arange(300 * 1200).reshape(300, 1200) + 7, random.Random(0)
+
+    def load(ckpt):
+        for _ in range(8):
+            box = [slice(*sorted(chance.sample(range(size + 1), 2))) for size in whole.shape]
+            own = np.zeros_like(whole[tuple(box)], order=chance.choice("CF"))
+            piece = tiepoint.Shard(own, whole.shape, [one.start for one in box])
+            assert ckpt.load("latest", {"w": piece}).info.in_memory
+            assert_same(own, whole[tuple(box)])
+
+    for transport in ("auto", "grpc"):
+        on_threads(unwritten.target, 1, load, transport=transport)
+    with unwritten.writing(), tiepoint.Checkpointer(unwritten.target) as ckpt:
+        assert_same(np.asarray(ckpt.load(ckpt.latest()).model["w"]), whole)
+
+
+def _take(target, layout):
+    model, optimizer, data = parallel.build(layout, 0)
+    never_close(ckpt := tiepoint.Checkpointer(target, rescue=True))
+    for step in (1, 2):
+        train(model, optimizer, [step], data)
+        ckpt.snapshot(f"step-{step}", model, optimizer=optimizer, step=step)
+    return parallel.whole_state(model, optimizer)
+
+
+def _resume(target, layout):
+    model, optimizer, _ = parallel.build(layout, 1)
+    with tiepoint.Checkpointer(target) as ckpt:
+        info = ckpt.load("latest", model, optimizer=optimizer).info
+    assert (info.step, info.in_memory) == (2, True)
+    return parallel.whole_state(model, optimizer)
+
+
+@pytest.mark.parametrize(("first", "second"), [("fsdp2_tp", "fsdp2"), ("fsdp1", "ddp")])
+def test_a_model_and_its_optimizer_resume_on_another_layout(unwritten, first, second):
+    expected = in_processes(4 if first == "fsdp2_tp" else 2, _take, unwritten.target, first)[0]
+    for found in in_processes(3, _resume, unwritten.target, second):
+        assert_same(found, expected)
+    with unwritten.writing(), tiepoint.Checkpointer(unwritten.target) as ckpt:
+        assert ckpt.latest().step == 2
+
+
+def _take_experts(target):
+    model, rank = tiny("mixtral"), torch.distributed.get_rank()
+    model.register_buffer("drifted", torch.full((3,), float(rank)))
+    never_close(ckpt := tiepoint.Checkpointer(target, rescue=True))
+    extra = {"own": tiepoint.PerRank(np.full(20_000, rank)), "table": np.arange(50_000), "n": 5}
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+    model.drifted.fill_(rank)
+    ckpt.snapshot("a", wrapped, extra=extra, metrics={"loss": 2}, files={"notes.txt": "text"})
+
+
+def test_it_is_the_checkpoint_that_is_then_committed(unwritten):
+    in_processes(2, _take_experts, unwritten.target)
+
+    def load(ckpt):
+        model = tiny("mixtral", seed=1)
+        model.register_buffer("drifted", torch.zeros(3))
+        extra = {"own": tiepoint.PerRank(None), "table": None, "n": None}
+        loaded = ckpt.load(ckpt.latest(in_memory=is_early), model, extra=extra)
+        assert loaded.info.in_memory == is_early
+        assert model.drifted.tolist() == [ckpt.rank] * 3
+        state = weights(model), extra["own"].value, loaded.extra["table"], loaded.extra["n"]
+        return loaded.info, state, ckpt.read_file(loaded.info, "notes.txt")
+
+    is_early = True
+    early = on_threads(unwritten.target, 2, load)
+    is_early = False
+    with unwritten.writing():
+        late = on_threads(unwritten.target, 2, load)
+    for (offered, *from_memory), (committed, *from_files) in zip(early, late, strict=True):
+        assert_same(from_memory, from_files)
+        later = {key: getattr(committed, key) for key in ("sequence", "time", "size", "in_memory")}
+        assert dataclasses.replace(offered, **later) == committed
+
+
+def snapshot_bytes():
+    """Of this process's buffers."""
+    sizes = {}
+    for link in Path("/proc/self/fd").iterdir():
+        if "tiepoint-snapshot" in os.path.realpath(link):
+            sizes[link.stat().st_ino] = link.stat().st_blocks * 512
+    return sum(sizes.values())
+
+
+def test_the_next_job_trains_on_with_one_buffer_and_commits_after_the_rescue(unwritten):
+    run(unwritten.target, "ckpt.snapshot(**at(1)); die()")
+    state = {"w": np.zeros(999), "large": np.zeros(2_000_000)}
+    with tiepoint.Checkpointer(unwritten.target, rescue=True) as ckpt:
+        assert ckpt.load("latest", state, strict=False).info.in_memory
+        for step in (2, 3, 4):
+            assert ckpt.snapshot(f"step-{step}", state, step=step)
+        assert 16e6 < snapshot_bytes() < 24e6
+        with unwritten.writing():
+            ckpt.save("step-5", state, step=5)
+            assert [(one.step, one.rescued) for one in ckpt.list()] == [(1, True), (5, False)]
+
+
+def test_a_job_that_dies_before_the_rescue_ends_is_rescued_after_it(unwritten):
+    run(unwritten.target, "ckpt.snapshot(**at(1)); die()")
+    body = "assert ckpt.load('latest', {'w': w}).info.in_memory; ckpt.snapshot(**at(2)); die()"
+    assert run(unwritten.target, body).returncode == -signal.SIGKILL
+    with unwritten.writing(), tiepoint.Checkpointer(unwritten.target) as ckpt:
+        assert ckpt.load("latest").model["w"][0] == 2
+        assert ckpt.latest().step == 2
+
+
+def test_a_save_is_due_at_once_if_the_rescue_fails(unwritten, monkeypatch):
+    with sidecar(monkeypatch) as keeper:
+        run(unwritten.target, "ckpt.snapshot(**at(1)); die()")
+        with job_of(1, unwritten.target, save_every=1000) as job:
+            assert job("ckpt.load('latest').info.in_memory")
+            assert not job("ckpt.should_save(2)")
+            keeper.kill()
+            wait_until(lambda: job("ckpt.should_save(3)"))
+            with unwritten.writing():
+                job("save('step-3', 3)")
+            assert not job("ckpt.should_save(4)")
+            assert "no snapshot of it" in job.take_warnings()[0]
+
+
+@pytest.mark.parametrize("value", ["np.nan", "np.inf"])
+def test_a_diverged_snapshot_is_not_offered(unwritten, value):
+    body = "import torch; model = torch.nn.Linear(1, 1); ckpt.save('sound', model); print(flush=True)"
+    body += f"; input(); model.bias.data.fill_({value}); ckpt.snapshot('diverged', model); die()"
+    with contextlib.ExitStack() as exits:
+        with unwritten.writing():
+            job = exits.enter_context(running(unwritten.target, body))
+        job.communicate("\n")
+    with tiepoint.Checkpointer(unwritten.target, timeout=2) as ckpt:
+        with pytest.warns(tiepoint.CheckpointWarning, match="did not finish within 2s"):
+            assert ckpt.latest(in_memory=True).name == "sound"
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_all_ranks_fall_back_if_one_keeper_fails_in_a_load(unwritten, monkeypatch, number):
+    """The second rank's keeper fails once the first rank has filled its half from the other."""
+    with contextlib.ExitStack() as exits:
+        keepers = [exits.enter_context(sidecar(monkeypatch, f"@{os.urandom(8).hex()}")) for _ in "ab"]
+        with job_of(2, unwritten.target) as job:
+            for rank, keeper in enumerate(keepers):
+                job(f"__import__('os').environ.update(TIEPOINT_KEEPER={keeper.args[-1]!r})", rank)
+            job("ckpt.close()")
+            job.join(unwritten.target, rescue=True, job_id="first")
+            with unwritten.writing():
+                job("save('step-1', 1)")
+            job("save('step-2', 2, 'snapshot')")
+        with job_of(2, unwritten.target) as job:
+            assert job("ckpt.latest(in_memory=True).step") == 2
+            keepers[1].send_signal(number)
+            assert job("load(timeout=3)") == 1
+            assert "no snapshot of it" in job.take_warnings()[0]
+
+
+def test_memory_that_changes_after_it_was_offered_is_not_loaded(unwritten):
+    body = """
+        ckpt.snapshot(**at(1))
+        if os.fork(): die()
+        print(flush=True); input()
+        for fd in os.listdir("/proc/self/fd"):
+            path = f"/proc/self/fd/{fd}"
+            if "tiepoint-snapshot" in os.path.realpath(path) and os.stat(path).st_size > 7000:
+                os.pwrite(int(fd), b"x", 7000)
+        os._exit(0)"""
+    with running(unwritten.target, body) as job, tiepoint.Checkpointer(unwritten.target) as ckpt:
+        info = ckpt.latest(in_memory=True)
+        job.communicate("\n")
+        with pytest.raises(tiepoint.CorruptionError, match="fails its checksum"):
+            ckpt.load(info, {"w": np.zeros(999)}, timeout=1)
+
+
+def test_only_the_runs_owner_can_read_where_the_keepers_are(unwritten):
+    run(unwritten.target, "ckpt.snapshot(**at(1)); die()")
+    with tiepoint.Checkpointer(unwritten.target) as ckpt:
+        assert ckpt.latest(in_memory=True).in_memory
+    (offer,) = unwritten.root.glob("run/.tiepoint/rescues/*offer*")
+    assert stat.S_IMODE(offer.stat().st_mode) == 0o600
+    with unwritten.writing(), tiepoint.Checkpointer(unwritten.target) as ckpt:
+        assert not ckpt.latest().in_memory
+    assert not offer.exists()
