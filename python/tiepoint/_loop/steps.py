@@ -12,6 +12,7 @@ from tiepoint._errors import CorruptionError, NotFoundError, Stopped, UsageError
 from tiepoint._loop import generators
 from tiepoint._per_rank import PerRank
 from tiepoint._results import Info
+from tiepoint._save import attachments
 from tiepoint._save.gather import Request, check
 
 # The entry of `extra` that has each rank's generators.
@@ -27,6 +28,7 @@ class Loop:
         self._extra = _arguments.extra(arguments.pop("extra"))
         if RANDOM_KEY in self._extra:
             raise UsageError(f"the key {RANDOM_KEY!r} of extra is reserved; choose another")
+        _arguments.seconds(arguments.get("timeout"))
         self._metrics = arguments.pop("metrics")
         self._overlap = bool(arguments.pop("overlap", False))
         self._state = {key: arguments.pop(key) for key in ("model", "optimizer", "parts")}
@@ -89,19 +91,19 @@ class Loop:
                 f"the run's latest checkpoint, {info.name!r}, was saved without step=, so steps() "
                 "cannot tell where to go on; load it, and save it with its step"
             )
-        random: PerRank[dict[str, bytes]] = PerRank({}, on_resize="keep")
-        loaded = self._checkpointer.load(
+        # With any other value, a load would refuse a checkpoint that `save` has made.
+        random: PerRank[dict[str, bytes] | None] = PerRank(None, on_resize="keep")
+        extra = {**self._extra, RANDOM_KEY: random}
+        self._checkpointer.load(
             info,
             **self._state,
-            extra={**self._extra, RANDOM_KEY: random},
+            extra=extra,
             rename=self._stored_to_own_names(),
             timeout=self._options.get("timeout"),
         )
         if isinstance(self._extra, MutableMapping):
-            self._extra.update(
-                {key: loaded.extra[key] for key in self._extra if key in loaded.extra}
-            )
-        return random.value
+            self._extra.update({key: extra[key] for key in self._extra})
+        return random.value or {}
 
     def _stored_to_own_names(self) -> dict[str, str] | None:
         if (rename := self._options.get("rename")) is None:
@@ -112,11 +114,19 @@ class Loop:
 
     def _check(self) -> None:
         """Raises now what the first save would, or the lack of memory for it."""
-        options = {key: value for key, value in self._options.items() if key != "timeout"}
         with self._checkpointer.preparing():
-            check({**self._state, **options, "extra": self._extra})
+            self._attach_tokenizer()
+            arguments = self._arguments(0)
+            check({key: arguments[key] for key in Request._fields if key in arguments})
             if self._checkpointer.rescues:
                 self._checkpointer.prepare(**self._state, extra=self._extra)
+
+    def _attach_tokenizer(self) -> None:
+        """Once, as writing it out takes too long for every step. Rank 0's counts."""
+        tokenizer = self._options.pop("tokenizer", None)
+        if tokenizer is not None and self._checkpointer.rank == 0:
+            given = _arguments.mapping(self._options.get("files"), "files")
+            self._options["files"] = {**attachments.of_tokenizer(tokenizer), **given}
 
     def _arguments(self, step: int) -> dict[str, Any]:
         extra = {**self._extra, RANDOM_KEY: PerRank(generators.capture())}
