@@ -108,7 +108,7 @@ def wait_to_be_killed(folder):
                 sys.stdin.read()
 
 
-@pytest.mark.filterwarnings("ignore:.*trains on:tiepoint.CheckpointWarning")
+@pytest.mark.filterwarnings("ignore:.*waiting:tiepoint.CheckpointWarning")
 def test_a_resume_from_memory_is_exact(folder, unbroken, caplog):
     caplog.set_level(logging.INFO, "tiepoint")
     # The load races with the commit, and either outcome must be exact.
