@@ -4,7 +4,7 @@
     ./dev run torchrun --nproc-per-node 3 examples/train_fsdp2.py out/fsdp2
 
 The first job is killed in step 12, and has last saved step 10. Its keeper commits the snapshot of
-step 11, from which the second goes on. On a SIGTERM, either job saves and stops.
+step 11, from which the second goes on. On a SIGTERM, the ranks save and exit with the status 75.
 """
 
 import argparse
@@ -36,12 +36,12 @@ for module in (*model.model.layers, model):
     fully_shard(module, mesh=mesh)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.steps)
+# It learns to count. The ranks share each step's 12 sequences, however many they are.
+sequences = (torch.arange(120)[:, None] + torch.arange(16)) % 101
+data = tiepoint.data.Loader(sequences, batch_size=max(12 // world_size, 1), shuffle=True)
 
 
-def train(step: int) -> float:
-    """One step of learning to count. The ranks share 12 sequences that depend on the step alone."""
-    starts = torch.randint(101, (12, 1), generator=torch.Generator().manual_seed(step))
-    batch = (starts[rank::world_size] + torch.arange(16)) % 101
+def train(batch: torch.Tensor) -> float:
     loss = model(batch, labels=batch).loss
     loss.backward()
     optimizer.step()
@@ -52,21 +52,17 @@ def train(step: int) -> float:
     return total.item() / world_size
 
 
-with tiepoint.Checkpointer(
-    arguments.target, keep_last=2, save_every=5, stop_on=[signal.SIGTERM], rescue=True
-) as ckpt:
-    state = {"model": model, "optimizer": optimizer, "extra": {"scheduler": scheduler}}
-    done = ckpt.load("latest", **state).info.step if ckpt.latest() else 0
-    for step in range(done + 1, arguments.steps + 1):
-        loss = train(step)
+extra = {"scheduler": scheduler, "data": data}
+metrics: dict[str, float] = {}
+with tiepoint.Checkpointer(arguments.target, keep_last=2, save_every=5, rescue=True) as ckpt:
+    for step in ckpt.steps(
+        arguments.steps, model, optimizer=optimizer, extra=extra, metrics=metrics
+    ):
+        metrics["loss"] = train(data.next())
         if rank == 0:
-            print(f"step {step} on {world_size} ranks: loss {loss:.4f}", flush=True)
+            print(f"step {step} on {world_size} ranks: loss {metrics['loss']:.4f}", flush=True)
         if step == arguments.kill_in:
             os.kill(os.getpid(), signal.SIGKILL)
-        take = ckpt.save_async if ckpt.should_save(step) else ckpt.snapshot
-        take(f"step-{step}", **state, step=step, metrics={"loss": loss})
-        if ckpt.should_stop():
-            break
     latest = ckpt.latest()
 
 if rank == 0 and latest and os.path.isdir(latest.path):

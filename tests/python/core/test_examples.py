@@ -32,27 +32,14 @@ def test_the_fsdp2_example_is_killed_and_resumes_on_another_number_of_ranks(tmp_
     assert re.search("from_pretrained opens .*out/run/step-20", resumed.stdout)
 
 
-class Loader:
-    """Stands for a data loader that can resume, such as torchdata's."""
-
-    position = 0
-
-    def state_dict(self):
-        return {"position": self.position}
-
-    def load_state_dict(self, state):
-        self.position = state["position"]
-
-
 def readers_own_objects():
     """What a page may take for granted."""
-    model, loader = tiny("llama"), Loader()
+    model = tiny("llama")
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)
 
-    def train_one_step():
-        loader.position += 1
-        if loader.position <= 2:
+    def train_one_step(batch=None):
+        if scheduler.last_epoch < 2:
             model(tokens(0), labels=tokens(0)).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -62,7 +49,6 @@ def readers_own_objects():
         "model": model,
         "optimizer": optimizer,
         "scheduler": scheduler,
-        "loader": loader,
         "tokenizer": tokenizer(),
         "dataset": training.examples(),
         "train_one_step": train_one_step,
@@ -80,7 +66,11 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.usefixtures("forget_the_accelerator")
 def test_the_python_on_a_page_runs(page):
-    assert run_examples(page, **readers_own_objects())
+    own = readers_own_objects()
+    if "ckpt.steps(200" in page.read_text():
+        # Each epoch starts new workers.
+        own["dataset"] = training.examples(2000)
+    assert run_examples(page, **own)
 
 
 def test_the_commands_for_working_with_a_run(tmp_path, monkeypatch):
