@@ -184,6 +184,7 @@ class Checkpointer(Run):
             model: This and the rest are as for `save_async`.
             extra: It is read anew at each step, and a resume puts the saved values into it.
             metrics: It may be a function, which is called at each save.
+            options: The others of `save_async`, and `strict` and `cast` for the resume.
         """
         state = {"model": model, "optimizer": optimizer, "parts": parts, "extra": extra}
         loop = Loop(self, state | options | {"metrics": metrics})

@@ -17,7 +17,8 @@ from tiepoint._save.gather import Request, check
 
 # The entry of `extra` that has each rank's generators.
 RANDOM_KEY = "tiepoint.random"
-_OPTIONS = (set(Request._fields) | {"timeout", "overlap"}) - {"step", "replaces"}
+_FOR_LOAD = {"strict", "cast"}
+_OPTIONS = {*Request._fields, *_FOR_LOAD, "timeout", "overlap"} - {"step", "replaces"}
 
 
 class Loop:
@@ -32,6 +33,7 @@ class Loop:
         self._metrics = arguments.pop("metrics")
         self._overlap = bool(arguments.pop("overlap", False))
         self._state = {key: arguments.pop(key) for key in ("model", "optimizer", "parts")}
+        self._for_load = {key: arguments.pop(key) for key in _FOR_LOAD & arguments.keys()}
         self._options = arguments
 
     def run(
@@ -97,6 +99,7 @@ class Loop:
         self._checkpointer.load(
             info,
             **self._state,
+            **self._for_load,
             extra=extra,
             rename=self._stored_to_own_names(),
             timeout=self._options.get("timeout"),

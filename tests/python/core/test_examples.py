@@ -63,6 +63,7 @@ PAGES = [
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:'pin_memory'")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.usefixtures("forget_the_accelerator")
 def test_the_python_on_a_page_runs(page):

@@ -171,6 +171,16 @@ def test_a_save_without_a_step_is_refused_by_name(ckpt):
         counted(ckpt, 3)
 
 
+def test_a_new_object_or_dtype_needs_what_the_error_says(ckpt):
+    counted(ckpt, 1)
+    state = {"model": {"w": np.zeros(1, "f")}, "extra": {"data": tiepoint.data.Loader(range(9))}}
+    for given, lacking in [({"cast": True}, "strict=False"), ({"strict": False}, "cast")]:
+        with pytest.raises(tiepoint.LayoutError, match=lacking):
+            next(ckpt.steps(2, **state, **given))
+    assert list(ckpt.steps(2, **state, strict=False, cast=True)) == [2]
+    assert state["model"]["w"][0] == 1
+
+
 def test_a_dataset_of_another_length_is_refused_before_anything_changes(ckpt):
     counted(ckpt, 1, extra={"data": tiepoint.data.Loader(range(10))})
     model = {"w": np.zeros(1)}
@@ -281,7 +291,9 @@ def test_with_stop_on_it_takes_just_those_signals(folder, stop_on):
         counted(ckpt, 1, lambda _: seen.append(caught()))
         assert seen == [caught()] == [set(stop_on)]
         with pytest.raises(tiepoint.Stopped):
-            counted(ckpt, 3, lambda _: signal.raise_signal(*stop_on) if stop_on else ckpt.request_stop())
+            counted(
+                ckpt, 3, lambda _: signal.raise_signal(*stop_on) if stop_on else ckpt.request_stop()
+            )
     assert names(folder) == ["step-1", "step-2"]
 
 
@@ -298,7 +310,10 @@ def test_after_a_rollback_it_takes_the_names_of_the_abandoned_steps(folder, resc
 @pytest.mark.parametrize("rescue", [False, True])
 def test_after_a_nan_it_goes_on_from_the_last_sound_step_and_takes_the_names(folder, rescue):
     model = {"w": np.zeros(1)}
-    with pytest.raises(KeyError), tiepoint.Checkpointer(folder, save_every=2, rescue=rescue) as ckpt:
+    with (
+        pytest.raises(KeyError),
+        tiepoint.Checkpointer(folder, save_every=2, rescue=rescue) as ckpt,
+    ):
         for step in ckpt.steps(9, model):
             model["w"] += 1 if step < 3 else np.nan
             if step == 6:

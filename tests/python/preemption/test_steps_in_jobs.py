@@ -103,7 +103,8 @@ def read_samples(batch_size, workers, killed_in):
             batch = data.next().tolist()
             dist.barrier()
             if step == killed_in:
-                os.kill(os.getpid(), signal.SIGKILL)
+                is_last = ckpt.rank == ckpt.world_size - 1
+                os.kill(os.getpid(), signal.SIGKILL if is_last else signal.SIGSTOP)
             with open("samples", "a") as file:
                 file.write(json.dumps([data.epoch, batch]) + "\n")
 
