@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import concurrent.futures
 import contextlib
 import datetime
@@ -10,45 +9,33 @@ import functools
 import math
 import os
 import signal
-import sys
-import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from types import TracebackType
 from typing import Any, Literal, TypeVar
 
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
 from tiepoint._core.state import Buffers, Purpose, StateBuilder, without_garbage_collection
-from tiepoint._errors import Error, Stopped, TimeoutError, UsageError, as_status, warn
+from tiepoint._errors import TimeoutError, UsageError
 from tiepoint._launch import job as _job, workers as _workers
 from tiepoint._load import load as _load
 from tiepoint._load.offered import Offered
 from tiepoint._load.source import Source
 from tiepoint._loop.steps import Loop
+from tiepoint._member import FAREWELL_SECONDS, Member
 from tiepoint._reporting import EndlessWatch, Watch, log_events, log_load, log_save
 from tiepoint._results import Info, Loaded, info_from
-from tiepoint._run import Run, reference
+from tiepoint._run import reference
 from tiepoint._save import gather as _save
 from tiepoint._save.describer import Describer
-from tiepoint._save.future import AsyncSaves, SaveFuture
+from tiepoint._save.future import SaveFuture
 from tiepoint._save.overlap import LateCopy, StepHooks
 from tiepoint._save.owners import SnapshotOwners
 
-_Self = TypeVar("_Self", bound="Checkpointer")
 _Started = TypeVar("_Started")
 
-# How long rank 0 goes on serving when it leaves by an exception. The others may never leave.
-_FAREWELL_SECONDS = 2.0
 
-
-def _is_failure(error: BaseException | None) -> bool:
-    if isinstance(error, Stopped):
-        return False
-    return bool(error.code) if isinstance(error, SystemExit) else error is not None
-
-
-class Checkpointer(Run):
+class Checkpointer(Member):
     """Saves and loads the checkpoints of one run.
 
     Every rank calls the constructor, `save`, `save_async`, `snapshot`, `should_save`, `steps`,
@@ -121,27 +108,20 @@ class Checkpointer(Run):
         if memory is not None:
             options.memory = _arguments.integer(memory, "memory", 1, 2**63 - 1)
         launch = _job.identify(rank, world_size)
-        self._rank, self._world_size = launch.rank, launch.world_size
+        self._world_size = launch.world_size
         self._target = _arguments.target(target)
-        self._native: _native.Checkpointer | None = _job.join(
-            self._target, launch, options, float(timeout)
-        )
-        self._process = os.getpid()
-        self._busy = threading.Lock()
+        super().__init__(_job.join(self._target, launch, options, float(timeout)), launch.rank)
         self._buffers = Buffers(float(timeout))
         self._describer = Describer(self._buffers, self._rank, self._world_size)
         self._hooks = StepHooks()
-        self._has_stopped = False
-        self._saves = AsyncSaves()
         self._snapshot_owners = SnapshotOwners()
         self._offered = Offered(self._await_earlier_rescue)
-        atexit.register(self._close_at_exit)
         try:
             if self._stop_on:
                 _workers.shield(self.stop_on)
             self._issue_warnings()
         except BaseException:  # Warnings may have been turned into errors.
-            self.close(timeout=_FAREWELL_SECONDS)
+            self.close(timeout=FAREWELL_SECONDS)
             raise
 
     @property
@@ -525,51 +505,6 @@ class Checkpointer(Run):
             log_load(loaded.info, self._rank, start)
             return loaded
 
-    def close(self, *, timeout: float | None = None) -> None:
-        """Finishes the pending save, leaves the job, and raises a failure that nobody collected.
-
-        With a folder target, rank 0 serves the others until they have closed or the timeout has
-        passed. With `rescue`, it waits until the last snapshot is committed. Ctrl-C gives the
-        pending save up. Closing twice does nothing.
-        """
-        if self._native is None or os.getpid() != self._process:
-            return
-        limit = _arguments.seconds(timeout)
-        with self._exclusive() as native:
-            try:
-                self._saves.join()
-            except BaseException:
-                native.request_rescue()
-                self._saves.abort_pending()
-                self._saves.join()
-                self._leave(native, _FAREWELL_SECONDS)
-                raise
-            failure = self._saves.take_failure()
-            # In a `finally`, an exception may be on its way out.
-            if failure or _is_failure(sys.exc_info()[1]):
-                native.request_rescue()
-            try:
-                self._leave(native, limit)
-            finally:
-                if failure:
-                    raise failure
-        self._issue_warnings()
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        if not _is_failure(error):
-            self.close()
-            return
-        try:
-            self._close_after_failure()
-        except Error as failure:
-            # The exception that is on its way out is the cause, and must not be replaced.
-            warn(f"while leaving after {type(error).__name__}: {failure}")
-
     def __repr__(self) -> str:
         return f"<Checkpointer for {self._target!r}, rank {self._rank} of {self._world_size}>"
 
@@ -577,38 +512,12 @@ class Checkpointer(Run):
         """Says at once who holds the run that a call waits for."""
         return EndlessWatch(self._connect_options, "waiting")
 
-    def _close_at_exit(self) -> None:
-        if hasattr(sys, "last_value"):
-            self._close_after_failure()
-        else:
-            self.close()
-
-    def _close_after_failure(self) -> None:
-        if self._native is not None:
-            self._native.request_rescue()
-        self.close(timeout=_FAREWELL_SECONDS)
-
     def _leave(self, native: _native.Checkpointer, timeout: float | None) -> None:
-        self._native, self._has_stopped = None, native.should_stop()
-        atexit.unregister(self._close_at_exit)
         self._offered.close()
-        native.close(timeout)
+        super()._leave(native, timeout)
         self._hooks.remove_all()
         self._buffers = Buffers()
         self._describer = Describer(self._buffers, self._rank, self._world_size)
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise UsageError("a Checkpointer cannot be used in a forked process")
-
-    def _open(self) -> _native.Checkpointer:
-        self._check_process()
-        if self._native is None:
-            raise UsageError("the Checkpointer is closed")
-        return self._native
-
-    def _client(self) -> _native.RunClient:
-        return self._open().run()
 
     @contextlib.contextmanager
     def _asking(self) -> Iterator[_native.RunClient]:
@@ -643,39 +552,6 @@ class Checkpointer(Run):
             return self._checkpoint(info)
         target = os.fsencode(self._target)
         return _native.RunClient.connect(target, self._connect_options).open(reference(info))
-
-    @contextlib.contextmanager
-    def _exclusive(self) -> Iterator[_native.Checkpointer]:
-        self._check_process()
-        if not self._busy.acquire(blocking=False):
-            raise UsageError(
-                "the Checkpointer is in the middle of another call; use it from one thread, and "
-                "let a signal handler set a flag instead of saving"
-            )
-        try:
-            yield self._open()
-        finally:
-            self._busy.release()
-
-    @contextlib.contextmanager
-    def _collective(self) -> Iterator[_native.Checkpointer]:
-        with self._exclusive() as native:
-            with self.preparing():
-                self._saves.join()
-                # An interrupt can come between the start of a save and the making of its Future.
-                native.wait()
-                native.wait_copied()
-            yield native
-        self._issue_warnings()
-
-    @contextlib.contextmanager
-    def preparing(self) -> Iterator[None]:
-        """Around what leads up to a collective call. The other ranks learn of a failure at once."""
-        try:
-            yield
-        except BaseException as error:
-            self._open().abandon(*as_status(error, f"rank {self._rank} failed"))
-            raise
 
     def _start_copy(
         self,

@@ -18,8 +18,8 @@ _INTEGRATIONS = (
     *_ADAPTERS[1:],
     *(f"tiepoint._adapters.{name}" for name in ("accelerate.open_run", "lightning", "trainer")),
 )
-# The modules of Checkpointer, Reader and their base class.
-_HANDLES = ("tiepoint._checkpointer", "tiepoint._reader", "tiepoint._run")
+# The modules of Checkpointer, Reader and their base classes.
+_HANDLES = ("tiepoint._checkpointer", "tiepoint._member", "tiepoint._reader", "tiepoint._run")
 
 
 def _private_members(path: Path, *, of_self: bool) -> set[str]:
