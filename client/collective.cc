@@ -93,14 +93,16 @@ absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(
   const absl::Status own = session.Persist(wait, [&]() -> absl::Status {
     TP_ASSIGN_OR_RETURN(reader, verdict.has_offered_by()
                                     ? OpenOffered(verdict, run.shared_from_this(), session.rank(),
-                                                  in_memory.value_or(Transport::kAuto))
+                                                  in_memory.value_or(Transport::kAuto), wait)
                                     : run.Open(verdict.checkpoint(), /*holds=*/true, wait));
     return absl::OkStatus();
   });
   const std::string topic = Topic("read the tables of", ToInfo(verdict.checkpoint()));
   const absl::Status all = Agree(session, own, topic, "", wait, /*ends_load=*/true).status();
-  if (verdict.has_offered_by() && absl::IsDataLoss(all))
+  if (verdict.has_offered_by() && absl::IsDataLoss(all)) {
+    if (run.log()) run.log()(absl::StrCat(all.message(), "; turning to the run's commits"));
     return OpenTogether(session, run, wanted, std::nullopt, wait);
+  }
   TP_RETURN_IF_ERROR(all);
   return reader;
 }

@@ -47,7 +47,7 @@ def repeated_snapshots(settings: Settings) -> list[Row]:
 
 def _row(name: str, settings: Settings) -> Row:
     config = transformers.AutoConfig.for_model(**_CONFIGS[name], **_NARROW)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     mesh = init_device_mesh("cpu", (1,))
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)

@@ -123,9 +123,9 @@ absl::StatusOr<v1::Directory> FetchDirectory(const v1::Verdict& resolved, absl::
 
 absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenOffered(
     const v1::Verdict& resolved, const std::shared_ptr<RunBackend>& run, int rank,
-    Transport transport) {
+    Transport transport, const WaitOptions& wait) {
   // The other ranks must not give up on this one first.
-  const absl::Duration limit = std::min(kLongestAnswer, run->timeout() / 3);
+  const absl::Duration limit = std::min(kLongestAnswer, wait.timeout.value_or(run->timeout()) / 3);
   absl::StatusOr<v1::Directory> directory = FetchDirectory(resolved, limit);
   TP_RETURN_IF_ERROR(SnapshotLost(directory.status()));
   const auto bytes =

@@ -15,7 +15,7 @@ namespace tiepoint {
 // neither has them, this and any read give kDataLoss.
 absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenOffered(
     const v1::Verdict& resolved, const std::shared_ptr<RunBackend>& run, int rank,
-    Transport transport);
+    Transport transport, const WaitOptions& wait);
 
 }  // namespace tiepoint
 

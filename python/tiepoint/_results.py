@@ -88,6 +88,11 @@ class Info:
     def __hash__(self) -> int:
         return hash(self.id)
 
+    def __repr__(self) -> str:
+        """As a dataclass's, but it never waits for the path."""
+        names = [field.name for field in dataclasses.fields(self) if field.repr]
+        return f"Info({', '.join(f'{name}={vars(self)[name]!r}' for name in names)})"
+
 
 # By the id of an Info that is in memory: what waits until its folder is there.
 AWAIT_COMMIT: dict[str, Callable[[], None]] = {}

@@ -1,5 +1,6 @@
 """Jobs of one rank that end in some way, and what the next job finds."""
 
+import atexit
 import contextlib
 import subprocess
 import sys
@@ -38,6 +39,15 @@ def running(target, body, options=""):
             yield job
         finally:
             job.kill()
+
+
+_left_open = []
+
+
+def never_close(ckpt):
+    """For a rank of `in_processes`, whose process then ends as if it were killed."""
+    _left_open.append(ckpt)
+    atexit._clear()
 
 
 def resumed(target):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -54,9 +55,27 @@ class Job:
         self(f"join({str(target)!r}, **{options!r})")
         return self
 
+    def use_keepers(self, keepers):
+        """Before it joins. Each of these sidecars then counts as a host."""
+        for rank, keeper in enumerate(keepers):
+            self(f"__import__('os').environ.update(TIEPOINT_KEEPER={keeper.args[-1]!r})", rank)
+
     def take_warnings(self):
         taken, self.warnings = self.warnings, []
         return taken
+
+
+@contextlib.contextmanager
+def job_of(world_size, rows=4):
+    """On this host. It ends by being killed."""
+    with contextlib.ExitStack() as exits:
+
+        def start(*words):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            exits.callback((process := exits.enter_context(subprocess.Popen(words, **pipes))).kill)
+            return process
+
+        yield Job([start] * world_size, rows)
 
 
 def bytes_written(process):

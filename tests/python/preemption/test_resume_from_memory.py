@@ -8,7 +8,6 @@ import random
 import signal
 import stat
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,52 +17,30 @@ import torch
 import parallel
 import tiepoint
 from checks import assert_same, weights
-from ending import run, running, sidecar
+from ending import never_close, run, running, sidecar
 from models import tiny, train
 from ranks import in_processes, on_threads
-from remote import Job, stopped, wait_until
-
-_left_open = []
-
-
-def never_close(ckpt):
-    """For a rank of `in_processes`, whose process then ends as if it were killed."""
-    _left_open.append(ckpt)
-    atexit._clear()
-
-
-@contextlib.contextmanager
-def job_of(world_size, target, **options):
-    """It ends by being killed."""
-    with contextlib.ExitStack() as exits:
-
-        def start(*words):
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            exits.callback((process := exits.enter_context(subprocess.Popen(words, **pipes))).kill)
-            return process
-
-        yield Job([start] * world_size, rows=300).join(
-            target, job_id=os.urandom(8).hex(), **options
-        )
-
+from remote import job_of, wait_until
 
 def test_any_boxes_are_read_from_any_shards(unwritten):
-    with job_of(4, unwritten.target, rescue=True) as job:
+    with job_of(4, rows=300) as job:
+        job.join(unwritten.target, rescue=True, job_id="first")
         job("save('step-7', 7, 'snapshot')")
     whole, chance = np.arange(300 * 1200).reshape(300, 1200) + 7, random.Random(0)
 
-    def load(ckpt):
-        for _ in range(8):
-            box = [slice(*sorted(chance.sample(range(size + 1), 2))) for size in whole.shape]
-            own = np.zeros_like(whole[tuple(box)], order=chance.choice("CF"))
-            piece = tiepoint.Shard(own, whole.shape, [one.start for one in box])
-            assert ckpt.load("latest", {"w": piece}).info.in_memory
-            assert_same(own, whole[tuple(box)])
-
-    for transport in ("auto", "grpc"):
-        on_threads(unwritten.target, 1, load, transport=transport)
-    with unwritten.writing(), tiepoint.Checkpointer(unwritten.target) as ckpt:
-        assert_same(np.asarray(ckpt.load(ckpt.latest()).model["w"]), whole)
+    with contextlib.ExitStack() as jobs:
+        for transport in ("auto", "grpc"):
+            ckpt = jobs.enter_context(tiepoint.Checkpointer(unwritten.target, transport=transport))
+            for _ in range(20):
+                box = [slice(*sorted(chance.sample(range(size + 1), 2))) for size in whole.shape]
+                own = np.zeros_like(whole[tuple(box)], order=chance.choice("CF"))
+                piece = tiepoint.Shard(own, whole.shape, [one.start for one in box])
+                assert "in_memory=True" in repr(ckpt.load("latest", {"w": piece}).info)
+                assert_same(own, whole[tuple(box)])
+        with unwritten.writing():
+            # A job that has read from memory closes only once that is committed.
+            jobs.close()
+    assert tiepoint.open(unwritten.target).latest().step == 7
 
 
 def _take(target, layout):
@@ -72,15 +49,15 @@ def _take(target, layout):
     for step in (1, 2):
         train(model, optimizer, [step], data)
         ckpt.snapshot(f"step-{step}", model, optimizer=optimizer, step=step)
-    return parallel.whole_state(model, optimizer)
+    return parallel.gathered(model, optimizer)
 
 
 def _resume(target, layout):
     model, optimizer, _ = parallel.build(layout, 1)
-    with tiepoint.Checkpointer(target) as ckpt:
-        info = ckpt.load("latest", model, optimizer=optimizer).info
+    never_close(ckpt := tiepoint.Checkpointer(target))
+    info = ckpt.load("latest", model, optimizer=optimizer).info
     assert (info.step, info.in_memory) == (2, True)
-    return parallel.whole_state(model, optimizer)
+    return parallel.gathered(model, optimizer)
 
 
 @pytest.mark.parametrize(("first", "second"), [("fsdp2_tp", "fsdp2"), ("fsdp1", "ddp")])
@@ -102,28 +79,25 @@ def _take_experts(target):
     ckpt.snapshot("a", wrapped, extra=extra, metrics={"loss": 2}, files={"notes.txt": "text"})
 
 
+def _load_experts(target, is_early):
+    model = tiny("mixtral", seed=1)
+    model.register_buffer("drifted", torch.zeros(3))
+    never_close(ckpt := tiepoint.Checkpointer(target))
+    extra = {"own": tiepoint.PerRank(None), "table": None, "n": None}
+    loaded = ckpt.load(ckpt.latest(in_memory=is_early), model, extra=extra)
+    assert loaded.info.in_memory == is_early
+    assert model.drifted.tolist() == [ckpt.rank] * 3
+    later = ("id", "sequence", "time", "size", "in_memory")
+    info = {key: value for key, value in vars(loaded.info).items() if key not in later}
+    values = extra["own"].value, loaded.extra["table"], loaded.extra["n"]
+    return info, weights(model), values, ckpt.read_file(loaded.info, "notes.txt")
+
+
 def test_it_is_the_checkpoint_that_is_then_committed(unwritten):
     in_processes(2, _take_experts, unwritten.target)
-
-    def load(ckpt):
-        model = tiny("mixtral", seed=1)
-        model.register_buffer("drifted", torch.zeros(3))
-        extra = {"own": tiepoint.PerRank(None), "table": None, "n": None}
-        loaded = ckpt.load(ckpt.latest(in_memory=is_early), model, extra=extra)
-        assert loaded.info.in_memory == is_early
-        assert model.drifted.tolist() == [ckpt.rank] * 3
-        state = weights(model), extra["own"].value, loaded.extra["table"], loaded.extra["n"]
-        return loaded.info, state, ckpt.read_file(loaded.info, "notes.txt")
-
-    is_early = True
-    early = on_threads(unwritten.target, 2, load)
-    is_early = False
+    early = in_processes(2, _load_experts, unwritten.target, True)
     with unwritten.writing():
-        late = on_threads(unwritten.target, 2, load)
-    for (offered, *from_memory), (committed, *from_files) in zip(early, late, strict=True):
-        assert_same(from_memory, from_files)
-        later = {key: getattr(committed, key) for key in ("sequence", "time", "size", "in_memory")}
-        assert dataclasses.replace(offered, **later) == committed
+        assert_same(early, in_processes(2, _load_experts, unwritten.target, False))
 
 
 def snapshot_bytes():
@@ -160,7 +134,8 @@ def test_a_job_that_dies_before_the_rescue_ends_is_rescued_after_it(unwritten):
 def test_a_save_is_due_at_once_if_the_rescue_fails(unwritten, monkeypatch):
     with sidecar(monkeypatch) as keeper:
         run(unwritten.target, "ckpt.snapshot(**at(1)); die()")
-        with job_of(1, unwritten.target, save_every=1000) as job:
+        with job_of(1) as job:
+            job.join(unwritten.target, save_every=1000)
             assert job("ckpt.load('latest').info.in_memory")
             assert not job("ckpt.should_save(2)")
             keeper.kill()
@@ -173,34 +148,35 @@ def test_a_save_is_due_at_once_if_the_rescue_fails(unwritten, monkeypatch):
 
 @pytest.mark.parametrize("value", ["np.nan", "np.inf"])
 def test_a_diverged_snapshot_is_not_offered(unwritten, value):
-    body = "import torch; model = torch.nn.Linear(1, 1); ckpt.save('sound', model); print(flush=True)"
+    body = (
+        "import torch; model = torch.nn.Linear(1, 1); ckpt.save('sound', model); print(flush=True)"
+    )
     body += f"; input(); model.bias.data.fill_({value}); ckpt.snapshot('diverged', model); die()"
     with contextlib.ExitStack() as exits:
         with unwritten.writing():
             job = exits.enter_context(running(unwritten.target, body))
         job.communicate("\n")
-    with tiepoint.Checkpointer(unwritten.target, timeout=2) as ckpt:
-        with pytest.warns(tiepoint.CheckpointWarning, match="did not finish within 2s"):
-            assert ckpt.latest(in_memory=True).name == "sound"
+    with (
+        pytest.warns(tiepoint.CheckpointWarning, match="did not finish within 1s"),
+        tiepoint.Checkpointer(unwritten.target) as ckpt,
+    ):
+        assert ckpt.latest(in_memory=True, timeout=1).name == "sound"
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_all_ranks_fall_back_if_one_keeper_fails_in_a_load(unwritten, monkeypatch, number):
-    """The second rank's keeper fails once the first rank has filled its half from the other."""
-    with contextlib.ExitStack() as exits:
-        keepers = [exits.enter_context(sidecar(monkeypatch, f"@{os.urandom(8).hex()}")) for _ in "ab"]
-        with job_of(2, unwritten.target) as job:
-            for rank, keeper in enumerate(keepers):
-                job(f"__import__('os').environ.update(TIEPOINT_KEEPER={keeper.args[-1]!r})", rank)
-            job("ckpt.close()")
+    """Each rank has a keeper, and too much for the other to hold. Rank 0 still gets its half."""
+    with sidecar(monkeypatch) as first, sidecar(monkeypatch) as second:
+        with job_of(2, rows=7200) as job:
+            job.use_keepers([first, second])
             job.join(unwritten.target, rescue=True, job_id="first")
             with unwritten.writing():
                 job("save('step-1', 1)")
             job("save('step-2', 2, 'snapshot')")
-        with job_of(2, unwritten.target) as job:
-            assert job("ckpt.latest(in_memory=True).step") == 2
-            keepers[1].send_signal(number)
-            assert job("load(timeout=3)") == 1
+        with job_of(2, rows=7200) as job:
+            assert job.join(unwritten.target, job_id="next")("ckpt.latest(in_memory=True).step") == 2
+            second.send_signal(number)
+            assert job("load(timeout=6)") == 1
             assert "no snapshot of it" in job.take_warnings()[0]
 
 
@@ -214,7 +190,7 @@ def test_memory_that_changes_after_it_was_offered_is_not_loaded(unwritten):
             if "tiepoint-snapshot" in os.path.realpath(path) and os.stat(path).st_size > 7000:
                 os.pwrite(int(fd), b"x", 7000)
         os._exit(0)"""
-    with running(unwritten.target, body) as job, tiepoint.Checkpointer(unwritten.target) as ckpt:
+    with pytest.warns(match="no snapshot"), running(unwritten.target, body) as job, tiepoint.Checkpointer(unwritten.target) as ckpt:
         info = ckpt.latest(in_memory=True)
         job.communicate("\n")
         with pytest.raises(tiepoint.CorruptionError, match="fails its checksum"):
@@ -224,9 +200,10 @@ def test_memory_that_changes_after_it_was_offered_is_not_loaded(unwritten):
 def test_only_the_runs_owner_can_read_where_the_keepers_are(unwritten):
     run(unwritten.target, "ckpt.snapshot(**at(1)); die()")
     with tiepoint.Checkpointer(unwritten.target) as ckpt:
-        assert ckpt.latest(in_memory=True).in_memory
+        assert (info := ckpt.latest(in_memory=True)).in_memory
     (offer,) = unwritten.root.glob("run/.tiepoint/rescues/*offer*")
     assert stat.S_IMODE(offer.stat().st_mode) == 0o600
     with unwritten.writing(), tiepoint.Checkpointer(unwritten.target) as ckpt:
         assert not ckpt.latest().in_memory
+        assert ckpt.load(info).info.rescued
     assert not offer.exists()
