@@ -6,6 +6,7 @@ import argparse
 import functools
 import os
 import pickle
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench import machine, network, report, shapes
-from bench.groups import copies, description, long_run, native, one_process, preemption
+from bench.groups import copies, description, long_run, native, one_process
 from bench.results import Row
 from bench.settings import Settings
 
@@ -66,6 +67,20 @@ def _run_hosts(module: str, settings: Settings) -> list[Row]:
     return rows
 
 
+def _run_apart(function: str, settings: Settings, prefix: tuple[str, ...] = ()) -> list[Row]:
+    """A MODULE:FUNCTION of bench.groups, in a process that can fork its jobs."""
+    exchange = settings.folder / "exchange.pickle"
+    exchange.write_bytes(pickle.dumps((f"bench.groups.{function}", settings)))
+    subprocess.run(
+        [*prefix, sys.executable, "-m", "bench.jobs", exchange],
+        env=os.environ | {"OMP_NUM_THREADS": "1", "TIEPOINT_TOKEN": secrets.token_hex()},
+        stdout=sys.stderr,
+        check=True,
+    )
+    rows: list[Row] = pickle.loads(exchange.read_bytes())
+    return rows
+
+
 _OTHERS: dict[str, Callable[[Settings], list[Row]]] = {
     "mpi": native.save_mpi,
     "plan": native.plan,
@@ -76,7 +91,10 @@ _OTHERS: dict[str, Callable[[Settings], list[Row]]] = {
     "load-one": one_process.load_one,
     "copy": copies.copy,
     "description": description.repeated_snapshots,
-    "kill": preemption.resume_after_kill,
+    "kill": functools.partial(_run_apart, "recovery:after_kill"),
+    "lost-host": functools.partial(_run_apart, "recovery:after_lost_host", prefix=network.ISOLATED),
+    "parity": functools.partial(_run_apart, "parity:costs", prefix=network.ISOLATED),
+    "goodput": functools.partial(_run_apart, "goodput:goodput"),
     "long-run": long_run.save_long_run,
 }
 
@@ -87,13 +105,16 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
     parser.add_argument("--size", type=float, default=1, help="1 is 2.47 GB (default: 1)")
     parser.add_argument("--runs", type=int, default=5, help="after a warm-up (default: 5)")
+    parser.add_argument(
+        "--seconds", type=float, default=120, help="of goodput, for each contender (default: 120)"
+    )
     parser.add_argument("--only", nargs="+", choices=groups, default=groups, help="groups of rows")
     parser.add_argument("--no-peers", action="store_true", help="time only us and the limits")
     parser.add_argument("--folder", type=Path, help="where to write (default: out/)")
     parser.add_argument("--chart", type=Path, help="draw a chart into this .svg or .png file")
     options = parser.parse_args()
-    if options.size <= 0 or options.runs < 1:
-        parser.error("--size and --runs must be positive")
+    if options.size <= 0 or options.runs < 1 or options.seconds <= 0:
+        parser.error("--size, --runs and --seconds must be positive")
 
     parent = (options.folder or machine.PROGRAMS.parent / "out").resolve()
     parent.mkdir(parents=True, exist_ok=True)
@@ -101,7 +122,9 @@ def main() -> None:
     for group in options.only:
         print(f"measuring {group}", file=sys.stderr)
         with tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as folder:
-            settings = Settings(Path(folder), options.size, options.runs, not options.no_peers)
+            settings = Settings(
+                Path(folder), options.size, options.runs, not options.no_peers, options.seconds
+            )
             rows += _OTHERS[group](settings) if group in _OTHERS else _run_ranks(group, settings)
         os.sync()
     print(report.as_json(rows) if options.json else report.table(rows))

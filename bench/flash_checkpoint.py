@@ -9,9 +9,14 @@ import shutil
 import site
 import subprocess
 import sys
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import torch
+from torch.distributed.tensor import DTensor
+
+from bench import timing
 from bench.shapes import RANKS
 from bench.workload import State
 
@@ -28,8 +33,17 @@ def use_dlrover() -> None:
 @contextlib.contextmanager
 def agent(environment: Mapping[str, str]) -> Iterator[None]:
     """The part of `dlrover-run` that serves the ranks of one TORCHELASTIC_RUN_ID."""
-    with subprocess.Popen([sys.executable, "-m", __name__], stdin=subprocess.PIPE, env=environment):
+    command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment) as process:
+        assert process.stdout is not None
+        process.stdout.readline()
         yield
+
+
+def agent_of_next_jobs() -> contextlib.AbstractContextManager[None]:
+    """For the ranks that this process forks from now on."""
+    os.environ["TORCHELASTIC_RUN_ID"] = uuid.uuid4().hex
+    return agent(os.environ)
 
 
 class Snapshots:
@@ -40,24 +54,46 @@ class Snapshots:
         from dlrover.trainer.torch.flash_checkpoint import checkpointer, ddp
 
         self._checkpointer = ddp.DdpCheckpointer(str(folder), RANKS, RANKS)
-        self._memory = checkpointer.StorageType.MEMORY
-        self._shards = {name: tensor.to_local() for name, tensor in state.items()}
+        self._folder, self._types = folder, checkpointer.StorageType
+        self._shards = {
+            name: tensor.to_local() if isinstance(tensor, DTensor) else tensor
+            for name, tensor in state.items()
+        }
         self._taken = 0
 
-    def take(self) -> None:
+    def take(self, *, to_disk: bool = False) -> None:
         self._taken += 1
         state = self._shards | {"taken": self._taken}
-        self._checkpointer.save_checkpoint(self._taken, state, storage_type=self._memory)
+        kind = self._types.DISK if to_disk else self._types.MEMORY
+        self._checkpointer.save_checkpoint(self._taken, state, storage_type=kind)
 
     def check(self) -> None:
         """It skips a snapshot without an error if the agent is busy."""
         if self._checkpointer.load_checkpoint()["taken"] != self._taken:
             raise AssertionError("DLRover skipped the last snapshot")
 
-    def load(self) -> None:
-        stored = self._checkpointer.load_checkpoint()
-        for name, shard in self._shards.items():
-            shard.copy_(stored[name])
+    def load(self) -> tuple[int, bool]:
+        """Returns how many had been taken, and whether the last came from memory.
+
+        A kill during a snapshot spoils the only copy, perhaps on some ranks alone. Then all must
+        read the disk, which its own load leaves to each rank.
+        """
+        _, found = self._checkpointer._engine.get_state_dict_from_memory()
+        stored = found.get("model_states")
+        is_from_memory = all(timing.gather(bool(stored)))
+        if not is_from_memory:
+            stored = self._read()
+        if stored:
+            self._taken = stored["taken"]
+            for name, shard in self._shards.items():
+                shard.copy_(stored[name])
+        return self._taken, is_from_memory
+
+    def _read(self) -> State | None:
+        tracker = self._folder / "dlrover_latest.txt"
+        step = timing.gather(tracker.exists() and tracker.read_text().strip())[0]
+        path = self._folder / f"{step}/rank_{os.environ['RANK']}.pt"
+        return torch.load(path) if step else None
 
 
 def _serve() -> None:
@@ -66,6 +102,7 @@ def _serve() -> None:
     from dlrover.python.elastic_agent.torch.ckpt_saver import AsyncCheckpointSaver
 
     AsyncCheckpointSaver.start_async_saving_ckpt()
+    print("serving", flush=True)
     sys.stdin.read()
     if saver := AsyncCheckpointSaver.get_ckpt_saver():
         saver.close()

@@ -7,7 +7,7 @@ import dataclasses
 import os
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 PROGRAMS = Path(__file__).resolve().parents[1] / "bazel-bin"
@@ -77,9 +77,27 @@ def usage(pid: int) -> dict[str, int]:
     }
 
 
+def memory_file_bytes(pids: Iterable[int]) -> int:
+    """The pages of the shared memory that these have open. Each counts once, mapped or not."""
+    sizes = {}
+    for pid in pids:
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if os.readlink(link).startswith("/memfd:"):
+                    found = link.stat()
+                    sizes[found.st_ino] = found.st_blocks * 512
+    return sum(sizes.values())
+
+
 def each_file(folder: Path) -> Iterator[int]:
     """Opens the folder and all in it, one at a time."""
     for path in [folder, *folder.rglob("*")]:
         descriptor = os.open(path, os.O_RDONLY)
         yield descriptor
         os.close(descriptor)
+
+
+def evict(folder: Path) -> None:
+    """Drops the files from the page cache."""
+    for descriptor in each_file(folder):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

@@ -8,12 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
 ISOLATED = ("unshare", "--map-root-user", "--net")
 PORT = 7461
+# The rate of the links in the benchmarks, unless a row says otherwise.
+MEGABITS = 1000
+
+
+def seconds_on_link(size: float) -> float:
+    return size * 8 / (MEGABITS * 1e6)
 
 
 def _run(command: str) -> str:
@@ -74,6 +81,15 @@ class Host:
     def inside(self) -> list[str]:
         """The words that run a command on this host."""
         return [*self._inside.split(), f"--wdns={Path.cwd()}"]
+
+    def enter(self) -> None:
+        """Moves this process, which must have one thread, to this host."""
+        for kind in ("net", "mnt"):
+            with (self.namespaces / kind).open() as namespace:
+                os.setns(namespace.fileno())
+
+    def has(self, pid: int) -> bool:
+        return os.readlink(f"/proc/{pid}/ns/net") == os.readlink(self.namespaces / "net")
 
     def start(
         self, *command: object, env: Mapping[str, str] | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,7 @@ class DcpAsync:
     def __init__(self, folder: Path, state: State, *, cached: bool) -> None:
         self._folder, self._state = folder, state
         self._group = dist.new_group(backend="gloo")
-        self._options: dict[str, object] = {"checkpoint_id": folder}
+        self._options: dict[str, object] = {}
         if cached:
             # It keeps its buffers from save to save. Pinning them needs a GPU.
             self._options["async_stager"] = staging.DefaultStager(
@@ -75,8 +76,15 @@ class DcpAsync:
                 )
             )
 
-    def start(self) -> None:
-        self._future = dcp.async_save(self._state, process_group=self._group, **self._options)
+    def start(self, subfolder: str = "") -> Future[object]:
+        future: Future[object] = dcp.async_save(
+            self._state,
+            checkpoint_id=self._folder / subfolder,
+            process_group=self._group,
+            **self._options,
+        )
+        self._future = future
+        return future
 
     def wait(self) -> None:
         self._future.result()

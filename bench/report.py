@@ -26,6 +26,7 @@ def _target(row: Row) -> str:
         return ""
     wanted = [f"{target.speedup:g}x"] if target.speedup else []
     wanted += [f"{target.over_limit:g}x limit"] if target.over_limit else []
+    wanted += [f"at most {target.at_most:g}"] if target.at_most else []
     return ", ".join(wanted) + {True: ": met", False: ": missed", None: ""}[target.met(row)]
 
 
@@ -35,9 +36,8 @@ def table(rows: list[Row]) -> str:
     notes = []
     for row in rows:
         times = [_spread(row.ours), f"{row.ours[0]:.3g}", _spread(row.peer), _spread(row.limit)]
-        cells.append(
-            [row.name, *times, _ratio(row.speedup()), _ratio(row.over_limit()), _target(row)]
-        )
+        title = f"{row.name}, in {row.unit}" if row.unit else row.name
+        cells.append([title, *times, _ratio(row.speedup()), _ratio(row.over_limit()), _target(row)])
         for peer, peer_times in row.other_peers.items():
             ratio = _ratio(median(peer_times) / median(row.ours))
             notes.append(f"- {row.name}, {peer}: {_spread(peer_times)} s, speedup {ratio}")
@@ -70,8 +70,9 @@ def draw(rows: list[Row], path: Path) -> None:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tiepoint"})
     from matplotlib.figure import Figure
 
-    # The peers of these are not DCP.
+    # The peers of these are not DCP, or their limits not the hardware's.
     drawn = TARGETS.keys() - {"copy", "save_four_writers", "save_paced_ranks"}
+    drawn -= {"resume_slow_disk", "resume_resized", "goodput"}
     rows = [row for row in rows if row.name in drawn and row.peer and row.limit]
     figure = Figure(figsize=(8, 0.75 * len(rows) + 1), layout="constrained")
     axes = figure.subplots()

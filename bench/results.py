@@ -26,6 +26,8 @@ class Row:
     limit: Times = dataclasses.field(default_factory=list)
     other_peers: dict[str, Times] = dataclasses.field(default_factory=dict)
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Of `ours` and `limit`, if they are not seconds.
+    unit: str = ""
 
     def speedup(self) -> float | None:
         return median(self.peer) / median(self.ours) if self.peer else None
@@ -38,18 +40,24 @@ class Row:
 class Target:
     speedup: float | None = None
     over_limit: float | None = None
+    # For every run, in the row's unit.
+    at_most: float | None = None
+    # Else the limit is another row of ours, or training alone.
+    has_physical_limit: bool = True
 
     def met(self, row: Row) -> bool | None:
         """None if the run lacks what it takes to tell."""
         speedup, over_limit = row.speedup(), row.over_limit()
         if self.over_limit and over_limit and over_limit > self.over_limit:
             return False
+        if self.at_most and max(row.ours) > self.at_most:
+            return False
         if self.speedup is None:
             return True
         if speedup is None:
             return None
         # A fast peer can put the target past the limit. Then being close to the limit meets it.
-        if over_limit and speedup * over_limit < self.speedup:
+        if self.has_physical_limit and over_limit and speedup * over_limit < self.speedup:
             return over_limit <= 1.2 or speedup >= self.speedup
         return speedup >= self.speedup
 
@@ -76,6 +84,14 @@ TARGETS = {
     "snapshot": Target(over_limit=1.3),
     "snapshot_description": Target(4),
     "snapshot_description_experts": Target(4),
+    "resume_after_kill": Target(1),
+    "resume_slow_disk": Target(1, 1.2, has_physical_limit=False),
+    "resume_resized": Target(over_limit=1.5),
+    "resume_lost_host": Target(over_limit=2),
+    "lost_host_steps": Target(at_most=2),
+    "parity_pause": Target(over_limit=1.1),
+    "parity_memory": Target(over_limit=2.6),
+    "goodput": Target(1, has_physical_limit=False),
     "copy": Target(over_limit=1.3),
     "copy_s3": Target(over_limit=1.3),
     "save_long_run": Target(over_limit=4),

@@ -12,3 +12,4 @@ class Settings:
     size: float
     runs: int  # after the warm-up
     peers: bool
+    seconds: float  # for which each contender trains under kills

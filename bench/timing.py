@@ -6,17 +6,17 @@ import os
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from bench import machine
-from bench.results import Times
 
 # Takes one run, on every rank, and returns its seconds.
 Contender = Callable[[], float]
+_Result = TypeVar("_Result")
 
 
 def gather(value: object) -> list[Any]:
@@ -70,9 +70,11 @@ def limit(kind: str, size: int, threads: int, path: Path | str | None = None) ->
     return run
 
 
-def in_turn(contenders: dict[str, Contender], runs: int) -> defaultdict[str, Times]:
+def in_turn(
+    contenders: Mapping[str, Callable[[], _Result]], runs: int
+) -> defaultdict[str, list[_Result]]:
     """A warm-up and then `runs` runs of each. One that did not take part has no times."""
-    times: defaultdict[str, Times] = defaultdict(list)
+    times: defaultdict[str, list[_Result]] = defaultdict(list)
     for _ in range(runs + 1):
         for name, contender in contenders.items():
             times[name].append(contender())
@@ -98,10 +100,4 @@ def make_durable(folder: Path) -> None:
 
 
 def evict(folder: Path) -> None:
-    """Drops the files from the page cache."""
-
-    def work() -> None:
-        for descriptor in machine.each_file(folder):
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-
-    on_first_rank(work)
+    on_first_rank(lambda: machine.evict(folder))

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from safetensors import safe_open
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, empty
 
 from bench.shapes import EMBEDDING, HEAD, Shapes
 
@@ -58,6 +58,38 @@ def overlapping(shapes: Shapes, mesh: DeviceMesh) -> State:
         state[name] = _distributed(view, ROWS, mesh)
         start += count
     return state
+
+
+def numbered(shapes: Shapes) -> State:
+    """Row shards on any number of ranks, whose values follow from their place and from a step."""
+    where: dict[str, Any] = {
+        "device_mesh": init_device_mesh("cpu", (dist.get_world_size(),)),
+        "placements": [Shard(ROWS)],
+    }
+    state = {name: empty(shape, dtype=torch.bfloat16, **where) for name, shape in shapes.items()}
+    renumber(state, 0)
+    return state
+
+
+def _terms(state: State, step: int) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Each shard's bits, and a term for its rows and its columns. Their sum is a finite value."""
+    for number, tensor in enumerate(state.values()):
+        bits = tensor.to_local().view(torch.int16)
+        bits = bits.view(len(bits), -1)
+        first = dist.get_rank() * math.ceil(len(tensor) / dist.get_world_size())
+        rows = (torch.arange(first, first + len(bits)) * 31 + number * 131 + step) % 8191
+        yield bits, rows.short()[:, None], (torch.arange(bits.shape[1]) * 17 % 8191).short()
+
+
+def renumber(state: State, step: int) -> None:
+    for bits, rows, columns in _terms(state, step):
+        torch.add(rows, columns, out=bits)
+
+
+def check_numbered(state: State, step: int) -> None:
+    for name, (bits, rows, columns) in zip(state, _terms(state, step), strict=True):
+        if not torch.equal(bits, rows + columns):
+            raise AssertionError(f"{name} is not that of step {step}")
 
 
 def with_head(state: State) -> State:

@@ -23,7 +23,6 @@ from bench.settings import Settings
 from bench.workload import State
 
 _HOSTS = 4
-_MEGABITS = 1000
 
 
 def _whole(number: int, shape: tuple[int, ...]) -> torch.Tensor:
@@ -117,7 +116,7 @@ def _rows(settings: Settings, store: Path, bucket: str) -> list[Row]:
         with tiepoint.Checkpointer(f"{bucket}/ours") as checkpointer:
             saver, state = _Saver(checkpointer, sizes), _state("rows", sizes)
             times = timing.in_turn({"ours": saver.timed(state)}, settings.runs)
-        stores_link = [2 * shapes.total_bytes(sizes) * 8 / (_MEGABITS * 1e6)]
+        stores_link = [network.seconds_on_link(2 * shapes.total_bytes(sizes))]
         details = {"bytes that the ranks' hosts receive": f"{saver.crossing:.2%}"}
         rows.append(Row("save_hosts_s3", times["ours"], limit=stores_link, details=details))
     return rows
@@ -132,7 +131,10 @@ def _be_rank(exchange: Path, store: Path) -> None:
 
 
 def _measure(exchange: Path, ranks: int) -> list[Row]:
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as store, network.Network(_MEGABITS) as net:
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as store,
+        network.Network(network.MEGABITS) as net,
+    ):
         hosts, storage_host = [net.add_host() for _ in range(_HOSTS)], net.add_host()
         Path(store, "minio", os.environ["TIEPOINT_TEST_S3"].removeprefix("s3://")).mkdir(
             parents=True
