@@ -1,5 +1,7 @@
 #include "base/parallel.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <functional>
@@ -55,6 +57,11 @@ absl::Status ParallelFor(size_t count, int workers,
   }
   for (std::thread& thread : threads) thread.join();
   return status;
+}
+
+void YieldToTraining() {
+  // On Linux, each thread has a nice value of its own.
+  [[maybe_unused]] const int value = nice(10);
 }
 
 }  // namespace tiepoint

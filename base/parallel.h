@@ -16,6 +16,9 @@ absl::Status ParallelFor(size_t count, int workers,
                          absl::FunctionRef<absl::Status(size_t index, int worker)> task,
                          const std::function<absl::Status()>& poll = nullptr);
 
+// From now on, the calling thread and those that it starts get about a tenth of a contended core.
+void YieldToTraining();
+
 }  // namespace tiepoint
 
 #endif  // TIEPOINT_BASE_PARALLEL_H_

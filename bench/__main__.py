@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import machine, network, report, shapes
+from bench import cgroups, machine, network, report, shapes
 from bench.groups import copies, description, long_run, native, one_process
 from bench.results import Row
 from bench.settings import Settings
@@ -71,12 +71,13 @@ def _run_apart(function: str, settings: Settings, prefix: tuple[str, ...] = ()) 
     """A MODULE:FUNCTION of bench.groups, in a process that can fork its jobs."""
     exchange = settings.folder / "exchange.pickle"
     exchange.write_bytes(pickle.dumps((f"bench.groups.{function}", settings)))
-    subprocess.run(
-        [*prefix, sys.executable, "-m", "bench.jobs", exchange],
-        env=os.environ | {"OMP_NUM_THREADS": "1", "TIEPOINT_TOKEN": secrets.token_hex()},
-        stdout=sys.stderr,
-        check=True,
-    )
+    with cgroups.cores_as_in_a_container():
+        subprocess.run(
+            [*prefix, sys.executable, "-m", "bench.jobs", exchange],
+            env=os.environ | {"OMP_NUM_THREADS": "1", "TIEPOINT_TOKEN": secrets.token_hex()},
+            stdout=sys.stderr,
+            check=True,
+        )
     rows: list[Row] = pickle.loads(exchange.read_bytes())
     return rows
 

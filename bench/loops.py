@@ -30,6 +30,10 @@ def import_all(*, with_peers: bool) -> None:
         ]
     for name in names:
         importlib.import_module(name)
+    if "transformers" in sys.modules:
+        # It fills a table on its first use, which is otherwise in from_pretrained.
+        rules = importlib.import_module("transformers.conversion_mapping")
+        rules.get_checkpoint_conversion_mapping("llama")
     if with_peers:
         flash_checkpoint.use_dlrover()
 

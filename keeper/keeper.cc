@@ -18,6 +18,7 @@
 
 #include "absl/log/log.h"
 #include "absl/strings/numbers.h"
+#include "base/parallel.h"
 #include "keeper/stand_in.h"
 #include "snapshot/keeper_socket.h"
 
@@ -46,6 +47,7 @@ absl::StatusOr<Descriptor> OpenKeeper(const std::string& address) {
     if (child < 0) return absl::ErrnoToStatus(errno, "cannot detach the keeper");
     if (child > 0) _exit(0);
   }
+  YieldToTraining();
   // Other processes of the user then cannot open the snapshots through /proc.
   prctl(PR_SET_DUMPABLE, 0);
   if (address == "-") return Descriptor(STDIN_FILENO);

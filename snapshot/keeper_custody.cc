@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
+#include "base/parallel.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "base/text.h"
@@ -82,6 +83,7 @@ class KeeperCustody final : public Custody {
     TP_RETURN_IF_ERROR(memory_->CheckRoomFor(need));
     // A snapshot meets any failure again.
     preparer_ = std::jthread([this, need, copier = std::move(copier)](const std::stop_token& stop) {
+      YieldToTraining();
       if (memory_->Reserve(need, /*in_use=*/-1, stop).ok() && copier != nullptr)
         memory_->Pin(copier, stop).IgnoreError();
     });

@@ -38,7 +38,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
 
 def repeated_snapshots(settings: Settings) -> list[Row]:
     """On one rank, since each describes its share by itself."""
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo", f"file://{settings.folder}/description", rank=0, world_size=1)
     try:
         return [_row(name, settings) for name in _CONFIGS]
     finally:
@@ -47,7 +47,7 @@ def repeated_snapshots(settings: Settings) -> list[Row]:
 
 def _row(name: str, settings: Settings) -> Row:
     config = transformers.AutoConfig.for_model(**_CONFIGS[name], **_NARROW)
-    model = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    model = transformers.AutoModelForCausalLM.from_config(config)
     mesh = init_device_mesh("cpu", (1,))
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)

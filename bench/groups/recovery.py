@@ -15,9 +15,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from bench import flash_checkpoint, jobs, loops, machine, network, shapes, timing, workload
+from bench.cgroups import Throttle
 from bench.results import Row, Times, median
 from bench.settings import Settings
-from bench.throttle import Throttle
 from bench.workload import State
 
 _PASSES_PER_STEP = 6

@@ -3,9 +3,7 @@
 import contextlib
 import os
 import re
-import socket
 import uuid
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,7 +51,9 @@ def _resume(target, layout):
     return step, parallel.gathered(model, optimizer)
 
 
-@pytest.mark.parametrize(("layout", "hosts", "lost"), [("ddp", [0, 1], 0), ("hsdp", [0, 0, 1, 1], 1)])
+@pytest.mark.parametrize(
+    ("layout", "hosts", "lost"), [("ddp", [0, 1], 0), ("hsdp", [0, 0, 1, 1], 1)]
+)
 def test_replicas_on_other_hosts_are_enough(folder, keepers, layout, hosts, lost):
     both = keepers(2)
     addresses = [both[host].args[-1] for host in hosts]
@@ -83,7 +83,9 @@ def until_taken(job, step):
 def resumed_step(target):
     with tiepoint.Checkpointer(target, timeout=60) as ckpt:
         loaded = ckpt.load("latest")
-    assert_same(np.asarray(loaded.model["w"]), np.arange(600_000).reshape(500, -1) + loaded.info.step)
+    assert_same(
+        np.asarray(loaded.model["w"]), np.arange(600_000).reshape(500, -1) + loaded.info.step
+    )
     return loaded.info.step
 
 
@@ -116,7 +118,9 @@ def test_two_lost_hosts_leave_the_last_commit(folder, keepers):
 def test_too_few_hosts_or_too_little_memory_is_refused_at_prepare(folder, keepers):
     with tiepoint.Checkpointer(folder, rescue="hosts") as ckpt:
         for call in (ckpt.prepare, lambda model: ckpt.snapshot("a", model)):
-            with pytest.raises(tiepoint.Error, match="at least 2 hosts, and this job of 1 rank has 1"):
+            with pytest.raises(
+                tiepoint.Error, match="at least 2 hosts, and this job of 1 rank has 1"
+            ):
                 call({"w": np.ones(2)})
     with job_on(keepers(3), folder) as job:
         refusal = job.refused("ckpt.prepare({'w': np.broadcast_to(np.float32(0), 2**42)})")

@@ -1,13 +1,10 @@
 """The next job loads a snapshot from the keepers, while its rescue cannot yet commit."""
 
-import atexit
 import contextlib
-import dataclasses
 import os
 import random
 import signal
 import stat
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +16,9 @@ import tiepoint
 from checks import assert_same, weights
 from ending import never_close, run, running, sidecar
 from models import tiny, train
-from ranks import in_processes, on_threads
+from ranks import in_processes
 from remote import job_of, wait_until
+
 
 def test_any_boxes_are_read_from_any_shards(unwritten):
     with job_of(4, rows=300) as job:
@@ -174,7 +172,9 @@ def test_all_ranks_fall_back_if_one_keeper_fails_in_a_load(unwritten, monkeypatc
                 job("save('step-1', 1)")
             job("save('step-2', 2, 'snapshot')")
         with job_of(2, rows=7200) as job:
-            assert job.join(unwritten.target, job_id="next")("ckpt.latest(in_memory=True).step") == 2
+            assert (
+                job.join(unwritten.target, job_id="next")("ckpt.latest(in_memory=True).step") == 2
+            )
             second.send_signal(number)
             assert job("load(timeout=6)") == 1
             assert "no snapshot of it" in job.take_warnings()[0]
@@ -190,7 +190,11 @@ def test_memory_that_changes_after_it_was_offered_is_not_loaded(unwritten):
             if "tiepoint-snapshot" in os.path.realpath(path) and os.stat(path).st_size > 7000:
                 os.pwrite(int(fd), b"x", 7000)
         os._exit(0)"""
-    with pytest.warns(match="no snapshot"), running(unwritten.target, body) as job, tiepoint.Checkpointer(unwritten.target) as ckpt:
+    with (
+        pytest.warns(match="no snapshot"),
+        running(unwritten.target, body) as job,
+        tiepoint.Checkpointer(unwritten.target) as ckpt,
+    ):
         info = ckpt.latest(in_memory=True)
         job.communicate("\n")
         with pytest.raises(tiepoint.CorruptionError, match="fails its checksum"):

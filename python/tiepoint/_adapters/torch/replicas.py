@@ -67,7 +67,7 @@ class Replication:
         }
 
 
-def _wrappers() -> tuple[type, ...]:
+def _wrappers() -> tuple[type[nn.Module], ...]:
     composable = sys.modules.get("torch.distributed._composable.replicate")
     return nn.parallel.DistributedDataParallel, *([composable.DDP] if composable else [])
 
