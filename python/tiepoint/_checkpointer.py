@@ -505,6 +505,10 @@ class Checkpointer(Member):
             log_load(loaded.info, self._rank, start)
             return loaded
 
+    def checkpoint(self, name: str | Info) -> _native.Checkpoint:
+        """As Reader.checkpoint. It also gives a snapshot that `load` has found in memory."""
+        return self._checkpoint(name)
+
     def __repr__(self) -> str:
         return f"<Checkpointer for {self._target!r}, rank {self._rank} of {self._world_size}>"
 
