@@ -3,11 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from tiepoint import _native
-from tiepoint._errors import CorruptionError, NotFoundError
+from tiepoint._errors import CorruptionError, Error, NotFoundError
 from tiepoint._load.source import Source
 from tiepoint._results import AWAIT_COMMIT, Info, Loaded
+
+
+def instead_of_lost(checkpointer: Any, info: Info | None, error: Error) -> Info | None:
+    """Collective. What to resume from, after loading `info` has failed with `error` on all ranks.
+
+    If that was a snapshot in memory and has been lost, it is the newest commit with training state,
+    or None if there is none and the load has changed nothing. Otherwise it raises `error`.
+    """
+    if not (info and info.in_memory and isinstance(error, (CorruptionError, NotFoundError))):
+        raise error
+    commit: Info | None = checkpointer.latest(with_state=True)
+    if commit is None and isinstance(error, CorruptionError):
+        raise error
+    return commit
+
+
+def _partly_filled(lost: Error) -> CorruptionError:
+    """It must not pass for a new run."""
+    return CorruptionError(
+        f"{lost}. It was never committed, and what was to be loaded is partly filled; "
+        "start the job again"
+    )
+
+
+def commit_instead_of_lost(checkpointer: Any, info: Info | None, error: Error) -> Info:
+    """The same for a resume that is made of several loads, of which some may have succeeded."""
+    if (commit := instead_of_lost(checkpointer, info, error)) is None:
+        raise _partly_filled(error) from None
+    return commit
 
 
 class Offered:
@@ -60,9 +90,5 @@ class Offered:
             try:
                 source = open_source(False)
             except NotFoundError:
-                # It must not pass for a new run.
-                raise CorruptionError(
-                    f"{lost}. It was never committed, and what was to be loaded is partly filled; "
-                    "start the job again"
-                ) from None
+                raise _partly_filled(lost) from None
         return load(source)

@@ -8,7 +8,8 @@ from typing import Any
 
 from tiepoint._core import arguments as _arguments
 from tiepoint._core.model import describe
-from tiepoint._errors import CorruptionError, NotFoundError, Stopped, UsageError
+from tiepoint._errors import Error, Stopped, UsageError
+from tiepoint._load.offered import instead_of_lost
 from tiepoint._loop import generators
 from tiepoint._per_rank import PerRank
 from tiepoint._results import Info
@@ -75,13 +76,8 @@ class Loop:
         info = self._checkpointer.latest(with_state=True, in_memory=True)
         try:
             return info, self._load(info)
-        except (CorruptionError, NotFoundError) as error:
-            if not info.in_memory:
-                raise
-            info = self._checkpointer.latest(with_state=True)
-            # The state is partly filled, and nothing can be loaded over that.
-            if info is None and isinstance(error, CorruptionError):
-                raise
+        except Error as error:
+            info = instead_of_lost(self._checkpointer, info, error)
         return info, self._load(info)
 
     def _load(self, info: Info | None) -> Mapping[str, bytes]:
