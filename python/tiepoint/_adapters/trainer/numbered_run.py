@@ -40,9 +40,9 @@ class NumberedRun:
         names = [*self.names(), *(path.name for path in self._entries())]
         return max(map(self._number, names), default=-1) + 1
 
-    def to_resume(self) -> str | None:
+    def to_resume(self, latest: Info | None = None) -> str | None:
         """Collective. The run's `latest`, unless the stock tool has trained on from there."""
-        latest = self.checkpointer.latest(with_state=True) or self.checkpointer.latest()
+        latest = latest or self.checkpointer.latest(with_state=True) or self.checkpointer.latest()
         stock = sorted(self._stock(), key=lambda path: self._number(path.name))
         own = [path for path in stock if not path.is_symlink()]
         if latest is None or (own and self._supersedes(own[-1], latest)):

@@ -16,17 +16,35 @@ from typing import Any
 
 import transformers
 
-from tiepoint import Checkpointer, Info, LayoutError, NotFoundError, PerRank, Reader, UsageError
+from tiepoint import (
+    Checkpointer,
+    Error,
+    Info,
+    LayoutError,
+    Loaded,
+    NotFoundError,
+    PerRank,
+    Reader,
+    UsageError,
+)
 from tiepoint._adapters.torch import generators as torch_random
 from tiepoint._adapters.trainer import contents, subclasses, trainer_batch
 from tiepoint._adapters.trainer.data_position import POSITION_FILE, Origin, Position
 from tiepoint._adapters.trainer.diversion import diverted
 from tiepoint._adapters.trainer.session import Part
 from tiepoint._adapters.trainer.stock_folders import STATE_FILE
+from tiepoint._adapters.trainer.trainer_run import TrainerRun
 from tiepoint._core.model import NamesOf, describe
+from tiepoint._load.offered import commit_instead_of_lost
 from tiepoint.integration import CheckpointPath, warn
 
 _LENIENT = 'To resume with the rest, give the Trainer checkpointer={"strict": False}'
+_LOADS = (
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+    "_load_scaler",
+    "_load_rng_state",
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,13 +53,14 @@ class _Resume(transformers.TrainerCallback):  # type: ignore[misc]
 
     source: Checkpointer | Reader
     info: Info
-    # What the stock Trainer is given: the checkpoint's own, or a stand-in for a remote one.
+    # What the stock Trainer is given: the checkpoint's own, or else a stand-in.
     folder: str
     best: str | None = None
     random: dict[str, Any] | None = None
     # The model's names, while they are loaded and the optimizer is not.
     loaded_names: set[str] | None = None
     is_loaded: bool = False
+    has_begun: bool = False
     # Whether it was imported with the stock Trainer's own files of state, which that then reads.
     has_stock_state: bool = False
 
@@ -52,6 +71,7 @@ class _Resume(transformers.TrainerCallback):  # type: ignore[misc]
                 "_load_optimizer_and_scheduler, so the checkpoint has not been loaded; upgrade "
                 "Tiepoint, or call the inherited method"
             )
+        self.has_begun = True
 
     def load_deepspeed(
         self, stock: Callable[..., None], engine: Any, path: str, *given: Any, **named: Any
@@ -60,27 +80,64 @@ class _Resume(transformers.TrainerCallback):  # type: ignore[misc]
             stock(engine, path, *given, **named)
 
 
+def _state_of(source: Checkpointer | Reader, info: Info, shown: str) -> dict[str, Any]:
+    try:
+        state: dict[str, Any] = json.loads(source.read_file(info, STATE_FILE))
+    except NotFoundError:
+        raise NotFoundError(
+            f"{shown!r} has no {STATE_FILE}, so no Trainer saved it; load it into the model, and "
+            "train without resume_from_checkpoint"
+        ) from None
+    return state
+
+
+def _stand_in(source: Checkpointer | Reader, info: Info, undo: contextlib.ExitStack) -> str:
+    """A temporary folder with the checkpoint's files, but for its tensors."""
+    folder = undo.enter_context(tempfile.TemporaryDirectory())
+    for file in (one for one in source.files(info) if not one.endswith(".safetensors")):
+        Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, file).write_bytes(source.read_file(info, file))
+    return folder
+
+
 class Resuming(Part):
     _tiepoint_origin: Origin | None
     __resume: _Resume | None = None
 
     def train(self, resume_from_checkpoint: Any = None, *given: Any, **named: Any) -> Any:
-        try:
-            with contextlib.ExitStack() as undo:
-                if resume_from_checkpoint:
-                    resume_from_checkpoint = self.__begin(resume_from_checkpoint, undo)
-                return super().train(resume_from_checkpoint, *given, **named)
-        finally:
-            self.__resume = self._tiepoint_origin = None
+        latest = None
+        if resume_from_checkpoint is True:
+            checkpointer = self._tiepoint.open_run(self).checkpointer
+            # A subclass may read anything in the checkpoint's folder, which a snapshot lacks.
+            needs_folder = any(subclasses.is_run(Resuming, self, name) for name in _LOADS)
+            latest = checkpointer.latest(with_state=True, in_memory=not needs_folder)
+        while True:
+            try:
+                with contextlib.ExitStack() as undo:
+                    folder = resume_from_checkpoint
+                    if resume_from_checkpoint:
+                        folder = self.__begin(resume_from_checkpoint, latest, undo)
+                    return super().train(folder, *given, **named)
+            except Error as error:
+                if latest is None or (self.__resume and self.__resume.has_begun):
+                    raise
+                # The stock Trainer has planned its epochs by the snapshot, so it begins again.
+                latest = commit_instead_of_lost(checkpointer, latest, error)
+                if noise := getattr(self, "neftune_hook_handle", None):
+                    noise.remove()
+            finally:
+                self.__resume = self._tiepoint_origin = None
 
-    def __begin(self, wanted: Any, undo: contextlib.ExitStack) -> str:
+    def __begin(self, wanted: Any, latest: Info | None, undo: contextlib.ExitStack) -> str:
         """Returns the folder that the stock Trainer is to be given. It loads nothing yet."""
         session, path = self._tiepoint, wanted
         # A search resumes a trial from its own folder, whose run is not known yet.
         run = session.open_run(self) if self.hp_search_backend is None or wanted is True else None
         if run is not None and wanted is True:
-            if (name := run.to_resume()) is None:
+            if (name := run.to_resume(latest)) is None:
                 raise ValueError(f"No valid checkpoint found in {run.path('')}")
+            if latest and latest.in_memory and name == latest.name:
+                return self.__begin_in_memory(run, latest, undo)
             path = run.path(name)
         if (place := CheckpointPath.to_load(path)).is_foreign():
             stock = Path(str(place))
@@ -90,47 +147,61 @@ class Resuming(Part):
             return str(place if os.fspath(path).startswith("~") else os.fspath(path))
         source = session.source(place)
         found = source.load(place.name, extra={})
-        try:
-            state_file = source.read_file(found.info, STATE_FILE)
-        except NotFoundError:
-            raise NotFoundError(
-                f"{str(place)!r} has no {STATE_FILE}, so no Trainer saved it; load it into the "
-                "model, and train without resume_from_checkpoint"
-            ) from None
+        state = _state_of(source, found.info, str(place))
         if place.is_local:
             folder = str(CheckpointPath(place.run, found.info.name))
         else:
-            folder = undo.enter_context(tempfile.TemporaryDirectory())
-            for file in (f for f in source.files(found.info) if not f.endswith(".safetensors")):
-                Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, file).write_bytes(source.read_file(found.info, file))
-        resume = self.__resume = _Resume(source, found.info, folder)
-        state = json.loads(state_file)
+            folder = _stand_in(source, found.info, undo)
+        self._tiepoint_origin = self.__origin(source, found, state, folder)
+        if run is None or not session.is_own(place):
+            run = None
+        elif wanted is not True and not found.info.copied:
+            run.checkpointer.begin_training(resumes_from=found.info)
+        return self.__take(_Resume(source, found.info, folder, self.__best(run, state)), undo)
+
+    def __begin_in_memory(self, run: TrainerRun, info: Info, undo: contextlib.ExitStack) -> str:
+        """It does not look into the run, as that would wait for the snapshot's commit."""
+        source = run.checkpointer
+        found = source.load(info, extra={})
+        with source.preparing():
+            state = _state_of(source, info, run.path(info.name))
+            folder = _stand_in(source, info, undo)
+            self._tiepoint_origin = self.__origin(source, found, state, folder)
+        # A rank may have lost the snapshot in those reads, and the others learn of that here. The
+        # best checkpoint must be pinned, so for that one they do wait.
+        is_best = state.get("best_global_step") == info.step
+        source.latest(with_state=True, in_memory=not is_best)
+        best = self.__best(run if is_best else None, state)
+        return self.__take(_Resume(source, info, folder, best), undo)
+
+    def __origin(
+        self, source: Checkpointer | Reader, found: Loaded, state: dict[str, Any], folder: str
+    ) -> Origin:
         try:
             position = Position.parse(source.read_file(found.info, POSITION_FILE))
-            self._tiepoint_origin = Origin(state, position.batch, position)
         except NotFoundError:
             batch = trainer_batch.of_checkpoint(source, found, state, self)
-            self._tiepoint_origin = Origin(
-                state, batch or trainer_batch.of_stock_folder(Path(folder))
-            )
-        best = state.get("best_model_checkpoint")
-        if run is not None and session.is_own(place):
-            if wanted is not True and not found.info.copied:
-                run.checkpointer.begin_training(resumes_from=found.info)
-            # The run may have been moved since, and the checkpoint renamed.
-            name = run.name_at(state.get("best_global_step") or 0) or os.path.basename(best or "")
-            if self.is_world_process_zero():
-                run.keep_if_rescued(name)
-            if best and name in run.names():
-                resume.best = run.path(name)
-        elif best and "://" in best:
-            resume.best = best
+            return Origin(state, batch or trainer_batch.of_stock_folder(Path(folder)))
+        return Origin(state, position.batch, position)
+
+    def __best(self, run: TrainerRun | None, state: dict[str, Any]) -> str | None:
+        """Where the best checkpoint is now. None leaves that to the stock Trainer."""
+        best: str | None = state.get("best_model_checkpoint")
+        if run is None:
+            return best if best and "://" in best else None
+        # The run may have been moved since, and the checkpoint renamed.
+        name = run.name_at(state.get("best_global_step") or 0) or os.path.basename(best or "")
+        if self.is_world_process_zero():
+            run.keep_if_rescued(name)
+        return run.path(name) if best and name in run.names() else None
+
+    def __take(self, resume: _Resume, undo: contextlib.ExitStack) -> str:
+        self.__resume = resume
         self.add_callback(resume)
         undo.callback(self.remove_callback, resume)
         load = diverted(transformers.trainer, "deepspeed_load_checkpoint", resume.load_deepspeed)
         undo.enter_context(load)
-        return folder
+        return resume.folder
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if resume := self.__resuming(resume_from_checkpoint):

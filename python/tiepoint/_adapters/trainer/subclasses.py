@@ -32,6 +32,14 @@ def after(part: type, trainer: Any) -> tuple[type, ...]:
     return classes[classes.index(part) + 1 :]
 
 
+def is_run(part: type, trainer: Any, name: str) -> bool:
+    """Whether a subclass's method of this name is called, in front of `part`'s or around it."""
+    classes = type(trainer).__mro__
+    return bool(overrides(classes[: classes.index(part)], name)) or extend(
+        after(part, trainer), name
+    )
+
+
 def run_around(ours: Callable[[], None], part: type, trainer: Any, name: str, *given: Any) -> None:
     """Calls `ours` in place of the stock method `name`, which `part` overrides. The classes between
     the two still do what they add to it. One that replaces it is replaced in turn."""
