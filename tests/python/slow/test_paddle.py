@@ -43,6 +43,15 @@ def test_every_dtype_and_view_comes_back(ckpt, method):
     assert exact(empty) == expected
 
 
+def test_steps_restores_the_randomness_of_dropout(tmp_path):
+    def masks(name, last, seed):
+        model, dropout = Tied(seed), paddle.nn.Dropout()
+        with tiepoint.Checkpointer(tmp_path / name) as ckpt:
+            return [dropout(paddle.ones([64])).tolist() for _ in ckpt.steps(last, model)]
+
+    assert masks("stopped", 2, seed=0) + masks("stopped", 4, seed=1) == masks("unbroken", 4, seed=0)
+
+
 def test_a_load_casts_on_request(ckpt):
     whole = paddle.rand([1500, 1000])
     ckpt.save("a", {"w": whole})

@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from tiepoint._core.frameworks import Access, Buffers, Framework, Tensors, libraries_of
+from tiepoint._core.frameworks import Access, Buffers, Framework, Generator, Tensors, libraries_of
 
 
 class _Paddle(Framework):
@@ -27,6 +27,11 @@ class _Paddle(Framework):
         from tiepoint._adapters.paddle import optimizers
 
         return optimizers
+
+    def generators(self) -> dict[str, Generator]:
+        from tiepoint._adapters.paddle import generators
+
+        return generators.in_use()
 
     @functools.cached_property
     def tensors(self) -> Tensors:
