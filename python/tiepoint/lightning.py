@@ -4,6 +4,7 @@
 
 Each takes the arguments of Lightning's class of that name, and `checkpointer=`: a dict of the
 Checkpointer's options and of these of its `save`: ties, aliases, may_differ and max_file_size.
+With "rescue", the Trainer's strategies take a snapshot after each step that is not saved.
 
 Importing this module also lets `load_from_checkpoint`, LightningCLI, the loggers and Lightning's
 own strategies open these checkpoints, which are folders.
@@ -18,7 +19,7 @@ import lightning
 from lightning.fabric import strategies as fabric
 from lightning.pytorch import strategies as trainer
 
-from tiepoint._adapters.lightning import as_files
+from tiepoint._adapters.lightning import as_files, last
 from tiepoint._adapters.lightning.fabric import ForFabric
 from tiepoint._adapters.lightning.trainer import ForTrainer
 from tiepoint._core import versions as _versions
@@ -35,6 +36,7 @@ __all__ = [
 
 _versions.require(lightning)
 as_files.install()
+last.install()
 
 _Module = TypeVar("_Module")
 

@@ -72,4 +72,4 @@ def launched(kind, **options):
     os.environ["MASTER_PORT"] = "1"  # The process group is there already.
     if "Parallel" not in kind.__name__:
         return kind(cluster_environment=LightningEnvironment(), **options)
-    return kind(data_parallel_size=dist.get_world_size(), tensor_parallel_size=1)
+    return kind(data_parallel_size=dist.get_world_size(), tensor_parallel_size=1, **options)

@@ -54,6 +54,33 @@ def tensors_of(modules: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _packed(
+    rest: dict[str, Any], modules: Mapping[str, Any], *, is_first: bool, has_state: bool
+) -> dict[str, Any]:
+    """The arguments `files`, `extra` and `step`."""
+    files, tensors = _rest.pack(rest, tensors_of(modules), is_first=is_first, takes_large=has_state)
+    return {
+        "files": files,
+        # A checkpoint with `extra` counts as one to resume from.
+        "extra": {_rest.TENSORS: tensors} if has_state or tensors else {},
+        "step": rest["global_step"] if type(rest.get("global_step")) is int else None,
+    }
+
+
+def snapshot(
+    checkpointer: Checkpointer,
+    arguments: dict[str, Any],
+    rest: dict[str, Any],
+    options: Options,
+    *,
+    modules: Mapping[str, Any],
+) -> None:
+    """It holds what `save` would write."""
+    packed = _packed(rest, modules, is_first=checkpointer.rank == 0, has_state=True)
+    name = f"rescued-step={packed['step']}.ckpt"
+    checkpointer.snapshot(name, **arguments | packed | options.for_save)
+
+
 def save(
     strategy: Any,
     path: Any,
@@ -80,18 +107,12 @@ def save(
     with joined_to(place.run, strategy, options, joined) as checkpointer:
         is_first = checkpointer.rank == 0
         with checkpointer.preparing():
-            # A checkpoint with `extra` counts as one to resume from.
-            files, tensors = _rest.pack(
-                rest, tensors_of(modules), is_first=is_first, takes_large=has_state
-            )
-            arguments |= {"files": files, "overwrite": True} | options.for_save
-            arguments["extra"] = {_rest.TENSORS: tensors} if has_state or tensors else {}
+            arguments |= _packed(rest, modules, is_first=is_first, has_state=has_state)
             if is_first:
                 place.prepare_save()
                 if place.is_foreign() and os.listdir(str(place)):
                     displaced = _native.move_aside(str(place))
-        step = rest["global_step"] if type(rest.get("global_step")) is int else None
-        info = checkpointer.save(place.name, step=step, **arguments)
+        info = checkpointer.save(place.name, overwrite=True, **arguments | options.for_save)
     trusted.add(info.id)
     if is_first:
         place.finish_save()

@@ -8,17 +8,31 @@ from typing import Any
 
 import torch
 
-from tiepoint import Checkpointer, Loaded, NotFoundError, Reader
+from tiepoint import Checkpointer, Info, Loaded, NotFoundError, Reader
 from tiepoint._adapters.lightning import folder, models, optimizers, rest as _rest
 from tiepoint._core.model import NamesOf, without_wrappers
 from tiepoint.integration import CheckpointPath, Options
+
+
+class _ReaderInJob(Reader):
+    """It also reads the snapshot that the job has been offered in memory."""
+
+    def __init__(self, checkpointer: Checkpointer, options: Options) -> None:
+        super().__init__(checkpointer.target, **options.for_reader)
+        self._checkpointer = checkpointer
+
+    def checkpoint(self, name: str | Info) -> Any:
+        return self._checkpointer.checkpoint(name)
+
+    _checkpoint = checkpoint
 
 
 class Opened:
     """One checkpoint.
 
     With a `strategy`, each rank gets back what was its own. All of them then make the same calls,
-    unless a call is `alone`. `joined` is as for folder.save.
+    unless a call is `alone`. `joined` is as for folder.save. `snapshot` is what `path` stands for,
+    if that is still in the keepers' memory.
     """
 
     def __init__(
@@ -27,14 +41,26 @@ class Opened:
         options: Options | None = None,
         strategy: Any = None,
         joined: Mapping[str, Checkpointer] | None = None,
+        snapshot: Info | None = None,
     ) -> None:
         self._place, self._options = CheckpointPath.to_load(path), options or Options({})
-        self._reader = Reader(self._place.run, **self._options.for_reader)
-        # That very commit, though a later one may take its name between two reads.
-        self._info = self._reader.load(self._place.name, extra={}).info
         self._strategy, self._joined = strategy, joined or {}
+        # Only for a snapshot.
+        self._job = self._joined[self._place.run] if snapshot else None
+        if self._job and snapshot:
+            self._reader: Reader = _ReaderInJob(self._job, self._options)
+            self._info = self._job.load(snapshot, extra={}).info
+        else:
+            self._reader = Reader(self._place.run, **self._options.for_reader)
+            # That very commit, though a later one may take its name between two reads.
+            self._info = self._reader.load(self._place.name, extra={}).info
         self._world_size = 1 if strategy is None else strategy.world_size
         self._outlines: dict[str, Any] = {}
+
+    def confirm(self) -> None:
+        """Collective. If any rank has lost the snapshot in a read of its own, all fail here."""
+        if self._job:
+            self._job.load(self._info, extra={})
 
     def has_model(self) -> bool:
         return any(not part for part, *_ in self._reader.checkpoint(self._info).tensors())
@@ -51,7 +77,8 @@ class Opened:
 
     def pickle(self) -> bytes:
         try:
-            return self._reader.read_file(self._info, _rest.FILE)
+            with self._reading():
+                return self._reader.read_file(self._info, _rest.FILE)
         except NotFoundError as error:
             raise NotFoundError(f"{error}; is it a checkpoint that Lightning saved?") from None
 
@@ -61,7 +88,7 @@ class Opened:
         """It comes first. `modules` are those that are to be loaded, as for folder.save."""
 
         def fill(wanted: dict[str, Any]) -> dict[str, Any]:
-            self._reader.load(self._info, extra={_rest.TENSORS: wanted})
+            self._read(extra={_rest.TENSORS: wanted})
             return wanted
 
         if weights_only is False and not self.is_trusted():
@@ -80,7 +107,7 @@ class Opened:
 
     def whole_state_dict(self, key: str, part: str) -> dict[str, Any]:
         """What was saved, as the first rank had it. A rank may call it alone."""
-        stored = self._reader.load(self._info, part=part).model
+        stored = self._read(part=part).model
         return models.restored(stored, self.outline(key), {})
 
     def state_dict(self, key: str, module: torch.nn.Module) -> dict[str, Any]:
@@ -93,7 +120,7 @@ class Opened:
         for name in found.missing:
             stored.pop(name, None)
         if others:
-            with contextlib.suppress(NotFoundError):
+            with self._reading(), contextlib.suppress(NotFoundError):
                 stored |= self._reader.load(self._info, only=others).model
         return models.restored(stored, self.outline(key), own)
 
@@ -129,12 +156,18 @@ class Opened:
             or self._world_size == 1
             or not (given or self._world_size == self._info.world_size)
         ):
-            return self._reader.load(
-                self._info, model, optimizer=given or None, part=part, **options
-            )
+            return self._read(model, optimizer=given or None, part=part, **options)
         if part:
             options["parts"] = {part: (model, given)}
         else:
             options |= {"model": model, "optimizer": given or None}
         with folder.joined_to(self._place.run, self._strategy, self._options, self._joined) as run:
             return run.load(self._info, **options)
+
+    def _read(self, model: Any = None, **options: Any) -> Loaded:
+        with self._reading():
+            return self._reader.load(self._info, model, **options)
+
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        """Around a read of this rank's own, whose failure then ends the others' next load."""
+        return self._job.preparing() if self._job else contextlib.nullcontext()

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.hooks import CheckpointHooks
 from lightning.pytorch.core.optimizer import LightningOptimizer, _init_optimizers_and_lr_schedulers
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from tiepoint import Checkpointer
+from tiepoint import Checkpointer, Error, Info
 from tiepoint._adapters.lightning import folder, models, optimizers
 from tiepoint._adapters.lightning.contents import MODEL, OPTIMIZERS
 from tiepoint._adapters.lightning.opened import Opened
@@ -25,7 +26,7 @@ from tiepoint._adapters.lightning.strategy import Saving
 from tiepoint._adapters.lightning.training import Training, requeue_deferred
 from tiepoint._adapters.torch.handed import Handed
 from tiepoint._core.model import Model, without_wrappers
-from tiepoint.integration import check_save
+from tiepoint.integration import check_save, warn
 
 
 class ForTrainer(Saving):
@@ -35,9 +36,25 @@ class ForTrainer(Saving):
     _handed_states: tuple[Handed, ...] = ()
     # The checkpoint that is being restored, unless that is one of Lightning's own.
     _opened: Opened | None = None
+    _weights_only: bool | None = None
     _is_module_filled = False
     # The entries of its state_dict that differ between the ranks.
     _own_copies: Mapping[str, torch.Tensor] = {}
+
+    @property
+    def rescues(self) -> bool:
+        return bool(self._tiepoint_options.for_checkpointer.get("rescue"))
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        trainer = self.lightning_module.trainer
+        has_run = any(isinstance(one, ModelCheckpoint) for one in trainer.callbacks)
+        if self.rescues and trainer.state.fn == TrainerFn.FITTING and not has_run:
+            warn('"rescue" takes no snapshots without a ModelCheckpoint, whose folder is the run')
+
+    def find_last(self) -> str | None:
+        """As Training.find_last."""
+        return self._begin_training().find_last()
 
     def lightning_module_state_dict(self) -> Any:
         state_dict = Strategy.lightning_module_state_dict(self)
@@ -58,7 +75,10 @@ class ForTrainer(Saving):
         if self.lightning_module.trainer.checkpoint_callbacks:
             state = {"model": self._module(), "optimizer": self._own_optimizers()}
             check_save(state | self._tiepoint_options.for_save)
-        self._begin_training()
+        # The Tuner's trials come first, and have no ModelCheckpoint.
+        if not self._joined():
+            self._end_training(None)
+        self._begin_training().begin_snapshots(self._snapshot)
 
     def on_train_batch_start(self, *given: Any, **named: Any) -> None:
         super().on_train_batch_start(*given, **named)
@@ -74,6 +94,33 @@ class ForTrainer(Saving):
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
         self._refuse(storage_options)
+        arguments, rest = self._to_save(checkpoint)
+        has_state = checkpoint.get(OPTIMIZERS) is not None
+        with requeue_deferred(self):
+            info = folder.save(
+                self,
+                filepath,
+                arguments,
+                rest,
+                self._tiepoint_options,
+                modules={MODEL: self.lightning_module},
+                has_state=has_state,
+                joined=self._joined(),
+            )
+        self._has_diverged = bool(info.diverged)
+        if self._training and has_state:
+            self._training.note_save(filepath)
+
+    def _snapshot(self, checkpointer: Checkpointer) -> None:
+        module = self.lightning_module
+        with requeue_deferred(self):
+            checkpoint = module.trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+            arguments, rest = self._to_save(checkpoint)
+            options = self._tiepoint_options
+            folder.snapshot(checkpointer, arguments, rest, options, modules={MODEL: module})
+
+    def _to_save(self, checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The `arguments` and the `rest` of folder.save."""
         rest, module = dict(checkpoint), self._module()
         state_dict, states = rest.pop(MODEL, {}), rest.get(OPTIMIZERS)
         is_model_same, are_states_same = self._compare_with_handed(state_dict, states)
@@ -85,29 +132,27 @@ class ForTrainer(Saving):
             arguments["optimizer"] = self._own_optimizers()
             outlines[OPTIMIZERS] = optimizers.outlines(module, arguments["optimizer"])
             del rest[OPTIMIZERS]
-        with requeue_deferred(self):
-            info = folder.save(
-                self,
-                filepath,
-                arguments,
-                rest | {folder.OUTLINES: outlines},
-                self._tiepoint_options,
-                modules={MODEL: self.lightning_module},
-                has_state=states is not None,
-                joined=self._joined(),
-            )
-        self._has_diverged = bool(info.diverged)
+        return arguments, rest | {folder.OUTLINES: outlines}
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
-        self._opened, self._own_copies, module = None, {}, self.lightning_module
+        self._opened, self._own_copies, self._weights_only = None, {}, weights_only
         if folder.is_stock(checkpoint_path):
             return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
-        if module.trainer.state.fn == TrainerFn.FITTING:
-            checkpoint_path = self._begin_training().resume_from(checkpoint_path)
-        opened = self._opened = Opened(
-            checkpoint_path, self._tiepoint_options, self, self._joined()
-        )
-        rest = opened.rest({MODEL: module}, "cpu", weights_only)
+        if self.lightning_module.trainer.state.fn != TrainerFn.FITTING:
+            return self._read(checkpoint_path, None)
+        training = self._begin_training()
+        path = training.resume_from(checkpoint_path)
+        try:
+            return self._read(path, training.snapshot)
+        except Error as error:
+            path = training.instead_of_lost(error)
+        self.lightning_module.trainer._checkpoint_connector._ckpt_path = path
+        return self._read(path, None)
+
+    def _read(self, path: Any, snapshot: Info | None) -> dict[str, Any]:
+        module, options = self.lightning_module, self._tiepoint_options
+        opened = self._opened = Opened(path, options, self, self._joined(), snapshot)
+        rest = opened.rest({MODEL: module}, "cpu", self._weights_only)
         has_hook = self._has("on_load_checkpoint")
         # A second copy of sharded weights would take the accelerator's memory.
         self._is_module_filled = not has_hook and any(
@@ -128,9 +173,11 @@ class ForTrainer(Saving):
         if opened.outline(OPTIMIZERS) if opened.outline(MODEL) else rest.get(OPTIMIZERS):
             rest[OPTIMIZERS] = optimizers.Unread.of(lambda: self._read_states(opened, alone=True))
         # A hook may look at them on one rank only, and then could not ask for that rank's own.
-        is_fitting = module.trainer.state.fn == TrainerFn.FITTING
-        if is_fitting and has_hook and self.world_size > 1 and opened.outline(OPTIMIZERS):
+        # Nor could it go on if the snapshot were lost by then.
+        is_shared = module.trainer.state.fn == TrainerFn.FITTING and self.world_size > 1
+        if has_hook and (is_shared or snapshot) and opened.outline(OPTIMIZERS):
             rest[OPTIMIZERS] = self._read_states(opened)
+        opened.confirm()
         return rest
 
     @property
@@ -149,15 +196,24 @@ class ForTrainer(Saving):
         if self._opened is None:
             super().load_optimizer_state_dict(checkpoint)
             return
-        module, own, states = self._module(), self._own_optimizers(), checkpoint[OPTIMIZERS]
-        saved = self._opened.outline(OPTIMIZERS)
+        try:
+            self._load_optimizers(self._opened, checkpoint[OPTIMIZERS])
+        except Error as error:
+            # All else has been restored from the snapshot by now, and is restored again.
+            path = self._begin_training().instead_of_lost(error)
+            connector = self.lightning_module.trainer._checkpoint_connector
+            connector._restore_modules_and_callbacks(path, self._weights_only)
+            connector.restore_training_state()
+
+    def _load_optimizers(self, opened: Opened, states: Any) -> None:
+        module, own, saved = self._module(), self._own_optimizers(), opened.outline(OPTIMIZERS)
         is_unread = isinstance(states, optimizers.Unread) and not states.is_read
         if self.reduce_boolean_decision(is_unread):
             if saved is None or optimizers.have_same_names(saved, optimizers.outlines(module, own)):
-                self._opened.load_optimizers(module, own)
+                opened.load_optimizers(module, own)
                 return
             # The parameters have been renamed, so their positions count, as in Lightning.
-            states = self._read_states(self._opened)
+            states = self._read_states(opened)
         Strategy.load_optimizer_state_dict(self, {OPTIMIZERS: states})
         for optimizer in own if self.world_size > 1 else ():
             optimizers.note_lent(optimizer)
