@@ -1,6 +1,6 @@
 # A training job that goes on after a deleted pod, an eviction or a killed rank. Put in your image,
 # with Tiepoint's wheel in it, and your script, and run `kubectl apply -f training.yaml`. The script
-# gives its Checkpointer the target in TIEPOINT_TARGET, rescue=True and stop_on=[signal.SIGTERM].
+# gives its Checkpointer the target in TIEPOINT_TARGET and rescue=True, and loops with ckpt.steps.
 apiVersion: batch/v1
 kind: Job
 metadata:

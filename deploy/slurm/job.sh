@@ -4,8 +4,8 @@
 #   sbatch --nodes=8 --ntasks-per-node=1 job.sh torchrun --nproc-per-node=8 train.py
 #   sbatch --nodes=8 --ntasks-per-node=8 job.sh python train.py
 #
-# Give the Checkpointer stop_on=[signal.SIGTERM] and rescue=True. The warning before the time limit
-# must leave time for two steps and a save.
+# Write the loop with ckpt.steps and rescue=True, or rescue="hosts" to survive a node's failure too.
+# The warning before the time limit must leave time for two steps and a save.
 #
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue

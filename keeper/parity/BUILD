@@ -1,9 +1,9 @@
-load("//tools/bazel:rules.bzl", "library")
+load("//tools/bazel:rules.bzl", "gtest", "library")
 
 # Lets a snapshot survive the loss of a host.
 library(
     name = "parity",
-    srcs = glob(["*.cc"]),
+    srcs = glob(["*.cc"], exclude = ["*_test.cc"]),
     hdrs = glob(["*.h"]),
     visibility = ["//:programs"],
     deps = [
@@ -19,3 +19,5 @@ library(
         "@system//:isal",
     ],
 )
+
+gtest(name = "group_test", deps = [":parity"])

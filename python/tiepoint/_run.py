@@ -48,7 +48,8 @@ class Run(abc.ABC):
 
     def list(self) -> builtins.list[Info]:
         """The run's checkpoints, oldest first."""
-        return [info_from(info) for info in self._client().list()]
+        with self._asking() as run:
+            return [info_from(info) for info in run.list()]
 
     def verify(self, name: str | Info = "latest", *, timeout: float | None = None) -> None:
         """Reads every byte. Raises a CorruptionError that names the damaged files and tensors."""

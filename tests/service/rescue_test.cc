@@ -8,7 +8,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/random_id.h"
+#include "client/memory/keeper_calls.h"
 #include "gmock/gmock.h"
+#include "keeper/job_host.h"
 #include "keeper/keeper.h"
 #include "snapshot/keeper_socket.h"
 #include "tests/support/service_fixture.h"
@@ -110,6 +112,32 @@ TEST_F(RescueTest, ALoadAndARollbackEachVoidTheSnapshot) {
     });
     ExpectResumesAt(1);
   }
+}
+
+TEST(KeeperAccessTest, EachCallNeedsATokenOfTheJob) {
+  const auto host = Must(JobHost::Start({}, "127.0.0.1"));
+  const auto admits = [&](const std::string& token, auto method) {
+    v1::Keeper keeper = host->keeper();
+    keeper.clear_read_only_token();
+    keeper.set_token(token);
+    grpc::ClientContext context;
+    const absl::Status status =
+        CallKeeper(Must(ConnectToKeeper(keeper)), context, method, {}, absl::Minutes(1)).status();
+    return !absl::IsUnauthenticated(status) && !absl::IsPermissionDenied(status);
+  };
+  const std::string others = Must(JobHost::Start({}, "127.0.0.1"))->keeper().token();
+  const auto check = [&](bool only_reads, auto... methods) {
+    for (const std::string& token : {std::string(), others})
+      EXPECT_FALSE((admits(token, methods) || ...));
+    EXPECT_EQ((admits(host->keeper().read_only_token(), methods) || ...), only_reads);
+    EXPECT_TRUE((admits(host->keeper().token(), methods) && ...));
+  };
+  using Offer = v1::OfferService::Stub;
+  using Parity = v1::ParityService::Stub;
+  using Regroup = v1::RegroupService::Stub;
+  check(true, &Offer::GetDirectory, &Offer::OpenBuffer, &Offer::ReadBuffer);
+  check(false, &Offer::Scan, &Parity::Describe, &Parity::Expose, &Parity::Protect, &Parity::Settle,
+        &Parity::Read, &Parity::Rebuild, &Regroup::Ping, &Regroup::BeginRound, &Regroup::Dismiss);
 }
 
 }  // namespace

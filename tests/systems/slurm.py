@@ -1,6 +1,8 @@
-"""A Slurm cluster: the controller on h1, and the nodes h2 and h3."""
+"""A Slurm cluster: the controller on h1, and nodes from h2 on."""
 
+import contextlib
 import os
+import signal
 import time
 import uuid
 from pathlib import Path
@@ -28,7 +30,7 @@ MessageTimeout=60
 ReturnToService=2
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=h[2-3] CPUs=32 RealMemory=4000
+NodeName=h[2-{last}] CPUs=32 RealMemory=4000
 PartitionName=low Nodes=ALL Default=YES PriorityTier=1 GraceTime=60
 PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
@@ -36,11 +38,11 @@ CGROUPS = "CgroupPlugin=cgroup/v1\nCgroupMountpoint=/run/cgroup\nCgroupAutomount
 
 
 class Slurm:
-    def __init__(self, cluster, tracking):
+    def __init__(self, cluster, tracking="cgroup", size=2):
         """With the tracking "cgroup" Slurm signals only a task's first process, and with
         "linuxproc" all of them."""
         self.folder = folder = cluster.folder
-        (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, tracking=tracking))
+        (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, tracking=tracking, last=size + 1))
         (folder / "cgroup.conf").write_text(CGROUPS)
         (folder / "key").write_bytes(os.urandom(128))
         (folder / "key").chmod(0o400)
@@ -49,20 +51,42 @@ class Slurm:
             "GLOO_SOCKET_IFNAME": "eth0",
             "OMP_NUM_THREADS": "1",
         }
-        self.controller, *nodes = (cluster.add_host() for _ in range(3))
-        for host in cluster.hosts:
-            files = [f"--{kind}=/run/munge.{kind}" for kind in ("pid-file", "seed-file")]
-            key = f"--key-file={folder}/key"
-            host.service("munged", "munged", "-F", "-f", key, "--socket=/run/munge.sock", *files)
-            host.run("sh", "-c", "until [ -S /run/munge.sock ]; do sleep 0.1; done")
+        self.controller, *self.nodes = (cluster.add_host() for _ in range(size + 1))
+        self._start_munge(self.controller)
         self.controller.service("slurmctld", "slurmctld-wlm", "-D", env=self.environment)
-        for node in nodes:
+        for node in self.nodes:
             if tracking == "cgroup":
                 _give_freezer(node)
-            stepd = "-d/usr/sbin/slurmstepd-wlm"
-            node.service("slurmd", "slurmd-wlm", "-D", stepd, env=self.environment)
+            self._boot(node)
         cluster.callback(self._cancel_all)
-        until(lambda: self("sinfo", "-hp", "low", "-o%D %t", check=False) == "2 idle", "the nodes")
+        idle = f"{size} idle"
+        until(lambda: self("sinfo", "-hp", "low", "-o%D %t", check=False) == idle, "the nodes")
+
+    def _start_munge(self, host):
+        files = [f"--{kind}=/run/munge.{kind}" for kind in ("pid-file", "seed-file")]
+        key = f"--key-file={self.folder}/key"
+        host.run("rm", "-f", "/run/munge.sock")
+        host.service("munged", "munged", "-F", "-f", key, "--socket=/run/munge.sock", *files)
+        host.run("sh", "-c", "until [ -S /run/munge.sock ]; do sleep 0.1; done")
+
+    def _boot(self, node):
+        self._start_munge(node)
+        node.service("slurmd", "slurmd-wlm", "-Dc", "-d/usr/sbin/slurmstepd-wlm", env=self.environment)
+
+    def fail(self, node):
+        """All its processes end at once. It is then set down, as after SlurmdTimeout."""
+        pids = [int(path.name) for path in Path("/proc").glob("[0-9]*")]
+        holder = int(node.namespaces.parent.name)
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in pids:
+                with contextlib.suppress(OSError):
+                    if pid != holder and node.has(pid):
+                        os.kill(pid, number)
+        self("scontrol", "update", f"NodeName={node.name}", "State=DOWN", "Reason=lost")
+
+    def repair(self, node):
+        self._boot(node)
+        self("scontrol", "update", f"NodeName={node.name}", "State=RESUME", check=False)
 
     def __call__(self, *command, **options):
         return self.controller.run(*command, env=self.environment, **options).strip()

@@ -1,6 +1,8 @@
 """deploy/slurm/job.sh, as it is shipped, on a real Slurm."""
 
 import os
+import random
+import time
 import re
 import signal
 import sys
@@ -22,19 +24,20 @@ LAUNCHERS = {
 @pytest.fixture(scope="module")
 def slurm(request, tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("slurm")) as cluster:
-        yield Slurm(cluster, getattr(request, "param", "cgroup"))
+        yield Slurm(cluster, *getattr(request, "param", ()))
 
 
 class Job(Training):
     """Each of its faults leads to one more launch."""
 
-    def __init__(self, slurm, launcher, folder, last=None):
+    def __init__(self, slurm, launcher, folder, last=None, nodes=2):
         super().__init__(folder, last)
+        self.nodes = nodes
         self.slurm, self.launcher = slurm, launcher
         self.submit()
 
     def submit(self):
-        self.id = self.slurm.submit("--time=60", *LAUNCHERS[self.launcher], *self.arguments)
+        self.id = self.slurm.submit("--time=60", f"--nodes={self.nodes}", *LAUNCHERS[self.launcher], *self.arguments)
 
     def time_limit(self):
         """Slurm looks at the time twice a minute, and warns up to a minute early."""
@@ -126,7 +129,33 @@ def test_a_task_of_an_array_is_requeued_alone(slurm, tmp_path):
     assert [(tmp_path / task).read_text() for task in "12"] == ["\n", "\n\n"]
 
 
-@pytest.mark.parametrize("slurm", ["linuxproc"], indirect=True)
+@pytest.mark.parametrize("slurm", [("linuxproc",)], indirect=True)
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_signals_may_go_to_every_process(slurm, launcher, tmp_path):
     goes_through(slurm, launcher, tmp_path, [Job.warning, Job.scancel, Job.kill_other_rank])
+
+
+@pytest.mark.parametrize("slurm", [("cgroup", 5)], indirect=True)
+def test_whole_nodes_are_lost_at_random(slurm, tmp_path):
+    """Four nodes of five train. The first to go has the batch script and the coordinator."""
+    chance = random.Random(0)
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken/hosts").touch()
+    job = Job(slurm, "torchrun", tmp_path / "broken", nodes=4)
+    job.await_launch(1)
+    for number, moment in enumerate(["a step", "a rescue", "a step", "a rescue"]):
+        names = slurm("scontrol", "show", "hostnames", slurm.show(job.id, "NodeList")).split()
+        node = next(one for one in slurm.nodes if one.name == names[number])
+        time.sleep(chance.random())
+        if moment == "a rescue":
+            os.kill(job.pid(chance.randrange(4)), signal.SIGKILL)
+            time.sleep(chance.random() * 0.1)
+        slurm.fail(node)
+        job.await_launch(number + 2)
+        slurm.repair(node)
+    job.end_soon()
+    assert slurm.await_end(job.id) == "COMPLETED", slurm.output(job.id)
+    unbroken = Job(slurm, "torchrun", tmp_path / "unbroken", job.last, nodes=4)
+    assert slurm.await_end(unbroken.id) == "COMPLETED", slurm.output(unbroken.id)
+    assert len(job.repeats()) == 4 and set(job.repeats()) <= {0, 1, 2}, job.launches()
+    assert job.weights() == unbroken.weights()

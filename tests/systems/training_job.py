@@ -4,7 +4,7 @@ usage: training_job.py TARGET FOLDER
 
 Rank 0 adds a line to FOLDER/steps as it starts, and after each step. Each rank writes its process
 id to FOLDER/pid-RANK. The job goes slowly until FOLDER/last appears, with the number of the last
-step. No step ends while FOLDER/hold exists.
+step. No step ends while FOLDER/hold exists. With FOLDER/hosts, the keepers hold parity.
 """
 
 import os
@@ -47,25 +47,31 @@ for module in (model[0], model):
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 state = {"model": model, "optimizer": optimizer}
 
-options = {"keep_last": 2, "save_every": 1000, "stop_on": [signal.SIGTERM], "rescue": True}
-with tiepoint.Checkpointer(target, **options) as ckpt:
-    done = ckpt.load("latest", **state).info.step if ckpt.latest() else 0
-    log("start")
-    steps = range(done + 1, 100_000)
-    loader = torch.utils.data.DataLoader(Batches(), None, sampler=steps, num_workers=2)
-    for step, batch in zip(steps, loader, strict=True):
+
+def train(ckpt):
+    batches = None
+    for step in ckpt.steps(100_000, **state):
+        if batches is None:
+            log("start")
+            steps = range(step, 100_000)
+            batches = iter(torch.utils.data.DataLoader(Batches(), None, sampler=steps, num_workers=2))
+        batch = next(batches)
         (model(batch) - batch).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
         log(step)
         while (folder / "hold").exists():
             time.sleep(0.1)
-        take = ckpt.save_async if ckpt.should_save(step) else ckpt.snapshot
-        take(f"step-{step}", **state, step=step)
         if not (folder / "last").exists():
             time.sleep(0.3)
         elif step == int((folder / "last").read_text()):
-            break
-        if ckpt.should_stop():
-            break
-dist.destroy_process_group()
+            ckpt.save("last", **state, step=step)
+            return
+
+
+rescue = "hosts" if (folder / "hosts").exists() else True
+try:
+    with tiepoint.Checkpointer(target, keep_last=2, save_every=1000, rescue=rescue) as ckpt:
+        train(ckpt)
+finally:
+    dist.destroy_process_group()

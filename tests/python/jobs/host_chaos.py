@@ -1,6 +1,6 @@
 """Takes whole hosts from jobs, keeper and all, and checks what each next job resumes from.
 
-usage: unshare --map-root-user --net python host_chaos.py FOLDER ROUNDS SEED [daemon | apart]
+usage: unshare --map-root-user --net python host_chaos.py FOLDER ROUNDS SEED [folder | daemon | apart]
 
 A host is a network namespace. With "apart" it has a boot id of its own too, so that the leases of
 its dead processes seem alive to the others. Every rank is forked from this process, which never
@@ -159,6 +159,9 @@ class Job:
 
         until(holds, what)
 
+    def has_resumed(self):
+        return self.told[:, RESUMED].min() >= 0
+
     def taken(self):
         """The steps whose snapshot all ranks have finished."""
         return np.flatnonzero(self.told[:, TAKEN:].all(axis=0)) + self.told[0, RESUMED]
@@ -218,7 +221,7 @@ def strike(job, moment, chance, start_next):
     return lost, following
 
 
-def main(network, target, rounds, chance):
+def main(network, target, writers, rounds, chance):
     hosts, seen = [network.add_host() for _ in range(HOSTS)], collections.Counter()
     for host in hosts if sys.argv[4:] == ["apart"] else ():
         (boot_id := Path(f"{target}-{host.address}")).write_text(str(uuid.uuid4()))
@@ -238,10 +241,15 @@ def main(network, target, rounds, chance):
         # Then the last job's rescue has ended, and this one's second snapshot has begun.
         job.watch(lambda job=job: len(job.taken()) >= 2, "the job takes no snapshots")
         moment = MOMENTS[number % len(MOMENTS)]
+        # A rescue this small would mostly be committed before the next job asks for it.
+        signal_all(writers if chance.random() < 0.7 else (), signal.SIGSTOP)
         lost, following = strike(job, moment, chance, start_next)
         following = following or start_next(lost)
         following.may_go[0] = 1
-        following.watch(lambda it=following: it.told[:, RESUMED].min() >= 0, "it has not resumed")
+        thaw = time.monotonic() + 1
+        following.watch(lambda it=following, at=thaw: it.has_resumed() or time.monotonic() > at, "")
+        signal_all(writers, signal.SIGCONT)
+        following.watch(following.has_resumed, "it has not resumed")
         for host in lost:
             host.set_connected(True)
 
@@ -260,6 +268,12 @@ def main(network, target, rounds, chance):
         job = following
     job.end()
     until(lambda: not keepers(), "a keeper is left")
+    # Snapshots lie in memory files, which go with the last process that has them.
+    left = {name for pid, name, _ in processes() if pid not in daemons}
+    assert not left, left
+    for pid in daemons:
+        links = [os.path.realpath(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()]
+        assert "tiepoint-snapshot" not in Path(f"/proc/{pid}/maps").read_text() + "".join(links)
     print(dict(sorted(seen.items())))
 
 
@@ -269,11 +283,13 @@ assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
 try:
     with Network() as network:
         folder = target = sys.argv[1]
+        writers = []
         if sys.argv[4:] == ["daemon"]:
-            (server := network.add_host()).start(
-                "tiepointd", f"--root={folder}", f"--listen=0.0.0.0:{PORT}"
-            ).stdout.readline()
-            target = f"grpc://{server.address}:{PORT}/run"
-        main(network, target, int(sys.argv[2]), random.Random(int(sys.argv[3])))
+            address = f"{(server := network.add_host()).address}:{PORT}"
+            for port, role in enumerate(["--coordinate-only", f"--writer-of={address}"], PORT):
+                daemon = server.start("tiepointd", f"--root={folder}", f"--listen=0.0.0.0:{port}", role)
+                daemon.stdout.readline()
+            target, writers = f"grpc://{address}/run", [daemon.pid]
+        main(network, target, writers, int(sys.argv[2]), random.Random(int(sys.argv[3])))
 finally:
     signal_all([pid for pid, _, _ in processes()], signal.SIGKILL)

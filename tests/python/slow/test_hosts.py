@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 import tiepoint
 from bench.network import PORT, Network, answer, tell
+from ranks import command
 from remote import Job
 
 JOB = Path(__file__).parents[1] / "jobs" / "told_job.py"
@@ -228,3 +229,13 @@ def test_a_writer_may_advertise_an_ipv6_address_without_brackets(network, tmp_pa
     job = Job([host.start]).join(f"grpc://{address}/run", transport="grpc")
     job("save('a')")
     assert job("load()") == 0
+
+
+@pytest.mark.parametrize(("seed", "mode"), list(enumerate(["folder", "daemon", "apart"])))
+def test_whole_hosts_are_lost_at_random(tmp_path, seed, mode):
+    rounds = os.environ.get("TIEPOINT_TEST_LOSSES", "6")
+    words = [sys.executable, JOB.with_name("host_chaos.py"), tmp_path / "run", rounds, seed, mode]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    seen = command(*words, timeout=60 * int(rounds), env=environment).stdout
+    print(seen)
+    assert "'two of a group'" in seen
