@@ -3,7 +3,10 @@ load("//tools/bazel:rules.bzl", "gtest", "library")
 # Lets a snapshot survive the loss of a host.
 library(
     name = "parity",
-    srcs = glob(["*.cc"], exclude = ["*_test.cc"]),
+    srcs = glob(
+        ["*.cc"],
+        exclude = ["*_test.cc"],
+    ),
     hdrs = glob(["*.h"]),
     visibility = ["//:programs"],
     deps = [
@@ -20,4 +23,7 @@ library(
     ],
 )
 
-gtest(name = "group_test", deps = [":parity"])
+gtest(
+    name = "group_test",
+    deps = [":parity"],
+)

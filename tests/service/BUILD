@@ -32,6 +32,7 @@ gtest(
     deps = [
         "//base",
         "//client",
+        "//client/memory",
         "//keeper",
         "//snapshot",
         "//tests/support",

@@ -42,7 +42,9 @@ class Slurm:
         """With the tracking "cgroup" Slurm signals only a task's first process, and with
         "linuxproc" all of them."""
         self.folder = folder = cluster.folder
-        (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, tracking=tracking, last=size + 1))
+        (folder / "slurm.conf").write_text(
+            CONFIGURATION.format(folder=folder, tracking=tracking, last=size + 1)
+        )
         (folder / "cgroup.conf").write_text(CGROUPS)
         (folder / "key").write_bytes(os.urandom(128))
         (folder / "key").chmod(0o400)
@@ -71,7 +73,9 @@ class Slurm:
 
     def _boot(self, node):
         self._start_munge(node)
-        node.service("slurmd", "slurmd-wlm", "-Dc", "-d/usr/sbin/slurmstepd-wlm", env=self.environment)
+        node.service(
+            "slurmd", "slurmd-wlm", "-Dc", "-d/usr/sbin/slurmstepd-wlm", env=self.environment
+        )
 
     def fail(self, node):
         """All its processes end at once. It is then set down, as after SlurmdTimeout."""

@@ -2,10 +2,10 @@
 
 import os
 import random
-import time
 import re
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -37,7 +37,9 @@ class Job(Training):
         self.submit()
 
     def submit(self):
-        self.id = self.slurm.submit("--time=60", f"--nodes={self.nodes}", *LAUNCHERS[self.launcher], *self.arguments)
+        self.id = self.slurm.submit(
+            "--time=60", f"--nodes={self.nodes}", *LAUNCHERS[self.launcher], *self.arguments
+        )
 
     def time_limit(self):
         """Slurm looks at the time twice a minute, and warns up to a minute early."""

@@ -8,7 +8,6 @@ step. No step ends while FOLDER/hold exists. With FOLDER/hosts, the keepers hold
 """
 
 import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -54,7 +53,9 @@ def train(ckpt):
         if batches is None:
             log("start")
             steps = range(step, 100_000)
-            batches = iter(torch.utils.data.DataLoader(Batches(), None, sampler=steps, num_workers=2))
+            batches = iter(
+                torch.utils.data.DataLoader(Batches(), None, sampler=steps, num_workers=2)
+            )
         batch = next(batches)
         (model(batch) - batch).square().mean().backward()
         optimizer.step()

@@ -287,7 +287,9 @@ try:
         if sys.argv[4:] == ["daemon"]:
             address = f"{(server := network.add_host()).address}:{PORT}"
             for port, role in enumerate(["--coordinate-only", f"--writer-of={address}"], PORT):
-                daemon = server.start("tiepointd", f"--root={folder}", f"--listen=0.0.0.0:{port}", role)
+                daemon = server.start(
+                    "tiepointd", f"--root={folder}", f"--listen=0.0.0.0:{port}", role
+                )
                 daemon.stdout.readline()
             target, writers = f"grpc://{address}/run", [daemon.pid]
         main(network, target, writers, int(sys.argv[2]), random.Random(int(sys.argv[3])))
