@@ -1,6 +1,6 @@
 """Takes whole hosts from jobs, keeper and all, and checks what each next job resumes from.
 
-usage: unshare --map-root-user --net python host_chaos.py FOLDER ROUNDS SEED [folder | daemon | apart]
+usage: unshare --map-root-user --net python host_chaos.py FOLDER ROUNDS SEED folder|daemon|apart
 
 A host is a network namespace. With "apart" it has a boot id of its own too, so that the leases of
 its dead processes seem alive to the others. Every rank is forked from this process, which never
