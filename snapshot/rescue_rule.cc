@@ -94,7 +94,9 @@ absl::Status CheckSnapshotStands(const Catalogue::Scanned& run, int64_t term) {
       return absl::AbortedError("the run has been rolled back since the snapshot was taken");
   }
   for (const auto& one : run.checkpoints) {
-    if (one->manifest().term() > term && run.lineage.Includes(*one))
+    // That trainer may have resumed from this very snapshot, and have left nothing sound.
+    if (one->manifest().term() > term && run.lineage.Includes(*one) &&
+        one->summary.diverged().empty())
       return absl::AbortedError(
           absl::StrCat("a later trainer has committed ", Quote(one->summary.name())));
   }

@@ -20,7 +20,7 @@ namespace tiepoint {
 //
 // 1. The same job has since committed a sound save of all that the snapshot holds.
 // 2. A rollback, or a load into the state that it was taken from, has voided it.
-// 3. A later trainer has committed.
+// 3. A later trainer has committed a sound checkpoint.
 //
 // Equal names and steps prove nothing. Each rank notes what it knows of the first two in a
 // v1::SavesSoFar, and the keepers' coordinator joins those notes and looks at the run.

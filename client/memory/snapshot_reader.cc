@@ -116,7 +116,13 @@ absl::StatusOr<v1::Directory> FetchDirectory(const v1::Verdict& resolved, absl::
   v1::DirectoryRequest request;
   request.set_snapshot_id(resolved.checkpoint().manifest().id());
   grpc::ClientContext context;
-  return CallKeeper(keeper, context, &v1::OfferService::Stub::GetDirectory, request, limit);
+  TP_ASSIGN_OR_RETURN(
+      const v1::DirectoryResponse response,
+      CallKeeper(keeper, context, &v1::OfferService::Stub::GetDirectory, request, limit));
+  v1::Directory directory;
+  if (!directory.ParseFromString(response.directory()))
+    return absl::InternalError("it has no directory");
+  return directory;
 }
 
 }  // namespace

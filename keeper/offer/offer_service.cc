@@ -10,6 +10,9 @@
 namespace tiepoint {
 namespace {
 
+// Each rank of the next job fetches the directory from one keeper, which has seconds for all.
+constexpr size_t kMostToServe = size_t{4} << 30;
+
 v1::Keeper ForReaders(v1::Keeper keeper) {
   keeper.clear_token();
   return keeper;
@@ -42,13 +45,19 @@ absl::StatusOr<v1::Offer> OfferService::Make(uint64_t snapshot, const v1::Save& 
     ranks.push_back(std::move(rank));
   }
   v1::Offer offer;
-  TP_ASSIGN_OR_RETURN(*offer.mutable_checkpoint()->mutable_manifest(),
-                      DescribeSnapshot(ranks, save, directory));
-  if (directory.ByteSizeLong() >= kMaxMessageBytes)
+  const auto describe = [&](size_t, int) -> absl::Status {
+    TP_ASSIGN_OR_RETURN(*offer.mutable_checkpoint()->mutable_manifest(),
+                        DescribeSnapshot(ranks, save, directory));
+    return absl::OkStatus();
+  };
+  // On a thread, so that the other stand-ins hear of progress meanwhile.
+  TP_RETURN_IF_ERROR(ParallelFor(1, 1, describe, poll));
+  const absl::Cord serialised(directory.SerializeAsString());
+  if (serialised.size() >= kMaxMessageBytes || serialised.size() * ranks.size() > kMostToServe)
     return absl::ResourceExhaustedError("the snapshot has too many pieces to be offered");
   *offer.mutable_keeper() = ForReaders(peers_.at(peers_.self()));
   const absl::MutexLock lock(mutex_);
-  directories_[save.snapshot_id()] = std::move(directory);
+  directories_[save.snapshot_id()].set_directory(serialised);
   return offer;
 }
 
@@ -99,13 +108,15 @@ grpc::Status OfferService::Scan(grpc::ServerContext* context, const v1::ScanRequ
 
 grpc::Status OfferService::GetDirectory(grpc::ServerContext* context,
                                         const v1::DirectoryRequest* request,
-                                        v1::Directory* response) {
-  return server_.Serve(context, Access::kRead, response, [&]() -> absl::StatusOr<v1::Directory> {
-    const absl::MutexLock lock(mutex_);
-    const auto found = directories_.find(request->snapshot_id());
-    if (found == directories_.end()) return absl::NotFoundError("the keeper has no such snapshot");
-    return found->second;
-  });
+                                        v1::DirectoryResponse* response) {
+  return server_.Serve(context, Access::kRead, response,
+                       [&]() -> absl::StatusOr<v1::DirectoryResponse> {
+                         const absl::MutexLock lock(mutex_);
+                         const auto found = directories_.find(request->snapshot_id());
+                         if (found == directories_.end())
+                           return absl::NotFoundError("the keeper has no such snapshot");
+                         return found->second;
+                       });
 }
 
 grpc::Status OfferService::OpenBuffer(grpc::ServerContext* context,

@@ -35,7 +35,7 @@ class OfferService final : public v1::OfferService::Service {
   grpc::Status Scan(grpc::ServerContext* context, const v1::ScanRequest* request,
                     v1::ScanResponse* response) override;
   grpc::Status GetDirectory(grpc::ServerContext* context, const v1::DirectoryRequest* request,
-                            v1::Directory* response) override;
+                            v1::DirectoryResponse* response) override;
   grpc::Status OpenBuffer(grpc::ServerContext* context, const v1::BufferRequest* request,
                           v1::OpenBufferResponse* response) override;
   grpc::Status ReadBuffer(grpc::ServerContext* context, const v1::BufferRequest* request,
@@ -55,7 +55,8 @@ class OfferService final : public v1::OfferService::Service {
   const Holdings& holdings_;
 
   mutable absl::Mutex mutex_;
-  std::map<std::string, v1::Directory> directories_ ABSL_GUARDED_BY(mutex_);  // by snapshot id
+  std::map<std::string, v1::DirectoryResponse> directories_
+      ABSL_GUARDED_BY(mutex_);  // by snapshot id
   // By snapshot and rank. None is ever changed or removed.
   std::map<std::pair<uint64_t, int>, Buffer> buffers_ ABSL_GUARDED_BY(mutex_);
   // After the buffers, so that it ends before their descriptors are closed.

@@ -13,12 +13,6 @@
 #include "tiepoint/v1/layout.pb.h"
 
 namespace tiepoint {
-namespace {
-
-// A larger one is a table or a mask, which does not change.
-constexpr int64_t kSmallBuffer = 1 << 20;
-
-}  // namespace
 
 absl::StatusOr<v1::DescribeResponse> CandidatesOf(const Holdings::Images& images) {
   v1::DescribeResponse response;
@@ -33,9 +27,7 @@ absl::StatusOr<v1::DescribeResponse> CandidatesOf(const Holdings::Images& images
             tensor.drift() == v1::TensorLayout::DRIFT_ALLOWED && !tensor.may_differ();
         for (const int end = number + tensor.box_count(); number < end; ++number) {
           const Fragment& fragment = save.declaration.fragments[number];
-          if (!is_declared ||
-              (fragment.parameter < 0 && fragment.in_tensor.bytes() <= kSmallBuffer))
-            continue;
+          if (!is_declared || fragment.parameter < 0) continue;
           v1::DescribeResponse::Candidate& candidate = *response.add_candidates();
           candidate.set_rank(rank);
           candidate.set_fragment(number);

@@ -14,9 +14,9 @@
 
 namespace tiepoint {
 
-// What would be lost with a host. That is all of its snapshots but the fragments of which a
-// framework keeps a replica on another host. Copies that nobody has declared may be shards, and
-// small buffers often differ, so both are exposed.
+// What would be lost with a host. That is all of its snapshots but the parameters and optimizer
+// state of which a framework keeps a replica on another host. Copies that nobody has declared may
+// be shards, and buffers often differ, so both are exposed.
 
 absl::StatusOr<v1::DescribeResponse> CandidatesOf(const Holdings::Images& images);
 // For each host, those of its candidates that another host has too.

@@ -87,6 +87,8 @@ void Protector::Run() {
 absl::StatusOr<std::vector<v1::Exposed>> Protector::Expose(uint64_t snapshot) {
   v1::ExposeRequest request;
   request.set_snapshot(snapshot);
+  // Then each rank gets its own bytes back, even of replicas that have drifted.
+  if (with_parity_) request.mutable_replicated();
   TP_ASSIGN_OR_RETURN(
       auto exposed,
       AllOf(peers_.AskEach(hosts_, &Stub::Expose, [&](int) { return request; }, kShort)));

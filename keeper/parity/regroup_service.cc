@@ -14,10 +14,19 @@ namespace {
 
 using Stub = v1::RegroupService::Stub;
 
-// A host that takes longer to answer is taken for lost.
+// A host that twice takes longer to answer is taken for lost.
 constexpr Peers::Way kPing{absl::Seconds(3)};
 constexpr absl::Duration kPingInterval = absl::Milliseconds(200);
 constexpr absl::Duration kLongestWithoutLeader = absl::Minutes(1);
+
+template <typename Request, typename Response>
+std::vector<absl::StatusOr<Response>> AskTwice(Peers& peers, std::span<const int> hosts,
+                                               KeeperMethod<Stub, Request, Response> method,
+                                               const Request& request) {
+  const auto same = [&](int) { return request; };
+  auto answers = peers.AskEach(hosts, method, same, kPing);
+  return FailureAmong(answers).ok() ? answers : peers.AskEach(hosts, method, same, kPing);
+}
 
 // The snapshots that all of `hosts` have, with the parity for those of the `lost` ones.
 std::vector<uint64_t> Rebuildable(std::span<const int> hosts,
@@ -45,16 +54,13 @@ std::vector<uint64_t> Rebuildable(std::span<const int> hosts,
 RegroupService::Pongs RegroupService::PingEach(std::span<const int> hosts, bool job_has_ended) {
   v1::PingRequest request;
   request.set_job_has_ended(job_has_ended);
-  return peers_.AskEach(hosts, &Stub::Ping, [&](int) { return request; }, kPing);
+  return AskTwice(peers_, hosts, &Stub::Ping, request);
 }
 
 absl::Status RegroupService::CheckReach() {
   std::vector<int> hosts = Group::Of(peers_.self(), peers_.count()).OthersThan(peers_.self());
   hosts.push_back(0);
-  // Once more, for a host that is busy starting its ranks.
-  const absl::Status first = FailureAmong(PingEach(hosts, /*job_has_ended=*/false));
-  return absl::IsDeadlineExceeded(first) ? FailureAmong(PingEach(hosts, /*job_has_ended=*/false))
-                                         : first;
+  return FailureAmong(PingEach(hosts, /*job_has_ended=*/false));
 }
 
 void RegroupService::StartWatching(Authority* authority) {
@@ -159,6 +165,8 @@ bool RegroupService::Lead(Authority& authority, std::span<const int> silent) {
   for (size_t index = 0; index < hosts.size(); ++index) {
     if (!pongs[index].ok()) lost.push_back(hosts[index]);
   }
+  // Then it is this host that is slow, and the silence of others says nothing.
+  if (std::ranges::count(lost, peers_.self()) > 0) return true;
   const bool has_new_loss = std::ssize(lost) > round.lost_hosts_size();
   const std::vector<uint64_t> snapshots =
       has_new_loss ? Rebuildable(hosts, pongs, lost, peers_.count()) : std::vector<uint64_t>();
@@ -187,8 +195,7 @@ bool RegroupService::Lead(Authority& authority, std::span<const int> silent) {
   round.set_invitation(**invitation);
   round.mutable_lost_hosts()->Assign(lost.begin(), lost.end());
   round.mutable_snapshots()->Assign(snapshots.begin(), snapshots.end());
-  // One that misses it is missed by the round, which then fails.
-  peers_.AskEach(left, &Stub::BeginRound, [&](int) { return round; }, kPing);
+  AskTwice(peers_, left, &Stub::BeginRound, round);
   return true;
 }
 

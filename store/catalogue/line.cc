@@ -120,12 +120,11 @@ void Judge(std::vector<Standing>& all, const Lineage& lineage) {
     SoFar& before = by_run[is_own ? "own" : RunOf(checkpoint)];
 
     const bool is_target = rollbacks.HasTarget(checkpoint);
-    // Likewise, a rescue may be committed just after a later trainer's save.
+    // Likewise, a rescue may be committed just after a later trainer's sound save.
     const bool is_late = manifest.rescued() && manifest.term() > 0 && manifest.term() < before.term;
     standing.abandoned = !is_target && (is_late || rollbacks.Abandon(checkpoint));
     if (!is_target) standing.diverged = DivergedIn(manifest, before.last_sound);
-    if (standing.diverged.empty()) before.last_sound = &manifest;
-    before.term = std::max(before.term, manifest.term());
+    if (standing.diverged.empty()) before = {&manifest, std::max(before.term, manifest.term())};
 
     // A copy that is the target of a rollback stands in for its original, which would sort next.
     const bool stands_in =

@@ -116,6 +116,9 @@ TEST_F(RescueTest, ALoadAndARollbackEachVoidTheSnapshot) {
 
 TEST(KeeperAccessTest, EachCallNeedsATokenOfTheJob) {
   const auto host = Must(JobHost::Start({}, "127.0.0.1"));
+  v1::Verdict alone;
+  *alone.add_keepers() = host->keeper();
+  ASSERT_OK(host->Meet(alone));
   const auto admits = [&](const std::string& token, auto method) {
     v1::Keeper keeper = host->keeper();
     keeper.clear_read_only_token();

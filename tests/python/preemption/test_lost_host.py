@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import uuid
+import warnings
 
 import numpy as np
 import pytest
@@ -125,3 +126,42 @@ def test_too_few_hosts_or_too_little_memory_is_refused_at_prepare(folder, keeper
     with job_on(keepers(3), folder) as job:
         refusal = job.refused("ckpt.prepare({'w': np.broadcast_to(np.float32(0), 2**42)})")
     assert re.search(r"two snapshots of 17.6 TB.*17.6 TB.*parity.*has only", refusal), refusal
+
+
+def _take_drifted(target, addresses, victim, rescue):
+    rank = torch.distributed.get_rank()
+    os.environ["TIEPOINT_KEEPER"] = addresses[rank]
+    model = _drifted(rank, rescue)
+    never_close(ckpt := tiepoint.Checkpointer(target, rescue=rescue))
+    for _ in range(2):
+        taken = torch.zeros(1)
+        while taken < 2:
+            taken = torch.tensor([float(ckpt.snapshot("a", model))])
+            torch.distributed.all_reduce(taken)
+    if rank == 0:
+        os.kill(victim, 9)
+
+
+def _drifted(value, rescue):
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("queue", torch.zeros(1_000_000))
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+    model.queue.fill_(value)
+    model.bias.data.fill_(value if rescue == "hosts" else 0)
+    return wrapped
+
+
+def _load_drifted(target, rescue):
+    model = _drifted(9, rescue)
+    with warnings.catch_warnings(action="ignore"), tiepoint.Checkpointer(target) as ckpt:
+        ckpt.load("latest", model)
+    return model.module.queue.mean().item(), model.module.bias.mean().item()
+
+
+@pytest.mark.parametrize("rescue", [True, "hosts"])
+def test_a_lost_rank_gets_its_own_buffers_back_and_with_parity_its_parameters(
+    folder, keepers, rescue
+):
+    hosts = keepers(2)
+    in_processes(2, _take_drifted, folder, [one.args[-1] for one in hosts], hosts[1].pid, rescue)
+    assert in_processes(2, _load_drifted, folder, rescue) == [(0, 0), (1, rescue == "hosts")]

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import stat
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -211,3 +212,23 @@ def test_only_the_runs_owner_can_read_where_the_keepers_are(unwritten):
         assert not ckpt.latest().in_memory
         assert ckpt.load(info).info.rescued
     assert not offer.exists()
+
+
+def test_a_later_job_that_diverges_does_not_void_the_snapshot_that_it_came_from(
+    unwritten, monkeypatch
+):
+    start = "import torch; model = torch.nn.Linear(1, 1)\n"
+    with sidecar(monkeypatch) as first:
+        run(unwritten.target, start + "ckpt.snapshot('sound', model); die()")
+        monkeypatch.delenv("TIEPOINT_KEEPER")
+        body = f"""ckpt.load('latest', model); os.kill({first.pid}, signal.SIGSTOP)
+model.bias.data.fill_(np.nan); ckpt.snapshot('diverged', model); die()"""
+        run(unwritten.target, start + body)
+        with unwritten.writing():
+            wait_until((unwritten.root / "run/diverged").exists)
+            first.send_signal(signal.SIGCONT)
+            with (
+                warnings.catch_warnings(action="ignore"),
+                tiepoint.Checkpointer(unwritten.target) as ckpt,
+            ):
+                assert ckpt.latest().name == "sound"
