@@ -50,6 +50,6 @@ class Training:
 
     def weights(self):
         with tiepoint.Checkpointer(self.run) as ckpt:
-            loaded = ckpt.load("latest")
+            loaded = ckpt.load("last")
         assert loaded.info.step == self.last
         return {name: np.asarray(tensor).tobytes() for name, tensor in loaded.model.items()}
