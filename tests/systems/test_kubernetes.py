@@ -176,9 +176,9 @@ def test_training_goes_through_a_deleted_pod_and_a_killed_rank(cluster, kubectl,
     assert training.repeats() in ([0, 0], [0, 1])
 
     [service] = kubectl.items("services", "--field-selector=metadata.name=tiepoint")
-    latest = f"grpc://{service['spec']['clusterIP']}:7461/my-run/latest"
+    last = f"grpc://{service['spec']['clusterIP']}:7461/my-run/last"
     env = os.environ | {"TIEPOINT_TOKEN": (manifests / "read-only-token").read_text()}
-    kubectl.host.run("tiepoint", "cp", latest, training.run, env=env)
+    kubectl.host.run("tiepoint", "cp", last, training.run, env=env)
     assert training.weights() == on_the_host("unbroken", training.last).weights()
 
 
