@@ -13,6 +13,7 @@ import hashlib
 import math
 import random
 import struct
+import types
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -45,6 +46,9 @@ class Loader:
         options: DataLoader's others, such as `num_workers` and `pin_memory`.
     """
 
+    # Lightning reads it from whatever has a `sampler`.
+    batch_sampler = None
+
     def __init__(
         self,
         dataset: Any,
@@ -74,6 +78,8 @@ class Loader:
         # Whenever there is one, its next batch is that at self._place.
         self._batches: Iterator[Any] | None = None
         self._epochs_ended = 0
+        # Whether the place is a loaded one, from which no batch has been taken yet.
+        self._is_loaded = False
 
     @property
     def dataset(self) -> Any:
@@ -85,30 +91,47 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """Counts from 0. An epoch ends when a batch is asked for and it has none left."""
+        """Counts from 0. An epoch ends with the loop that takes its last batch, or else when
+        another batch is asked for."""
         return self._place.epoch
+
+    @property
+    def sampler(self) -> Any:
+        """Has only `set_epoch`, which Lightning and many a loop look for there."""
+        return types.SimpleNamespace(set_epoch=self.set_epoch)
 
     def __len__(self) -> int:
         """The number of batches that each rank gets in a whole epoch."""
-        place = self._place
-        whole, rest = divmod(place.length // place.world_size, place.batch_size)
-        return whole + bool(rest and not place.drop_last)
+        return self._place.batches_in(self._place.length)
 
     def __iter__(self) -> Iterator[Any]:
         """Gives the rest of the epoch."""
+        # next() may have taken the last batch, or a loop that is still held.
+        self._end_epoch_if_spent()
         # A call of next() within the loop may end the epoch.
         ended = self._epochs_ended
-        while self._epochs_ended == ended:
-            if self._place.positions():
-                yield self._take()
-            else:
-                self._end_epoch()
+        try:
+            while self._epochs_ended == ended:
+                if self._place.positions():
+                    yield self._take()
+                else:
+                    self._end_epoch()
+        finally:
+            # A loop that counts its batches never asks for one more.
+            if self._epochs_ended == ended:
+                self._end_epoch_if_spent()
 
     def next(self) -> Any:
         """Gives the next batch, from the next epoch if this one has none left."""
         if not self._place.positions():
             self._end_epoch()
         return self._take()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Goes to the start of `epoch`, but not back from a position that has just been loaded."""
+        epoch = _arguments.integer(epoch, "epoch", 0, _INT64_MAX)
+        if not self._is_loaded or epoch > self._place.epoch:
+            self._move(epoch, 0)
 
     def state_dict(self) -> dict[str, int]:
         """The epoch, how many of its samples all ranks have been handed, and what fixes the order.
@@ -119,8 +142,7 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Drops what was prefetched. A loop over the loader goes on from the loaded position."""
         self._tiepoint_check_state(state)
-        self._batches = None
-        self._place.epoch, self._place.samples = int(state["epoch"]), int(state["samples"])
+        self._move(int(state["epoch"]), int(state["samples"]), is_loaded=True)
 
     def _tiepoint_check_state(self, state: Any) -> None:
         """A Checkpointer's load calls this before it changes anything."""
@@ -182,12 +204,22 @@ class Loader:
                 raise UsageError("the dataset or collate_fn raised StopIteration") from error
             raise
         self._place.advance()
+        self._is_loaded = False
         return batch
 
+    def _move(self, epoch: int, samples: int, *, is_loaded: bool = False) -> None:
+        self._batches, self._is_loaded = None, is_loaded
+        self._place.epoch, self._place.samples = epoch, samples
+
     def _end_epoch(self) -> None:
-        self._batches = None
-        self._place.epoch, self._place.samples = self._place.epoch + 1, 0
+        self._move(self._place.epoch + 1, 0)
         self._epochs_ended += 1
+
+    def _end_epoch_if_spent(self) -> None:
+        """A loaded end was saved within a loop. That loop is run again, with no batches, so that
+        the code after it runs."""
+        if not self._is_loaded and not self._place.positions():
+            self._end_epoch()
 
 
 def _refuse_other_orders(dataset: Any, options: dict[str, Any]) -> None:
@@ -230,6 +262,11 @@ class _Place:
 
     def _smallest_step(self) -> int:
         return self.world_size * (self.batch_size if self.drop_last else 1)
+
+    def batches_in(self, samples: int) -> int:
+        """How many each rank gets from the last `samples` of an epoch."""
+        whole, rest = divmod(samples // self.world_size, self.batch_size)
+        return whole + bool(rest and not self.drop_last)
 
     def positions(self) -> range:
         """Those in the epoch's order of this rank's next batch. None are left at its end."""

@@ -200,6 +200,60 @@ def test_iterating_gives_the_rest_of_the_epoch():
     assert (list(loader), loader.epoch) == ([1, 2, 3, 4], 4)
 
 
+def held(loader):
+    loader.held = iter(loader)
+    return itertools.islice(loader.held, len(loader))
+
+
+def broken_off(loader):
+    for number, batch in enumerate(loader, 1):
+        yield batch
+        if number == len(loader):
+            break
+
+
+LOOPS = {
+    "whole": iter,
+    "islice": lambda loader: itertools.islice(loader, len(loader)),
+    "zip": lambda loader: (batch for _, batch in zip(range(len(loader)), loader, strict=False)),
+    "break": broken_off,
+}
+
+
+@pytest.mark.parametrize("loop", [*LOOPS.values(), held, lambda loader: take(loader, 3)])
+def test_a_loop_that_counts_its_batches_loses_no_epoch(loop):
+    loader = Loader(range(3), None, True)
+    expected = take(Loader(range(3), None, True), 12)
+    assert [batch for _ in range(3) for batch in loop(loader)] + list(loader) == expected
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_each_batch_and_each_end_of_an_epoch_comes_once_wherever_the_save_was(loop):
+    def events(state=None):
+        """Each with the state that a save after it holds."""
+        loader = Loader(range(3), None, True)
+        loader.load_state_dict(state or loader.state_dict())
+        for epoch in range(loader.epoch, 3):
+            for batch in LOOPS[loop](loader):
+                yield (epoch, batch), loader.state_dict()
+            yield (epoch, "end"), loader.state_dict()
+
+    unbroken = list(events())
+    assert len({event for event, _ in unbroken}) == len(unbroken) == 12
+    for done, (_, state) in enumerate(unbroken, 1):
+        assert list(events(state)) == unbroken[done:]
+
+
+def test_set_epoch_goes_to_its_start_but_not_back_from_a_load():
+    loader, expected = Loader(range(3), None, True), take(Loader(range(3), None, True), 9)
+    at(loader, epoch=1, samples=1).sampler.set_epoch(1)
+    assert loader.next() == expected[4]
+    loader.set_epoch(1)
+    assert list(loader) == expected[3:6]
+    at(loader, epoch=1, samples=3).set_epoch(2)
+    assert list(loader) == expected[6:]
+
+
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_load_within_a_loop_drops_what_was_prefetched(persistent):
     others = set(multiprocessing.active_children())

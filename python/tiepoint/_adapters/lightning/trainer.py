@@ -19,7 +19,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from tiepoint import Checkpointer, Error, Info
-from tiepoint._adapters.lightning import folder, models, optimizers
+from tiepoint._adapters.lightning import folder, loaders, models, optimizers
 from tiepoint._adapters.lightning.contents import MODEL, OPTIMIZERS
 from tiepoint._adapters.lightning.opened import Opened
 from tiepoint._adapters.lightning.strategy import Saving
@@ -72,6 +72,7 @@ class ForTrainer(Saving):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        loaders.align(self.lightning_module.trainer)
         if self.lightning_module.trainer.checkpoint_callbacks:
             state = {"model": self._module(), "optimizer": self._own_optimizers()}
             check_save(state | self._tiepoint_options.for_save)
