@@ -1,5 +1,7 @@
 """A Lightning job with `rescue` takes snapshots, and goes on from its keepers' memory."""
 
+import warnings
+
 import lightning
 import pytest
 import torch
@@ -12,31 +14,12 @@ from held_rescue import held_rescue
 from lightning_runs import Net, launched, listed, make
 from ranks import in_processes
 from tiepoint._adapters.lightning import folder as folders
+from tiepoint.data import Loader
 from training import whole_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 
 RANKS = {"SingleDeviceStrategy": 1, "DDPStrategy": 2, "ModelParallelStrategy": 2}
-
-
-class Batches:
-    """Three in an epoch. Lightning saves the place among them."""
-
-    taken = 0
-
-    def __len__(self):
-        return 3
-
-    def __iter__(self):
-        for _ in range(3 - self.taken % 3):
-            self.taken += 1
-            yield torch.rand(4, 3, generator=torch.Generator().manual_seed(self.taken % 3))
-
-    def state_dict(self):
-        return {"taken": self.taken}
-
-    def load_state_dict(self, state):
-        self.taken = state["taken"]
 
 
 class Watch(lightning.Callback):
@@ -57,7 +40,8 @@ def train(kind, folder, *callbacks, path=None, seed=0, rescue=True, model=None, 
     strategy = build(**given) if RANKS[kind] == 1 else launched(build, **given)
     model = model or Net(seed=seed)
     trainer = make(strategy, folder, 3, *callbacks, **saving)
-    trainer.fit(model, Batches(), ckpt_path=path)
+    samples = torch.rand(12 * RANKS[kind], 3, generator=torch.Generator().manual_seed(0))
+    trainer.fit(model, Loader(samples, 4, shuffle=True), ckpt_path=path)
     return whole_weights(model)
 
 
@@ -133,6 +117,25 @@ def test_a_snapshot_that_is_lost_halfway_gives_way_to_the_commit(folder, tmp_pat
         for weights, made in in_processes(2, resumed_after_loss, held, kind, method):
             assert made == list(range(4, 10))
             assert_same(weights, expected)
+
+
+def killed_after_loss(held, kind):
+    train(kind, held.folder, Watch({5: held.lose, 6: held.die}), path="last", seed=1)
+
+
+def finished(held, kind):
+    warnings.filterwarnings("ignore", ".*no snapshot of it")
+    return train(kind, held.folder, watch := Watch(), path="last", seed=2), watch.made
+
+
+def test_the_next_snapshot_makes_up_for_a_rescue_that_is_lost_later(folder, tmp_path):
+    kind = "SingleDeviceStrategy"
+    (expected,) = in_processes(1, unbroken, kind, tmp_path / "unbroken")
+    with held_rescue(folder) as held:
+        held.run_until_killed(1, killed, kind, 4, {})
+        with pytest.raises(AssertionError, match=r"^\s*(assert |$)"):
+            in_processes(1, killed_after_loss, held, kind)
+        assert_same(in_processes(1, finished, held, kind), [(expected, [6, 7, 8, 9])])
 
 
 def interrupt():

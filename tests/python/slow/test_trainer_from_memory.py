@@ -1,6 +1,7 @@
 """A killed Trainer goes on from its keepers' memory, before its snapshot has been committed."""
 
 import os
+import warnings
 
 import pytest
 import transformers
@@ -138,6 +139,28 @@ def test_a_snapshot_that_is_lost_halfway_gives_way_to_the_last_commit(folder, tm
         for weights, made in in_processes(ranks, resumed_after_loss, held, layout, {}):
             assert made == [4, 5, 6, 7, 8]
             assert_same(weights, expected)
+
+
+def killed_after_loss(held):
+    one = make("alone", held.folder, seed=1, save_steps=8)
+    one.add_callback(At(5, held.lose))
+    one.add_callback(At(7, held.die))
+    one.train(True)
+
+
+def finished(held):
+    warnings.filterwarnings("ignore", ".*no snapshot of it")
+    (one := make("alone", held.folder, seed=2, save_steps=8)).add_callback(steps := Steps())
+    return trained(one, True), steps.made
+
+
+def test_the_job_makes_up_for_a_rescue_that_is_lost_later(folder, tmp_path):
+    (expected,) = in_processes(1, unbroken, "alone", tmp_path / "unbroken", {})
+    with held_rescue(folder) as held:
+        held.run_until_killed(1, killed, "alone", {"save_steps": 8})
+        with pytest.raises(AssertionError, match=r"^\s*(assert |$)"):
+            in_processes(1, killed_after_loss, held)
+        assert_same(in_processes(1, finished, held), [(expected, [7, 8])])
 
 
 def refused_after_loss(held):
