@@ -279,6 +279,8 @@ def main(network, target, writers, rounds, chance):
 
 warnings.simplefilter("ignore")
 os.environ["TIEPOINT_TOKEN"] = "secret"
+# With a loopback address there, the ranks would take themselves for one host.
+os.environ.pop("MASTER_ADDR", None)
 assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
 try:
     with Network() as network:
