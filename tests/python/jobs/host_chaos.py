@@ -30,7 +30,7 @@ from tiepoint._core.model import Model
 
 HOSTS, ROWS, COLUMNS, STEP_SECONDS = 8, 840, 1500, 0.1
 # What each rank tells this process. From TAKEN on, there is a place for each of its job's steps.
-PHASE, RESUMED, IN_MEMORY, FINISHED, SAVED, SAVING, TAKEN = range(7)
+PHASE, RESUMED, IN_MEMORY, FINISHED, SAVED, SAVING, BESIDE_SAVE, TAKEN = range(8)
 STARTING, WAITING, LOADING, TRAINING, COPYING = range(5)
 MOMENTS = ["a step", "a copy", "the parity", "a rescue", "a load", "two of a group"]
 PR_SET_CHILD_SUBREAPER = 36
@@ -50,6 +50,8 @@ class Told(tiepoint.Checkpointer):
 
     def snapshot(self, name, **state):
         self.told[PHASE] = COPYING
+        if self.told[SAVING] > self.told[SAVED]:
+            self.told[BESIDE_SAVE] = state["step"]
         self.note(state["step"], super().snapshot(name, **state))
 
     def save_async(self, name, **state):
@@ -176,7 +178,8 @@ class Job:
         """The least and the most that the next job may resume from, if a host is lost."""
         taken, told = self.taken(), self.told
         # While a save has one of the two buffers, the other is written over at each step.
-        if (saving := told[:, SAVING].max()) > told[:, SAVED].max():
+        saving = told[:, SAVING].max()
+        if saving > told[:, SAVED].max() or told[:, BESIDE_SAVE].max() >= taken[-1]:
             taken = taken[taken <= saving]
         least = max([told[0, RESUMED], told[:, SAVED].max(), *taken[-2:-1]])
         return least, told[:, FINISHED].max() + 1
@@ -261,6 +264,7 @@ def main(network, target, writers, rounds, chance):
         else:
             # A job that was lost in its load may have made a step of its own.
             assert least <= resumed <= most + (moment == "a load") * 2, f"{context} {job.taken()}"
+            # Skipped snapshots and a pending save can each make that more than two.
             seen[f"{max(job.told[:, FINISHED].min() - resumed, 0)} behind"] += 1
         seen[moment] += 1
         seen["from memory"] += int(following.told[0, IN_MEMORY])
