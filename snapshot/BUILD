@@ -67,6 +67,7 @@ library(
         "//rpc",
         "//shard",
         "//shard/geometry",
+        "//shard/value",
         "//store",
         "//store:open",
         "//wrapper:reports",

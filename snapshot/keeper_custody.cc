@@ -23,6 +23,7 @@
 #include "client/session/reduce_stream.h"
 #include "client/session/stall_timer.h"
 #include "shard/geometry/checksum.h"
+#include "shard/value/value_codec.h"
 #include "snapshot/keeper_link.h"
 #include "snapshot/snapshot_memory.h"
 #include "snapshot/turns.h"
@@ -42,12 +43,20 @@ bool IsWhole(const absl::StatusOr<v1::Reduced>& result) {
   return result.ok() && (result->flags() & kFailed) == 0;
 }
 
+// What a rank contributes: a digest of the snapshot's name and step, and below it one of the values.
+uint64_t DigestOf(const v1::Save& request, const State& state) {
+  return (Checksum(absl::StrCat(request.step(), " ", request.name())) << 32) |
+         (ValueCodec::DigestOfCommon(state.values) >> 32);
+}
+
+bool HaveOneName(const v1::Reduced& all) { return all.lowest() >> 32 == all.highest() >> 32; }
+
 // For rank 0's stream of TOPIC_SNAPSHOT. The keepers then begin to protect the snapshot.
 std::function<void(ReduceStream&)> TellOfWholeSnapshots(const KeeperLink& keeper) {
   return [tell = keeper.WholeTeller(), told = uint64_t{0}](ReduceStream& stream) mutable {
     for (const uint64_t last = stream.ended(); told < last;) {
       const auto result = stream.ResultOf(++told).value_or(absl::CancelledError(""));
-      if (IsWhole(result) && result->lowest() == result->highest()) tell(told);
+      if (IsWhole(result) && HaveOneName(*result)) tell(told);
     }
   };
 }
@@ -121,7 +130,7 @@ class KeeperCustody final : public Custody {
     }
     TP_RETURN_IF_ERROR(Write(save, packer));
     layout_ = layout;
-    contribution_.set_value(Checksum(absl::StrCat(save.request.step(), " ", save.request.name())));
+    contribution_.set_value(DigestOf(save.request, state));
     contribution_.set_flags(accepted_.contains(layout) ? 0 : kNewLayout);
     Inventory inventory = Inventory::Of(state);
     const absl::MutexLock lock(mutex_);
@@ -254,8 +263,8 @@ class KeeperCustody final : public Custody {
                      check_(std::move(arrive), declaration, wait));
   }
 
-  // Learns whether all ranks have the last snapshot. If any has a new layout, they have that
-  // checked before they give up the snapshot before it.
+  // Learns whether all ranks have the last snapshot. If any has a new layout, or their values
+  // have come to differ, they have that checked before they give up the snapshot before it.
   absl::Status SettleLast(const WaitOptions& wait, bool checks) {
     if (const absl::MutexLock lock(mutex_); !turns_.unsettled()) return absl::OkStatus();
     const uint64_t last = contribution_.round();
@@ -266,13 +275,15 @@ class KeeperCustody final : public Custody {
     // A rank that has skipped it has had an error of its own.
     if (!result.ok() && !absl::IsCancelled(result.status())) return result.status();
     absl::Status whole = IsWhole(result) ? absl::OkStatus() : absl::CancelledError("");
-    if (whole.ok() && result->lowest() != result->highest()) {
+    if (whole.ok() && !HaveOneName(*result)) {
       whole = absl::CancelledError("");
       warn_("differ",
             "the ranks have given one snapshot different names or steps, so it cannot be rescued; "
             "every rank must take the same snapshots");
     }
-    if (whole.ok() && checks && (result->flags() & kNewLayout) != 0) {
+    const bool values_differ = whole.ok() && result->lowest() != result->highest();
+    if (whole.ok() && checks &&
+        ((result->flags() & kNewLayout) != 0 || (values_differ && !values_may_differ_))) {
       whole = Check(record_.save(), {.layout = record_.layout(), .values = record_.values()},
                     {.interrupted = wait.interrupted});
       was_refused_ = CouldNeverBeSaved(whole);
@@ -281,6 +292,7 @@ class KeeperCustody final : public Custody {
       } else {
         TP_RETURN_IF_ERROR(whole);
         accepted_.insert(layout_);
+        values_may_differ_ = values_differ;
       }
     }
     const absl::MutexLock lock(mutex_);
@@ -340,6 +352,8 @@ class KeeperCustody final : public Custody {
   // The layouts that need no check, and whether the last check has failed.
   absl::flat_hash_set<uint64_t> accepted_;
   bool was_refused_ = false;
+  // The ranks give different keys, so a difference tells nothing.
+  bool values_may_differ_ = false;
   bool has_both_buffers_ = false;
   std::optional<absl::Time> behind_since_;
 

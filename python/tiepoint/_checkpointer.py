@@ -21,6 +21,7 @@ from tiepoint._launch import job as _job, workers as _workers
 from tiepoint._load import load as _load
 from tiepoint._load.offered import Offered
 from tiepoint._load.source import Source
+from tiepoint._loop.rewind import Rewind
 from tiepoint._loop.steps import Loop
 from tiepoint._member import FAREWELL_SECONDS, Member
 from tiepoint._reporting import EndlessWatch, Watch, log_events, log_load, log_save
@@ -115,6 +116,7 @@ class Checkpointer(Member):
         self._describer = Describer(self._buffers, self._rank, self._world_size)
         self._hooks = StepHooks()
         self._snapshot_owners = SnapshotOwners()
+        self._rewind = Rewind()
         self._offered = Offered(self._await_earlier_rescue)
         try:
             if self._stop_on:
@@ -167,7 +169,7 @@ class Checkpointer(Member):
             options: The others of `save_async`, and `strict` and `cast` for the resume.
         """
         state = {"model": model, "optimizer": optimizer, "parts": parts, "extra": extra}
-        loop = Loop(self, state | options | {"metrics": metrics})
+        loop = Loop(self, self._rewind, state | options | {"metrics": metrics})
         return loop.run(_arguments.integer(last, "last", 0, 2**63 - 1), self._taking_notices)
 
     def save(
@@ -415,7 +417,9 @@ class Checkpointer(Member):
         with self._collective() as native:
             with self.preparing():
                 target, limit = reference(name), _arguments.seconds(timeout)
-            return info_from(native.roll_back(target, limit))
+            latest = info_from(native.roll_back(target, limit))
+            self._rewind.note_rollback(latest)
+            return latest
 
     def latest(
         self, *, with_state: bool = False, in_memory: bool = False, timeout: float | None = None
@@ -503,6 +507,7 @@ class Checkpointer(Member):
                     lambda source: _load.run(source, request, self._buffers, fill, self.preparing),
                 )
             log_load(loaded.info, self._rank, start)
+            self._rewind.note_load(loaded.info)
             return loaded
 
     def checkpoint(self, name: str | Info) -> _native.Checkpoint:

@@ -20,6 +20,7 @@ library(
         "//proto:value",
         "//shard",
         "//shard:headers",
+        "//shard/geometry",
         "@system//:absl",
         "@system//:protobuf",
     ],

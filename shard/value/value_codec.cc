@@ -2,13 +2,16 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <variant>
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "shard/describe.h"
+#include "shard/geometry/checksum.h"
 #include "shard/limits.h"
 
 namespace tiepoint {
@@ -30,6 +33,15 @@ void FindPerRankValues(const Value& value, Value::Path& path,
   };
   for (int64_t i = 0; i < std::ssize(value.items()); ++i) descend(i, value.items()[i]);
   for (const auto& [key, child] : value.entries()) descend(key, child);
+}
+
+uint64_t Mix(uint64_t digest, std::string_view text) {
+  return Checksum(std::as_bytes(std::span(text)), digest);
+}
+
+// The product keeps two checksums from cancelling in a sum.
+uint64_t Mix(uint64_t digest, int64_t number) {
+  return Checksum(std::as_bytes(std::span(&number, 1)), digest) * 0x9E3779B97F4A7C15;
 }
 
 // As the coordinator counts them.
@@ -57,6 +69,19 @@ int64_t FindBulk(const Value& value, int64_t items, Value::Path& path) {
 }
 
 }  // namespace
+
+uint64_t ValueCodec::DigestOfCommon(const Value& value, uint64_t path) {
+  using Kind = Value::Kind;
+  if (value.is_own_ || value.kind_ == Kind::kPerRank || value.kind_ == Kind::kTensor) return 0;
+  if (value.kind_ != Kind::kList && value.kind_ != Kind::kDict)
+    return Mix(Mix(Mix(path, static_cast<int64_t>(value.kind_)), value.number_), value.text_);
+  uint64_t sum = 0;
+  for (int64_t i = 0; i < std::ssize(value.items_); ++i)
+    sum += DigestOfCommon(value.items_[i], Mix(path, i));
+  for (const auto& [key, child] : value.entries_)
+    sum += DigestOfCommon(child, std::visit([&](const auto& one) { return Mix(path, one); }, key));
+  return sum;
+}
 
 absl::Status ValueCodec::Encode(const Value& value, v1::Value& out) {
   Value::Path path;

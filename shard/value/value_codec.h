@@ -1,6 +1,7 @@
 #ifndef TIEPOINT_SHARD_VALUE_VALUE_CODEC_H_
 #define TIEPOINT_SHARD_VALUE_VALUE_CODEC_H_
 
+#include <cstdint>
 #include <map>
 
 #include "absl/status/status.h"
@@ -14,6 +15,10 @@ class ValueCodec {
  public:
   // Refuses a tree that nests too deep or has too many nodes, and names the place.
   static absl::Status Encode(const Value& value, v1::Value& out);
+
+  // Of the leaves in which ranks must not differ, with their paths. It is the same on every host,
+  // and whatever the order of the entries. Ranks that have different ones of them differ in it too.
+  static uint64_t DigestOfCommon(const Value& value, uint64_t path = 0);
 
   static v1::Key EncodeKey(const Value::Key& key);
   static Value::Key DecodeKey(const v1::Key& key);

@@ -11,6 +11,7 @@ from tiepoint._core.model import describe
 from tiepoint._errors import Error, Stopped, UsageError
 from tiepoint._load.offered import instead_of_lost
 from tiepoint._loop import generators
+from tiepoint._loop.rewind import Rewind
 from tiepoint._per_rank import PerRank
 from tiepoint._results import Info
 from tiepoint._save import attachments
@@ -23,10 +24,10 @@ _OPTIONS = {*Request._fields, *_FOR_LOAD, "timeout", "overlap"} - {"step", "repl
 
 
 class Loop:
-    def __init__(self, checkpointer: Any, arguments: dict[str, Any]) -> None:
+    def __init__(self, checkpointer: Any, rewind: Rewind, arguments: dict[str, Any]) -> None:
         if unknown := arguments.keys() - _OPTIONS:
             raise UsageError(f"steps() takes no argument {min(unknown)!r}")
-        self._checkpointer = checkpointer
+        self._checkpointer, self._rewind = checkpointer, rewind
         self._extra = _arguments.extra(arguments.pop("extra"))
         if RANDOM_KEY in self._extra:
             raise UsageError(f"the key {RANDOM_KEY!r} of extra is reserved; choose another")
@@ -42,10 +43,14 @@ class Loop:
     ) -> Iterator[int]:
         checkpointer = self._checkpointer
         checkpointer.begin_training()
-        done = self._resume(last)
+        step = self._resume(last)
+        self._rewind.take()
         with notices():
-            for step in range(done + 1, last + 1):
+            while (step := step + 1) <= last:
                 yield step
+                if (earlier := self._rewind.take()) is not None:
+                    step = earlier
+                    continue
                 is_due = checkpointer.should_save(step)
                 if step == last or checkpointer.should_stop():
                     checkpointer.save(**self._to_save(step))

@@ -321,3 +321,31 @@ def test_after_a_nan_it_goes_on_from_the_last_sound_step_and_takes_the_names(fol
     assert job(folder, 5, save_every=2, rescue=rescue) == [3, 4, 5]
     sound = [info.name for info in tiepoint.open(folder).list() if not info.diverged]
     assert sound == ["step-2", "step-4", "step-5"]
+
+
+def test_the_loop_follows_a_rollback_that_is_loaded(folder):
+    model, made = {"w": np.zeros(1)}, []
+    with tiepoint.Checkpointer(folder, save_every=2, rescue=True) as ckpt:
+        for step in ckpt.steps(6, model):
+            model["w"] += 1
+            made.append(step)
+            if len(made) == 5:
+                ckpt.rollback("step-2")
+                ckpt.load("latest", model)
+        assert made == [1, 2, 3, 4, 5, 3, 4, 5, 6]
+        assert ckpt.load("latest").model["w"][0] == 6
+
+
+@pytest.mark.filterwarnings("ignore:the snapshot 'step-5' could not be saved")
+def test_values_that_come_to_differ_between_ranks_cost_no_earlier_step(folder):
+    def body(ckpt):
+        extra = {"loss": 0.0, "own": tiepoint.PerRank(ckpt.rank)}
+
+        def during(step):
+            extra["loss"] = ckpt.rank * (step >= 5) + 0.5 * step
+
+        with pytest.raises(tiepoint.MismatchError, match="step-6.*loss"):
+            counted(ckpt, 100, during, extra=extra)
+
+    on_threads(folder, 2, body, rescue=True)
+    assert names(folder) == ["step-4*"]
