@@ -43,7 +43,8 @@ bool IsWhole(const absl::StatusOr<v1::Reduced>& result) {
   return result.ok() && (result->flags() & kFailed) == 0;
 }
 
-// What a rank contributes: a digest of the snapshot's name and step, and below it one of the values.
+// What a rank contributes: a digest of the snapshot's name and step, and below it one of the
+// values.
 uint64_t DigestOf(const v1::Save& request, const State& state) {
   return (Checksum(absl::StrCat(request.step(), " ", request.name())) << 32) |
          (ValueCodec::DigestOfCommon(state.values) >> 32);
