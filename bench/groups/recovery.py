@@ -79,7 +79,8 @@ class _Restart(contextlib.ExitStack):
         once_loaded()
         trained = self._next.receive()
         (step,) = set(steps)
-        if not step or (self._kind != "DCP" and not all(from_memory)):
+        # After the long wait for a lost host, the rescue's commit may be the quicker.
+        if not step or (self._kind != "DCP" and not also and not all(from_memory)):
             raise AssertionError(f"{self._kind} has not resumed from memory, at step {step}")
         self._next.send("check")
         self._next.receive()
