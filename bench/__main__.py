@@ -107,7 +107,7 @@ def main() -> None:
     parser.add_argument("--size", type=float, default=1, help="1 is 2.47 GB (default: 1)")
     parser.add_argument("--runs", type=int, default=5, help="after a warm-up (default: 5)")
     parser.add_argument(
-        "--seconds", type=float, default=120, help="of goodput, for each contender (default: 120)"
+        "--seconds", type=float, default=135, help="of goodput, for each contender (default: 135)"
     )
     parser.add_argument("--only", nargs="+", choices=groups, default=groups, help="groups of rows")
     parser.add_argument("--no-peers", action="store_true", help="time only us and the limits")

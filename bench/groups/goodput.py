@@ -9,6 +9,7 @@ import math
 import os
 import random
 import shutil
+import statistics
 import time
 from multiprocessing.connection import Connection
 from typing import Any
@@ -27,6 +28,8 @@ from bench.workload import State
 
 _SEED = 0
 _SECONDS_BETWEEN_KILLS = 15
+# The contenders take turns of this length, since a machine's speed drifts from minute to minute.
+_SECONDS_OF_A_ROUND = 45
 # For those that also keep each step in memory.
 _SECONDS_BETWEEN_SAVES = 30
 _VOCABULARY, _TOKENS = 4096, 128
@@ -64,7 +67,8 @@ class _Trainer:
 
 class _Contest:
     def __init__(self, settings: Settings) -> None:
-        self._folder, self._seconds = settings.folder, settings.seconds
+        self.rounds = max(round(settings.seconds / _SECONDS_OF_A_ROUND), 1)
+        self._folder, self._seconds = settings.folder, settings.seconds / self.rounds
         self._run = settings.folder / "run"
         config: Any = transformers.AutoConfig.for_model(
             "llama",
@@ -78,11 +82,12 @@ class _Contest:
         torch.manual_seed(_SEED)
         self._model = transformers.AutoModelForCausalLM.from_config(config)
         self.state_bytes = 3 * sum(tensor.nbytes for tensor in self._model.parameters())
-        # As in a Poisson process with that many events. The last kill ends the time.
-        chance, count = random.Random(_SEED), round(self._seconds / _SECONDS_BETWEEN_KILLS)
-        self.kills = sorted(chance.uniform(0, self._seconds) for _ in range(count - 1))
-        self.kills.append(self._seconds)
         self._losses: dict[tuple[int, int], float] = {}
+
+    def draw_kills(self, chance: random.Random) -> list[float]:
+        """For one round, as in a Poisson process with that many events. The last one ends it."""
+        count = round(self._seconds / _SECONDS_BETWEEN_KILLS)
+        return [*sorted(chance.uniform(0, self._seconds) for _ in range(count - 1)), self._seconds]
 
     def undisturbed(self) -> float:
         """Returns the seconds of a step, and notes the losses that all others must repeat."""
@@ -123,15 +128,15 @@ class _Contest:
         shutil.rmtree(self._run)
         return cost
 
-    def under_kills(self, kind: str, save_every: int) -> list[float]:
-        """Returns the seconds of each step that was kept."""
+    def under_kills(self, kind: str, save_every: int, kills: list[float]) -> list[float]:
+        """Trains a new run, and returns the seconds of each step that was kept."""
         train = functools.partial(self._train, kind, save_every)
         kept: dict[int, float] = {}
         with (
             flash_checkpoint.agent_of_next_jobs() if kind == "DLRover" else contextlib.nullcontext()
         ):
             start = time.monotonic()
-            for kill in self.kills:
+            for kill in kills:
                 with jobs.Job(self._folder, shapes.RANKS, train) as job:
                     time.sleep(max(start + kill - time.monotonic(), 0))
                 for rank, steps in enumerate(job.unread()):
@@ -172,23 +177,32 @@ def goodput(settings: Settings) -> list[Row]:
     """The row has the seconds that it takes to get one step further."""
     loops.import_all(with_peers=settings.peers)
     contest = _Contest(settings)
-    step = contest.undisturbed()
+    chance = random.Random(_SEED)
+    rounds = [contest.draw_kills(chance) for _ in range(contest.rounds)]
+    steps = [step := contest.undisturbed()]
     details = {
         "the state, MB": f"{contest.state_bytes / 1e6:.0f}",
-        "kills after, s": ", ".join(f"{kill:.1f}" for kill in contest.kills),
+        "kills after, s": "; ".join(", ".join(f"{at:.1f}" for at in kills) for kills in rounds),
     }
     rarely = math.ceil(_SECONDS_BETWEEN_SAVES / step)
     entrants = {"ours": ("ours", rarely)}
     if settings.peers:
         cost = contest.cost_of_dcp()
-        young = max(round(math.sqrt(2 * cost * settings.seconds / len(contest.kills)) / step), 1)
+        between_kills = settings.seconds / sum(map(len, rounds))
+        young = max(round(math.sqrt(2 * cost * between_kills) / step), 1)
         details["a save of DCP"] = f"{cost:.2f} s, for which Young's interval is {young} steps"
         entrants["DLRover"] = ("DLRover", rarely)
         for interval in (math.ceil(young / 2), young, 2 * young):
             entrants[f"DCP with an interval of {interval}"] = ("DCP", interval)
+    all_kept: dict[str, list[float]] = {name: [] for name in entrants}
+    for kills in rounds:
+        for name, (kind, save_every) in entrants.items():
+            all_kept[name] += contest.under_kills(kind, save_every, kills)
+        steps.append(contest.undisturbed())
+    step = statistics.mean(steps)
+    details["an unbroken step between the rounds, s"] = ", ".join(f"{one:.2f}" for one in steps)
     times = {}
-    for name, (kind, save_every) in entrants.items():
-        kept = contest.under_kills(kind, save_every)
+    for name, kept in all_kept.items():
         times[name] = [settings.seconds / len(kept) if kept else math.inf]
         details[f"goodput of {name}"] = (
             f"{len(kept) * step / settings.seconds:.0%}, with {len(kept)} steps kept, "
