@@ -19,8 +19,6 @@ from testbed import until
 from training_log import SCRIPT, Training
 
 DEPLOY = ROOT / "deploy"
-# With these, the emulated processor and the real one compute the same bits.
-ARITHMETIC = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "OMP_NUM_THREADS": "1"}
 PATIENCE = 3600
 
 # A volume on the node's own disk serves as the one that many nodes would share.
@@ -70,7 +68,7 @@ def manifests(cluster):
 @pytest.fixture(scope="module")
 def daemons(kubectl, manifests):
     """Starts the node, and the kustomization on it."""
-    variables = {name: os.environ[name] for name in ("PATH", "PYTHONPATH")} | ARITHMETIC
+    variables = {name: os.environ[name] for name in ("PATH", "PYTHONPATH")}
     common = {"Env": [f"{name}={value}" for name, value in variables.items()]}
     recipe = dict(re.findall(r"^(\w+) (.*)", (DEPLOY / "Containerfile").read_text(), re.MULTILINE))
     ours = {"User": recipe["USER"], "Entrypoint": json.loads(recipe["ENTRYPOINT"])}
@@ -124,12 +122,15 @@ class Job:
 
         return until(ended, "the job's end", PATIENCE)
 
+    def delete(self):
+        self.kubectl("delete", "job/training", "--cascade=foreground", timeout=PATIENCE)
+
 
 @pytest.fixture
 def job(kubectl, manifests, daemons):
     yield (job := Job(kubectl, manifests))
     print(job.log())
-    kubectl("delete", "job/training", "--cascade=foreground", timeout=PATIENCE)
+    job.delete()
 
 
 def test_the_manifests_are_of_the_restricted_level(kubectl, manifests):
@@ -145,18 +146,25 @@ def test_the_manifests_are_of_the_restricted_level(kubectl, manifests):
 def test_training_goes_through_a_deleted_pod_and_a_killed_rank(cluster, kubectl, manifests, job):
     torchrun = ["torchrun", "--standalone", "--nproc-per-node=2"]
 
-    def on_the_host(name, last):
+    def submit(name, last=None):
         training = Training(cluster.folder / name, last)
-        env = os.environ | ARITHMETIC | {"PYTHONDONTWRITEBYTECODE": ""}
-        kubectl.host.run(*torchrun, *training.arguments, env=env, timeout=PATIENCE)
+        training.folder.chmod(0o777)
+        (training.folder / "steps").chmod(0o666)
+        job.submit(name, *torchrun, SCRIPT, "$(TIEPOINT_TARGET)", training.folder)
         return training
 
+    def weights(training):
+        [service] = kubectl.items("services", "--field-selector=metadata.name=tiepoint")
+        last = f"grpc://{service['spec']['clusterIP']}:7461/{training.folder.name}/last"
+        env = os.environ | {"TIEPOINT_TOKEN": (manifests / "read-only-token").read_text()}
+        kubectl.host.run("tiepoint", "cp", last, training.run, env=env)
+        return training.weights()
+
     # The guest would take minutes to compile what the job imports.
-    on_the_host("warm-up", 1)
-    training = Training(cluster.folder / "broken")
-    training.folder.chmod(0o777)
-    (training.folder / "steps").chmod(0o666)
-    job.submit("my-run", *torchrun, SCRIPT, "$(TIEPOINT_TARGET)", training.folder)
+    warm_up = Training(cluster.folder / "warm-up", 1).arguments
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    kubectl.host.run(*torchrun, *warm_up, env=env, timeout=PATIENCE)
+    training = submit("broken")
 
     training.await_launch(1, PATIENCE)
     kubectl("delete", "pod", first := job.newest(), "--wait=false")
@@ -175,11 +183,11 @@ def test_training_goes_through_a_deleted_pod_and_a_killed_rank(cluster, kubectl,
     assert job.outcome() == ("Complete", 1)
     assert training.repeats() in ([0, 0], [0, 1])
 
-    [service] = kubectl.items("services", "--field-selector=metadata.name=tiepoint")
-    last = f"grpc://{service['spec']['clusterIP']}:7461/my-run/last"
-    env = os.environ | {"TIEPOINT_TOKEN": (manifests / "read-only-token").read_text()}
-    kubectl.host.run("tiepoint", "cp", last, training.run, env=env)
-    assert training.weights() == on_the_host("unbroken", training.last).weights()
+    # In a pod too, since the emulated processor and the real one may differ in the last bit.
+    job.delete()
+    unbroken = submit("unbroken", training.last)
+    assert job.outcome() == ("Complete", 0)
+    assert weights(training) == weights(unbroken)
 
 
 # Its first launch ends in the given way, after a save and a snapshot.
