@@ -268,8 +268,9 @@ class Sequence:
         if self.random.random() < 0.5 and not self.naive.refuses(state[0], False):
             self.note("second trainer saves", *state)
             job.take("save", *state)
-            self.naive.commit(*state, by_trainer=True, keep_last=self.keep_last)
-            self.snapshot = None
+            new = self.naive.commit(*state, by_trainer=True, keep_last=self.keep_last)
+            if not new.commit.judged_diverged:
+                self.snapshot = None
         job.close()
 
     def flags(self, commit):
