@@ -512,7 +512,7 @@ class Checkpointer(Member):
 
     def checkpoint(self, name: str | Info) -> _native.Checkpoint:
         """As Reader.checkpoint. It also gives a snapshot that `load` has found in memory."""
-        return self._checkpoint(name)
+        return self._offered.opened(name) or super().checkpoint(name)
 
     def __repr__(self) -> str:
         return f"<Checkpointer for {self._target!r}, rank {self._rank} of {self._world_size}>"
@@ -533,9 +533,6 @@ class Checkpointer(Member):
         self._offered.await_commit()
         with super()._asking() as run:
             yield run
-
-    def _checkpoint(self, name: str | Info) -> _native.Checkpoint:
-        return self._offered.opened(name) or super()._checkpoint(name)
 
     def _await_earlier_rescue(self) -> None:
         if self._native is not None and os.getpid() == self._process:
@@ -558,7 +555,7 @@ class Checkpointer(Member):
     def _open_alone(self, info: Info) -> _native.Checkpoint:
         """Works after closing too, when rank 0 may have stopped serving."""
         if self._native is not None:
-            return self._checkpoint(info)
+            return self.checkpoint(info)
         target = os.fsencode(self._target)
         return _native.RunClient.connect(target, self._connect_options).open(reference(info))
 

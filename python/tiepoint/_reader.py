@@ -56,11 +56,6 @@ class Reader(Run):
         with self._asking() as run:
             return info_from(run.roll_back(reference(name)))
 
-    def checkpoint(self, name: str | Info) -> _native.Checkpoint:
-        """For integrations: opens a checkpoint, which is not pruned while the result exists."""
-        with self._asking() as run:
-            return run.open(reference(name))
-
     def wait(self, after: Info | None = None, *, timeout: float | None = None) -> Info:
         """The next checkpoint after `after`, or the latest without it, as soon as there is one.
 

@@ -37,14 +37,15 @@ class Run(abc.ABC):
         finally:
             self._issue_warnings()
 
-    def _checkpoint(self, name: str | Info) -> _native.Checkpoint:
-        with self._asking() as run:
-            return run.open(reference(name))
-
     @property
     def target(self) -> str:
         """The run's absolute folder, or its address."""
         return self._target
+
+    def checkpoint(self, name: str | Info) -> _native.Checkpoint:
+        """For integrations: opens a checkpoint, which is not pruned while the result exists."""
+        with self._asking() as run:
+            return run.open(reference(name))
 
     def list(self) -> builtins.list[Info]:
         """The run's checkpoints, oldest first."""
@@ -60,12 +61,12 @@ class Run(abc.ABC):
 
     def files(self, name: str | Info) -> builtins.list[str]:
         """The paths of the files that a save has written, but for the manifest."""
-        return self._checkpoint(name).files()
+        return self.checkpoint(name).files()
 
     def read_file(self, name: str | Info, path: str) -> bytes:
         """The checked contents of a file that was attached to a checkpoint."""
         path = _arguments.text(path, "the path")
-        return self._checkpoint(name).read_file(path)
+        return self.checkpoint(name).read_file(path)
 
     def delete(self, name: str | Info) -> None:
         """Deletes a checkpoint's whole folder, with whatever else is in it, unless it is pinned."""

@@ -90,6 +90,15 @@ class Loader:
         return self._place.batch_size if self._source.is_batched else None
 
     @property
+    def world_size(self) -> int:
+        return self._place.world_size
+
+    @property
+    def batches_left(self) -> int:
+        """How many this rank has yet to get in the current epoch."""
+        return self._place.batches_in(self._place.length - self._place.samples)
+
+    @property
     def epoch(self) -> int:
         """Counts from 0. An epoch ends with the loop that takes its last batch, or else when
         another batch is asked for."""

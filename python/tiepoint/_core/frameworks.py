@@ -144,6 +144,9 @@ class Framework:
     def encode_value(self, value: Any) -> Any:
         """The node of the plain tree for a value such as a dtype, or None."""
 
+    def generator_tag(self, value: Any) -> str | None:
+        """For a random generator, with `get_state` and `set_state`: its tag in the plain tree."""
+
     def steady_tensors(self) -> SteadyTensors | None:
         """New and empty. None if an overlapped save is to copy this framework's tensors at once."""
 

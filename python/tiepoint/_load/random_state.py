@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tiepoint._core import compounds, tree as _tree
+from tiepoint._core import compounds, frameworks
 
 
 def kind_of(value: Any) -> str | None:
     """What the plain tree calls a generator of this class. None for anything else."""
     if type(value) in (random.Random, np.random.Generator, np.random.RandomState):
         return compounds.KIND_OF[type(value)]
-    name = type(value).__module__, type(value).__name__
-    return _tree.TORCH_GENERATOR if name == ("torch._C", "Generator") else None
+    return next(filter(None, (one.generator_tag(value) for one in frameworks.in_use())), None)
 
 
 def set_from(saved: Any, given: Any) -> Any:

@@ -40,7 +40,7 @@ def align(trainer: Any) -> None:
 
 def _refuse_other_ranks(trainer: Any, loaders: list[Loader]) -> None:
     ranks = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
-    is_right = all(one._place.world_size == ranks for one in loaders)
+    is_right = all(one.world_size == ranks for one in loaders)
     if not trainer.strategy.reduce_boolean_decision(is_right):
         raise UsageError(
             f"the Trainer has {ranks} data-parallel ranks, but a Loader has another world_size; "
@@ -51,11 +51,11 @@ def _refuse_other_ranks(trainer: Any, loaders: list[Loader]) -> None:
 
 def _count_batches(loop: Any, loader: Loader) -> None:
     """The saved count is of batches of the old size, on the old number of ranks."""
-    progress, place = loop.epoch_loop.batch_progress, loader._place
+    progress = loop.epoch_loop.batch_progress
     count = progress.current
     if count.processed < count.ready:
         warn("the checkpoint was saved in the middle of a batch, which the Loader does not repeat")
-    taken = len(loader) - place.batches_in(place.length - place.samples)
+    taken = len(loader) - loader.batches_left
     done = loop.max_batches if progress.is_last_batch else min(taken, loop.max_batches)
     count.ready = count.started = count.processed = done
     # Lightning is about to complete the batch at whose end it saved.

@@ -24,8 +24,6 @@ class _ReaderInJob(Reader):
     def checkpoint(self, name: str | Info) -> Any:
         return self._checkpointer.checkpoint(name)
 
-    _checkpoint = checkpoint
-
 
 class Opened:
     """One checkpoint.

@@ -70,7 +70,7 @@ class Training:
                 self.checkpointers[run] = closing.enter_context(folder.join(strategy, run, options))
                 self.checkpointers[run].begin_training()
             self._closing = closing.pop_all()
-        self._rescued_run = runs[0] if runs and options.for_checkpointer.get("rescue") else None
+        self._rescued_run = runs[0] if runs and self.checkpointers[runs[0]].rescues else None
         self._after_batch: Callback | None = None
         # The last step that the next job could resume from.
         self._safe_step = 0

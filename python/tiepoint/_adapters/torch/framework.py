@@ -63,6 +63,9 @@ class _Torch(Framework):
             return tree.tagged(tree.TORCH_GENERATOR, [value.device.type, state])
         return None
 
+    def generator_tag(self, value: Any) -> str | None:
+        return tree.TORCH_GENERATOR if type(value) is torch.Generator else None
+
     @functools.cached_property
     def tensors(self) -> Tensors:
         return torch_tensors
