@@ -114,9 +114,11 @@ class RoundPart {
     }
     TP_ASSIGN_OR_RETURN(const v1::Verdict verdict,
                         Call(v1::Rescue::STAGE_OFFER, std::move(rescue)));
-    // It is known to be fit. Another is needed only if a host is lost before this one is committed.
-    if (!verdict.flags().empty() && memory_ != nullptr)
-      memory_->FreeAllBut(std::array{snapshot, site_.parity.last_protected()});
+    // It is known to be fit. The other is needed only if a host is lost and this one has no parity.
+    const uint64_t with_parity = site_.parity.last_protected();
+    if (!verdict.flags().empty() && memory_ != nullptr &&
+        (with_parity == 0 || with_parity == snapshot))
+      memory_->FreeAllBut(std::array{snapshot});
     return absl::OkStatus();
   }
 

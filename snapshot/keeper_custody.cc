@@ -26,6 +26,7 @@
 #include "shard/value/value_codec.h"
 #include "snapshot/keeper_link.h"
 #include "snapshot/snapshot_memory.h"
+#include "snapshot/spared.h"
 #include "snapshot/turns.h"
 
 namespace tiepoint {
@@ -76,6 +77,7 @@ class KeeperCustody final : public Custody {
         finished_(session.Place(), v1::ReduceRequest::TOPIC_SNAPSHOT,
                   options.rank == 0 && keeper_.protection().is_on() ? TellOfWholeSnapshots(keeper_)
                                                                     : nullptr) {
+    if (with_parity_) spared_.emplace(session.Place());
     session.BeforeReport([this](const std::string& name, const std::string& attempt) {
       const absl::MutexLock lock(mutex_);
       turns_.NoteReported(name, attempt);
@@ -113,11 +115,15 @@ class KeeperCustody final : public Custody {
                      const WaitOptions& wait) override {
     TP_RETURN_IF_ERROR(SettleLast(wait, /*checks=*/true));
     keeper_.Check();
+    uint64_t spared = with_parity_ ? keeper_.protection().protected_snapshot() : 0;
     if (use == Use::kSave) {
       // The save would wait for this in any case, and it needs the second buffer.
       if (IsSharingMemory()) TP_RETURN_IF_ERROR(session_.AwaitEarlierRescue(wait));
       has_both_buffers_ = true;
-      AwaitProtection();
+      const bool is_pending = !AwaitProtection();
+      if (spared_) {
+        TP_ASSIGN_OR_RETURN(spared, spared_->Agree(NextNumber(), spared, is_pending, wait));
+      }
     }
     if (use == Use::kRescue) keeper_.NoteSnapshot();
     const uint64_t layout = LayoutIdOf(save);
@@ -129,7 +135,7 @@ class KeeperCustody final : public Custody {
       accepted_.insert(layout);
       was_refused_ = false;
     }
-    TP_RETURN_IF_ERROR(Write(save, packer));
+    TP_RETURN_IF_ERROR(Write(save, packer, spared));
     layout_ = layout;
     contribution_.set_value(DigestOf(save.request, state));
     contribution_.set_flags(accepted_.contains(layout) ? 0 : kNewLayout);
@@ -214,6 +220,11 @@ class KeeperCustody final : public Custody {
  private:
   // While an earlier job's keepers hold its snapshot, this job has one buffer, or with parity none.
   bool IsSharingMemory() const { return !has_both_buffers_ && session_.trainer().AwaitsRescue(); }
+
+  uint64_t NextNumber() {
+    const absl::MutexLock lock(mutex_);
+    return turns_.count() + 1;
+  }
 
   SnapshotMemory::Need NeedFor(int64_t bytes) const {
     if (IsSharingMemory()) return {bytes, with_parity_ ? 0 : 1};
@@ -302,15 +313,14 @@ class KeeperCustody final : public Custody {
     return absl::OkStatus();
   }
 
-  // Packs the fragments into the free buffer, and puts the record after them.
-  absl::Status Write(PreparedSave& save, Packer& packer) {
+  // Packs the fragments into the free buffer, and puts the record after them. `spared` is the last
+  // snapshot that has parity, which is kept until a later one does.
+  absl::Status Write(PreparedSave& save, Packer& packer, uint64_t spared) {
     preparer_ = {};
     int in_use = -1;
     has_both_buffers_ = !IsSharingMemory();
     {
       const absl::MutexLock lock(mutex_);
-      // With parity, the last snapshot that has it is kept until a later one does.
-      const uint64_t spared = with_parity_ ? keeper_.protection().protected_snapshot() : 0;
       buffer_ = has_both_buffers_ ? turns_.Free(spared) : 0;
       in_use = turns_.saving().value_or(-1);
     }
@@ -343,6 +353,7 @@ class KeeperCustody final : public Custody {
   const bool with_parity_;
   Session& session_;  // until End
   ReduceStream finished_;
+  std::optional<Spared> spared_;  // with parity
 
   // Of the last snapshot.
   int buffer_ = 0;

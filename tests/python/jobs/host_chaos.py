@@ -32,7 +32,7 @@ HOSTS, ROWS, COLUMNS, STEP_SECONDS = 8, 840, 1500, 0.1
 # What each rank tells this process. From TAKEN on, there is a place for each of its job's steps.
 PHASE, RESUMED, IN_MEMORY, FINISHED, SAVED, SAVING, BESIDE_SAVE, TAKEN = range(8)
 STARTING, WAITING, LOADING, TRAINING, COPYING = range(5)
-MOMENTS = ["a step", "a copy", "the parity", "a rescue", "a load", "two of a group"]
+MOMENTS = ["a step", "a copy", "the parity", "a save", "a rescue", "a load", "two of a group"]
 PR_SET_CHILD_SUBREAPER = 36
 BASE = np.arange(ROWS * COLUMNS).reshape(ROWS, COLUMNS)
 
@@ -177,12 +177,13 @@ class Job:
     def bounds(self):
         """The least and the most that the next job may resume from, if a host is lost."""
         taken, told = self.taken(), self.told
+        saving, saved = told[:, SAVING].max(), told[:, SAVED].max()
+        # A snapshot is taken only once the one before it is protected. A save does not wait.
+        protected = [before for before, step in itertools.pairwise(taken) if step != saving]
         # While a save has one of the two buffers, the other is written over at each step.
-        saving = told[:, SAVING].max()
-        if saving > told[:, SAVED].max() or told[:, BESIDE_SAVE].max() >= taken[-1]:
-            taken = taken[taken <= saving]
-        least = max([told[0, RESUMED], told[:, SAVED].max(), *taken[-2:-1]])
-        return least, told[:, FINISHED].max() + 1
+        if saving > saved or told[:, BESIDE_SAVE].max() >= taken[-1]:
+            protected = [step for step in protected if step <= saving]
+        return max([told[0, RESUMED], saved, *protected]), told[:, FINISHED].max() + 1
 
 
 def lose(hosts, is_silent):
@@ -205,6 +206,10 @@ def strike(job, moment, chance, start_next):
     if moment in ("a copy", "the parity"):
         job.watch(lambda: (job.told[:, PHASE] == COPYING).any(), "there is no copy")
         time.sleep(chance.random() * 0.03 * (moment == "the parity"))
+    elif moment == "a save":
+        before = job.told[:, SAVING].max()
+        job.watch(lambda: job.told[:, SAVING].max() > before, "there is no save")
+        time.sleep(chance.random() * STEP_SECONDS)
     elif moment == "a rescue":
         signal_all([chance.choice(job.ranks)], signal.SIGKILL)
         time.sleep(chance.random() * 0.15)

@@ -233,7 +233,7 @@ def test_a_writer_may_advertise_an_ipv6_address_without_brackets(network, tmp_pa
 
 @pytest.mark.parametrize(("seed", "mode"), list(enumerate(["folder", "daemon", "apart"])))
 def test_whole_hosts_are_lost_at_random(tmp_path, seed, mode):
-    rounds = os.environ.get("TIEPOINT_TEST_LOSSES", "6")
+    rounds = os.environ.get("TIEPOINT_TEST_LOSSES", "7")
     words = [sys.executable, JOB.with_name("host_chaos.py"), tmp_path / "run", rounds, seed, mode]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     seen = command(*words, timeout=60 * int(rounds), env=environment).stdout
