@@ -1,8 +1,8 @@
 #include "keeper/rescue_round.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
+#include <vector>
 
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
@@ -115,10 +115,10 @@ class RoundPart {
     TP_ASSIGN_OR_RETURN(const v1::Verdict verdict,
                         Call(v1::Rescue::STAGE_OFFER, std::move(rescue)));
     // It is known to be fit. The other is needed only if a host is lost and this one has no parity.
-    const uint64_t with_parity = site_.parity.last_protected();
-    if (!verdict.flags().empty() && memory_ != nullptr &&
-        (with_parity == 0 || with_parity == snapshot))
-      memory_->FreeAllBut(std::array{snapshot});
+    std::vector<uint64_t> needed;
+    if (site_.parity.last_protected() != snapshot) needed = site_.parity.WithParity();
+    needed.push_back(snapshot);
+    if (!verdict.flags().empty() && memory_ != nullptr) memory_->FreeAllBut(needed);
     return absl::OkStatus();
   }
 

@@ -14,8 +14,9 @@ class StandingBy final : public Authority {
  public:
   explicit StandingBy(std::unique_ptr<StandInSession> session) : session_(std::move(session)) {}
 
-  absl::StatusOr<std::optional<std::string>> TakeOver(int round) override {
+  absl::StatusOr<std::optional<std::string>> TakeOver(int round, int64_t term) override {
     v1::Rescue request;
+    request.mutable_save()->set_term(term);
     request.set_round(round);
     TP_ASSIGN_OR_RETURN(const v1::Verdict verdict,
                         session_->Call(v1::Rescue::STAGE_TAKE_OVER, std::move(request)));

@@ -115,14 +115,15 @@ class KeeperCustody final : public Custody {
                      const WaitOptions& wait) override {
     TP_RETURN_IF_ERROR(SettleLast(wait, /*checks=*/true));
     keeper_.Check();
-    uint64_t spared = with_parity_ ? keeper_.protection().protected_snapshot() : 0;
+    std::optional<uint64_t> agreed;
     if (use == Use::kSave) {
       // The save would wait for this in any case, and it needs the second buffer.
       if (IsSharingMemory()) TP_RETURN_IF_ERROR(session_.AwaitEarlierRescue(wait));
       has_both_buffers_ = true;
       const bool is_pending = !AwaitProtection();
       if (spared_) {
-        TP_ASSIGN_OR_RETURN(spared, spared_->Agree(NextNumber(), spared, is_pending, wait));
+        TP_ASSIGN_OR_RETURN(agreed, spared_->Agree(NextNumber(), Protected(), is_pending, wait));
+        keeper_.Check();
       }
     }
     if (use == Use::kRescue) keeper_.NoteSnapshot();
@@ -135,7 +136,7 @@ class KeeperCustody final : public Custody {
       accepted_.insert(layout);
       was_refused_ = false;
     }
-    TP_RETURN_IF_ERROR(Write(save, packer, spared));
+    TP_RETURN_IF_ERROR(Write(save, packer, agreed.value_or(Protected())));
     layout_ = layout;
     contribution_.set_value(DigestOf(save.request, state));
     contribution_.set_flags(accepted_.contains(layout) ? 0 : kNewLayout);
@@ -220,6 +221,11 @@ class KeeperCustody final : public Custody {
  private:
   // While an earlier job's keepers hold its snapshot, this job has one buffer, or with parity none.
   bool IsSharingMemory() const { return !has_both_buffers_ && session_.trainer().AwaitsRescue(); }
+
+  // The last snapshot that this rank knows to have parity, or 0.
+  uint64_t Protected() const {
+    return with_parity_ ? keeper_.protection().protected_snapshot() : 0;
+  }
 
   uint64_t NextNumber() {
     const absl::MutexLock lock(mutex_);

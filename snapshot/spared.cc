@@ -5,8 +5,8 @@
 
 namespace tiepoint {
 
-absl::StatusOr<uint64_t> Spared::Agree(uint64_t save, uint64_t heard, bool is_pending,
-                                       const WaitOptions& wait) {
+absl::StatusOr<std::optional<uint64_t>> Spared::Agree(uint64_t save, uint64_t heard,
+                                                      bool is_pending, const WaitOptions& wait) {
   v1::Contribution own;
   own.set_round(save);
   own.set_value(heard);
@@ -16,7 +16,7 @@ absl::StatusOr<uint64_t> Spared::Agree(uint64_t save, uint64_t heard, bool is_pe
   const absl::Status waited = stream_.Await(save, {kGrace, wait.interrupted});
   if (!absl::IsDeadlineExceeded(waited)) TP_RETURN_IF_ERROR(waited);
   const absl::StatusOr<v1::Reduced> all = stream_.ResultOf(save).value_or(waited);
-  return all.ok() ? all->highest() : heard;
+  return all.ok() ? std::optional(all->highest()) : std::nullopt;
 }
 
 }  // namespace tiepoint

@@ -2,6 +2,7 @@
 #define TIEPOINT_SNAPSHOT_SPARED_H_
 
 #include <cstdint>
+#include <optional>
 #include <utility>
 
 #include "absl/status/statusor.h"
@@ -17,9 +18,10 @@ class Spared {
   explicit Spared(JobPlace place) : stream_(std::move(place), v1::ReduceRequest::TOPIC_SPARED) {}
 
   // Collective. `save` is the number of the save's snapshot, and `heard` that of the newest whose
-  // parity this rank has heard of. Only if a newer one `is_pending` does it wait for the others.
-  absl::StatusOr<uint64_t> Agree(uint64_t save, uint64_t heard, bool is_pending,
-                                 const WaitOptions& wait);
+  // parity this rank has heard of. Only if a newer one `is_pending` does it wait for the others,
+  // and it gives nothing if they do not come soon.
+  absl::StatusOr<std::optional<uint64_t>> Agree(uint64_t save, uint64_t heard, bool is_pending,
+                                                const WaitOptions& wait);
 
  private:
   ReduceStream stream_;

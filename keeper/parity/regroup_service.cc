@@ -175,7 +175,7 @@ bool RegroupService::Lead(Authority& authority, std::span<const int> silent) {
 
   const std::vector<int> left = peers_.AllBut(lost);
   round.set_number(round.number() + 1);
-  const auto invitation = authority.TakeOver(round.number());
+  const auto invitation = authority.TakeOver(round.number(), holdings_.Term());
   // Whatever has closed the rescue, the stand-ins hear of it themselves.
   if (!invitation.ok()) return false;
   if (!invitation->has_value()) return Finish(left, absl::OkStatus());

@@ -22,8 +22,8 @@ class Authority {
  public:
   virtual ~Authority() = default;
   // Fences the rounds before this one, and returns the invitation to it. Nothing if one of them has
-  // committed. kAborted if another keeper has been quicker.
-  virtual absl::StatusOr<std::optional<std::string>> TakeOver(int round) = 0;
+  // committed. kAborted if another keeper has been quicker. It ends the job's `term` as trainer.
+  virtual absl::StatusOr<std::optional<std::string>> TakeOver(int round, int64_t term) = 0;
   // After TakeOver: leaves the failure for the next job.
   virtual void GiveUp(int round, const absl::Status& failure) = 0;
 };

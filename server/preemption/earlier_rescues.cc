@@ -16,6 +16,9 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+// Three renewals of a lease. One that a dead keeper has left on another host lasts far longer.
+constexpr absl::Duration kLongestSilence = absl::Seconds(90);
+
 absl::Duration Since(Clock::time_point then) { return absl::FromChrono(Clock::now() - then); }
 
 absl::Duration PauseAfter(absl::Duration waited) {
@@ -28,13 +31,26 @@ std::optional<absl::Duration> IfPassed(absl::Duration timeout, Clock::time_point
 
 }  // namespace
 
+absl::StatusOr<RescueRecord::Standing> EarlierRescues::StandingOf(const RescueRecord& record) {
+  using Standing = RescueRecord::Standing;
+  TP_ASSIGN_OR_RETURN(const Standing standing, record.Look());
+  if (standing != Standing::kPending) return standing;
+  TP_ASSIGN_OR_RETURN(const absl::Time renewal, record.LastRenewal());
+  Sign& sign = signs_[record.id()];
+  // While the storage is out of reach, the keepers cannot renew either.
+  const absl::Duration watched = std::min(Since(sign.looked), absl::Seconds(5));
+  sign = {renewal, sign.renewal == renewal ? sign.silence + watched : absl::ZeroDuration(),
+          Clock::now()};
+  return sign.silence > kLongestSilence ? Standing::kOver : standing;
+}
+
 absl::StatusOr<EarlierRescues::Left> EarlierRescues::Pass(
-    const std::string& own, bool settles, std::optional<absl::Duration> overdue_after) const {
+    const std::string& own, bool settles, std::optional<absl::Duration> overdue_after) {
   using Standing = RescueRecord::Standing;
   TP_ASSIGN_OR_RETURN(const auto records, RescueRecord::OfOthers(run_, own));
   Left left;
   for (const RescueRecord& record : records) {
-    TP_ASSIGN_OR_RETURN(const Standing standing, record.Look());
+    TP_ASSIGN_OR_RETURN(const Standing standing, StandingOf(record));
     if (standing == Standing::kJobLives) {
       left.has_living_job = true;
     } else if (standing == Standing::kPending && !(settles && overdue_after)) {

@@ -1,7 +1,9 @@
 #ifndef TIEPOINT_SERVER_PREEMPTION_EARLIER_RESCUES_H_
 #define TIEPOINT_SERVER_PREEMPTION_EARLIER_RESCUES_H_
 
+#include <chrono>
 #include <functional>
+#include <map>
 #include <optional>
 #include <stop_token>
 #include <string>
@@ -49,10 +51,19 @@ class EarlierRescues {
     std::vector<RescueRecord> pending;
   };
 
+  // The last renewal of a record's leases, and for how long this job has seen no other.
+  struct Sign {
+    absl::Time renewal;
+    absl::Duration silence;
+    std::chrono::steady_clock::time_point looked;
+  };
+
+  // As RescueRecord::Look, but it is over once its keepers have fallen silent.
+  absl::StatusOr<RescueRecord::Standing> StandingOf(const RescueRecord& record);
   // One pass over the records. With `settles`, it removes those that are over, and with
   // `overdue_after` too, it fences the pending ones.
   absl::StatusOr<Left> Pass(const std::string& own, bool settles,
-                            std::optional<absl::Duration> overdue_after) const;
+                            std::optional<absl::Duration> overdue_after);
   std::optional<v1::Offer> OfferOf(const RescueRecord& record, const v1::Resolve& wanted) const;
   // Tells the job, and if any is pending, watches it.
   void Conclude(const std::string& own, bool is_pending, absl::Duration timeout);
@@ -63,7 +74,8 @@ class EarlierRescues {
   Tell tell_ = [](v1::EarlierRescue) {};
   bool has_looked_ = false;
   bool all_settled_ = false;
-  // These two are the watcher's while that runs.
+  // These three are the watcher's while that runs.
+  std::map<std::string, Sign> signs_;  // by the record's id
   v1::EarlierRescue told_ = v1::EARLIER_RESCUE_UNSPECIFIED;
   std::optional<v1::Reference> offered_;
   // Last, so that it ends first.

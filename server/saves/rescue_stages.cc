@@ -25,6 +25,12 @@ void ListKeepers(const Requests& requests, v1::Verdict& verdict) {
   }
 }
 
+// From another host, it would have to wait out the silence of the job that has ended. The record
+// must say first that the job has, or the next would not wait for the rescue.
+void LetNextTrainerIn(const Catalogue& run, const v1::Save& save) {
+  TrainerLease::Release(run, save.term()).IgnoreError();
+}
+
 absl::Status Choose(const Catalogue& run, const Requests& requests, v1::Verdict& verdict) {
   std::map<std::string, std::string> names;
   for (const v1::Rescue* request : requests)
@@ -70,8 +76,7 @@ absl::Status TakeRescueStage(const Catalogue& run, const RescueRecord& record,
       return record.Open();
     case v1::Rescue::STAGE_CHOOSE:
       TP_RETURN_IF_ERROR(record.Begin());
-      // From another host, the next trainer would have to wait out the silence of this one.
-      TrainerLease::Release(run, save.term()).IgnoreError();
+      LetNextTrainerIn(run, save);
       return Choose(run, requests, verdict);
     case v1::Rescue::STAGE_OFFER:
       // Without an offer, the next job only has to wait.
@@ -79,7 +84,9 @@ absl::Status TakeRescueStage(const Catalogue& run, const RescueRecord& record,
       verdict.set_flags(first.has_offer() ? "1" : "");
       return absl::OkStatus();
     case v1::Rescue::STAGE_TAKE_OVER:
-      return TakeOver(record, first, verdict);
+      TP_RETURN_IF_ERROR(TakeOver(record, first, verdict));
+      LetNextTrainerIn(run, save);
+      return absl::OkStatus();
     case v1::Rescue::STAGE_CLOSE:
       record.End(FromProto(first.outcome()));
       return absl::OkStatus();

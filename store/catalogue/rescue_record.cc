@@ -173,6 +173,16 @@ absl::StatusOr<RescueRecord::Standing> RescueRecord::Look() const {
   return Standing::kOver;
 }
 
+absl::StatusOr<absl::Time> RescueRecord::LastRenewal() const {
+  TP_ASSIGN_OR_RETURN(const auto leases, PathsOf(kKeepers));
+  absl::Time last = absl::InfinitePast();
+  for (const std::string& lease : leases) {
+    TP_ASSIGN_OR_RETURN(const FileStatus status, run_.storage().Stat(lease));
+    last = std::max(last, status.written);
+  }
+  return last;
+}
+
 absl::Status RescueRecord::Settle(std::string_view cause) const {
   TP_ASSIGN_OR_RETURN(const bool was_open, IsThere(""));
   // Even a record that is closed, as whoever began to fence it may have died.

@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "store/catalogue/catalogue.h"
 
 namespace tiepoint {
@@ -63,6 +64,8 @@ class RescueRecord {
   // For another job.
 
   absl::StatusOr<Standing> Look() const;
+  // When its keepers last renewed a lease, by the storage's clock.
+  absl::StatusOr<absl::Time> LastRenewal() const;
   // Nothing if there is none, or if it is another user's.
   std::optional<std::string> ReadOffer() const;
   // Makes sure that it commits nothing more, and removes it. If that costs a snapshot it warns,

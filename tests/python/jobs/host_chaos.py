@@ -16,6 +16,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 import traceback
 import uuid
@@ -30,7 +31,11 @@ from tiepoint._core.model import Model
 
 HOSTS, ROWS, COLUMNS, STEP_SECONDS = 8, 840, 1500, 0.1
 # What each rank tells this process. From TAKEN on, there is a place for each of its job's steps.
-PHASE, RESUMED, IN_MEMORY, FINISHED, SAVED, SAVING, BESIDE_SAVE, TAKEN = range(8)
+PHASE, RESUMED, IN_MEMORY, FINISHED, SAVED, SAVING, LAGGED, TAKEN = range(8)
+# What such a place holds.
+SKIPPED, ALONE, BESIDE_SAVE, SAVE = range(4)
+# The step of a job at which it waits for the earlier job's rescue. Until then it has one buffer.
+SETTLED_AT = 3
 STARTING, WAITING, LOADING, TRAINING, COPYING = range(5)
 MOMENTS = ["a step", "a copy", "the parity", "a save", "a rescue", "a load", "two of a group"]
 PR_SET_CHILD_SUBREAPER = 36
@@ -50,18 +55,27 @@ class Told(tiepoint.Checkpointer):
 
     def snapshot(self, name, **state):
         self.told[PHASE] = COPYING
-        if self.told[SAVING] > self.told[SAVED]:
-            self.told[BESIDE_SAVE] = state["step"]
-        self.note(state["step"], super().snapshot(name, **state))
+        kind = BESIDE_SAVE if self.told[SAVING] > self.told[SAVED] else ALONE
+        with self.watching_for_lag():
+            is_taken = super().snapshot(name, **state)
+        self.note(state["step"], kind if is_taken else SKIPPED)
 
     def save_async(self, name, **state):
         step = self.told[SAVING] = state["step"]
-        saved = super().save_async(name, **state)
+        with self.watching_for_lag():
+            saved = super().save_async(name, **state)
         saved.add_done_callback(lambda _: saved.exception() or self.told.put(SAVED, step))
-        self.note(step, True)
+        self.note(step, SAVE)
 
-    def note(self, step, is_taken):
-        self.told[TAKEN + step - self.told[RESUMED]] = is_taken
+    @contextlib.contextmanager
+    def watching_for_lag(self):
+        """Without parity, a call waits a second at most for the last snapshot to be protected."""
+        (timer := threading.Timer(0.9, self.told.put, (LAGGED, 1))).start()
+        yield
+        timer.cancel()
+
+    def note(self, step, kind):
+        self.told[TAKEN + step - self.told[RESUMED]] = kind
         self.told[FINISHED], self.told[PHASE] = step, TRAINING
 
 
@@ -87,6 +101,8 @@ def train(job, rank):
                 if ckpt.loaded and ckpt.loaded.info.world_size == size:
                     assert (own.value == own_values(step - 1, rank)).all()
                 told[FINISHED] = told[RESUMED] = step - 1
+            if step == told[RESUMED] + SETTLED_AT:
+                ckpt.latest()
             np.add(base, step, out=local)
             extra["step"], own.value = step, own_values(step, rank)
             time.sleep(STEP_SECONDS)
@@ -165,8 +181,9 @@ class Job:
         return self.told[:, RESUMED].min() >= 0
 
     def taken(self):
-        """The steps whose snapshot all ranks have finished."""
-        return np.flatnonzero(self.told[:, TAKEN:].all(axis=0)) + self.told[0, RESUMED]
+        """From SETTLED_AT on, the steps whose snapshot all ranks have finished, and its kind."""
+        kinds, first = self.told[:, TAKEN + SETTLED_AT :], self.told[0, RESUMED] + SETTLED_AT
+        return {first + at: kinds[:, at].max() for at in np.flatnonzero(kinds.all(axis=0))}
 
     def end(self):
         signal_all(self.ranks, signal.SIGKILL)
@@ -176,14 +193,17 @@ class Job:
 
     def bounds(self):
         """The least and the most that the next job may resume from, if a host is lost."""
-        taken, told = self.taken(), self.told
-        saving, saved = told[:, SAVING].max(), told[:, SAVED].max()
-        # A snapshot is taken only once the one before it is protected. A save does not wait.
-        protected = [before for before, step in itertools.pairwise(taken) if step != saving]
-        # While a save has one of the two buffers, the other is written over at each step.
-        if saving > saved or told[:, BESIDE_SAVE].max() >= taken[-1]:
-            protected = [step for step in protected if step <= saving]
-        return max([told[0, RESUMED], saved, *protected]), told[:, FINISHED].max() + 1
+        told = self.told
+        # A snapshot is taken only once the one before it is protected, but beside a save it takes
+        # that one's buffer, unless that is the save's own. A save does not wait for parity.
+        protected = [
+            step
+            for (step, kind), (_, following) in itertools.pairwise(self.taken().items())
+            if following == ALONE or (kind, following) == (SAVE, BESIDE_SAVE)
+        ]
+        if self.options["rescue"] is True and told[:, LAGGED].any():
+            protected = []
+        return max([told[0, RESUMED], *told[:, SAVED], *protected]), told[:, FINISHED].max() + 1
 
 
 def lose(hosts, is_silent):
@@ -246,7 +266,7 @@ def main(network, target, writers, rounds, chance):
     job = start_next([])
     job.may_go[0] = 1
     for number in range(rounds):
-        # Then the last job's rescue has ended, and this one's second snapshot has begun.
+        # Then the last job's rescue has ended, and this job has used both of its buffers.
         job.watch(lambda job=job: len(job.taken()) >= 2, "the job takes no snapshots")
         moment = MOMENTS[number % len(MOMENTS)]
         # A rescue this small would mostly be committed before the next job asks for it.

@@ -26,6 +26,11 @@ def keepers(monkeypatch):
         yield lambda count: [exits.enter_context(sidecar(monkeypatch)) for _ in range(count)]
 
 
+def await_first_protection(target):
+    """Two keepers then stand by. Starting to can take longer than a snapshot waits."""
+    wait_until(lambda: len(list(target.glob(".tiepoint/rescues/*.keepers-*"))) == 2)
+
+
 def _take(target, layout, addresses, victim):
     rank = torch.distributed.get_rank()
     os.environ["TIEPOINT_KEEPER"] = addresses[rank]
@@ -37,6 +42,7 @@ def _take(target, layout, addresses, victim):
         extra = {"own": tiepoint.PerRank([step, rank])}
         ckpt.snapshot(f"step-{step}", model, optimizer=optimizer, extra=extra, step=step)
         states[step] = parallel.gathered(model, optimizer)
+        await_first_protection(target)
     torch.distributed.barrier()
     if rank == 0:
         os.kill(victim, 9)
@@ -138,6 +144,7 @@ def _take_drifted(target, addresses, victim, rescue):
         while taken < 2:
             taken = torch.tensor([float(ckpt.snapshot("a", model))])
             torch.distributed.all_reduce(taken)
+        await_first_protection(target)
     if rank == 0:
         os.kill(victim, 9)
 
