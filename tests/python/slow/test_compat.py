@@ -111,6 +111,10 @@ def leave_a_dead_attempt(release, folder):
         for process in (daemon, writer, *job.ranks):
             process.kill()
             process.wait()
+    if release.package == package_of(1):
+        # Its leases do not name their mount, so their locks prove nothing and they must expire.
+        for lease in folder.glob(".tiepoint/leases/*"):
+            os.utime(lease, (0, 0))
 
 
 def test_an_earlier_run_resumes_saves_and_prunes(old, new, folder):
