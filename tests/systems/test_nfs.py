@@ -16,6 +16,8 @@ touch /var/lib/nfs/etab
 modprobe nfsd
 mount -t nfsd nfsd /proc/fs/nfsd
 echo 10 >/proc/fs/nfsd/nfsv4gracetime
+# A lock waits for this one too, even over NFS 4.
+echo 10 >/proc/sys/fs/nfs/nlm_grace_period
 rpcbind
 exportfs -ra
 rpc.mountd
