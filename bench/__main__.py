@@ -21,6 +21,7 @@ from bench.settings import Settings
 # Functions of bench/groups/torch_ranks.py.
 _TORCH = (
     "save",
+    "tmpfs",
     "columns",
     "stall",
     "load",
@@ -59,10 +60,12 @@ def _run_ranks(group: str, settings: Settings) -> list[Row]:
         return rows
 
 
-def _run_hosts(module: str, settings: Settings) -> list[Row]:
+def _run_hosts(module: str, settings: Settings, *namespaces: str) -> list[Row]:
     exchange = settings.folder / "exchange.pickle"
     exchange.write_bytes(pickle.dumps(settings))
-    subprocess.run([*network.ISOLATED, sys.executable, "-m", module, exchange], check=True)
+    subprocess.run(
+        [*network.ISOLATED, *namespaces, sys.executable, "-m", module, exchange], check=True
+    )
     rows: list[Row] = pickle.loads(exchange.read_bytes())
     return rows
 
@@ -85,6 +88,7 @@ def _run_apart(function: str, settings: Settings, prefix: tuple[str, ...] = ()) 
 _OTHERS: dict[str, Callable[[Settings], list[Row]]] = {
     "mpi": native.save_mpi,
     "plan": native.plan,
+    "large-job": lambda settings: _run_hosts("bench.groups.large_job", settings, "--mount"),
     "hosts": functools.partial(_run_hosts, "bench.groups.hosts"),
     "writers": functools.partial(_run_hosts, "bench.groups.writers"),
     "paced": one_process.save_paced_ranks,
@@ -122,7 +126,8 @@ def main() -> None:
     rows: list[Row] = []
     for group in options.only:
         print(f"measuring {group}", file=sys.stderr)
-        with tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as folder:
+        place = "/dev/shm" if group == "tmpfs" else parent
+        with tempfile.TemporaryDirectory(prefix="bench-", dir=place) as folder:
             settings = Settings(
                 Path(folder), options.size, options.runs, not options.no_peers, options.seconds
             )

@@ -52,6 +52,15 @@ class JobPeers : public LoadPeers {
                                     std::string flags) override {
     return tiepoint::Agree(session_, own, Topic(step, info_), std::move(flags), wait_);
   }
+  absl::StatusOr<std::string> HearOnHost(std::string_view step,
+                                         const std::string& message) override {
+    v1::Arrive arrive;
+    arrive.mutable_agree()->set_topic(Topic(step, info_));
+    arrive.mutable_agree()->set_host_message(message);
+    TP_ASSIGN_OR_RETURN(const v1::Verdict verdict, session_.Call(std::move(arrive), wait_));
+    return verdict.host_message();
+  }
+  bool may_share_memory() const override { return session_.transport() == Transport::kAuto; }
   void NoteProgress() override { session_.NoteProgress(); }
   absl::Status Persist(absl::FunctionRef<absl::Status()> read) override {
     return session_.Persist(wait_, read);

@@ -24,9 +24,9 @@ void InitializeGrpc() {
   });
 }
 
-absl::Status AllowConnectionsFrom(int ranks) {
-  // Each rank has one connection for control and one for data. The rest is for files.
-  const rlim_t needed = (2 * static_cast<rlim_t>(ranks)) + 64;
+absl::Status AllowConnectionsFrom(int ranks, bool takes_data) {
+  // Each rank has one connection for control and perhaps one for data. The rest is for files.
+  const rlim_t needed = ((takes_data ? 2 : 1) * static_cast<rlim_t>(ranks)) + 64;
   // The program that we are part of needs some too.
   const rlim_t wanted = needed + 768;
   rlimit limit{};

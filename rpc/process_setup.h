@@ -12,7 +12,7 @@ void InitializeGrpc();
 
 // Raises this process's soft limit on descriptors, if serving that many ranks needs it.
 // kResourceExhausted if the hard limit is too low.
-absl::Status AllowConnectionsFrom(int ranks);
+absl::Status AllowConnectionsFrom(int ranks, bool takes_data = true);
 
 }  // namespace tiepoint
 

@@ -109,7 +109,7 @@ void FdServer::Serve() {
 }
 
 absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Create(FdServer& fd_server,
-                                                                   int64_t size) {
+                                                                   int64_t size, Pages pages) {
   Descriptor fd(memfd_create("tiepoint-windows", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   // Allocated now, so that a lack of memory is an error here and not a signal in a rank.
   if (!fd.valid() || TEMP_FAILURE_RETRY(fallocate(fd.get(), 0, 0, size)) != 0 ||
@@ -119,17 +119,19 @@ absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Create(FdServer& fd_
   TP_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Create(size, fd.get()));
   mapping.Prefault(0, size, /*in_huge_pages=*/true);
   return std::unique_ptr<SharedMemory>(
-      new SharedMemory(fd_server, std::move(fd), std::move(mapping)));
+      new SharedMemory(fd_server, std::move(fd), std::move(mapping), pages));
 }
 
-SharedMemory::SharedMemory(FdServer& fd_server, Descriptor fd, Mapping mapping)
+SharedMemory::SharedMemory(FdServer& fd_server, Descriptor fd, Mapping mapping, Pages pages)
     : fd_server_(fd_server),
       fd_(std::move(fd)),
       mapping_(std::move(mapping)),
+      pages_(pages),
       secret_(fd_server.Offer(fd_.get())) {}
 
 SharedMemory::~SharedMemory() {
-  fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, std::ssize(bytes()));
+  if (pages_ == Pages::kFreedWithIt)
+    fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, std::ssize(bytes()));
   fd_server_.Withdraw(secret_);
 }
 

@@ -48,9 +48,12 @@ class FdServer {
 // process that maps it can make another fault.
 class SharedMemory {
  public:
+  // Whether they turn to zeros when it is destroyed, for other processes that still map them.
+  enum class Pages { kFreedWithIt, kKeptWhileMapped };
+
   // The server must outlive it.
-  static absl::StatusOr<std::unique_ptr<SharedMemory>> Create(FdServer& fd_server, int64_t size);
-  // Frees the pages, even where other processes still map them.
+  static absl::StatusOr<std::unique_ptr<SharedMemory>> Create(FdServer& fd_server, int64_t size,
+                                                              Pages pages = Pages::kFreedWithIt);
   ~SharedMemory();
 
   std::span<std::byte> bytes() const { return mapping_.bytes(); }
@@ -58,11 +61,12 @@ class SharedMemory {
   const std::string& secret() const { return secret_; }
 
  private:
-  SharedMemory(FdServer& fd_server, Descriptor fd, Mapping mapping);
+  SharedMemory(FdServer& fd_server, Descriptor fd, Mapping mapping, Pages pages);
 
   FdServer& fd_server_;
   const Descriptor fd_;
   const Mapping mapping_;
+  const Pages pages_;
   const std::string secret_;
 };
 

@@ -12,6 +12,7 @@ library(
         "peer_user.h",
     ],
     visibility = [
+        "//bench/programs/large_job:__pkg__",
         "//daemon:__pkg__",
         "//keeper:__subpackages__",
         "//server:__subpackages__",

@@ -1,4 +1,4 @@
-"""`tiepoint cp`, beside the slower of its two sides."""
+"""`tiepoint cp`, beside a bare read with a write."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ def _seconds(*command: str | Path) -> float:
     return time.monotonic() - start
 
 
-def _bare(kind: str, size: int, path: Path | str, threads: int = 8) -> float:
-    flags = [f"--bytes={size}", f"--threads={threads}", f"--path={path}"]
+def _bare(kind: str, size: int, path: Path | str, *more: str) -> float:
+    flags = [f"--bytes={size}", "--threads=8", f"--path={path}", *more]
     return float(machine.output(machine.PROGRAMS / "bench/programs/limits", kind, *flags))
 
 
@@ -49,9 +49,9 @@ def _in_turn(
 
 
 def _row(name: str, times: defaultdict[str, Times]) -> Row:
-    slower = max(times["write"], times["read"], key=median)
+    limit = times["both"] or max(times["write"], times["read"], key=median)
     details = {f"{side} alone, s": round(median(times[side]), 3) for side in ("read", "write")}
-    return Row(name, times["ours"], times["cp"], slower, details=details)
+    return Row(name, times["ours"], times["cp"], limit, details=details)
 
 
 def _within_one_disk(settings: Settings) -> Row:
@@ -59,6 +59,7 @@ def _within_one_disk(settings: Settings) -> Row:
     source, there = _source(settings.folder / "run", size), settings.folder / "copy"
     works: dict[str, Callable[[], float]] = {
         "ours": functools.partial(_seconds, "tiepoint", "cp", source, there),
+        "both": functools.partial(_bare, "copy", size, there, f"--from={source}/model.safetensors"),
         "write": functools.partial(_bare, "write", size, there),
         "read": functools.partial(_bare, "read", size, source / "model.safetensors"),
     }

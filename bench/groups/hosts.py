@@ -9,6 +9,7 @@ import pickle
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,8 @@ from bench.settings import Settings
 from bench.workload import State
 
 _HOSTS = 4
+# The tensors fall into 17 files of at most this, or of one tensor.
+_FILE_SIZE = 48 << 20
 
 
 def _whole(number: int, shape: tuple[int, ...]) -> torch.Tensor:
@@ -72,8 +75,8 @@ class _Saver:
         self._checkpointer, self._sizes = checkpointer, sizes
         self.crossing = 0.0
 
-    def timed(self, state: State) -> timing.Contender:
-        save = timing.timed(lambda: self._checkpointer.save("timed", state))
+    def timed(self, state: State, **options: Any) -> timing.Contender:
+        save = timing.timed(lambda: self._checkpointer.save("timed", state, **options))
         check = functools.cache(self._check)
 
         def run() -> float:
@@ -101,7 +104,8 @@ def _rows(settings: Settings, store: Path, bucket: str) -> list[Row]:
     is_doubled = dist.get_world_size() > _HOSTS
     with tiepoint.Checkpointer(store / "run") as checkpointer:
         saver, state = _Saver(checkpointer, sizes), _state("rows", sizes)
-        contenders = {"ours": saver.timed(state)}
+        in_many_files = saver.timed(state, max_file_size=round(_FILE_SIZE * settings.size))
+        contenders = {"one file": saver.timed(state), "ours": in_many_files}
         if settings.peers:
             contenders["peer"] = peers.dcp_sharded(theirs, lambda: state)
         times = timing.in_turn(contenders, settings.runs)
@@ -112,6 +116,7 @@ def _rows(settings: Settings, store: Path, bucket: str) -> list[Row]:
     name = "save_hosts_two_ranks" if is_doubled else "save_hosts"
     rows = [Row(name, times["ours"], times["peer"], details=details)]
     if not is_doubled:
+        rows.append(Row("save_hosts_one_file", times["one file"], times["peer"]))
         sizes = {f"w{i}": (8192, 4096) for i in range(math.ceil(3 * settings.size))}
         with tiepoint.Checkpointer(f"{bucket}/ours") as checkpointer:
             saver, state = _Saver(checkpointer, sizes), _state("rows", sizes)

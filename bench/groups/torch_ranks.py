@@ -73,6 +73,15 @@ class Groups:
             Row("save_grpc", times["grpc"], times["unified"], _best(times, "grpc ")),
         ]
 
+    def tmpfs(self) -> list[Row]:
+        """Its folder is in memory, which stands in for a disk that is faster than the cores."""
+        state = workload.sharded(self._shapes, ROWS, self._mesh)
+        times = self._in_turn(
+            {"ours": self._saving(self._join(), state), **self._limits("write", self._bytes)},
+            lambda: {"peer": peers.dcp_sharded(self._theirs, lambda: state)},
+        )
+        return [Row("save_tmpfs", times["ours"], times["peer"], _best(times, "write"))]
+
     def columns(self) -> list[Row]:
         state = workload.sharded(self._shapes, COLUMNS, self._mesh)
         times = self._in_turn(
@@ -91,7 +100,11 @@ class Groups:
             },
             lambda: {"peer": peers.dcp_sharded(self._theirs, lambda: state)},
         )
-        return [Row("save_small_tensors", times["ours"], times["peer"], _best(times, "write"))]
+        each = [median(times["ours"]) / len(small) * 1e6]
+        return [
+            Row("save_small_tensors", times["ours"], times["peer"], _best(times, "write")),
+            Row("small_tensor", each, unit="µs"),
+        ]
 
     def experts(self) -> list[Row]:
         model = workload.mixture(self._settings.size, self._mesh)

@@ -13,6 +13,9 @@ namespace tiepoint::bench {
 // `threads` threads, from or into buffers that stay in place. A write includes fallocate and fsync,
 // and leaves the file.
 absl::StatusOr<absl::Duration> TimeDirectWrite(const std::string& path, int64_t bytes, int threads);
+// Each thread reads a chunk of `from` and writes it to the new file.
+absl::StatusOr<absl::Duration> TimeDirectCopy(const std::string& from, const std::string& path,
+                                              int64_t bytes, int threads);
 absl::StatusOr<absl::Duration> TimeDirectRead(const std::string& path, int64_t bytes, int threads);
 
 }  // namespace tiepoint::bench

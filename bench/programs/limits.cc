@@ -1,6 +1,6 @@
 // The physical limits that the benchmark sets our times beside. Prints seconds.
 //
-//   limits write|read|memcpy|grpc|s3 --bytes N --threads N [--path FILE]
+//   limits write|read|copy|memcpy|grpc|s3 --bytes N --threads N [--path FILE] [--from FILE]
 
 #include <grpcpp/grpcpp.h>
 #include <sys/prctl.h>
@@ -33,6 +33,7 @@
 #include "tiepoint/v1/writer.grpc.pb.h"
 
 ABSL_FLAG(std::string, path, "", "The file to write or read, or s3://BUCKET/PREFIX");
+ABSL_FLAG(std::string, from, "", "The file to copy");
 ABSL_FLAG(int64_t, bytes, 1 << 30, "How much to move");
 ABSL_FLAG(int, threads, 2, "Threads, or gRPC streams");
 
@@ -148,10 +149,12 @@ absl::StatusOr<absl::Duration> Measure(std::string_view what) {
   const int threads = absl::GetFlag(FLAGS_threads);
   if (what == "write") return TimeDirectWrite(absl::GetFlag(FLAGS_path), bytes, threads);
   if (what == "read") return TimeDirectRead(absl::GetFlag(FLAGS_path), bytes, threads);
+  if (what == "copy")
+    return TimeDirectCopy(absl::GetFlag(FLAGS_from), absl::GetFlag(FLAGS_path), bytes, threads);
   if (what == "memcpy") return TimeMemcpy(bytes, threads);
   if (what == "grpc") return TimeGrpc(bytes, threads);
   if (what == "s3") return TimeUpload(absl::GetFlag(FLAGS_path), bytes, threads);
-  return absl::InvalidArgumentError("say write, read, memcpy, grpc or s3");
+  return absl::InvalidArgumentError("say write, read, copy, memcpy, grpc or s3");
 }
 
 }  // namespace

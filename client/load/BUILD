@@ -1,9 +1,12 @@
-load("//tools/bazel:rules.bzl", "library")
+load("//tools/bazel:rules.bzl", "gtest", "library")
 
 # Reading an open checkpoint into memory.
 library(
     name = "load",
-    srcs = glob(["*.cc"]),
+    srcs = glob(
+        ["*.cc"],
+        exclude = ["*_test.cc"],
+    ),
     hdrs = glob(["*.h"]),
     visibility = [
         "//:programs",
@@ -15,6 +18,7 @@ library(
         "//client/session",
         "//proto:common",
         "//proto:reader",
+        "//rpc",
         "//shard",
         "//shard:headers",
         "//shard/geometry",
@@ -26,4 +30,12 @@ library(
         "@system//:absl",
     ],
     alwayslink = True,
+)
+
+gtest(
+    name = "read_ring_test",
+    deps = [
+        ":load",
+        "//tests/support",
+    ],
 )

@@ -43,7 +43,7 @@ absl::Status Checkpoint::Read(const State& destination, const WaitOptions& wait)
   TP_ASSIGN_OR_RETURN(const Match match, Match::Of(*reader_, destination));
   TP_RETURN_IF_ERROR(match.RefuseMissing(*reader_));
   StallTimer timer(wait, absl::InfiniteDuration());
-  return reader_->Fill(match, /*in_company=*/false, wait,
+  return reader_->Fill(match, Company(), wait,
                        [&](int64_t, int64_t) { return timer.CheckInterrupt(); });
 }
 

@@ -4,21 +4,17 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <map>
+#include <iterator>
 #include <memory>
 #include <span>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
-#include "base/parallel.h"
-#include "base/posix.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "shard/geometry/device_memory.h"
-#include "shard/geometry/slice_copy.h"
+#include "client/load/block_reader.h"
 #include "shard/plan/load_plan.h"
 #include "store/format/manifest.h"
 #include "store/open_storage.h"
@@ -26,13 +22,8 @@
 namespace tiepoint {
 namespace {
 
-// A disk is bound by latency with less under way.
-constexpr CheckpointReader::Pace kOwnPace{Caching::kDirect, 8, 4 << 20};
-// Each request to an object store waits long for its first byte.
-constexpr CheckpointReader::Pace kObjectPace{Caching::kDirect, 8, 8 << 20};
-// Files are opened before they are read, so that pruning cannot take them away in mid-load. This
-// many at a time stay well within the usual limit on descriptors.
-constexpr size_t kOpenAtOnce = 128;
+// Fewer come through the page cache in less time than it takes to make a ring.
+constexpr int64_t kFewestBlocksInRing = 64;
 
 // Whether other ranks are likely to read the same blocks.
 bool IsShared(const Fragment& fragment, int64_t block_size) {
@@ -41,25 +32,6 @@ bool IsShared(const Fragment& fragment, int64_t block_size) {
 }
 
 }  // namespace
-
-// Copying out of the page cache is bound by the cores, which the other ranks need too, and is
-// quickest in steps that stay in a core's own cache.
-CheckpointReader::Pace CheckpointReader::SharedPace() {
-  const int cores = static_cast<int>(std::thread::hardware_concurrency());
-  return {Caching::kCached, std::clamp(cores / 2, 1, 4), 512 << 10};
-}
-
-// A device takes the bytes straight from where they were read and checked, if that is pinned.
-absl::StatusOr<std::span<std::byte>> ReadBuffersFor(std::span<const Want> wants, int64_t size,
-                                                    Mapping& own) {
-  for (const Want& want : wants) {
-    if (DeviceMemory* device = DeviceMemory::Of(want.fragment->view.memory)) {
-      return device->Pinned(size);
-    }
-  }
-  TP_ASSIGN_OR_RETURN(own, Mapping::Create(size));
-  return own.bytes();
-}
 
 Info ToInfo(const v1::Checkpoint& summary) {
   Info info{.name = summary.name(),
@@ -79,7 +51,7 @@ Info ToInfo(const v1::Checkpoint& summary) {
   if (manifest.has_step()) info.step = manifest.step();
   info.metrics.insert(manifest.metrics().begin(), manifest.metrics().end());
   info.world_size = manifest.world_size();
-  info.size = TotalSize(manifest);
+  info.size = summary.has_size() ? summary.size() : TotalSize(manifest);
   info.parts.assign(manifest.parts().begin(), manifest.parts().end());
   for (const v1::TieGroup& tie : manifest.ties()) {
     info.ties.push_back({tie.part(), NamesInMemory(tie)});
@@ -125,67 +97,44 @@ absl::StatusOr<Checkpoint> CheckpointReader::WithAssemblies(
       std::make_shared<const CheckpointReader>(info_, std::move(stored), nearby_, setting_));
 }
 
-absl::Status CheckpointReader::FillFromFiles(const Match& match, bool in_company,
-                                             const ProgressFn& progress) const {
-  std::vector<Want> own;
-  std::vector<Want> shared;
-  int64_t total = 0;
-  for (const Want& want : match.wants) {
-    const bool cache =
-        in_company && nearby_ && IsShared(*want.fragment, stored_.manifest().block_size());
-    (cache ? shared : own).push_back(want);
-    total += want.fragment->in_tensor.bytes();
-  }
-  const bool from_objects = info_.path.starts_with(kS3Scheme);
-  std::atomic<int64_t> done = 0;
-  const auto poll = [&] { return progress(done, total); };
-  TP_RETURN_IF_ERROR(Read(own, from_objects ? kObjectPace : kOwnPace, done, poll));
-  TP_RETURN_IF_ERROR(Read(shared, SharedPace(), done, poll));
-  return match.ZeroPadding();
+std::vector<Want> CheckpointReader::WantsOf(const Match& match, bool in_common) const {
+  std::vector<Want> wants;
+  std::ranges::copy_if(match.wants, std::back_inserter(wants), [&](const Want& want) {
+    return in_common == (nearby_ && IsShared(*want.fragment, stored_.manifest().block_size()));
+  });
+  return wants;
 }
 
-absl::Status CheckpointReader::Read(std::span<const Want> wants, Pace pace,
-                                    std::atomic<int64_t>& done,
-                                    const std::function<absl::Status()>& poll) const {
-  if (wants.empty()) return absl::OkStatus();
-  const int64_t block_size = stored_.manifest().block_size();
-  const int64_t read_size = std::max<int64_t>(pace.read_size / block_size, 1) * block_size;
-  std::vector<PlannedRead> reads = PlanReads(wants, block_size, read_size);
-  std::vector<std::pair<int, ByteRange>> ranges;
-  for (PlannedRead& read : reads) {
-    read.range.end = std::min(read.range.end, files_[read.file].size);
-    ranges.emplace_back(read.file, read.range);
+ChunkNeeds CheckpointReader::NeedsInCommon(const Match& match) const {
+  const std::vector<Want> wants = WantsOf(match, /*in_common=*/true);
+  ChunkNeeds needs = BlockReader(stored_, wants, ReadPace::InRing()).Needs();
+  int64_t spanned = 0;
+  for (const Want& want : wants) spanned += want.fragment->in_tensor.Extent().size();
+  // The second holds for a foreign manifest with huge blocks.
+  if (spanned < kFewestBlocksInRing * stored_.manifest().block_size() ||
+      needs.size > ReadPace::InRing().read_size) {
+    needs.needs.clear();
   }
-  TP_RETURN_IF_ERROR(stored_.FetchChecksums(ranges));
-  Mapping own_buffers;
-  TP_ASSIGN_OR_RETURN(const auto buffers,
-                      ReadBuffersFor(wants, pace.workers * read_size, own_buffers));
-  std::vector<SliceCopier> copiers(pace.workers);
+  return needs;
+}
 
-  for (size_t first = 0, end = 0; first < reads.size(); first = end) {
-    std::map<int, std::unique_ptr<ReadableFile>> open;
-    for (; end < reads.size() && open.size() < kOpenAtOnce; ++end) {
-      std::unique_ptr<ReadableFile>& source = open[reads[end].file];
-      if (source == nullptr) {
-        TP_ASSIGN_OR_RETURN(source, stored_.OpenFile(reads[end].file, pace.caching));
-      }
-    }
-    const auto read_one = [&](size_t index, int worker) -> absl::Status {
-      const PlannedRead& read = reads[first + index];
-      const auto buffer = buffers.subspan(worker * read_size, read.range.size());
-      TP_RETURN_IF_ERROR(
-          stored_.ReadBlocks(read.file, *open.at(read.file), read.range.begin, buffer));
-      for (const Want* want : read.wants) {
-        const ByteRange in_tensor{read.range.begin - want->tensor_offset,
-                                  read.range.end - want->tensor_offset};
-        TP_RETURN_IF_ERROR(copiers[worker].Import(*want->fragment, in_tensor, buffer.data()));
-        done += want->fragment->in_tensor.Packed(in_tensor).size();
-      }
-      return absl::OkStatus();
-    };
-    TP_RETURN_IF_ERROR(ParallelFor(end - first, pace.workers, read_one, poll));
+absl::Status CheckpointReader::FillFromFiles(const Match& match, Company company,
+                                             const ProgressFn& progress) const {
+  int64_t total = 0;
+  for (const Want& want : match.wants) total += want.fragment->in_tensor.bytes();
+  std::atomic<int64_t> done = 0;
+  const auto poll = [&] { return progress(done, total); };
+  // These come first, as the ranks of a ring wait for each other.
+  if (company.exists) {
+    const std::vector<Want> common = WantsOf(match, /*in_common=*/true);
+    const ReadPace pace = company.ring == nullptr ? ReadPace::Cached() : ReadPace::InRing();
+    TP_RETURN_IF_ERROR(BlockReader(stored_, common, pace).Read(company.ring, done, poll));
   }
-  return absl::OkStatus();
+  const std::vector<Want> own = company.exists ? WantsOf(match, /*in_common=*/false) : match.wants;
+  const ReadPace pace =
+      info_.path.starts_with(kS3Scheme) ? ReadPace::Objects() : ReadPace::Direct();
+  TP_RETURN_IF_ERROR(BlockReader(stored_, own, pace).Read(nullptr, done, poll));
+  return match.ZeroPadding();
 }
 
 std::string DescribeLeftOut(const Checkpoint& source, const v1::ListFilesResponse& listed) {

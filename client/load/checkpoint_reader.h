@@ -1,7 +1,6 @@
 #ifndef TIEPOINT_CLIENT_LOAD_CHECKPOINT_READER_H_
 #define TIEPOINT_CLIENT_LOAD_CHECKPOINT_READER_H_
 
-#include <atomic>
 #include <functional>
 #include <memory>
 #include <span>
@@ -33,14 +32,6 @@ Info ToInfo(const v1::Checkpoint& summary);
 // What stands behind a Checkpoint. Threads may share it.
 class CheckpointReader : public TensorSource {
  public:
-  struct Pace {
-    Caching caching;
-    int workers;
-    int64_t read_size;
-  };
-  // For bytes that are in this host's memory already.
-  static Pace SharedPace();
-
   // What the run that it was opened from gives it.
   struct Setting {
     absl::Duration timeout;
@@ -73,9 +64,10 @@ class CheckpointReader : public TensorSource {
                                     const WaitOptions& wait) const override {
     return Reading(wait, [&] { return stored_.ReadPerRank(path, key); });
   }
-  absl::Status Fill(const Match& match, bool in_company, const WaitOptions& wait,
+  ChunkNeeds NeedsInCommon(const Match& match) const override;
+  absl::Status Fill(const Match& match, Company company, const WaitOptions& wait,
                     const ProgressFn& progress) const override {
-    return Reading(wait, [&] { return FillFromFiles(match, in_company, progress); });
+    return Reading(wait, [&] { return FillFromFiles(match, company, progress); });
   }
 
   // The files that users have added, and who may read each file.
@@ -103,9 +95,10 @@ class CheckpointReader : public TensorSource {
   const std::vector<TensorInfo>& tensors() const { return tensors_; }
 
  private:
-  absl::Status FillFromFiles(const Match& match, bool in_company, const ProgressFn& progress) const;
-  absl::Status Read(std::span<const Want> wants, Pace pace, std::atomic<int64_t>& done,
-                    const std::function<absl::Status()>& poll) const;
+  absl::Status FillFromFiles(const Match& match, Company company, const ProgressFn& progress) const;
+  // The wants whose blocks other ranks are likely to read from this host's file system, or the
+  // rest.
+  std::vector<Want> WantsOf(const Match& match, bool in_common) const;
 
   Info info_;
   StoredCheckpoint stored_;
@@ -114,10 +107,6 @@ class CheckpointReader : public TensorSource {
   std::vector<FileInfo> files_;
   std::vector<TensorInfo> tensors_;
 };
-
-// Memory to read into on the way to `wants`. It is a device's if any is on one, and else `own`.
-absl::StatusOr<std::span<std::byte>> ReadBuffersFor(std::span<const Want> wants, int64_t size,
-                                                    Mapping& own);
 
 // For the user of a copy or an export.
 std::string DescribeLeftOut(const Checkpoint& source, const v1::ListFilesResponse& listed);

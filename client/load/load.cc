@@ -1,11 +1,15 @@
 #include "client/load/load.h"
 
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/status_macros.h"
+#include "client/load/host_ring.h"
 #include "client/load/load_agreement.h"
 #include "client/load/match.h"
 #include "client/session/stall_timer.h"
@@ -25,20 +29,29 @@ absl::StatusOr<Loaded> LoadWith(LoadPeers& peers, const TensorSource& source,
   absl::StatusOr<Match> match = Match::Of(source, destination, as_rank);
   absl::Status own = match.status();
   if (own.ok() && options.strict) own = match->RefuseMissing(source);
-  TP_ASSIGN_OR_RETURN(
-      const std::string flags,
-      peers.Agree("load", own, own.ok() ? agreement.OwnFlags(*match, options.strict) : ""));
+  const bool in_company = peers.world_size() > 1;
+  ChunkNeeds in_common = own.ok() && in_company ? source.NeedsInCommon(*match) : ChunkNeeds();
+  std::string flags = own.ok() ? agreement.OwnFlags(*match, options.strict) : "";
+  // The last says that some rank wants a ring.
+  flags.push_back(in_common.needs.empty() ? 0 : 1);
+  TP_ASSIGN_OR_RETURN(flags, peers.Agree("load", own, std::move(flags)));
+  const bool with_rings = flags.ends_with(1);
+  flags.resize(std::max<size_t>(flags.size(), 1) - 1);
   Loaded loaded{source.info()};
   TP_RETURN_IF_ERROR(agreement.Conclude(flags, loaded));
   loaded.missing = match->missing;
   loaded.split_ties = match->split_ties;
 
+  HostRing host;
+  if (with_rings) TP_RETURN_IF_ERROR(host.Join(peers, std::move(in_common)));
   const auto fill = [&]() -> absl::Status {
+    // A second try is on its own.
+    const absl::Cleanup leave = [&] { host.Leave(); };
     if (options.with_values) {
       TP_ASSIGN_OR_RETURN(loaded.values, agreement.ReadValues(loaded.resized, options.wait));
     }
     StallTimer timer(options.wait, absl::InfiniteDuration());
-    return source.Fill(*match, peers.world_size() > 1, options.wait,
+    return source.Fill(*match, {in_company, host.ring()}, options.wait,
                        [&, seen = int64_t{0}](int64_t done, int64_t total) mutable {
                          if (options.wait.on_progress) options.wait.on_progress(done, total);
                          if (std::exchange(seen, done) != done) peers.NoteProgress();

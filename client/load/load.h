@@ -24,6 +24,13 @@ class LoadPeers {
   // The OR of all ranks' flags once all have come to `step`, or the failure of any.
   virtual absl::StatusOr<std::string> Agree(std::string_view step, const absl::Status& own,
                                             std::string flags);
+  // The message of the lowest rank on this host, once all have come to `step`. Empty for a rank
+  // that is alone there.
+  virtual absl::StatusOr<std::string> HearOnHost(std::string_view /*step*/,
+                                                 const std::string& /*message*/) {
+    return "";
+  }
+  virtual bool may_share_memory() const { return false; }
   virtual void NoteProgress() {}
   // Calls `read`, and again where that may help.
   virtual absl::Status Persist(absl::FunctionRef<absl::Status()> read) { return read(); }

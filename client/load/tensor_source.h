@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "client/load/read_ring.h"
 #include "shard/value/stored_values.h"
 #include "store/format/name_table.h"
 #include "store/format/verify.h"
@@ -16,6 +17,12 @@
 namespace tiepoint {
 
 struct Match;
+
+// The other ranks that are loading, perhaps the same bytes.
+struct Company {
+  bool exists = false;
+  ReadRing* ring = nullptr;  // if set, it was made for NeedsInCommon
+};
 
 // What a load reads from. It offers tensors by name, and fills a rank's pieces with checked bytes.
 // A stored checkpoint is one, and a load asks nothing about files. Threads may share it.
@@ -34,9 +41,10 @@ class TensorSource {
 
   virtual absl::StatusOr<Value> ReadPerRank(const Value::Path& path, const Value::Key& key,
                                             const WaitOptions& wait) const = 0;
-  // Reads what `match` wants into its memory, and zeroes the padding. `in_company` says that other
-  // ranks are loading too, and perhaps the same bytes.
-  virtual absl::Status Fill(const Match& match, bool in_company, const WaitOptions& wait,
+  // What other ranks of the host are likely to read too. No needs unless a ring is worth making.
+  virtual ChunkNeeds NeedsInCommon(const Match& match) const = 0;
+  // Reads what `match` wants into its memory, and zeroes the padding.
+  virtual absl::Status Fill(const Match& match, Company company, const WaitOptions& wait,
                             const ProgressFn& progress) const = 0;
 
   // The position in table(), or -1.

@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/parallel.h"
 #include "base/status_macros.h"
-#include "client/load/checkpoint_reader.h"
+#include "client/load/block_reader.h"
 #include "client/memory/keeper_calls.h"
 #include "shard/geometry/device_memory.h"
 #include "shard/geometry/slice_copy.h"
@@ -18,7 +18,7 @@ namespace tiepoint {
 namespace {
 
 // Enough under way to fill a link.
-constexpr CheckpointReader::Pace kRemotePace{Caching::kDirect, 8, 1 << 20};
+constexpr ReadPace kRemotePace{Caching::kDirect, 8, 1 << 20};
 
 absl::Status Malformed() { return SnapshotLost(absl::InternalError("its directory is malformed")); }
 
@@ -52,7 +52,7 @@ using Buffers = absl::flat_hash_map<int, const KeptBuffer*>;
 absl::Status Read(std::span<const Want> wants, const Buffers& buffers, bool are_mapped,
                   std::atomic<int64_t>& done, const std::function<absl::Status()>& poll) {
   if (wants.empty()) return absl::OkStatus();
-  const CheckpointReader::Pace pace = are_mapped ? CheckpointReader::SharedPace() : kRemotePace;
+  const ReadPace pace = are_mapped ? ReadPace::Cached() : kRemotePace;
   const int64_t block_size = buffers.begin()->second->block_size();
   const int64_t read_size = std::max<int64_t>(pace.read_size / block_size, 1) * block_size;
   const std::vector<PlannedRead> reads = PlanReads(wants, block_size, read_size);

@@ -74,13 +74,13 @@ class SnapshotReader final : public CheckpointReader {
         bytes_(std::move(bytes)),
         commit_(std::move(commit)) {}
 
-  absl::Status Fill(const Match& match, bool in_company, const WaitOptions& wait,
+  absl::Status Fill(const Match& match, Company company, const WaitOptions& wait,
                     const ProgressFn& progress) const override {
     const absl::Status filled = bytes_->Fill(match.wants, progress);
     if (filled.ok()) return match.ZeroPadding();
     const auto stored = absl::IsDataLoss(filled) ? commit_->Open() : nullptr;
     if (stored == nullptr || !HaveSameBytes(stored_table(), stored->stored_table())) return filled;
-    return stored->Fill(match, in_company, wait, progress);
+    return stored->Fill(match, company, wait, progress);
   }
 
  private:

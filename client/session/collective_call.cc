@@ -15,6 +15,7 @@
 #include "base/text.h"
 #include "rpc/status.h"
 #include "shard/limits.h"
+#include "shard/plan/outline.h"
 #include "tiepoint/shard/errors.h"
 #include "tiepoint/v1/coordinator.grpc.pb.h"
 
@@ -57,6 +58,7 @@ CollectiveCall::CollectiveCall(CoordinatorStream& stream, SaveLinks& links, v1::
       timer_(wait, default_timeout) {
   arrive_.set_timeout_ms(
       absl::ToInt64Milliseconds(absl::Ceil(timer_.timeout(), absl::Milliseconds(1))));
+  stream_.PaceProgressFor(timer_.timeout());
 }
 
 absl::StatusOr<v1::Verdict> CollectiveCall::Run() {
@@ -94,6 +96,7 @@ std::optional<v1::Verdict> CollectiveCall::ReadNews() {
     if (const v1::Progress& told = response->progress();
         told.bytes_total() > 0 && timer_.wait().on_progress)
       timer_.wait().on_progress(told.bytes_done(), told.bytes_total());
+    if (response->wants_outline()) SendOutline();
     if (response->has_void_attempt() && response->void_attempt() == attempt_) {
       report_.reset();
       sender_.reset();
@@ -163,23 +166,33 @@ void CollectiveCall::SendArrive() {
     const bool same =
         links_.upload_epoch == epoch_ && links_.uploaded_layout == declaration_->layout;
     arrive_.set_same_layout(same);
-    if (!same) links_.uploaded_layout = declaration_->layout;
     links_.upload_epoch = epoch_;
-    std::string_view layout = same ? std::string_view() : declaration_->layout;
-    std::string_view values = declaration_->values;
-    while (!layout.empty() || !values.empty()) {
-      v1::AttendRequest request;
-      v1::Upload& upload = *request.mutable_upload();
-      upload.set_layout(layout.substr(0, kUploadChunk));
-      upload.set_values(values.substr(0, kUploadChunk));
-      layout.remove_prefix(upload.layout().size());
-      values.remove_prefix(upload.values().size());
-      stream_.Send(std::move(request));
+    if (!same) {
+      links_.uploaded_layout = declaration_->layout;
+      OutlinedLayout outlined = OutlinedLayout::Of(declaration_->layout);
+      links_.outline = std::move(outlined.outline);
+      Upload(outlined.own.SerializeAsString(), &v1::Upload::mutable_boxes);
     }
+    Upload(declaration_->values, &v1::Upload::mutable_values);
   }
   v1::AttendRequest request;
   *request.mutable_arrive() = arrive_;
   stream_.Send(std::move(request));
+}
+
+void CollectiveCall::SendOutline() {
+  Upload(links_.outline, &v1::Upload::mutable_outline);
+  v1::AttendRequest request;
+  request.mutable_upload()->set_ends_outline(true);
+  stream_.Send(std::move(request));
+}
+
+void CollectiveCall::Upload(std::string_view bytes, std::string* (v1::Upload::*field)()) {
+  for (size_t at = 0; at < bytes.size(); at += kUploadChunk) {
+    v1::AttendRequest request;
+    *(request.mutable_upload()->*field)() = bytes.substr(at, kUploadChunk);
+    stream_.Send(std::move(request));
+  }
 }
 
 v1::Report CollectiveCall::ReportOf(const Sender& sender) const {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -30,6 +31,7 @@ struct SaveLinks {
   // The layout that the coordinator has, and the epoch of the stream that brought it.
   std::string uploaded_layout;
   uint64_t upload_epoch = 0;
+  std::string outline;  // of that layout
   // If set, it is told a save's name and attempt before this rank lets that be committed.
   std::function<void(const std::string&, const std::string&)> before_report;
 };
@@ -52,6 +54,9 @@ class CollectiveCall {
   absl::StatusOr<std::optional<v1::Verdict>> CatchUp();
   absl::StatusOr<std::optional<v1::Verdict>> Recall();
   void SendArrive();
+  void SendOutline();
+  // `field` is that of v1::Upload.
+  void Upload(std::string_view bytes, std::string* (v1::Upload::*field)());
   v1::Report ReportOf(const Sender& sender) const;
   void SendReport();
   // False if there was nothing to do.

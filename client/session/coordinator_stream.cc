@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "rpc/pace.h"
 #include "rpc/protocol.h"
 #include "rpc/status.h"
 #include "tiepoint/v1/coordinator.grpc.pb.h"
@@ -54,12 +55,17 @@ void CoordinatorStream::Send(v1::AttendRequest request) {
 
 void CoordinatorStream::SendProgress() {
   const Clock::time_point now = Clock::now();
-  if (now - progress_sent_at_ < std::chrono::milliseconds(200)) return;
-  progress_sent_at_ = now;
   trainer_.NoteStep();
+  if (absl::FromChrono(now - progress_sent_at_) < progress_interval_) return;
+  progress_sent_at_ = now;
   v1::AttendRequest request;
   request.mutable_progress();
   Send(std::move(request));
+}
+
+void CoordinatorStream::PaceProgressFor(absl::Duration timeout) {
+  progress_interval_ = IntervalAmong(join_.world_size(), absl::Milliseconds(200), timeout);
+  progress_sent_at_ = Clock::now();
 }
 
 void CoordinatorStream::SendPulse() {

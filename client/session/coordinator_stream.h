@@ -50,6 +50,8 @@ class CoordinatorStream {
   void Send(v1::AttendRequest request);
   // Tells the ranks that are waiting for this one that it is getting on. Cheap to call often.
   void SendProgress();
+  // Sets how often that is sent, from now on.
+  void PaceProgressFor(absl::Duration timeout);
   // The next response to the present call. Calling it is also what keeps the stream up.
   std::optional<v1::AttendResponse> Receive();
   // Until there may be another.
@@ -96,6 +98,7 @@ class CoordinatorStream {
   Clock::time_point lost_at_;
   Clock::time_point opened_at_;
   Clock::time_point progress_sent_at_;
+  absl::Duration progress_interval_;
   Clock::time_point pulse_sent_at_;
   uint64_t call_ = 0;
   v1::Resume resume_;

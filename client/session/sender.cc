@@ -155,9 +155,14 @@ absl::StatusOr<bool> Sender::Serve(Attachment& attachment) {
 absl::Status Sender::Handle(Attachment& attachment, v1::TransferResponse response) {
   WriterLinks::Link& link = *attachment.link;
   if (response.has_ask()) {
-    for (const v1::Slice& slice : response.ask().slices()) {
-      TP_ASSIGN_OR_RETURN(const Fragment* fragment, FragmentAt(slice.fragment()));
-      const ByteRange range{slice.begin(), slice.end()};
+    const v1::Ask& ask = response.ask();
+    const int slices = ask.fragments_size();
+    if (ask.begins_size() != slices || ask.ends_size() != slices ||
+        ask.pool_offsets_size() != slices)
+      return BadAsk();
+    for (int i = 0; i < slices; ++i) {
+      TP_ASSIGN_OR_RETURN(const Fragment* fragment, FragmentAt(ask.fragments(i)));
+      const ByteRange range{ask.begins(i), ask.ends(i)};
       if (range.begin < 0 || range.empty() || range.end > fragment->tensor_bytes) return BadAsk();
       copier_.Expect(*fragment, range);
     }
@@ -183,17 +188,17 @@ absl::Status Sender::AnswerNext(Attachment& attachment) {
 absl::Status Sender::Answer(const v1::Ask& ask, std::span<std::byte> pool, v1::Answer& answer) {
   answer.set_window(ask.window());
   absl::Cord payload;
-  for (const v1::Slice& slice : ask.slices()) {
-    TP_ASSIGN_OR_RETURN(const Fragment* fragment, FragmentAt(slice.fragment()));
-    const ByteRange range{slice.begin(), slice.end()};
+  for (int i = 0; i < ask.fragments_size(); ++i) {
+    TP_ASSIGN_OR_RETURN(const Fragment* fragment, FragmentAt(ask.fragments(i)));
+    const ByteRange range{ask.begins(i), ask.ends(i)};
+    const int64_t pool_offset = ask.pool_offsets(i);
     SparseDigest digest;
     if (pool.empty()) {
       TP_RETURN_IF_ERROR(Pack(*fragment, range, copier_, digest, nans_, payload));
-    } else if (slice.pool_offset() < 0 || slice.pool_offset() > std::ssize(pool) - range.size()) {
+    } else if (pool_offset < 0 || pool_offset > std::ssize(pool) - range.size()) {
       return BadAsk();
     } else {
-      TP_RETURN_IF_ERROR(
-          copier_.Export(*fragment, range, digest, &pool[slice.pool_offset()], &nans_));
+      TP_RETURN_IF_ERROR(copier_.Export(*fragment, range, digest, &pool[pool_offset], &nans_));
     }
     answer.add_digests(digest.Finish(range.end));
   }

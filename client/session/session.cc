@@ -24,6 +24,7 @@ constexpr absl::Duration kIdleReadInterval = absl::Milliseconds(200);
 Session::Session(const Connection& connection, v1::Join join, const ConnectOptions& options,
                  Peer peer)
     : rank_(join.rank()),
+      transport_(options.transport),
       timeout_(options.timeout),
       warn_(OncePerTopic(options.on_warning)),
       stream_(connection, std::move(join), peer, warn_, options.on_event, *trainer_),

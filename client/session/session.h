@@ -38,6 +38,7 @@ class Session {
   bool start_writer() const { return start_writer_; }
 
   int rank() const { return rank_; }
+  Transport transport() const { return transport_; }
   // Any thread may use it at any time.
   TrainerState& trainer() { return *trainer_; }
   std::shared_ptr<const TrainerState> shared_trainer() const { return trainer_; }
@@ -79,6 +80,7 @@ class Session {
                                   const WaitOptions& wait);
 
   const int rank_;
+  const Transport transport_;
   const absl::Duration timeout_;
   const WarningSink warn_;
   bool start_writer_ = false;

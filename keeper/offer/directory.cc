@@ -37,7 +37,7 @@ uint64_t ChecksumOf(const MergedTensor& tensor, Ranks ranks) {
   if (tensor.original) return 0;
   uint64_t digest = 0;
   for (const Region& region : tensor.source.regions())
-    digest ^= ranks[region.holders.front().rank].digests(region.holders.front().fragment);
+    digest ^= ranks[region.holders.front().rank].digests(tensor.FragmentOf(region.holders.front()));
   // That function is its own inverse.
   return DigestOfChecksum(digest, tensor.grid.bytes);
 }
@@ -51,7 +51,8 @@ void Locate(const MergedTensor& tensor, Ranks ranks, v1::Directory::Tensor& out)
     located.mutable_box()->Add(region.box.size.begin(), region.box.size.end());
     for (const Holder& holder : region.holders) {
       located.add_ranks(holder.rank);
-      located.add_offsets(ranks[holder.rank].offsets(std::max(holder.fragment, ~holder.fragment)));
+      const int fragment = tensor.FragmentOf(holder);
+      located.add_offsets(ranks[holder.rank].offsets(std::max(fragment, ~fragment)));
     }
   }
 }

@@ -17,6 +17,7 @@ library(
         "//proto:admin",
         "//proto:common",
         "//proto:coordinator",
+        "//proto:layout",
         "//proto:roster",
         "//rpc",
         "//server:options",

@@ -1,5 +1,6 @@
 #include "server/coordinator/agreement.h"
 
+#include <algorithm>
 #include <map>
 #include <string>
 #include <string_view>
@@ -87,6 +88,20 @@ absl::StatusOr<std::string> JoinFlags(const std::vector<Arrival>& arrivals) {
     for (size_t i = 0; i < flags.size(); ++i) joined[i] = static_cast<char>(joined[i] | flags[i]);
   }
   return joined;
+}
+
+std::vector<std::string> HostMessagesOf(const std::vector<Arrival>& arrivals) {
+  const auto message_of = [](const Arrival& one) -> const std::string& {
+    return one.request.agree().host_message();
+  };
+  if (std::ranges::all_of(arrivals, &std::string::empty, message_of)) return {};
+  std::vector<std::string> messages(arrivals.size());
+  std::map<std::string_view, size_t> lowest;
+  for (size_t rank = 0; rank < arrivals.size(); ++rank) {
+    const size_t first = lowest.try_emplace(arrivals[rank].host, rank).first->second;
+    if (first != rank) messages[first] = messages[rank] = message_of(arrivals[first]);
+  }
+  return messages;
 }
 
 }  // namespace tiepoint

@@ -23,6 +23,9 @@ absl::Status CheckSamePurpose(const std::vector<Arrival>& arrivals);
 absl::StatusOr<v1::Save> JoinSaveOptions(const std::vector<Arrival>& arrivals);
 absl::StatusOr<std::string> JoinFlags(const std::vector<Arrival>& arrivals);
 
+// As Verdict.host_message, by rank. None if no rank gives one.
+std::vector<std::string> HostMessagesOf(const std::vector<Arrival>& arrivals);
+
 }  // namespace tiepoint
 
 #endif  // TIEPOINT_SERVER_COORDINATOR_AGREEMENT_H_

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13,19 +15,30 @@
 #include "base/status_proto.h"
 #include "base/text.h"
 #include "google/protobuf/util/time_util.h"
+#include "rpc/pace.h"
 #include "shard/limits.h"
+#include "store/format/manifest.h"
 #include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {
 
-constexpr absl::Duration kLongestSilence = absl::Seconds(5);
+constexpr absl::Duration kUsualSilence = absl::Seconds(5);
 constexpr absl::Duration kBytesInterval = absl::Milliseconds(200);
 
 v1::Verdict FailedVerdict(const absl::Status& cause) {
   v1::Verdict verdict;
   *verdict.mutable_status() = ToProto(cause);
   return verdict;
+}
+
+// A large job would have a thousand files to tell each of thousands of ranks. They need the list
+// only for a checkpoint that is not stored yet.
+void LeaveFilesOut(v1::Verdict& verdict) {
+  if (verdict.has_offered_by() || verdict.checkpoint().manifest().files().empty()) return;
+  v1::Checkpoint& checkpoint = *verdict.mutable_checkpoint();
+  checkpoint.set_size(TotalSize(checkpoint.manifest()));
+  checkpoint.mutable_manifest()->clear_files();
 }
 
 void SendTo(SessionOutbox& outbox, uint64_t tag, v1::AttendResponse response) {
@@ -67,9 +80,7 @@ bool Collective::Arrive(int rank, Arrival arrival) {
   waiter.tag = arrival.tag;
   if (purpose_.empty()) purpose_ = PurposeOf(arrival.request);
   if (verdict_) {
-    v1::AttendResponse response;
-    *response.mutable_verdict() = *verdict_;
-    SendTo(*waiter.outbox, waiter.tag, std::move(response));
+    Tell(rank, waiter, *verdict_);
   } else if (is_new) {
     if (arrival.request.has_save() && !save_name_) save_name_ = arrival.request.save().name();
     timeout_ = std::min(timeout_, absl::Milliseconds(arrival.request.timeout_ms()));
@@ -120,7 +131,37 @@ void Collective::NoteProgress() {
 
 void Collective::NoteUpload(int rank) {
   const absl::MutexLock lock(mutex_);
-  if (!waiters_.contains(rank)) stalled_ = absl::ZeroDuration();
+  if (!waiters_.contains(rank) || outlines_awaited_.contains(rank)) stalled_ = absl::ZeroDuration();
+}
+
+void Collective::TakeOutline(int rank, std::string outline) {
+  const absl::MutexLock lock(mutex_);
+  if (verdict_ || outlines_awaited_.erase(rank) == 0) return;
+  waiters_[rank].assignment.reset();
+  outline_bytes_ += std::ssize(outline);
+  outlines_[rank] = std::move(outline);
+  if (outline_bytes_ <= kMaxJobDeclarationBytes) return;
+  FailLocked(absl::ResourceExhaustedError(
+      absl::StrCat("the declarations of all ranks are longer than the limit of ",
+                   kMaxJobDeclarationBytes, " bytes")));
+}
+
+absl::StatusOr<std::map<int, std::string>> Collective::FetchOutlines(std::set<int> ranks) {
+  const absl::MutexLock lock(mutex_);
+  if (verdict_) return FromProto(verdict_->status());
+  outlines_awaited_ = std::move(ranks);
+  for (const int rank : outlines_awaited_) {
+    Waiter& waiter = waiters_[rank];
+    waiter.assignment.emplace().set_wants_outline(true);
+    SendTo(*waiter.outbox, waiter.tag, *waiter.assignment);
+  }
+  const auto settled = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return verdict_ || outlines_awaited_.empty();
+  };
+  mutex_.Await(absl::Condition(&settled));
+  std::map<int, std::string> outlines = std::exchange(outlines_, {});
+  if (verdict_) return FromProto(verdict_->status());
+  return outlines;
 }
 
 void Collective::Adopt(const v1::Verdict& verdict) {
@@ -152,14 +193,23 @@ void Collective::Drop(const absl::Status& cause) {
   FailLocked(cause);
 }
 
-absl::Status Collective::Finish(v1::Verdict verdict) {
+absl::Status Collective::Finish(v1::Verdict verdict, std::vector<std::string> host_messages) {
   const absl::MutexLock lock(mutex_);
+  if (!verdict_) host_messages_ = std::move(host_messages);
   Decide(std::move(verdict));
   return FromProto(verdict_->status());
 }
 
+void Collective::Tell(int rank, const Waiter& waiter, const v1::Verdict& verdict) const {
+  v1::AttendResponse response;
+  *response.mutable_verdict() = verdict;
+  if (!host_messages_.empty()) response.mutable_verdict()->set_host_message(host_messages_[rank]);
+  SendTo(*waiter.outbox, waiter.tag, std::move(response));
+}
+
 void Collective::Decide(v1::Verdict verdict) {
   if (verdict_) return;
+  LeaveFilesOut(verdict);
   verdict.set_number(number_);
   const absl::Status status = FromProto(verdict.status());
   if (save_name_ && !started_ && !status.ok()) {
@@ -168,10 +218,8 @@ void Collective::Decide(v1::Verdict verdict) {
                    .status = status,
                    .waiting = absl::Now() - start_});
   }
-  v1::AttendResponse response;
-  *response.mutable_verdict() = verdict;
   for (auto& [rank, waiter] : waiters_) {
-    if (!silenced_) SendTo(*waiter.outbox, waiter.tag, response);
+    if (!silenced_) Tell(rank, waiter, verdict);
     waiter.assignment.reset();
   }
   if (scheduler_ && !status.ok()) scheduler_->Cancel(status);
@@ -201,7 +249,7 @@ bool Collective::Tick(absl::Duration elapsed) {
     return !committed_;
   }
   silent_ += elapsed;
-  if (silent_ > std::min(timeout_ / 4, kLongestSilence)) {
+  if (silent_ > IntervalAmong(world_size_, kUsualSilence, timeout_)) {
     silent_ = absl::ZeroDuration();
     v1::AttendResponse response;
     response.mutable_progress();
@@ -211,8 +259,10 @@ bool Collective::Tick(absl::Duration elapsed) {
 }
 
 std::vector<int> Collective::AwaitedRanks() const {
-  if (phase_ == v1::SaveProgress::PHASE_DECLARING) return RanksNotIn(waiters_, world_size_);
-  if (phase_ != v1::SaveProgress::PHASE_STREAMING) return {};
+  if (phase_ == v1::SaveProgress::PHASE_DECLARING && outlines_awaited_.empty())
+    return RanksNotIn(waiters_, world_size_);
+  if (phase_ != v1::SaveProgress::PHASE_STREAMING)
+    return {outlines_awaited_.begin(), outlines_awaited_.end()};
   if (scheduler_ && scheduler_->bytes_written() < bytes_total_) return scheduler_->AwaitedRanks();
   return RanksNotIn(reports_, world_size_);
 }

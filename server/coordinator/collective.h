@@ -33,9 +33,10 @@ struct Arrival {
   std::shared_ptr<SessionOutbox> outbox;
   uint64_t tag = 0;  // the rank's own number for the call
   v1::Arrive request;
-  std::shared_ptr<const std::string> layout;
-  std::string values;
   std::string host;
+  // Of a save, serialised.
+  std::shared_ptr<const std::string> boxes;
+  std::string values;
 };
 
 // What a rank is doing, as in "save 'step-1'". Empty for a failure, which fits any call.
@@ -59,8 +60,10 @@ class Collective {
   bool Arrive(int rank, Arrival arrival);
   void Report(int rank, const v1::Report& report);
   void NoteProgress();
-  // It is progress unless the rank has arrived, and only repeats itself on a new connection.
+  // It is progress unless nothing is awaited of the rank, which only repeats itself on a new
+  // connection.
   void NoteUpload(int rank);
+  void TakeOutline(int rank, std::string outline);
   // Takes an earlier coordinator's verdict, unless this one is carrying the call out.
   void Adopt(const v1::Verdict& verdict);
 
@@ -87,6 +90,8 @@ class Collective {
   std::vector<Arrival> TakeArrivals();
   // Fails if the call has. From PHASE_COMMITTING on, nothing but the deadline can decide it.
   absl::Status Enter(Phase phase);
+  // Asks these ranks for their outlines, and returns those by rank.
+  absl::StatusOr<std::map<int, std::string>> FetchOutlines(std::set<int> ranks);
   // Starts on another attempt. Has its scheduler cancelled if the call fails, and counts its writes
   // as progress. A survey has no scheduler.
   void Watch(std::string attempt, std::shared_ptr<WriteScheduler> scheduler, int64_t total_bytes);
@@ -101,19 +106,21 @@ class Collective {
   // From now on the deadline too gives a success.
   void NoteCommitted(const v1::Checkpoint& checkpoint);
   absl::Duration timeout() const;
-  // Returns the status of the verdict that stands.
-  absl::Status Finish(v1::Verdict verdict);
+  // Returns the status of the verdict that stands. `host_messages` are by rank, or none.
+  absl::Status Finish(v1::Verdict verdict, std::vector<std::string> host_messages = {});
   absl::Time start() const { return start_; }
 
  private:
   struct Waiter {
     std::shared_ptr<SessionOutbox> outbox;
     uint64_t tag = 0;
-    // The last that it was told of an attempt.
+    // The last that it was asked for, or told of an attempt.
     std::optional<v1::AttendResponse> assignment;
   };
 
   void FailLocked(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Tell(int rank, const Waiter& waiter, const v1::Verdict& verdict) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Decide(v1::Verdict verdict) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::vector<int> AwaitedRanks() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status TimeoutError() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -126,6 +133,10 @@ class Collective {
   std::map<int, Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
   std::map<int, Arrival> arrivals_ ABSL_GUARDED_BY(mutex_);
   std::map<int, std::vector<uint64_t>> reports_ ABSL_GUARDED_BY(mutex_);
+  std::set<int> outlines_awaited_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, std::string> outlines_ ABSL_GUARDED_BY(mutex_);
+  int64_t outline_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<std::string> host_messages_ ABSL_GUARDED_BY(mutex_);
   // Each list of a NanReport, by part and name.
   std::array<std::set<std::pair<std::string, std::string>>, 3> nans_ ABSL_GUARDED_BY(mutex_);
   std::string purpose_ ABSL_GUARDED_BY(mutex_);

@@ -60,7 +60,7 @@ void CollectiveRunner::Run(Collective& call) {
   record.bytes = TotalSize(verdict.checkpoint().manifest());
   // After a failure the ranks may try again at once, and need the room.
   if (request.has_save() && !status.ok()) EmptyTrash(run_).IgnoreError();
-  const absl::Status told = call.Finish(std::move(verdict));
+  const absl::Status told = call.Finish(std::move(verdict), HostMessagesOf(arrivals));
 
   if (!request.has_save()) return;
   record.status = status.ok() ? status : told;
@@ -101,7 +101,7 @@ absl::Status CollectiveRunner::Decide(Collective& call, const std::vector<Arriva
       turn = AwaitTurn(call, request);
     TP_RETURN_IF_ERROR(turn.status());
     return request.has_save() ? saves_.Run(call, arrivals, policy, record, verdict)
-                              : saves_.Plan(arrivals, *policy).status();
+                              : saves_.Plan(call, arrivals, *policy).status();
   }
   TP_RETURN_IF_ERROR(turn.status());
   if (const std::optional<v1::Offer>& offer = *turn) {

@@ -95,7 +95,7 @@ absl::StatusOr<std::shared_ptr<Job>> Coordinator::Join(
     return absl::ResourceExhaustedError(
         absl::StrCat("the limit of ", options_.max_jobs, " jobs has been reached"));
   }
-  TP_RETURN_IF_ERROR(AllowConnectionsFrom(join.world_size()));
+  TP_RETURN_IF_ERROR(AllowConnectionsFrom(join.world_size(), options_.writes));
   auto warnings = std::make_shared<JobWarnings>(/*always_log=*/!options_.root_is_run);
   run = run.WithWarnings(OncePerTopic(std::bind_front(&JobWarnings::Show, warnings)))
             .WithEvents(std::bind_front(&JobWarnings::Log, warnings));

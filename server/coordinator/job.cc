@@ -79,6 +79,11 @@ absl::Status Job::Receive(int rank, const SessionOutbox* stream, v1::AttendReque
     case v1::AttendRequest::kUpload:
       TP_RETURN_IF_ERROR(members_.Append(*member, request.upload()));
       for (const auto& [number, call] : calls_) call->NoteUpload(rank);
+      if (request.upload().ends_outline()) {
+        v1::Upload whole = members_.TakeUpload(*member, /*has_boxes=*/false);
+        if (member->call != nullptr)
+          member->call->TakeOutline(rank, std::move(*whole.mutable_outline()));
+      }
       return absl::OkStatus();
     case v1::AttendRequest::kProgress:
       for (const auto& [number, call] : calls_) call->NoteProgress();
@@ -122,14 +127,13 @@ const std::shared_ptr<Collective>& Job::CallAt(uint64_t number) {
 
 absl::Status Job::Arrive(int rank, v1::AttendRequest request) {
   Members::Member& member = members_.at(rank);
-  Arrival arrival{member.outbox, request.call(), std::move(*request.mutable_arrive())};
+  Arrival arrival{member.outbox, request.call(), std::move(*request.mutable_arrive()), member.host};
   const bool is_save = arrival.request.has_save() || arrival.request.has_check();
   v1::Upload upload = members_.TakeUpload(member, is_save && !arrival.request.same_layout());
   if (is_save) {
-    if (member.layout == nullptr) return absl::InvalidArgumentError("no layout has been uploaded");
-    arrival.layout = member.layout;
+    if (member.boxes == nullptr) return absl::InvalidArgumentError("no layout has been uploaded");
+    arrival.boxes = member.boxes;
     arrival.values = std::move(*upload.mutable_values());
-    arrival.host = member.host;
   } else if (arrival.request.purpose_case() == v1::Arrive::PURPOSE_NOT_SET) {
     return absl::UnimplementedError("this coordinator does not know that kind of call");
   }

@@ -45,7 +45,7 @@ std::optional<absl::Status> Members::Admit(const v1::Join& join,
     old->Close(absl::UnavailableError("the rank has joined again"));
   }
   member.host = join.host();
-  TakeUpload(member, /*has_layout=*/false);
+  TakeUpload(member, /*has_boxes=*/false);
   away_.erase(join.rank());
   dead_.erase(join.rank());
 
@@ -108,26 +108,28 @@ absl::Status Members::Append(Member& member, const v1::Upload& upload) {
     return absl::ResourceExhaustedError(
         absl::StrCat(what, " longer than the limit of ", limit, " bytes"));
   };
-  const int64_t more = std::ssize(upload.layout()) + std::ssize(upload.values());
-  if (std::ssize(member.upload.layout()) + std::ssize(member.upload.values()) + more >
-      kMaxDeclarationBytes) {
+  const auto size_of = [](const v1::Upload& some) {
+    return std::ssize(some.boxes()) + std::ssize(some.values()) + std::ssize(some.outline());
+  };
+  const int64_t more = size_of(upload);
+  if (size_of(member.upload) + more > kMaxDeclarationBytes) {
     return too_long("the declaration is", kMaxDeclarationBytes);
   }
   if (declared_bytes_ + more > kMaxJobDeclarationBytes) {
     return too_long("the declarations of all ranks are", kMaxJobDeclarationBytes);
   }
-  member.upload.mutable_layout()->append(upload.layout());
+  member.upload.mutable_boxes()->append(upload.boxes());
+  member.upload.mutable_outline()->append(upload.outline());
   member.upload.mutable_values()->append(upload.values());
   member.declared_bytes += more;
   declared_bytes_ += more;
   return absl::OkStatus();
 }
 
-v1::Upload Members::TakeUpload(Member& member, bool has_layout) {
+v1::Upload Members::TakeUpload(Member& member, bool has_boxes) {
   v1::Upload upload = std::exchange(member.upload, {});
-  if (has_layout)
-    member.layout = std::make_shared<std::string>(std::move(*upload.mutable_layout()));
-  const int64_t kept = member.layout == nullptr ? 0 : std::ssize(*member.layout);
+  if (has_boxes) member.boxes = std::make_shared<std::string>(std::move(*upload.mutable_boxes()));
+  const int64_t kept = member.boxes == nullptr ? 0 : std::ssize(*member.boxes);
   declared_bytes_ += kept - std::exchange(member.declared_bytes, kept);
   return upload;
 }

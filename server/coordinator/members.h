@@ -25,7 +25,7 @@ class Members {
     uint64_t skipped = 0;              // as in Resume
     std::shared_ptr<Collective> call;  // its last
     v1::Upload upload;
-    std::shared_ptr<const std::string> layout;
+    std::shared_ptr<const std::string> boxes;
     int64_t declared_bytes = 0;  // in both
   };
 
@@ -41,8 +41,8 @@ class Members {
 
   // Adds to a member's upload, within the limits.
   absl::Status Append(Member& member, const v1::Upload& upload);
-  // Takes the upload, and keeps its layout unless that is said to be the same as before.
-  v1::Upload TakeUpload(Member& member, bool has_layout);
+  // Takes the upload, and keeps its boxes unless those are said to be the same as before.
+  v1::Upload TakeUpload(Member& member, bool has_boxes);
 
   void Leave(int rank);
   void Disconnect(int rank);

@@ -19,20 +19,12 @@ absl::Status ReadBackShares(Storage& storage, const WritePlan& write_plan,
                             const std::vector<SharedFile>& files,
                             const std::vector<WrittenFile>& written, int64_t block_size) {
   constexpr int kReadsAtOnce = 8;
-  struct Sample {
-    int file;
-    int64_t block;
-  };
-  std::vector<Sample> samples;
-  for (const WritePlan::Share& share : write_plan.shares()) {
-    for (size_t i = 0; i < share.samples.size(); ++i) {
-      const auto& [file, writer, range] = write_plan.windows()[share.samples[i]];
-      if (range.empty()) continue;
-      samples.push_back({file, (i == 0 ? range.end - 1 : range.begin) / block_size});
-    }
-  }
+  std::vector<WritePlan::Sample> samples;
+  for (const WritePlan::Share& share : write_plan.shares())
+    samples.insert(samples.end(), share.samples.begin(), share.samples.end());
   return ParallelFor(samples.size(), kReadsAtOnce, [&](size_t i, int) -> absl::Status {
-    const auto [number, block] = samples[i];
+    const int number = samples[i].file;
+    const int64_t block = samples[i].byte / block_size;
     const SharedFile& file = files[number];
     std::string bytes(std::min(block_size, file.size - (block * block_size)), '\0');
     TP_ASSIGN_OR_RETURN(const auto source, storage.Open(file.path, Caching::kCached));

@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -20,6 +22,8 @@
 #include "server/coordinator/agreement.h"
 #include "server/coordinator/read_back.h"
 #include "server/coordinator/write_scheduler.h"
+#include "shard/plan/outline.h"
+#include "shard/value/bounded_parse.h"
 #include "shard/value/value_merge.h"
 #include "tiepoint/shard/errors.h"
 #include "tiepoint/shard/state.h"
@@ -51,6 +55,25 @@ absl::StatusOr<WindowSizes> WindowSizesFor(const ServerOptions& options, Storage
   return fits ? WindowSizes{window, step} : finest;
 }
 
+absl::StatusOr<MergePlan> MergeLayouts(Collective& call, const std::vector<Arrival>& arrivals) {
+  std::vector<v1::OwnBoxes> ranks(arrivals.size());
+  std::map<uint64_t, std::string> outlines;
+  std::set<int> lowest;
+  const auto of_rank = [](int rank) { return absl::StrCat("the layout of rank ", rank); };
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+    if (const absl::Status status = ParseDeclared(*arrivals[rank].boxes, ranks[rank]); !status.ok())
+      return InContext(of_rank(rank), status);
+    if (outlines.try_emplace(ranks[rank].outline()).second) lowest.insert(rank);
+  }
+  TP_ASSIGN_OR_RETURN(auto fetched, call.FetchOutlines(std::move(lowest)));
+  for (auto& [rank, outline] : fetched) {
+    if (IdOfOutline(outline) != ranks[rank].outline())
+      return absl::DataLossError(absl::StrCat(of_rank(rank), " was damaged on the way"));
+    outlines[ranks[rank].outline()] = std::move(outline);
+  }
+  return MergePlan::Of(ranks, outlines);
+}
+
 }  // namespace
 
 bool IsOutOfRoom(const absl::Status& status) {
@@ -67,7 +90,7 @@ absl::Status SaveRunner::Run(Collective& call, const std::vector<Arrival>& arriv
   }
   TP_RETURN_IF_ERROR(call.Enter(v1::SaveProgress::PHASE_PLANNING));
   const absl::Time start = absl::Now();
-  TP_ASSIGN_OR_RETURN(v1::Value values, Plan(arrivals, *policy));
+  TP_ASSIGN_OR_RETURN(v1::Value values, Plan(call, arrivals, *policy));
   record.planning = absl::Now() - start;
   // The room of what was pruned last may be needed.
   cleaner_.AwaitIdle(CleanerWait(call));
@@ -192,25 +215,21 @@ absl::Status SaveRunner::CheckSize(const FilePlan& files) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::Value> SaveRunner::Plan(const std::vector<Arrival>& arrivals,
+absl::StatusOr<v1::Value> SaveRunner::Plan(Collective& call, const std::vector<Arrival>& arrivals,
                                            const SavePolicy& policy) {
   const int64_t max_file_size = SaveOf(arrivals.front().request).max_file_size();
   if (plan_ != nullptr && max_file_size == planned_file_size_ &&
-      std::ranges::equal(arrivals, planned_layouts_, {}, &Arrival::layout)) {
+      std::ranges::equal(arrivals, planned_boxes_, {}, &Arrival::boxes)) {
     TP_RETURN_IF_ERROR(CheckSize(plan_->files));
     return MergeRankValues(arrivals);
   }
   plan_ = plan_without_drift_ = nullptr;
   splits_.clear();
   write_plan_.reset();
-  planned_layouts_.clear();
+  planned_boxes_.clear();
   planned_file_size_ = max_file_size;
-  std::vector<std::string_view> layouts;
-  for (const Arrival& arrival : arrivals) {
-    planned_layouts_.push_back(arrival.layout);
-    layouts.emplace_back(*arrival.layout);
-  }
-  TP_ASSIGN_OR_RETURN(MergePlan merge, MergePlan::Of(layouts));
+  for (const Arrival& arrival : arrivals) planned_boxes_.push_back(arrival.boxes);
+  TP_ASSIGN_OR_RETURN(MergePlan merge, MergeLayouts(call, arrivals));
   TP_ASSIGN_OR_RETURN(FilePlan files, policy.PlanFiles(merge));
   plan_ = plan_without_drift_ = std::make_shared<SavePlan>(std::move(merge), std::move(files));
   TP_RETURN_IF_ERROR(CheckSize(plan_->files));

@@ -44,7 +44,8 @@ class SaveRunner {
 
   // Plans the save, and returns the ranks' plain values merged. It fails for declarations that
   // could never be saved.
-  absl::StatusOr<v1::Value> Plan(const std::vector<Arrival>& arrivals, const SavePolicy& policy);
+  absl::StatusOr<v1::Value> Plan(Collective& call, const std::vector<Arrival>& arrivals,
+                                 const SavePolicy& policy);
   // Sets the checkpoint and the timings of `verdict`, and adds to `record`.
   absl::Status Run(Collective& call, const std::vector<Arrival>& arrivals,
                    const std::shared_ptr<SavePolicy>& policy, SaveRecord& record,
@@ -91,7 +92,7 @@ class SaveRunner {
   std::shared_ptr<const SavePlan> plan_without_drift_;
   std::shared_ptr<const SavePlan> plan_;
   std::vector<Split> splits_;
-  std::vector<std::shared_ptr<const std::string>> planned_layouts_;
+  std::vector<std::shared_ptr<const std::string>> planned_boxes_;
   int64_t planned_file_size_ = 0;
   std::unique_ptr<const WritePlan> write_plan_;
   std::vector<std::string> write_plan_hosts_;

@@ -49,21 +49,27 @@ class WriterSets {
     return Number(std::move(writers));
   }
 
-  // Takes (set, bytes) pairs. The set that has more than `share` of the bytes, or else the union.
-  int Choose(std::vector<std::pair<int, int64_t>> parts, double share) {
+  // Takes (set, bytes) pairs, and sorts them. The set that has more than `share` of the bytes, or
+  // else the union.
+  int Choose(std::span<std::pair<int, int64_t>> parts, double share) {
     if (parts.size() == 1) return parts[0].first;
     std::ranges::sort(parts);
     int64_t total = 0;
     for (const auto& [set, bytes] : parts) total += bytes;
-    std::vector<int> writers;
+    distinct_.clear();
     for (size_t i = 0; i < parts.size();) {
       const int set = parts[i].first;
       int64_t bytes = 0;
       for (; i < parts.size() && parts[i].first == set; ++i) bytes += parts[i].second;
       if (static_cast<double>(bytes) > share * static_cast<double>(total)) return set;
-      writers.insert(writers.end(), sets_[set].begin(), sets_[set].end());
+      distinct_.push_back(set);
     }
-    return Number(std::move(writers));
+    const auto [entry, is_new] = unions_.try_emplace(distinct_);
+    if (!is_new) return entry->second;
+    std::vector<int> writers;
+    for (const int set : distinct_)
+      writers.insert(writers.end(), sets_[set].begin(), sets_[set].end());
+    return entry->second = Number(std::move(writers));
   }
 
  private:
@@ -81,6 +87,8 @@ class WriterSets {
   std::vector<int> of_host_;
   std::vector<std::vector<int>> sets_;
   absl::flat_hash_map<std::vector<int>, int> numbers_;
+  absl::flat_hash_map<std::vector<int>, int> unions_;  // by the sets that they are of
+  std::vector<int> distinct_;                          // kept for its memory
 };
 
 // Bytes that are best written by one of a set of writers.
@@ -98,10 +106,9 @@ void Append(std::vector<Stretch>& stretches, Stretch next) {
   }
 }
 
-// Covers one tensor, which lies at `offset`. Regions that are interleaved more finely than
-// `shortest`, as columns are, make one stretch together.
-void AppendTensor(const MergedTensor& tensor, int64_t offset, int64_t shortest, WriterSets& sets,
-                  std::vector<Stretch>& stretches) {
+// Regions that are interleaved more finely than `shortest`, as columns are, make one stretch
+// together.
+std::vector<Stretch> StretchesOf(const Cover& cover, int64_t shortest, WriterSets& sets) {
   // A host with just over half of the columns should not write all of them.
   constexpr double kClearlyMost = 0.75;
   struct Slab {
@@ -110,8 +117,8 @@ void AppendTensor(const MergedTensor& tensor, int64_t offset, int64_t shortest, 
     int set;
   };
   std::vector<Slab> slabs;
-  for (const Region& region : tensor.source.regions()) {
-    const Runs runs = Runs::InTensor(region.box, tensor.grid.shape, tensor.grid.unit);
+  for (size_t number = 0; const Region& region : cover.regions()) {
+    const Runs& runs = cover.RunsOf(number++);
     int64_t bytes = runs.bytes();
     for (size_t axis = 0; bytes > runs.run_bytes() && bytes / region.box.size[axis] >= shortest;
          ++axis) {
@@ -123,6 +130,7 @@ void AppendTensor(const MergedTensor& tensor, int64_t offset, int64_t shortest, 
     }
   }
   std::ranges::sort(slabs, {}, [](const Slab& slab) { return slab.extent.begin; });
+  std::vector<Stretch> stretches;
   for (size_t i = 0; i < slabs.size();) {
     ByteRange range = slabs[i].extent;
     std::vector<std::pair<int, int64_t>> parts;
@@ -130,9 +138,9 @@ void AppendTensor(const MergedTensor& tensor, int64_t offset, int64_t shortest, 
       range.end = std::max(range.end, slabs[i].extent.end);
       parts.emplace_back(slabs[i].set, slabs[i].bytes);
     }
-    Append(stretches, {{offset + range.begin, offset + range.end},
-                       sets.Choose(std::move(parts), kClearlyMost)});
+    Append(stretches, {range, sets.Choose(parts, kClearlyMost)});
   }
+  return stretches;
 }
 
 // Moves the stretches' ends to multiples of `step`, and extends the first back over the header.
@@ -140,16 +148,17 @@ std::vector<Stretch> Aligned(std::span<const Stretch> exact, int64_t size, int64
                              WriterSets& sets) {
   if (exact.empty()) return {{{0, size}, WriterSets::kAll}};
   std::vector<Stretch> aligned;
+  std::vector<std::pair<int, int64_t>> parts;
   for (int64_t begin = 0; begin < size;) {
     while (exact.front().range.end <= begin) exact = exact.subspan(1);
     const int64_t whole_steps_end = exact.front().range.end / step * step;
     const int64_t end = std::min(std::max(begin + step, whole_steps_end), size);
-    std::vector<std::pair<int, int64_t>> parts;
+    parts.clear();
     for (const auto& [range, set] : exact) {
       if (range.begin >= end && !parts.empty()) break;
       parts.emplace_back(set, std::min(range.end, end) - std::max(range.begin, begin));
     }
-    Append(aligned, {{begin, end}, sets.Choose(std::move(parts), 0.5)});
+    Append(aligned, {{begin, end}, sets.Choose(parts, 0.5)});
     begin = end;
   }
   return aligned;
@@ -203,13 +212,18 @@ std::vector<PlacedWindow> PlaceWindows(const MergePlan& merge, const FilePlan& f
   // Many tiny windows would cost more than sending their bytes.
   const int64_t shortest = std::max(sizes.step, sizes.largest / 8);
   WriterSets sets(hosts);
+  absl::flat_hash_map<const void*, std::vector<Stretch>> by_cover;
   std::vector<PlacedWindow> windows;
   std::vector<int> set_of_window;
   for (int file = 0; file < std::ssize(files.files); ++file) {
     std::vector<Stretch> exact;
     for (const Placement& placement : files.files[file].placements) {
       if (one_writer) break;
-      AppendTensor(merge.tensors()[placement.tensor], placement.offset, shortest, sets, exact);
+      const Cover& cover = merge.tensors()[placement.tensor].source;
+      const auto [known, is_new] = by_cover.try_emplace(cover.id());
+      if (is_new) known->second = StretchesOf(cover, shortest, sets);
+      for (const auto& [range, set] : known->second)
+        Append(exact, {{placement.offset + range.begin, placement.offset + range.end}, set});
     }
     for (const auto& [range, set] : Aligned(exact, files.files[file].size, sizes.step, sets)) {
       for (int64_t begin = range.begin; begin < range.end || begin == 0; begin += sizes.largest) {

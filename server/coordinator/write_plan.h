@@ -6,13 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "absl/hash/hash.h"
 #include "base/random_id.h"
 #include "server/coordinator/window_placement.h"
-#include "shard/geometry/coverage.h"
 #include "shard/geometry/runs.h"
 #include "shard/plan/merge_plan.h"
 #include "store/format/file_plan.h"
-#include "tiepoint/v1/roster.pb.h"
 
 namespace tiepoint {
 
@@ -22,58 +21,53 @@ struct SavePlan {
   FilePlan files;
 };
 
-// Which writer writes which windows, in what order, and whom it asks for their bytes. It holds
+// Sums windows up, so that two sets of them can be compared without keeping either.
+struct WindowTally {
+  void Add(int file, ByteRange range) {
+    ++count;
+    hashes += absl::HashOf(file, range.begin, range.end);
+  }
+  friend bool operator==(const WindowTally&, const WindowTally&) = default;
+
+  int64_t count = 0;
+  uint64_t hashes = 0;
+};
+
+// Which writer writes which stretches of the files, and whom it may ask for their bytes. It holds
 // while the plan and the writers' and ranks' hosts stay the same. Immutable.
 class WritePlan {
  public:
-  // What one window holds of one placement.
-  struct Segment {
-    size_t placement = 0;
-    ByteRange in_tensor;
+  struct Sample {
+    int file = 0;
+    int64_t byte = 0;
   };
   struct Share {
-    struct File {
-      int number = 0;
-      int64_t windows = 0;
-    };
     int writer = 0;
-    // They take the writer's ranks in turn, and each share begins at another file.
-    std::vector<int64_t> windows;
     // Ascending.
-    std::vector<File> files;
-    // Windows to read back: its last in a file that other writers write too, and its first in each
+    std::vector<int> files;
+    // Those that the writer must arrive at.
+    WindowTally windows;
+    // Bytes to read back: its last in a file that other writers write too, and its first in each
     // such file, or in some if they are very many. Without such a file, its last and its first.
-    std::vector<int64_t> samples;
+    std::vector<Sample> samples;
+    std::string plan;  // a serialised v1::SharePlan
   };
 
-  WritePlan(std::shared_ptr<const SavePlan> plan, WindowSizes sizes, Hosts hosts);
+  WritePlan(std::shared_ptr<const SavePlan> plan, WindowSizes sizes, const Hosts& hosts);
 
   // No other plan has it.
   const std::string& id() const { return id_; }
   const SavePlan& plan() const { return *plan_; }
   WindowSizes sizes() const { return sizes_; }
-  // Every file in order, each in at least one window.
-  const std::vector<PlacedWindow>& windows() const { return windows_; }
   // Ascending by writer. A writer with nothing to write has none.
   const std::vector<Share>& shares() const { return shares_; }
-  // The shares that need bytes from this rank.
+  // The shares that may need bytes from this rank.
   const std::vector<int>& SharesOf(int rank) const { return shares_of_[rank]; }
 
-  std::vector<Segment> SegmentsOf(const PlacedWindow& window) const;
-  v1::WindowPlan Describe(int share, int64_t window) const;
-
  private:
-  void MakeShares();
-  void TakeRanksInTurn(Share& share, size_t first_file) const;
-  // Replicas take turns: those on the writer's own host, or all if there are none.
-  const Holder& ChooseHolder(int64_t window, const Region& region, size_t region_number) const;
-
   std::string id_ = RandomId();
   std::shared_ptr<const SavePlan> plan_;
   WindowSizes sizes_;
-  Hosts hosts_;
-  std::vector<PlacedWindow> windows_;
-  std::vector<int> lead_ranks_;  // by window: the rank that gives its largest slice
   std::vector<Share> shares_;
   std::vector<std::vector<int>> shares_of_;
 };

@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "server/writer/share_windows.h"
 #include "shard/plan/declaration.h"
 #include "tests/support/naive.h"
 #include "tests/support/testing.h"
@@ -49,21 +50,40 @@ void Hold(StateDict& dict, const std::string& name, const Shape& shape, std::vec
   dict.Add(name, {.dtype = DType::kU8, .shape = shape, .pieces = std::move(pieces)});
 }
 
+ShareWindows Derive(const WritePlan& plan, const WritePlan::Share& share) {
+  v1::Share told;
+  told.set_windows(share.windows.count);
+  for (const int file : share.files) told.add_files()->set_size(plan.plan().files.files[file].size);
+  return Must(ShareWindows::Of(told, share.plan, plan.sizes().largest));
+}
+
+// As all writers derive them, in the files' order.
+std::vector<PlacedWindow> WindowsOf(const WritePlan& plan) {
+  std::vector<PlacedWindow> windows;
+  for (const WritePlan::Share& share : plan.shares()) {
+    const ShareWindows derived = Derive(plan, share);
+    WindowTally tally;
+    for (const WindowPlan& window : derived.windows()) {
+      windows.push_back({share.files[window.file], share.writer, window.range});
+      tally.Add(windows.back().file, window.range);
+    }
+    EXPECT_EQ(tally, share.windows);
+  }
+  std::ranges::sort(windows, {},
+                    [](const auto& one) { return std::pair(one.file, one.range.begin); });
+  return windows;
+}
+
 // Calls visit(share, rank, bytes) for each slice that the writers will ask for.
 void ForEachSlice(const WritePlan& plan, const std::function<void(int, int, int64_t)>& visit) {
   for (int share = 0; share < std::ssize(plan.shares()); ++share) {
-    for (const int64_t window : plan.shares()[share].windows) {
-      const v1::WindowPlan described = plan.Describe(share, window);
-      for (const v1::WindowPlan::Segment& segment : described.segments()) {
-        const Shape shape(segment.shape().begin(), segment.shape().end());
-        auto at = segment.boxes().begin();
-        for (const int rank : segment.ranks()) {
-          const auto axes = std::ssize(shape);
-          const Box box{{at, at + axes}, {at + axes, at + (2 * axes)}};
-          at += 2 * axes;
-          const Runs runs = Runs::InTensor(box, shape, segment.unit());
-          visit(share, rank, runs.Packed({segment.begin(), segment.end()}).size());
-        }
+    const ShareWindows derived = Derive(plan, plan.shares()[share]);
+    for (const WindowPlan& window : derived.windows()) {
+      for (int tensor = window.first_tensor; tensor < window.end_tensor; ++tensor) {
+        const ShareWindows::Segment segment = derived.SegmentOf(window, tensor);
+        derived.ForEachSlice(window, segment, [&](int rank, int, const Runs& runs) {
+          visit(share, rank, runs.Packed(segment.in_tensor).size());
+        });
       }
     }
   }
@@ -138,7 +158,7 @@ TEST_F(FourHostsTest, WideColumnsMakeNoTinyWindows) {
   shape_ = {200, 320'000};
   const WritePlan plan =
       Plan([&](int rank) { return std::vector<Piece>{{Chunk(shape_, 1, rank, 8)}}; });
-  EXPECT_LE(std::ssize(plan.windows()), (12 * Count(shape_) / kFolder.largest) + 2);
+  EXPECT_LE(std::ssize(WindowsOf(plan)), (12 * Count(shape_) / kFolder.largest) + 2);
 }
 
 TEST(WritePlanTest, EachWriterIsSampledInEachFileThatItShares) {
@@ -149,7 +169,7 @@ TEST(WritePlanTest, EachWriterIsSampledInEachFileThatItShares) {
   const WritePlan plan = PlanFor(hold, {"a", "b"}, {"a", "b"}, kFolder, 1);
   for (const WritePlan::Share& share : plan.shares()) {
     std::set<int> files;
-    for (const int64_t window : share.samples) files.insert(plan.windows()[window].file);
+    for (const WritePlan::Sample& sample : share.samples) files.insert(sample.file);
     EXPECT_EQ(files.size(), 5);
   }
 }
@@ -159,8 +179,8 @@ TEST_F(FourHostsTest, AnObjectsPartGoesToTheHostWithMostOfIt) {
   const WritePlan plan =
       Plan([&](int rank) { return std::vector<Piece>{{Chunk(shape_, 0, rank, 8)}}; }, kObjects);
   ExpectCrossing(plan, 0.1);
-  for (const PlacedWindow& window : plan.windows()) {
-    EXPECT_TRUE(window.range.size() == kObjects.largest || &window == &plan.windows().back());
+  for (const auto windows = WindowsOf(plan); const PlacedWindow& window : windows) {
+    EXPECT_TRUE(window.range.size() == kObjects.largest || &window == &windows.back());
   }
 }
 
@@ -170,7 +190,7 @@ TEST_F(FourHostsTest, NoTwoHostsShareABlockThatIsLargerThanAWindow) {
     const WritePlan plan = Plan(
         [&](int rank) { return std::vector<Piece>{{Chunk(shape_, axis, rank, 8)}}; }, kLargeBlocks);
     EXPECT_EQ(plan.shares().size(), 4);
-    for (int writer = 0; const PlacedWindow& window : plan.windows()) {
+    for (int writer = 0; const PlacedWindow& window : WindowsOf(plan)) {
       if (std::exchange(writer, window.writer) == window.writer) continue;
       EXPECT_EQ(window.range.begin % kLargeBlocks.step, 0);
     }
@@ -187,8 +207,9 @@ TEST(WritePlanTest, EachWriterBeginsAtAnotherFileAndFinishesOneBeforeTheNext) {
   ASSERT_EQ(plan.shares().size(), 4);
   for (const WritePlan::Share& share : plan.shares()) {
     std::vector<int> files;
-    for (const int64_t window : share.windows) {
-      const int file = plan.windows()[window].file;
+    for (const ShareWindows derived = Derive(plan, share);
+         const WindowPlan& window : derived.windows()) {
+      const int file = share.files[window.file];
       if (files.empty() || files.back() != file) files.push_back(file);
     }
     ASSERT_EQ(files.size(), 40);
@@ -201,11 +222,10 @@ TEST(WritePlanTest, AWriterTakesItsRanksInTurn) {
   const WritePlan plan = PlanFor(
       [&](int rank, StateDict& dict) { Hold(dict, "w", shape, {{Chunk(shape, 0, rank, 8)}}); },
       std::vector<std::string>(8, "a"), {"a"});
-  const std::vector<int64_t>& windows = plan.shares()[0].windows;
+  const std::vector<WindowPlan> windows = Derive(plan, plan.shares()[0]).windows();
   for (size_t first = 0; first + 8 < windows.size(); first += 8) {
     std::set<int> ranks;
-    for (size_t i = first; i < first + 8; ++i)
-      ranks.insert(plan.Describe(0, windows[i]).lead_rank());
+    for (size_t i = first; i < first + 8; ++i) ranks.insert(windows[i].lead_rank);
     EXPECT_EQ(ranks.size(), 8) << first;
   }
 }
@@ -220,11 +240,75 @@ TEST(WritePlanTest, EveryHostOfManyWrites) {
   EXPECT_EQ(plan.shares().size(), 200);
 }
 
+TEST(WritePlanTest, ReplicasComeFromTheWritersOwnHost) {
+  const Shape shape = {64 << 20};
+  const WritePlan plan =
+      PlanFor([&](int, StateDict& dict) { Hold(dict, "w", shape, {{All(shape)}}); },
+              {"y", "y", "x", "z"}, {"x", "y", "elsewhere"});
+  ASSERT_EQ(plan.shares().size(), 3);
+  std::vector<std::set<int>> sources(3);
+  ForEachSlice(plan, [&](int share, int rank, int64_t) { sources[share].insert(rank); });
+  EXPECT_THAT(sources[0], ::testing::ElementsAre(2));
+  EXPECT_THAT(sources[1], ::testing::ElementsAre(0, 1));
+  EXPECT_GT(sources[2].size(), 1);
+}
+
+TEST(WritePlanTest, AWritersPlanHasNoNameAndDoesNotGrowWithTheOtherHosts) {
+  const auto largest_plan = [](int ranks) {
+    std::vector<std::string> hosts(ranks);
+    for (int host = 0; host < ranks; ++host) hosts[host] = absl::StrCat(host);
+    const Shape shape = {ranks, 1 << 20};
+    const auto hold = [&](int rank, StateDict& dict) {
+      for (int i = 0; i < 50; ++i)
+        Hold(dict, absl::StrCat("layer", i), shape, {{Chunk(shape, 0, rank, ranks)}});
+    };
+    const WritePlan plan = PlanFor(hold, hosts, hosts, kFolder, int64_t{1} << 40);
+    size_t largest = 0;
+    // The first writes the header.
+    for (const WritePlan::Share& share : std::span(plan.shares()).subspan(1)) {
+      EXPECT_THAT(share.plan, ::testing::Not(::testing::HasSubstr("layer")));
+      largest = std::max(largest, share.plan.size());
+    }
+    return largest;
+  };
+  EXPECT_LT(largest_plan(128), largest_plan(8) * 5 / 4);
+}
+
+TEST(WritePlanTest, ADamagedPlanIsRefusedOrFillsItsWindows) {
+  const Shape shape = {7, 300};
+  const auto hold = [&](int rank, StateDict& dict) {
+    for (const int axis : {0, 1})
+      Hold(dict, absl::StrCat(axis), shape, {{Chunk(shape, axis, rank, 3)}});
+  };
+  const WritePlan plan = PlanFor(hold, {"a", "a", "a"}, {"a"}, {1024, 1024});
+  v1::Share told;
+  told.set_windows(plan.shares()[0].windows.count);
+  told.add_files()->set_size(plan.plan().files.bytes);
+  Random random;
+  int refused = 0;
+  for (int round = 0; round < 3000; ++round) {
+    std::string text = plan.shares()[0].plan;
+    // Most of it is the header.
+    const int64_t at = random.Between(0, 150);
+    text[random.OneIn(4) ? text.size() - 1 - (at % 30) : at] = random.Bytes(1)[0];
+    const absl::StatusOr<ShareWindows> derived = ShareWindows::Of(told, text, 1024);
+    refused += derived.ok() ? 0 : 1;
+    for (size_t i = 0; derived.ok() && i < derived->windows().size(); ++i) {
+      const WindowPlan& window = derived->windows()[i];
+      int64_t bytes = std::ssize(derived->HeaderOf(window));
+      for (int tensor = window.first_tensor; tensor < window.end_tensor; ++tensor)
+        bytes += derived->SegmentOf(window, tensor).in_tensor.size();
+      ASSERT_EQ(bytes, window.range.size());
+    }
+  }
+  EXPECT_GT(refused, 500);
+}
+
 // Each file is cut whole, on steps, and each window is in one share.
 void ExpectTiled(const WritePlan& plan, WindowSizes sizes) {
   const std::vector<PlannedFile>& files = plan.plan().files.files;
   std::vector<int64_t> ends(files.size());
-  for (const PlacedWindow& window : plan.windows()) {
+  for (const PlacedWindow& window : WindowsOf(plan)) {
     EXPECT_EQ(window.range.begin, std::exchange(ends[window.file], window.range.end));
     EXPECT_EQ(window.range.begin % sizes.step, 0);
     EXPECT_LE(window.range.size(), sizes.largest);
@@ -232,14 +316,6 @@ void ExpectTiled(const WritePlan& plan, WindowSizes sizes) {
     EXPECT_TRUE(is_last || sizes.step < sizes.largest || window.range.size() == sizes.largest);
   }
   for (size_t file = 0; file < files.size(); ++file) EXPECT_EQ(ends[file], files[file].size);
-  std::vector<int> times(plan.windows().size());
-  for (const WritePlan::Share& share : plan.shares()) {
-    for (const int64_t window : share.windows) {
-      ++times[window];
-      EXPECT_EQ(plan.windows()[window].writer, share.writer);
-    }
-  }
-  EXPECT_THAT(times, ::testing::Each(1));
 }
 
 TEST(WritePlanTest, RandomShardingsOnRandomHostsAreAskedForExactlyOnce) {

@@ -1,11 +1,13 @@
 #include "server/coordinator/write_scheduler.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -13,18 +15,25 @@
 #include "absl/time/time.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
+#include "base/text.h"
+#include "rpc/pace.h"
 #include "rpc/status.h"
-#include "shard/geometry/checksum.h"
+#include "shard/describe.h"
 
 namespace tiepoint {
 namespace {
 
-// The fewest windows that a writer is told of before it has written them.
-constexpr int64_t kPlansAhead = 64;
+constexpr size_t kPlanPartBytes = 1 << 20;
 
 std::string NameOf(const WriterHandle& writer) {
   return absl::StrCat("the writer at ", writer.address);
 }
+
+absl::Status Unfit(const WriterHandle& writer) {
+  return absl::InternalError(absl::StrCat(NameOf(writer), " wrote what it was not given"));
+}
+
+bool IsBelow(int64_t index, size_t count) { return index >= 0 && std::cmp_less(index, count); }
 
 }  // namespace
 
@@ -35,9 +44,8 @@ WriteScheduler::WriteScheduler(const ServerOptions& options, WriterRegistry& reg
       registry_(registry),
       writers_(writers),
       write_plan_(write_plan),
-      report_interval_(std::min(timeout / 8, absl::Milliseconds(500))),
+      report_interval_(IntervalAmong(std::ssize(writers), absl::Milliseconds(500), timeout / 2)),
       progress_(writers.size()),
-      is_written_(write_plan.windows().size()),
       awaited_(writers.size()) {
   for (int writer = 0; writer < std::ssize(writers); ++writer)
     numbers_[writers[writer].get()] = writer;
@@ -93,7 +101,7 @@ void WriteScheduler::Post(const WriterHandle* from, v1::EnlistRequest* note) {
     storage_fault_ = FromProto(note->retrying());
     if (log_) log_(absl::StrCat("retrying: ", storage_fault_.message()));
   } else {
-    if (note->has_batch()) storage_fault_ = absl::OkStatus();
+    if (note->has_written()) storage_fault_ = absl::OkStatus();
     if (note->has_done()) awaited_[writer].clear();
     news_.push_back({writer, std::move(*note)});
   }
@@ -112,24 +120,23 @@ void WriteScheduler::SendShare(int writer, const Attempt& attempt, const std::st
   // Two writers of one host may trade shares when one of them joins again.
   share.set_plan_id(absl::StrCat(write_plan_.id(), "/", writer));
   share.set_report_interval_ms(absl::ToInt64Milliseconds(report_interval_));
-  for (const auto& [number, windows] : write_plan_.shares()[writer].files) {
+  share.set_windows(write_plan_.shares()[writer].windows.count);
+  for (const int number : write_plan_.shares()[writer].files) {
     const SharedFile& shared = attempt.files()[number];
     v1::Share::File& file = *share.add_files();
     file.set_path(shared.path);
     file.set_size(shared.size);
     file.set_upload(shared.upload);
-    file.set_windows(windows);
   }
   Send(writer, std::move(order));
 }
 
-void WriteScheduler::SendPlans(int writer) {
-  const std::vector<int64_t>& windows = write_plan_.shares()[writer].windows;
-  Progress& progress = progress_[writer];
-  while (progress.planned <
-         std::min(progress.written + progress.plans_ahead, std::ssize(windows))) {
+void WriteScheduler::SendPlan(int writer) const {
+  for (std::string_view rest = write_plan_.shares()[writer].plan; !rest.empty();) {
     v1::EnlistResponse order;
-    *order.mutable_window() = write_plan_.Describe(writer, windows[progress.planned++]);
+    order.mutable_plan()->set_text(rest.substr(0, kPlanPartBytes));
+    rest.remove_prefix(order.plan().text().size());
+    order.mutable_plan()->set_is_last(rest.empty());
     Send(writer, std::move(order));
   }
 }
@@ -156,19 +163,14 @@ absl::Status WriteScheduler::Take(const News& news) {
   const WriterHandle& writer = *writers_[news.writer];
   Progress& progress = progress_[news.writer];
   if (progress.ended) return absl::OkStatus();
-  const int64_t windows = std::ssize(write_plan_.shares()[news.writer].windows);
   if (news.note && !news.note->has_done()) {
     const v1::EnlistRequest& note = *news.note;
     if (note.has_ready() && !std::exchange(progress.ready, true)) {
       ++ready_;
-      progress.planned = note.ready().has_plans() ? windows : 0;
-      progress.plans_ahead = std::max(kPlansAhead, int64_t{4} * note.ready().depth());
+      if (!note.ready().has_plan()) SendPlan(news.writer);
     }
-    for (const v1::Written& written : note.batch().written()) {
-      TP_RETURN_IF_ERROR(Record(news.writer, written));
-    }
-    SendPlans(news.writer);
-    return absl::OkStatus();
+    return note.has_garbled() ? Blame(news.writer, note.garbled())
+                              : Record(news.writer, note.written());
   }
   progress.ended = true;
   ++ended_;
@@ -179,48 +181,78 @@ absl::Status WriteScheduler::Take(const News& news) {
     return absl::UnavailableError(absl::StrCat(NameOf(writer), " has died or been cut off"));
   }
   if (!done.ok()) return writer.address.empty() ? done : InContext(NameOf(writer), done);
-  if (progress.ready && progress.written == windows) return absl::OkStatus();
-  return absl::InternalError(absl::StrCat(NameOf(writer), " stopped short of its share"));
+  if (progress.ready && progress.written == write_plan_.shares()[news.writer].windows)
+    return absl::OkStatus();
+  return absl::InternalError(absl::StrCat(NameOf(writer), " did not write exactly its share"));
 }
 
+// Joining is linear, so the parts of a block or of a tensor can be added in any order.
 absl::Status WriteScheduler::Record(int writer, const v1::Written& written) {
-  const int64_t window = written.window();
-  const auto unfit = [&] {
-    return absl::InternalError(
-        absl::StrCat(NameOf(*writers_[writer]), " wrote what it was not given"));
-  };
-  if (window < 0 || window >= std::ssize(is_written_) || is_written_[window]) return unfit();
-  const PlacedWindow& place = write_plan_.windows()[window];
-  const std::vector<WritePlan::Segment> segments = write_plan_.SegmentsOf(place);
-  const int64_t block_size = options_.block_size;
-  const int64_t first_block = place.range.begin / block_size;
-  if (place.writer != write_plan_.shares()[writer].writer ||
-      written.blocks_size() != ((place.range.end + block_size - 1) / block_size) - first_block ||
-      written.segments_size() != std::ssize(segments)) {
+  const std::vector<int>& numbers = write_plan_.shares()[writer].files;
+  const auto unfit = [&] { return Unfit(*writers_[writer]); };
+  const int windows = written.files_size();
+  if (written.begins_size() != windows || written.sizes_size() != windows ||
+      written.tensor_counts_size() != windows ||
+      written.placements_size() != written.tensors_size()) {
     return unfit();
   }
-  // Joining is linear, so the parts of a block or of a tensor can be added in any order.
-  const auto& [merge, files] = write_plan_.plan();
-  WrittenFile& file = files_[place.file];
-  for (int64_t block = first_block; const uint64_t checksum : written.blocks()) {
-    const int64_t block_end = std::min((block + 1) * block_size, files.files[place.file].size);
-    file.blocks[block++] ^=
-        JoinChecksums(checksum, 0, std::max<int64_t>(block_end - place.range.end, 0));
+  int blocks = 0;
+  int tensors = 0;
+  int64_t bytes = 0;
+  for (int i = 0; i < windows; ++i) {
+    if (!IsBelow(written.files(i), numbers.size())) return unfit();
+    const int number = numbers[written.files(i)];
+    const int64_t file_size = write_plan_.plan().files.files[number].size;
+    const int64_t begin = written.begins(i);
+    if (!IsBelow(begin, file_size + 1) || !IsBelow(written.sizes(i), file_size - begin + 1))
+      return unfit();
+    const ByteRange range{begin, begin + written.sizes(i)};
+    WrittenFile& file = files_[number];
+    for (int64_t block = begin / options_.block_size; block * options_.block_size < range.end;
+         ++block) {
+      if (blocks == written.blocks_size()) return unfit();
+      file.blocks[block] ^= written.blocks(blocks++);
+    }
+    for (int left = written.tensor_counts(i); left > 0; --left, ++tensors) {
+      if (tensors == written.tensors_size() ||
+          !IsBelow(written.placements(tensors), file.placements.size())) {
+        return unfit();
+      }
+      file.placements[written.placements(tensors)] ^= written.tensors(tensors);
+    }
+    progress_[writer].written.Add(number, range);
+    bytes += range.size();
   }
-  if (!written.receipt().empty()) {
-    const size_t part = place.range.begin / options_.window_size;
-    file.receipts.resize(std::max(file.receipts.size(), part + 1));
-    file.receipts[part] = written.receipt();
+  if (blocks != written.blocks_size() || tensors != written.tensors_size()) return unfit();
+  for (const v1::Written::Receipt& receipt : written.receipts()) {
+    if (!IsBelow(receipt.file(), numbers.size()) ||
+        !IsBelow(receipt.begin(),
+                 write_plan_.plan().files.files[numbers[receipt.file()]].size + 1)) {
+      return unfit();
+    }
+    std::vector<std::string>& receipts = files_[numbers[receipt.file()]].receipts;
+    const size_t part = receipt.begin() / options_.window_size;
+    receipts.resize(std::max(receipts.size(), part + 1));
+    receipts[part] = receipt.text();
   }
-  for (int i = 0; const auto& [placement, in_tensor] : segments) {
-    const int64_t bytes =
-        merge.tensors()[files.files[place.file].placements[placement].tensor].grid.bytes;
-    file.placements[placement] ^= JoinChecksums(written.segments(i++), 0, bytes - in_tensor.end);
-  }
-  is_written_[window] = true;
-  bytes_written_ += place.range.size();
-  ++progress_[writer].written;
+  bytes_written_ += bytes;
   return absl::OkStatus();
+}
+
+absl::Status WriteScheduler::Blame(int writer, const v1::EnlistRequest::Garbled& garbled) const {
+  const WriterHandle& handle = *writers_[writer];
+  const std::vector<int>& numbers = write_plan_.shares()[writer].files;
+  if (!IsBelow(garbled.file(), numbers.size())) return Unfit(handle);
+  const auto& [merge, files] = write_plan_.plan();
+  const std::vector<Placement>& placements = files.files[numbers[garbled.file()]].placements;
+  if (!IsBelow(garbled.placement(), placements.size())) return Unfit(handle);
+  const Placement& placement = placements[garbled.placement()];
+  const MergedTensor& tensor = merge.tensors()[placement.tensor];
+  const absl::Status status = absl::DataLossError(absl::StrCat(
+      "the bytes of ", DescribeTensor(tensor.part, tensor.names[placement.name].name), " from ",
+      FormatRanks({garbled.ranks().begin(), garbled.ranks().end()}),
+      " do not match their checksum; they were changed during the save or damaged on the way"));
+  return handle.address.empty() ? status : InContext(NameOf(handle), status);
 }
 
 // So that the room is free when the ranks hear. A writer that goes on regardless can harm only the

@@ -27,8 +27,8 @@
 
 namespace tiepoint {
 
-// The coordinator's side of streaming one attempt: it feeds each writer the plans of its windows, a
-// few ahead, unless that has kept them, and gathers the checksums. Threads may share it.
+// The coordinator's side of streaming one attempt: it gives each writer the plan of its share,
+// unless that has kept it, and gathers the checksums. Threads may share it.
 class WriteScheduler {
  public:
   // `writers` match the plan's shares. All arguments must last until Run returns. `timeout` is the
@@ -63,9 +63,7 @@ class WriteScheduler {
   };
   // What is known of one writer.
   struct Progress {
-    int64_t planned = 0;  // how many windows it has the plans of
-    int64_t plans_ahead = 0;
-    int64_t written = 0;
+    WindowTally written;
     bool ready = false;
     bool ended = false;
   };
@@ -73,10 +71,11 @@ class WriteScheduler {
   void Post(const WriterHandle* from, v1::EnlistRequest* note);
   void Send(int writer, v1::EnlistResponse order) const;
   void SendShare(int writer, const Attempt& attempt, const std::string& job);
-  void SendPlans(int writer);
+  void SendPlan(int writer) const;
   absl::Status Gather(const std::function<void()>& on_ready);
   absl::Status Take(const News& news);
   absl::Status Record(int writer, const v1::Written& written);
+  absl::Status Blame(int writer, const v1::EnlistRequest::Garbled& garbled) const;
   void WindDown();
 
   const ServerOptions& options_;
@@ -88,7 +87,6 @@ class WriteScheduler {
   EventSink log_;
   std::string attempt_;
   std::vector<Progress> progress_;
-  std::vector<bool> is_written_;  // by window
   std::vector<WrittenFile> files_;
   int ready_ = 0;
   int ended_ = 0;

@@ -47,13 +47,16 @@ WriterRegistry::WriterRegistry(const ServerOptions& options, Writer& own) : opti
                   notify = ShareWriter::Notify([this, from = writer.get()](v1::EnlistRequest note) {
                     Route(from, std::move(note));
                   })](v1::EnlistResponse order) { own.TakeOrder(std::move(order), notify); };
-  members_.push_back({std::move(writer)});
+  members_[writer.get()] = {writer};
 }
 
 WriterRegistry::Writers WriterRegistry::Present() const {
   const absl::MutexLock lock(mutex_);
   Writers writers;
-  for (const Member& member : members_) writers.push_back(member.writer);
+  for (const auto& [handle, member] : members_) writers.push_back(member.writer);
+  std::ranges::sort(writers, {}, [&](const auto& writer) ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return members_.at(writer.get()).arrival;
+  });
   return writers;
 }
 
@@ -61,8 +64,7 @@ void WriterRegistry::Subscribe(const std::string& attempt, const Writers& writer
                                Subscriber subscriber) {
   const absl::MutexLock lock(mutex_);
   for (const auto& writer : writers) {
-    if (std::ranges::count(members_, writer, &Member::writer) == 0)
-      subscriber(writer.get(), nullptr);
+    if (!members_.contains(writer.get())) subscriber(writer.get(), nullptr);
   }
   subscribers_[attempt] = std::move(subscriber);
 }
@@ -80,10 +82,9 @@ void WriterRegistry::Forget(const std::string& job) const {
 
 void WriterRegistry::Route(const WriterHandle* from, v1::EnlistRequest note) {
   const absl::MutexLock lock(mutex_);
-  const auto member =
-      std::ranges::find(members_, from, [](const Member& m) { return m.writer.get(); });
+  const auto member = members_.find(from);
   if (member == members_.end()) return;
-  member->silent = absl::ZeroDuration();
+  member->second.silent = absl::ZeroDuration();
   if (const auto found = subscribers_.find(note.attempt()); found != subscribers_.end()) {
     found->second(from, &note);
   }
@@ -91,7 +92,7 @@ void WriterRegistry::Route(const WriterHandle* from, v1::EnlistRequest note) {
 
 void WriterRegistry::Tick(absl::Duration elapsed) {
   const absl::MutexLock lock(mutex_);
-  for (Member& member : members_) member.silent += elapsed;
+  for (auto& [handle, member] : members_) member.silent += elapsed;
   LoseIf([&](const Member& member) { return member.silent > options_.writer_grace; });
 }
 
@@ -107,7 +108,8 @@ void WriterRegistry::Lose(const WriterHandle* writer) {
 }
 
 void WriterRegistry::LoseIf(const std::function<bool(const Member&)>& lost) {
-  std::erase_if(members_, [&](const Member& member) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  absl::erase_if(members_, [&](const auto& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const Member& member = entry.second;
     if (member.outbox == nullptr || !lost(member)) return false;
     member.outbox->Close(absl::UnavailableError("the coordinator has given this writer up"));
     for (const auto& [attempt, subscriber] : subscribers_) subscriber(member.writer.get(), nullptr);
@@ -202,9 +204,10 @@ absl::Status WriterRegistry::Stream::Admit() {
         absl::StrCat("the limit of ", kMostWriters, " writers has been reached"));
   }
   v1::EnlistResponse response;
-  response.mutable_enlisted();
+  response.mutable_enlisted()->set_beat_ms(
+      absl::ToInt64Milliseconds(registry_.options_.writer_grace / 5));
   outbox_->Send(std::move(response));
-  registry_.members_.push_back({writer_, outbox_});
+  registry_.members_[writer_.get()] = {writer_, outbox_, ++registry_.arrivals_};
   return absl::OkStatus();
 }
 

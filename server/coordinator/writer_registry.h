@@ -1,6 +1,7 @@
 #ifndef TIEPOINT_SERVER_COORDINATOR_WRITER_REGISTRY_H_
 #define TIEPOINT_SERVER_COORDINATOR_WRITER_REGISTRY_H_
 
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -88,6 +90,7 @@ class WriterRegistry {
   struct Member {
     std::shared_ptr<const WriterHandle> writer;
     std::shared_ptr<Outbox<v1::EnlistResponse>> outbox;  // null for the coordinator's own
+    int64_t arrival = 0;
     absl::Duration silent;
   };
 
@@ -99,7 +102,8 @@ class WriterRegistry {
 
   const ServerOptions& options_;
   mutable absl::Mutex mutex_;
-  std::vector<Member> members_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<const WriterHandle*, Member> members_ ABSL_GUARDED_BY(mutex_);
+  int64_t arrivals_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<std::string, Subscriber> subscribers_ ABSL_GUARDED_BY(mutex_);
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Mutex probe_mutex_;

@@ -5,7 +5,10 @@ library(
     name = "writer",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
-    visibility = ["//server:__subpackages__"],
+    visibility = [
+        "//bench/programs/large_job:__pkg__",
+        "//server:__subpackages__",
+    ],
     deps = [
         "//base",
         "//proto:roster",

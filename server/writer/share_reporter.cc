@@ -6,23 +6,17 @@
 
 namespace tiepoint {
 
-void ShareReporter::Add(v1::Written written, bool needs_plans) {
-  // A quarter of the plans that the coordinator sends ahead, and a message far below the limit.
-  constexpr int kMostWhilePlansCome = 16;
-  constexpr int kMost = 256;
-  // Small tensors make a window's report long.
-  constexpr int kManySegments = 1000;
+void ShareReporter::Add(const v1::Written& written) {
+  // A message far below the limit.
+  constexpr int kMostChecksums = 1 << 14;
   const absl::MutexLock lock(mutex_);
   wrote_since_tick_ = true;
-  const bool is_long = written.segments_size() > kManySegments;
-  *held_.mutable_batch()->add_written() = std::move(written);
+  v1::Written& held = *held_.mutable_written();
+  held.MergeFrom(written);
   // After a quiet time, the coordinator's timeout may be about to pass.
   const auto now = std::chrono::steady_clock::now();
   const bool was_quiet = now - std::exchange(last_added_, now) > interval_;
-  if (is_long || was_quiet ||
-      held_.batch().written_size() >= (needs_plans ? kMostWhilePlansCome : kMost)) {
-    FlushLocked();
-  }
+  if (was_quiet || held.blocks_size() + held.tensors_size() >= kMostChecksums) FlushLocked();
 }
 
 void ShareReporter::Tick(absl::FunctionRef<std::vector<int>()> awaited_ranks) {

@@ -22,8 +22,7 @@ class ShareReporter {
   ShareReporter(Notify notify, std::chrono::milliseconds interval)
       : notify_(std::move(notify)), interval_(interval) {}
 
-  // `needs_plans` says that the coordinator sends further plans only as it hears of these.
-  void Add(v1::Written written, bool needs_plans);
+  void Add(const v1::Written& written);
   // Call it often. Once an interval has passed it reports what was written, or if nothing was,
   // which ranks are awaited.
   void Tick(absl::FunctionRef<std::vector<int>()> awaited_ranks);

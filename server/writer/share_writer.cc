@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <thread>
@@ -17,7 +18,6 @@
 #include "base/retry_scope.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
-#include "shard/geometry/checksum.h"
 
 namespace tiepoint {
 namespace {
@@ -36,24 +36,17 @@ ShareWriter::ShareWriter(const ServerOptions& options, v1::Share share, Notify n
       notify_(std::move(notify)),
       files_(share_.files_size()),
       reporter_(notify_, std::chrono::milliseconds(share_.report_interval_ms())),
-      most_filling_(std::max(2, static_cast<int>(std::thread::hardware_concurrency()))) {
-  for (int i = 0; i < share_.files_size(); ++i) {
-    files_[i].windows_left = share_.files(i).windows();
-    windows_ += files_[i].windows_left;
-  }
-  unfilled_ = windows_;
-}
+      most_filling_(std::max(2, static_cast<int>(std::thread::hardware_concurrency()))),
+      unfilled_(share_.windows()) {}
 
 absl::Status ShareWriter::Run(PoolBudget& budget) {
-  if (share_.block_size() < 1 || options_.window_size % share_.block_size() != 0 || windows_ < 1) {
+  if (share_.block_size() < 1 || options_.window_size % share_.block_size() != 0 ||
+      share_.windows() < 1) {
     return absl::InvalidArgumentError("the share is malformed");
   }
   TP_ASSIGN_OR_RETURN(std::unique_ptr<WindowPool> pool, AwaitPool(budget));
-  v1::EnlistRequest ready;
-  needs_plans_ = !RecoverPlans(*pool);
-  ready.mutable_ready()->set_has_plans(!needs_plans_);
-  ready.mutable_ready()->set_depth(pool->windows());
-  notify_(std::move(ready));
+  TP_RETURN_IF_ERROR(AwaitPlan(pool->kept_plan()));
+  for (const WindowPlan& window : plan_->windows()) ++files_[window.file].windows_left;
   // The coordinator knows the job's timeout, and cancels the share when that has passed.
   const RetryScope retries({.timeout = absl::InfiniteDuration(),
                             .given_up =
@@ -69,7 +62,7 @@ absl::Status ShareWriter::Run(PoolBudget& budget) {
                                   notify_(std::move(note));
                                 }});
   const absl::Status status = ParallelFor(
-      windows_, pool->windows(),
+      share_.windows(), pool->windows(),
       [&](size_t, int slot) {
         const absl::Status result = WriteWindow(*pool, slot);
         if (!result.ok()) Cancel(result);
@@ -83,31 +76,40 @@ absl::Status ShareWriter::Run(PoolBudget& budget) {
   // After a failure, a rank that never answered might yet copy into the pool, so it is retired.
   TP_RETURN_IF_ERROR(status);
   reporter_.Flush();
-  if (needs_plans_) {
-    const absl::MutexLock lock(mutex_);
-    if (std::ssize(gathered_.windows) == windows_) pool->kept_plans() = std::move(gathered_);
-  }
   budget.Keep(share_.job(), std::move(pool));
   return absl::OkStatus();
 }
 
-bool ShareWriter::RecoverPlans(WindowPool& pool) {
-  SharePlans& kept = pool.kept_plans();
-  const absl::MutexLock lock(mutex_);
-  if (kept.id == share_.plan_id()) {
-    plans_.assign(kept.windows.begin(), kept.windows.end());
-    return true;
+absl::Status ShareWriter::AwaitPlan(KeptPlan& kept) {
+  const bool has_plan = kept.windows != nullptr && kept.id == share_.plan_id();
+  v1::EnlistRequest ready;
+  ready.mutable_ready()->set_has_plan(has_plan);
+  notify_(std::move(ready));
+  if (!has_plan) {
+    kept = {};
+    std::string text;
+    {
+      const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+        return plan_so_far_.is_last() || !failure_.ok();
+      };
+      const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
+      TP_RETURN_IF_ERROR(failure_);
+      text = std::move(*plan_so_far_.mutable_text());
+    }
+    absl::StatusOr<ShareWindows> windows = ShareWindows::Of(share_, text, options_.window_size);
+    if (!windows.ok()) Cancel(windows.status());
+    TP_RETURN_IF_ERROR(windows.status());
+    kept = {share_.plan_id(), std::make_shared<const ShareWindows>(*std::move(windows))};
   }
-  kept = {};
-  gathered_.id = share_.plan_id();
-  room_for_plans_ = std::max<int64_t>(std::ssize(pool.memory().bytes()) / 4, 1 << 20);
-  return false;
+  plan_ = kept.windows;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<WindowPool>> ShareWriter::AwaitPool(PoolBudget& budget) {
   const auto failed = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !failure_.ok(); };
   for (;;) {
-    TP_ASSIGN_OR_RETURN(std::unique_ptr<WindowPool> pool, budget.TryTake(share_.job(), windows_));
+    TP_ASSIGN_OR_RETURN(std::unique_ptr<WindowPool> pool,
+                        budget.TryTake(share_.job(), share_.windows()));
     const absl::MutexLock lock(mutex_);
     if (pool != nullptr) {
       slots_.resize(pool->windows());
@@ -119,56 +121,49 @@ absl::StatusOr<std::unique_ptr<WindowPool>> ShareWriter::AwaitPool(PoolBudget& b
   }
 }
 
-void ShareWriter::Add(v1::WindowPlan plan) {
-  const auto bytes = static_cast<int64_t>(plan.SpaceUsedLong());
+void ShareWriter::Add(const v1::EnlistResponse::PlanPart& part) {
   const absl::MutexLock lock(mutex_);
-  plans_.push_back(std::make_shared<const v1::WindowPlan>(std::move(plan)));
-  room_for_plans_ -= bytes;
-  if (room_for_plans_ < 0) {
-    gathered_ = {};
-  } else {
-    gathered_.windows.push_back(plans_.back());
-  }
+  plan_so_far_.mutable_text()->append(part.text());
+  plan_so_far_.set_is_last(part.is_last());
 }
 
 absl::Status ShareWriter::WriteWindow(const WindowPool& pool, int slot) {
-  TP_ASSIGN_OR_RETURN(const auto plan, TakePlan());
+  TP_ASSIGN_OR_RETURN(const WindowPlan* plan, TakePlan());
   const int64_t pool_offset = slot * options_.window_size;
-  TP_ASSIGN_OR_RETURN(
-      Window window,
-      Window::Of(*plan, pool.memory().bytes().subspan(pool_offset, options_.window_size),
-                 pool_offset));
+  Window window(*plan_, *plan, pool.memory().bytes().subspan(pool_offset), pool_offset);
   TP_RETURN_IF_ERROR(Fill(window, *plan, slot));
-  v1::Written written;
-  written.set_window(plan->number());
-  TP_RETURN_IF_ERROR(window.Check(share_.block_size(), written));
-  TP_RETURN_IF_ERROR(Store(*plan, window, written));
-  reporter_.Add(std::move(written), needs_plans_);
+  std::optional<v1::EnlistRequest::Garbled> garbled;
+  absl::StatusOr<v1::Written> written = window.Check(share_, garbled);
+  if (garbled) {
+    v1::EnlistRequest note;
+    *note.mutable_garbled() = *std::move(garbled);
+    notify_(std::move(note));
+  }
+  TP_RETURN_IF_ERROR(written.status());
+  TP_RETURN_IF_ERROR(Store(*plan, window, *written));
+  reporter_.Add(*written);
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<const v1::WindowPlan>> ShareWriter::TakePlan() {
+absl::StatusOr<const WindowPlan*> ShareWriter::TakePlan() {
+  const std::vector<WindowPlan>& windows = plan_->windows();
   const auto may_start = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    if (!failure_.ok()) return true;
-    return !plans_.empty() && (std::ssize(filling_) < most_filling_ ||
-                               !filling_.contains(plans_.front()->lead_rank()));
+    return !failure_.ok() || std::ssize(filling_) < most_filling_ ||
+           !filling_.contains(windows[next_window_].lead_rank);
   };
   const absl::MutexLock lock(mutex_, absl::Condition(&may_start));
   TP_RETURN_IF_ERROR(failure_);
-  std::shared_ptr<const v1::WindowPlan> plan = std::move(plans_.front());
-  plans_.pop_front();
-  filling_.insert(plan->lead_rank());
-  if (plan->file() >= 0 && plan->file() < share_.files_size()) return plan;
-  return absl::InvalidArgumentError("a window lies in no file of the share");
+  filling_.insert(windows[next_window_].lead_rank);
+  return &windows[next_window_++];
 }
 
-absl::Status ShareWriter::Fill(Window& window, const v1::WindowPlan& plan, int slot_number) {
+absl::Status ShareWriter::Fill(Window& window, const WindowPlan& plan, int slot_number) {
   const absl::MutexLock lock(mutex_);
   Slot& slot = slots_[slot_number];
-  slot.window = plan.number();
+  slot.window = plan.number;
   const absl::Cleanup vacate = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     slot = {};
-    filling_.erase(filling_.find(plan.lead_rank()));
+    filling_.erase(filling_.find(plan.lead_rank));
   };
   for (const auto& [rank, ask] : window.asks()) {
     slot.awaited[rank] = &ask;
@@ -192,10 +187,10 @@ absl::Status ShareWriter::Fill(Window& window, const v1::WindowPlan& plan, int s
   return absl::OkStatus();
 }
 
-absl::Status ShareWriter::Store(const v1::WindowPlan& plan, const Window& window,
+absl::Status ShareWriter::Store(const WindowPlan& plan, const Window& window,
                                 v1::Written& written) {
-  const v1::Share::File& shared = share_.files(plan.file());
-  OpenFile& open = files_[plan.file()];
+  const v1::Share::File& shared = share_.files(plan.file);
+  OpenFile& open = files_[plan.file];
   {
     const absl::MutexLock lock(open.mutex);
     if (open.file == nullptr) {
@@ -204,8 +199,13 @@ absl::Status ShareWriter::Store(const v1::WindowPlan& plan, const Window& window
                                                    options_.window_size));
     }
   }
-  TP_RETURN_IF_ERROR(open.file->WriteAt(plan.offset(), window.bytes()));
-  written.set_receipt(open.file->Receipt(plan.offset()));
+  TP_RETURN_IF_ERROR(open.file->WriteAt(plan.range.begin, window.bytes()));
+  if (const std::string text = open.file->Receipt(plan.range.begin); !text.empty()) {
+    v1::Written::Receipt& receipt = *written.add_receipts();
+    receipt.set_file(plan.file);
+    receipt.set_begin(plan.range.begin);
+    receipt.set_text(text);
+  }
   const absl::MutexLock lock(open.mutex);
   return --open.windows_left == 0 ? open.file->Finish() : absl::OkStatus();
 }

@@ -1,6 +1,7 @@
 #ifndef TIEPOINT_SERVER_WRITER_SHARE_WRITER_H_
 #define TIEPOINT_SERVER_WRITER_SHARE_WRITER_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -18,6 +19,7 @@
 #include "rpc/outbox.h"
 #include "server/options.h"
 #include "server/writer/share_reporter.h"
+#include "server/writer/share_windows.h"
 #include "server/writer/window.h"
 #include "server/writer/window_pool.h"
 #include "store/storage.h"
@@ -42,8 +44,7 @@ class ShareWriter {
   // once no thread touches the files or the pool any more. Call it once.
   absl::Status Run(PoolBudget& budget);
 
-  // Takes the next window's plan.
-  void Add(v1::WindowPlan plan);
+  void Add(const v1::EnlistResponse::PlanPart& part);
   // Makes Run fail with `cause`, unless it has failed already.
   void Cancel(const absl::Status& cause);
 
@@ -65,12 +66,12 @@ class ShareWriter {
   };
 
   absl::StatusOr<std::unique_ptr<WindowPool>> AwaitPool(PoolBudget& budget);
-  // Whether the pool has kept this share's plans. If not, those that come are gathered for it.
-  bool RecoverPlans(WindowPool& pool);
+  // Tells the coordinator that ranks may attach, and sets plan_ to the one that is kept or sent.
+  absl::Status AwaitPlan(KeptPlan& kept);
   absl::Status WriteWindow(const WindowPool& pool, int slot);
-  absl::StatusOr<std::shared_ptr<const v1::WindowPlan>> TakePlan();
-  absl::Status Fill(Window& window, const v1::WindowPlan& plan, int slot_number);
-  absl::Status Store(const v1::WindowPlan& plan, const Window& window, v1::Written& written);
+  absl::StatusOr<const WindowPlan*> TakePlan();
+  absl::Status Fill(Window& window, const WindowPlan& plan, int slot_number);
+  absl::Status Store(const WindowPlan& plan, const Window& window, v1::Written& written);
   std::vector<int> AwaitedRanks() const;
   void DismissRanks() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -78,16 +79,13 @@ class ShareWriter {
   const v1::Share share_;
   const Notify notify_;
   std::vector<OpenFile> files_;
-  int64_t windows_ = 0;
-  bool needs_plans_ = true;
+  std::shared_ptr<const ShareWindows> plan_;
   ShareReporter reporter_;
 
   mutable absl::Mutex mutex_;
   v1::TransferResponse offer_ ABSL_GUARDED_BY(mutex_);
-  std::deque<std::shared_ptr<const v1::WindowPlan>> plans_ ABSL_GUARDED_BY(mutex_);
-  // For the next save, while they fit.
-  SharePlans gathered_ ABSL_GUARDED_BY(mutex_);
-  int64_t room_for_plans_ ABSL_GUARDED_BY(mutex_) = 0;
+  v1::EnlistResponse::PlanPart plan_so_far_ ABSL_GUARDED_BY(mutex_);
+  size_t next_window_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<int, std::shared_ptr<RankOutbox>> ranks_ ABSL_GUARDED_BY(mutex_);
   // The disk completes writes in batches. If all the windows that this frees were filled at once,
@@ -97,7 +95,7 @@ class ShareWriter {
   // may be what is slow.
   int most_filling_ ABSL_GUARDED_BY(mutex_);
   std::multiset<int> filling_ ABSL_GUARDED_BY(mutex_);  // each such window's lead rank
-  int64_t unfilled_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t unfilled_ ABSL_GUARDED_BY(mutex_);
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
 };
 

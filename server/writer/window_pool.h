@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/container/flat_hash_map.h"
@@ -13,16 +12,15 @@
 #include "absl/synchronization/mutex.h"
 #include "rpc/shared_memory.h"
 #include "server/options.h"
-#include "tiepoint/v1/roster.pb.h"
+#include "server/writer/share_windows.h"
 
 namespace tiepoint {
 
 class PoolBudget;
 
-// The plans of all windows of a share, in order.
-struct SharePlans {
+struct KeptPlan {
   std::string id;
-  std::vector<std::shared_ptr<const v1::WindowPlan>> windows;
+  std::shared_ptr<const ShareWindows> windows;
 };
 
 // One job's window buffers. Destroying it returns them to the budget.
@@ -34,8 +32,8 @@ class WindowPool {
 
   int windows() const { return windows_; }
   const SharedMemory& memory() const { return *memory_; }
-  // Those of the job's last save, if they were small enough to be kept.
-  SharePlans& kept_plans() { return kept_plans_; }
+  // That of the job's last save.
+  KeptPlan& kept_plan() { return kept_plan_; }
 
  private:
   friend class PoolBudget;
@@ -44,7 +42,7 @@ class WindowPool {
   PoolBudget& budget_;
   const int windows_;
   std::unique_ptr<SharedMemory> memory_;
-  SharePlans kept_plans_;
+  KeptPlan kept_plan_;
 };
 
 // Shares the memory budget out among jobs. A pool is never passed from one job to another, as the

@@ -14,7 +14,7 @@ void Writer::TakeOrder(v1::EnlistResponse order, const ShareWriter::Notify& noti
   if (order.has_forget()) return budget_.Forget(order.forget());
   const std::shared_ptr<ShareWriter> share_writer = Find(order.attempt());
   if (share_writer == nullptr) return;
-  if (order.has_window()) share_writer->Add(std::move(*order.mutable_window()));
+  if (order.has_plan()) share_writer->Add(order.plan());
   if (order.has_cancel()) share_writer->Cancel(absl::CancelledError("the attempt was given up"));
 }
 

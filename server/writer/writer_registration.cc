@@ -80,9 +80,10 @@ absl::Status WriterRegistration::Serve() {
   request.mutable_hello()->set_protocol(kProtocol);
   notify(request);
 
+  std::chrono::milliseconds interval(250);
   for (auto beat = std::chrono::steady_clock::now(); !stopping_.HasBeenNotified();) {
     if (const auto now = std::chrono::steady_clock::now(); now > beat) {
-      beat = now + std::chrono::milliseconds(250);
+      beat = now + interval;
       notify({});
     }
     std::optional<v1::EnlistResponse> order = stream.Receive();
@@ -97,6 +98,7 @@ absl::Status WriterRegistration::Serve() {
       request.mutable_proof();
       notify(request);
     } else if (order->has_enlisted()) {
+      interval = std::chrono::milliseconds(order->enlisted().beat_ms());
       Become(absl::OkStatus());
     } else {
       writer_.TakeOrder(*std::move(order), notify);

@@ -1,6 +1,9 @@
 #include "shard/geometry/checksum.h"
 
 #include <isa-l/crc64.h>
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 #include <array>
 #include <bit>
@@ -21,22 +24,69 @@ constexpr uint64_t kOne = uint64_t{1} << 63;
 
 constexpr uint64_t TimesX(uint64_t a) { return (a >> 1) ^ (kPolynomial & -(a & 1)); }
 
-constexpr uint64_t Multiply(uint64_t a, uint64_t b) {
+constexpr uint64_t MultiplyBitwise(uint64_t a, uint64_t b) {
   uint64_t product = 0;
   for (; a != 0; a <<= 1, b = TimesX(b)) product ^= b & -(a >> 63);
   return product;
 }
 
-// Entry n appends 2^n zero bytes.
+#ifdef __x86_64__
+// x^128 divided by the polynomial, without the leading x^64.
+constexpr uint64_t kReciprocal = [] {
+  uint64_t quotient = 0;
+  uint64_t rest = kPolynomial;
+  for (int bit = 0; bit < 64; ++bit, rest = TimesX(rest)) quotient |= (rest & 1) << bit;
+  return quotient;
+}();
+
+// upper * x^64 + lower.
+struct Product {
+  uint64_t upper;
+  uint64_t lower;
+};
+
+[[gnu::target("pclmul")]] Product CarrylessProduct(uint64_t a, uint64_t b) {
+  // NOLINTBEGIN(portability-simd-intrinsics): there is no portable name for this instruction.
+  const __m128i product = _mm_clmulepi64_si128(_mm_cvtsi64_si128(static_cast<int64_t>(a)),
+                                               _mm_cvtsi64_si128(static_cast<int64_t>(b)), 0);
+  // NOLINTEND(portability-simd-intrinsics)
+  const auto [low, high] = std::bit_cast<std::array<uint64_t, 2>>(product);
+  // Reflected, its 127 bits end one short.
+  return {low << 1, (high << 1) | (low >> 63)};
+}
+
+// Barrett's reduction.
+[[gnu::target("pclmul")]] uint64_t MultiplyCarryless(uint64_t a, uint64_t b) {
+  const auto [upper, lower] = CarrylessProduct(a, b);
+  const uint64_t quotient = upper ^ CarrylessProduct(upper, kReciprocal).upper;
+  return lower ^ CarrylessProduct(quotient, kPolynomial).lower;
+}
+#endif
+
+uint64_t Multiply(uint64_t a, uint64_t b) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("pclmul")) return MultiplyCarryless(a, b);
+#endif
+  return MultiplyBitwise(a, b);
+}
+
+// Entry [n][digit] appends digit * 256^n zero bytes.
 constexpr auto kZeroPowers = [] {
-  std::array<uint64_t, 63> powers{kOne >> 8};
-  for (size_t n = 1; n < powers.size(); ++n) powers[n] = Multiply(powers[n - 1], powers[n - 1]);
+  std::array<std::array<uint64_t, 256>, 8> powers{};
+  uint64_t step = kOne >> 8;
+  for (auto& row : powers) {
+    row[0] = kOne;
+    for (size_t digit = 1; digit < row.size(); ++digit)
+      row[digit] = MultiplyBitwise(step, row[digit - 1]);
+    step = MultiplyBitwise(step, row.back());
+  }
   return powers;
 }();
 
 uint64_t AppendZeros(uint64_t state, int64_t count) {
-  for (auto bits = static_cast<uint64_t>(count); bits != 0 && state != 0; bits &= bits - 1) {
-    state = Multiply(state, kZeroPowers[std::countr_zero(bits)]);
+  auto digits = static_cast<uint64_t>(count);
+  for (size_t n = 0; digits != 0 && state != 0; ++n, digits >>= 8) {
+    if (digits % 256 != 0) state = Multiply(state, kZeroPowers[n][digits % 256]);
   }
   return state;
 }

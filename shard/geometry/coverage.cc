@@ -11,6 +11,8 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <span>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -46,10 +48,10 @@ void JoinReplicas(std::vector<Region>& regions) {
   for (Region& region : regions) {
     auto& holders = region.holders;
     std::ranges::sort(holders, {},
-                      [](const Holder& h) { return std::tuple(h.rank, h.fragment, h.member); });
+                      [](const Holder& h) { return std::tuple(h.rank, h.slot, h.member); });
     // Tied names for one memory are one copy.
-    const auto repeats = std::ranges::unique(
-        holders, {}, [](const Holder& h) { return std::pair(h.rank, h.fragment); });
+    const auto repeats =
+        std::ranges::unique(holders, {}, [](const Holder& h) { return std::pair(h.rank, h.slot); });
     holders.erase(repeats.begin(), repeats.end());
   }
 }
@@ -133,30 +135,45 @@ absl::Status CheckCorners(const Grid& grid, const std::vector<Region>& regions) 
 }  // namespace
 
 absl::StatusOr<Cover> Cover::Of(const Grid& grid, std::vector<Region> regions) {
-  Cover cover;
-  if (grid.bytes == 0) return cover;
+  if (grid.bytes == 0) return Cover();
   JoinReplicas(regions);
   TP_RETURN_IF_ERROR(CheckCorners(grid, regions));
-  cover.reach_.reserve(regions.size());
-  int64_t reach = 0;
-  for (const Region& region : regions) {
-    reach = std::max(reach, Runs::InTensor(region.box, grid.shape, grid.unit).Extent().end);
-    cover.reach_.push_back(reach);
+  return PartOf(grid, std::move(regions));
+}
+
+Cover Cover::PartOf(const Grid& grid, std::vector<Region> regions) {
+  Cover cover;
+  cover.shared_ = std::make_shared<Shared>(std::move(regions));
+  auto& [all, runs, reach, replicated] = *cover.shared_;
+  runs.reserve(all.size());
+  reach.reserve(all.size());
+  for (const Region& region : all) {
+    if (region.holders.size() > 1) replicated.push_back(static_cast<int>(runs.size()));
+    runs.push_back(Runs::InTensor(region.box, grid.shape, grid.unit));
+    reach.push_back(std::max(reach.empty() ? 0 : reach.back(), runs.back().Extent().end));
   }
-  cover.regions_ = std::move(regions);
   return cover;
 }
 
 void Cover::KeepLowestRanks() {
-  for (Region& region : regions_) {
-    auto& holders = region.holders;
+  if (replicated().empty()) return;
+  Unshare();
+  std::erase_if(shared_->replicated, [&](int region) {
+    auto& holders = shared_->regions[region].holders;
     const int lowest = holders.front().rank;
     holders.erase(std::ranges::upper_bound(holders, lowest, {}, &Holder::rank), holders.end());
-  }
+    return holders.size() == 1;
+  });
 }
 
-size_t Cover::FirstReaching(int64_t byte) const {
-  return std::ranges::upper_bound(reach_, byte) - reach_.begin();
+void Cover::SetHolders(int region, absl::InlinedVector<Holder, 1> holders) {
+  Unshare();
+  if (holders.size() == 1) std::erase(shared_->replicated, region);
+  shared_->regions[region].holders = std::move(holders);
+}
+
+void Cover::Unshare() {
+  if (shared_.use_count() > 1) shared_ = std::make_shared<Shared>(*shared_);
 }
 
 }  // namespace tiepoint

@@ -32,6 +32,7 @@ class Runs {
   // A non-empty `box` within a row-major tensor of `shape`.
   static Runs InTensor(const Box& box, const Shape& shape, int64_t unit);
 
+  int64_t origin() const { return origin_; }
   int64_t bytes() const { return bytes_; }
   int64_t run_bytes() const { return run_; }
   bool contiguous() const { return axes_.empty(); }

@@ -24,13 +24,14 @@ namespace {
 absl::Status CompareReplicas(const MergedTensor& tensor, const Region& region,
                              const Reported& digest_of) {
   const Holder& first = region.holders.front();
+  const uint64_t expected = digest_of(tensor, first);
   const auto other = std::ranges::find_if(
-      region.holders, [&](const Holder& holder) { return digest_of(holder) != digest_of(first); });
+      region.holders, [&](const Holder& holder) { return digest_of(tensor, holder) != expected; });
   if (other == region.holders.end()) return absl::OkStatus();
   std::vector<int> same;
   std::vector<int> different;
   for (const Holder& holder : region.holders) {
-    (digest_of(holder) == digest_of(first) ? same : different).push_back(holder.rank);
+    (digest_of(tensor, holder) == expected ? same : different).push_back(holder.rank);
   }
   if (other->member != first.member) {
     return TieMismatch(tensor, first, FormatRanks(same), *other, FormatRanks(different));
@@ -54,14 +55,11 @@ absl::Status CompareTensor(const MergedTensor& tensor, uint64_t checksum,
                            const Reported& digest_of) {
   const uint64_t written = DigestOfChecksum(checksum, tensor.grid.bytes);
   uint64_t witnessed = 0;
-  bool all_digested = true;
-  for (const Region& region : tensor.source.regions()) {
-    if (region.holders.size() == 1) {
-      all_digested = false;
-      continue;
-    }
+  const bool all_digested = tensor.source.replicated().size() == tensor.source.regions().size();
+  for (const int position : tensor.source.replicated()) {
+    const Region& region = tensor.source.regions()[position];
     TP_RETURN_IF_ERROR(CompareReplicas(tensor, region, digest_of));
-    witnessed ^= digest_of(region.holders.front());
+    witnessed ^= digest_of(tensor, region.holders.front());
   }
   if (all_digested && witnessed != written) {
     return MismatchError(absl::StrCat(DescribeTensor(tensor.part, tensor.names[0].name),
@@ -71,7 +69,7 @@ absl::Status CompareTensor(const MergedTensor& tensor, uint64_t checksum,
     uint64_t digest = 0;
     for (const Region& region : copy.regions()) {
       TP_RETURN_IF_ERROR(CompareReplicas(tensor, region, digest_of));
-      digest ^= digest_of(region.holders.front());
+      digest ^= digest_of(tensor, region.holders.front());
     }
     if (digest != written) {
       return TieMismatch(tensor, tensor.source.regions()[0].holders[0], RanksOf(tensor.source),

@@ -35,10 +35,8 @@ template <typename Visit>
 void ForEachReplicated(const MergedTensor& tensor, Visit visit) {
   if (tensor.drift == Tensor::Drift::kRefused) return;
   for (int cover = 0; cover <= std::ssize(tensor.other_copies); ++cover) {
-    const auto& regions = (cover == 0 ? tensor.source : tensor.other_copies[cover - 1]).regions();
-    for (int position = 0; position < std::ssize(regions); ++position) {
-      if (regions[position].holders.size() > 1) visit(cover, position, regions[position]);
-    }
+    const Cover& one = cover == 0 ? tensor.source : tensor.other_copies[cover - 1];
+    for (const int position : one.replicated()) visit(cover, position, one.regions()[position]);
   }
 }
 
@@ -73,7 +71,10 @@ absl::StatusOr<MergedTensor> CopyOf(const MergedTensor& tensor, const Split& spl
   const DType dtype = BitWidth(tensor.dtype) < 8 ? DType::kU8 : tensor.dtype;
   MergedTensor copy{std::string(kRankCopiesPart), {{name, true}}, dtype, box.size};
   copy.original = {split.tensor, box.offset};
-  for (Holder& holder : holders) holder = {holder.rank, ~holder.fragment};
+  for (Holder& holder : holders) {
+    copy.fragments.push_back(~tensor.FragmentOf(holder));
+    holder = {holder.rank, static_cast<int>(copy.fragments.size()) - 1};
+  }
   TP_ASSIGN_OR_RETURN(copy.grid, Grid::Of(dtype, box.size));
   TP_ASSIGN_OR_RETURN(
       copy.source,
@@ -98,7 +99,8 @@ Witnesses MergePlan::Survey(const TensorNames& suspects) const {
     room -= tensor->grid.bytes;
     if (room < 0 && !suspects.contains({tensor->part, tensor->names[0].name})) continue;
     ForEachReplicated(*tensor, [&](int, int, const Region& region) {
-      for (const Holder& holder : region.holders) asked[holder.rank].push_back(holder.fragment);
+      for (const Holder& holder : region.holders)
+        asked[holder.rank].push_back(tensor->FragmentOf(holder));
     });
   }
   for (std::vector<int32_t>& fragments : asked) std::ranges::sort(fragments);
@@ -113,15 +115,16 @@ absl::StatusOr<std::vector<Split>> MergePlan::FindSplits(const Witnesses& asked,
   for (int t = 0; t < std::ssize(tensors_); ++t) {
     ForEachReplicated(tensors_[t], [&](int cover, int position, const Region& region) {
       const Holders& holders = region.holders;
-      if (!reported.Has(holders.front())) return;
-      const uint64_t lowest = reported(holders.front());
-      if (std::ranges::all_of(holders, [&](const Holder& h) { return reported(h) == lowest; }))
+      if (!reported.Has(tensors_[t], holders.front())) return;
+      const auto digest_of = [&](const Holder& holder) { return reported(tensors_[t], holder); };
+      const uint64_t lowest = digest_of(holders.front());
+      if (std::ranges::all_of(holders, [&](const Holder& h) { return digest_of(h) == lowest; }))
         return;
       Split& split = splits.emplace_back(t, cover, position);
       absl::flat_hash_map<uint64_t, int> numbers;
       for (const Holder& holder : holders)
         split.variants.push_back(
-            numbers.try_emplace(reported(holder), numbers.size()).first->second);
+            numbers.try_emplace(digest_of(holder), numbers.size()).first->second);
       ties.Update(CheckTies(tensors_[t], holders, split.variants));
     });
   }

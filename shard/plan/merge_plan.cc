@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/inlined_vector.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -21,6 +22,8 @@
 #include "shard/limits.h"
 #include "shard/parts.h"
 #include "shard/plan/notes.h"
+#include "shard/plan/outline.h"
+#include "shard/plan/rule_covers.h"
 #include "shard/plan/tie_groups.h"
 #include "shard/value/bounded_parse.h"
 #include "tiepoint/shard/errors.h"
@@ -36,19 +39,19 @@ struct Declared {
   Shape shape;
   Grid grid;
   int first_rank = 0;
-  int last_rank = -1;
+  int last_group = -1;
   int ranks = 0;
   int replica_group = 0;
   bool may_differ = false;
   Tensor::Drift drift = Tensor::Drift::kRefused;
   Tensor::NeedsFloat32 needs_float32 = Tensor::NeedsFloat32::kNo;
   bool store_copy = false;
-  std::vector<Region> regions;
+  absl::InlinedVector<Given, 1> given;
 };
 
 struct DeclaredPart {
   std::string file_stem;
-  // In the order in which they were met, rank by rank.
+  // In the order in which they were met, by the lowest rank.
   std::vector<Declared> tensors;
   absl::flat_hash_map<std::string, int> numbers;
   std::vector<NumberedTie> ties;
@@ -74,66 +77,12 @@ absl::Status Introduce(const v1::TensorLayout& layout, int rank, Declared& tenso
   return absl::OkStatus();
 }
 
-absl::Status AddBoxes(const v1::TensorLayout& layout, Holder holder, Declared& tensor) {
-  const auto axes = std::ssize(tensor.grid.shape);
-  const int64_t count = layout.box_count();
-  // A scalar's boxes take no bytes to declare, so their number needs a bound of its own.
-  if (count < 0 || layout.boxes_size() != 2 * axes * count || (axes == 0 && count > 1024)) {
-    return LayoutError("its boxes are malformed");
-  }
-  const int64_t* numbers = layout.boxes().data();
-  for (int64_t i = 0; i < count; ++i, ++holder.fragment, numbers += 2 * axes) {
-    Box box{Shape(numbers, numbers + axes), Shape(numbers + axes, numbers + (2 * axes))};
-    if (!Contains(tensor.grid.shape, box) || Volume(box.size) == 0) {
-      return LayoutError(absl::StrCat("a piece of size ", FormatShape(box.size), " at ",
-                                      FormatShape(box.offset), " is empty or outside the shape ",
-                                      FormatShape(tensor.shape)));
-    }
-    if (!tensor.regions.empty() && tensor.regions.back().box == box) {
-      tensor.regions.back().holders.push_back(holder);
-    } else {
-      tensor.regions.push_back({std::move(box), {holder}});
-    }
-  }
-  return absl::OkStatus();
-}
-
-// Finds the bytes of one group of tied names.
-absl::Status FindCovers(std::span<Declared* const> members, MergedTensor& merged) {
-  if (members.size() == 1) {
-    TP_ASSIGN_OR_RETURN(merged.source, Cover::Of(merged.grid, std::move(members[0]->regions)));
-    return absl::OkStatus();
-  }
-  // If all names are cut alike they are replicas, and may even fill each other's gaps.
-  std::vector<Region> pooled;
-  for (int32_t member = 0; member < std::ssize(members); ++member) {
-    for (Region& region : members[member]->regions) {
-      for (Holder& holder : region.holders) holder.member = member;
-      pooled.push_back(region);
-    }
-  }
-  absl::StatusOr<Cover> together = Cover::Of(merged.grid, std::move(pooled));
-  if (together.ok()) {
-    merged.source = *std::move(together);
-    return absl::OkStatus();
-  }
-  for (Declared* member : members) {
-    if (member->regions.empty()) continue;
-    absl::StatusOr<Cover> cover = Cover::Of(merged.grid, std::move(member->regions));
-    if (!cover.ok()) return InContext(absl::StrCat("as ", Quote(member->name)), cover.status());
-    if (merged.source.regions().empty()) {
-      merged.source = *std::move(cover);
-    } else {
-      merged.other_copies.push_back(*std::move(cover));
-    }
-  }
-  return merged.source.regions().empty() ? together.status() : absl::OkStatus();
-}
-
-absl::StatusOr<MergedTensor> Merge(std::string_view part, std::span<Declared* const> members) {
+absl::StatusOr<MergedTensor> Merge(std::string_view part, std::span<Declared* const> members,
+                                   RuleCovers& covers) {
   const Declared& kept = *members.front();
   MergedTensor merged{std::string(part), {}, kept.dtype, kept.shape, kept.grid};
   bool may_differ = false;
+  absl::InlinedVector<std::span<const Given>, 1> given;
   for (const Declared* member : members) {
     if (member->dtype != kept.dtype || member->shape != kept.shape) {
       return LayoutError(absl::StrCat(
@@ -143,19 +92,16 @@ absl::StatusOr<MergedTensor> Merge(std::string_view part, std::span<Declared* co
           member->first_rank));
     }
     merged.names.push_back({member->name, member == &kept || member->store_copy});
+    given.emplace_back(member->given);
     may_differ |= member->may_differ;
     if (member->replica_group == 0 || member->ranks <= member->replica_group)
       merged.drift = std::max(merged.drift, member->drift);
     merged.needs_float32 = std::max(merged.needs_float32, member->needs_float32);
   }
-  if (absl::Status status = FindCovers(members, merged); !status.ok()) {
+  if (absl::Status status = covers.Apply(given, may_differ, merged); !status.ok()) {
     return InContext(DescribeTensor(part, kept.name), status);
   }
-  if (may_differ) {
-    merged.drift = Tensor::Drift::kRefused;
-    merged.source.KeepLowestRanks();
-    for (Cover& copy : merged.other_copies) copy.KeepLowestRanks();
-  }
+  if (may_differ) merged.drift = Tensor::Drift::kRefused;
   return merged;
 }
 
@@ -168,28 +114,48 @@ absl::Status TooMany(std::string_view what, int64_t limit) {
 
 class MergePlanner {
  public:
-  explicit MergePlanner(std::span<const std::string_view> layouts) : layouts_(layouts) {}
+  explicit MergePlanner(std::span<const v1::OwnBoxes> ranks) : ranks_(ranks), covers_(ranks) {}
 
-  absl::StatusOr<MergePlan> Plan() && {
-    for (int rank = 0; rank < std::ssize(layouts_); ++rank) TP_RETURN_IF_ERROR(AddRank(rank));
+  absl::StatusOr<MergePlan> Plan(const std::map<uint64_t, std::string>& outlines) && {
+    absl::flat_hash_map<uint64_t, size_t> numbers;
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+      const uint64_t id = ranks_[rank].outline();
+      const auto [number, is_new] = numbers.try_emplace(id, groups_.size());
+      if (is_new) groups_.push_back({outlines.at(id)});
+      groups_[number->second].ranks.push_back(rank);
+    }
+    for (int group = 0; group < std::ssize(groups_); ++group) TP_RETURN_IF_ERROR(AddGroup(group));
     for (auto& [name, part] : parts_) TP_RETURN_IF_ERROR(MergePart(name, part));
     AssignDuties();
     return std::move(plan_);
   }
 
  private:
-  absl::Status AddRank(int rank) {
+  // The ranks that have one outline. In messages, the lowest stands for all.
+  struct Group {
+    std::string_view outline;
+    std::vector<int> ranks;
+  };
+  struct Cursor {
+    int group = 0;
+    int rank = 0;
+    int fragment = 0;
+  };
+
+  absl::Status AddGroup(int group) {
+    Cursor next{group, groups_[group].ranks.front()};
     google::protobuf::Arena arena;
     auto& layout = *google::protobuf::Arena::Create<v1::Layout>(&arena);
-    TP_RETURN_IF_ERROR(InContext(absl::StrCat("the layout of rank ", rank),
-                                 ParseDeclared(layouts_[rank], layout)));
+    TP_RETURN_IF_ERROR(InContext(absl::StrCat("the layout of rank ", next.rank),
+                                 ParseDeclared(groups_[group].outline, layout)));
+    TP_RETURN_IF_ERROR(covers_.AddGroup(groups_[group].ranks, layout.rule_sizes()));
     pieces_of_rank_ = 0;
-    Holder next{.rank = rank};
     for (const v1::PartLayout& part : layout.parts()) TP_RETURN_IF_ERROR(AddPart(part, next));
     return absl::OkStatus();
   }
 
-  absl::Status AddPart(const v1::PartLayout& layout, Holder& next) {
+  absl::Status AddPart(const v1::PartLayout& layout, Cursor& next) {
+    const int ranks = static_cast<int>(groups_[next.group].ranks.size());
     if (layout.name() == kRankCopiesPart)
       return LayoutError(absl::StrCat("the part name ", Quote(layout.name()), " is reserved"));
     TP_RETURN_IF_ERROR(JoinNotes(layout.notes(), plan_.notes_[layout.name()]));
@@ -202,7 +168,7 @@ class MergePlanner {
     }
     struct Seen {
       int number;
-      Holder first;
+      int first_fragment;
     };
     std::vector<Seen> seen;
     seen.reserve(layout.tensors_size());
@@ -224,38 +190,43 @@ class MergePlanner {
       // Only the lowest rank's copy is kept of what may differ, so the others may have any shape.
       if (!is_alike && !(declared.may_differ && tensor.may_differ() && tensor.box_count() >= 0))
         return DescribeClash(layout.name(), tensor.name());
-      if (std::exchange(declared.last_rank, next.rank) == next.rank) {
+      if (std::exchange(declared.last_group, next.group) == next.group) {
         return refuse(LayoutError("it is given twice"));
       }
       declared.may_differ |= tensor.may_differ();
       if (!v1::TensorLayout::Drift_IsValid(tensor.drift()))
         return refuse(LayoutError("its drift is of no known kind"));
       declared.drift = std::max(declared.drift, static_cast<Tensor::Drift>(tensor.drift()));
-      ++declared.ranks;
+      declared.ranks += ranks;
       declared.replica_group = std::max(declared.replica_group, tensor.replica_group());
       declared.needs_float32 = std::max(declared.needs_float32, FromProto(tensor.needs_float32()));
       declared.store_copy |= tensor.store_copy();
 
       const v1::TensorLayout* boxes = &tensor;
-      Holder first = next;
+      int first = next.fragment;
       if (tensor.has_same_memory_as()) {
         const int earlier = tensor.same_memory_as();
         if (earlier < 0 || earlier >= std::ssize(seen) || tensor.box_count() != 0) {
           return refuse(LayoutError("its memory is that of no earlier tensor"));
         }
         boxes = &layout.tensors(earlier);
-        first = seen[earlier].first;
+        first = seen[earlier].first_fragment;
         part.ties.push_back({{seen[earlier].number, entry->second}});
       }
       const int pieces = std::max(boxes->box_count(), 0);
       pieces_of_rank_ += pieces;
-      pieces_ += pieces;
+      pieces_ += int64_t{pieces} * ranks;
       if (pieces_of_rank_ > kMaxPiecesOfRank) {
         return TooMany(absl::StrCat("pieces on rank ", next.rank), kMaxPiecesOfRank);
       }
       if (pieces_ > kMaxPieces) return TooMany("pieces", kMaxPieces);
-      const absl::Status added = is_alike ? AddBoxes(*boxes, first, declared) : absl::OkStatus();
-      if (!added.ok()) return refuse(added);
+      if (is_alike && (boxes->box_count() != 0 || boxes->has_rule())) {
+        const Given given{next.group, boxes->has_rule() ? boxes->rule() : -1, boxes->box_count(),
+                          first};
+        if (!covers_.Fits(given, declared.grid))
+          return refuse(LayoutError("its boxes are malformed"));
+        declared.given.push_back(given);
+      }
       next.fragment += tensor.box_count();
       seen.push_back({entry->second, first});
     }
@@ -272,13 +243,14 @@ class MergePlanner {
   // Reads the layouts again, so that a good save need not remember who said what.
   absl::Status DescribeClash(std::string_view part_name, std::string_view name) const {
     std::map<std::string, std::vector<int>> ranks_by_type;
-    for (int rank = 0; rank < std::ssize(layouts_); ++rank) {
+    for (const auto& [outline, ranks] : groups_) {
       v1::Layout layout;
-      if (!layout.ParseFromString(layouts_[rank])) continue;
+      if (!ParseDeclared(outline, layout).ok()) continue;
       for (const v1::PartLayout& part : layout.parts()) {
         for (const v1::TensorLayout& tensor : part.tensors()) {
           if (part.name() != part_name || tensor.name() != name) continue;
-          ranks_by_type[TypeOf(tensor.dtype(), tensor.shape())].push_back(rank);
+          std::ranges::copy(
+              ranks, std::back_inserter(ranks_by_type[TypeOf(tensor.dtype(), tensor.shape())]));
         }
       }
     }
@@ -324,22 +296,19 @@ class MergePlanner {
       std::ranges::sort(group.begin() + 1, group.end(), {}, name_of);
       members.clear();
       for (int number : group) members.push_back(&part.tensors[number]);
-      TP_ASSIGN_OR_RETURN(plan_.tensors_.emplace_back(), Merge(name, members));
+      TP_ASSIGN_OR_RETURN(plan_.tensors_.emplace_back(), Merge(name, members, covers_));
     }
     return absl::OkStatus();
   }
 
   void AssignDuties() {
-    plan_.witnesses_.resize(layouts_.size());
-    const auto witness = [&](const Region& region) {
-      for (const Holder& holder : region.holders) {
-        plan_.witnesses_[holder.rank].push_back(holder.fragment);
-      }
-    };
+    plan_.witnesses_.resize(ranks_.size());
     for (const MergedTensor& tensor : plan_.tensors_) {
-      for (const Region& region : tensor.source.regions()) {
-        if (region.holders.size() > 1) witness(region);
-      }
+      const auto witness = [&](const Region& region) {
+        for (const Holder& holder : region.holders)
+          plan_.witnesses_[holder.rank].push_back(tensor.FragmentOf(holder));
+      };
+      for (const int region : tensor.source.replicated()) witness(tensor.source.regions()[region]);
       for (const Cover& copy : tensor.other_copies) std::ranges::for_each(copy.regions(), witness);
     }
     for (std::vector<int32_t>& fragments : plan_.witnesses_) {
@@ -348,7 +317,9 @@ class MergePlanner {
     }
   }
 
-  std::span<const std::string_view> layouts_;
+  std::span<const v1::OwnBoxes> ranks_;
+  std::vector<Group> groups_;  // by their lowest ranks
+  RuleCovers covers_;
   std::map<std::string, DeclaredPart> parts_;
   MergePlan plan_;
   int64_t tensors_ = 0;
@@ -356,8 +327,20 @@ class MergePlanner {
   int64_t pieces_of_rank_ = 0;
 };
 
+absl::StatusOr<MergePlan> MergePlan::Of(std::span<const v1::OwnBoxes> ranks,
+                                        const std::map<uint64_t, std::string>& outlines) {
+  return MergePlanner(ranks).Plan(outlines);
+}
+
 absl::StatusOr<MergePlan> MergePlan::Of(std::span<const std::string_view> layouts) {
-  return MergePlanner(layouts).Plan();
+  std::vector<v1::OwnBoxes> ranks;
+  std::map<uint64_t, std::string> outlines;
+  for (const std::string_view layout : layouts) {
+    auto [outline, own] = OutlinedLayout::Of(layout);
+    outlines.try_emplace(own.outline(), std::move(outline));
+    ranks.push_back(std::move(own));
+  }
+  return Of(ranks, outlines);
 }
 
 absl::flat_hash_set<std::string_view> MergePlan::StateNames() const {

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "shard/geometry/coverage.h"
@@ -21,6 +22,7 @@
 #include "tiepoint/shard/dtype.h"
 #include "tiepoint/shard/piece.h"
 #include "tiepoint/shard/state.h"
+#include "tiepoint/v1/layout.pb.h"
 
 namespace tiepoint {
 
@@ -36,6 +38,9 @@ struct MergedTensor {
     Shape offset;    // of the box in its grid
   };
 
+  // Its number on the holder's rank, or the complement for Fragment::Alone.
+  int32_t FragmentOf(const Holder& holder) const { return fragments[holder.slot]; }
+
   std::string part;
   std::vector<Name> names;  // the kept name first; Holder::member counts in these
   DType dtype = DType::kF32;
@@ -45,6 +50,8 @@ struct MergedTensor {
   Cover source;
   // Tied copies that are sharded in another way than the source. They are only compared.
   std::vector<Cover> other_copies;
+  // By Holder::slot. Ranks with one outline share their slots.
+  absl::InlinedVector<int32_t, 2> fragments;
   Tensor::Drift drift = Tensor::Drift::kRefused;
   Tensor::NeedsFloat32 needs_float32 = Tensor::NeedsFloat32::kNo;
   // In kRankCopiesPart: what this is some ranks' copy of.
@@ -72,8 +79,12 @@ using TensorNames = std::set<std::pair<std::string, std::string>>;
 // the ranks' layouts stay the same.
 class MergePlan {
  public:
-  // Takes a serialised v1::Layout for each rank, and trusts none. A layout error for a gap, an
-  // overlap, or a clash of shapes or dtypes. Takes O(n log n) for n pieces.
+  // Takes each rank's boxes and the outlines that they name, and trusts none. A layout error for a
+  // gap, an overlap, or a clash of shapes or dtypes. It reads each outline once, and takes
+  // O(n log n) for the n pieces of one tensor of each rule.
+  static absl::StatusOr<MergePlan> Of(std::span<const v1::OwnBoxes> ranks,
+                                      const std::map<uint64_t, std::string>& outlines);
+  // The same from a serialised v1::Layout for each rank.
   static absl::StatusOr<MergePlan> Of(std::span<const std::string_view> layouts);
 
   // Ordered by part, then by kept name. Those that With adds come last.

@@ -5,7 +5,9 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "shard/plan/declaration.h"
+#include "shard/plan/outline.h"
 #include "shard/plan/tie_groups.h"
 #include "tests/support/naive.h"
 
@@ -51,6 +53,69 @@ TEST(MergePlanTest, ADamagedLayoutIsRefusedOrStillCoversItsTensors) {
     }
   }
   EXPECT_GT(refused, 1000);
+}
+
+TEST(MergePlanTest, TensorsThatFollowARuleShareACoverAndKeepTheirOwnFragments) {
+  static const std::string kBytes(1 << 12, 'x');
+  Random random;
+  for (int round = 0; round < 200 && !HasFailure(); ++round) {
+    SCOPED_TRACE(round);
+    std::vector<State> states(random.Between(1, 12));
+    const int rules = static_cast<int>(random.Between(1, 3));
+    std::vector<std::pair<Shape, std::vector<std::vector<Box>>>> cuts;
+    for (int rule = 0; rule < rules; ++rule) {
+      Shape shape(random.Between(0, 3));
+      for (int64_t& length : shape) length = random.Between(1, 9);
+      cuts.emplace_back(shape, RuleAtRandom(random, shape, static_cast<int>(states.size())));
+    }
+    for (int number = 0; number < 12; ++number) {
+      const auto& [shape, boxes] = cuts[random.Between(0, rules - 1)];
+      for (size_t rank = 0; rank < states.size(); ++rank) {
+        Tensor tensor{.dtype = DType::kU8, .shape = shape};
+        for (const Box& box : boxes[rank]) tensor.pieces.push_back({box, &kBytes[number]});
+        states[rank].model.Add(absl::StrCat("t", number), std::move(tensor));
+      }
+    }
+    std::vector<Declaration> declared;
+    std::vector<std::string> layouts;
+    for (const State& state : states)
+      layouts.push_back(declared.emplace_back(Must(Declaration::Of(state))).layout);
+
+    const MergePlan plan = Must(PlanOf(layouts));
+    std::set<const void*> covers;
+    for (const MergedTensor& tensor : plan.tensors()) {
+      covers.insert(tensor.source.id());
+      int64_t elements = 0;
+      for (const Region& region : tensor.source.regions()) {
+        elements += Count(region.box.size);
+        for (const Holder& holder : region.holders) {
+          const Fragment& fragment = declared[holder.rank].fragments.at(tensor.FragmentOf(holder));
+          EXPECT_EQ(fragment.box, region.box);
+          const auto number =
+              reinterpret_cast<const char*>(fragment.view.memory.address) - kBytes.data();
+          EXPECT_EQ(absl::StrCat("t", number), tensor.names[0].name);
+        }
+      }
+      EXPECT_EQ(elements, Count(tensor.shape));
+    }
+    EXPECT_LE(std::ssize(covers), rules);
+  }
+}
+
+TEST(MergePlanTest, RanksThatDifferOnlyInTheirBoxesHaveOneOutline) {
+  const OutlinedLayout first = OutlinedLayout::Of(LayoutOf(0));
+  const OutlinedLayout second = OutlinedLayout::Of(LayoutOf(1));
+  EXPECT_EQ(first.outline, second.outline);
+  EXPECT_THAT(second.own.boxes(), ElementsAre(2, 0, 2, 2, 0, 3));
+
+  std::vector<v1::OwnBoxes> ranks = {first.own, second.own};
+  const std::map<uint64_t, std::string> outlines = {{first.own.outline(), first.outline}};
+  EXPECT_OK(MergePlan::Of(ranks, outlines));
+  ranks[1].set_boxes(0, 3);
+  EXPECT_THAT(MergePlan::Of(ranks, outlines),
+              Fails(ErrorKind::kLayout, "'sharded'", "rank 1", "outside"));
+  ranks[1].mutable_boxes()->RemoveLast();
+  EXPECT_THAT(MergePlan::Of(ranks, outlines), Fails(ErrorKind::kLayout, "rank 1", "malformed"));
 }
 
 // Of a replicated tensor of which each rank has other bytes. They are never read.

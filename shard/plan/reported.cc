@@ -23,14 +23,14 @@ absl::StatusOr<Reported> Reported::Of(const Witnesses& asked, Digests digests) {
   return Reported(asked, digests);
 }
 
-bool Reported::Has(const Holder& holder) const {
-  return std::ranges::binary_search((*asked_)[holder.rank], holder.fragment);
+bool Reported::Has(const MergedTensor& tensor, const Holder& holder) const {
+  return std::ranges::binary_search((*asked_)[holder.rank], tensor.FragmentOf(holder));
 }
 
-uint64_t Reported::operator()(const Holder& holder) const {
+uint64_t Reported::operator()(const MergedTensor& tensor, const Holder& holder) const {
   const std::vector<int32_t>& fragments = (*asked_)[holder.rank];
-  return digests_[holder.rank]
-                 [std::ranges::lower_bound(fragments, holder.fragment) - fragments.begin()];
+  return digests_[holder.rank][std::ranges::lower_bound(fragments, tensor.FragmentOf(holder)) -
+                               fragments.begin()];
 }
 
 absl::Status TieMismatch(const MergedTensor& tensor, const Holder& a, const std::string& a_ranks,

@@ -17,9 +17,9 @@ class Reported {
   // kInvalidArgument unless each rank has given as many as it was asked for.
   static absl::StatusOr<Reported> Of(const Witnesses& asked, Digests digests);
 
-  bool Has(const Holder& holder) const;
+  bool Has(const MergedTensor& tensor, const Holder& holder) const;
   // For a holder that it has.
-  uint64_t operator()(const Holder& holder) const;
+  uint64_t operator()(const MergedTensor& tensor, const Holder& holder) const;
 
  private:
   Reported(const Witnesses& asked, Digests digests) : asked_(&asked), digests_(digests) {}

@@ -106,7 +106,7 @@ class Maker {
 void CheckCover(const Grid& grid, const Cover& cover) {
   if (grid.bytes > 4096) return;
   std::vector<int> held(grid.bytes);
-  cover.ForEachIn(grid, {0, grid.bytes}, [&](size_t, const Runs& runs) {
+  cover.ForEachIn({0, grid.bytes}, [&](size_t, const Runs& runs) {
     runs.ForEach({0, runs.bytes()}, [&](int64_t address, int64_t length) {
       for (int64_t i = 0; i < length; ++i) ++held.at(address + i);
     });

@@ -17,6 +17,7 @@
 #include "gtest/gtest.h"
 #include "rpc/connection.h"
 #include "rpc/protocol.h"
+#include "shard/geometry/checksum.h"
 #include "shard/limits.h"
 #include "tests/support/process.h"
 #include "tiepoint/client/checkpointer.h"
@@ -247,16 +248,30 @@ absl::Status Declare(const Daemon& daemon, const std::string& layout, const std:
   request.mutable_join()->set_protocol(kProtocol);
   stream->Write(request);
   request.set_call(1);
-  request.mutable_upload()->set_layout(layout);
+  const auto repeat = [&] {
+    for (int i = 0; i < repeats && stream->Write(request); ++i) {
+    }
+  };
+  v1::OwnBoxes own;
+  for (int i = 0; i < std::min(repeats, 1000); ++i)
+    own.set_outline(Checksum(std::as_bytes(std::span(layout)), own.outline()));
+  request.mutable_upload()->set_boxes(own.SerializeAsString());
+  stream->Write(request);
+  request.mutable_upload()->Clear();
   request.mutable_upload()->set_values(values);
-  for (int i = 0; i < repeats && stream->Write(request); ++i) {
-  }
+  if (!values.empty()) repeat();
   request.mutable_arrive()->set_timeout_ms(60'000);
   request.mutable_arrive()->mutable_save()->set_name("a");
   request.mutable_arrive()->mutable_save()->set_max_file_size(100);
   stream->Write(request);
   for (v1::AttendResponse response; stream->Read(&response);) {
     if (response.has_verdict()) return FromProto(response.verdict().status());
+    if (!response.wants_outline()) continue;
+    request.mutable_upload()->set_outline(layout);
+    repeat();
+    request.mutable_upload()->Clear();
+    request.mutable_upload()->set_ends_outline(true);
+    stream->Write(request);
   }
   const grpc::Status end = stream->Finish();
   return {static_cast<Code>(end.error_code()), end.error_message()};

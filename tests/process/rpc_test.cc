@@ -11,6 +11,7 @@
 #include "rpc/protocol.h"
 #include "shard/geometry/checksum.h"
 #include "shard/plan/declaration.h"
+#include "shard/plan/outline.h"
 #include "tests/support/process.h"
 #include "tiepoint/client/checkpointer.h"
 #include "tiepoint/v1/admin.grpc.pb.h"
@@ -39,7 +40,8 @@ class RpcTest : public ::testing::Test {
     request.mutable_join()->set_protocol(kProtocol);
     request.set_call(1);
     control->Write(request);
-    request.mutable_upload()->set_layout(Must(Declaration::Of(state)).layout);
+    const auto [outline, own] = OutlinedLayout::Of(Must(Declaration::Of(state)).layout);
+    request.mutable_upload()->set_boxes(own.SerializeAsString());
     control->Write(request);
     request.mutable_arrive()->set_timeout_ms(60'000);
     request.mutable_arrive()->mutable_save()->set_name("a");
@@ -47,6 +49,10 @@ class RpcTest : public ::testing::Test {
     control->Write(request);
     v1::AttendResponse response;
     while (control->Read(&response) && !response.has_assignment()) {
+      if (!response.wants_outline()) continue;
+      request.mutable_upload()->set_outline(outline);
+      request.mutable_upload()->set_ends_outline(true);
+      control->Write(request);
     }
 
     grpc::ClientContext data_context;

@@ -294,6 +294,42 @@ TEST_P(RandomCutTest, MatchesTheNaiveModel) {
   }
 }
 
+// Large ones also take the loading ranks through their ring.
+TEST_P(RandomCutTest, TensorsThatFollowRulesMatchTheNaiveModel) {
+  job_options_.connect.transport = GetParam();
+  const auto follow = [&](const Whole& tensor, const std::vector<std::vector<Box>>& rule,
+                          std::vector<Holding>& ranks) {
+    for (size_t rank = 0; rank < ranks.size(); ++rank) {
+      for (const Box& box : rule[rank]) ranks[rank].Add(tensor, box);
+    }
+  };
+  for (int round = 0; round < 25 && !HasFailure(); ++round) {
+    SCOPED_TRACE(round);
+    const std::string name = absl::StrCat("round-", round);
+    const auto savers = static_cast<int>(random_.Between(1, 8));
+    const auto loaders = static_cast<int>(random_.Between(1, 8));
+    std::vector<Whole> stored;
+    std::vector<Holding> saving(savers);
+    std::vector<Holding> loading = Destinations(loaders);
+    for (int rule = 0; rule < 3; ++rule) {
+      const Whole model =
+          rule == 0 && round % 5 == 0 ? Make("", {131, 150}, DType::kF64) : RandomTensor(rule);
+      const auto saved_by = RuleAtRandom(random_, model.shape, savers);
+      const auto loaded_by = RuleAtRandom(random_, model.shape, loaders);
+      for (int number = 0; number < 3; ++number) {
+        stored.push_back(Make(absl::StrCat(number, ".", rule), model.shape, model.dtype));
+        // One of a kind now and then breaks the rule.
+        random_.OneIn(8) ? Deal(stored.back(), saving) : follow(stored.back(), saved_by, saving);
+        follow(stored.back(), loaded_by, loading);
+      }
+    }
+    ASSERT_OK(Save(name, saving, {.max_file_size = random_.Between(1, 400'000)}));
+    ExpectStored(name, stored);
+    ASSERT_OK(Load(name, loading));
+    for (const Holding& rank : loading) EXPECT_TRUE(rank.IsLoaded());
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Transports, RandomCutTest,
                          ::testing::Values(Transport::kAuto, Transport::kGrpc));
 

@@ -235,28 +235,5 @@ TEST_F(WritersTest, RanksOutwaitASlowClearingOfALostWritersStaging) {
   ExpectStored("a", tensors_);
 }
 
-TEST_F(WritersTest, ReplicasComeFromTheWritersOwnHost) {
-  Holding replica;
-  replica.Add(tensors_[2]);
-  const std::string layout = Must(Declaration::Of(replica.state)).layout;
-  MergePlan merge = Must(MergePlan::Of(std::vector<std::string_view>(4, layout)));
-  FilePlan files = Must(FilePlan::Of(merge, 1 << 20));
-  const std::vector<std::string> writer_hosts = {"x", "y", "elsewhere"};
-  const std::vector<std::string> rank_hosts = {"y", "y", "x", "z"};
-  const WritePlan write_plan(std::make_shared<SavePlan>(std::move(merge), std::move(files)),
-                             {.largest = 4096, .step = 4096}, Hosts(writer_hosts, rank_hosts));
-  std::vector<std::set<int>> sources(3);
-  ASSERT_EQ(write_plan.shares().size(), 3);
-  for (int share = 0; share < 3; ++share) {
-    for (const int64_t window : write_plan.shares()[share].windows) {
-      const v1::WindowPlan plan = write_plan.Describe(share, window);
-      for (const auto& segment : plan.segments()) sources[share].insert(segment.ranks(0));
-    }
-  }
-  EXPECT_THAT(sources[0], ElementsAre(2));
-  EXPECT_THAT(sources[1], ElementsAre(0, 1));
-  EXPECT_GT(sources[2].size(), 1);
-}
-
 }  // namespace
 }  // namespace tiepoint::testing

@@ -165,6 +165,32 @@ std::vector<Piece> CutAtRandom(Random& random, const Shape& shape) {
   return pieces;
 }
 
+std::vector<std::vector<Box>> RuleAtRandom(Random& random, const Shape& shape, int world_size) {
+  std::vector<std::vector<Box>> by_rank(world_size, {All(shape)});
+  for (int inner = 1; inner < world_size;) {
+    int ways = static_cast<int>(random.Between(2, world_size / inner));
+    while (world_size / inner % ways != 0) ++ways;
+    const bool replicates = shape.empty() || random.OneIn(4);
+    const int64_t stage = random.OneIn(6) ? random.Between(0, ways - 1) : -1;
+    const int axis = replicates ? 0 : static_cast<int>(random.Between(0, std::ssize(shape) - 1));
+    const int stripes = random.OneIn(4) ? 2 : 1;
+    for (int rank = 0; rank < world_size; ++rank) {
+      const int place = rank / inner % ways;
+      if (stage >= 0 && place != stage) by_rank[rank].clear();
+      if (stage >= 0 || replicates) continue;
+      for (const Box& outer : std::exchange(by_rank[rank], {})) {
+        for (int stripe = 0; stripe < stripes; ++stripe) {
+          Box& box = by_rank[rank].emplace_back(
+              Chunk(outer.size, axis, (stripe * ways) + place, stripes * ways));
+          for (size_t i = 0; i < shape.size(); ++i) box.offset[i] += outer.offset[i];
+        }
+      }
+    }
+    inner *= ways;
+  }
+  return by_rank;
+}
+
 void StrideAtRandom(Random& random, Piece& piece) {
   const Shape size = piece.flat ? Shape{1} : piece.box.size;
   std::vector<size_t> order(size.size());

@@ -78,6 +78,10 @@ class Holding {
 // Pieces without memory that cover `shape` exactly once: boxes, some padded, some cut further into
 // flat ranges, and some empty.
 std::vector<Piece> CutAtRandom(Random& random, const Shape& shape);
+// How all ranks cut any tensor of one shape, as a framework's placements do: each axis of a random
+// mesh cuts an axis of the tensor, perhaps into interleaved stripes, or replicates it, or leaves it
+// to one stage. Shares may be uneven or empty. The result is each rank's boxes.
+std::vector<std::vector<Box>> RuleAtRandom(Random& random, const Shape& shape, int world_size);
 // Gives a piece permuted, gapped or reversed strides.
 void StrideAtRandom(Random& random, Piece& piece);
 

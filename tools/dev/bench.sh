@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 use_package
-build //bench/programs:all
+build //bench/programs/...
 use_minio
 # The rows for several hosts start another, inside their own network.
 PATH=$PATH:$(environment minio)/bin
