@@ -75,6 +75,7 @@ Connection Connection::Separate() const {
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 5'000);
+  for (const auto& [name, value] : FlowControlArguments()) arguments.SetInt(name, value);
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   Connection separate = *this;
   // With the scheme given, a host called "unix" is still a host.

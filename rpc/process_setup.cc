@@ -24,6 +24,14 @@ void InitializeGrpc() {
   });
 }
 
+std::vector<std::pair<std::string, int>> FlowControlArguments() {
+  // gRPC would size its window by a ping after each message, which doubles a coordinator's work.
+  // A fixed one is enough, as it is larger than TCP's own usually gets.
+  return {{GRPC_ARG_HTTP2_BDP_PROBE, 0},
+          {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 32 << 20},
+          {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 8 << 20}};
+}
+
 absl::Status AllowConnectionsFrom(int ranks, bool takes_data) {
   // Each rank has one connection for control and perhaps one for data. The rest is for files.
   const rlim_t needed = ((takes_data ? 2 : 1) * static_cast<rlim_t>(ranks)) + 64;

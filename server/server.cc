@@ -175,6 +175,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingTimeoutMs);
   builder.AddChannelArgument("grpc.http2.ping_timeout_ms", kPingTimeoutMs);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 10'000);
+  for (const auto& [name, value] : FlowControlArguments()) builder.AddChannelArgument(name, value);
   // Calls that need a thread are refused past this.
   builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(2048));
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);

@@ -12,7 +12,7 @@
 #include "base/parallel.h"
 #include "base/status_macros.h"
 #include "shard/geometry/device_memory.h"
-#include "snapshot/uncached_copy.h"
+#include "shard/geometry/uncached_copy.h"
 
 namespace tiepoint {
 namespace {

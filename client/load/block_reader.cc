@@ -35,21 +35,10 @@ absl::Status Scatter(const PlannedRead& read, const std::byte* bytes, SliceCopie
   return absl::OkStatus();
 }
 
-int64_t Knob(const char* name, int64_t usual) {
-  const char* v = getenv(name);
-  return v ? atoll(v) : usual;
-}
-
 }  // namespace
 
-// A disk is bound by latency with less under way.
-ReadPace ReadPace::Direct() {
-  return {Caching::kDirect, (int)Knob("K_DW", 8), Knob("K_DS", 4096) << 10};
-}
-
-ReadPace ReadPace::InRing() {
-  return {Caching::kDirect, (int)Knob("K_RW", 12), Knob("K_RS", 2048) << 10};
-}
+// A disk is bound by latency with less under way, and more takes longer to get its pages.
+ReadPace ReadPace::Direct() { return {Caching::kDirect, 8, 2 << 20}; }
 
 // Copying out of the page cache is bound by the cores, which the other ranks need too, and is
 // quickest in steps that stay in a core's own cache.

@@ -20,8 +20,6 @@ namespace tiepoint {
 struct ReadPace {
   // For a file system, past its cache.
   static ReadPace Direct();
-  // The same through a ReadRing.
-  static ReadPace InRing();
   // For bytes that are in this host's memory already.
   static ReadPace Cached();
   static ReadPace Objects();

@@ -107,12 +107,12 @@ std::vector<Want> CheckpointReader::WantsOf(const Match& match, bool in_common) 
 
 ChunkNeeds CheckpointReader::NeedsInCommon(const Match& match) const {
   const std::vector<Want> wants = WantsOf(match, /*in_common=*/true);
-  ChunkNeeds needs = BlockReader(stored_, wants, ReadPace::InRing()).Needs();
+  ChunkNeeds needs = BlockReader(stored_, wants, ReadPace::Direct()).Needs();
   int64_t spanned = 0;
   for (const Want& want : wants) spanned += want.fragment->in_tensor.Extent().size();
   // The second holds for a foreign manifest with huge blocks.
   if (spanned < kFewestBlocksInRing * stored_.manifest().block_size() ||
-      needs.size > ReadPace::InRing().read_size) {
+      needs.size > ReadPace::Direct().read_size) {
     needs.needs.clear();
   }
   return needs;
@@ -127,7 +127,7 @@ absl::Status CheckpointReader::FillFromFiles(const Match& match, Company company
   // These come first, as the ranks of a ring wait for each other.
   if (company.exists) {
     const std::vector<Want> common = WantsOf(match, /*in_common=*/true);
-    const ReadPace pace = company.ring == nullptr ? ReadPace::Cached() : ReadPace::InRing();
+    const ReadPace pace = company.ring == nullptr ? ReadPace::Cached() : ReadPace::Direct();
     TP_RETURN_IF_ERROR(BlockReader(stored_, common, pace).Read(company.ring, done, poll));
   }
   const std::vector<Want> own = company.exists ? WantsOf(match, /*in_common=*/false) : match.wants;

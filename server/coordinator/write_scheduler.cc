@@ -16,7 +16,6 @@
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "base/text.h"
-#include "rpc/pace.h"
 #include "rpc/status.h"
 #include "shard/describe.h"
 
@@ -44,7 +43,8 @@ WriteScheduler::WriteScheduler(const ServerOptions& options, WriterRegistry& reg
       registry_(registry),
       writers_(writers),
       write_plan_(write_plan),
-      report_interval_(IntervalAmong(std::ssize(writers), absl::Milliseconds(500), timeout / 2)),
+      // Reports then stand in for the beats.
+      report_interval_(std::min(timeout / 8, registry.BeatAmong(writers.size()) * 0.9)),
       progress_(writers.size()),
       awaited_(writers.size()) {
   for (int writer = 0; writer < std::ssize(writers); ++writer)

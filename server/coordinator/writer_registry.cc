@@ -1,6 +1,7 @@
 #include "server/coordinator/writer_registry.h"
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 #include <memory>
 #include <string>
@@ -14,6 +15,7 @@
 #include "base/posix.h"
 #include "base/random_id.h"
 #include "base/status_macros.h"
+#include "rpc/pace.h"
 #include "rpc/protocol.h"
 #include "rpc/wire.h"
 #include "store/names.h"
@@ -58,6 +60,12 @@ WriterRegistry::Writers WriterRegistry::Present() const {
     return members_.at(writer.get()).arrival;
   });
   return writers;
+}
+
+absl::Duration WriterRegistry::BeatAmong(size_t writers) const {
+  // Two beats always fit into the grace.
+  return std::min(IntervalAmong(static_cast<int64_t>(writers), absl::Milliseconds(250)),
+                  options_.writer_grace * 0.4);
 }
 
 void WriterRegistry::Subscribe(const std::string& attempt, const Writers& writers,
@@ -203,11 +211,15 @@ absl::Status WriterRegistry::Stream::Admit() {
     return absl::ResourceExhaustedError(
         absl::StrCat("the limit of ", kMostWriters, " writers has been reached"));
   }
-  v1::EnlistResponse response;
-  response.mutable_enlisted()->set_beat_ms(
-      absl::ToInt64Milliseconds(registry_.options_.writer_grace / 5));
-  outbox_->Send(std::move(response));
   registry_.members_[writer_.get()] = {writer_, outbox_, ++registry_.arrivals_};
+  const size_t count = registry_.members_.size();
+  v1::EnlistResponse response;
+  response.mutable_enlisted()->set_beat_ms(absl::ToInt64Milliseconds(registry_.BeatAmong(count)));
+  outbox_->Send(response);
+  if (!std::has_single_bit(count)) return absl::OkStatus();
+  for (const auto& [handle, member] : registry_.members_) {
+    if (member.outbox != nullptr && member.outbox != outbox_) member.outbox->Send(response);
+  }
   return absl::OkStatus();
 }
 

@@ -48,6 +48,9 @@ class WriterRegistry {
   // The coordinator's own first, and then in the order in which they came.
   Writers Present() const;
 
+  // How long each of that many writers may have nothing to say before it sends a sign of life.
+  absl::Duration BeatAmong(size_t writers) const;
+
   // Also tells the subscriber of those `writers` that have been lost already.
   void Subscribe(const std::string& attempt, const Writers& writers, Subscriber subscriber);
   void Unsubscribe(const std::string& attempt);

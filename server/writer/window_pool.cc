@@ -39,15 +39,17 @@ int64_t PoolBudget::Allowance(int64_t free_windows, int64_t other_pools) const {
 absl::StatusOr<std::unique_ptr<WindowPool>> PoolBudget::TryTake(Owner owner, int64_t wanted) {
   wanted = std::min<int64_t>(wanted, windows_per_save_);
   const absl::MutexLock lock(mutex_);
+  // Kept pools count as free, since they give way to any save that needs their room.
+  int64_t idle = free_windows_;
+  for (const auto& [job, pool] : kept_) idle += pool->windows();
+  if (idle == 0) return nullptr;
+  const int64_t allowed = std::max<int64_t>(Allowance(idle, pools_ - std::ssize(kept_)), 1);
+  const int windows = static_cast<int>(std::min(allowed, wanted));
   if (auto own = kept_.extract(owner); !own.empty()) {
-    const int windows = own.mapped()->windows();
-    const bool could_grow = Allowance(free_windows_ + windows, pools_ - 1) > windows;
-    if (windows >= wanted || !could_grow) return std::move(own.mapped());
+    const int kept = own.mapped()->windows();
+    if (kept >= windows && kept <= allowed) return std::move(own.mapped());
   }
-  while (Allowance(free_windows_, pools_) < wanted && !kept_.empty()) kept_.erase(kept_.begin());
-  if (free_windows_ == 0) return nullptr;
-  const int windows =
-      static_cast<int>(std::clamp<int64_t>(Allowance(free_windows_, pools_), 1, wanted));
+  while (free_windows_ < windows) kept_.erase(kept_.begin());
   free_windows_ -= windows;
   ++pools_;
   std::unique_ptr<WindowPool> pool(new WindowPool(*this, windows));

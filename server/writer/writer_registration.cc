@@ -1,5 +1,6 @@
 #include "server/writer/writer_registration.h"
 
+#include <atomic>
 #include <chrono>
 #include <optional>
 #include <thread>
@@ -66,8 +67,13 @@ absl::Status WriterRegistration::Serve() {
         coordinator_.Authorize(*context);
         v1::RosterService::Stub(coordinator_.channel()).async()->Enlist(context, reactor);
       });
+  using Clock = std::chrono::steady_clock;
+  std::atomic<Clock::time_point> last_said;
   const absl::Cleanup give_up = [&] { writer_.Reset(); };
-  const ShareWriter::Notify notify = [&](v1::EnlistRequest note) { stream.Send(std::move(note)); };
+  const ShareWriter::Notify notify = [&](v1::EnlistRequest note) {
+    last_said = Clock::now();
+    stream.Send(std::move(note));
+  };
 
   const Address& listen = options_.listen;
   const bool everywhere = listen.host == "0.0.0.0" || listen.host == "[::]";
@@ -80,12 +86,8 @@ absl::Status WriterRegistration::Serve() {
   request.mutable_hello()->set_protocol(kProtocol);
   notify(request);
 
-  std::chrono::milliseconds interval(250);
-  for (auto beat = std::chrono::steady_clock::now(); !stopping_.HasBeenNotified();) {
-    if (const auto now = std::chrono::steady_clock::now(); now > beat) {
-      beat = now + interval;
-      notify({});
-    }
+  for (std::chrono::milliseconds beat(250); !stopping_.HasBeenNotified();) {
+    if (Clock::now() - last_said.load() > beat) notify({});
     std::optional<v1::EnlistResponse> order = stream.Receive();
     if (!order) {
       if (const std::optional<absl::Status> end = stream.End()) {
@@ -98,7 +100,7 @@ absl::Status WriterRegistration::Serve() {
       request.mutable_proof();
       notify(request);
     } else if (order->has_enlisted()) {
-      interval = std::chrono::milliseconds(order->enlisted().beat_ms());
+      beat = std::chrono::milliseconds(order->enlisted().beat_ms());
       Become(absl::OkStatus());
     } else {
       writer_.TakeOrder(*std::move(order), notify);

@@ -22,6 +22,17 @@ TEST(ChecksumTest, JoinsWithoutReadingAgain) {
   }
 }
 
+TEST(ChecksumTest, AppendingZerosInTwoStepsIsTheSameAtAnyLength) {
+  Random random;
+  for (int round = 0; round < 1000; ++round) {
+    const uint64_t state = random.engine()();
+    const int64_t first = random.Between(0, int64_t{1} << random.Between(0, 60));
+    const int64_t second = random.Between(0, int64_t{1} << random.Between(0, 60));
+    EXPECT_EQ(JoinChecksums(JoinChecksums(state, 0, first), 0, second),
+              JoinChecksums(state, 0, first + second));
+  }
+}
+
 TEST(ChecksumTest, SparseDigestsOfAnySplitAddUpToTheWhole) {
   Random random;
   for (int round = 0; round < 100; ++round) {

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "base/status_macros.h"
+#include "shard/geometry/uncached_copy.h"
 
 namespace tiepoint {
 namespace {
@@ -70,7 +71,11 @@ absl::Status SliceCopier::Import(const Fragment& fragment, ByteRange range,
   if (packed.empty()) return absl::OkStatus();
   if (fragment.in_tensor.contiguous()) {
     const int64_t first = fragment.in_tensor.AddressOf(packed.begin) - range.begin;
-    return fragment.view.Scatter(packed.begin, {image + first, static_cast<size_t>(packed.size())});
+    const std::span<const std::byte> from(image + first, packed.size());
+    const std::span<std::byte> direct = fragment.view.Direct(packed);
+    if (direct.empty()) return fragment.view.Scatter(packed.begin, from);
+    CopyUncached(from, direct.data());
+    return absl::OkStatus();
   }
   for (int64_t at = packed.begin; at < packed.end; at += StepOf(fragment)) {
     const ByteRange step{at, std::min(at + StepOf(fragment), packed.end)};

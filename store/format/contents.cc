@@ -149,6 +149,7 @@ absl::StatusOr<Contents> Contents::Of(const MergePlan& merge, const FilePlan& fi
   }
 
   std::string& blocks = contents.side_files[std::string(kBlocksFile)];
+  blocks.reserve(sizeof(uint64_t) * ((files.bytes / block_size) + files.files.size()));
   for (size_t f = 0; f < files.files.size(); ++f) {
     contents.receipts.push_back(written[f].receipts);
     int64_t left = files.files[f].size;
@@ -156,8 +157,9 @@ absl::StatusOr<Contents> Contents::Of(const MergePlan& merge, const FilePlan& fi
     for (const uint64_t& block : written[f].blocks) {
       checksum = JoinChecksums(checksum, block, std::min(left, block_size));
       left -= block_size;
-      blocks.append(reinterpret_cast<const char*>(&block), sizeof(block));
     }
+    blocks.append(reinterpret_cast<const char*>(written[f].blocks.data()),
+                  sizeof(uint64_t) * written[f].blocks.size());
     ListFile(files.files[f].path, files.files[f].size, checksum, true, manifest);
   }
 

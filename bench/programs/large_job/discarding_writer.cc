@@ -49,10 +49,7 @@ DiscardingWriter::DiscardingWriter(const Connection& coordinator, Storage& stora
 void DiscardingWriter::Advance(double part) {
   while (std::optional<v1::EnlistResponse> order = stream_.Receive()) Take(*std::move(order));
   if (const std::optional<absl::Status> end = stream_.End()) QCHECK(false) << *end;
-  if (const auto now = std::chrono::steady_clock::now(); now > next_beat_) {
-    next_beat_ = now + beat_;
-    stream_.Send({});
-  }
+  if (std::chrono::steady_clock::now() - last_said_ > beat_) Tell({});
   if (!reporter_ || !plan_) return;
   const std::vector<WindowPlan>& windows = plan_->windows();
   for (; next_ < windows.size() && static_cast<double>(written_ + windows[next_].range.size()) <=
@@ -101,7 +98,8 @@ void DiscardingWriter::Take(v1::EnlistResponse order) {
 }
 
 void DiscardingWriter::Tell(v1::EnlistRequest note) {
-  note.set_attempt(attempt_);
+  last_said_ = std::chrono::steady_clock::now();
+  if (note.request_case() != v1::EnlistRequest::REQUEST_NOT_SET) note.set_attempt(attempt_);
   stream_.Send(std::move(note));
 }
 

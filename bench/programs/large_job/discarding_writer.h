@@ -42,7 +42,7 @@ class DiscardingWriter {
   ClientStream<v1::EnlistRequest, v1::EnlistResponse> stream_;
   bool is_enlisted_ = false;
   std::chrono::milliseconds beat_{250};
-  std::chrono::steady_clock::time_point next_beat_;
+  std::chrono::steady_clock::time_point last_said_;
 
   std::string attempt_;
   v1::Share share_;

@@ -88,7 +88,7 @@ class Job {
   void Advance(double part) {
     for (DiscardingWriter& writer : writers_) writer.Advance(part);
     for (DeclaredRank& rank : ranks_) rank.Advance(part >= 1);
-    absl::SleepFor(absl::Milliseconds(10));
+    absl::SleepFor(absl::Milliseconds(30));
   }
 
   std::deque<DiscardingWriter> writers_;

@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_SNAPSHOT_UNCACHED_COPY_H_
-#define TIEPOINT_SNAPSHOT_UNCACHED_COPY_H_
+#ifndef TIEPOINT_SHARD_GEOMETRY_UNCACHED_COPY_H_
+#define TIEPOINT_SHARD_GEOMETRY_UNCACHED_COPY_H_
 
 #include <cstddef>
 #include <span>
@@ -13,4 +13,4 @@ void CopyUncached(std::span<const std::byte> from, std::byte* to);
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_SNAPSHOT_UNCACHED_COPY_H_
+#endif  // TIEPOINT_SHARD_GEOMETRY_UNCACHED_COPY_H_

@@ -1,4 +1,4 @@
-#include "snapshot/uncached_copy.h"
+#include "shard/geometry/uncached_copy.h"
 
 #ifdef __x86_64__
 #include <emmintrin.h>
