@@ -96,11 +96,12 @@ Mirror::Mirror(std::shared_ptr<RunBackend> from, std::shared_ptr<RunBackend> to,
       target_(std::move(target)),
       connect_(std::move(connect)),
       retention_(std::move(retention)),
+      watch_(from_->Watch()),
       hold_(from_, kHeld) {}
 
 absl::StatusOr<Info> Mirror::CopyNext(const WaitOptions& wait, const Progress& progress) {
   std::optional<Info> copy;
-  TP_RETURN_IF_ERROR(Poll(*from_, wait, [&]() -> absl::StatusOr<bool> {
+  TP_RETURN_IF_ERROR(Poll(*from_, *watch_, wait, [&]() -> absl::StatusOr<bool> {
     TP_ASSIGN_OR_RETURN(copy, TryNext(progress));
     return copy.has_value();
   }));

@@ -47,6 +47,7 @@ class Mirror {
   const std::string target_;
   const ConnectOptions connect_;
   const v1::Retention retention_;
+  const std::unique_ptr<CommitWatch> watch_;
   MovingHold hold_;
 
   std::deque<std::shared_ptr<const Listed>> due_;

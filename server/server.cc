@@ -127,19 +127,25 @@ struct Server::Parts {
   Parts(ServerOptions given, std::unique_ptr<FdServer> fd_server)
       : options(std::move(given)),
         runs(options),
+        watchers(options.storage, runs),
         writer(options, std::move(fd_server)),
         registry(options, writer),
         coordinator(options, runs, registry) {
+    options.on_save = [this, also = std::move(options.on_save)](const SaveRecord& record) {
+      if (record.status.ok()) watchers.Tell(record.run);
+      if (also) also(record);
+    };
     if (options.writes) services.push_back(std::make_unique<WriterService>(options, writer));
     if (options.writer_of) return;
     services.push_back(std::make_unique<CoordinatorService>(options, runs, coordinator));
     services.push_back(std::make_unique<RosterService>(options, registry));
-    services.push_back(MakeReaderService(options, runs));
+    services.push_back(MakeReaderService(options, runs, watchers));
     services.push_back(MakeAdminService(options, runs, coordinator));
   }
 
   ServerOptions options;
   RunCache runs;
+  RunWatchers watchers;
   Writer writer;
   WriterRegistry registry;
   Coordinator coordinator;
@@ -197,6 +203,7 @@ Server::Server(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 
 Server::~Server() {
   parts_->registration.reset();
+  parts_->watchers.Stop();
   parts_->coordinator.Stop();
   parts_->writer.Reset();
   // Long enough for the last verdicts to go out.

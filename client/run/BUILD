@@ -26,6 +26,7 @@ library(
         "//store:open",
         "//store/catalogue",
         "//store/format",
+        "//store/watch",
         "@system//:absl",
         "@system//:grpc",
         "@system//:protobuf",

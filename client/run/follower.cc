@@ -11,13 +11,17 @@
 namespace tiepoint {
 
 Follower::Follower(std::shared_ptr<RunBackend> run, int held, std::optional<v1::Manifest> after)
-    : run_(std::move(run)), holds_(held > 0), hold_(run_, held), last_(std::move(after)) {
+    : run_(std::move(run)),
+      watch_(run_->Watch()),
+      holds_(held > 0),
+      hold_(run_, held),
+      last_(std::move(after)) {
   hold_.MoveAfter(last_ ? last_->sequence() : 0);
 }
 
 absl::StatusOr<Info> Follower::Next(const WaitOptions& wait) {
   in_hand_.reset();
-  TP_RETURN_IF_ERROR(Poll(*run_, wait, [&] { return OpenNext(); }));
+  TP_RETURN_IF_ERROR(Poll(*run_, *watch_, wait, [&] { return OpenNext(); }));
   return in_hand_->info();
 }
 
@@ -74,7 +78,7 @@ void Follower::WarnOfLateCopies(const Listing& all) {
 
 absl::StatusOr<Info> AwaitLatest(const std::shared_ptr<RunBackend>& run, const WaitOptions& wait) {
   std::optional<Info> latest;
-  TP_RETURN_IF_ERROR(Poll(*run, wait, [&]() -> absl::StatusOr<bool> {
+  TP_RETURN_IF_ERROR(Poll(*run, *run->Watch(), wait, [&]() -> absl::StatusOr<bool> {
     TP_ASSIGN_OR_RETURN(latest, RunClient(run).Latest());
     return latest.has_value();
   }));

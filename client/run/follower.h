@@ -31,6 +31,7 @@ class Follower {
   void WarnOfLateCopies(const Listing& all);
 
   const std::shared_ptr<RunBackend> run_;
+  const std::unique_ptr<CommitWatch> watch_;
   const bool holds_;
   MovingHold hold_;
   std::optional<v1::Manifest> last_;

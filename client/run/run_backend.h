@@ -31,6 +31,15 @@ struct RunListing {
   std::vector<v1::Rollback> rollbacks;
 };
 
+// Tells of a run's commits where it can, which is not always. Use it from one thread at a time.
+class CommitWatch {
+ public:
+  virtual ~CommitWatch() = default;
+  // True if there may be a commit since it was last true, and so also once it has begun to listen,
+  // which the first call makes it do. It may return early.
+  virtual bool Wait(absl::Duration limit) = 0;
+};
+
 // How a RunClient reaches its run: in storage, or through a server. Names have been checked.
 // Threads may share it.
 class RunBackend : public std::enable_shared_from_this<RunBackend> {
@@ -57,6 +66,8 @@ class RunBackend : public std::enable_shared_from_this<RunBackend> {
   virtual absl::Status CheckSaveName(const v1::Save& save) = 0;
   // As in holds.h. The request's run and protocol are filled in.
   virtual std::unique_ptr<Lease> Hold(v1::HoldRequest request) = 0;
+  // Never null. It costs nothing until it is waited on.
+  virtual std::unique_ptr<CommitWatch> Watch() = 0;
 
   const std::string& target() const { return target_; }
   absl::Duration timeout() const { return timeout_; }

@@ -1,6 +1,7 @@
 // The client's side of the admin and reader services.
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -126,6 +127,42 @@ class RemoteHold : public Lease {
   ClientStream<v1::HoldRequest, v1::HoldResponse> stream_;
 };
 
+class RemoteWatch : public CommitWatch {
+ public:
+  RemoteWatch(Connection connection, const std::string& run) : connection_(std::move(connection)) {
+    request_.set_run(run);
+  }
+
+  bool Wait(absl::Duration limit) override {
+    // A daemon that is down, or refuses, is not asked again at once.
+    if (!stream_ || (stream_->End() && Clock::now() - opened_ > std::chrono::seconds(1))) Open();
+    wake_.Wait(limit);
+    if (!stream_->Receive()) return false;
+    stream_->Send(request_);
+    return true;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  using Stream = ClientStream<v1::WatchRequest, v1::WatchResponse>;
+
+  void Open() {
+    opened_ = Clock::now();
+    stream_ = std::make_unique<Stream>(
+        connection_.peer(), wake_, [&](grpc::ClientContext* context, auto* reactor) {
+          connection_.Authorize(*context);
+          Reader(connection_.channel()).async()->Watch(context, reactor);
+        });
+    stream_->Send(request_);
+  }
+
+  const Connection connection_;
+  v1::WatchRequest request_;
+  Clock::time_point opened_;
+  WakeSignal wake_;
+  std::unique_ptr<Stream> stream_;
+};
+
 class ServerBackend : public RunBackend {
  public:
   ServerBackend(const Connection& connection, const ConnectOptions& options, std::string target,
@@ -203,6 +240,10 @@ class ServerBackend : public RunBackend {
     }
     if (hold->unprotected()) return nullptr;
     return hold;
+  }
+
+  std::unique_ptr<CommitWatch> Watch() override {
+    return std::make_unique<RemoteWatch>(line_.connection, run_);
   }
 
   absl::Status Verify(const CheckpointRef& wanted, const WaitOptions& wait,

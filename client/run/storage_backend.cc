@@ -15,9 +15,20 @@
 #include "store/catalogue/rollback.h"
 #include "store/names.h"
 #include "store/open_storage.h"
+#include "store/watch/folder_watch.h"
 
 namespace tiepoint {
 namespace {
+
+class StorageWatch : public CommitWatch {
+ public:
+  explicit StorageWatch(std::shared_ptr<const Storage> storage) : folders_(std::move(storage)) {}
+
+  bool Wait(absl::Duration limit) override { return !folders_.Wait({""}, limit).empty(); }
+
+ private:
+  FolderWatch folders_;
+};
 
 class StorageBackend : public RunBackend {
  public:
@@ -55,6 +66,10 @@ class StorageBackend : public RunBackend {
   std::unique_ptr<Lease> Hold(v1::HoldRequest request) override {
     return request.count() > 0 ? HoldAfter(run_, request.after(), request.count())
                                : tiepoint::Hold(run_, request.id(), request.name());
+  }
+
+  std::unique_ptr<CommitWatch> Watch() override {
+    return std::make_unique<StorageWatch>(run_.shared_storage());
   }
 
   absl::Status Verify(const CheckpointRef& wanted, const WaitOptions& /*wait*/,

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "base/retry_scope.h"
 #include "base/status_macros.h"
@@ -15,7 +14,7 @@
 
 namespace tiepoint {
 
-absl::Status Poll(const RunBackend& run, const WaitOptions& wait,
+absl::Status Poll(const RunBackend& run, CommitWatch& watch, const WaitOptions& wait,
                   absl::FunctionRef<absl::StatusOr<bool>()> look) {
   using Clock = std::chrono::steady_clock;
   RetryLimit limit = RetryLimitOf(wait, run.timeout(), run.log());
@@ -43,7 +42,7 @@ absl::Status Poll(const RunBackend& run, const WaitOptions& wait,
                                                         Quote(run.target()), " for ",
                                                         absl::FormatDuration(timer.timeout())));
       }
-      absl::SleepFor(std::min({rest, kPollInterval, timer.timeout()}));
+      if (watch.Wait(std::min({rest, kPollInterval, timer.timeout()}))) break;
     }
   }
 }

@@ -14,9 +14,10 @@ namespace tiepoint {
 
 // What a follower and a mirror share.
 
-// Calls `look` until it returns true, less and less often, and for ever unless `wait` has a
-// timeout. It bears with a lost connection for the run's own timeout.
-absl::Status Poll(const RunBackend& run, const WaitOptions& wait,
+// Calls `look` until it returns true: whenever the run's `watch` has news, and otherwise less and
+// less often. It goes on for ever unless `wait` has a timeout, and bears with a lost connection for
+// the run's own timeout.
+absl::Status Poll(const RunBackend& run, CommitWatch& watch, const WaitOptions& wait,
                   absl::FunctionRef<absl::StatusOr<bool>()> look);
 
 // Keeps the next few commits from being pruned, those that are yet to come too, so that none can

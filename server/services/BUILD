@@ -17,6 +17,7 @@ library(
         "//store",
         "//store/catalogue",
         "//store/format",
+        "//store/watch",
         "@system//:absl",
         "@system//:grpc",
     ],

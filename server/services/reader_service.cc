@@ -87,10 +87,11 @@ class ReadBuffers : public std::enable_shared_from_this<ReadBuffers> {
 };
 
 class ReaderService final
-    : public v1::ReaderService::WithCallbackMethod_Hold<v1::ReaderService::Service> {
+    : public v1::ReaderService::WithCallbackMethod_Hold<
+          v1::ReaderService::WithCallbackMethod_Watch<v1::ReaderService::Service>> {
  public:
-  ReaderService(const ServerOptions& options, RunCache& runs)
-      : options_(options), runs_(runs), leases_(runs) {}
+  ReaderService(const ServerOptions& options, RunCache& runs, RunWatchers& watchers)
+      : options_(options), runs_(runs), watchers_(watchers), leases_(runs) {}
 
   grpc::Status ReadFile(grpc::ServerContext* context, const v1::ReadFileRequest* request,
                         v1::ReadFileResponse* response) override {
@@ -127,6 +128,12 @@ class ReaderService final
         CheckAccess(options_, *context, Access::kRead), leases_);
   }
 
+  grpc::ServerBidiReactor<v1::WatchRequest, v1::WatchResponse>* Watch(
+      grpc::CallbackServerContext* context) override {
+    return ServerStream<v1::WatchRequest, v1::WatchResponse>::Serve<RunWatchers::Stream>(
+        CheckAccess(options_, *context, Access::kRead), watchers_);
+  }
+
  private:
   absl::StatusOr<std::unique_ptr<ReadableFile>> Open(const v1::ReadFileRequest& request) const {
     TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request.run()));
@@ -143,14 +150,16 @@ class ReaderService final
 
   const ServerOptions& options_;
   RunCache& runs_;
+  RunWatchers& watchers_;
   ReaderLeases leases_;
   const std::shared_ptr<ReadBuffers> buffers_ = std::make_shared<ReadBuffers>();
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeReaderService(const ServerOptions& options, RunCache& runs) {
-  return std::make_unique<ReaderService>(options, runs);
+std::unique_ptr<grpc::Service> MakeReaderService(const ServerOptions& options, RunCache& runs,
+                                                 RunWatchers& watchers) {
+  return std::make_unique<ReaderService>(options, runs, watchers);
 }
 
 }  // namespace tiepoint

@@ -5,6 +5,7 @@
 
 #include "server/coordinator/coordinator.h"
 #include "server/options.h"
+#include "server/services/run_watchers.h"
 
 namespace grpc {
 class Service;
@@ -15,7 +16,8 @@ namespace tiepoint {
 // The services that answer each call by itself. Their arguments must outlive them.
 std::unique_ptr<grpc::Service> MakeAdminService(const ServerOptions& options, RunCache& runs,
                                                 const Coordinator& coordinator);
-std::unique_ptr<grpc::Service> MakeReaderService(const ServerOptions& options, RunCache& runs);
+std::unique_ptr<grpc::Service> MakeReaderService(const ServerOptions& options, RunCache& runs,
+                                                 RunWatchers& watchers);
 
 }  // namespace tiepoint
 

@@ -77,9 +77,9 @@ class TokenTest : public ::testing::Test {
 
 TEST_F(TokenTest, EveryRpcRefusesAMissingOrWrongTokenAndEveryChangeAReadOnlyOne) {
   const std::set<std::string> reading = {
-      "Attend",           "DescribeCheckpoint", "Hold",     "ListCheckpoints",
-      "ListRuns",         "ListSaves",          "ReadFile", "Reduce",
-      "VerifyCheckpoint", "CheckSaveName",      "ListFiles"};
+      "Attend",           "DescribeCheckpoint", "Hold",      "ListCheckpoints",
+      "ListRuns",         "ListSaves",          "ReadFile",  "Reduce",
+      "VerifyCheckpoint", "CheckSaveName",      "ListFiles", "Watch"};
   int methods = 0;
   for (const google::protobuf::Descriptor* message :
        {v1::ListRunsRequest::descriptor(), v1::Join::descriptor(),
@@ -100,7 +100,7 @@ TEST_F(TokenTest, EveryRpcRefusesAMissingOrWrongTokenAndEveryChangeAReadOnlyOne)
                                                     : grpc::PERMISSION_DENIED);
     }
   }
-  EXPECT_EQ(methods, 20);
+  EXPECT_EQ(methods, 21);
 }
 
 TEST_F(TokenTest, AReadOnlyJobLoadsAndCannotSaveOrGetIntoAnother) {

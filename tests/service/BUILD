@@ -6,7 +6,10 @@ gtest(
     size = "large",
     srcs = glob(
         ["*_test.cc"],
-        exclude = ["rescue_test.cc"],
+        exclude = [
+            "*watch_test.cc",
+            "rescue_test.cc",
+        ],
     ),
     data = ["//tests:formats"],
     shard_count = 2,
@@ -20,6 +23,20 @@ gtest(
         "//store",
         "//store/catalogue",
         "//store/folder",
+        "//tests/support",
+        "//tests/support:service",
+        "@system//:absl",
+    ],
+)
+
+gtest(
+    name = "watch_test",
+    srcs = glob(["*watch_test.cc"]),
+    deps = [
+        "//client",
+        "//client/run",
+        "//store/folder",
+        "//store/watch",
         "//tests/support",
         "//tests/support:service",
         "@system//:absl",
