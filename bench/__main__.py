@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench import cgroups, machine, network, report, shapes
-from bench.groups import copies, description, long_run, native, one_process
+from bench.groups import copies, description, follow, long_run, native, one_process
 from bench.results import Row
 from bench.settings import Settings
 
@@ -96,6 +96,7 @@ _OTHERS: dict[str, Callable[[Settings], list[Row]]] = {
     "load-one": one_process.load_one,
     "copy": copies.copy,
     "description": description.repeated_snapshots,
+    "follow": follow.follow,
     "kill": functools.partial(_run_apart, "recovery:after_kill"),
     "lost-host": functools.partial(_run_apart, "recovery:after_lost_host", prefix=network.ISOLATED),
     "parity": functools.partial(_run_apart, "parity:costs", prefix=network.ISOLATED),

@@ -101,4 +101,6 @@ TARGETS = {
     "copy": Target(over_limit=1.3),
     "copy_s3": Target(over_limit=1.3),
     "save_long_run": Target(over_limit=4),
+    "follow_folder": Target(at_most=0.02),
+    "follow_daemon": Target(at_most=0.02),
 }
