@@ -193,7 +193,8 @@ class Model:
 
     def follows_imprint(self) -> bool:
         """Whether all that it tells a save follows from what Framework.imprint looks at."""
-        return False
+        # A subclass reads more.
+        return type(self) is Model
 
     def is_pretrained(self) -> bool:
         """Whether from_pretrained is to open the saved folder."""

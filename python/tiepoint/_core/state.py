@@ -156,10 +156,11 @@ class StateBuilder:
         """Adds these parts of `other`, whose pieces have no more than their addresses."""
         self.alive += tensors
         for part, of_part in places.items():
+            if self._is_late is None:
+                of_part = [place for place in of_part if place.address is None]
             memories = [
                 (tensor, piece, *self._memory_of(tensors[local], address, dtype, label))
                 for tensor, piece, local, address, dtype, label in of_part
-                if address is None or self._is_late is not None
             ]
             self.native.include(part, other, memories)
 

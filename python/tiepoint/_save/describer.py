@@ -29,9 +29,7 @@ class Describer:
             _arguments.text(name, "a checkpoint's name")
             limit, options = _arguments.seconds(timeout), _save.native_options(request)
             state = StateBuilder(purpose, self._buffers, late.takes if late else None, limit)
-            # A save that waits for the storage would gain nothing.
-            add = self._kept.add_part if purpose is Purpose.SAVE_ASYNC else _save.add_part
-            _save.gather(state, request, self._rank, self._world_size, late, add)
+            _save.gather(state, request, self._rank, self._world_size, late, self._kept.add_part)
             state.follow_queued()
             if late is not None:
                 late.keep(state.alive)

@@ -1,6 +1,6 @@
-"""Keeps the description of each model and its optimizers from one snapshot to the next.
+"""Keeps the description of each model and its optimizers from one save or snapshot to the next.
 
-1. The framework takes an Imprint of them. Without one, they are described as for any save.
+1. The framework takes an Imprint of them. Without one, they are described afresh.
 2. Unless it matches that of the kept description, they are described into a blueprint. That is
    kept if it reads nothing but the imprint's tensors and options.
 3. The blueprint is copied into the call's state. The optimizers' options, the memory on devices and

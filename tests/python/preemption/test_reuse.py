@@ -1,6 +1,6 @@
-"""A snapshot reuses the description of the one before, and never one that is stale.
+"""A save or snapshot reuses the description of the one before, and never one that is stale.
 
-The oracle is `save`, which describes everything anew. Both must write the same files.
+The oracle is a save that is made to describe everything anew. Both must write the same files.
 """
 
 import concurrent.futures
@@ -14,11 +14,13 @@ import weakref
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.tensor import Replicate
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import tiepoint
@@ -27,6 +29,7 @@ from models import Tied, tiny, tokens, train
 from parallel import build
 from ranks import in_processes
 from tiepoint._adapters.torch.stages import Stage
+from tiepoint._save import gather, reuse
 
 _OF_ONE_COMMIT = ("manifest_checksum", "id", "sequence", "time", "name")
 
@@ -45,6 +48,19 @@ def files_of(info):
     return files, {key: value for key, value in manifest.items() if key not in _OF_ONE_COMMIT}
 
 
+def assert_as_if_described_anew(ckpt, info, **given):
+    def add_part(_, *arguments):
+        return gather.add_part(*arguments)
+
+    # C++ remembers its cuts for each thread.
+    with (
+        mock.patch.object(reuse.KeptParts, "add_part", add_part),
+        concurrent.futures.ThreadPoolExecutor(1) as thread,
+    ):
+        anew = thread.submit(ckpt.save, f"{info.name}-anew", **given).result()
+    assert files_of(info) == files_of(anew)
+
+
 class Job:
     def __init__(self, ckpt, model, optimizer=None, seed=0):
         self.ckpt, self.model = ckpt, model
@@ -59,17 +75,17 @@ class Job:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def check(self, *, overlap=False):
+    def check(self, *, overlap=False, waits=False):
         """Returns whether the description was reused."""
         self.name = f"n{next(self.numbers)}"
         extra = {"name": self.name, "own": tiepoint.PerRank(torch.rand(3)), "t": torch.ones(2, 3).T}
         given = {"model": self.model, "optimizer": self.optimizer, "extra": extra, **self.options}
         with descriptions() as calls:
-            quick = self.ckpt.save_async(self.name, **given, overlap=overlap).result()
-        # C++ remembers its cuts for each thread.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            anew = thread.submit(self.ckpt.save, f"{self.name}-anew", **given).result()
-        assert files_of(quick) == files_of(anew)
+            if waits:
+                quick = self.ckpt.save(self.name, **given)
+            else:
+                quick = self.ckpt.save_async(self.name, **given, overlap=overlap).result()
+        assert_as_if_described_anew(self.ckpt, quick, **given)
         return calls.call_count == 0
 
     def layer(self):
@@ -295,9 +311,9 @@ def furnished(model):
 def test_a_change_is_saved(ckpt, change):
     job = Job(ckpt, furnished(tiny("mixtral") if change in OF_PRETRAINED else Tied()))
     assert not job.check()
-    assert job.check()
+    assert job.check(waits=True)
     change(job)
-    assert not job.check()
+    assert not job.check(waits=True)
     assert job.check()
 
 
@@ -322,7 +338,7 @@ def test_random_changes_are_saved(ckpt, seed):
         for change in job.random.choices(changes, k=job.random.choice([0, 1, 1, 2])):
             change(job)
         job.random.choice([Job.step, *HARMLESS])(job)
-        reused += job.check(overlap=job.random.random() < 0.5)
+        reused += job.check(**job.random.choice([{}, {"overlap": True}, {"waits": True}]))
     assert reused
 
 
@@ -505,3 +521,120 @@ def _sharded_job(folder):
 
 def test_sharded_models(folder):
     in_processes(2, _sharded_job, folder)
+
+
+class BareJob:
+    """Saves a state_dict without its module."""
+
+    def __init__(self, ckpt, state):
+        self.ckpt, self.state, self.options, self.numbers = ckpt, state, {}, itertools.count()
+
+    def check(self):
+        """Returns whether the description was reused."""
+        with mock.patch.object(gather, "describe", side_effect=gather.describe) as calls:
+            info = self.ckpt.save(f"n{next(self.numbers)}", self.state, **self.options)
+        assert_as_if_described_anew(self.ckpt, info, model=self.state, **self.options)
+        return calls.call_count == 0
+
+
+def bare_state():
+    state = furnished(Tied()).state_dict()
+    state["same"] = state["twin_a"]
+    state["empty"], state["void"] = torch.empty(0), torch.empty(0)
+    return state
+
+
+def _set_data(name, make):
+    return lambda job: setattr(job.state[name], "data", make(job.state))
+
+
+OF_A_BARE_STATE = {
+    "replaced": lambda job: job.state.update(line=torch.rand(99)),
+    "swapped data": _set_data("line", lambda _: torch.rand(99)),
+    "new key": lambda job: job.state.update(new=torch.rand(2)),
+    "removed key": lambda job: job.state.pop("spare"),
+    "renamed key": lambda job: job.state.update(other=job.state.pop("void")),
+    "reordered": lambda job: job.state.move_to_end("line"),
+    "exchanged": lambda job: job.state.update(spare=job.state["line"], line=job.state["spare"]),
+    "resized": lambda job: job.state["line"].resize_(98),
+    "moved": lambda job: job.state["line"].untyped_storage().resize_(1 << 20),
+    "shifted": _set_data("line", lambda state: state["line"][1:]),
+    "transposed": lambda job: job.state["square"].t_(),
+    "other dtype": _set_data("square", lambda state: state["square"].view(torch.int32)),
+    "conjugated": _set_data("waves", lambda state: state["waves"].conj()),
+    "tied": lambda job: job.state.update(twin_b=job.state["twin_a"]),
+    "tied by data": _set_data("twin_b", lambda state: state["twin_a"]),
+    "tied elsewhere": lambda job: job.state.update(same=job.state["twin_b"]),
+    "untied": lambda job: job.state.update(same=job.state["same"].clone()),
+    "empty ones tied": _set_data("void", lambda state: state["empty"]),
+    "version": lambda job: job.state._metadata["up"].update(version=7),
+    "declared tie": declare_tie,
+    "aliases": copy_aliases,
+    "rename": lambda job: job.options.update(rename={"line": "row"}),
+    "may differ": lambda job: job.options.update(may_differ=["line"]),
+}
+
+
+@pytest.mark.parametrize("change", OF_A_BARE_STATE)
+def test_a_change_to_a_bare_state_dict_is_saved(ckpt, change):
+    job = BareJob(ckpt, bare_state())
+    assert not job.check()
+    job.state["line"].uniform_()
+    assert job.check()
+    OF_A_BARE_STATE[change](job)
+    assert not job.check()
+    assert job.check()
+
+
+def test_a_new_state_dict_of_the_same_memory_is_reused_and_none_is_kept(ckpt):
+    model = Tied()
+    job = BareJob(ckpt, model.state_dict())
+    job.check()
+    model.up.weight.data.uniform_()
+    job.state = model.state_dict()
+    assert job.check()
+    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in job.state.values()]
+    del job, model
+    gc.collect()
+    assert all(storage.expired() for storage in storages)
+
+
+@pytest.mark.parametrize("value", [np.ones(2), None, {"count": 1}], ids=type)
+def test_a_bare_state_dict_with_other_values_is_described_each_time(ckpt, value):
+    job = BareJob(ckpt, bare_state())
+    job.state["up._extra_state"] = value
+    job.check()
+    assert not job.check()
+
+
+def test_a_bare_state_dict_is_still_checked(ckpt):
+    job = BareJob(ckpt, bare_state())
+    job.check()
+    job.state["line"].ds_id = 1
+    with pytest.raises(tiepoint.LayoutError, match="ZeRO-3"):
+        job.check()
+    del job.state["line"].ds_id
+    job.check()
+    job.state["line"].untyped_storage().resize_(0)
+    with pytest.raises(tiepoint.LayoutError, match="has been freed"):
+        job.check()
+
+
+def _bare_sharded_job(folder):
+    mesh, local = init_device_mesh("cpu", (2,)), torch.rand(2, 2)
+    with tiepoint.Checkpointer(folder) as ckpt:
+        job = BareJob(ckpt, {"whole": torch.ones(3)})
+        for axis in (0, 1):
+            job.state["cut"] = DTensor.from_local(local, mesh, [Shard(axis)], run_check=False)
+            assert not job.check()
+            local.uniform_()
+            assert job.check()
+        job.state["cut"]._local_tensor = torch.rand(2, 2)
+        assert not job.check()
+        job.state["cut"]._spec.placements = (Replicate(),)
+        with pytest.raises(tiepoint.LayoutError, match="local shape"):
+            job.check()
+
+
+def test_a_bare_state_dict_of_dtensors(folder):
+    in_processes(2, _bare_sharded_job, folder)

@@ -39,12 +39,17 @@ class _Torch(Framework):
         return class_for(trees)(trees)
 
     def imprint(self, model: Any, optimizers: list[Any]) -> Any:
-        stages = _stages_of(model)
-        if not stages or not all(isinstance(stage, torch.nn.Module) for stage in stages):
+        given: Any
+        if isinstance(model, dict):
+            given, is_ours = model, isinstance(next(iter(model.values()), None), torch.Tensor)
+        else:
+            given = _stages_of(model)
+            is_ours = bool(given) and all(isinstance(stage, torch.nn.Module) for stage in given)
+        if not is_ours:
             return None
         from tiepoint._adapters.torch import imprints
 
-        return imprints.of(stages, optimizers)
+        return imprints.of(given, optimizers)
 
     def optimizer_adapter(self, optimizer: Any, *, for_loading: bool) -> Any:
         from tiepoint._adapters.torch import optimizer_load, optimizer_save

@@ -1,4 +1,4 @@
-"""The Imprint of modules and their optimizers.
+"""The Imprint of modules and their optimizers, or of a bare state_dict.
 
 Whatever a save comes to read of a module, an optimizer or a tensor must be among the facts here.
 Code that PyTorch's state_dict() would call may do anything, so with unknown code there is no
@@ -11,7 +11,7 @@ import collections
 import itertools
 import sys
 from collections.abc import Callable, Iterable
-from operator import attrgetter
+from operator import attrgetter, not_
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,9 @@ class _OpaqueError(Exception):
     """Only describing it would tell whether it has changed."""
 
 
-def of(stages: list[nn.Module], optimizers: list[Any]) -> Imprint | None:
+def of(model: list[nn.Module] | dict[Any, Any], optimizers: list[Any]) -> Imprint | None:
     try:
-        return _Imprint(stages, optimizers)
+        return _Imprint(model, optimizers)
     except _OpaqueError:
         return None
 
@@ -73,16 +73,27 @@ def _is_plain_option(value: Any) -> bool:
     return isinstance(value, _SCALARS)
 
 
+def _attribute_names(tensors: list[Any]) -> list[tuple[int, list[str]]]:
+    """Libraries mark their placeholders with attributes."""
+    tables = list(map(attrgetter("__dict__"), tensors))
+    return [(at, list(table)) for at, table in itertools.compress(enumerate(tables), tables)]
+
+
 class _Imprint:
-    def __init__(self, stages: list[nn.Module], optimizers: list[Any]) -> None:
+    def __init__(self, model: list[nn.Module] | dict[Any, Any], optimizers: list[Any]) -> None:
         self.tensors: list[Any] = []
         self.options: dict[int, dict[str, Any]] = {}
         self._facts: list[Any] = []
         self._given: dict[int, Any] = {}
         self._sharded: list[Any] = []
-        self._add_modules(stages)
-        for optimizer in optimizers:
-            self._add_optimizer(optimizer)
+        if isinstance(model, dict):
+            _require(not optimizers)
+            self._add_state_dict(model)
+        else:
+            self._add_modules(model)
+            for optimizer in optimizers:
+                self._add_optimizer(optimizer)
+            self._given.pop(id(None), None)
         self._add_memory()
 
     def matcher(self) -> Callable[[Any], bool]:
@@ -93,6 +104,17 @@ class _Imprint:
         )
         facts = self._facts
         return lambda later: later._facts == facts and guards.check(*later.tensors, *later._sharded)
+
+    def _add_state_dict(self, state_dict: dict[Any, Any]) -> None:
+        """Each call of state_dict() makes new tensors on the same memory, so no id is a fact."""
+        _require(type(state_dict) in (dict, collections.OrderedDict))
+        names, ids = list(state_dict), list(map(id, state_dict.values()))
+        _require(set(map(type, names)) == {str})
+        self._given = dict(zip(ids, state_dict.values(), strict=True))
+        self._facts += [names, repr(getattr(state_dict, "_metadata", None))]
+        if len(self._given) < len(ids):
+            numbers = dict(zip(self._given, itertools.count()))
+            self._facts.append([numbers[one] for one in ids])
 
     def _add_modules(self, stages: list[nn.Module]) -> None:
         modules: list[nn.Module] = []
@@ -136,28 +158,40 @@ class _Imprint:
         self._add_entries(optimizer.state.values())
 
     def _add_memory(self) -> None:
-        """What the guards of `matcher` do not see."""
-        self._given.pop(id(None), None)
+        """What the guards of `matcher` do not see. A `map` for each fact keeps the loops in C."""
+        given = list(self._given.values())
         dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-        facts = self._facts
-        # Libraries mark their placeholders with attributes.
-        for tensor in self._given.values():
-            if type(tensor) is dtensor:
-                spec = tensor._spec
-                # Some releases take a strided shard for equal to a plain one, hence the id.
-                order, placements = getattr(spec, "shard_order", None), spec.placements
-                facts += (spec.mesh, placements, id(placements), order, *tensor.__dict__)
-                self._sharded.append(tensor)
-                tensor = tensor._local_tensor
-            if type(tensor) not in PLAIN_TYPES or not (tensor.is_cuda or tensor.is_cpu):
-                raise _OpaqueError
-            try:
-                size = tensor.untyped_storage().nbytes()
-                facts += (tensor.data_ptr(), tensor.storage_offset(), size, *tensor.__dict__)
-            except RuntimeError:  # A sparse tensor has no storage.
-                raise _OpaqueError from None
-            facts.append(id(tensor))
-            self.tensors.append(tensor)
+        self._facts.append(kinds := list(map(type, given)))
+        self._sharded = [one for one, kind in zip(given, kinds, strict=True) if kind is dtensor]
+        self.tensors = tensors = [
+            one._local_tensor if type(one) is dtensor else one for one in given
+        ]
+        _require(set(map(type, tensors)).issubset(PLAIN_TYPES))
+        others = itertools.filterfalse(attrgetter("is_cpu"), tensors)
+        _require(all(map(attrgetter("is_cuda"), others)))
+        try:
+            storages = list(map(torch.Tensor.untyped_storage, tensors))
+            addresses = list(map(torch.Tensor.data_ptr, tensors))
+        except RuntimeError:  # A sparse tensor has no storage.
+            raise _OpaqueError from None
+        self._facts += [
+            addresses,
+            list(map(torch.Tensor.storage_offset, tensors)),
+            list(map(torch.UntypedStorage.nbytes, storages)),
+            # Empty tensors have no address, and are tied by their storage.
+            [one._cdata for one in itertools.compress(storages, map(not_, addresses))],
+            _attribute_names(tensors),
+            _attribute_names(self._sharded),
+        ]
+        if self._sharded:
+            self._add_specs(list(map(attrgetter("_spec"), self._sharded)))
+
+    def _add_specs(self, specs: list[Any]) -> None:
+        names = [name for name in ("mesh", "tensor_meta", "shard_order") if hasattr(specs[0], name)]
+        self._facts += [list(map(attrgetter(name), specs)) for name in names]
+        # Some releases take a strided shard for equal to a plain one, hence the ids.
+        placements = list(map(attrgetter("placements"), specs))
+        self._facts += [list(map(id, placements)), placements]
 
     def _add_buffers(self, modules: list[nn.Module]) -> None:
         """Those that are not saved may be anything, and new at every step."""
