@@ -7,12 +7,12 @@
 #include <map>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -206,6 +206,7 @@ absl::StatusOr<Declaration> Declaration::Of(const State& state) {
   size_t room = state.files.size();
   for (const auto& [part, dict] : parts) room += dict->tensors.size();
   declaration.fragments.reserve(room);
+  declaration.parameters.reserve(room);
   for (const auto& [part, dict] : parts) {
     TP_RETURN_IF_ERROR(IsCut(*dict) ? DeclareCutPart(part, *dict, room, declaration)
                                     : DeclarePart(part, *dict, declaration));
@@ -254,8 +255,9 @@ absl::StatusOr<ReducedDict> ReducedDict::Of(std::string_view part, const StateDi
   ReducedDict reduced;
   reduced.entries.reserve(dict.tensors.size());
   absl::flat_hash_set<std::string_view> names(dict.tensors.size());
-  absl::flat_hash_map<std::tuple<const void*, const void*, DType, Shape>, std::vector<int>>
-      by_start;
+  // Distinct views with one hash are chained, which spares an allocation for each tensor.
+  absl::flat_hash_map<size_t, int> last_by_hash(dict.tensors.size());
+  std::vector<int> before(dict.tensors.size(), -1);
   for (const auto& [name, tensor] : dict.tensors) {
     if (!names.insert(name).second) {
       return LayoutError(absl::StrCat(DescribeTensor(part, name),
@@ -267,11 +269,17 @@ absl::StatusOr<ReducedDict> ReducedDict::Of(std::string_view part, const StateDi
     int first_view = position;
     if (IsModelPart(part) && !fragments->held.empty()) {
       const Memory& memory = fragments->held.front().view.memory;
-      auto& earlier = by_start[{memory.address, memory.indirect.get(), tensor.dtype, tensor.shape}];
-      for (int other : earlier) {
-        if (fragments->SameViewAs(reduced.entries[other].fragments)) first_view = other;
+      const size_t hash =
+          absl::HashOf(memory.address, memory.indirect.get(), tensor.dtype, tensor.shape);
+      int& last = last_by_hash.try_emplace(hash, -1).first->second;
+      for (int other = last; other >= 0; other = before[other]) {
+        const Tensor& earlier = dict.tensors[other].second;
+        if (earlier.dtype == tensor.dtype && earlier.shape == tensor.shape &&
+            fragments->SameViewAs(reduced.entries[other].fragments)) {
+          first_view = other;
+        }
       }
-      if (first_view == position) earlier.push_back(position);
+      if (first_view == position) before[position] = std::exchange(last, position);
     }
     reduced.entries.push_back({*std::move(fragments), first_view});
   }
