@@ -35,6 +35,8 @@ gtest(
     deps = [
         "//client",
         "//client/run",
+        "//proto:reader_grpc",
+        "//rpc",
         "//store/folder",
         "//store/watch",
         "//tests/support",

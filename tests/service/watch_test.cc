@@ -1,5 +1,7 @@
 // Being told of commits, by the watch's own results.
 
+#include <iterator>
+#include <list>
 #include <memory>
 #include <string>
 
@@ -7,9 +9,11 @@
 #include "absl/time/time.h"
 #include "client/run/run_backend.h"
 #include "client/run/watching.h"
+#include "rpc/connection.h"
 #include "tests/support/memory_storage.h"
 #include "tests/support/scenarios.h"
 #include "tests/support/service_fixture.h"
+#include "tiepoint/v1/reader.grpc.pb.h"
 
 namespace tiepoint::testing {
 namespace {
@@ -76,6 +80,47 @@ TEST_F(WatchTest, ItOutlastsTheDaemon) {
   ExpectNews();
   ASSERT_OK(SaveWhole("a", {Make("w", {2})}));
   ExpectNews();
+}
+
+// One Watch stream, with its first request sent.
+struct RawWatch {
+  RawWatch(const Connection& connection, const std::string& run) {
+    connection.Prepare(context, absl::Seconds(60));
+    stream = v1::ReaderService::Stub(connection.channel()).Watch(&context);
+    v1::WatchRequest request;
+    request.set_run(run);
+    stream->Write(request);
+  }
+
+  bool Read() const {
+    v1::WatchResponse response;
+    return stream->Read(&response);
+  }
+
+  grpc::ClientContext context;
+  std::unique_ptr<grpc::ClientReaderWriter<v1::WatchRequest, v1::WatchResponse>> stream;
+};
+
+TEST_F(WatchTest, NothingPilesUpForASilentClientAndAStoppingDaemonEndsItsStream) {
+  const RawWatch watch(Must(Connection::To(server_->address(), "it", "")), "run");
+  EXPECT_TRUE(watch.Read());
+  for (const char* name : {"a", "b"}) ASSERT_OK(SaveWhole(name, {Make("w", {2})}));
+  server_.reset();
+  EXPECT_FALSE(watch.Read());
+  // Not cancelled, as it would be once the shutdown had waited for it in vain.
+  EXPECT_THAT(watch.stream->Finish().error_message(), ::testing::HasSubstr("is stopping"));
+}
+
+TEST_F(WatchTest, ADaemonRefusesAnUnfitNameAndTooManyRuns) {
+  const Connection connection = Must(Connection::To(server_->address(), "it", ""));
+  EXPECT_EQ(RawWatch(connection, "../run").stream->Finish().error_code(), grpc::INVALID_ARGUMENT);
+  std::list<RawWatch> watches;
+  for (int run = 0; run < 1024; ++run)
+    ASSERT_TRUE(watches.emplace_back(connection, std::to_string(run)).Read());
+  EXPECT_EQ(RawWatch(connection, "more").stream->Finish().error_code(), grpc::RESOURCE_EXHAUSTED);
+  EXPECT_TRUE(watches.emplace_back(connection, "0").Read());
+  watches.erase(std::next(watches.begin()));
+  EXPECT_TRUE(Eventually([&] { return RawWatch(connection, "more").Read(); }));
 }
 
 class FixedWatch : public CommitWatch {
