@@ -48,12 +48,15 @@ library(
 gtest(
     name = "store_test",
     srcs = glob(["*_test.cc"]),
-    linkopts = ["-Wl,--wrap=fsync,--wrap=pwrite"],
+    linkopts = ["-Wl,--wrap=fsync,--wrap=pwrite,--wrap=statx,--wrap=fchmod"],
     deps = [
         ":open",
         ":store",
         "//base",
+        "//shard/geometry",
+        "//store/catalogue",
         "//store/folder",
+        "//store/format",
         "//tests/support",
     ],
 )

@@ -158,15 +158,19 @@ absl::StatusOr<std::optional<Listed>> Catalogue::ReadFolder(std::string_view nam
     TP_ASSIGN_OR_RETURN(const FileStatus table, storage_->Stat(JoinPath(folder, kTableFile)));
     return table.kind == FileStatus::Kind::kFile;
   };
-  // The table first: a commit between the two looks then cannot pass for a lost manifest.
-  const bool had_table = has_table().value_or(false);
-  const auto file = storage_->Open(JoinPath(folder, kManifestFile), Caching::kCached);
+  const std::string manifest_path = JoinPath(folder, kManifestFile);
+  absl::StatusOr<FileStatus> entry = FileStatus();
+  if (!has_objects) entry = storage_->Stat(manifest_path);
+  const bool had_manifest = entry.ok() && entry->kind == FileStatus::Kind::kFile;
+  // Before the open: a commit between the two looks then cannot pass for a lost manifest.
+  const bool was_checkpoint = had_manifest || has_table().value_or(false);
+  const auto file = storage_->Open(manifest_path, Caching::kCached);
   absl::StatusOr<v1::Manifest> manifest = file.ok() ? ReadManifest(**file) : file.status();
   if (absl::IsNotFound(manifest.status())) {
     const absl::StatusOr<bool> still_has_table = has_table();
     if (!absl::IsPermissionDenied(still_has_table.status()))
       TP_RETURN_IF_ERROR(still_has_table.status());
-    if (!had_table || !still_has_table.value_or(false)) return std::nullopt;
+    if (!was_checkpoint || !still_has_table.value_or(false)) return std::nullopt;
     // An overwrite may have moved the folder aside just then.
     TP_ASSIGN_OR_RETURN(const FileStatus now, storage_->Stat(folder));
     if (now.inode != top.inode || now.changed != top.changed) return std::nullopt;
@@ -175,8 +179,8 @@ absl::StatusOr<std::optional<Listed>> Catalogue::ReadFolder(std::string_view nam
     // That says nothing of this checkpoint.
     if (has_objects) return manifest.status();
     // A symbolic link that is not followed, say.
-    TP_ASSIGN_OR_RETURN(const bool there, storage_->Exists(JoinPath(folder, kManifestFile)));
-    if (!there && !had_table) return std::nullopt;
+    TP_ASSIGN_OR_RETURN(const bool there, storage_->Exists(manifest_path));
+    if (!there && !was_checkpoint) return std::nullopt;
   }
   Listed checkpoint{std::move(folder)};
   v1::Checkpoint& summary = checkpoint.summary;
@@ -184,10 +188,10 @@ absl::StatusOr<std::optional<Listed>> Catalogue::ReadFolder(std::string_view nam
   summary.set_stored_name(name);
   summary.set_path(storage_->Locate(checkpoint.folder));
   if (!has_objects) {
-    TP_ASSIGN_OR_RETURN(const FileStatus status,
-                        storage_->Stat(JoinPath(checkpoint.folder, kManifestFile)));
+    if (!had_manifest) entry = storage_->Stat(manifest_path);
+    TP_RETURN_IF_ERROR(entry.status());
     checkpoint.linked =
-        top.kind == FileStatus::Kind::kLink || status.kind == FileStatus::Kind::kLink;
+        top.kind == FileStatus::Kind::kLink || entry->kind == FileStatus::Kind::kLink;
   }
   if (manifest.ok()) {
     *summary.mutable_manifest() = *std::move(manifest);

@@ -269,7 +269,7 @@ absl::StatusOr<Listing> Catalogue::ListSettled(std::string_view just_committed) 
     TP_ASSIGN_OR_RETURN(const std::optional<Listed> now,
                         ReadNamed(checkpoint->summary.stored_name()));
     if (!live && now && now->summary.manifest().id() == id) {
-      shared_->cache.Settle(*checkpoint);
+      shared_->cache.Settle(checkpoint);
     } else {
       in_doubt.insert(checkpoint.get());
     }

@@ -1,6 +1,7 @@
 #include "store/catalogue/scan_cache.h"
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <span>
 #include <utility>
@@ -66,11 +67,12 @@ Listing ScanCache::Unsettled(const Listing& listing) const {
   return unsettled;
 }
 
-void ScanCache::Settle(const Listed& checkpoint) {
+void ScanCache::Settle(const std::shared_ptr<const Listed>& checkpoint) {
   const absl::MutexLock lock(mutex_);
-  const auto found = by_name_.find(checkpoint.summary.stored_name());
-  if (found != by_name_.end() && IsSameSave(*found->second.checkpoint, checkpoint))
-    found->second.settled = true;
+  Entry& entry = by_name_[checkpoint->summary.stored_name()];
+  // No scan has seen what has just been committed. Without a version, the next one reads it.
+  if (entry.checkpoint == nullptr) entry.checkpoint = checkpoint;
+  if (IsSameSave(*entry.checkpoint, *checkpoint)) entry.settled = true;
 }
 
 }  // namespace tiepoint

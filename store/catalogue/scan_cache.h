@@ -35,7 +35,7 @@ class ScanCache {
 
   // Those of `listing` that have not been seen to outlast the attempts that committed them.
   Listing Unsettled(const Listing& listing) const;
-  void Settle(const Listed& checkpoint);
+  void Settle(const std::shared_ptr<const Listed>& checkpoint);
 
  private:
   struct Entry {

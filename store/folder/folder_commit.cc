@@ -4,7 +4,7 @@
 //    a live lease may clear it, and does so by renaming it away first. That rename and ours in
 //    step 6 cannot both succeed, so even a wrong guess never commits half a folder.
 // 2. Create the tensor files. Each writer writes and syncs its windows of them.
-// 3. Write and sync the side files.
+// 3. Write and sync the side files. Like the calls within steps 2 and 5, these run side by side.
 // 4. Claim a sequence number, then write and sync the manifest.
 // 5. Sync the staging folders. Without this, a power cut could keep the rename of step 6 and lose
 //    names inside the folder.
@@ -22,18 +22,21 @@
 
 #include "store/folder/folder_commit.h"
 
+#include <algorithm>
+#include <cstddef>
 #include <filesystem>
 #include <memory>
 #include <optional>
-#include <ranges>
 #include <set>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "base/parallel.h"
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
@@ -80,6 +83,74 @@ absl::Status ResolveReplaced(const Catalogue& run, std::string_view name, std::s
   return FinishRetiring(run, lease);
 }
 
+// Which of a run's private folders exist. One listing costs less than a look at each.
+class PrivateFolders {
+ public:
+  explicit PrivateFolders(const Catalogue& run)
+      : names_(run.storage().List(run.Path(kPrivateFolder))) {}
+
+  // False if that is not known.
+  bool Has(std::string_view folder) const {
+    return names_.ok() && std::ranges::binary_search(*names_, folder.substr(folder.find('/') + 1));
+  }
+  bool Lacks(std::string_view folder) const { return names_.ok() && !Has(folder); }
+
+ private:
+  const absl::StatusOr<std::vector<std::string>> names_;
+};
+
+absl::Status ClearDead(const Catalogue& run, const PrivateFolders& present) {
+  Storage& storage = run.storage();
+  // The leases are always listed, as they tell whether anybody is alive by now.
+  const auto list = [&](std::string_view folder) -> absl::StatusOr<std::vector<std::string>> {
+    if (folder != kLeaseFolder && present.Lacks(folder)) return std::vector<std::string>();
+    return storage.List(run.Path(folder));
+  };
+  TP_ASSIGN_OR_RETURN(const auto holders, list(kLeavingFolder));
+  TP_ASSIGN_OR_RETURN(const auto replaced, list(kReplacedFolder));
+  std::set<std::string> ids;
+  for (const std::string& holder : holders) ids.insert(holder.substr(0, holder.find('-')));
+  for (const std::string_view folder :
+       {kStagingFolder, kOverwriteFolder, kRetiringFolder, kLeaseFolder}) {
+    TP_ASSIGN_OR_RETURN(const auto names, list(folder));
+    for (const std::string& name : names) ids.insert(name.substr(0, name.find('.')));
+  }
+  // Such as a file browser's hidden files.
+  std::erase_if(ids, [](const std::string& id) { return !CheckName("", id).ok(); });
+  bool any_live = false;
+  absl::Status status;
+  for (const std::string& id : ids) {
+    TP_ASSIGN_OR_RETURN(const bool live, storage.IsLeased(run.Path(kLeaseFolder, id)));
+    any_live |= live;
+    if (live) continue;
+    status.Update(RemoveStaging(run, id));
+    status.Update(FinishRetiring(run, id));
+    for (const std::string& holder : holders) {
+      if (!holder.starts_with(id)) continue;
+      const absl::Status left = FinishLeaving(run, holder, Removal::kPrune);
+      if (KindOf(left) == ErrorKind::kStorage) status.Update(left);
+    }
+    status.Update(storage.Remove(run.Path(kLeaseFolder, id)));
+  }
+  // A live attempt may be in the middle of an overwrite.
+  if (!any_live) {
+    for (const std::string& name : replaced) status.Update(ResolveReplaced(run, name, RandomId()));
+  }
+  status.Update(EmptyTrash(run));
+  return status;
+}
+
+// Calls `call` for each of `items`, side by side where the storage gains by that.
+template <typename Items, typename Call>
+absl::Status ForEachAtOnce(const Storage& storage, const Items& items, Call call) {
+  if (items.size() == 1) return call(*items.begin());
+  std::vector<const typename Items::value_type*> each;
+  each.reserve(items.size());
+  for (const auto& item : items) each.push_back(&item);
+  return ParallelFor(each.size(), storage.traits().requests_at_once,
+                     [&](size_t i, int) { return call(*each[i]); });
+}
+
 class FolderAttempt : public Attempt {
  public:
   FolderAttempt(const Catalogue& run, CommitRequest request)
@@ -88,6 +159,7 @@ class FolderAttempt : public Attempt {
   ~FolderAttempt() override {
     if (lease_ == nullptr || !may_discard_) return;
     if (!destination_.replaces) {
+      if (is_committed_) return;
       // On a full disk the rename can fail where removing still works.
       if (!Discard(run_, staging_).ok()) storage_.Remove(staging_).IgnoreError();
       return;
@@ -102,15 +174,16 @@ class FolderAttempt : public Attempt {
 
   absl::Status Begin(const FilePlan& plan) {
     TP_RETURN_IF_ERROR(CheckFit(run_));
+    const PrivateFolders present(run_);
     // Before writing, as the room may be needed. Somebody else's leftovers must not stop this save.
-    if (const absl::Status cleared = ClearDeadAttempts(run_); !cleared.ok()) {
+    if (const absl::Status cleared = ClearDead(run_, present); !cleared.ok()) {
       run_.Warn("dead attempts",
                 absl::StrCat("could not clear up after earlier saves: ", cleared.message()));
     }
     TP_RETURN_IF_ERROR(ChooseDestination(run_, request_).status());
     for (const std::string_view folder :
          {kLeaseFolder, kStagingFolder, kClaimFolder, kTrashFolder, kCommittedFolder}) {
-      TP_RETURN_IF_ERROR(storage_.MakeDirectories(run_.Path(folder)));
+      if (!present.Has(folder)) TP_RETURN_IF_ERROR(storage_.MakeDirectories(run_.Path(folder)));
     }
     TP_ASSIGN_OR_RETURN(lease_, storage_.TakeLease(run_.Path(kLeaseFolder, id_)));
     folders_ = plan.folders;
@@ -120,12 +193,13 @@ class FolderAttempt : public Attempt {
       TP_RETURN_IF_ERROR(
           storage_.Withhold(JoinPath(staging_, folder), request_.WithheldFrom(folder)));
     }
-    for (const PlannedFile& file : plan.files) {
+    for (const PlannedFile& file : plan.files)
       files_.push_back({JoinPath(staging_, file.path), file.size});
-      TP_RETURN_IF_ERROR(storage_.Create(files_.back().path, file.size).status());
-      TP_RETURN_IF_ERROR(storage_.Withhold(files_.back().path, request_.WithheldFrom(file.path)));
-    }
-    return absl::OkStatus();
+    return ForEachAtOnce(storage_, plan.files, [&](const PlannedFile& file) -> absl::Status {
+      const std::string path = JoinPath(staging_, file.path);
+      TP_RETURN_IF_ERROR(storage_.Create(path, file.size).status());
+      return storage_.Withhold(path, request_.WithheldFrom(file.path));
+    });
   }
 
   absl::Status TakeOver(const Listed& other, const std::string& path) override {
@@ -136,13 +210,16 @@ class FolderAttempt : public Attempt {
     const auto write = [&](const std::string& path, std::string_view bytes) {
       return WriteFile(storage_, JoinPath(staging_, path), bytes, request_.WithheldFrom(path));
     };
-    for (const auto& [path, bytes] : contents.side_files) TP_RETURN_IF_ERROR(write(path, bytes));
+    TP_RETURN_IF_ERROR(ForEachAtOnce(storage_, contents.side_files, [&](const auto& file) {
+      return write(file.first, file.second);
+    }));
     TP_ASSIGN_OR_RETURN(const Destination planned,
                         ChooseDestination(run_, request_, contents.manifest));
     TP_ASSIGN_OR_RETURN(const std::string text, Stamp(contents.manifest, planned));
     TP_RETURN_IF_ERROR(write(std::string(kManifestFile), text));
-    for (const std::string& folder : std::views::reverse(folders_))
-      TP_RETURN_IF_ERROR(storage_.SyncDirectory(JoinPath(staging_, folder)));
+    TP_RETURN_IF_ERROR(ForEachAtOnce(storage_, folders_, [&](const std::string& folder) {
+      return storage_.SyncDirectory(JoinPath(staging_, folder));
+    }));
 
     // The syncs take long enough for a pin, or another job's commit.
     TP_ASSIGN_OR_RETURN(destination_, ChooseDestination(run_, request_, contents.manifest));
@@ -151,6 +228,7 @@ class FolderAttempt : public Attempt {
     // It matters only to somebody who may not enter the checkpoint's folder.
     storage_.Mark(run_.Path(kCommittedFolder, name())).IgnoreError();
     TP_RETURN_IF_ERROR(destination_.replaces ? Replace() : Publish());
+    is_committed_ = true;
     if (destination_.replaces) storage_.Remove(run_.Path(kLeftoverFolder, name())).IgnoreError();
     return Summarise(std::move(contents.manifest), destination_);
   }
@@ -274,6 +352,7 @@ class FolderAttempt : public Attempt {
   std::unique_ptr<Lease> lease_;
   Destination destination_;
   bool may_discard_ = true;
+  bool is_committed_ = false;
 };
 
 }  // namespace
@@ -297,40 +376,7 @@ absl::Status FolderCommit::Fence(const Catalogue& run, std::string_view /*name*/
 }
 
 absl::Status FolderCommit::ClearDead(const Catalogue& run) const {
-  Storage& storage = run.storage();
-  TP_ASSIGN_OR_RETURN(const auto holders, storage.List(run.Path(kLeavingFolder)));
-  TP_ASSIGN_OR_RETURN(const auto replaced, storage.List(run.Path(kReplacedFolder)));
-  std::set<std::string> ids;
-  for (const std::string& holder : holders) ids.insert(holder.substr(0, holder.find('-')));
-  for (const std::string_view folder :
-       {kStagingFolder, kOverwriteFolder, kRetiringFolder, kLeaseFolder}) {
-    TP_ASSIGN_OR_RETURN(const auto names, storage.List(run.Path(folder)));
-    for (const std::string& name : names) ids.insert(name.substr(0, name.find('.')));
-  }
-  // Such as a file browser's hidden files.
-  std::erase_if(ids, [](const std::string& id) { return !CheckName("", id).ok(); });
-  bool any_live = false;
-  absl::Status status;
-  for (const std::string& id : ids) {
-    TP_ASSIGN_OR_RETURN(const bool live, storage.IsLeased(run.Path(kLeaseFolder, id)));
-    any_live |= live;
-    if (live) continue;
-    status.Update(folder::RemoveStaging(run, id));
-    status.Update(folder::FinishRetiring(run, id));
-    for (const std::string& holder : holders) {
-      if (!holder.starts_with(id)) continue;
-      const absl::Status left = folder::FinishLeaving(run, holder, Removal::kPrune);
-      if (KindOf(left) == ErrorKind::kStorage) status.Update(left);
-    }
-    status.Update(storage.Remove(run.Path(kLeaseFolder, id)));
-  }
-  // A live attempt may be in the middle of an overwrite.
-  if (!any_live) {
-    for (const std::string& name : replaced)
-      status.Update(folder::ResolveReplaced(run, name, RandomId()));
-  }
-  status.Update(EmptyTrash(run));
-  return status;
+  return folder::ClearDead(run, folder::PrivateFolders(run));
 }
 
 const FolderCommit& FolderCommit::Get() {

@@ -73,10 +73,14 @@ absl::Status FinishLeaving(const Catalogue& run, std::string_view holder, Remova
 
 absl::Status Discard(const Catalogue& run, std::string_view path) {
   Storage& storage = run.storage();
+  const auto move = [&] { return storage.Rename(path, run.Path(kTrashFolder, RandomId())); };
+  absl::Status status = move();
+  if (status.ok()) return status;
   TP_ASSIGN_OR_RETURN(const bool exists, storage.Exists(path));
   if (!exists) return absl::OkStatus();
+  if (!absl::IsNotFound(status)) return status;
   TP_RETURN_IF_ERROR(storage.MakeDirectories(run.Path(kTrashFolder)));
-  const absl::Status status = storage.Rename(path, run.Path(kTrashFolder, RandomId()));
+  status = move();
   return absl::IsNotFound(status) ? absl::OkStatus() : status;
 }
 

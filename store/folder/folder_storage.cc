@@ -36,6 +36,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// On a network, each call is a round trip. On a disk, syncs that wait together share a flush.
+constexpr int kRequestsAtOnce = 8;
+
 // NFS, many FUSE file systems and old kernels take no flags on a rename.
 bool RenameFlagRefused(int error) {
   return error == EINVAL || error == ENOSYS || error == EOPNOTSUPP;
@@ -53,6 +56,21 @@ FileStatus::Kind KindOfFile(mode_t mode) {
   if (S_ISREG(mode)) return FileStatus::Kind::kFile;
   if (S_ISDIR(mode)) return FileStatus::Kind::kFolder;
   return S_ISLNK(mode) ? FileStatus::Kind::kLink : FileStatus::Kind::kOther;
+}
+
+absl::StatusOr<FileStatus> StatOf(const RootedPath& place) {
+  struct stat status{};
+  if (place.With([&](const char* real) { return lstat(real, &status); }) != 0) {
+    if (errno == ENOENT || errno == ENOTDIR || errno == ELOOP) return FileStatus();
+    return place.Failed("examine");
+  }
+  return FileStatus{KindOfFile(status.st_mode),
+                    status.st_size,
+                    absl::TimeFromTimespec(status.st_mtim),
+                    absl::TimeFromTimespec(status.st_ctim),
+                    status.st_ino,
+                    ~status.st_mode & (S_IRWXG | S_IRWXO),
+                    status.st_blksize};
 }
 
 bool IsPrivate(std::string_view path) {
@@ -89,7 +107,8 @@ int RenameReadOnlyToo(const RootedPath& from, const RootedPath& to, unsigned fla
 
 class FolderStorage : public Storage {
  public:
-  FolderStorage(std::string root, Links links) : root_(std::move(root)), links_(links) {}
+  FolderStorage(std::string root, Links links)
+      : root_(std::move(root)), links_(links), coherent_(root_) {}
 
   std::string Locate(std::string_view path) const override { return JoinPath(root_, path); }
 
@@ -99,19 +118,8 @@ class FolderStorage : public Storage {
   }
 
   absl::StatusOr<FileStatus> Stat(std::string_view path) override {
-    const RootedPath place = Look(path);
-    struct stat status{};
-    if (place.With([&](const char* real) { return lstat(real, &status); }) != 0) {
-      if (errno == ENOENT || errno == ENOTDIR || errno == ELOOP) return FileStatus();
-      return place.Failed("examine");
-    }
-    return FileStatus{KindOfFile(status.st_mode),
-                      status.st_size,
-                      absl::TimeFromTimespec(status.st_mtim),
-                      absl::TimeFromTimespec(status.st_ctim),
-                      status.st_ino,
-                      ~status.st_mode & (S_IRWXG | S_IRWXO),
-                      status.st_blksize};
+    Refresh(path, links_, /*follows=*/false);
+    return StatOf(At(path));
   }
 
   absl::StatusOr<std::vector<std::string>> List(std::string_view directory) override {
@@ -196,7 +204,7 @@ class FolderStorage : public Storage {
     int result = move(source, target, RENAME_NOREPLACE);
     if (result != 0 && RenameFlagRefused(errno)) {
       // A plain rename cannot replace a directory that has contents, but would replace a file.
-      TP_ASSIGN_OR_RETURN(const FileStatus there, Stat(to));
+      TP_ASSIGN_OR_RETURN(const FileStatus there, StatOf(target));
       errno = EEXIST;
       if (there.kind == FileStatus::Kind::kAbsent || there.kind == FileStatus::Kind::kFolder)
         result = move(source, target, 0);
@@ -241,7 +249,7 @@ class FolderStorage : public Storage {
   }
 
   absl::Status Remove(std::string_view path) override {
-    Revalidate(root_, path, Links::kRefuse);
+    Refresh(path, Links::kRefuse, /*follows=*/false);
     return RemoveTree(path);
   }
 
@@ -260,18 +268,23 @@ class FolderStorage : public Storage {
     return IsFolderLeaseLive(Look(path));
   }
 
+  StorageTraits traits() const override { return {.requests_at_once = kRequestsAtOnce}; }
   const CommitProtocol& commit_protocol() const override { return FolderCommit::Get(); }
 
  private:
   RootedPath At(std::string_view path) const { return {root_, path, links_}; }
 
+  void Refresh(std::string_view path, Links links, bool follows) const {
+    if (!coherent_.Holds(path, follows)) Revalidate(root_, path, links);
+  }
+
   // For a path that another host may just have made, replaced or removed.
   RootedPath Look(std::string_view path) const {
-    Revalidate(root_, path, links_);
+    Refresh(path, links_, /*follows=*/true);
     return At(path);
   }
   RootedPath WithoutLinks(std::string_view path) const {
-    Revalidate(root_, path, Links::kRefuse);
+    Refresh(path, Links::kRefuse, /*follows=*/false);
     return {root_, path, Links::kRefuse};
   }
 
@@ -293,19 +306,19 @@ class FolderStorage : public Storage {
   }
 
   // `path` need not exist yet.
-  absl::Status CheckCanCommit(fs::path path) {
-    struct stat status{};
-    while (stat(path.c_str(), &status) != 0 && path.has_relative_path()) path = path.parent_path();
-    if (status.st_dev == fit_device_) return absl::OkStatus();
+  absl::Status CheckCanCommit(const std::string& path) {
+    const dev_t device = DeviceOf(path);
+    if (device == fit_device_) return absl::OkStatus();
     std::ifstream mounts("/proc/self/mountinfo");
-    TP_RETURN_IF_ERROR(InContext(absl::StrCat("cannot change ", Quote(path.native())),
-                                 CheckMount(status.st_dev, mounts)));
-    fit_device_ = status.st_dev;
+    TP_RETURN_IF_ERROR(
+        InContext(absl::StrCat("cannot change ", Quote(path)), CheckMount(device, mounts)));
+    fit_device_ = device;
     return absl::OkStatus();
   }
 
   std::string root_;
   Links links_;
+  CoherentMount coherent_;
   std::atomic<dev_t> fit_device_ = 0;
 };
 

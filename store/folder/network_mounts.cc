@@ -9,10 +9,12 @@
 #include <cerrno>
 #include <cstddef>
 #include <filesystem>
+#include <fstream>
 #include <istream>
 #include <string>
 #include <string_view>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -77,6 +79,22 @@ size_t CountLasting(const std::vector<std::string_view>& names) {
   return is_by_id ? names.size() : top + 2;
 }
 
+// What serves the FUSE mount `device`, or else the mount's type. Empty if it is not listed.
+std::string ProgramOf(dev_t device, std::istream& mounts) {
+  const std::string number = absl::StrCat(major(device), ":", minor(device));
+  // ID PARENT DEVICE ROOT PLACE OPTIONS [TAG...] - TYPE SOURCE OPTIONS
+  for (std::string line; std::getline(mounts, line);) {
+    const std::vector<std::string_view> words = absl::StrSplit(line, ' ');
+    if (words.size() < 10 || words[2] != number) continue;
+    const auto kind = std::ranges::find(words, "-") - words.begin() + 1;
+    if (kind + 1 >= std::ssize(words)) continue;
+    // A program that gives no subtype names itself as the source.
+    return std::string(words[kind] == "fuse" ? words[kind + 1]
+                                             : absl::StripPrefix(words[kind], "fuse."));
+  }
+  return "";
+}
+
 }  // namespace
 
 void Revalidate(const std::string& root, std::string_view path, Links links) {
@@ -96,27 +114,47 @@ void Revalidate(const std::string& root, std::string_view path, Links links) {
   }
 }
 
-absl::Status CheckMount(dev_t device, std::istream& mounts) {
-  const std::string number = absl::StrCat(major(device), ":", minor(device));
-  // ID PARENT DEVICE ROOT PLACE OPTIONS [TAG...] - TYPE SOURCE OPTIONS
-  for (std::string line; std::getline(mounts, line);) {
-    const std::vector<std::string_view> words = absl::StrSplit(line, ' ');
-    if (words.size() < 10 || words[2] != number) continue;
-    const auto kind = std::ranges::find(words, "-") - words.begin() + 1;
-    if (kind + 1 >= std::ssize(words)) continue;
-    // A program that gives no subtype names itself as the source.
-    const std::string_view program =
-        words[kind] == "fuse" ? words[kind + 1] : absl::StripPrefix(words[kind], "fuse.");
-    const auto* unfit = std::ranges::find(kUnfitMounts, program, &UnfitMount::program);
-    if (unfit == kUnfitMounts.end()) break;
-    return WithKind(
-        absl::FailedPreconditionError(absl::StrCat(
-            "it is on a mount of ", program, ", which ", unfit->fault,
-            ", so a commit there might not outlast a crash; give s3://BUCKET/PREFIX as the target, "
-            "or a folder on a real file system")),
-        ErrorKind::kStorage);
+CoherentMount::CoherentMount(std::string root) : root_(std::move(root)) {
+  const dev_t device = DeviceOf(root_);
+  // A disk has a major number.
+  if (major(device) != 0) return;
+  std::ifstream mounts("/proc/self/mountinfo");
+  if (ProgramOf(device, mounts) == "ceph-fuse" &&
+      DeviceOf(JoinPath(root_, kPrivateFolder)) == device) {
+    device_ = device;
   }
-  return absl::OkStatus();
+}
+
+bool CoherentMount::Holds(std::string_view path, bool follows) const {
+  if (!device_) return false;
+  const std::string_view first = path.substr(0, path.find('/'));
+  if (path.empty() || (first == path && !follows)) return true;
+  // What an overwrite has moved aside may be a link, which readers follow.
+  const bool is_aside =
+      path.starts_with(kReplacedFolder) && std::ranges::count(path, '/') > (follows ? 1 : 2);
+  if (first == kPrivateFolder && !is_aside) return true;
+  struct stat status{};
+  return lstat(JoinPath(root_, path).c_str(), &status) == 0 && status.st_dev == *device_ &&
+         !S_ISLNK(status.st_mode);
+}
+
+dev_t DeviceOf(const std::string& path) {
+  struct stat status{};
+  for (fs::path part = path; stat(part.c_str(), &status) != 0 && part.has_relative_path();)
+    part = part.parent_path();
+  return status.st_dev;
+}
+
+absl::Status CheckMount(dev_t device, std::istream& mounts) {
+  const std::string program = ProgramOf(device, mounts);
+  const auto* unfit = std::ranges::find(kUnfitMounts, program, &UnfitMount::program);
+  if (unfit == kUnfitMounts.end()) return absl::OkStatus();
+  return WithKind(
+      absl::FailedPreconditionError(absl::StrCat(
+          "it is on a mount of ", program, ", which ", unfit->fault,
+          ", so a commit there might not outlast a crash; give s3://BUCKET/PREFIX as the target, "
+          "or a folder on a real file system")),
+      ErrorKind::kStorage);
 }
 
 }  // namespace tiepoint

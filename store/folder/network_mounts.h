@@ -6,6 +6,7 @@
 #include <sys/types.h>
 
 #include <istream>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -19,6 +20,26 @@ namespace tiepoint {
 // `path` below the absolute `root` leads to what it does on the server. It costs up to one request
 // for each name in it.
 void Revalidate(const std::string& root, std::string_view path, Links links);
+
+// Tells which paths below a root need no Revalidate. ceph-fuse lets the kernel remember no name,
+// and its server takes back what a client has cached. There, Revalidate would only repeat each
+// walk.
+class CoherentMount {
+ public:
+  // `root` is absolute, and need not exist yet.
+  explicit CoherentMount(std::string root);
+
+  // False if the root is on any other mount, or if a link or a mount may lead `path` to one.
+  // `follows` is whether the caller follows a link at its end.
+  bool Holds(std::string_view path, bool follows) const;
+
+ private:
+  std::string root_;
+  std::optional<dev_t> device_;
+};
+
+// That of the nearest part of the absolute `path` that exists.
+dev_t DeviceOf(const std::string& path);
 
 // A storage error if `device` is a mounted bucket that cannot commit. No probe could tell, as such
 // a mount answers every call as a disk would. `mounts` has the form of /proc/self/mountinfo.

@@ -64,12 +64,15 @@ void RootedPath::ShareLikeParent(const Descriptor& made) const {
       (parent.st_mode & S_ISVTX) != 0) {
     return;
   }
+  // On a network each change is a round trip, and mostly none is needed.
+  const bool has_owner = own.st_uid == parent.st_uid && own.st_gid == parent.st_gid;
   // Only root may give a file away, and some file systems have no owners.
-  if (fchown(made.get(), parent.st_uid, parent.st_gid) != 0) {
+  if (!has_owner && fchown(made.get(), parent.st_uid, parent.st_gid) != 0) {
     [[maybe_unused]] const int grouped = fchown(made.get(), own.st_uid, parent.st_gid);
   }
-  fchmod(made.get(), S_ISDIR(own.st_mode) ? (parent.st_mode & 02777) | S_IRWXU
-                                          : (parent.st_mode & 0666) | S_IRUSR | S_IWUSR);
+  const mode_t mode = S_ISDIR(own.st_mode) ? (parent.st_mode & 02777) | S_IRWXU
+                                           : (parent.st_mode & 0666) | S_IRUSR | S_IWUSR;
+  if (!has_owner || (own.st_mode & 07777) != mode) fchmod(made.get(), mode);
 }
 
 absl::Status RootedPath::Failed(std::string_view verb) const {
