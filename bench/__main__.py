@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import cgroups, machine, network, report, shapes
+from bench import cgroups, machine, network, report, shapes, testbed
 from bench.groups import copies, description, follow, long_run, native, one_process
 from bench.results import Row
 from bench.settings import Settings
@@ -85,12 +85,20 @@ def _run_apart(function: str, settings: Settings, prefix: tuple[str, ...] = ()) 
     return rows
 
 
+def _run_on_ceph(settings: Settings) -> list[Row]:
+    if missing := testbed.what_is_missing():
+        print(f"left out ceph: it needs {missing}", file=sys.stderr)
+        return []
+    return _run_apart("ceph:saves", settings, prefix=testbed.inside("ceph"))
+
+
 _OTHERS: dict[str, Callable[[Settings], list[Row]]] = {
     "mpi": native.save_mpi,
     "plan": native.plan,
     "large-job": lambda settings: _run_hosts("bench.groups.large_job", settings, "--mount"),
     "hosts": functools.partial(_run_hosts, "bench.groups.hosts"),
     "writers": functools.partial(_run_hosts, "bench.groups.writers"),
+    "ceph": _run_on_ceph,
     "paced": one_process.save_paced_ranks,
     "coordinator": one_process.coordinator_cpu,
     "load-one": one_process.load_one,

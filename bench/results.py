@@ -78,6 +78,8 @@ TARGETS = {
     "async_first_stall": Target(over_limit=1.3),
     "save_hosts": Target(1.2),
     "save_hosts_two_ranks": Target(1.2),
+    "save_cephfs": Target(2),
+    "save_cephfs_tiny": Target(0.5),
     "save_paced_ranks": Target(6),
     "plan": Target(10),
     "large_first_save": Target(over_limit=1.2),

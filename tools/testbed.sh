@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# For the suites of tests/systems, which run real schedulers and file systems. They need Debian 12
-# and root. Nothing is installed on the machine, and nothing that they start can reach a network.
+# For the suites and benchmarks that run real schedulers and file systems. They need Debian 12 and
+# root. Nothing is installed on the machine, and nothing that they start can reach a network.
 
 # Prints a folder that holds the unpacked packages of tools/debian/NAME.txt, with those of their
 # dependencies that this machine lacks. It creates the folder on first use.
@@ -34,10 +34,10 @@ debian_packages() {
   echo "$prefix"
 }
 
-# usage: pytest_in_testbed NAME... -- ARGUMENT...
-# Runs pytest in namespaces of its own, where those lists of packages lie over /usr. All that it
+# usage: in_testbed NAME... -- COMMAND...
+# Runs the command in namespaces of its own, where those lists of packages lie over /usr. All that it
 # starts ends with it. TIEPOINT_TEST_PACKAGES has their folders, with colons between them.
-pytest_in_testbed() {
+in_testbed() {
   local folders='' layers=''
   ((EUID == 0)) || die "this suite needs root"
   while [[ $1 != -- ]]; do
@@ -50,7 +50,13 @@ pytest_in_testbed() {
   # shellcheck disable=SC2016
   cd "$ROOT" && TIEPOINT_TEST_PACKAGES=$folders AWS_EC2_METADATA_DISABLED=true \
     unshare --net --mount --uts --pid --fork --kill-child --mount-proc bash -c '
-      mount -t overlay overlay -o "ro,lowerdir=$0/usr" /usr && ip link set lo up &&
-        python -m pytest -q "$@"
+      mount -t overlay overlay -o "ro,lowerdir=$0/usr" /usr && ip link set lo up && "$@"
       exit' "$layers" "$@"
+}
+
+# usage: pytest_in_testbed NAME... -- ARGUMENT...
+pytest_in_testbed() {
+  local names=()
+  while [[ $1 != -- ]]; do names+=("$1") && shift; done
+  in_testbed "${names[@]}" -- python -m pytest -q "${@:2}"
 }

@@ -1,6 +1,6 @@
 import pytest
 
-from testbed import Cluster
+from bench.testbed import Cluster
 
 pytest.register_assert_rewrite("shared_folder")
 

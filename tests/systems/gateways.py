@@ -3,13 +3,16 @@
 import os
 import sys
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from bench.testbed import until
 from s3_proxy.messages import Request, sign
-from testbed import until
 
 ROOT = Path(__file__).parents[2]
 KEY, SECRET, BUCKET = "tiepoint", "tiepoint-secret", "checkpoints"
+# Each spends much of its time waiting for the store.
+SHARDS = 4
 
 
 class Gateway:
@@ -34,15 +37,20 @@ class Gateway:
         until(self._make_bucket, "the gateway")
 
     def gtest(self, program, selection):
-        program = ROOT / "bazel-bin" / program
-        output = self._run(program, "--gtest_brief=1", f"--gtest_filter={selection}")
-        assert "[  PASSED  ] 0 tests" not in output
+        command = ROOT / "bazel-bin" / program, "--gtest_brief=1", f"--gtest_filter={selection}"
+
+        def run_shard(index):
+            return self._run(*command, GTEST_TOTAL_SHARDS=str(SHARDS), GTEST_SHARD_INDEX=str(index))
+
+        with ThreadPoolExecutor(SHARDS) as threads:
+            outputs = list(threads.map(run_shard, range(SHARDS)))
+        assert any("[  PASSED  ] 0 tests" not in output for output in outputs)
 
     def pytest(self, *arguments):
         self._run(sys.executable, "-m", "pytest", "-q", *arguments)
 
-    def _run(self, *command):
-        return self.host.run(*command, env=self.variables, timeout=3600)
+    def _run(self, *command, **variables):
+        return self.host.run(*command, env=self.variables | variables, timeout=3600)
 
     def _make_bucket(self):
         request = Request("PUT", f"/{BUCKET}", headers={"host": self.url.removeprefix("http://")})

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from testbed import Node, until
+from bench.testbed import Node, until
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = [Path(folder) for folder in os.environ["TIEPOINT_TEST_PACKAGES"].split(":")]

@@ -8,8 +8,8 @@ import sys
 import tarfile
 from pathlib import Path
 
+from bench.testbed import until
 from guests import ROOT, Guest
-from testbed import until
 
 SERVICES, PODS = "10.214.0.0/24", "10.215.0.0/24"
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from bench.testbed import until
 from remote import MANY_ROWS, Job
-from testbed import until
 
 MOUNT = "/mnt/shared"
 PORT = 7000

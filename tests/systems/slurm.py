@@ -7,7 +7,7 @@ import time
 import uuid
 from pathlib import Path
 
-from testbed import until
+from bench.testbed import until
 
 CONFIGURATION = """
 ClusterName=test

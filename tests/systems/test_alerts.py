@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import tiepoint
-from testbed import stop, until
+from bench.testbed import stop, until
 
 RULES = Path(__file__).parents[2] / "deploy/prometheus/alerts.yaml"
 

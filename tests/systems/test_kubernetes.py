@@ -13,9 +13,9 @@ import time
 
 import pytest
 
+from bench.testbed import until
 from guests import ROOT
 from kubernetes import Kubernetes
-from testbed import until
 from training_log import SCRIPT, Training
 
 DEPLOY = ROOT / "deploy"

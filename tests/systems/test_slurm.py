@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from bench.testbed import Cluster, until
 from slurm import Slurm
-from testbed import Cluster, until
 from training_log import Training
 
 JOB = Path(__file__).parents[2] / "deploy/slurm/job.sh"

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import tiepoint
-from testbed import until
+from bench.testbed import until
 
 SCRIPT = Path(__file__).with_name("training_job.py")
 
