@@ -70,7 +70,7 @@ def _bare(size: int) -> timing.Contender:
     return timing.timed(write, after=path.unlink)
 
 
-def _tiny_row(settings: Settings) -> Row:
+def _tiny_rows(settings: Settings) -> list[Row]:
     state = workload.numbered(_TINY)
     with (
         tiepoint.Checkpointer(_MOUNT / "tiny") as checkpointer,
@@ -81,8 +81,11 @@ def _tiny_row(settings: Settings) -> Row:
         if settings.peers:
             contenders["peer"] = peers.dcp_sharded(_MOUNT / "peer", lambda: state)
         times = timing.in_turn(contenders, _MORE_TINY_RUNS * settings.runs)
-    others = {"ours when it also prunes the save before": times["pruning"]}
-    return Row("save_cephfs_tiny", times["ours"], times["peer"], other_peers=others)
+    return [
+        Row("save_cephfs_tiny", times["ours"], times["peer"]),
+        # The peer removes nothing in its time.
+        Row("save_cephfs_tiny_and_prune", times["pruning"], times["peer"]),
+    ]
 
 
 def _large_row(settings: Settings, server: CephServer) -> Row:
@@ -91,9 +94,11 @@ def _large_row(settings: Settings, server: CephServer) -> Row:
     sizes = {name: (*shape[:-1], 2 * shape[-1]) for name, shape in narrow.items()}
     state = workload.numbered(sizes)
 
+    def is_empty() -> bool:
+        return server.stored_bytes() < 16 * _WINDOW
+
     def on_an_empty_disk(contender: timing.Contender) -> float:
-        """Ceph frees what was removed some seconds later, which would slow the next run."""
-        is_empty = lambda: server.stored_bytes() < 16 * _WINDOW  # noqa: E731
+        """Ceph frees a removed file's room some seconds later, which would slow the next run."""
         timing.on_first_rank(lambda: until(is_empty, "Ceph to free the last run's files"))
         return contender()
 
@@ -114,8 +119,8 @@ def saves(settings: Settings) -> list[Row]:
         hosts = server.start_file_system(_HOSTS, at=str(_MOUNT))
 
         def work(line: Connection) -> None:
-            line.send(_tiny_row(settings))
+            line.send(_tiny_rows(settings))
             line.send(_large_row(settings, server))
 
         with jobs.Job(settings.folder, hosts, work) as job:
-            return [job.receive()[0], job.receive()[0]]
+            return [*job.receive()[0], job.receive()[0]]
