@@ -1,9 +1,11 @@
 // The commit in an object store, against the real one that TIEPOINT_TEST_S3 names.
 
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <cstdlib>
 #include <functional>
+#include <map>
 #include <memory>
 #include <set>
 #include <string>
@@ -31,21 +33,28 @@ namespace tiepoint::testing {
 namespace {
 
 using ::testing::AnyOfArray;
+using ::testing::Contains;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
+using ::testing::Key;
+using ::testing::Not;
+using ::testing::StartsWith;
 using ::testing::UnorderedElementsAreArray;
 
 std::string NewRoot() { return JoinPath(std::getenv("TIEPOINT_TEST_S3"), RandomId()); }
 
-// Asks a hook before and after each call. A failure afterwards is an answer that was lost.
+// What lies below `prefix` in another bucket. It asks a hook before and after each call. A failure
+// afterwards is an answer that was lost.
 class HookedBucket : public Bucket {
  public:
   using Hook = std::function<absl::Status(bool done)>;
 
-  HookedBucket(std::shared_ptr<Bucket> real, Hook hook)
-      : real_(std::move(real)), hook_(std::move(hook)) {}
+  HookedBucket(std::shared_ptr<Bucket> real, Hook hook, std::string prefix = "")
+      : real_(std::move(real)), hook_(std::move(hook)), prefix_(std::move(prefix)) {}
 
-  std::string Locate(std::string_view key) const override { return real_->Locate(key); }
+  std::string Locate(std::string_view key) const override {
+    return real_->Locate(JoinPath(prefix_, key));
+  }
   absl::StatusOr<Object> Head(std::string_view key) override { return Hooked(&Bucket::Head, key); }
   absl::StatusOr<Object> Get(std::string_view key) override {
     absl::StatusOr<Object> object = Hooked(&Bucket::Get, key);
@@ -93,20 +102,58 @@ class HookedBucket : public Bucket {
 
  private:
   template <typename Result, typename... Parameters, typename... Arguments>
-  Result Hooked(Result (Bucket::*method)(Parameters...), Arguments... arguments) {
+  Result Hooked(Result (Bucket::*method)(Parameters...), std::string_view key,
+                Arguments... arguments) {
     TP_RETURN_IF_ERROR(hook_(/*done=*/false));
-    Result result = (*real_.*method)(arguments...);
+    Result result = (*real_.*method)(JoinPath(prefix_, key), arguments...);
     TP_RETURN_IF_ERROR(hook_(/*done=*/true));
     return result;
   }
 
   const std::shared_ptr<Bucket> real_;
   const Hook hook_;
+  const std::string prefix_;
 };
+
+absl::Status Pass(bool /*done*/) { return absl::OkStatus(); }
+
+// A client takes as long to make as dozens of requests, so the runs of one test share theirs.
+std::shared_ptr<Bucket> NewClient() {
+  return Must(OpenS3Bucket(NewRoot().substr(kS3Scheme.size())));
+}
+
+// Where nothing may be left once dead attempts have been cleared.
+constexpr std::array kPassingFolders = {kStagingFolder,  kTrashFolder,    kLeaseFolder,
+                                        kReplacedFolder, kLeavingFolder,  kNameFolder,
+                                        kRetiringFolder, kOverwriteFolder};
+
+// Something for each object, by its key.
+using Objects = std::map<std::string, std::string>;
 
 // A run under a new prefix. It skips the probe, which has tests of its own.
 struct FreshRun {
-  FreshRun() { bucket->set_known_fit(); }
+  explicit FreshRun(std::shared_ptr<Bucket> client = NewClient())
+      : bucket(std::make_shared<HookedBucket>(std::move(client), Pass, RandomId())) {
+    bucket->set_known_fit();
+  }
+
+  Objects Versions() const {
+    const Bucket::Tree tree = Must(bucket->ListTree(""));
+    EXPECT_THAT(tree.skipped, IsEmpty());
+    Objects versions;
+    for (const auto& [key, object] : tree.objects) versions[key] = object.version;
+    return versions;
+  }
+
+  Objects Contents() const {
+    Objects objects = Versions();
+    for (auto& [key, value] : objects) value = Must(bucket->Get(key)).contents;
+    return objects;
+  }
+
+  void Fill(const Objects& contents) const {
+    for (const auto& [key, bytes] : contents) ASSERT_OK(bucket->Put(key, bytes, Bucket::kAlways));
+  }
 
   std::shared_ptr<Storage> With(HookedBucket::Hook hook) const {
     auto hooked = std::make_shared<HookedBucket>(bucket, std::move(hook));
@@ -114,22 +161,27 @@ struct FreshRun {
     return MakeObjectStorage(std::move(hooked));
   }
 
-  // After clearing, nothing is left but listed checkpoints and `foreign`.
-  void ExpectTidy(const std::string& foreign = "") const {
-    EXPECT_THAT(LeftAfterClearing(storage), IsEmpty());
+  // After clearing, nothing is left but listed checkpoints and `foreign`. Returns the versions.
+  Objects ExpectTidy(const std::string& foreign = "") const {
+    const Catalogue run(storage, "run");
+    EXPECT_OK(ClearDeadAttempts(run));
+    Objects left = Versions();
+    for (const std::string_view folder : kPassingFolders)
+      EXPECT_THAT(left, Not(Contains(Key(StartsWith(run.Path(folder) + "/")))));
     for (const std::string name : {"a", "b"}) {
-      const bool listed = Must(Catalogue(storage, "run").Find(name)).has_value();
+      const bool listed = Must(run.Find(name)).has_value();
       for (const std::string path :
            {"model.safetensors", "state/blocks.bin", "state/table.pb", "tiepoint.json"}) {
         const std::string key = JoinPath(JoinPath("run", name), path);
         EXPECT_THAT(Must(bucket->ListUploads(key)), IsEmpty()) << key;
-        EXPECT_EQ(bucket->Head(key).ok(), listed) << key;
+        EXPECT_EQ(left.contains(key), listed) << key;
       }
     }
-    EXPECT_TRUE(foreign.empty() || bucket->Head(foreign).ok());
+    EXPECT_TRUE(foreign.empty() || left.contains(foreign));
+    return left;
   }
 
-  const std::shared_ptr<Bucket> bucket = Must(OpenS3Bucket(NewRoot().substr(kS3Scheme.size())));
+  const std::shared_ptr<Bucket> bucket;
   const std::shared_ptr<Storage> storage = MakeObjectStorage(bucket);
 };
 
@@ -139,10 +191,15 @@ class S3FaultTest : public ::testing::TestWithParam<std::tuple<Scenario, Fault>>
 
 TEST_P(S3FaultTest, AFailureOfAnyCallLeavesWhatTheAnswerSays) {
   const auto& [scenario, fault] = GetParam();
+  const auto client = NewClient();
+  // Copying a run takes far fewer requests than making it.
+  const FreshRun original(client);
+  scenario.prepare(original.storage);
+  const Objects prepared = original.Contents();
   int failures = 0;
   for (int nth = 0; !HasFailure(); ++nth) {
-    const FreshRun fresh;
-    scenario.prepare(fresh.storage);
+    const FreshRun fresh(client);
+    fresh.Fill(prepared);
     std::atomic<int> left = nth;
     const auto faulty = fresh.With([&](bool done) {
       if (done != (fault == kAnswerLost)) return absl::OkStatus();
@@ -156,7 +213,8 @@ TEST_P(S3FaultTest, AFailureOfAnyCallLeavesWhatTheAnswerSays) {
     failures += answer.ok() ? 0 : 1;
     EXPECT_TRUE(answer.ok() || KindOf(answer) != ErrorKind::kNone);
     EXPECT_THAT(StateOf(fresh.storage), AnyOfArray(scenario.Allowed(answer)));
-    fresh.ExpectTidy(scenario.foreign_file);
+    const Objects before = fresh.Versions();
+    if (fresh.ExpectTidy(scenario.foreign_file) == before) continue;
     EXPECT_THAT(StateOf(fresh.storage), AnyOfArray(scenario.Allowed(answer)));
   }
   EXPECT_GE(failures, 4);
@@ -170,9 +228,10 @@ INSTANTIATE_TEST_SUITE_P(
 // One coordinator freezes at each call in turn, for longer than its lease. Another saves the name.
 TEST(S3Test, AFrozenSaverThatThawsHarmsNoWinner) {
   std::set<std::string> outcomes;
+  const auto client = NewClient();
   for (int nth = 0; !HasFailure(); ++nth) {
     SCOPED_TRACE(nth);
-    const FreshRun fresh;
+    const FreshRun fresh(client);
     std::atomic<int> left = nth;
     std::atomic<bool> ended = false;
     absl::Notification thaw;
@@ -253,8 +312,7 @@ TEST(S3Test, TheClaimOfADeadProcessIsTakenOver) {
 TEST(S3Test, ARemovalThatIsRetriedLateHarmsNoSuccessor) {
   const FreshRun fresh;
   ASSERT_OK(SaveStep(fresh.storage, "a", 1));
-  const auto slow =
-      std::make_shared<HookedBucket>(fresh.bucket, [](bool) { return absl::OkStatus(); });
+  const auto slow = std::make_shared<HookedBucket>(fresh.bucket, Pass);
   slow->before_delete = [&, first = true](std::string_view key) mutable {
     if (key != "run/a/tiepoint.json" || !std::exchange(first, false)) return absl::OkStatus();
     // The removal's own limit allows no retry.
@@ -274,9 +332,8 @@ TEST(S3Test, ARemovalThatWakesUpAfterItsLeaseHasExpiredHarmsNoSuccessor) {
   for (const std::string frozen_at : {"run/a/tiepoint.json", "run/a/model.safetensors"}) {
     const FreshRun fresh;
     ASSERT_OK(SaveStep(fresh.storage, "a", 1));
-    const auto pass = [](bool) { return absl::OkStatus(); };
-    const auto frozen = std::make_shared<HookedBucket>(fresh.bucket, pass);
-    const auto later = std::make_shared<HookedBucket>(fresh.bucket, pass);
+    const auto frozen = std::make_shared<HookedBucket>(fresh.bucket, Pass);
+    const auto later = std::make_shared<HookedBucket>(fresh.bucket, Pass);
     std::atomic<bool> first = true;
     frozen->before_delete = [&](std::string_view key) {
       if (key != frozen_at || !first.exchange(false)) return absl::OkStatus();

@@ -11,13 +11,11 @@ build //store:store_test //tests/s3:s3_test //tests/chaos
 use_minio
 cd "$ROOT/bazel-bin" || exit
 
-# Runs the tests that the filter selects in two halves, behind the words that follow it.
+# Runs the tests that the filter selects in shards, behind the words that follow it. Each shard
+# spends much of its time waiting for the store.
 s3_test() {
-  local test=("${@:2}" tests/s3/s3_test --gtest_brief=1 "--gtest_filter=$1") first_half status=0
-  GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=0 "${test[@]}" &
-  first_half=$!
-  GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=1 "${test[@]}" || status=$?
-  wait "$first_half" && return "$status"
+  seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P 4 -I % env GTEST_SHARD_INDEX=% \
+    "${@:2}" tests/s3/s3_test --gtest_brief=1 "--gtest_filter=$1"
 }
 
 # Runs them on one of the proxy's stores.
@@ -34,8 +32,15 @@ if $short; then
   cd "$ROOT" && python -m pytest -q tests/python/slow/test_s3_stores.py -k 'not a_minute' "$@"
   exit
 fi
-s3_test_on plain 'S3ClientTest.*'
-s3_test '-S3ClientTest.*'
-for store in r2 google express redirect virtual path; do s3_test_on "$store" '-S3ClientTest.*'; done
+# These mostly sleep.
+(cd "$ROOT" && python -m pytest -q tests/python/slow/test_s3{,_stores}.py "$@") &
+python_tests=$!
+status=0
+s3_test_on plain 'S3ClientTest.*' || status=$?
+s3_test '-S3ClientTest.*' || status=$?
+for store in r2 google express redirect virtual path; do
+  s3_test_on "$store" '-S3ClientTest.*' || status=$?
+done
+wait "$python_tests" || status=$?
 tests/chaos/chaos --bucket="$TIEPOINT_TEST_S3" --rounds=60 --lanes=4
-cd "$ROOT" && python -m pytest -q tests/python/slow/test_s3{,_stores}.py "$@"
+exit "$status"
