@@ -18,10 +18,10 @@ s3_test() {
     "${@:2}" tests/s3/s3_test --gtest_brief=1 "--gtest_filter=$1"
 }
 
-# Runs them on one of the proxy's stores.
+# Runs them on one of the proxy's stores, with any further options of the proxy.
 s3_test_on() {
-  echo "store: $1"
-  s3_test "$2" env PYTHONPATH="$ROOT/tests/python" python -m s3_proxy --store="$1"
+  echo "store: $1 ${*:3}"
+  s3_test "$2" env PYTHONPATH="$ROOT/tests/python" python -m s3_proxy --store="$1" "${@:3}"
 }
 
 store/store_test --gtest_brief=1
@@ -38,9 +38,10 @@ python_tests=$!
 status=0
 s3_test_on plain 'S3ClientTest.*' || status=$?
 s3_test '-S3ClientTest.*' || status=$?
-for store in r2 google express redirect virtual path; do
-  s3_test_on "$store" '-S3ClientTest.*' || status=$?
-done
+for store in google express; do s3_test_on "$store" '-S3ClientTest.*' || status=$?; done
+# Each way of addressing shares a pass with a store that is addressed so.
+s3_test_on r2 '-S3ClientTest.*' --switches='{"addressing": "path"}' || status=$?
+s3_test_on redirect '-S3ClientTest.*' --switches='{"addressing": "virtual"}' || status=$?
 wait "$python_tests" || status=$?
 tests/chaos/chaos --bucket="$TIEPOINT_TEST_S3" --rounds=60 --lanes=4
 exit "$status"
