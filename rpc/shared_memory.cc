@@ -111,13 +111,18 @@ void FdServer::Serve() {
 absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Create(FdServer& fd_server,
                                                                    int64_t size, Pages pages) {
   Descriptor fd(memfd_create("tiepoint-windows", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  // Allocated now, so that a lack of memory is an error here and not a signal in a rank.
-  if (!fd.valid() || TEMP_FAILURE_RETRY(fallocate(fd.get(), 0, 0, size)) != 0 ||
+  if (!fd.valid() || ftruncate(fd.get(), size) != 0 ||
       fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     return Failed("make");
   }
   TP_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Create(size, fd.get()));
+  // The kernel makes a huge page only of a stretch that has a small one, and copies all that it
+  // has.
+  constexpr int64_t kHugePage = 2 << 20;
+  for (int64_t at = 0; at < size; at += kHugePage) fallocate(fd.get(), 0, at, 1);
   mapping.Prefault(0, size, /*in_huge_pages=*/true);
+  // So that a lack of memory is an error here and not a signal in a rank.
+  if (TEMP_FAILURE_RETRY(fallocate(fd.get(), 0, 0, size)) != 0) return Failed("make");
   return std::unique_ptr<SharedMemory>(
       new SharedMemory(fd_server, std::move(fd), std::move(mapping), pages));
 }

@@ -108,32 +108,30 @@ absl::Status ReadRing::Use(size_t need,
 int ReadRing::Claim(int64_t number) {
   Word& state = chunks_[number].state;
   const auto is_not_later = [&](const std::atomic<int64_t>& held) { return held <= number + 1; };
-  for (uint32_t changes = board_.changes; state == kUnread && !has_given_up_;
+  for (uint32_t changes = board_.changes; state == kUnread && changes != gave_up_at_;
        changes = board_.changes) {
     uint32_t unread = kUnread;
     if (const int slot = TakeSlot(number); slot >= 0) {
-      if (!state.compare_exchange_strong(unread, kBeingRead)) {
-        FreeSlot(slot);
-        return -1;
-      }
+      const bool is_ours = state.compare_exchange_strong(unread, kBeingRead);
       // Others may be waiting for a slot for this same chunk.
-      NoteChange();
-      return slot;
-    } else if (std::ranges::none_of(board_.holds, is_not_later)) {
+      is_ours ? NoteChange() : FreeSlot(slot);
+      return is_ours ? slot : -1;
+    }
+    if (std::ranges::none_of(board_.holds, is_not_later)) {
       // Later chunks fill the slots, and those may be waiting for this very rank.
       state.compare_exchange_strong(unread, kEachForItself);
     } else if (!AwaitChange(board_.changes, changes, patience_)) {
-      has_given_up_ = true;
+      gave_up_at_ = changes;
     }
   }
   return -1;
 }
 
 int ReadRing::AwaitFilled(Chunk& chunk) {
-  for (uint32_t changes = board_.changes; chunk.state == kBeingRead && !has_given_up_;
+  for (uint32_t changes = board_.changes; chunk.state == kBeingRead && changes != gave_up_at_;
        changes = board_.changes) {
     if (!AwaitChange(chunk.state, kBeingRead, patience_) && board_.changes == changes)
-      has_given_up_ = true;
+      gave_up_at_ = changes;
   }
   const uint32_t state = chunk.state;
   return state < kInSlot ? -1 : static_cast<int>(state - kInSlot);

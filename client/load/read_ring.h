@@ -39,7 +39,8 @@ class ReadRing {
   static int64_t MemoryFor(const ChunkNeeds& needs);
 
   // `memory` was all zeros at first, and must outlive the ring. No rank may use its ring before all
-  // have made theirs. A rank stops waiting for the others when they do nothing for `patience`.
+  // have made theirs. When the others have done nothing for `patience`, a rank stops waiting until
+  // they do something.
   ReadRing(std::span<std::byte> memory, ChunkNeeds needs,
            absl::Duration patience = absl::Seconds(2));
   ReadRing(const ReadRing&) = delete;
@@ -74,7 +75,8 @@ class ReadRing {
   Board& board_;
   const std::span<Chunk> chunks_;
   std::vector<std::atomic<bool>> is_released_;  // by need
-  std::atomic<bool> has_given_up_ = false;
+  // Board::changes when this rank last waited in vain.
+  std::atomic<int64_t> gave_up_at_ = -1;
   // Needs claim in their order, so that later chunks do not take all slots.
   absl::Mutex mutex_;
   size_t claimed_ ABSL_GUARDED_BY(mutex_) = 0;

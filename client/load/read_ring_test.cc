@@ -123,5 +123,17 @@ TEST_F(ReadRingTest, AFrozenRankIsLeftBehindAndStillFindsItsChunks) {
   for (size_t need = 0; need < kChunks; ++need) ASSERT_OK(Take(1, need));
 }
 
+TEST_F(ReadRingTest, ARankSharesAgainOnceASlowOneMoves) {
+  for (int rank = 0; rank < 2; ++rank) AddRank(All, absl::Milliseconds(20));
+  for (size_t rank = 0; rank < 2; ++rank) {
+    for (size_t need = 0; need < 30; ++need) ASSERT_OK(Take(rank, need));
+  }
+  own_reads_ = 0;
+  for (size_t need = 30; need < kChunks; ++need) {
+    for (size_t rank = 0; rank < 2; ++rank) ASSERT_OK(Take(rank, need));
+  }
+  EXPECT_EQ(own_reads_, 0);
+}
+
 }  // namespace
 }  // namespace tiepoint::testing

@@ -44,6 +44,7 @@ void CoordinatorStream::Open(bool wait_for_server) {
 void CoordinatorStream::EndCall() { resume_.set_finished(call_); }
 
 void CoordinatorStream::NoteSuccess(v1::Verdict verdict) {
+  verdict.clear_host_message();
   verdict.set_number(call_ + resume_.skipped());
   *resume_.mutable_success() = std::move(verdict);
 }

@@ -11,12 +11,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "base/posix.h"
 #include "base/text.h"
 
@@ -80,13 +82,20 @@ class TwoWayFile {
   mutable std::atomic<bool> use_direct_ = false;
 };
 
+// The file system of `fd`, if that is a tmpfs.
+std::optional<struct statfs> TmpfsOf(int fd) {
+  struct statfs store{};
+  if (fstatfs(fd, &store) != 0 || store.f_type != TMPFS_MAGIC) return std::nullopt;
+  return store;
+}
+
 // With the space set aside, a full disk shows at once and direct writes run side by side. Returns
 // an errno, or 0.
 int Reserve(int fd, int64_t size) {
   // On tmpfs it would take every page now, on one core, while all ranks wait.
-  if (struct statfs store{}; fstatfs(fd, &store) == 0 && store.f_type == TMPFS_MAGIC) {
+  if (const std::optional<struct statfs> store = TmpfsOf(fd)) {
     const bool fits =
-        store.f_blocks == 0 || std::cmp_less_equal(size / store.f_bsize, store.f_bavail);
+        store->f_blocks == 0 || std::cmp_less_equal(size / store->f_bsize, store->f_bavail);
     if (!fits) return ENOSPC;
     return TEMP_FAILURE_RETRY(ftruncate(fd, size)) == 0 ? 0 : errno;
   }
@@ -115,17 +124,22 @@ class FolderReadableFile : public ReadableFile {
 class FolderWritableFile : public WritableFile {
  public:
   FolderWritableFile(std::string path, Descriptor fd, int64_t size)
-      : file_(std::move(path), std::move(fd)) {
+      : takes_turns_(size >= kSmallestDirect && TmpfsOf(fd.get())),
+        file_(std::move(path), std::move(fd)) {
     if (size >= kSmallestDirect) file_.OpenDirect(O_WRONLY);
   }
 
   absl::Status WriteAt(int64_t offset, std::span<const std::byte> bytes) override {
+    const absl::MutexLockMaybe turn(takes_turns_ ? &mutex_ : nullptr);
     return file_.Move(offset, bytes, "write", pwrite);
   }
 
   absl::Status Finish() override { return file_.SyncAndClose(); }
 
  private:
+  // tmpfs lets one writer into a file at a time, and the others would spin in the kernel.
+  const bool takes_turns_;
+  absl::Mutex mutex_;
   TwoWayFile file_;
 };
 

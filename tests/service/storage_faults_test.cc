@@ -44,6 +44,27 @@ TEST_F(CatalogueTest, AStorageErrorReachesEveryRankAndFreesTheStaging) {
   ExpectStored("older", {w});
 }
 
+TEST_F(CatalogueTest, AFailureAmongCallsThatRunSideBySideCommitsNothing) {
+  std::vector<Whole> tensors;
+  tensors.reserve(20);
+  for (char name = 'a'; name < 'a' + 20; ++name) tensors.push_back(Make({name}, {9}));
+  ASSERT_OK(SaveWhole("older", tensors));
+  const auto real = server_options_.storage;
+  for (const auto& [failing, end] : {std::pair{"create", "00007-of-00020.safetensors"},
+                                     {"finish", "table.pb"},
+                                     {"sync", "/state"}}) {
+    const auto hook = [=](std::string_view call, std::string_view path) {
+      return call == failing && path.ends_with(end) ? StorageError(EIO, call, path)
+                                                    : absl::OkStatus();
+    };
+    server_options_.storage = WithHook(real, hook, real->traits().requests_at_once);
+    Restart();
+    EXPECT_THAT(SaveWhole("new", tensors, {.max_file_size = 1}), Fails(ErrorKind::kStorage, end));
+    EXPECT_THAT(Listed(), ElementsAre("older"));
+    ExpectNoLeftovers();
+  }
+}
+
 TEST_F(CatalogueTest, AMountThatCannotRenameAFolderIsRefusedBeforeAnyData) {
   server_options_.storage =
       WithHook(server_options_.storage, [](std::string_view call, std::string_view path) {

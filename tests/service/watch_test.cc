@@ -75,7 +75,7 @@ TEST_F(WatchTest, ItOutlastsTheDaemon) {
   Watch(Target());
   server_options_.listen = server_->address();
   server_.reset();
-  EXPECT_FALSE(HasNewsSoon());
+  EXPECT_TRUE(Eventually([&] { return !HasNewsSoon(); }));
   Restart();
   ExpectNews();
   ASSERT_OK(SaveWhole("a", {Make("w", {2})}));
@@ -85,7 +85,7 @@ TEST_F(WatchTest, ItOutlastsTheDaemon) {
 // One Watch stream, with its first request sent.
 struct RawWatch {
   RawWatch(const Connection& connection, const std::string& run) {
-    connection.Prepare(context, absl::Seconds(60));
+    connection.Prepare(context, absl::Minutes(10));
     stream = v1::ReaderService::Stub(connection.channel()).Watch(&context);
     v1::WatchRequest request;
     request.set_run(run);

@@ -36,9 +36,10 @@ class HookedFile : public WritableFile {
 
 class HookedStorage : public Storage {
  public:
-  HookedStorage(std::shared_ptr<Storage> real, StorageHook hook)
-      : real_(std::move(real)), hook_(std::move(hook)) {}
+  HookedStorage(std::shared_ptr<Storage> real, StorageHook hook, int requests_at_once = 1)
+      : real_(std::move(real)), hook_(std::move(hook)), requests_at_once_(requests_at_once) {}
 
+  StorageTraits traits() const override { return {.requests_at_once = requests_at_once_}; }
   const CommitProtocol& commit_protocol() const override { return real_->commit_protocol(); }
   std::string Locate(std::string_view path) const override { return real_->Locate(path); }
   absl::StatusOr<bool> Exists(std::string_view path) override { return real_->Exists(path); }
@@ -124,6 +125,7 @@ class HookedStorage : public Storage {
  private:
   std::shared_ptr<Storage> real_;
   StorageHook hook_;
+  int requests_at_once_;
 };
 
 class ObservedLease : public Lease {
@@ -169,8 +171,9 @@ std::shared_ptr<Storage> WithObserver(std::shared_ptr<Storage> storage, StorageO
   return std::make_shared<ObservedStorage>(std::move(storage), std::move(observer));
 }
 
-std::shared_ptr<Storage> WithHook(std::shared_ptr<Storage> storage, StorageHook hook) {
-  return std::make_shared<HookedStorage>(std::move(storage), std::move(hook));
+std::shared_ptr<Storage> WithHook(std::shared_ptr<Storage> storage, StorageHook hook,
+                                  int requests_at_once) {
+  return std::make_shared<HookedStorage>(std::move(storage), std::move(hook), requests_at_once);
 }
 
 }  // namespace tiepoint::testing

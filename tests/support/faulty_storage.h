@@ -16,7 +16,9 @@ namespace tiepoint::testing {
 // several threads.
 using StorageHook = std::function<absl::Status(std::string_view call, std::string_view path)>;
 
-std::shared_ptr<Storage> WithHook(std::shared_ptr<Storage> storage, StorageHook hook);
+// By default a commit makes its calls one by one, so that a test can count on their order.
+std::shared_ptr<Storage> WithHook(std::shared_ptr<Storage> storage, StorageHook hook,
+                                  int requests_at_once = 1);
 
 // Is told the same calls, and also "open", and the "release" of a lease. It can only delay them.
 using StorageObserver = std::function<void(std::string_view call, std::string_view path)>;
