@@ -78,6 +78,8 @@ TEST(MergePlanTest, TensorsThatFollowARuleShareACoverAndKeepTheirOwnFragments) {
     }
     std::vector<Declaration> declared;
     std::vector<std::string> layouts;
+    declared.reserve(states.size());
+    layouts.reserve(states.size());
     for (const State& state : states)
       layouts.push_back(declared.emplace_back(Must(Declaration::Of(state))).layout);
 

@@ -19,8 +19,6 @@
 #include "absl/time/clock.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "server/coordinator/write_plan.h"
-#include "shard/plan/declaration.h"
 #include "store/folder/folder_storage.h"
 #include "store/names.h"
 #include "tests/support/faulty_storage.h"
@@ -30,7 +28,6 @@
 namespace tiepoint::testing {
 namespace {
 
-using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 
 class WritersTest : public ServiceTest {
