@@ -106,16 +106,14 @@ std::vector<Want> CheckpointReader::WantsOf(const Match& match, bool in_common) 
 }
 
 ChunkNeeds CheckpointReader::NeedsInCommon(const Match& match) const {
-  const std::vector<Want> wants = WantsOf(match, /*in_common=*/true);
-  ChunkNeeds needs = BlockReader(stored_, wants, ReadPace::Direct()).Needs();
+  std::vector<Want> wants = WantsOf(match, /*in_common=*/true);
   int64_t spanned = 0;
   for (const Want& want : wants) spanned += want.fragment->in_tensor.Extent().size();
+  const int64_t block_size = stored_.manifest().block_size();
   // The second holds for a foreign manifest with huge blocks.
-  if (spanned < kFewestBlocksInRing * stored_.manifest().block_size() ||
-      needs.size > ReadPace::Direct().read_size) {
-    needs.needs.clear();
-  }
-  return needs;
+  if (spanned < kFewestBlocksInRing * block_size || block_size > ReadPace::Direct().read_size)
+    wants.clear();
+  return BlockReader(stored_, wants, ReadPace::Direct()).Needs();
 }
 
 absl::Status CheckpointReader::FillFromFiles(const Match& match, Company company,

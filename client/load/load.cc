@@ -1,7 +1,5 @@
 #include "client/load/load.h"
 
-#include <algorithm>
-#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -31,19 +29,16 @@ absl::StatusOr<Loaded> LoadWith(LoadPeers& peers, const TensorSource& source,
   if (own.ok() && options.strict) own = match->RefuseMissing(source);
   const bool in_company = peers.world_size() > 1;
   ChunkNeeds in_common = own.ok() && in_company ? source.NeedsInCommon(*match) : ChunkNeeds();
-  std::string flags = own.ok() ? agreement.OwnFlags(*match, options.strict) : "";
-  // The last says that some rank wants a ring.
-  flags.push_back(in_common.needs.empty() ? 0 : 1);
+  std::string flags =
+      own.ok() ? agreement.OwnFlags(*match, options.strict, !in_common.needs.empty()) : "";
   TP_ASSIGN_OR_RETURN(flags, peers.Agree("load", own, std::move(flags)));
-  const bool with_rings = flags.ends_with(1);
-  flags.resize(std::max<size_t>(flags.size(), 1) - 1);
   Loaded loaded{source.info()};
   TP_RETURN_IF_ERROR(agreement.Conclude(flags, loaded));
   loaded.missing = match->missing;
   loaded.split_ties = match->split_ties;
 
   HostRing host;
-  if (with_rings) TP_RETURN_IF_ERROR(host.Join(peers, std::move(in_common)));
+  if (agreement.WantsRing(flags)) TP_RETURN_IF_ERROR(host.Join(peers, std::move(in_common)));
   const auto fill = [&]() -> absl::Status {
     // A second try is on its own.
     const absl::Cleanup leave = [&] { host.Leave(); };

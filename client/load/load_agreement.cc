@@ -23,6 +23,8 @@ constexpr size_t kMustNotResize = 1;
 constexpr size_t kNewKey = 2;
 constexpr size_t kFirstSavedKey = 3;
 
+bool IsSet(std::string_view flags, size_t flag) { return (flags[flag / 8] >> (flag % 8) & 1) != 0; }
+
 }  // namespace
 
 LoadAgreement::LoadAgreement(const TensorSource& source, const Value& destination_values)
@@ -30,7 +32,8 @@ LoadAgreement::LoadAgreement(const TensorSource& source, const Value& destinatio
       saved_(source.values().per_rank()),
       given_(FindPerRankValues(destination_values)),
       strict_flag_(source.table().size()),
-      count_(strict_flag_ + 1) {
+      ring_flag_(strict_flag_ + 1),
+      count_(ring_flag_ + 1) {
   part_flags_[std::string(kModelPart)] = count_++;
   for (const std::string& part : source.info().parts) part_flags_[part] = count_++;
   for (const auto& [path, value] : saved_) {
@@ -39,13 +42,14 @@ LoadAgreement::LoadAgreement(const TensorSource& source, const Value& destinatio
   }
 }
 
-std::string LoadAgreement::OwnFlags(const Match& match, bool strict) const {
+std::string LoadAgreement::OwnFlags(const Match& match, bool strict, bool wants_ring) const {
   std::string flags((count_ + 7) / 8, '\0');
   const auto set = [&](size_t flag, bool on) {
     if (on) flags[flag / 8] = static_cast<char>(flags[flag / 8] | (1 << (flag % 8)));
   };
   for (size_t entry = 0; entry < match.wanted.size(); ++entry) set(entry, match.wanted[entry]);
   set(strict_flag_, strict);
+  set(ring_flag_, wants_ring);
   for (const auto& [part, flag] : part_flags_) set(flag, match.parts_given.contains(part));
   for (const auto& [path, given] : given_) {
     if (!saved_.contains(path)) continue;
@@ -63,7 +67,7 @@ std::string LoadAgreement::OwnFlags(const Match& match, bool strict) const {
 
 absl::Status LoadAgreement::Conclude(std::string_view flags, Loaded& loaded) const {
   if (flags.size() != (count_ + 7) / 8) return absl::InternalError("the flags came back resized");
-  const auto is_set = [&](size_t flag) { return (flags[flag / 8] >> (flag % 8) & 1) != 0; };
+  const auto is_set = [&](size_t flag) { return IsSet(flags, flag); };
 
   for (int i = 0; i < std::ssize(source_.table()); ++i) {
     const TableEntry& entry = source_.table()[i];
@@ -95,6 +99,8 @@ absl::Status LoadAgreement::Conclude(std::string_view flags, Loaded& loaded) con
   }
   return absl::OkStatus();
 }
+
+bool LoadAgreement::WantsRing(std::string_view flags) const { return IsSet(flags, ring_flag_); }
 
 absl::StatusOr<Value> LoadAgreement::ReadValues(const std::vector<Value::Path>& resized,
                                                 const WaitOptions& wait) const {

@@ -23,10 +23,13 @@ class LoadAgreement {
  public:
   LoadAgreement(const TensorSource& source, const Value& destination_values);
 
-  std::string OwnFlags(const Match& match, bool strict) const;
+  std::string OwnFlags(const Match& match, bool strict, bool wants_ring) const;
 
   // Refuses the load on every rank, or fills in `unexpected`, `unused_state` and `resized`.
   absl::Status Conclude(std::string_view flags, Loaded& loaded) const;
+
+  // Whether any rank does. Call it after Conclude.
+  bool WantsRing(std::string_view flags) const;
 
   // The saved values with this rank's per-rank entries read in. `resized` is what Conclude found.
   absl::StatusOr<Value> ReadValues(const std::vector<Value::Path>& resized,
@@ -38,6 +41,7 @@ class LoadAgreement {
   const std::map<Value::Path, const Value*> given_;
   // The positions of flags. Table entries come first, each at its own number.
   size_t strict_flag_ = 0;
+  size_t ring_flag_ = 0;
   std::map<std::string, size_t> part_flags_;
   std::map<Value::Path, size_t> per_rank_flags_;
   size_t count_ = 0;

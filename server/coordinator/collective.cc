@@ -138,12 +138,7 @@ void Collective::TakeOutline(int rank, std::string outline) {
   const absl::MutexLock lock(mutex_);
   if (verdict_ || outlines_awaited_.erase(rank) == 0) return;
   waiters_[rank].assignment.reset();
-  outline_bytes_ += std::ssize(outline);
   outlines_[rank] = std::move(outline);
-  if (outline_bytes_ <= kMaxJobDeclarationBytes) return;
-  FailLocked(absl::ResourceExhaustedError(
-      absl::StrCat("the declarations of all ranks are longer than the limit of ",
-                   kMaxJobDeclarationBytes, " bytes")));
 }
 
 absl::StatusOr<std::map<int, std::string>> Collective::FetchOutlines(std::set<int> ranks) {

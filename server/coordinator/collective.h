@@ -135,7 +135,6 @@ class Collective {
   std::map<int, std::vector<uint64_t>> reports_ ABSL_GUARDED_BY(mutex_);
   std::set<int> outlines_awaited_ ABSL_GUARDED_BY(mutex_);
   std::map<int, std::string> outlines_ ABSL_GUARDED_BY(mutex_);
-  int64_t outline_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<std::string> host_messages_ ABSL_GUARDED_BY(mutex_);
   // Each list of a NanReport, by part and name.
   std::array<std::set<std::pair<std::string, std::string>>, 3> nans_ ABSL_GUARDED_BY(mutex_);

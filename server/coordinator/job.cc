@@ -80,9 +80,9 @@ absl::Status Job::Receive(int rank, const SessionOutbox* stream, v1::AttendReque
       TP_RETURN_IF_ERROR(members_.Append(*member, request.upload()));
       for (const auto& [number, call] : calls_) call->NoteUpload(rank);
       if (request.upload().ends_outline()) {
-        v1::Upload whole = members_.TakeUpload(*member, /*has_boxes=*/false);
-        if (member->call != nullptr)
-          member->call->TakeOutline(rank, std::move(*whole.mutable_outline()));
+        // It counts towards the job's limit until the rank's next call.
+        std::string outline = std::exchange(*member->upload.mutable_outline(), {});
+        if (member->call != nullptr) member->call->TakeOutline(rank, std::move(outline));
       }
       return absl::OkStatus();
     case v1::AttendRequest::kProgress:

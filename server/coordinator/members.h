@@ -26,7 +26,7 @@ class Members {
     std::shared_ptr<Collective> call;  // its last
     v1::Upload upload;
     std::shared_ptr<const std::string> boxes;
-    int64_t declared_bytes = 0;  // in both
+    int64_t declared_bytes = 0;  // in both, and in an outline that its call has taken
   };
 
   Members(const ServerOptions& options, const v1::Join& first);

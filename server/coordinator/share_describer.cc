@@ -73,7 +73,11 @@ v1::SharePlan ShareDescriber::Describe(int writer, std::span<const FileStretch> 
   const Placement* last = nullptr;
   for (int last_file = -1; const auto& [number, range] : stretches) {
     const PlannedFile& file = files_.files[number];
-    if (std::exchange(last_file, number) != number) plan.add_header_sizes(std::ssize(file.header));
+    if (std::exchange(last_file, number) != number) {
+      plan.add_file_sizes(file.size);
+      plan.mutable_paths()->append(file.path).push_back('\0');
+      plan.add_header_sizes(std::ssize(file.header));
+    }
     plan.add_stretch_files(plan.header_sizes_size() - 1);
     plan.add_stretch_begins(range.begin);
     plan.add_stretch_sizes(range.size());

@@ -53,7 +53,6 @@ void Hold(StateDict& dict, const std::string& name, const Shape& shape, std::vec
 ShareWindows Derive(const WritePlan& plan, const WritePlan::Share& share) {
   v1::Share told;
   told.set_windows(share.windows.count);
-  for (const int file : share.files) told.add_files()->set_size(plan.plan().files.files[file].size);
   return Must(ShareWindows::Of(told, share.plan, plan.sizes().largest));
 }
 
@@ -66,6 +65,9 @@ std::vector<PlacedWindow> WindowsOf(const WritePlan& plan) {
     for (const WindowPlan& window : derived.windows()) {
       windows.push_back({share.files[window.file], share.writer, window.range});
       tally.Add(windows.back().file, window.range);
+      const PlannedFile& file = plan.plan().files.files[windows.back().file];
+      EXPECT_EQ(derived.files()[window.file].path, file.path);
+      EXPECT_EQ(derived.files()[window.file].size, file.size);
     }
     EXPECT_EQ(tally, share.windows);
   }
@@ -283,14 +285,13 @@ TEST(WritePlanTest, ADamagedPlanIsRefusedOrFillsItsWindows) {
   const WritePlan plan = PlanFor(hold, {"a", "a", "a"}, {"a"}, {1024, 1024});
   v1::Share told;
   told.set_windows(plan.shares()[0].windows.count);
-  told.add_files()->set_size(plan.plan().files.bytes);
   Random random;
   int refused = 0;
   for (int round = 0; round < 3000; ++round) {
     std::string text = plan.shares()[0].plan;
     // Most of it is the header.
     const int64_t at = random.Between(0, 150);
-    text[random.OneIn(4) ? text.size() - 1 - (at % 30) : at] = random.Bytes(1)[0];
+    text[random.OneIn(4) ? text.size() - 1 - (at % 60) : at] = random.Bytes(1)[0];
     const absl::StatusOr<ShareWindows> derived = ShareWindows::Of(told, text, 1024);
     refused += derived.ok() ? 0 : 1;
     for (size_t i = 0; derived.ok() && i < derived->windows().size(); ++i) {

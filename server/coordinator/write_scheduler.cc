@@ -121,12 +121,11 @@ void WriteScheduler::SendShare(int writer, const Attempt& attempt, const std::st
   share.set_plan_id(absl::StrCat(write_plan_.id(), "/", writer));
   share.set_report_interval_ms(absl::ToInt64Milliseconds(report_interval_));
   share.set_windows(write_plan_.shares()[writer].windows.count);
+  share.set_folder(attempt.folder());
   for (const int number : write_plan_.shares()[writer].files) {
-    const SharedFile& shared = attempt.files()[number];
-    v1::Share::File& file = *share.add_files();
-    file.set_path(shared.path);
-    file.set_size(shared.size);
-    file.set_upload(shared.upload);
+    const std::string& upload = attempt.files()[number].upload;
+    if (upload.empty()) break;
+    share.add_uploads(upload);
   }
   Send(writer, std::move(order));
 }

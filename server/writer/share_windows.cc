@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -16,11 +17,6 @@ namespace {
 
 absl::Status Unfit() { return absl::InvalidArgumentError("the plan of a share is malformed"); }
 
-bool LiesIn(const v1::Share& share, int file, int64_t begin, int64_t size) {
-  return file >= 0 && file < share.files_size() && begin >= 0 && size >= 0 &&
-         begin <= share.files(file).size() && size <= share.files(file).size() - begin;
-}
-
 }  // namespace
 
 absl::StatusOr<ShareWindows> ShareWindows::Of(const v1::Share& share, std::string_view plan,
@@ -29,11 +25,28 @@ absl::StatusOr<ShareWindows> ShareWindows::Of(const v1::Share& share, std::strin
   if (!parsed.ParseFromString(plan)) return Unfit();
   ShareWindows windows;
   windows.headers_ = std::move(*parsed.mutable_headers());
+  TP_RETURN_IF_ERROR(windows.AddFiles(parsed));
   for (const v1::SharePlan::Rule& rule : parsed.rules()) TP_RETURN_IF_ERROR(windows.AddRule(rule));
-  TP_RETURN_IF_ERROR(windows.AddTensors(share, parsed));
+  TP_RETURN_IF_ERROR(windows.AddTensors(parsed));
   TP_RETURN_IF_ERROR(windows.Cut(share, parsed, window_size));
   windows.TakeRanksInTurn(parsed.first_file());
   return windows;
+}
+
+absl::Status ShareWindows::AddFiles(const v1::SharePlan& plan) {
+  files_.reserve(plan.file_sizes_size());
+  for (std::string_view rest = plan.paths(); const int64_t size : plan.file_sizes()) {
+    const size_t end = rest.find('\0');
+    if (end == std::string_view::npos) return Unfit();
+    files_.push_back({std::string(rest.substr(0, end)), size});
+    rest.remove_prefix(end + 1);
+  }
+  return absl::OkStatus();
+}
+
+bool ShareWindows::LiesIn(int file, int64_t begin, int64_t size) const {
+  return file >= 0 && file < std::ssize(files_) && begin >= 0 && size >= 0 &&
+         begin <= files_[file].size && size <= files_[file].size - begin;
 }
 
 absl::Status ShareWindows::AddRule(const v1::SharePlan::Rule& described) {
@@ -65,7 +78,7 @@ absl::Status ShareWindows::AddRule(const v1::SharePlan::Rule& described) {
   return absl::OkStatus();
 }
 
-absl::Status ShareWindows::AddTensors(const v1::Share& share, const v1::SharePlan& plan) {
+absl::Status ShareWindows::AddTensors(const v1::SharePlan& plan) {
   const int count = plan.tensor_files_size();
   if (plan.tensor_placements_size() != count || plan.tensor_offsets_size() != count ||
       plan.tensor_rules_size() != count) {
@@ -77,7 +90,7 @@ absl::Status ShareWindows::AddTensors(const v1::Share& share, const v1::SharePla
     if (plan.tensor_rules(i) < 0 || plan.tensor_rules(i) >= std::ssize(rules_)) return Unfit();
     const Rule& rule = rules_[plan.tensor_rules(i)];
     const int64_t offset = plan.tensor_offsets(i);
-    if (!LiesIn(share, plan.tensor_files(i), offset, rule.bytes) ||
+    if (!LiesIn(plan.tensor_files(i), offset, rule.bytes) ||
         rule.slot_count > plan.fragments_size() - first_fragment) {
       return Unfit();
     }
@@ -95,13 +108,13 @@ absl::Status ShareWindows::Cut(const v1::Share& share, const v1::SharePlan& plan
                                int64_t window_size) {
   const int count = plan.stretch_files_size();
   if (plan.stretch_begins_size() != count || plan.stretch_sizes_size() != count ||
-      plan.header_sizes_size() != share.files_size()) {
+      plan.header_sizes_size() != plan.file_sizes_size()) {
     return Unfit();
   }
   WindowPlan next;
   for (int i = 0; i < count; ++i) {
     next.file = plan.stretch_files(i);
-    if (!LiesIn(share, next.file, plan.stretch_begins(i), plan.stretch_sizes(i))) return Unfit();
+    if (!LiesIn(next.file, plan.stretch_begins(i), plan.stretch_sizes(i))) return Unfit();
     const int64_t end = plan.stretch_begins(i) + plan.stretch_sizes(i);
     next.range.end = plan.stretch_begins(i);
     // An empty file has a window too.
@@ -126,6 +139,12 @@ absl::Status ShareWindows::Cut(const v1::Share& share, const v1::SharePlan& plan
     } while (next.range.end < end);
   }
   return std::ssize(windows_) == share.windows() ? absl::OkStatus() : Unfit();
+}
+
+SharedFile ShareWindows::FileOf(const v1::Share& share, const WindowPlan& window) const {
+  const auto& [path, size] = files_[window.file];
+  return {JoinPath(share.folder(), path), size,
+          window.file < share.uploads_size() ? share.uploads(window.file) : ""};
 }
 
 ShareWindows::Segment ShareWindows::SegmentOf(const WindowPlan& window, int tensor) const {

@@ -11,13 +11,14 @@
 #include "absl/status/statusor.h"
 #include "shard/geometry/coverage.h"
 #include "shard/geometry/runs.h"
+#include "store/storage.h"
 #include "tiepoint/v1/roster.pb.h"
 
 namespace tiepoint {
 
 // What an aligned stretch of one file is made of: some of its header, and then some tensors.
 struct WindowPlan {
-  int file = 0;       // a position in Share.files
+  int file = 0;       // a position in ShareWindows::files()
   int lead_rank = 0;  // it gives the largest slice
   ByteRange range;
   int64_t number = 0;  // in the files' order
@@ -30,6 +31,10 @@ struct WindowPlan {
 // The windows that a writer has derived from the plan of its share. Immutable.
 class ShareWindows {
  public:
+  struct File {
+    std::string path;  // within Share.folder
+    int64_t size = 0;
+  };
   // What one window holds of one tensor.
   struct Segment {
     int tensor = 0;
@@ -42,11 +47,14 @@ class ShareWindows {
   static absl::StatusOr<ShareWindows> Of(const v1::Share& share, std::string_view plan,
                                          int64_t window_size);
 
+  const std::vector<File>& files() const { return files_; }
   // In the order of writing, which takes the ranks in turn.
   const std::vector<WindowPlan>& windows() const { return windows_; }
   std::string_view HeaderOf(const WindowPlan& window) const {
     return std::string_view(headers_).substr(window.header.begin, window.header.size());
   }
+  // Where this attempt has it.
+  SharedFile FileOf(const v1::Share& share, const WindowPlan& window) const;
   // For each of the window's tensors.
   Segment SegmentOf(const WindowPlan& window, int tensor) const;
   // Calls visit(rank, fragment, its runs in the tensor). Replicas take turns.
@@ -67,13 +75,16 @@ class ShareWindows {
     int first_fragment = 0;
   };
 
+  absl::Status AddFiles(const v1::SharePlan& plan);
+  bool LiesIn(int file, int64_t begin, int64_t size) const;
   absl::Status AddRule(const v1::SharePlan::Rule& described);
-  absl::Status AddTensors(const v1::Share& share, const v1::SharePlan& plan);
+  absl::Status AddTensors(const v1::SharePlan& plan);
   absl::Status Cut(const v1::Share& share, const v1::SharePlan& plan, int64_t window_size);
   // Also checks that its slices leave no byte out.
   absl::Status FindLeadRank(WindowPlan& window) const;
   void TakeRanksInTurn(int first_file);
 
+  std::vector<File> files_;
   std::vector<Rule> rules_;
   std::vector<PlacedTensor> tensors_;
   std::vector<int32_t> fragments_;

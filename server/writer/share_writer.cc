@@ -34,7 +34,6 @@ ShareWriter::ShareWriter(const ServerOptions& options, v1::Share share, Notify n
     : options_(options),
       share_(std::move(share)),
       notify_(std::move(notify)),
-      files_(share_.files_size()),
       reporter_(notify_, std::chrono::milliseconds(share_.report_interval_ms())),
       most_filling_(std::max(2, static_cast<int>(std::thread::hardware_concurrency()))),
       unfilled_(share_.windows()) {}
@@ -46,6 +45,7 @@ absl::Status ShareWriter::Run(PoolBudget& budget) {
   }
   TP_ASSIGN_OR_RETURN(std::unique_ptr<WindowPool> pool, AwaitPool(budget));
   TP_RETURN_IF_ERROR(AwaitPlan(pool->kept_plan()));
+  files_ = std::vector<OpenFile>(plan_->files().size());
   for (const WindowPlan& window : plan_->windows()) ++files_[window.file].windows_left;
   // The coordinator knows the job's timeout, and cancels the share when that has passed.
   const RetryScope retries({.timeout = absl::InfiniteDuration(),
@@ -189,14 +189,12 @@ absl::Status ShareWriter::Fill(Window& window, const WindowPlan& plan, int slot_
 
 absl::Status ShareWriter::Store(const WindowPlan& plan, const Window& window,
                                 v1::Written& written) {
-  const v1::Share::File& shared = share_.files(plan.file);
   OpenFile& open = files_[plan.file];
   {
     const absl::MutexLock lock(open.mutex);
     if (open.file == nullptr) {
-      TP_ASSIGN_OR_RETURN(open.file,
-                          options_.storage->Reopen({shared.path(), shared.size(), shared.upload()},
-                                                   options_.window_size));
+      TP_ASSIGN_OR_RETURN(
+          open.file, options_.storage->Reopen(plan_->FileOf(share_, plan), options_.window_size));
     }
   }
   TP_RETURN_IF_ERROR(open.file->WriteAt(plan.range.begin, window.bytes()));

@@ -106,7 +106,7 @@ absl::StatusOr<v1::Written> Window::Check(
       (share.block_size() - (plan_.range.end % share.block_size())) % share.block_size();
   uint64_t& last = *written.mutable_blocks()->rbegin();
   last = JoinChecksums(last, 0,
-                       std::min(rest_of_block, share.files(plan_.file).size() - plan_.range.end));
+                       std::min(rest_of_block, share_.files()[plan_.file].size - plan_.range.end));
   return written;
 }
 

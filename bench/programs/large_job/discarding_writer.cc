@@ -105,13 +105,12 @@ void DiscardingWriter::Tell(v1::EnlistRequest note) {
 
 v1::Written DiscardingWriter::Write(const WindowPlan& window) {
   const ShareWindows& plan = plan_.value();  // NOLINT(bugprone-unchecked-optional-access)
-  const v1::Share::File& file = share_.files(window.file);
   if (!window.header.empty()) {
     std::vector<std::byte> buffer(window.range.size());
     std::optional<v1::EnlistRequest::Garbled> garbled;
     absl::StatusOr<v1::Written> written = Window(plan, window, buffer, 0).Check(share_, garbled);
     QCHECK_OK(written);
-    const auto open = storage_.Reopen({file.path(), file.size()}, WindowSize());
+    const auto open = storage_.Reopen(plan.FileOf(share_, window), WindowSize());
     QCHECK_OK(open);
     QCHECK_OK((*open)->WriteAt(window.range.begin, std::span(buffer).first(window.header.size())));
     QCHECK_OK((*open)->Finish());
@@ -123,8 +122,8 @@ v1::Written DiscardingWriter::Write(const WindowPlan& window) {
   written.add_sizes(window.range.size());
   written.add_tensor_counts(window.end_tensor - window.first_tensor);
   for (int64_t at = window.range.begin; at < window.range.end;) {
-    const int64_t block_end =
-        std::min(((at / share_.block_size()) + 1) * share_.block_size(), file.size());
+    const int64_t block_end = std::min(((at / share_.block_size()) + 1) * share_.block_size(),
+                                       plan.files()[window.file].size);
     const int64_t end = std::min(block_end, window.range.end);
     written.add_blocks(ChecksumOfZeros(end - at, block_end - end));
     at = end;
