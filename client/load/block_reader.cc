@@ -37,8 +37,9 @@ absl::Status Scatter(const PlannedRead& read, const std::byte* bytes, SliceCopie
 
 }  // namespace
 
-// A disk is bound by latency with less under way, and more takes longer to get its pages.
-ReadPace ReadPace::Direct() { return {Caching::kDirect, 8, 2 << 20}; }
+// With less under way, a disk that answers in batches is idle while a batch is checked and copied.
+// More takes longer to get its pages.
+ReadPace ReadPace::Direct() { return {Caching::kDirect, 12, 2 << 20}; }
 
 // Copying out of the page cache is bound by the cores, which the other ranks need too, and is
 // quickest in steps that stay in a core's own cache.

@@ -18,8 +18,8 @@
 namespace tiepoint {
 namespace {
 
-// Enough reads under way for a disk, beside those that are being copied out.
-constexpr int kSlots = 16;
+// One for each of a rank's threads, and as many again so that the ranks need not keep in step.
+constexpr int kSlots = 24;
 
 // The state of a chunk. From kInSlot on, it counts the slots.
 constexpr uint32_t kUnread = 0;

@@ -77,15 +77,21 @@ absl::Status SliceCopier::Import(const Fragment& fragment, ByteRange range,
     CopyUncached(from, direct.data());
     return absl::OkStatus();
   }
+  if (const std::span<std::byte> direct = fragment.view.Direct(packed); !direct.empty()) {
+    UncachedGather gather(direct.data());
+    fragment.in_tensor.ForEach(packed, [&](int64_t from, int64_t length) {
+      gather.Append({image + (from - range.begin), static_cast<size_t>(length)});
+    });
+    return absl::OkStatus();
+  }
   for (int64_t at = packed.begin; at < packed.end; at += StepOf(fragment)) {
     const ByteRange step{at, std::min(at + StepOf(fragment), packed.end)};
-    const std::span<std::byte> direct = fragment.view.Direct(step);
-    const std::span<std::byte> bytes = direct.empty() ? Scratch(fragment, step.size()) : direct;
+    const std::span<std::byte> bytes = Scratch(fragment, step.size());
     fragment.in_tensor.ForEach(step, [&, to = bytes.data()](int64_t from, int64_t length) mutable {
       std::memcpy(to, image + (from - range.begin), length);
       to += length;
     });
-    if (direct.empty()) TP_RETURN_IF_ERROR(fragment.view.Scatter(at, bytes));
+    TP_RETURN_IF_ERROR(fragment.view.Scatter(at, bytes));
   }
   return absl::OkStatus();
 }
