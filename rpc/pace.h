@@ -9,11 +9,11 @@
 namespace tiepoint {
 
 // The interval of a sign of progress between a coordinator and each of its `peers`. It is `usual`
-// unless that would make more than 250 messages a second, but it always leaves room for several
+// unless that would make more than 100 messages a second, but it always leaves room for several
 // within the call's `timeout`.
 inline absl::Duration IntervalAmong(int64_t peers, absl::Duration usual,
                                     absl::Duration timeout = absl::InfiniteDuration()) {
-  return std::min(std::max(usual, peers * absl::Milliseconds(4)), timeout / 4);
+  return std::min(std::max(usual, peers * absl::Milliseconds(10)), timeout / 4);
 }
 
 }  // namespace tiepoint

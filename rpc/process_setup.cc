@@ -25,8 +25,8 @@ void InitializeGrpc() {
 }
 
 std::vector<std::pair<std::string, int>> FlowControlArguments() {
-  // gRPC would size its window by a ping after each message, which doubles a coordinator's work.
-  // A fixed one is enough, as it is larger than TCP's own usually gets.
+  // gRPC would size its window by a ping after each message, which nearly doubles a coordinator's
+  // work. A fixed one is enough, as it is larger than TCP's own usually gets.
   return {{GRPC_ARG_HTTP2_BDP_PROBE, 0},
           {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 32 << 20},
           {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 8 << 20}};

@@ -64,7 +64,8 @@ Sender::Sender(WriterLinks& links, WakeSignal& wake, std::span<const Fragment> f
       fragments_(fragments),
       assignment_(std::move(assignment)),
       // Long enough for the coordinator to give a dead writer up, and short of its deadline.
-      longest_unanswered_(std::min(absl::Seconds(15), timeout * 0.8)) {
+      longest_unanswered_(std::min(
+          absl::Milliseconds(assignment_.writer_grace_ms()) + absl::Seconds(5), timeout * 0.8)) {
   report_.set_attempt(assignment_.attempt());
   if (!assignment_.is_survey()) linked_ = Link();
 }

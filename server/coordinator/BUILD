@@ -41,8 +41,10 @@ gtest(
     srcs = glob(["*_test.cc"]),
     deps = [
         ":coordinator",
+        "//rpc",
         "//server/writer",
         "//shard/plan",
+        "//store",
         "//store/folder",
         "//tests/support",
     ],

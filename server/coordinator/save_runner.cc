@@ -325,9 +325,11 @@ absl::Status SaveRunner::ReadBack(const WriterRegistry::Writers& writers,
 void SaveRunner::Assign(Collective& call, const std::string& attempt,
                         const WriterRegistry::Writers& writers, int world_size) const {
   if (!call.Enter(v1::SaveProgress::PHASE_STREAMING).ok()) return;
+  const absl::Duration grace = registry_.Grace();
   for (int rank = 0; rank < world_size; ++rank) {
     v1::Assignment assignment;
     assignment.set_attempt(attempt);
+    assignment.set_writer_grace_ms(absl::ToInt64Milliseconds(grace));
     for (const int share : write_plan_->SharesOf(rank))
       assignment.add_writers(writers[share]->address);
     const std::vector<int32_t>& witness = plan_->merge.witnesses()[rank];

@@ -44,7 +44,7 @@ WriteScheduler::WriteScheduler(const ServerOptions& options, WriterRegistry& reg
       writers_(writers),
       write_plan_(write_plan),
       // Reports then stand in for the beats.
-      report_interval_(std::min(timeout / 8, registry.BeatAmong(writers.size()) * 0.9)),
+      report_interval_(std::min(timeout / 8, WriterRegistry::BeatAmong(writers.size()) * 0.9)),
       progress_(writers.size()),
       awaited_(writers.size()) {
   for (int writer = 0; writer < std::ssize(writers); ++writer)

@@ -62,10 +62,13 @@ WriterRegistry::Writers WriterRegistry::Present() const {
   return writers;
 }
 
-absl::Duration WriterRegistry::BeatAmong(size_t writers) const {
-  // Two beats always fit into the grace.
-  return std::min(IntervalAmong(static_cast<int64_t>(writers), absl::Milliseconds(250)),
-                  options_.writer_grace * 0.4);
+absl::Duration WriterRegistry::BeatAmong(size_t writers) {
+  return IntervalAmong(static_cast<int64_t>(writers), absl::Milliseconds(250));
+}
+
+absl::Duration WriterRegistry::Grace() const {
+  const absl::MutexLock lock(mutex_);
+  return grace_;
 }
 
 void WriterRegistry::Subscribe(const std::string& attempt, const Writers& writers,
@@ -101,7 +104,7 @@ void WriterRegistry::Route(const WriterHandle* from, v1::EnlistRequest note) {
 void WriterRegistry::Tick(absl::Duration elapsed) {
   const absl::MutexLock lock(mutex_);
   for (auto& [handle, member] : members_) member.silent += elapsed;
-  LoseIf([&](const Member& member) { return member.silent > options_.writer_grace; });
+  LoseIf([grace = grace_](const Member& member) { return member.silent > grace; });
 }
 
 void WriterRegistry::Stop() {
@@ -213,8 +216,10 @@ absl::Status WriterRegistry::Stream::Admit() {
   }
   registry_.members_[writer_.get()] = {writer_, outbox_, ++registry_.arrivals_};
   const size_t count = registry_.members_.size();
+  const absl::Duration beat = BeatAmong(count);
+  registry_.grace_ = std::max(registry_.grace_, beat * 2.5);
   v1::EnlistResponse response;
-  response.mutable_enlisted()->set_beat_ms(absl::ToInt64Milliseconds(registry_.BeatAmong(count)));
+  response.mutable_enlisted()->set_beat_ms(absl::ToInt64Milliseconds(beat));
   outbox_->Send(response);
   if (!std::has_single_bit(count)) return absl::OkStatus();
   for (const auto& [handle, member] : registry_.members_) {

@@ -49,7 +49,10 @@ class WriterRegistry {
   Writers Present() const;
 
   // How long each of that many writers may have nothing to say before it sends a sign of life.
-  absl::Duration BeatAmong(size_t writers) const;
+  static absl::Duration BeatAmong(size_t writers);
+  // How long one may be silent. Two beats always fit into it, so it grows with the longest beat
+  // that any has been told.
+  absl::Duration Grace() const;
 
   // Also tells the subscriber of those `writers` that have been lost already.
   void Subscribe(const std::string& attempt, const Writers& writers, Subscriber subscriber);
@@ -107,6 +110,7 @@ class WriterRegistry {
   mutable absl::Mutex mutex_;
   absl::flat_hash_map<const WriterHandle*, Member> members_ ABSL_GUARDED_BY(mutex_);
   int64_t arrivals_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Duration grace_ ABSL_GUARDED_BY(mutex_) = options_.writer_grace;
   std::map<std::string, Subscriber> subscribers_ ABSL_GUARDED_BY(mutex_);
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Mutex probe_mutex_;

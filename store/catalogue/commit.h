@@ -37,7 +37,7 @@ class Attempt {
   // Also the id of the checkpoint.
   const std::string& id() const { return id_; }
   // In the storage. The plan's paths are within it.
-  const std::string& folder() const { return folder_; }
+  virtual std::string folder() const = 0;
   // They match the plan's, and are to be written and finished before Commit.
   const std::vector<SharedFile>& files() const { return files_; }
 
@@ -62,7 +62,6 @@ class Attempt {
   Storage& storage_;
   const CommitRequest request_;
   const std::string id_;
-  std::string folder_;
   std::vector<SharedFile> files_;
 };
 

@@ -153,16 +153,15 @@ absl::Status ForEachAtOnce(const Storage& storage, const Items& items, Call call
 
 class FolderAttempt : public Attempt {
  public:
-  FolderAttempt(const Catalogue& run, CommitRequest request) : Attempt(run, std::move(request)) {
-    folder_ = run_.Path(kStagingFolder, id_);
-  }
+  FolderAttempt(const Catalogue& run, CommitRequest request)
+      : Attempt(run, std::move(request)), staging_(run_.Path(kStagingFolder, id_)) {}
 
   ~FolderAttempt() override {
     if (lease_ == nullptr || !may_discard_) return;
     if (!destination_.replaces) {
       if (is_committed_) return;
       // On a full disk the rename can fail where removing still works.
-      if (!Discard(run_, folder_).ok()) storage_.Remove(folder_).IgnoreError();
+      if (!Discard(run_, staging_).ok()) storage_.Remove(staging_).IgnoreError();
       return;
     }
     absl::Status status = RemoveStaging(run_, id_);
@@ -190,26 +189,28 @@ class FolderAttempt : public Attempt {
     folders_ = plan.folders;
     folders_.insert("");
     for (const std::string& folder : folders_) {
-      TP_RETURN_IF_ERROR(storage_.MakeDirectory(JoinPath(folder_, folder)));
+      TP_RETURN_IF_ERROR(storage_.MakeDirectory(JoinPath(staging_, folder)));
       TP_RETURN_IF_ERROR(
-          storage_.Withhold(JoinPath(folder_, folder), request_.WithheldFrom(folder)));
+          storage_.Withhold(JoinPath(staging_, folder), request_.WithheldFrom(folder)));
     }
     for (const PlannedFile& file : plan.files)
-      files_.push_back({JoinPath(folder_, file.path), file.size});
+      files_.push_back({JoinPath(staging_, file.path), file.size});
     return ForEachAtOnce(storage_, plan.files, [&](const PlannedFile& file) -> absl::Status {
-      const std::string path = JoinPath(folder_, file.path);
+      const std::string path = JoinPath(staging_, file.path);
       TP_RETURN_IF_ERROR(storage_.Create(path, file.size).status());
       return storage_.Withhold(path, request_.WithheldFrom(file.path));
     });
   }
 
+  std::string folder() const override { return staging_; }
+
   absl::Status TakeOver(const Listed& other, const std::string& path) override {
-    return storage_.Link(JoinPath(other.folder, path), JoinPath(folder_, path));
+    return storage_.Link(JoinPath(other.folder, path), JoinPath(staging_, path));
   }
 
   absl::StatusOr<v1::Checkpoint> Commit(Contents contents) override {
     const auto write = [&](const std::string& path, std::string_view bytes) {
-      return WriteFile(storage_, JoinPath(folder_, path), bytes, request_.WithheldFrom(path));
+      return WriteFile(storage_, JoinPath(staging_, path), bytes, request_.WithheldFrom(path));
     };
     TP_RETURN_IF_ERROR(ForEachAtOnce(storage_, contents.side_files, [&](const auto& file) {
       return write(file.first, file.second);
@@ -219,7 +220,7 @@ class FolderAttempt : public Attempt {
     TP_ASSIGN_OR_RETURN(const std::string text, Stamp(contents.manifest, planned));
     TP_RETURN_IF_ERROR(write(std::string(kManifestFile), text));
     TP_RETURN_IF_ERROR(ForEachAtOnce(storage_, folders_, [&](const std::string& folder) {
-      return storage_.SyncDirectory(JoinPath(folder_, folder));
+      return storage_.SyncDirectory(JoinPath(staging_, folder));
     }));
 
     // The syncs take long enough for a pin, or another job's commit.
@@ -287,14 +288,14 @@ class FolderAttempt : public Attempt {
       TP_RETURN_IF_ERROR(storage_.Remove(pin));
       TP_RETURN_IF_ERROR(storage_.SyncDirectory(run_.Path(kPinFolder)));
     }
-    const absl::Status renamed = storage_.Rename(folder_, target);
+    const absl::Status renamed = storage_.Rename(staging_, target);
     if (!renamed.ok()) {
       // NFS can report failure for a rename that it repeated after it had worked.
       const std::optional<Listed> there = run_.FindStored(name()).value_or(std::nullopt);
       if (!there || there->manifest().id() != id_)
         return absl::IsAlreadyExists(renamed) ? Lost() : renamed;
     }
-    return Settle([&] { return storage_.Rename(target, folder_); });
+    return Settle([&] { return storage_.Rename(target, staging_); });
   }
 
   absl::Status Replace() {
@@ -302,11 +303,11 @@ class FolderAttempt : public Attempt {
     TP_RETURN_IF_ERROR(
         storage_.MakeDirectories(JoinPath(run_.Path(kOverwriteFolder, id_), name())));
     const std::string target = run_.Path(name());
-    const absl::Status exchanged = storage_.Exchange(folder_, target);
+    const absl::Status exchanged = storage_.Exchange(staging_, target);
     if (exchanged.ok()) {
       TP_RETURN_IF_ERROR(
-          Settle([&] { return storage_.Exchange(folder_, target); }, CheckReplaced(folder_)));
-      DiscardReplacedFiles(folder_);
+          Settle([&] { return storage_.Exchange(staging_, target); }, CheckReplaced(staging_)));
+      DiscardReplacedFiles(staging_);
       return absl::OkStatus();
     }
     if (!absl::IsUnimplemented(exchanged)) return exchanged;
@@ -348,6 +349,7 @@ class FolderAttempt : public Attempt {
         "checkpoint ", Quote(name()), " may or may not outlast a power cut: ", status.message()));
   }
 
+  const std::string staging_;
   std::set<std::string> folders_;
   std::unique_ptr<Lease> lease_;
   Destination destination_;

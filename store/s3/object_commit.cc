@@ -86,12 +86,13 @@ class ObjectAttempt : public Attempt {
     TP_RETURN_IF_ERROR(CheckIsFree());
     TP_ASSIGN_OR_RETURN(lease_, storage_.TakeLease(run_.Path(kLeaseFolder, id_)));
     TP_RETURN_IF_ERROR(StartUploads(0, ".tensors"));
-    folder_ = run_.Path(name());
     for (int i = 0; i < journal_.files_size(); ++i) {
       files_.push_back({KeyOf(i), plan.files[i].size, journal_.files(i).upload()});
     }
     return WriteJournal("", journal_);
   }
+
+  std::string folder() const override { return run_.Path(name()); }
 
   absl::StatusOr<v1::Checkpoint> Commit(Contents contents) override {
     if (destination_.takes_name.empty()) return CommitStored(std::move(contents));

@@ -4,7 +4,6 @@
 // For each save it prints a line: its seconds, the store's alone, the coordinator's CPU seconds,
 // the bytes, the windows, and the most writers that one rank is to attach to.
 
-#include <sys/resource.h>
 #include <sys/types.h>
 
 #include <algorithm>
@@ -22,6 +21,7 @@
 #include "absl/time/clock.h"
 #include "bench/programs/large_job/declared_rank.h"
 #include "bench/programs/large_job/discarding_writer.h"
+#include "rpc/process_setup.h"
 #include "shard/geometry/checksum.h"
 #include "store/open_storage.h"
 #include "tiepoint/client/run_client.h"
@@ -118,10 +118,7 @@ void CheckLatest(const std::string& run) {
 
 int main(int argc, char** argv) {
   absl::ParseCommandLine(argc, argv);
-  rlimit files{};
-  getrlimit(RLIMIT_NOFILE, &files);
-  files.rlim_cur = files.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &files);
+  QCHECK_OK(tiepoint::AllowConnectionsFrom(absl::GetFlag(FLAGS_ranks), /*takes_data=*/false));
   const auto address = tiepoint::Address::Parse(absl::GetFlag(FLAGS_coordinator));
   QCHECK_OK(address);
   const auto coordinator = tiepoint::Connection::To(*address, "the coordinator", "");
