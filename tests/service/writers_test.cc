@@ -202,7 +202,7 @@ TEST_F(WritersTest, ALostWritersSaveIsTriedAgainAndItCannotTouchTheResult) {
   ExpectNoLeftovers();
 }
 
-// A rank whose stream to a writer broke waits 15 s to hear what becomes of the attempt.
+// A rank whose stream to a writer broke waits 5 s beyond the grace to hear of the attempt.
 TEST_F(WritersTest, RanksOutwaitASlowClearingOfALostWritersStaging) {
   const auto was_slow = std::make_shared<std::atomic<bool>>();
   const std::shared_ptr<Storage> plain = server_options_.storage;
