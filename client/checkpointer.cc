@@ -7,6 +7,7 @@
 #include <deque>
 #include <exception>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -181,6 +182,12 @@ class Checkpointer::Impl {
     // The run has voided them. This spares the keepers the try, and Close the warning.
     custody().NoteLoaded({}, /*voids=*/true);
     return latest;
+  }
+
+  absl::StatusOr<std::map<int, std::string>> Gather(std::string_view topic, std::string_view own,
+                                                    const WaitOptions& wait) {
+    TP_RETURN_IF_ERROR(BeginCall(wait));
+    return GatherTogether(*session_, topic, own, wait);
   }
 
   absl::StatusOr<std::optional<Info>> Latest(bool with_state, bool in_memory,
@@ -500,6 +507,12 @@ absl::Status Checkpointer::EndTraining(const WaitOptions& wait) {
 absl::StatusOr<Info> Checkpointer::RollBack(const CheckpointRef& checkpoint,
                                             const WaitOptions& wait) {
   return impl_->RollBack(checkpoint, wait);
+}
+
+absl::StatusOr<std::map<int, std::string>> Checkpointer::Gather(std::string_view topic,
+                                                                std::string_view own,
+                                                                const WaitOptions& wait) {
+  return impl_->Gather(topic, own, wait);
 }
 
 absl::StatusOr<std::optional<Info>> Checkpointer::Latest(const WaitOptions& wait) {

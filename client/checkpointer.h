@@ -2,8 +2,10 @@
 #define TIEPOINT_CLIENT_CHECKPOINTER_H_
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -131,6 +133,10 @@ class Checkpointer {
   absl::Status EndTraining(const WaitOptions& wait = {});
   // Collective. As RunClient::RollBack, which a trainer's own hold would refuse. Load it next.
   absl::StatusOr<Info> RollBack(const CheckpointRef& checkpoint, const WaitOptions& wait = {});
+  // Collective. Gives every rank each distinct `own` that is not empty, under the lowest rank that
+  // gave it. Together they may take 32 MiB. `topic` must be the same on all, and appears in errors.
+  absl::StatusOr<std::map<int, std::string>> Gather(std::string_view topic, std::string_view own,
+                                                    const WaitOptions& wait = {});
 
   // Collective. As in RunClient, once the rescues of earlier jobs have ended.
   absl::StatusOr<std::optional<Info>> Latest(const WaitOptions& wait = {});

@@ -1,6 +1,7 @@
 #include "client/collective.h"
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,8 +11,10 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/status_proto.h"
+#include "base/text.h"
 #include "client/load/load.h"
 #include "client/memory/snapshot_reader.h"
+#include "shard/limits.h"
 #include "store/names.h"
 
 namespace tiepoint {
@@ -129,6 +132,22 @@ absl::Status SetTrainingTogether(Session& session, bool trains, const WaitOption
   v1::Arrive arrive;
   arrive.set_train(trains);
   return session.Call(std::move(arrive), wait).status();
+}
+
+absl::StatusOr<std::map<int, std::string>> GatherTogether(Session& session, std::string_view topic,
+                                                          std::string_view own,
+                                                          const WaitOptions& wait) {
+  v1::Arrive arrive;
+  arrive.mutable_agree()->set_topic(topic);
+  arrive.mutable_agree()->set_gathered(own);
+  absl::Status fits;
+  if (std::ssize(own) > kMaxGatheredBytes) {
+    fits = absl::ResourceExhaustedError(absl::StrCat(
+        "a rank tells the others more than the limit of ", FormatBytes(kMaxGatheredBytes)));
+  }
+  TP_ASSIGN_OR_RETURN(const v1::Verdict verdict,
+                      CallUnlessFailed(session, fits, std::move(arrive), wait));
+  return std::map<int, std::string>(verdict.gathered().begin(), verdict.gathered().end());
 }
 
 absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size, const TensorSource& source,

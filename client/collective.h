@@ -1,8 +1,10 @@
 #ifndef TIEPOINT_CLIENT_COLLECTIVE_H_
 #define TIEPOINT_CLIENT_COLLECTIVE_H_
 
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
@@ -32,6 +34,11 @@ absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(
 absl::StatusOr<Info> RollBackTogether(Session& session, const CheckpointRef& target,
                                       const WaitOptions& wait);
 absl::Status SetTrainingTogether(Session& session, bool trains, const WaitOptions& wait);
+
+// As Checkpointer::Gather.
+absl::StatusOr<std::map<int, std::string>> GatherTogether(Session& session, std::string_view topic,
+                                                          std::string_view own,
+                                                          const WaitOptions& wait);
 
 absl::StatusOr<Loaded> LoadTogether(Session& session, int world_size, const TensorSource& source,
                                     const State& destination, const LoadOptions& options);

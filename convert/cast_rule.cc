@@ -163,4 +163,15 @@ absl::StatusOr<std::optional<std::map<std::string, DType>>> PlanCast(const Check
   return dtypes;
 }
 
+std::vector<std::string> CastableNames(const NameTable& tensors) {
+  Entries entries;
+  for (const TableEntry& tensor : tensors) entries.push_back(&tensor);
+  const Scales scales(entries, /*is_configured=*/false);
+  std::vector<std::string> names;
+  for (const TableEntry& tensor : tensors) {
+    if (IsPlainFloat(tensor.dtype) && !scales.Has(tensor.name)) names.push_back(tensor.name);
+  }
+  return names;
+}
+
 }  // namespace tiepoint

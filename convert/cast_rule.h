@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "store/format/name_table.h"
 #include "tiepoint/client/checkpoint.h"
 #include "tiepoint/shard/dtype.h"
 
@@ -29,6 +30,9 @@ absl::StatusOr<std::optional<std::map<std::string, DType>>> PlanCast(const Check
                                                                      const std::string& part,
                                                                      DType dtype,
                                                                      const Float32Names& asked);
+
+// Those of a model's tensors that a cast may change. Only their names, dtypes and shapes count.
+std::vector<std::string> CastableNames(const NameTable& tensors);
 
 }  // namespace tiepoint
 

@@ -108,11 +108,7 @@ class Planner {
     Metadata metadata = checkpoint_.notes(part).metadata;
     std::vector<Entry> entries;
     for (const TensorInfo* tensor : tensors) {
-      const TensorInfo& kept = *checkpoint_.Find(part, tensor->kept_name);
-      // An alias has bytes of its own if from_pretrained cannot rebuild it.
-      const bool is_stored =
-          tensor == &kept || tensor->file != kept.file || tensor->offset != kept.offset;
-      if (!is_stored && !options_.copy_aliases && !is_paddle_) continue;
+      if (!HasOwnBytes(checkpoint_, *tensor) && !options_.copy_aliases && !is_paddle_) continue;
       if (is_paddle_ && tensor->dtype == DType::kU16) {
         return absl::FailedPreconditionError(absl::StrCat(
             DescribeTensor(part, tensor->name), " is U16, which PaddleNLP would read as BF16"));
@@ -120,7 +116,7 @@ class Planner {
       entries.push_back(
           {tensor->name, tensor, dtypes.empty() ? tensor->dtype : dtypes.at(tensor->name)});
       // safetensors' save_model notes there the aliases that it has left out.
-      if (tensor != &kept) metadata.erase(tensor->name);
+      if (tensor->name != tensor->kept_name) metadata.erase(tensor->name);
     }
     const std::string stem = StemOf(*tensors.front());
     own_files_.insert(JoinPath(part, IndexFileName(stem)));

@@ -32,6 +32,7 @@
             "//store",
             "//store:open",
             "//store/folder",
+            "//store/format",
             "@system//:absl",
             "@python_%s//:nanobind" % abi,
         ],

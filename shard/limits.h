@@ -25,6 +25,7 @@ inline constexpr int64_t kMaxDeclarationBytes = 256 << 20;
 inline constexpr int64_t kMaxDeclarationItems = 1 << 21;
 inline constexpr int64_t kMaxPiecesOfRank = 1 << 21;
 // Of all ranks together.
+inline constexpr int64_t kMaxGatheredBytes = 32 << 20;
 inline constexpr int64_t kMaxJobDeclarationBytes = int64_t{16} << 30;
 inline constexpr int64_t kMaxTensors = 1 << 22;
 inline constexpr int64_t kMaxPieces = 1 << 27;

@@ -14,6 +14,14 @@ inline constexpr std::string_view kFilesPart = ".files";
 // A plan has the copies that differ from the lowest rank's in this part. No rank declares it.
 inline constexpr std::string_view kRankCopiesPart = ".copies";
 
+// The main model's stored tensors whose names begin so lie in state/, where other programs do not
+// look. They hold what its published names leave out, and loads reach them through assemblies.
+inline constexpr std::string_view kUnpublishedPrefix = "tiepoint.unpublished/";
+
+inline bool IsUnpublished(std::string_view part, std::string_view stored_name) {
+  return part == kModelPart && stored_name.starts_with(kUnpublishedPrefix);
+}
+
 inline bool IsModelPart(std::string_view part) {
   return part != kStatePart && part != kFilesPart && part != kRankCopiesPart;
 }

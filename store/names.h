@@ -21,6 +21,8 @@ inline constexpr std::string_view kBlocksFile = "state/blocks.bin";
 inline constexpr std::string_view kValuesFile = "state/values.pb";
 // The copies that differ from the lowest rank's are tensor files with this stem, in state/.
 inline constexpr std::string_view kRankCopiesStem = "rank_copies";
+// So are the model's tensors that are not published.
+inline constexpr std::string_view kUnpublishedStem = "unpublished";
 inline constexpr std::string_view kPerRankFile = "state/per_rank.bin";
 
 // Within a run.

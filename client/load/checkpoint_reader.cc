@@ -7,6 +7,9 @@
 #include <iterator>
 #include <memory>
 #include <span>
+#include <set>
+#include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -53,8 +56,11 @@ Info ToInfo(const v1::Checkpoint& summary) {
   info.world_size = manifest.world_size();
   info.size = summary.has_size() ? summary.size() : TotalSize(manifest);
   info.parts.assign(manifest.parts().begin(), manifest.parts().end());
+  // Tied tensors that are cut have a stored tie for each of their sources.
+  std::set<std::pair<std::string_view, std::vector<std::string>>> seen;
   for (const v1::TieGroup& tie : manifest.ties()) {
-    info.ties.push_back({tie.part(), NamesInMemory(tie)});
+    const auto [group, is_new] = seen.emplace(tie.part(), NamesInMemory(tie));
+    if (is_new) info.ties.push_back({tie.part(), group->second});
   }
   if (manifest.has_nan()) {
     std::vector<TensorName>& nan = info.nan.emplace();
@@ -133,6 +139,11 @@ absl::Status CheckpointReader::FillFromFiles(const Match& match, Company company
       info_.path.starts_with(kS3Scheme) ? ReadPace::Objects() : ReadPace::Direct();
   TP_RETURN_IF_ERROR(BlockReader(stored_, own, pace).Read(nullptr, done, poll));
   return match.ZeroPadding();
+}
+
+bool HasOwnBytes(const Checkpoint& checkpoint, const TensorInfo& tensor) {
+  const TensorInfo& kept = *checkpoint.Find(tensor.part, tensor.kept_name);
+  return tensor.name == kept.name || tensor.file != kept.file || tensor.offset != kept.offset;
 }
 
 std::string DescribeLeftOut(const Checkpoint& source, const v1::ListFilesResponse& listed) {

@@ -108,6 +108,9 @@ class CheckpointReader : public TensorSource {
   std::vector<TensorInfo> tensors_;
 };
 
+// False for an alias that has no copy in the files.
+bool HasOwnBytes(const Checkpoint& checkpoint, const TensorInfo& tensor);
+
 // For the user of a copy or an export.
 std::string DescribeLeftOut(const Checkpoint& source, const v1::ListFilesResponse& listed);
 

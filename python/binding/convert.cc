@@ -6,6 +6,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
@@ -14,6 +15,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "convert/cast_rule.h"
@@ -21,12 +23,14 @@
 #include "convert/model_folder.h"
 #include "convert/new_folders.h"
 #include "convert/other_files.h"
+#include "convert/python_json.h"
 #include "convert/staged_folder.h"
 #include "convert/stock_folder.h"
 #include "convert/weight_file.h"
 #include "python/binding/calls.h"
 #include "python/binding/warnings.h"
 #include "store/folder/folder_storage.h"
+#include "store/format/name_table.h"
 #include "store/names.h"
 #include "tiepoint/client/info.h"
 #include "tiepoint/shard/dtype.h"
@@ -62,6 +66,17 @@ nb::dict ReadAttachments(const ModelFolder& folder) {
         ToBytes(Run([&] { return ReadAttachment(attachment.second); }));
   }
   return files;
+}
+
+// Each row is a name, a dtype and a shape.
+std::vector<std::string> CastableAmong(
+    const std::vector<std::tuple<std::string, std::string, std::vector<int64_t>>>& rows) {
+  NameTable tensors;
+  for (const auto& [name, dtype, shape] : rows) {
+    tensors.push_back(
+        {.name = name, .dtype = Unwrap(ParseDType(dtype)), .shape = {shape.begin(), shape.end()}});
+  }
+  return CastableNames(tensors);
 }
 
 // PlanCast for a load, with dtypes by their names.
@@ -115,6 +130,8 @@ void BindFolders(nb::module_& module) {
 void BindConvert(nb::module_& module) {
   BindFolders(module);
   module.def("plan_cast", &CastByName);
+  module.def("castable_names", &CastableAmong);
+  module.def("set_config_dtype", &SetConfigDType);
   nb::class_<ModelFolder>(module, "ModelFolder")
       .def_static("open_beside", &OpenBeside)
       .def("tensors", &TensorRows)

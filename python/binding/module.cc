@@ -13,7 +13,10 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <ranges>
 #include <string>
+#include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -197,6 +200,17 @@ nb::list TensorRows(const Checkpoint& checkpoint) {
   return rows;
 }
 
+// Those of a part that have bytes of their own, in the order of these.
+std::vector<std::string> NamesInFiles(const Checkpoint& checkpoint, const std::string& part) {
+  std::map<std::tuple<std::string_view, int64_t, std::string_view>, std::string> by_place;
+  for (const TensorInfo& tensor : checkpoint.tensors()) {
+    if (tensor.part == part && HasOwnBytes(checkpoint, tensor))
+      by_place[{tensor.file, tensor.offset, tensor.name}] = tensor.name;
+  }
+  const auto names = std::views::values(by_place);
+  return {names.begin(), names.end()};
+}
+
 // It may outlive its Checkpoint, and does not hold off pruning.
 struct SavedValues {
   std::shared_ptr<const StoredValues> stored;
@@ -256,6 +270,11 @@ void BindCheckpoint(nb::module_& module) {
            [](const Checkpoint& self) {
              return CheckpointReader::Of(self).stored().has_assemblies();
            })
+      .def("as_published",
+           [](const Checkpoint& self) {
+             return Run([&] { return CheckpointReader::Of(self).WithAssemblies({}); });
+           })
+      .def("names_in_files", &NamesInFiles)
       .def("values",
            [](const Checkpoint& self) {
              return SavedValues{CheckpointReader::Of(self).stored().values()};
@@ -422,6 +441,16 @@ void BindCheckpointer(nb::module_& module) {
            [](Checkpointer& self, const Ref& ref, Timeout timeout) {
              return RunInterruptibly(
                  timeout, [&](const WaitOptions& wait) { return self.RollBack(ToRef(ref), wait); });
+           })
+      .def("gather",
+           [](Checkpointer& self, const std::string& topic, const nb::bytes& own, Timeout timeout) {
+             const std::string_view bytes(own.c_str(), own.size());
+             const auto gathered = RunInterruptibly(
+                 timeout, [&](const WaitOptions& wait) { return self.Gather(topic, bytes, wait); });
+             nb::dict by_rank;
+             for (const auto& [rank, one] : gathered)
+               by_rank[nb::int_(rank)] = nb::bytes(one.data(), one.size());
+             return by_rank;
            })
       .def("latest",
            [](Checkpointer& self, bool with_state, bool in_memory, Timeout timeout,

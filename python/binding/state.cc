@@ -22,6 +22,7 @@
 #include "python/binding/calls.h"
 #include "python/binding/values.h"
 #include "shard/geometry/device_memory.h"
+#include "shard/parts.h"
 #include "shard/plan/assembly.h"
 #include "tiepoint/shard/dtype.h"
 #include "tiepoint/shard/piece.h"
@@ -258,6 +259,7 @@ void BindState(nb::module_& module) {
         return Memory(std::make_shared<PythonDeviceMemory>(object));
       });
 
+  module.attr("UNPUBLISHED_PREFIX") = kUnpublishedPrefix;
   nb::class_<SharedAssembly>(module, "Assembly")
       .def_static("of", &AssemblyFrom)
       .def("as_table", &AsTable);

@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar
 
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
-from tiepoint._core.state import Buffers, Purpose, StateBuilder, without_garbage_collection
+from tiepoint._core.state import Buffers, Purpose
 from tiepoint._errors import TimeoutError, UsageError
 from tiepoint._launch import job as _job, workers as _workers
 from tiepoint._load import load as _load
@@ -24,6 +24,7 @@ from tiepoint._load.source import Source
 from tiepoint._loop.rewind import Rewind
 from tiepoint._loop.steps import Loop
 from tiepoint._member import FAREWELL_SECONDS, Member
+from tiepoint._names.publisher import Names
 from tiepoint._reporting import EndlessWatch, Watch, log_events, log_load, log_save
 from tiepoint._results import Info, Loaded, info_from
 from tiepoint._run import reference
@@ -189,7 +190,9 @@ class Checkpointer(Member):
         may_differ: _arguments.Patterns = (),
         overwrite: bool = False,
         max_file_size: int | None = None,
-        names: _save.Names = "published",
+        names: Names = "published",
+        config: Any = None,
+        dtype: Any = None,
         tokenizer: Any = None,
         replaces: Collection[str] | None = None,
         timeout: float | None = None,
@@ -214,6 +217,10 @@ class Checkpointer(Member):
             max_file_size: Tensor bytes in one file, 5 GB by default.
             names: A transformers model's files get the names and shapes that save_pretrained
                 writes, or with "memory" those of its state_dict. Loads offer the latter either way.
+                With a function from a state_dict to a state_dict, any model's files get what that
+                returns. It may only move elements, and is traced on the whole job's tensors.
+            config: A dict or a transformers config, which is written as config.json.
+            dtype: Casts the model's files. With an optimizer or `extra`, the originals are kept too.
             tokenizer: A tokenizer or a processor, whose files are attached. Rank 0's counts.
             replaces: With `overwrite`, also take the place of a link, or of a folder that is no
                 checkpoint. These files of that folder are removed, and the others move in.
@@ -221,11 +228,12 @@ class Checkpointer(Member):
         """
         request = _save.Request(
             model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
-            may_differ, overwrite, max_file_size, names, tokenizer, replaces,
+            may_differ, overwrite, max_file_size, names, config, dtype, tokenizer, replaces,
         )  # fmt: skip
         start = time.monotonic()
         self._offered.let_go()
         with self._collective() as native, self._saves.then_earlier_failure(name, "was committed"):
+            self._describer.share_inventory(native, request, timeout, self.preparing)
             with self.preparing():
                 state, options, limit = self._describer.describe(
                     name, request, Purpose.SAVE, timeout
@@ -251,7 +259,9 @@ class Checkpointer(Member):
         may_differ: _arguments.Patterns = (),
         overwrite: bool = False,
         max_file_size: int | None = None,
-        names: _save.Names = "published",
+        names: Names = "published",
+        config: Any = None,
+        dtype: Any = None,
         tokenizer: Any = None,
         replaces: Collection[str] | None = None,
         timeout: float | None = None,
@@ -269,13 +279,18 @@ class Checkpointer(Member):
         """
         request = _save.Request(
             model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
-            may_differ, overwrite, max_file_size, names, tokenizer, replaces,
+            may_differ, overwrite, max_file_size, names, config, dtype, tokenizer, replaces,
         )  # fmt: skip
         start = time.monotonic()
         with (
             self._collective() as native,
             self._saves.then_earlier_failure(name, "has been started"),
         ):
+            try:
+                self._describer.share_inventory(native, request, timeout, self.preparing)
+            except BaseException:
+                native.skip_snapshot()
+                raise
             pending = self._start_copy(
                 native.save_async, name, request, timeout, overlap, self.preparing()
             )
@@ -299,7 +314,9 @@ class Checkpointer(Member):
         may_differ: _arguments.Patterns = (),
         overwrite: bool = False,
         max_file_size: int | None = None,
-        names: _save.Names = "published",
+        names: Names = "published",
+        config: Any = None,
+        dtype: Any = None,
         tokenizer: Any = None,
         timeout: float | None = None,
         overlap: bool = False,
@@ -312,13 +329,16 @@ class Checkpointer(Member):
         """
         request = _save.Request(
             model, optimizer, parts, extra, step, metrics, ties, rename, files, aliases,
-            may_differ, overwrite, max_file_size, names, tokenizer,
+            may_differ, overwrite, max_file_size, names, config, dtype, tokenizer,
         )  # fmt: skip
         with self._exclusive() as native:
             if not self._rescues:
                 raise UsageError("a snapshot needs Checkpointer(..., rescue=True)")
             is_ready = False
             try:
+                self._describer.share_inventory(
+                    native, request, timeout, self.preparing, is_renewed=False
+                )
                 is_ready = native.is_ready_for_snapshot(_arguments.seconds(timeout))
             finally:
                 if not is_ready:
@@ -352,6 +372,9 @@ class Checkpointer(Member):
         optimizer: Any = None,
         parts: Mapping[str, Any] | None = None,
         extra: Mapping[Any, Any] | None = None,
+        names: Names = "published",
+        config: Any = None,
+        dtype: Any = None,
     ) -> None:
         """Gets the memory for a `save_async` of these ready, in the background.
 
@@ -359,14 +382,12 @@ class Checkpointer(Member):
         PyTorch's optimizers will make in their first step. It waits for a pending save, and for no
         other rank.
         """
-        with self._exclusive() as native, without_garbage_collection():
+        with self._exclusive() as native:
             self._saves.join()
             native.wait()
             native.wait_copied()
-            state = StateBuilder(Purpose.PREPARE, self._buffers)
-            request = _save.Request(model, optimizer, parts, extra)
-            _save.gather(state, request, self._rank, self._world_size)
-            state.prepare(native)
+            wishes = {"names": names, "config": config, "dtype": dtype}
+            self._describer.prepare(native, _save.Request(model, optimizer, parts, extra, **wishes))
 
     def wait_copied(self, *, timeout: float | None = None) -> None:
         """Waits until an overlapped save has its copy, so that anything may be changed again."""

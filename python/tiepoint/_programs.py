@@ -14,7 +14,7 @@ from typing import NoReturn
 from tiepoint._core import dtypes as _dtypes
 from tiepoint._core.checkpoint_path import CheckpointPath
 from tiepoint._errors import Error, UnavailableError, UsageError
-from tiepoint._importers import torch_formats as _import
+from tiepoint._importers import orbax_format, torch_formats
 from tiepoint._launch.job import PROGRAMS
 from tiepoint._load import casting, export_names
 from tiepoint._load.source import Source
@@ -90,7 +90,7 @@ def _hand_to_export(option: str, contents: bytes) -> None:
     sys.argv.insert(sys.argv.index("export") + 1, f"{option}=/proc/self/fd/{descriptor}")
 
 
-def _import_from_torch(parsed: dict[str, str]) -> None:
+def _import_in_python(parsed: dict[str, str]) -> None:
     """Does an import that needs Python and exits, or returns if the source is of another kind."""
     source, as_json = Path(parsed["source"]), parsed["json"] == "1"
     saving = {
@@ -98,14 +98,19 @@ def _import_from_torch(parsed: dict[str, str]) -> None:
         "overwrite": parsed["overwrite"] == "1",
         "max_file_size": int(parsed["max_file_size"]),
     }
+    places = source, parsed["destination"], parsed.get("model_key")
+    options = {"timeout": float(parsed["timeout"])}
     try:
-        if not _import.is_torch_format(source):
+        if torch_formats.is_torch_format(source):
+            _check_output_is_open()
+            info, remarks = torch_formats.run(
+                *places, parsed["drop_objects"] == "1", saving, options, _check_output_is_open
+            )
+        elif orbax_format.is_orbax_format(source):
+            _check_output_is_open()
+            info, remarks = orbax_format.run(*places, saving, options), []
+        else:
             return
-        _check_output_is_open()
-        info, remarks = _import.run(
-            source, parsed["destination"], parsed.get("model_key"), parsed["drop_objects"] == "1",
-            saving, {"timeout": float(parsed["timeout"])}, _check_output_is_open,
-        )  # fmt: skip
     except (Error, KeyboardInterrupt) as error:
         message = str(error) or "interrupted"
         report = json.dumps({"error": message, "code": type(error).__name__}, indent=2)
@@ -119,7 +124,7 @@ def tiepoint() -> NoReturn:
     may_convert = {"import", "export"} & set(sys.argv) and sys.argv[1] != "run"
     parsed = _parse_conversion() if may_convert else {}
     if parsed.get("command") == "import" and "format" not in parsed:
-        _import_from_torch(parsed)
+        _import_in_python(parsed)
     elif parsed.get("command") == "export":
         _advise_export(parsed)
     _become("tiepoint")

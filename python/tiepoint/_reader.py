@@ -7,13 +7,11 @@ import time
 from collections.abc import Generator, Mapping
 from typing import Any
 
-import numpy as np
-
 from tiepoint import _native
-from tiepoint._core import arguments as _arguments, dtypes as _dtypes
+from tiepoint._core import arguments as _arguments
 from tiepoint._core.state import Buffers
 from tiepoint._errors import UsageError
-from tiepoint._load import load as _load
+from tiepoint._load import load as _load, weights as _weights
 from tiepoint._load.source import Source
 from tiepoint._reporting import EndlessWatch, Watch, log_load
 from tiepoint._results import Info, Loaded, info_from
@@ -145,7 +143,7 @@ class Reader(Run):
             offload_folder=offload_folder,
             timeout=limit,
             only=None if only is None else _arguments.matcher(only, "only"),
-            dtype=None if dtype is None else _float_dtype_name(dtype),
+            dtype=None if dtype is None else _arguments.float_dtype(dtype),
         )
         wanted, start = reference(name), time.monotonic()
         with Watch(self._connect_options, f"loading {wanted[0]!r}") as watch:
@@ -159,17 +157,22 @@ class Reader(Run):
         self._issue_warnings()
         return loaded
 
+    def weights(
+        self, name: str | Info = "latest", *, part: str | None = None, timeout: float | None = None
+    ) -> Generator[tuple[str, Any], None, None]:
+        """A model's tensors under the names that its files have, as an inference engine takes them.
+
+        Each is a new CPU tensor whose bytes have been checked. They are read about 64 MiB at a
+        time. The checkpoint is not pruned from this call on, until the result is used up, closed
+        or dropped.
+        """
+        limit, chosen = _arguments.seconds(timeout), _arguments.text(part or "", "part")
+        source = Source(self.checkpoint(name).as_published(), self.checkpoint)
+        source.require_part(chosen)
+        return _weights.in_files(source, chosen, Buffers(self._timeout), limit)
+
     def __repr__(self) -> str:
         return f"<Reader for {self._target!r}>"
-
-
-def _float_dtype_name(dtype: Any) -> str:
-    is_numpy_type = isinstance(dtype, type) and issubclass(dtype, np.floating)
-    name = dtype.__name__ if is_numpy_type else str(dtype).removeprefix("torch.")
-    name = _dtypes.FROM_STORED_NAME.get(name.upper(), name)
-    if not _dtypes.is_plain_float(name):
-        raise UsageError(f"dtype must be float16, bfloat16, float32 or float64, not {dtype!r}")
-    return name
 
 
 def open(

@@ -124,16 +124,16 @@ class Loaded:
 
     Attributes:
         info: The checkpoint that was read.
-        model: The model's state_dict.
-        parts: The state_dict of each further model that was loaded.
+        model: The model's state_dict. For one of JAX's, the new tree.
+        parts: The same for each further model that was loaded.
         extra: The restored `extra`.
         missing: What this rank asked for and did not get.
         unexpected: What the checkpoint holds for the given models and optimizers and no rank wants.
     """
 
     info: Info
-    model: dict[str, Any] = dataclasses.field(repr=False)
-    parts: dict[str, dict[str, Any]] = dataclasses.field(repr=False)
+    model: Any = dataclasses.field(repr=False)
+    parts: dict[str, Any] = dataclasses.field(repr=False)
     extra: dict[Any, Any] = dataclasses.field(repr=False)
     missing: list[str]
     unexpected: list[str]

@@ -1,7 +1,9 @@
 #include "server/coordinator/agreement.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -88,6 +90,23 @@ absl::StatusOr<std::string> JoinFlags(const std::vector<Arrival>& arrivals) {
     for (size_t i = 0; i < flags.size(); ++i) joined[i] = static_cast<char>(joined[i] | flags[i]);
   }
   return joined;
+}
+
+absl::Status JoinGathered(const std::vector<Arrival>& arrivals, v1::Verdict& verdict) {
+  std::set<std::string_view> seen = {""};
+  int64_t bytes = 0;
+  for (int rank = 0; rank < std::ssize(arrivals); ++rank) {
+    const std::string& own = arrivals[rank].request.agree().gathered();
+    if (!seen.insert(own).second) continue;
+    bytes += std::ssize(own);
+    if (bytes > kMaxGatheredBytes) {
+      verdict.clear_gathered();
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "the ranks tell each other more than the limit of ", FormatBytes(kMaxGatheredBytes)));
+    }
+    (*verdict.mutable_gathered())[rank] = own;
+  }
+  return absl::OkStatus();
 }
 
 std::vector<std::string> HostMessagesOf(const std::vector<Arrival>& arrivals) {

@@ -23,6 +23,9 @@ absl::Status CheckSamePurpose(const std::vector<Arrival>& arrivals);
 absl::StatusOr<v1::Save> JoinSaveOptions(const std::vector<Arrival>& arrivals);
 absl::StatusOr<std::string> JoinFlags(const std::vector<Arrival>& arrivals);
 
+// Fills in Verdict.gathered, or gives kResourceExhausted.
+absl::Status JoinGathered(const std::vector<Arrival>& arrivals, v1::Verdict& verdict);
+
 // As Verdict.host_message, by rank. None if no rank gives one.
 std::vector<std::string> HostMessagesOf(const std::vector<Arrival>& arrivals);
 

@@ -112,6 +112,7 @@ absl::Status CollectiveRunner::Decide(Collective& call, const std::vector<Arriva
   } else if (request.has_agree()) {
     TP_ASSIGN_OR_RETURN(*verdict.mutable_flags(), JoinFlags(arrivals));
     verdict.set_message(request.agree().message());
+    return JoinGathered(arrivals, verdict);
   } else if (request.has_roll_back()) {
     TP_ASSIGN_OR_RETURN(*verdict.mutable_checkpoint(),
                         line_.RollBack(request.roll_back(), [&] { return IsWanted(call); }));

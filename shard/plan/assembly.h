@@ -26,6 +26,8 @@ class Assembly {
     int64_t step;
     int source_axis;
     int64_t source_step;
+
+    bool operator==(const Axis&) const = default;
   };
 
   struct Block {

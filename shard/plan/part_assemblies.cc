@@ -50,7 +50,7 @@ absl::Status PartAssemblies::Finish(FindStored find) {
                                         ", and no such tensor is stored"));
       }
       dtype = stored->first;
-      sources_[block.source] = entry.assembly->IsRenaming() ? name : block.source;
+      sources_.try_emplace(block.source, name);
     }
   }
   for (const auto& [name, entry] : by_name_) {

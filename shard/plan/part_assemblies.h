@@ -40,13 +40,14 @@ class PartAssemblies {
   // The following need Finish.
   const std::map<std::string, Entry, std::less<>>& by_name() const { return by_name_; }
   bool IsSource(std::string_view stored_name) const { return sources_.contains(stored_name); }
-  // These two follow a renaming, and return any other name as it is.
+  // It follows a renaming, and returns any other name as it is.
   std::string_view StoredName(std::string_view name) const;
+  // The first tensor that is made of this one, or else the name as it is.
   std::string_view NameInMemory(std::string_view stored_name) const;
 
  private:
   std::map<std::string, Entry, std::less<>> by_name_;
-  // Each with its name in memory, which is its own unless it is only renamed.
+  // Each with its NameInMemory.
   absl::flat_hash_map<std::string, std::string> sources_;
 };
 

@@ -35,12 +35,14 @@ class FilePlanner {
   absl::StatusOr<FilePlan> Plan() && {
     std::map<std::string_view, std::vector<Placement>> by_part = {{kModelPart, {}}};
     for (const auto& [part, stem] : merge_.parts()) by_part[part];
+    std::vector<Placement> unpublished;
     int64_t total = 0;
     for (int t = 0; t < std::ssize(merge_.tensors()); ++t) {
       const MergedTensor& tensor = merge_.tensors()[t];
       for (int n = 0; n < std::ssize(tensor.names); ++n) {
         if (!tensor.names[n].stored) continue;
-        by_part[tensor.part].push_back({t, n});
+        (IsUnpublished(tensor.part, tensor.names[n].name) ? unpublished : by_part[tensor.part])
+            .push_back({t, n});
         total += tensor.grid.bytes;
         if (total > kMaxCheckpointBytes) {
           return absl::ResourceExhaustedError(absl::StrCat(
@@ -51,6 +53,8 @@ class FilePlanner {
     for (auto& [part, placements] : by_part) {
       if (part != kFilesPart) TP_RETURN_IF_ERROR(AddPart(part, std::move(placements)));
     }
+    if (!unpublished.empty())
+      TP_RETURN_IF_ERROR(AddFiles(kStatePart, kUnpublishedStem, std::move(unpublished), {}));
     for (const Placement& placement : by_part[kFilesPart]) TP_RETURN_IF_ERROR(Attach(placement));
     TP_RETURN_IF_ERROR(FindFolders());
     return std::move(plan_);
@@ -122,6 +126,11 @@ class FilePlanner {
     const auto notes = merge_.notes().find(part);
     const Metadata metadata =
         notes == merge_.notes().end() || placements.empty() ? Metadata() : notes->second.metadata;
+    return AddFiles(folder, stem, std::move(placements), metadata);
+  }
+
+  absl::Status AddFiles(std::string_view folder, std::string_view stem,
+                        std::vector<Placement> placements, const Metadata& metadata) {
     const auto repeated = std::ssize(EncodeSafetensorsHeader({}, metadata));
     const int64_t room = kMaxSafetensorsHeader - kDirectAlignment - repeated;
     TP_ASSIGN_OR_RETURN(auto files, SplitIntoFiles(std::move(placements), room));

@@ -14,6 +14,7 @@
 #include "base/status_macros.h"
 #include "shard/geometry/checksum.h"
 #include "shard/geometry/geometry.h"
+#include "shard/parts.h"
 #include "shard/plan/assembly.h"
 #include "shard/plan/part_assemblies.h"
 
@@ -23,7 +24,7 @@ namespace {
 using NameKey = std::pair<std::string_view, std::string_view>;
 NameKey KeyOf(const TableEntry& entry) { return {entry.part, entry.name}; }
 
-// Its `kept` is still a position in `stored`, or -1 if it is in no tie.
+// Its `kept` is still that of its first source, a position in `stored`.
 TableEntry EntryOf(const NameTable& stored, std::string_view part, const std::string& name,
                    const std::shared_ptr<const Assembly>& assembly) {
   TableEntry entry = stored[FindName(stored, part, assembly->blocks()[0].source)];
@@ -31,7 +32,6 @@ TableEntry EntryOf(const NameTable& stored, std::string_view part, const std::st
   if (assembly->IsRenaming()) return entry;
   entry.shape = assembly->shape();
   entry.bytes = {0, Volume(entry.shape) * (BitWidth(entry.dtype) / 8)};
-  entry.kept = -1;
   entry.assembly = assembly;
   entry.checksum = 0;
   entry.rank_copies = nullptr;
@@ -46,6 +46,19 @@ TableEntry EntryOf(const NameTable& stored, std::string_view part, const std::st
   }
   if (!assembly->IsConcatenation()) entry.checksum = Checksum(std::as_bytes(std::span(checksums)));
   return entry;
+}
+
+// For two whose first sources are tied: whether they are made alike, of sources that all are.
+bool AreTied(const NameTable& stored, const TableEntry& a, const TableEntry& b) {
+  if (a.assembly == nullptr || b.assembly == nullptr) return a.assembly == b.assembly;
+  const auto kept = [&](const Assembly::Block& block) {
+    return stored[FindName(stored, a.part, block.source)].kept;
+  };
+  return std::ranges::equal(a.assembly->blocks(), b.assembly->blocks(),
+                            [&](const Assembly::Block& x, const Assembly::Block& y) {
+                              return x.offset == y.offset && x.source_offset == y.source_offset &&
+                                     x.axes == y.axes && kept(x) == kept(y);
+                            });
 }
 
 }  // namespace
@@ -76,16 +89,16 @@ absl::StatusOr<NameTable> Assemble(const NameTable& stored, const v1::TensorTabl
       table.push_back(EntryOf(stored, part, name, entry.assembly));
   }
   for (const TableEntry& entry : stored) {
-    if (!parts[entry.part].IsSource(entry.name)) table.push_back(entry);
+    if (!parts[entry.part].IsSource(entry.name) && !IsUnpublished(entry.part, entry.name))
+      table.push_back(entry);
   }
   SortByName(table);
   for (int i = 0; i < std::ssize(table); ++i) {
     TableEntry& entry = table[i];
     const int kept =
-        entry.kept < 0
-            ? -1
-            : FindName(table, entry.part, parts[entry.part].NameInMemory(stored[entry.kept].name));
-    entry.kept = kept < 0 || table[kept].assembly != nullptr ? i : kept;
+        FindName(table, entry.part, parts[entry.part].NameInMemory(stored[entry.kept].name));
+    entry.kept = kept >= 0 && kept != i && AreTied(stored, entry, table[kept]) ? kept : i;
+    entry.checksum = table[entry.kept].checksum;
   }
   return table;
 }

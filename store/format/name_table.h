@@ -50,8 +50,8 @@ void SortByName(NameTable& table);
 // The position, or -1.
 int FindName(const NameTable& table, std::string_view part, std::string_view name);
 
-// `stored`, with the assemblies of `recorded` in place of their sources. A layout error if they do
-// not fit it.
+// `stored`, with the assemblies of `recorded` in place of their sources, and without what is
+// unpublished. A layout error if they do not fit it.
 absl::StatusOr<NameTable> Assemble(const NameTable& stored, const v1::TensorTable& recorded);
 
 // The names that loads use, the kept one first.

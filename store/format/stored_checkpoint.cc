@@ -149,8 +149,7 @@ const ModelNotes& StoredCheckpoint::notes(std::string_view part) const {
 absl::StatusOr<StoredCheckpoint> StoredCheckpoint::WithAssemblies(
     const v1::TensorTable& assemblies) const {
   StoredCheckpoint other = *this;
-  other.assembled_.clear();
-  if (assemblies.assemblies().empty()) return other;
+  if (assemblies.assemblies().empty() && !has_assemblies()) return other;
   TP_ASSIGN_OR_RETURN(other.assembled_, Assemble(table_, assemblies));
   return other;
 }

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from tiepoint import _native
+from tiepoint._core import dtypes as _dtypes, frameworks
 from tiepoint._core.state import STATE_PART
 from tiepoint._core.tree import RESERVED_KEYS
 from tiepoint._errors import UsageError, warn
@@ -54,6 +55,16 @@ def choice(value: object, what: str, *options: str) -> str:
     if not isinstance(value, str) or value not in options:
         raise UsageError(f"{what} must be {' or '.join(map(repr, options))}, not {value!r}")
     return value
+
+
+def float_dtype(dtype: Any) -> str:
+    """The name of a dtype that is given as that of any framework, or as text."""
+    is_scalar_type = isinstance(dtype, type) and hasattr(dtype, "dtype")
+    name = dtype.__name__ if is_scalar_type else str(dtype).rpartition(".")[2]
+    name = _dtypes.FROM_STORED_NAME.get(name.upper(), name)
+    if not _dtypes.is_plain_float(name):
+        raise UsageError(f"dtype must be float16, bfloat16, float32 or float64, not {dtype!r}")
+    return name
 
 
 def mapping(value: Any, what: str) -> Mapping[Any, Any]:
@@ -154,6 +165,8 @@ def models(model: Any, optimizer: Any, parts: Any) -> dict[str, tuple[Any, list[
         if text(part, "a part's name") in ("", STATE_PART):
             raise UsageError(f"a part cannot be named {part!r}; choose another name")
         is_pair = isinstance(value, tuple)
+        if is_pair and frameworks.is_immutable_tree(value):
+            is_pair = len(value) == 2 and value[1] is None
         if is_pair and len(value) != 2:
             raise UsageError(f"parts[{part!r}] must be a model or (model, optimizer)")
         given[part] = value if is_pair else (value, None)

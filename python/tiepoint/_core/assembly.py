@@ -10,6 +10,9 @@ from typing import NamedTuple
 from tiepoint import _native
 from tiepoint._shard import Shape
 
+# A tensor's dtype and shape.
+Kind = tuple[str, Shape]
+
 
 class Axis(NamedTuple):
     """One of a block's axes. It is longer than 1."""

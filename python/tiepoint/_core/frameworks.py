@@ -12,16 +12,19 @@ import importlib
 import importlib.util
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from tiepoint._core.assembly import Kind
 from tiepoint._core.pieces import Layout
 from tiepoint._shard import Shape
 
 # They are asked in this order, so one that wraps another's objects comes before it.
-_REGISTERED = ("accelerate", "deepspeed", "paddle", "torch")
+_REGISTERED = ("accelerate", "deepspeed", "paddle", "jax", "torch")
 # It makes new tensors where the program has imported no framework.
 _DEFAULT = "torch"
+_CLASS_KEYS = ("architectures", "model_type", "_class_name")
 
 
 class Access(enum.Enum):
@@ -93,6 +96,13 @@ class Generator(NamedTuple):
     seed: Callable[[int], object]
 
 
+class Opened(NamedTuple):
+    """Plain containers and arrays that stand for an object, and what makes a new one of such."""
+
+    value: Any
+    rebuild: Callable[[Any], Any]
+
+
 _Kept = TypeVar("_Kept", bound=ReusedBuffers)
 
 
@@ -144,6 +154,14 @@ class Framework:
     def encode_value(self, value: Any) -> Any:
         """The node of the plain tree for a value such as a dtype, or None."""
 
+    def is_tree(self, value: Any) -> bool:
+        """Whether it is a tensor or a container that a load must not fill, but make anew."""
+        return False
+
+    def immutable_tensors(self, value: Any, *, of_optimizers: bool) -> Iterator[Any]:
+        """The tensors in a tree that a step or a load can only replace, in a new tree."""
+        return iter(())
+
     def generator_tag(self, value: Any) -> str | None:
         """For a random generator, with `get_state` and `set_state`: its tag in the plain tree."""
 
@@ -169,6 +187,14 @@ class Framework:
 
     @functools.cached_property
     def tensors(self) -> Tensors:
+        raise NotImplementedError
+
+    def plain_form(self, tree: Any) -> tuple[str, Any] | None:
+        """A tag or "", and the plain container to store it as. None if it cannot be stored."""
+        raise NotImplementedError
+
+    def twin_of(self, tree: Any, label: str) -> Opened | None:
+        """What a load is to fill in its place."""
         raise NotImplementedError
 
     def decode_value(self, tag: str, node: Any) -> Any:
@@ -205,6 +231,11 @@ class Framework:
     def mark_written(self, tensors: list[Any]) -> None:
         """Called once a load has filled these."""
 
+    def trace(self, function: Callable[[Any], Any], kinds: Mapping[str, Kind]) -> Any:
+        """What the function gives for a dict of such tensors. Where that is a dict, it has a
+        _names.traced.Traced in place of each tensor that is made of them."""
+        raise NotImplementedError
+
     def publish_stored(
         self, config: Any, kinds: Any, tied: Any
     ) -> tuple[dict[str, Any], dict[str, str]]:
@@ -213,6 +244,10 @@ class Framework:
 
     def float32_stored(self, config: Any, shapes: Any, dtype: str) -> list[str] | None:
         """As `of_stored` in _adapters/transformers/float32.py."""
+        raise NotImplementedError
+
+    def read_orbax(self, items: Mapping[str, Path], model_key: str | None) -> tuple[Any, Any]:
+        """As `read` in _adapters/jax/orbax.py."""
         raise NotImplementedError
 
     def place_model(self, model: Any, device_map: Any, offload_folder: Any) -> Any:
@@ -279,6 +314,29 @@ def optimizer_adapter(optimizer: Any, *, for_loading: bool) -> Any:
             return adapter
     # It takes any object, and says what is wrong with one that it cannot use.
     return named(_DEFAULT).optimizer_adapter(optimizer, for_loading=for_loading)
+
+
+def of_tree(value: Any) -> Framework | None:
+    return None if value is None else next((one for one in in_use() if one.is_tree(value)), None)
+
+
+def immutable_tensors(value: Any, *, of_optimizers: bool = False) -> Iterator[Any]:
+    for framework in in_use():
+        yield from framework.immutable_tensors(value, of_optimizers=of_optimizers)
+
+
+def is_immutable_tree(value: Any) -> bool:
+    return next(immutable_tensors(value), None) is not None
+
+
+def float32_of_class(
+    config: dict[str, Any], shapes: Mapping[str, Shape], dtype: str
+) -> list[str] | None:
+    """The stored names that the class which a config.json names keeps in float32, in a cast to
+    16 bits. None if it names none that an installed library has."""
+    if config.keys().isdisjoint(_CLASS_KEYS) or not is_installed("torch"):
+        return None
+    return named("torch").float32_stored(config, shapes, dtype)
 
 
 def libraries_of(value: object) -> set[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -137,6 +138,32 @@ class Copier(abc.ABC):
         """Each is a DeviceMemory, a byte offset in it, and the buffer to fill."""
 
 
+class FetchedArray(IndirectMemory):
+    """For a save. `fetch` gives the whole array for the first read, and the last one drops it."""
+
+    def __init__(self, fetch: Callable[[], np.ndarray[Any, Any]], dtype: str, label: str) -> None:
+        super().__init__(dtype, label)
+        self._fetch = fetch
+        self._lock = threading.Lock()
+        self._fetched: ConvertedArray | None = None
+        self._unread = 0
+
+    def copy_out(self, begin: int, end: int, buffer: memoryview) -> None:
+        with self._lock:
+            if self._fetched is None:
+                array = self._fetch()
+                self._fetched = ConvertedArray(array, self.dtype, self.label)
+                self._unread = array.size
+            fetched = self._fetched
+            self._unread -= end - begin
+            if self._unread <= 0:
+                self._fetched = None
+        fetched.copy_out(begin, end, buffer)
+
+    def copy_in(self, begin: int, end: int, buffer: memoryview) -> None:
+        raise NotImplementedError
+
+
 class ConvertedArray(IndirectMemory):
     """An array of another dtype or byte order, or with strides that C++ does not take."""
 
@@ -153,7 +180,11 @@ class ConvertedArray(IndirectMemory):
         return ConvertedArray(view, self.dtype, self.label)
 
     def copy_out(self, begin: int, end: int, buffer: memoryview) -> None:
-        np.frombuffer(buffer, self._stored_dtype)[:] = self._array.flat[begin:end]
+        np.frombuffer(buffer, self._stored_dtype)[:] = self._flat()[begin:end]
 
     def copy_in(self, begin: int, end: int, buffer: memoryview) -> None:
-        self._array.flat[begin:end] = np.frombuffer(buffer, self._stored_dtype)
+        self._flat()[begin:end] = np.frombuffer(buffer, self._stored_dtype)
+
+    def _flat(self) -> Any:
+        """`flat` goes through the elements one by one."""
+        return self._array.reshape(-1) if self._array.flags.c_contiguous else self._array.flat

@@ -32,6 +32,10 @@ class Published(NamedTuple):
     assemblies: Mapping[str, _native.Assembly] = {}
     # The names that should have an assembly and cannot, each with the reason.
     left: Mapping[str, str] = {}
+    # Where these are given, they replace the model's own: for each tied name, the ties of what it
+    # is stored as; and the names that are written out even where they are aliases.
+    ties: Mapping[str, list[list[str]]] | None = None
+    copied: Collection[str] | None = None
 
 
 class Offer(NamedTuple):
@@ -81,6 +85,11 @@ class Model:
             with which the name then begins.
         file_stem: What its tensor files are named for, or "" for the default.
     """
+
+    # Whose tensors a function in `names=` gets.
+    library = "torch"
+    # Whether it matters to a load which of its names are one tensor.
+    keeps_ties = True
 
     def __init__(
         self, state_dict: Mapping[str, Any], *, file_stem: str = "", copied: Collection[str] = ()
@@ -245,6 +254,10 @@ class Model:
     def finish_load(self) -> None:
         """Called last, once the tensors are filled and the values replaced."""
 
+    def loaded(self) -> Any:
+        """After that, what the caller gets."""
+        return self.tensors | self.values
+
     def left_unloaded(self) -> str | None:
         """After a load, a warning about a part of the model that was left as it was."""
 
@@ -272,20 +285,20 @@ def describe(model: Any) -> Model:
     """The Model for a state_dict, a module, or a list of pipeline stages."""
     if isinstance(model, Model):
         return model
-    if isinstance(model, Mapping):
-        return Model(model)
     given = list(model) if isinstance(model, (list, tuple)) else [model]
     if not given:
         return Model({})
     for framework in frameworks.in_use():
         if isinstance(described := framework.describe_model(model), Model):
             return described
+    if isinstance(model, Mapping):
+        return Model(model)
     raise not_a_model(given[0])
 
 
 def not_a_model(value: object) -> UsageError:
     return UsageError(
-        "a model must be a module, a list of pipeline stages or a state_dict, not a "
+        "a model must be a module, a list of pipeline stages, a state_dict or a tree, not a "
         + type(value).__name__
     )
 

@@ -115,7 +115,7 @@ class StateBuilder:
         self._written: dict[Framework, list[Any]] = {}
         # Tied names share their Memory, so that their bytes move once.
         self._shared: dict[tuple[int, str], tuple[_native.Memory, bool]] = {}
-        self._sizes: dict[int, int] = {}
+        self._sizes: dict[tuple[int, str], int] = {}
         buffers.start_over(timeout)
 
     def add(
@@ -216,7 +216,7 @@ class StateBuilder:
         flat = None if start is None else (start, start + math.prod(local.shape))
         if self.purpose is Purpose.PREPARE:
             count = math.prod(size) if flat is None else flat[1] - flat[0]
-            self._sizes[id(local)] = count * _dtypes.ITEM_SIZE[dtype]
+            self._sizes[id(local), dtype] = count * _dtypes.ITEM_SIZE[dtype]
         if dtype == _dtypes.PACKED_PAIRS:
             offset, size = _dtypes.in_single_elements(offset), _dtypes.in_single_elements(size)
             flat = flat and (flat[0] * 2, flat[1] * 2)

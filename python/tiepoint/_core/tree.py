@@ -52,6 +52,7 @@ TORCH_DEVICE = "torch.device"
 TORCH_GENERATOR = "torch.Generator"  # [device, bytes]
 TORCH_TAGS = (TORCH_SIZE, TORCH_DTYPE, TORCH_DEVICE, TORCH_GENERATOR)
 SPARSE = "torch.sparse"  # [layout, shape, is_coalesced, indices, values], as for COO
+JAX_KEY = "jax.key"  # {"impl": the name of its implementation, "data": a tensor}
 FUNCTION = "function"  # its name. A load keeps the one that its owner was made with
 INNER_OBJECT = "inner object"  # [its state_dict], within that of another object
 COMPOUND = "compound"  # [kind, identity, items], as in compounds.py

@@ -11,6 +11,7 @@ from tiepoint._errors import UsageError
 _SUPPORTED = {
     "accelerate": ((1, 12), (2, 0)),
     "deepspeed": ((0, 20), (0, 21)),
+    "jax": ((0, 12), (1, 0)),
     "lightning": ((2, 6), (3, 0)),
     "megatron.core": ((0, 16), (0, 22)),
     "paddle": ((3, 3), (4, 0)),

@@ -28,6 +28,7 @@ from tiepoint._core.layout import Described, Layout
 from tiepoint._core.model import Model
 from tiepoint._errors import CorruptionError, LayoutError, NotFoundError, UsageError, listing, warn
 from tiepoint._importers import pickles as _pickles
+from tiepoint._importers.destination import importing_into
 from tiepoint._importers.records import Opaque
 from tiepoint._results import Info
 
@@ -95,20 +96,6 @@ def import_torch(
     return info
 
 
-@contextlib.contextmanager
-def _as_private_as(sources: list[Path]) -> Iterator[None]:
-    """Tightens the umask, so that nobody may read the checkpoint who may not read each source."""
-    withheld = 0
-    for mode in (source.stat().st_mode for source in sources if source.exists()):
-        withheld |= (0 if mode & stat.S_IRGRP else 0o070) | (0 if mode & stat.S_IROTH else 0o007)
-    before = os.umask(withheld | 0o077)
-    os.umask(before | withheld)
-    try:
-        yield
-    finally:
-        os.umask(before)
-
-
 def run(
     path: Path,
     checkpoint: _arguments.Target,
@@ -147,20 +134,12 @@ def run(
             f"found no model in {str(path)!r}; pass one of its dicts of tensors as model_key or "
             f"--model-key: {listing(keys)}"
         )
-    new_folders = _native.NewFolders.of_run(os.fsencode(place.run))
-    try:
-        with (
-            _as_private_as([path, *(path / name for name in (*read, *files) if path.is_dir())]),
-            Checkpointer(place.run, rank=0, world_size=1, **options) as ckpt,
-            _Bar(loader.tensors, check),
-        ):
-            # Nothing says which aliases the model's class can rebuild.
-            info = ckpt.save(
-                place.name, model, parts=parts, extra=extra, files=files, aliases="copy", **saving
-            )
-    except BaseException:
-        new_folders.remove_if_empty()
-        raise
+    sources = [path, *(path / name for name in (*read, *files) if path.is_dir())]
+    with importing_into(place.run, sources, options) as ckpt, _Bar(loader.tensors, check):
+        # Nothing says which aliases the model's class can rebuild.
+        info = ckpt.save(
+            place.name, model, parts=parts, extra=extra, files=files, aliases="copy", **saving
+        )
     return info, [*remarks, *([f"saved None in place of {listing(objects)}"] if objects else [])]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
 from tiepoint._errors import UsageError
-from tiepoint._launch import launchers as _launch, rendezvous as _rendezvous
+from tiepoint._launch import jax_processes, launchers as _launch, rendezvous as _rendezvous
 
 PROGRAMS = Path(__file__).parent.parent / "_bin"
 _INT32_MAX = 2**31 - 1
@@ -55,6 +55,8 @@ def join(
     is_callers = bool(options.job_id) and launch.is_explicit
     if world_size == 1 or (is_callers and is_daemon):
         pass
+    elif launch.is_of_jax:
+        broadcast = jax_processes.meeting(rank, timeout)
     elif launch.store is not None:
         broadcast = _rendezvous.through_store(
             launch.store, target, options.job_id, rank, world_size, timeout

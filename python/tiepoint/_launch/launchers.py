@@ -1,4 +1,4 @@
-"""Who this process is in its job, as torch.distributed or the launcher's environment tells."""
+"""Who this process is in its job, as torch.distributed, JAX or the launcher's environment tells."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tiepoint._errors import UsageError
+from tiepoint._launch import jax_processes
 
 # Slurm numbers its batch, extern and interactive steps from here. They have no tasks of their own.
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
@@ -26,6 +27,7 @@ class Launch:
     host: The address at which the others reach rank 0, if the launcher gives one.
     store: Gives the key-value store that all ranks share, if there is one. It may hold what
         earlier launches left.
+    is_of_jax: Whether the ranks are JAX's processes, which have a store of their own.
     is_explicit: Whether the caller gave the rank or the world size.
     """
 
@@ -35,6 +37,7 @@ class Launch:
     single_host: bool = False
     host: str = ""
     store: Callable[[], Any] | None = None
+    is_of_jax: bool = False
     is_explicit: bool = False
 
 
@@ -52,13 +55,23 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch:
             world_size=world_size,
             store=distributed.distributed_c10d._get_default_store,
         )
+    elif (state := jax_processes.joined()) is not None:
+        jax = sys.modules["jax"]
+        host = state.coordinator_address.rpartition(":")[0].strip("[]")
+        return Launch(
+            jax.process_index(), jax.process_count(), single_host=_is_loopback(host), is_of_jax=True
+        )
     # By PyTorch's convention this is rank 0's host, under any launcher.
     master = environment.get("MASTER_ADDR", launch.host)
-    if master in ("localhost", "::1") or master.startswith("127."):
+    if _is_loopback(master):
         counts_hosts = "LOCAL_WORLD_SIZE" in environment or launch.job_id
         is_single = launch.single_host or not counts_hosts
         return dataclasses.replace(launch, single_host=is_single, host="")
     return dataclasses.replace(launch, host=master)
+
+
+def _is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
 
 
 def _number(environment: Mapping[str, str], name: str) -> int:

@@ -9,20 +9,15 @@ from tiepoint._core import dtypes as _dtypes, frameworks
 from tiepoint._errors import UsageError
 from tiepoint._load.source import Source
 
-_CLASS_KEYS = ("architectures", "model_type", "_class_name")
-
 
 def ask_classes(source: Source, parts: Iterable[str], dtype: str) -> dict[str, list[str]]:
     """For each part whose config names a class that an installed library has: the names that must
     stay in float32."""
     asked = {}
     for part in parts if _dtypes.ITEM_SIZE[dtype] == 2 else ():
-        config = source.config(part)
-        if any(key in config for key in _CLASS_KEYS) and frameworks.is_installed("torch"):
-            shapes = {name: tensor.shape for name, tensor in source.tensors[part].items()}
-            names = frameworks.named("torch").float32_stored(config, shapes, dtype)
-            if names is not None:
-                asked[part] = names
+        shapes = {name: tensor.shape for name, tensor in source.tensors[part].items()}
+        if (names := frameworks.float32_of_class(source.config(part), shapes, dtype)) is not None:
+            asked[part] = names
     return asked
 
 

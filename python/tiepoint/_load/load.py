@@ -25,7 +25,7 @@ from tiepoint._core.state import (
     StateBuilder,
     without_garbage_collection,
 )
-from tiepoint._errors import LayoutError, NotFoundError, UsageError, listing
+from tiepoint._errors import LayoutError, UsageError, listing
 from tiepoint._load import optimizer_entries
 from tiepoint._load.load_model import Context, ModelLoad, ModelNames, plan_whole
 from tiepoint._load.restore import Finish, Restorer
@@ -146,11 +146,8 @@ class _Plan:
             raise UsageError("device_map needs the model that it is to place")
         for part, (model, optimizers) in request.models.items():
             # Otherwise the part's names are missing, which strict= decides on.
-            if part and part not in source.info.parts and (model is None or request.main_part):
-                raise NotFoundError(
-                    f"the checkpoint {source.info.name!r} has no part {part!r}; its parts are "
-                    f"{source.info.parts}"
-                )
+            if model is None or request.main_part:
+                source.require_part(part)
             if model is None:
                 self._finishes[part] = plan_whole(self._context, part, request.dtype)
             elif isinstance(model, NamesOf):

@@ -60,10 +60,19 @@ class Context:
 
 def _gathered(source: Source, part: str, places: dict[str, tuple[str, str]]) -> dict[str, Stored]:
     """A part's tensors, and under the names of `places` those that are stored elsewhere."""
-    return source.tensors[part] | {
-        name: source.tensors[other][there]._replace(kept_name=name)
+    own = source.tensors[part]
+    return own | {
+        name: source.tensors[other][there]._replace(
+            kept_name=own[name].kept_name if name in own else name
+        )
         for name, (other, there) in places.items()
     }
+
+
+def _pass_over_cast(context: Context, part: str, name: str) -> None:
+    """Where an original is read, its cast in the model's files must not count as unexpected."""
+    if cast := context.source.tensors[part].get(name):
+        context.wanted.add(part, name, _layout.Layout(cast.dtype, cast.shape, []), repr(name))
 
 
 def _takes_as_it_is(tensor: Any, info: Stored) -> bool:
@@ -101,6 +110,8 @@ def plan_whole(context: Context, part: str, dtype: str | None) -> Finish:
             tensor = _layout.allocate(new_dtype, info.shape, label, frameworks.for_new_tensors())
             layout = _layout.layout_of(tensor, label)
             context.wanted.add(*places.get(name, (part, name)), layout, label, cast=True)
+            if name in places:
+                _pass_over_cast(context, part, name)
             tensors[info.kept_name] = tensor
         result[new_name] = tensors[info.kept_name]
     notes = source.checkpoint.module_notes(part) if context.rename is None else {}
@@ -167,6 +178,11 @@ class ModelLoad(ModelNames):
         self._placement = placement
         # The part and the name of each stored tensor of the model that is in another part.
         self._places = source.kept_in_state(part)
+        self._in_own_files = source.tensors[part]
+        for name in self._places.keys() & self._in_own_files.keys() & model.tensors.keys():
+            # A model in the dtype of the cast has no use for the original.
+            if _layout.layout_of(model.tensors[name], name).dtype == self._in_own_files[name].dtype:
+                del self._places[name]
         for folder in () if part else set(model.folders.values()) - {STATE_PART}:
             self._places |= {f"{folder}/{n}": (folder, n) for n in source.tensors[folder]}
         self._stored = _gathered(source, part, self._places)
@@ -198,7 +214,7 @@ class ModelLoad(ModelNames):
         self._to_retie = self._meta_twins(groups)
         if self._to_retie:
             groups = joined([*self._to_retie, *groups])
-        self._split = self._split_ties(groups)
+        self._split = self._split_ties(groups) if model.keeps_ties else []
         if retie:
             self._to_retie, self._split = joined([*self._split, *self._to_retie]), []
         for names in self._to_retie:
@@ -226,6 +242,8 @@ class ModelLoad(ModelNames):
 
     def _want(self, stored_name: str, layout: _layout.Layout, label: str) -> None:
         self._context.wanted.add(*self._place_of(stored_name), layout, label)
+        if stored_name in self._places:
+            _pass_over_cast(self._context, self.part, stored_name)
 
     def _place_of(self, stored_name: str) -> tuple[str, str]:
         return self._places.get(stored_name, (self.part, stored_name))
@@ -281,7 +299,8 @@ class ModelLoad(ModelNames):
         self._is_hooked = model.choose_for_hooks({*absent, *self._unknown, *self._unknown_values})
         for name, stored_name in self._unknown.items():
             if self._is_hooked(name) and (only is None or only(name)):
-                kept_place = self._place_of(self._stored[stored_name].kept_name)
+                kept = self._stored[stored_name].kept_name
+                kept_place = (self.part, kept) if kept in self._in_own_files else self._places[kept]
                 self.hooks.unknown[name] = Unknown(
                     stored_name, kept_place, self._offer(stored_name)
                 )
@@ -355,7 +374,7 @@ class ModelLoad(ModelNames):
                 self._plan_missing(names)
             return
         first = next(iter(stored_names.values()))
-        if len(tie := [name for name in stored_names.values() if name not in self._places]) > 1:
+        if len(tie := [name for name in stored_names.values() if name in self._in_own_files]) > 1:
             self._context.state.native.add_tie(part, tie, Claim.NONE)
         if any(map(self._is_hooked, names)):
             for name in names:
@@ -461,8 +480,8 @@ class ModelLoad(ModelNames):
             self.missing.append(label)
             self.unclaimed.append(label)
 
-    def finish(self) -> dict[str, Any]:
-        """Returns the model's state_dict."""
+    def finish(self) -> Any:
+        """Returns the model's state_dict, or its new tree."""
         model = self.model
         for placeholder, tensor in self._materialised:
             _layout.framework_of(placeholder).install(placeholder, tensor)
@@ -481,7 +500,7 @@ class ModelLoad(ModelNames):
         model.finish_load()
         if self._placement is not None:
             self._placement.finish()
-        return model.tensors | model.values
+        return model.loaded()
 
     def _metadata(self) -> dict[str, Any] | None:
         stored = module_notes.decode(self._context.source.checkpoint.module_notes(self.part))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import io
+import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -37,6 +38,8 @@ class Scope(NamedTuple):
     device: Any = None
     # In an optimizer's state: what plans its tensors, or gives None for any other node.
     tensor: Callable[[Node, Any, Path], Finish | None] | None = None
+    # Inside what stands for a framework's own tree. New tensors are NumPy arrays there.
+    in_twin: bool = False
 
 
 _ORDINARY = Scope()
@@ -58,7 +61,25 @@ class Restorer:
 
     def plan(self, node: Node, given: Any, path: Path, scope: Scope = _ORDINARY) -> Finish:
         """`given` is what the caller has at `path`, or None."""
+        framework = frameworks.of_tree(given)
+        if framework is None or (twin := framework.twin_of(given, label_of(path))) is None:
+            return self._plan(node, given, path, scope)
+        # A count may be a number at first, and later an array.
+        if type(node) in (bool, int, float) and getattr(twin.value, "shape", None) == ():
+            return lambda: twin.rebuild(node)
+        # The twin of a dict or a list is a copy, which needs no twin in its turn.
+        inner = self._plan if type(twin.value) in (dict, list) else self.plan
+        finish = inner(node, twin.value, path, scope._replace(in_twin=True))
+        return lambda: twin.rebuild(finish())
+
+    def _plan(self, node: Node, given: Any, path: Path, scope: Scope) -> Finish:
         tag, bare = _tree.untagged(node)
+        if tag == _tree.JAX_KEY:
+            fields = self._plan(bare, given, path, scope._replace(in_twin=True))
+            # A twin makes the key of them. Without JAX, they stay as they are.
+            if isinstance(given, dict) or "jax" not in sys.modules:
+                return fields
+            return lambda: frameworks.named("jax").decode_value(tag, fields())
         if tag == _tree.INNER_OBJECT:
             return self.plan(bare[0], given, path, scope)
         if tag == _tree.POSITIONS:
@@ -224,7 +245,7 @@ class Restorer:
             raise LayoutError(f"{label} is sharded, which it cannot be in this PerRank")
         if is_sharded or not (given is None or is_inline or scope.in_object or scope.on_resize):
             return self._in_place(node[1], given, label)
-        adapter = None if is_array else frameworks.for_new_tensors(like=given)
+        adapter = None if is_array or scope.in_twin else frameworks.for_new_tensors(like=given)
         if is_inline:
             value = _inline_tensor(node[0][2] if is_array else node, label, adapter)
         else:
@@ -281,7 +302,7 @@ def _is_filled_in_place(given: Any) -> bool:
         return True
     if isinstance(given, (dict, list, tuple, collections.deque)):
         return any(map(_is_filled_in_place, given.values() if isinstance(given, dict) else given))
-    return random_state.kind_of(given) is not None
+    return random_state.kind_of(given) is not None or frameworks.of_tree(given) is not None
 
 
 def _delivered(value: Any, given: Any, scope: Scope) -> Any:

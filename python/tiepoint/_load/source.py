@@ -85,11 +85,23 @@ class Source:
             tensors[part][name] = Stored(dtype, in_python, kept, checksum, differs)
         return tensors
 
+    def require_part(self, part: str) -> None:
+        if part and part not in self.info.parts:
+            raise NotFoundError(
+                f"the checkpoint {self.info.name!r} has no part {part!r}; its parts are "
+                f"{self.info.parts}"
+            )
+
     def kept_in_state(self, part: str) -> dict[str, tuple[str, str]]:
-        """For each of a model's tensors that its folder had no place for, the part and the name."""
-        prefix = name_in_state(part, "")
+        """The part and the name for each of a model's tensors that its folder had no place for, or
+        has only in another dtype."""
+        prefix, own = name_in_state(part, ""), self.tensors[part]
         names = [name for name in self.tensors[STATE_PART] if name.startswith(prefix)]
-        return {name.removeprefix(prefix): (STATE_PART, name) for name in names}
+        places = {name.removeprefix(prefix): (STATE_PART, name) for name in names}
+        # One original serves a whole tie.
+        of_ties = {own[name].kept_name: place for name, place in places.items() if name in own}
+        cast = {n: of_ties[t.kept_name] for n, t in own.items() if t.kept_name in of_ties}
+        return cast | places
 
     def config(self, part: str) -> dict[str, Any]:
         """A model's config.json. It is empty if there is none that holds a JSON object."""
@@ -130,9 +142,19 @@ class Source:
     ) -> None:
         """Fills one tensor, whatever its dtype, without the other ranks. Where the saving ranks
         differed, it gets the copy that a load would, or that of `as_rank`."""
-        label = repr(qualified(*place))
+        self.read_all({place: tensor}, buffers, timeout, as_rank)
+
+    def read_all(
+        self,
+        tensors: Mapping[tuple[str, str], Any],
+        buffers: Buffers,
+        timeout: float | None,
+        as_rank: int | None = None,
+    ) -> None:
         wanted = Wanted(self, cast=True)
-        wanted.add(*place, layout_of(tensor, label), label)
+        for place, tensor in tensors.items():
+            label = repr(qualified(*place))
+            wanted.add(*place, layout_of(tensor, label), label)
         state = StateBuilder(Purpose.LOAD, buffers, timeout=timeout)
         wanted.hand_to(state)
         state.follow_queued()

@@ -11,6 +11,7 @@ from tiepoint._core.model import describe
 from tiepoint._errors import Error, Stopped, UsageError
 from tiepoint._load.offered import instead_of_lost
 from tiepoint._loop import generators
+from tiepoint._loop.immutable import ImmutableTrees
 from tiepoint._loop.rewind import Rewind
 from tiepoint._per_rank import PerRank
 from tiepoint._results import Info
@@ -35,6 +36,7 @@ class Loop:
         self._metrics = arguments.pop("metrics")
         self._overlap = bool(arguments.pop("overlap", False))
         self._state = {key: arguments.pop(key) for key in ("model", "optimizer", "parts")}
+        self._trees = ImmutableTrees(self._state["model"], self._state["parts"], self._extra)
         self._for_load = {key: arguments.pop(key) for key in _FOR_LOAD & arguments.keys()}
         self._options = arguments
 
@@ -45,12 +47,14 @@ class Loop:
         checkpointer.begin_training()
         step = self._resume(last)
         self._rewind.take()
+        check_first_step = self._trees.watch()
         with notices():
             while (step := step + 1) <= last:
                 yield step
                 if (earlier := self._rewind.take()) is not None:
                     step = earlier
                     continue
+                check_first_step()
                 is_due = checkpointer.should_save(step)
                 if step == last or checkpointer.should_stop():
                     checkpointer.save(**self._to_save(step))
@@ -97,7 +101,7 @@ class Loop:
         # With any other value, a load would refuse a checkpoint that `save` has made.
         random: PerRank[dict[str, bytes] | None] = PerRank(None, on_resize="keep")
         extra = {**self._extra, RANDOM_KEY: random}
-        self._checkpointer.load(
+        loaded = self._checkpointer.load(
             info,
             **self._state,
             **self._for_load,
@@ -105,6 +109,7 @@ class Loop:
             rename=self._stored_to_own_names(),
             timeout=self._options.get("timeout"),
         )
+        self._trees.take(loaded)
         if isinstance(self._extra, MutableMapping):
             self._extra.update({key: extra[key] for key in self._extra})
         return random.value or {}
@@ -121,9 +126,11 @@ class Loop:
         with self._checkpointer.preparing():
             self._attach_tokenizer()
             arguments = self._arguments(0)
-            check({key: arguments[key] for key in Request._fields if key in arguments})
+            given = {key: arguments[key] for key in Request._fields if key in arguments}
+            check(given, self._checkpointer.world_size)
             if self._checkpointer.rescues:
-                self._checkpointer.prepare(**self._state, extra=self._extra)
+                wishes = {key: given[key] for key in ("names", "config", "dtype") if key in given}
+                self._checkpointer.prepare(**self._state, extra=self._extra, **wishes)
 
     def _attach_tokenizer(self) -> None:
         """Once, as writing it out takes too long for every step. Rank 0's counts."""

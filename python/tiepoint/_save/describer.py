@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
+
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
 from tiepoint._core.state import Buffers, Purpose, StateBuilder, without_garbage_collection
+from tiepoint._names.publisher import Publisher
 from tiepoint._save import gather as _save
 from tiepoint._save.overlap import LateCopy
 from tiepoint._save.reuse import KeptParts
@@ -16,6 +20,31 @@ class Describer:
     def __init__(self, buffers: Buffers, rank: int, world_size: int) -> None:
         self._buffers, self._rank, self._world_size = buffers, rank, world_size
         self._kept = KeptParts()
+        self._publisher = Publisher(rank, world_size)
+
+    def share_inventory(
+        self,
+        native: _native.Checkpointer,
+        request: _save.Request,
+        timeout: float | None,
+        preparing: Callable[[], contextlib.AbstractContextManager[None]],
+        *,
+        is_renewed: bool = True,
+    ) -> None:
+        """Comes before `describe`, and is collective where the request needs the whole job's model.
+        Without `is_renewed`, what was shared earlier will do."""
+        inventory = self._publisher.inventory
+        is_needed = callable(request.names) or request.dtype is not None
+        if is_needed and self._world_size > 1 and (is_renewed or not inventory.is_known):
+            with preparing(), without_garbage_collection():
+                own, limit = request.inventory(), _arguments.seconds(timeout)
+            inventory.share(own, lambda topic, told: native.gather(topic, told, limit))
+
+    def prepare(self, native: _native.Checkpointer, request: _save.Request) -> None:
+        with without_garbage_collection():
+            state = StateBuilder(Purpose.PREPARE, self._buffers)
+            _save.gather(state, request, self._rank, self._world_size, self._publisher)
+            state.prepare(native)
 
     def describe(
         self,
@@ -29,7 +58,8 @@ class Describer:
             _arguments.text(name, "a checkpoint's name")
             limit, options = _arguments.seconds(timeout), _save.native_options(request)
             state = StateBuilder(purpose, self._buffers, late.takes if late else None, limit)
-            _save.gather(state, request, self._rank, self._world_size, late, self._kept.add_part)
+            job = self._rank, self._world_size, self._publisher
+            _save.gather(state, request, *job, late, self._kept.add_part)
             state.follow_queued()
             if late is not None:
                 late.keep(state.alive)

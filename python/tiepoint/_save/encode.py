@@ -120,6 +120,8 @@ class Encoder:
             return tagged(_tree.INNER_OBJECT, [node]) if scope.in_object else node
         if (node := _library_value(value, path)) is not None:
             return node
+        if (owner := frameworks.of_tree(value)) and (plain := owner.plain_form(value)):
+            return tagged(plain[0], self.encode(plain[1], path, scope))
         # The next optimizer, or the next object in `extra`, is made with the function again.
         is_remade = scope.in_options or (scope.in_object and scope.tensor is None)
         if is_remade and callable(value) and compounds.take_apart(value, objects=True) is None:

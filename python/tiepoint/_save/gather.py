@@ -14,7 +14,7 @@ from tiepoint._core import (
     module_notes,
     tree as _tree,
 )
-from tiepoint._core.model import Model, Published, describe, is_extra_state, joined
+from tiepoint._core.model import Model, Published, describe, is_extra_state, joined, name_in_state
 from tiepoint._core.state import (
     STATE_PART,
     Claim,
@@ -25,13 +25,14 @@ from tiepoint._core.state import (
     without_garbage_collection,
 )
 from tiepoint._errors import UsageError, listing, warn
+from tiepoint._names.inventory import Inventory
+from tiepoint._names.publisher import Names, Plan, Publisher, Wishes
 from tiepoint._results import qualified
 from tiepoint._save import attachments
 from tiepoint._save.encode import Encoder, Scope
 from tiepoint._save.overlap import LateCopy
 
 Ties = Sequence[Sequence[str]]
-Names = Literal["published", "memory"]
 _INT64_MAX = 2**63 - 1
 # The buffers of PyTorch's and Paddle's normalization layers, which differ in normal use.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked", "._mean", "._variance")
@@ -54,8 +55,20 @@ class Request(NamedTuple):
     overwrite: bool = False
     max_file_size: int | None = None
     names: Names = "published"
+    config: Any = None
+    dtype: Any = None
     tokenizer: Any = None
     replaces: Collection[str] | None = None
+
+    def has_state(self) -> bool:
+        given = _arguments.models(self.model, self.optimizer, self.parts).values()
+        return bool(self.extra) or any(optimizers for _, optimizers in given)
+
+    def inventory(self) -> Inventory:
+        """This rank's."""
+        model = describe({} if self.model is None else self.model)
+        declared = _declared_ties(self.ties).get("", [])
+        return Inventory.of(model, declared, self.has_state())
 
 
 class Part(NamedTuple):
@@ -71,6 +84,9 @@ class Part(NamedTuple):
     copy_aliases: bool
     publishes: bool
     is_alone: bool
+    wishes: Wishes
+    has_state: bool
+    publisher: Publisher
 
     def choices(self) -> tuple[Any, ...] | None:
         """Equal for calls that say the same. None for a function or an iterator, which may not."""
@@ -81,7 +97,14 @@ class Part(NamedTuple):
             return None
         listed = [patterns] if isinstance(patterns, str) else list(patterns)
         names = None if rename is None else dict(rename)
-        return names, self.ties, listed, self.copy_aliases, self.publishes, self.is_alone
+        flags = self.copy_aliases, self.publishes, self.is_alone, self.has_state
+        return names, self.ties, listed, flags, self.wishes, self.publisher.inventory.version
+
+    def plan_for(self, model: Model) -> Plan:
+        if not self.wishes.need_inventory():
+            return Plan()
+        own = Inventory.of(model, self.ties, self.has_state)
+        return self.publisher.plan(self.wishes, model, own)
 
 
 class Added(NamedTuple):
@@ -93,12 +116,13 @@ class Added(NamedTuple):
     is_repeatable: bool
 
 
-def check(arguments: Mapping[str, Any]) -> None:
+def check(arguments: Mapping[str, Any], world_size: int = 1) -> None:
     """Raises what one rank can tell of a save with these arguments. It copies nothing."""
     request = Request(None, None, None, None)._replace(**arguments)
     native_options(request)
     with without_garbage_collection():
-        gather(StateBuilder(Purpose.PREPARE, frameworks.Buffers()), request, 0, 1)
+        state = StateBuilder(Purpose.PREPARE, frameworks.Buffers())
+        gather(state, request, 0, 1, Publisher(0, world_size))
 
 
 def native_options(request: Request) -> _native.SaveOptions:
@@ -123,7 +147,7 @@ def _metric(name: str, value: Any) -> float:
     if frameworks.of_tensor(value):
         if not _layout.is_whole(value):
             raise UsageError(f"the metric {name!r} is sharded; give it as a number")
-        value = value.detach()
+        value = value.detach() if hasattr(value, "detach") else value
     try:
         return float(value.__float__())
     except (AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
@@ -138,9 +162,7 @@ def add_part(state: StateBuilder, encoder: Encoder, part: Part, late: LateCopy |
         if state.purpose is Purpose.PREPARE:
             _add_missing_state(state, optimizer)
     save = _ModelSave(part.name, described, part.rename, part.ties)
-    files = save.add_to(
-        state, part.may_differ, part.copy_aliases, is_alone=part.is_alone, publishes=part.publishes
-    )
+    files = save.add_to(state, part)
     save.add_values(encoder)
     return Added(save.optimizer_entries(encoder, part.optimizers), files, save.is_repeatable)
 
@@ -150,13 +172,16 @@ def gather(
     request: Request,
     rank: int,
     world_size: int,
+    publisher: Publisher,
     late: LateCopy | None = None,
     add: Callable[[StateBuilder, Encoder, Part, LateCopy | None], Added] = add_part,
 ) -> None:
     may_differ = _arguments.matcher(request.may_differ, "may_differ")
     copy_aliases = _arguments.choice(request.aliases, "aliases", "auto", "copy") == "copy"
-    names = _arguments.choice(request.names, "names", "published", "memory")
-    publishes = names == "published" and request.rename is None
+    wishes = Wishes.of(request.names, request.config, request.dtype)
+    if wishes.function is not None and request.rename is not None:
+        raise UsageError("give rename= or a function in names=, not both")
+    publishes = request.names != "memory" and request.rename is None
     declared = _declared_ties(request.ties)
     encoder = Encoder(state, rank, may_differ)
     values = encoder.entries(_arguments.extra(request.extra), ())
@@ -166,16 +191,19 @@ def gather(
         one = Part(
             part, one_model, optimizers, request.rename, declared.get(part, []),
             request.may_differ, may_differ, copy_aliases, publishes, world_size == 1,
+            Wishes() if part else wishes, request.has_state(), publisher,
         )  # fmt: skip
         added = add(state, encoder, one, late)
         files |= added.files
         if added.optimizer_entries:
             values.setdefault(_tree.OPTIMIZER_KEY, {})[part] = added.optimizer_entries
     for part, ties in declared.items():
-        for tie in ties:
+        # The plan for a function has the main model's.
+        for tie in ties if part or wishes.function is None else ():
             state.native.add_tie(part, tie, Claim.DECLARED)
     if values := values | encoder.aside:
         state.native.set_values(values)
+    files = wishes.applied_to(files)
     # One rank's are enough, and writing them out takes long.
     if request.tokenizer is not None and rank == 0:
         files |= attachments.of_tokenizer(request.tokenizer)
@@ -241,22 +269,13 @@ class _ModelSave:
         # As in Added, once `add_to` has run.
         self.is_repeatable = False
 
-    def add_to(
-        self,
-        state: StateBuilder,
-        may_differ: Callable[[str], bool],
-        copy_aliases: bool,
-        *,
-        is_alone: bool,
-        publishes: bool,
-    ) -> dict[str, bytes]:
+    def add_to(self, state: StateBuilder, call: Part) -> dict[str, bytes]:
         """Adds the tensors and ties, and returns the files that go with them."""
-        model, part = self._model, self._part
+        model, part, is_alone = self._model, self._part, call.is_alone
         apart = self._pairs_apart(is_alone)
         untied = not all(self._are_equal(*pair) for pair in apart)
         # from_pretrained rebuilds these from their sources, and no other alias.
         rebuilt = set() if untied else set(model.class_ties) - {target for target, _ in apart}
-        copy_others = model.is_pretrained()
         state.native.add_part(part, model.file_stem)
         in_float32 = model.needs_float32()
         # Nothing says what becomes of a module's name when its tensors are renamed.
@@ -265,7 +284,14 @@ class _ModelSave:
         labels = {name: repr(qualified(part, name)) for name in model.tensors}
         layouts = {name: _layout.layout_of(model.tensors[name], labels[name]) for name in labels}
         own = {name: layout for name, layout in layouts.items() if name not in model.folders}
-        published = model.published(own, set(self._tie_of)) if publishes and own else Published()
+        plan = call.plan_for(model)
+        published = plan.published or (
+            model.published(own, set(self._tie_of)) if call.publishes and own else Published()
+        )
+        copied = published.copied
+        if copied is None:
+            copied = {*model.copied, *(labels.keys() - rebuilt if model.is_pretrained() else ())}
+        aliases = {name for group in self._groups for name in group[1:]}
         folders = set(model.folders.values()) - {STATE_PART}
         for folder in () if part else sorted(folders):
             state.native.add_part(folder, model.file_stem)
@@ -274,26 +300,25 @@ class _ModelSave:
         self.is_repeatable = not apart and not published.left
         for name, label in labels.items():
             stored = self._stored[name]
+            is_unchecked = call.may_differ(name) or call.may_differ(stored)
+            copies = Copies.UNCHECKED if is_unchecked else _copies_of(model, name)
+            group = model.replica_group if _is_wrapped_replica(model, name) else 0
             state.add(
                 *(model.place_of(part, name) if name in model.folders else (part, stored)),
                 layouts[name],
                 label,
-                copies=Copies.UNCHECKED
-                if may_differ(name) or may_differ(stored)
-                else _copies_of(model, name),
-                store_copy=copy_aliases
-                or name in model.copied
-                or (copy_others and name not in rebuilt),
+                stored_dtype=plan.casts.get(name),
+                copies=copies,
+                store_copy=call.copy_aliases or name in copied,
                 assembly=published.assemblies.get(name),
                 is_buffer=name in model.buffers,
-                replica_group=model.replica_group if _is_wrapped_replica(model, name) else 0,
+                replica_group=group,
                 needs_float32=(in_float32 or {}).get(name, NeedsFloat32.NO),
             )
-        for group in self._groups:
-            claim = Claim.PREFERRED if self._sources.intersection(group) else Claim.NONE
-            tie = [self._stored[name] for name in self._source_first(group) if name in own]
-            if len(tie) > 1:
-                state.native.add_tie(part, tie, claim)
+            if plan.keeps_originals and name in plan.casts and name not in aliases:
+                place = STATE_PART, name_in_state(part, stored)
+                state.add(*place, layouts[name], label, copies=copies, replica_group=group)
+        self._add_ties(state, own, published)
         unintended = [pair for pair in apart if pair[0] not in model.untied_on_purpose]
         if unintended and state.purpose is not Purpose.PREPARE:
             self._warn_apart(unintended, untied)
@@ -308,6 +333,18 @@ class _ModelSave:
             for path, contents in model.attached_files(untied=untied).items()
             if not (part and path.split("/")[0] in folders)
         }
+
+    def _add_ties(self, state: StateBuilder, own: Collection[str], published: Published) -> None:
+        if published.ties is not None:
+            held = (tie for name in own for tie in published.ties.get(name, ()))
+            for names in dict.fromkeys(map(tuple, held)):
+                state.native.add_tie(self._part, list(names), Claim.DECLARED)
+            return
+        for group in self._groups:
+            claim = Claim.PREFERRED if self._sources.intersection(group) else Claim.NONE
+            tie = [self._stored[name] for name in self._source_first(group) if name in own]
+            if len(tie) > 1:
+                state.native.add_tie(self._part, tie, claim)
 
     def add_values(self, encoder: Encoder) -> None:
         """What the model keeps that is no tensor."""

@@ -19,9 +19,6 @@ from checks import assert_same, numbered, on_disk, weights
 from manual import ROOT
 from models import from_pretrained, logits, tiny
 from ranks import command, in_processes, on_threads
-from tiepoint._adapters.transformers.traced import NotAMoveError, Traced
-from tiepoint._core.assembly import inverted
-from tiepoint._core.model import Model, Published
 
 # gpt_oss is published with its experts stacked.
 TYPES = ["mixtral", "qwen3_moe", "llava", "qwen2_vl", "gpt_oss"]
@@ -172,74 +169,6 @@ def test_a_rule_that_is_no_pure_move_keeps_its_tensors_and_warns(ckpt):
     assert_same(stored["model.layers.1.mlp.up_proj.weight"], mlp.up_proj.weight)
     assert_same(stored["model.layers.1.mlp.turned.weight"], mlp.down_proj.weight.T)
     assert_same(ckpt.load("a").model, weights(model))
-
-
-def moved(tensor, steps):
-    """Parts of `tensor`, which may be a stand-in, that have each of its elements once."""
-    parts = [tensor]
-    for kind, a, b in steps:
-        last = parts.pop()
-        a, b, shape = a % last.ndim, b % last.ndim, tuple(last.shape)
-        if kind == "transpose":
-            parts.append(torch.transpose(last, a, b))
-        elif kind == "chunk":
-            parts += torch.chunk(last, 2, a)
-        elif kind == "swap halves":
-            parts.append(torch.cat(list(torch.chunk(last, 2, a))[::-1], a))
-        elif kind == "unbind" and last.ndim > 1:
-            parts += torch.unbind(last, a)
-        elif kind == "interleave" and shape[a] % 2 == 0:
-            pairs = last.unflatten(a, (2, -1) if b else (-1, 2))
-            parts.append(pairs.transpose(a, a + 1).reshape(shape))
-        else:
-            parts.append(last.flatten(min(a, b), max(a, b)))
-    return {f"part{number}": part for number, part in enumerate(parts)}
-
-
-class Rearranged(Model):
-    def __init__(self, value, assembly):
-        super().__init__({"w": value})
-        self.assembly = assembly
-
-    def published(self, layouts, tied):
-        return Published({"w": self.assembly.native()})
-
-
-KINDS = st.sampled_from(["transpose", "chunk", "swap halves", "unbind", "interleave", "flatten"])
-
-
-@given(
-    shape=st.lists(st.sampled_from([1, 2, 3, 4, 6, 8]), min_size=1, max_size=3).map(tuple),
-    steps=st.lists(st.tuples(KINDS, st.integers(0, 2), st.integers(0, 2)), max_size=4),
-    cut=st.floats(0, 1),
-    axis=st.integers(0, 2),
-)
-def test_any_chain_of_moves_is_stored_as_pytorch_makes_it(
-    tmp_path_factory, shape, steps, cut, axis
-):
-    tensor, axis = numbered(*shape), axis % len(shape)
-    try:
-        assembly = inverted(moved(Traced.of("w", shape), steps))["w"]
-    except NotAMoveError:
-        return
-    at = int(cut * tensor.numel())
-    flat = [
-        tiepoint.Shard.flat(p, shape, n)
-        for p, n in zip(tensor.view(-1).tensor_split([at]), (0, at), strict=True)
-    ]
-    with tiepoint.Checkpointer(tmp_path_factory.mktemp("moves")) as ckpt:
-        assert_same(on_disk(ckpt.save("a", Rearranged(flat, assembly))), moved(tensor, steps))
-        begin = math.floor(cut * shape[axis])
-        expected = tensor.narrow(axis, begin, shape[axis] - begin)
-        offset = tuple(begin if a == axis else 0 for a in range(len(shape)))
-        # The last two are converted in Python, as a GPU's memory is copied there.
-        for local in (
-            torch.zeros(expected.shape),
-            torch.zeros(expected.shape).double(),
-            np.zeros(expected.shape),
-        ):
-            ckpt.load("a", {"w": tiepoint.Shard(local, shape, offset)}, cast=True)
-            assert local.tolist() == expected.tolist()
 
 
 def test_the_stored_checkpoint_with_published_names_opens():

@@ -21,7 +21,7 @@ from checks import assert_same, numbered, weights
 from models import FAMILIES, Tied, from_pretrained, tiny
 from programs import IN_PYTHON, differences, on_terminal, refused, run
 from ranks import command, in_processes
-from tiepoint._adapters.transformers.traced import Traced
+from tiepoint._adapters.torch.stand_ins import StandIn
 from tiepoint._core import dtypes as _dtypes
 from tiepoint._core.model import Model
 
@@ -121,7 +121,7 @@ def test_cut_and_transposed_tensors_are_read_into_place(ckpt):
 
     class Converting(Model):
         def converted(self, shapes):
-            return {"w": made(*(Traced.of(name, shapes[name]) for name in stored))}
+            return {"w": made(*(StandIn.of(n, ("float32", shapes[n])) for n in stored)).traced}
 
     expected, local = made(*stored.values()), torch.zeros(17)
     ckpt.save("a", stored)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tiepoint._adapters.torch import subclasses, tensors as torch_tensors
 from tiepoint._core import tree
+from tiepoint._core.assembly import Kind
 from tiepoint._core.frameworks import Access, Buffers, Framework, Generator, SteadyTensors, Tensors
 from tiepoint._core.model import not_a_model
 from tiepoint._shard import Shape
@@ -114,6 +115,11 @@ class _Torch(Framework):
         from tiepoint._adapters.torch import steady
 
         return steady.before_step(optimizer, callback)
+
+    def trace(self, function: Callable[[Any], Any], kinds: Mapping[str, Kind]) -> Any:
+        from tiepoint._adapters.torch import stand_ins
+
+        return stand_ins.trace(function, kinds)
 
     def publish_stored(
         self, config: Any, kinds: Any, tied: Any

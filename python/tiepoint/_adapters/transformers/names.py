@@ -1,14 +1,15 @@
 """Between the names that a transformers 5 model has in memory and its published ones.
 
 In memory such a model may stack, join, cut or transpose its published tensors, as with the experts
-of a mixture. transformers' own rules are run on stand-ins, and C++ moves the elements as they say.
+of a mixture. transformers' own rules are traced like any function in `names=`. Nobody has asked for
+them, however, so what they cannot publish stays as it is, and is not refused.
 """
 
 from __future__ import annotations
 
 import copy
+import functools
 import importlib.util
-import math
 import re
 import weakref
 from collections.abc import Collection, Mapping
@@ -16,15 +17,14 @@ from typing import Any
 
 import torch
 
+from tiepoint._adapters.torch import stand_ins
 from tiepoint._adapters.transformers import models as transformers_models
-from tiepoint._adapters.transformers.traced import NotAMoveError, Traced
-from tiepoint._core.assembly import Assembly, inverted
+from tiepoint._core.assembly import Assembly, Kind, inverted
 from tiepoint._core.model import Published, without_wrappers
 from tiepoint._errors import LayoutError, listing
+from tiepoint._names import coverage
+from tiepoint._names.traced import NotAMoveError
 from tiepoint._shard import Shape
-
-# A tensor's dtype and shape.
-Kind = tuple[str, Shape]
 
 # Tracing a large mixture takes a second, so a model's last result is kept with what it was for.
 _LAST: weakref.WeakKeyDictionary[Any, tuple[Any, Published]] = weakref.WeakKeyDictionary()
@@ -68,17 +68,13 @@ def publish(
         made = _trace(_unwrapped(model), kinds, left)
     except Exception as error:  # The rules are anybody's code, and must not cost the save.
         return {}, dict.fromkeys(kinds, f"transformers' rules failed ({error!r})")
-    counts = dict.fromkeys((name for name, (_, shape) in kinds.items() if math.prod(shape)), 0)
     for assembly in made.values():
         sources = assembly.sources()
-        for block in assembly.blocks:
-            counts[block.source] += math.prod(axis.length for axis in block.axes)
         if any(name in tied for name in sources) and not assembly.is_renaming():
             left |= dict.fromkeys(sources, "a tied tensor cannot be cut")
-        elif len({kinds[name][0] for name in sources}) > 1:
-            left |= dict.fromkeys(sources, "it would be joined with another dtype")
-    for name, count in counts.items():
-        if count != math.prod(kinds[name][1]):
+    taken = inverted(made)
+    for name, (_, shape) in kinds.items():
+        if 0 not in shape and (name not in taken or coverage.gaps_in(taken[name]) != []):
             left.setdefault(name, "its rule drops or repeats elements")
     # What stays takes along whatever it would have been joined with, and keeps its name.
     while stuck := [
@@ -116,18 +112,18 @@ def _trace(model: Any, kinds: Mapping[str, Kind], left: dict[str, str]) -> dict[
     """Adds the tensors whose rule is no pure move to `left`."""
     from transformers.core_model_loading import revert_weight_conversion
 
+    rules = functools.partial(revert_weight_conversion, model)
     while True:
-        stand_ins = {
-            name: Traced.of(name, shape)
-            for name, (_, shape) in kinds.items()
-            if name not in left and 0 not in shape
-        }
+        given = {n: kind for n, kind in kinds.items() if n not in left and 0 not in kind[1]}
         try:
-            return dict(revert_weight_conversion(model, stand_ins))
+            return dict(stand_ins.trace(rules, given))
         except NotAMoveError as error:
+            if not error.sources:
+                raise
             # The same tensor of every other layer would fail in turn.
             patterns = {re.sub(r"\d+", "", name) for name in error.sources}
-            left |= {name: str(error) for name in stand_ins if re.sub(r"\d+", "", name) in patterns}
+            alike = [name for name in given if re.sub(r"\d+", "", name) in patterns]
+            left |= dict.fromkeys(alike, f"its rule uses {error.operation}")
 
 
 def convert(
@@ -154,22 +150,20 @@ def convert(
         elif target in wanted:
             if target not in collectors:
                 collectors[target] = copy.deepcopy(by_pattern[pattern])
-            collectors[target].add_tensor(target, name, pattern, _supplier(name, stored[name]))
+            supplier = functools.partial(stand_ins.StandIn.of, name, ("float32", stored[name]))
+            collectors[target].add_tensor(target, name, pattern, supplier)
     for target, collector in collectors.items():
         try:
             made = collector.convert(target, model=model, config=model.config)
-        except (AttributeError, TypeError, ValueError) as error:
+        except (NotAMoveError, AttributeError, IndexError, TypeError, ValueError) as error:
+            cause = f"it uses {error.operation}" if isinstance(error, NotAMoveError) else error
             steps = ", ".join(type(step).__name__ for step in collector.operations)
             sources = listing(sorted(collector.layer_targets[target]))
             raise LayoutError(
-                f"{target!r} cannot be made from {sources} by {steps} ({error}); open the folder "
+                f"{target!r} cannot be made from {sources} by {steps} ({cause}); open the folder "
                 "with from_pretrained, and save that model"
             ) from error
         if isinstance(made, tuple):  # transformers 5.0 adds its errors.
             made = made[0]
-        result |= {name: value for name, value in made.items() if name in wanted}
+        result |= {name: value.traced for name, value in made.items() if name in wanted}
     return result
-
-
-def _supplier(name: str, shape: Shape) -> Any:
-    return lambda: Traced.of(name, shape)

@@ -1,0 +1,1 @@
+"""JAX, with the trees of Flax and optax, and the checkpoints of Orbax."""
