@@ -27,6 +27,7 @@ _TORCH = (
     "load",
     "small",
     "experts",
+    "names",
     "adam",
     "training",
     "overlap",
@@ -92,6 +93,17 @@ def _run_on_ceph(settings: Settings) -> list[Row]:
     return _run_apart("ceph:saves", settings, prefix=testbed.inside("ceph"))
 
 
+def _run_in_jax(settings: Settings) -> list[Row]:
+    """In the environment that has JAX, which ./dev names."""
+    exchange = settings.folder / "exchange.pickle"
+    exchange.write_bytes(pickle.dumps(settings))
+    command = [os.environ["JAX_PYTHON"], "-m", "bench.groups.jax_trees", str(exchange)]
+    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(shapes.RANKS)}
+    subprocess.run(command, env=os.environ | devices, stdout=sys.stderr, check=True)
+    rows: list[Row] = pickle.loads(exchange.read_bytes())
+    return rows
+
+
 _OTHERS: dict[str, Callable[[Settings], list[Row]]] = {
     "mpi": native.save_mpi,
     "plan": native.plan,
@@ -99,6 +111,7 @@ _OTHERS: dict[str, Callable[[Settings], list[Row]]] = {
     "hosts": functools.partial(_run_hosts, "bench.groups.hosts"),
     "writers": functools.partial(_run_hosts, "bench.groups.writers"),
     "ceph": _run_on_ceph,
+    "jax": _run_in_jax,
     "paced": one_process.save_paced_ranks,
     "coordinator": one_process.coordinator_cpu,
     "load-one": one_process.load_one,

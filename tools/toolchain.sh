@@ -112,3 +112,14 @@ use_package() {
   use_python
   export PATH=$ROOT/python/tiepoint/_bin:$PATH PYTHONPATH=$ROOT/python${PYTHONPATH:+:$PYTHONPATH}
 }
+
+# usage: use_wheel ENVIRONMENT FOLDER
+# Installs the wheel into FOLDER, and puts that and the environment on the paths. It leaves out the
+# modules for older Pythons, which take minutes to compile. After use_build.
+use_wheel() {
+  build //python:native_abi3.so //server:tiepointd //cli:tiepoint
+  "$BUILD_ENV/bin/python" -E "$ROOT/tools/packaging/package.py" abi3-wheel "$2"
+  "$1/bin/python" -m pip install --quiet --root-user-action=ignore --no-deps --no-index \
+    --target "$2" "$2"/*.whl
+  export PATH=$2/bin:$1/bin:$PATH PYTHONPATH=$2
+}

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 
 import tiepoint
-from bench import machine, peers, shapes, timing, workload
+from bench import fused_llama, machine, peers, shapes, timing, workload
 from bench.groups import overlap, preemption
 from bench.results import Row, Times, fastest, median
 from bench.settings import Settings
@@ -121,6 +121,20 @@ class Groups:
         return [
             Row("save_experts", times["published"], limit=times["memory"], details=self._memory())
         ]
+
+    def names(self) -> list[Row]:
+        fused = workload.sharded(fused_llama.fused(self._shapes), ROWS, self._mesh)
+        # A job that changed its names at each save would plan each anew.
+        contenders = {}
+        for key, options in (("function", {"names": fused_llama.to_hf}), ("own", {})):
+            checkpointer = self._join()
+            save = functools.partial(checkpointer.save, "timed", fused, **options)
+            delete = functools.partial(checkpointer.delete, "timed")
+            contenders[key] = timing.timed(
+                save, after=functools.partial(timing.on_first_rank, delete)
+            )
+        times = self._in_turn(contenders, dict)
+        return [Row("save_names_function", times["function"], limit=times["own"])]
 
     def adam(self) -> list[Row]:
         module, optimizer = workload.with_adam(workload.sharded(self._shapes, ROWS, self._mesh))

@@ -1,7 +1,8 @@
 """Megatron Core's sharded state dicts, saved and loaded as its dist_checkpointing does.
 
 A ShardedTensor is stored whole under its `key`: in the model, or in `extra` if it is an
-optimizer's. ShardedObjects, and the first rank's other values, go in `extra` too.
+optimizer's. ShardedObjects, and the first rank's other values, go in `extra` too. With a `config`,
+the model's files get the names that transformers publishes.
 """
 
 from __future__ import annotations
@@ -16,9 +17,11 @@ import torch
 from megatron.core.dist_checkpointing import mapping
 
 from tiepoint import Checkpointer, Info, LayoutError, Shard
+from tiepoint._adapters.megatron.names import ToPublished
 from tiepoint._adapters.torch.tensors import dtype_name, dtype_named
 from tiepoint._core import versions as _versions
 from tiepoint._errors import listing
+from tiepoint._names.publisher import as_json
 from tiepoint._shard import Shape
 
 __all__ = ["load", "save", "save_async"]
@@ -43,14 +46,14 @@ _SHARDED = (mapping.ShardedBase, mapping.LocalNonpersistentObject, _Built)
 
 def save(checkpointer: Checkpointer, name: str, sharded: Mapping[str, Any], **options: Any) -> Info:
     """Checkpointer.save of a sharded state dict, which takes the place of `model` and `extra`."""
-    return checkpointer.save(name, **_to_save(checkpointer, sharded), **options)
+    return checkpointer.save(name, **_to_save(checkpointer, sharded, options))
 
 
 def save_async(
     checkpointer: Checkpointer, name: str, sharded: Mapping[str, Any], **options: Any
 ) -> concurrent.futures.Future[Info]:
     """The same for Checkpointer.save_async."""
-    return checkpointer.save_async(name, **_to_save(checkpointer, sharded), **options)
+    return checkpointer.save_async(name, **_to_save(checkpointer, sharded, options))
 
 
 def load(
@@ -95,8 +98,12 @@ def load(
     return result
 
 
-def _to_save(checkpointer: Checkpointer, sharded: Mapping[str, Any]) -> dict[str, Any]:
+def _to_save(
+    checkpointer: Checkpointer, sharded: Mapping[str, Any], options: dict[str, Any]
+) -> dict[str, Any]:
     with checkpointer.preparing():
+        if options.get("config") is not None and options.get("names", "published") == "published":
+            options = options | {"names": ToPublished(as_json(options["config"]))}
         tree = _built(dict(sharded))
         # Only the main replica counts. Padding in the others is whatever their memory held.
         tensors = list(filter(_is_main, _find(mapping.ShardedTensor, tree)))
@@ -113,7 +120,7 @@ def _to_save(checkpointer: Checkpointer, sharded: Mapping[str, Any]) -> dict[str
         if checkpointer.rank == 0:
             extra["common"] = {} if (common := _common(tree)) is _ABSENT else common
             extra["common"] = _with_keys(extra["common"], _as_text)
-        return {"model": model, "extra": extra}
+        return dict(model=model, extra=extra, **options)
 
 
 def _with_keys(value: Any, changed: Callable[[Any], Any]) -> Any:

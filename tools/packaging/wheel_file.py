@@ -24,14 +24,18 @@ def metadata(root: Path, version: str) -> str:
 
 
 def write(root: Path, contents: Path, version: str, tag: str, folder: Path) -> Path:
-    scripts = tomllib.loads((root / "pyproject.toml").read_text())["project"]["scripts"]
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    groups = {"console_scripts": project["scripts"], **project["entry-points"]}
     info = contents / f"tiepoint-{version}.dist-info"
     (info / "METADATA").write_text(metadata(root, version))
     (info / "WHEEL").write_text(
         f"Wheel-Version: 1.0\nGenerator: tiepoint\nRoot-Is-Purelib: false\nTag: {tag}\n"
     )
     (info / "entry_points.txt").write_text(
-        "[console_scripts]\n" + "".join(f"{name} = {call}\n" for name, call in scripts.items())
+        "\n".join(
+            f"[{group}]\n" + "".join(f"{name} = {call}\n" for name, call in calls.items())
+            for group, calls in groups.items()
+        )
     )
     pack = [sys.executable, "-m", "wheel", "pack", "--dest-dir", str(folder), str(contents)]
     subprocess.run(pack, check=True, stdout=subprocess.DEVNULL)

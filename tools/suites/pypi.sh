@@ -7,10 +7,5 @@ fi
 prefix=$(environment pypi) || exit
 installed=$(mktemp -d)
 trap 'rm -rf "$installed"' EXIT
-# The wheel without its modules for older Pythons, which take minutes to compile.
-build //python:native_abi3.so //server:tiepointd //cli:tiepoint
-"$BUILD_ENV/bin/python" -E "$ROOT/tools/packaging/package.py" abi3-wheel "$installed"
-"$prefix/bin/python" -m pip install --quiet --root-user-action=ignore --no-deps --no-index \
-  --target "$installed" "$installed"/*.whl
-export PATH=$installed/bin:$prefix/bin:$PATH PYTHONPATH=$installed
+use_wheel "$prefix" "$installed"
 cd "$ROOT" && python -m pytest -q "$@"

@@ -3,4 +3,4 @@
 use_package
 prefix=$(environment sharders) || exit
 export PATH=$prefix/bin:$PATH
-pytest_on tests/python/slow/test_{deepspeed,megatron}.py -- "$@"
+pytest_on tests/python/slow/test_{deepspeed,megatron,megatron_training}.py -- "$@"

@@ -16,7 +16,9 @@ _SUPPORTED = {
     "megatron.core": ((0, 16), (0, 22)),
     "paddle": ((3, 3), (4, 0)),
     "torch": ((2, 9), (3, 0)),
+    "torchtitan": ((0, 4), (0, 5)),
     "transformers": ((4, 57), (6, 0)),
+    "vllm": ((0, 32), (0, 37)),
 }
 
 

@@ -16,7 +16,6 @@ from tiepoint._core.model import Published
 from tiepoint._errors import LayoutError, UsageError, listing
 from tiepoint._names import coverage
 from tiepoint._names.inventory import Inventory
-from tiepoint._names.traced import NotAMoveError
 from tiepoint._native import UNPUBLISHED_PREFIX
 
 Function = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -28,7 +27,7 @@ def trace(function: Function, job: Inventory, library: str) -> dict[str, Assembl
         raise UsageError(f"a function in names= is traced with {library}; install that")
     try:
         made = frameworks.named(library).trace(function, job.kinds)
-    except NotAMoveError:
+    except UsageError:
         raise
     except Exception as error:
         raise UsageError(f"the function in names= failed with {error!r}") from error

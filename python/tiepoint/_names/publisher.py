@@ -33,7 +33,7 @@ class Wishes(NamedTuple):
             raise UsageError(f"names must be 'published', 'memory' or a function, not {names!r}")
         return cls(
             names if callable(names) else None,
-            None if config is None else _as_json(config),
+            None if config is None else as_json(config),
             None if dtype is None else _arguments.float_dtype(dtype),
         )
 
@@ -48,7 +48,7 @@ class Wishes(NamedTuple):
         return files | {CONFIG_FILE: config.encode()} if config else files
 
 
-def _as_json(config: Any) -> str:
+def as_json(config: Any) -> str:
     if callable(getattr(config, "to_json_string", None)):
         return _arguments.text(config.to_json_string(), "config")
     if not isinstance(config, Mapping):

@@ -1,4 +1,4 @@
-"""Megatron Core's GPT, built on the CPU. Its forward pass needs a GPU."""
+"""Megatron Core's sharded state dicts, with its GPT built on the CPU."""
 
 import argparse
 import dataclasses

@@ -1,0 +1,1 @@
+"""torchtitan, as its checkpoint manager."""

@@ -1,0 +1,1 @@
+"""vLLM, as a loader and as a source of updates."""
