@@ -237,7 +237,7 @@ int main(int argc, char** argv) {
   bool drop_objects = false;
   CLI::App& import_command = *app.get_subcommand("import");
   import_command
-      .add_option("--model-key", model_key, "Where the model is in a PyTorch file's dict")
+      .add_option("--model-key", model_key, "Where the model is in PyTorch's or Orbax's dicts")
       ->type_name("KEY");
   import_command.add_flag("--drop-objects", drop_objects,
                           "Leave out a PyTorch file's objects that are no plain values");
@@ -294,8 +294,8 @@ int main(int argc, char** argv) {
   }
   if (model_key || drop_objects) {
     std::cerr
-        << "tiepoint: --model-key and --drop-objects are for PyTorch's own formats, which the "
-           "Python package's tiepoint command imports\n";
+        << "tiepoint: --model-key and --drop-objects are for PyTorch's and Orbax's formats, which "
+           "the Python package's tiepoint command imports\n";
     return kWrongUsage;
   }
 

@@ -32,7 +32,9 @@ def _sharding(mesh_shape: tuple[int, ...], leaf: Any) -> Any:
 
 def _state(size: float) -> dict[str, Any]:
     random = np.random.default_rng(0)
-    params = {name: np.zeros(shape, np.float32) for name, shape in shapes.narrow_llama(size).items()}
+    params = {
+        name: np.zeros(shape, np.float32) for name, shape in shapes.narrow_llama(size).items()
+    }
     described = {"params": params, "opt": jax.eval_shape(optax.adamw(1e-3).init, params)}
 
     def filled(leaf: Any) -> Any:
@@ -78,7 +80,10 @@ def rows(settings: Settings) -> list[Row]:
             )
         }
         if settings.peers:
-            contenders[theirs] = lambda: peer.save(theirs, state), lambda: peer.restore(theirs, args=restoring)
+            contenders[theirs] = (
+                lambda: peer.save(theirs, state),
+                lambda: peer.restore(theirs, args=restoring),
+            )
         saves: dict[Path, Times] = {ours / "timed": [], theirs: []}
         loads: dict[Path, Times] = {ours / "timed": [], theirs: []}
         for run in range(settings.runs + 1):
@@ -92,7 +97,10 @@ def rows(settings: Settings) -> list[Row]:
                 shutil.rmtree(folder)
                 os.sync()
     size = {"GB": round(sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / 1e9, 2)}
-    return [Row("save_jax", *saves.values(), details=size), Row("load_jax", *loads.values())]  # type: ignore[misc]
+    return [
+        Row("save_jax", saves[ours / "timed"], saves[theirs], details=size),
+        Row("load_jax", loads[ours / "timed"], loads[theirs]),
+    ]
 
 
 if __name__ == "__main__":

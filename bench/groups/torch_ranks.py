@@ -126,9 +126,10 @@ class Groups:
         fused = workload.sharded(fused_llama.fused(self._shapes), ROWS, self._mesh)
         # A job that changed its names at each save would plan each anew.
         contenders = {}
-        for key, options in (("function", {"names": fused_llama.to_hf}), ("own", {})):
+        ways: dict[str, Any] = {"function": fused_llama.to_hf, "own": "memory"}
+        for key, names in ways.items():
             checkpointer = self._join()
-            save = functools.partial(checkpointer.save, "timed", fused, **options)
+            save = functools.partial(checkpointer.save, "timed", fused, names=names)
             delete = functools.partial(checkpointer.delete, "timed")
             contenders[key] = timing.timed(
                 save, after=functools.partial(timing.on_first_rank, delete)

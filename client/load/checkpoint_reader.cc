@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <iterator>
 #include <memory>
-#include <span>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>

@@ -220,7 +220,7 @@ class Checkpointer(Member):
                 With a function from a state_dict to a state_dict, any model's files get what that
                 returns. It may only move elements, and is traced on the whole job's tensors.
             config: A dict or a transformers config, which is written as config.json.
-            dtype: Casts the model's files. With an optimizer or `extra`, the originals are kept too.
+            dtype: Casts the model's files. With an optimizer or `extra`, the originals are kept.
             tokenizer: A tokenizer or a processor, whose files are attached. Rank 0's counts.
             replaces: With `overwrite`, also take the place of a link, or of a folder that is no
                 checkpoint. These files of that folder are removed, and the others move in.

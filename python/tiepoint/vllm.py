@@ -1,4 +1,4 @@
-"""The plug-in behind vLLM's `--load-format tiepoint`, and its weight transfer backend `tiepoint`."""
+"""The plug-in that gives vLLM the load format and the weight transfer backend `tiepoint`."""
 
 from __future__ import annotations
 

@@ -55,6 +55,21 @@ def test_padding_ties_and_tensors_of_the_cpu_beside_them(ckpt, way):
     assert torch.equal(loaded.extra["own"].value, values[0, :3])
 
 
+@every_way
+def test_a_function_and_a_dtype_shape_the_files(ckpt, way):
+    def served(state_dict):
+        k, v = state_dict["kv"].unflatten(0, (-1, 2, 4)).unbind(1)
+        return {"k": k.flatten(0, 1), "v": v.flatten(0, 1).T, "table": state_dict["table"][:-3]}
+
+    state, into = ({n: torch.randn(64, 48, device="cuda") for n in ("kv", "table")} for _ in "ab")
+    start(ckpt, way, "a", state, extra={"step": 1}, names=served, dtype=torch.bfloat16)
+    assert_bits(stored(ckpt, "a"), state)
+    expected = {name: tensor.cpu().bfloat16() for name, tensor in served(state).items()}
+    assert_bits(dict(tiepoint.open(ckpt.target).weights("a")), expected)
+    ckpt.load("a", into)
+    assert_bits(into, state)
+
+
 def test_a_load_converts_dtypes(ckpt):
     values = torch.randn(2000, 1500, device="cuda")
     ckpt.save("a", {"w": values})

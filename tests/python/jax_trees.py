@@ -48,7 +48,9 @@ def assert_same_tree(actual, expected):
 class Net(nnx.Module):
     def __init__(self, seed):
         rngs = nnx.Rngs(seed)
-        self.layers = nnx.List([nnx.Linear(4, 4, rngs=rngs), nnx.Linear(4, 2, use_bias=False, rngs=rngs)])
+        self.layers = nnx.List(
+            [nnx.Linear(4, 4, rngs=rngs), nnx.Linear(4, 2, use_bias=False, rngs=rngs)]
+        )
         self.dropout = nnx.Dropout(0.5, rngs=rngs)
 
     def __call__(self, x):

@@ -55,7 +55,9 @@ class OnTheCpu(torch.overrides.TorchFunctionMode):
 
 def _all_to_all(output, given, output_split_sizes=None, input_split_sizes=None, **named):
     """Megatron makes numbers of these sizes only when it fetches them from a GPU."""
-    sizes = (None if one is None else one.tolist() for one in (output_split_sizes, input_split_sizes))
+    sizes = (
+        None if one is None else one.tolist() for one in (output_split_sizes, input_split_sizes)
+    )
     return torch.distributed.distributed_c10d.all_to_all_single(output, given, *sizes, **named)
 
 
@@ -108,7 +110,9 @@ def gpt(kind, seed, tensor_size=1, pipeline_size=1, expert_size=1):
         finalize_model_grads_func=finalize_model_grads,
     )
     torch.manual_seed(seed)
-    spec = get_gpt_layer_local_spec(experts, qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
+    spec = get_gpt_layer_local_spec(
+        experts, qk_layernorm=config.qk_layernorm, normalization="RMSNorm"
+    )
     return GPTModel(
         config,
         spec,

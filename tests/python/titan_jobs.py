@@ -26,9 +26,9 @@ utils.device_module = types.SimpleNamespace(
 
 from torch.distributed.fsdp import FSDPModule  # noqa: E402
 from torchtitan.components.checkpointer import CheckpointManager as StockManager  # noqa: E402, F401
+from torchtitan.components.data.text_datasets import DATASETS  # noqa: E402
 from torchtitan.components.optim import EMA  # noqa: E402
 from torchtitan.config.function import Function  # noqa: E402, F401
-from torchtitan.components.data.text_datasets import DATASETS  # noqa: E402
 from torchtitan.config.parallelism import ParallelismConfig  # noqa: E402
 from torchtitan.models.common.attention import VarlenInnerAttention  # noqa: E402
 from torchtitan.models.llama3 import flavors as llama3  # noqa: E402

@@ -12,11 +12,30 @@ _SOURCES = Path(__file__).resolve().parents[2] / "python"
 # The public modules for one library each, and the folder that they draw on.
 _ADAPTERS = tuple(
     f"tiepoint.{name}"
-    for name in ("_adapters", "accelerate", "dcp", "lightning", "megatron", "torchtitan", "transformers", "vllm")
+    for name in (
+        "_adapters",
+        "accelerate",
+        "dcp",
+        "lightning",
+        "megatron",
+        "torchtitan",
+        "transformers",
+        "vllm",
+    )
 )
 _INTEGRATIONS = (
     *_ADAPTERS[1:],
-    *(f"tiepoint._adapters.{name}" for name in ("accelerate.open_run", "lightning", "megatron", "torchtitan", "trainer", "vllm")),
+    *(
+        f"tiepoint._adapters.{name}"
+        for name in (
+            "accelerate.open_run",
+            "lightning",
+            "megatron",
+            "torchtitan",
+            "trainer",
+            "vllm",
+        )
+    ),
 )
 # The modules of Checkpointer, Reader and their base classes.
 _HANDLES = ("tiepoint._checkpointer", "tiepoint._member", "tiepoint._reader", "tiepoint._run")

@@ -14,8 +14,10 @@ from tiepoint._checkpointer import Checkpointer
 
 
 @contextlib.contextmanager
-def importing_into(run: str, sources: list[Path], options: dict[str, Any]) -> Iterator[Checkpointer]:
-    """A Checkpointer of this process alone, which leaves no new folder behind if the import fails."""
+def importing_into(
+    run: str, sources: list[Path], options: dict[str, Any]
+) -> Iterator[Checkpointer]:
+    """A Checkpointer of this process alone, which leaves no new folder behind if it fails."""
     new_folders = _native.NewFolders.of_run(os.fsencode(run))
     try:
         with _as_private_as(sources), Checkpointer(run, rank=0, world_size=1, **options) as ckpt:

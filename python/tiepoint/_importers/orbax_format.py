@@ -17,7 +17,9 @@ _OF_TREE, _OF_STEP = "_METADATA", "_CHECKPOINT_METADATA"
 
 def is_orbax_format(source: Path) -> bool:
     is_marked = any((source / name).is_file() for name in (_OF_TREE, _OF_STEP))
-    return is_marked or (any(source.glob(f"*/{_OF_STEP}")) and not any(source.glob("*.safetensors")))
+    return is_marked or (
+        any(source.glob(f"*/{_OF_STEP}")) and not any(source.glob("*.safetensors"))
+    )
 
 
 def run(
@@ -31,7 +33,9 @@ def run(
     place, name = CheckpointPath.as_named(checkpoint), path.resolve().name
     if ".orbax-checkpoint-tmp" in str(path.resolve()):
         raise UsageError(f"Orbax has not finished writing {str(path)!r}; import an earlier step")
-    if steps := [one.parent for one in path.glob(f"*/{_OF_STEP}") if not (path / _OF_STEP).exists()]:
+    if steps := [
+        one.parent for one in path.glob(f"*/{_OF_STEP}") if not (path / _OF_STEP).exists()
+    ]:
         last = max(steps, key=lambda step: (len(step.name), step.name))
         raise UsageError(f"{str(path)!r} holds steps of Orbax's; give one, such as {str(last)!r}")
     folders = [path] if (path / _OF_TREE).exists() else sorted(filter(Path.is_dir, path.iterdir()))

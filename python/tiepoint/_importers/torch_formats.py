@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import json
 import os
-import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -14,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from tiepoint import _native
-from tiepoint._checkpointer import Checkpointer
 from tiepoint._core import (
     arguments as _arguments,
     dtypes as _dtypes,

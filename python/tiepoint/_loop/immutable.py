@@ -53,5 +53,7 @@ class ImmutableTrees:
     def _stepped(self) -> dict[str, list[Any]]:
         stepped = {"the model": list(frameworks.immutable_tensors([self._model, self._parts]))}
         for key, value in self._extra.items():
-            stepped[f"extra[{key!r}]"] = list(frameworks.immutable_tensors(value, of_optimizers=True))
+            stepped[f"extra[{key!r}]"] = list(
+                frameworks.immutable_tensors(value, of_optimizers=True)
+            )
         return stepped

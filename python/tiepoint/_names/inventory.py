@@ -83,4 +83,6 @@ class JobInventory:
 
 def _parsed(told: bytes) -> Inventory:
     kinds, ties, has_state = json.loads(zlib.decompress(told))
-    return Inventory({n: (dtype, tuple(shape)) for n, (dtype, shape) in kinds.items()}, ties, has_state)
+    return Inventory(
+        {n: (dtype, tuple(shape)) for n, (dtype, shape) in kinds.items()}, ties, has_state
+    )

@@ -15,6 +15,7 @@ import published
 import random_moves
 import tiepoint
 from checks import assert_same, numbered, on_disk, weights
+from manual import ROOT
 from models import from_pretrained, logits, tiny
 from ranks import command, on_threads
 
@@ -293,3 +294,14 @@ def test_a_config_is_written_as_it_is_given(ckpt):
             ckpt.save("b", {"w": numbered(2)}, config=bad)
     with pytest.raises(tiepoint.UsageError, match="not both"):
         ckpt.save("b", {"w": numbered(2)}, names=dict, rename={})
+
+
+def test_the_stored_checkpoint_with_a_function_and_a_cast_opens():
+    """tests/formats/v1-unpublished is never changed."""
+    run = tiepoint.open(ROOT / "tests/formats")
+    run.verify("v1-unpublished")
+    table = numbered(8, 3) / 7
+    found = run.load("v1-unpublished").model
+    assert_same(found, {"table": table, "head": table, "counts": torch.arange(4)})
+    assert found["table"] is found["head"]
+    assert_same(dict(run.weights("v1-unpublished")), {"embed.weight": table[:5].bfloat16()})

@@ -1,13 +1,10 @@
 """A transformers model's files are those of save_pretrained, and loads give its names in memory."""
 
 import json
-import math
 import sys
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given, strategies as st
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -15,7 +12,7 @@ from transformers import core_model_loading as rules
 
 import published
 import tiepoint
-from checks import assert_same, numbered, on_disk, weights
+from checks import assert_same, on_disk, weights
 from manual import ROOT
 from models import from_pretrained, logits, tiny
 from ranks import command, in_processes, on_threads

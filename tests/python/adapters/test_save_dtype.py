@@ -55,7 +55,9 @@ def test_without_training_state_only_the_cast_is_kept(ckpt):
     cast = {"w": model["w"].half(), "n": model["n"], "a": torch.tensor(model["a"]).half()}
     assert_same(ckpt.load("a").model, cast)
     assert not list(Path(info.path).glob("state/*.safetensors"))
-    assert_same(ckpt.load(ckpt.save("b", model, dtype="float16", extra={"n": 1})).model["w"], model["w"])
+    assert_same(
+        ckpt.load(ckpt.save("b", model, dtype="float16", extra={"n": 1})).model["w"], model["w"]
+    )
     with pytest.raises(tiepoint.UsageError, match="dtype must be float16"):
         ckpt.save("c", model, dtype=torch.int8)
 

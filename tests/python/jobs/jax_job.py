@@ -1,4 +1,4 @@
-"""One process of a job that trains a module of Flax NNX with AdamW, and prints what it ends with."""
+"""One process of a job that trains a module of Flax NNX with AdamW, and prints its result."""
 
 import argparse
 import hashlib
@@ -71,7 +71,9 @@ def digest(tree):
     def whole(array):
         is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
         bare = jax.random.key_data(array) if is_key else array
-        return np.asarray(jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))(bare))
+        return np.asarray(
+            jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))(bare)
+        )
 
     return hashlib.sha256(b"".join(whole(a).tobytes() for a in jax.tree.leaves(tree))).hexdigest()
 

@@ -35,7 +35,9 @@ def test_a_tree_is_stored_by_its_paths_and_loads_into_any_sharding(ckpt):
 
 
 def test_a_load_leaves_the_given_trees_as_they_are(ckpt):
-    ckpt.save("a", params(), parts={"other": params(2)}, extra={"ema": params(3), "best": params(4)})
+    ckpt.save(
+        "a", params(), parts={"other": params(2)}, extra={"ema": params(3), "best": params(4)}
+    )
     given = params(9)
     found = ckpt.load("a", given, parts={"other": given}, extra={"ema": given, "best": given})
     trees = [found.model, found.parts["other"], found.extra["ema"], found.extra["best"], given]
@@ -48,19 +50,27 @@ def test_a_load_leaves_the_given_trees_as_they_are(ckpt):
 def test_what_is_not_loaded_keeps_its_value(ckpt, folder):
     ckpt.save("a", {"a": counted(2), "b": counted(2)}, extra={"state": {"a": counted(2)}})
     given = {"a": jnp.zeros(2), "b": jnp.zeros(2), "new": counted(3)}
-    for arguments in ({"model": given}, {"extra": {"state": given}}, {"extra": {"none": given["a"]}}):
+    for arguments in (
+        {"model": given},
+        {"extra": {"state": given}},
+        {"extra": {"none": given["a"]}},
+    ):
         with pytest.raises(tiepoint.LayoutError, match="lacks"):
             ckpt.load("a", **arguments)
     found = ckpt.load("a", given, extra={"state": given}, strict=False)
     assert_same_tree(found.model, given | {"a": counted(2), "b": counted(2)})
     assert_same_tree(found.extra["state"], given | {"a": counted(2)})
-    assert_same_tree(tiepoint.open(folder).load("a", given, only="b").model, given | {"b": counted(2)})
+    assert_same_tree(
+        tiepoint.open(folder).load("a", given, only="b").model, given | {"b": counted(2)}
+    )
     with pytest.raises(tiepoint.LayoutError, match=r"'a' is F32 \[2\]"):
         ckpt.load("a", {"a": jnp.zeros(3), "b": jnp.zeros(2)})
 
 
 def optax_state(start):
-    masked = optax.masked(optax.adamw(optax.linear_schedule(1, 0, 9)), {"dense": True, "scales": False})
+    masked = optax.masked(
+        optax.adamw(optax.linear_schedule(1, 0, 9)), {"dense": True, "scales": False}
+    )
     chain = optax.chain(optax.clip_by_global_norm(1), masked)
     return chain.update(params(start), chain.init(params()), params())[1]
 
@@ -133,7 +143,9 @@ def test_each_dtype_comes_back(ckpt, monkeypatch, is_on_cpu):
     ckpt.save_async("a", tree, extra={"tree": tree, "own": tiepoint.PerRank(small)}).result()
     like = abstract(tree, lambda _: on("x"))
     found = ckpt.load("a", like, extra={"tree": like, "own": tiepoint.PerRank(abstract(small))})
-    assert_same_tree([found.model, found.extra["tree"], found.extra["own"].value], [tree, tree, small])
+    assert_same_tree(
+        [found.model, found.extra["tree"], found.extra["own"].value], [tree, tree, small]
+    )
     with pytest.raises(tiepoint.LayoutError, match="values for 'int8' that int2 lacks"):
         ckpt.load("a", {"int8": like["int2"]}, strict=False)
 
@@ -189,7 +201,9 @@ def test_a_module_and_its_optimizer_are_updated_in_place(ckpt):
         with jax.set_mesh(MESH):
             assert ckpt.load("a", other, optimizer=its_optimizer).model is other
         step(other, its_optimizer)
-        assert_same_tree(jax.tree.leaves([other, its_optimizer]), jax.tree.leaves([model, optimizer]))
+        assert_same_tree(
+            jax.tree.leaves([other, its_optimizer]), jax.tree.leaves([model, optimizer])
+        )
 
     other, simpler = made(1, optax.sgd)
     with pytest.raises(tiepoint.LayoutError, match="which the optimizer lacks"):
@@ -300,7 +314,10 @@ def test_a_checkpoint_of_pytorchs_loads_into_jax_and_the_reverse(ckpt):
     module = in_pytorch(0)
     ckpt.save("torch", module, extra={"mean": torch.ones(2).bfloat16()})
     like = [
-        {"weight": jax.ShapeDtypeStruct(shape, dtype, sharding=on("x", "y")), "bias": jnp.zeros(shape[0], dtype)}
+        {
+            "weight": jax.ShapeDtypeStruct(shape, dtype, sharding=on("x", "y")),
+            "bias": jnp.zeros(shape[0], dtype),
+        }
         for shape, dtype in (((6, 4), "float32"), ((2, 6), "bfloat16"))
     ]
     found = ckpt.load("torch", like, extra={"mean": jnp.zeros(2, "bfloat16")})
@@ -316,7 +333,10 @@ def test_a_checkpoint_of_pytorchs_loads_into_jax_and_the_reverse(ckpt):
 
 
 def test_an_optimizer_of_the_other_framework_is_refused(ckpt):
-    module, model = torch.nn.Linear(4, 2, bias=False), nnx.Linear(2, 4, use_bias=False, rngs=nnx.Rngs(0))
+    module, model = (
+        torch.nn.Linear(4, 2, bias=False),
+        nnx.Linear(2, 4, use_bias=False, rngs=nnx.Rngs(0)),
+    )
     module.register_parameter("kernel", module._parameters.pop("weight"))
     sides = {
         "torch": (module, torch.optim.Adam(module.parameters())),
@@ -331,8 +351,11 @@ def test_an_optimizer_of_the_other_framework_is_refused(ckpt):
 
 def test_a_program_without_pytorch_gets_numpys_arrays(ckpt, folder):
     ckpt.save("a", params())
-    program = "import sys, jax, tiepoint; print(tiepoint.open(sys.argv[1]).load().model, 'torch' in sys.modules)"
-    assert re.search(r"array\(.*bfloat16.* False$", command(sys.executable, "-c", program, folder).stdout, re.S)
+    program = "import sys, jax, tiepoint; "
+    program += "print(tiepoint.open(sys.argv[1]).load().model, 'torch' in sys.modules)"
+    assert re.search(
+        r"array\(.*bfloat16.* False$", command(sys.executable, "-c", program, folder).stdout, re.S
+    )
 
 
 def test_the_manuals_examples():

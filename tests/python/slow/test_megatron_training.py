@@ -18,7 +18,9 @@ LAYOUTS = dict.fromkeys(CONFIGS, ((2, 2, 1), (1, 3, 1))) | {"mixtral": ((1, 2, 2
 
 
 def assert_served(path, expected):
-    served, report = transformers.AutoModelForCausalLM.from_pretrained(path, output_loading_info=True)
+    served, report = transformers.AutoModelForCausalLM.from_pretrained(
+        path, output_loading_info=True
+    )
     assert not any(report.values())
     torch.testing.assert_close(served(tokens(0)).logits, expected, rtol=1e-4, atol=1e-4)
 
@@ -36,8 +38,12 @@ def test_four_ranks_write_what_from_pretrained_opens_and_resume_exactly(tmp_path
         shutil.copytree(tmp_path / "unbroken/step-2", tmp_path / name / "step-2")
     halfway, resumed = job("run", 4)
     assert_same(resumed, unbroken)
-    found, expected = (tiepoint.open(tmp_path / name).load("step-4") for name in ("run", "unbroken"))
-    assert_same([found.model, found.extra["optimizer"]], [expected.model, expected.extra["optimizer"]])
+    found, expected = (
+        tiepoint.open(tmp_path / name).load("step-4") for name in ("run", "unbroken")
+    )
+    assert_same(
+        [found.model, found.extra["optimizer"]], [expected.model, expected.extra["optimizer"]]
+    )
 
     # Without tensor parallelism, its vocabulary is padded less.
     loaded, trained = job("three", 3, ranks=3)

@@ -29,7 +29,8 @@ def job(tmp_path):
         found = in_processes(ranks, titan_jobs.train, *arguments)
         # A pipeline's stages have different names.
         return found[0] | {
-            key: {n: t for one in found for n, t in one[key].items()} for key in ("loaded", "weights")
+            key: {n: t for one in found for n, t in one[key].items()}
+            for key in ("loaded", "weights")
         }
 
     return run
@@ -55,7 +56,9 @@ def test_four_ranks_write_what_from_pretrained_opens_and_resume_exactly(job, tmp
     assert_same(three["loaded"], broken["weights"])
 
     path, tokens = tmp_path / "run/checkpoint/step-4", torch.arange(2, 2 + titan_jobs.LENGTH)
-    served, report = transformers.AutoModelForCausalLM.from_pretrained(path, output_loading_info=True)
+    served, report = transformers.AutoModelForCausalLM.from_pretrained(
+        path, output_loading_info=True
+    )
     assert not any(report.values()) and served.dtype == torch.float32
     assert transformers.AutoTokenizer.from_pretrained(path).tokenize("w1 w2") == ["w1", "w2"]
     (expected,) = in_processes(1, titan_jobs.logits_of, tmp_path / kind, broken["weights"], tokens)
@@ -141,7 +144,10 @@ def test_an_average_of_the_weights_resumes(job, tmp_path):
     job("unbroken", **options)
     job("run", ends=[2], **options)
     job("run", **options)
-    found, expected = (tiepoint.open(tmp_path / n / "checkpoint").load(extra={"ema": None}).extra["ema"] for n in ("run", "unbroken"))
+    found, expected = (
+        tiepoint.open(tmp_path / n / "checkpoint").load(extra={"ema": None}).extra["ema"]
+        for n in ("run", "unbroken")
+    )
     assert any(isinstance(value, torch.Tensor) for value in expected.values())
     assert_same(found, expected)
 

@@ -1,4 +1,4 @@
-"""The state dict adapter of each of torchtitan's models, with its to_hf of real tensors as the control."""
+"""The adapter of each of torchtitan's models, with its to_hf of real tensors as the control."""
 
 import importlib
 import pkgutil
@@ -12,7 +12,10 @@ import tiepoint
 from checks import assert_same, on_disk
 from ranks import on_threads
 
-FAMILIES = {one.name for one in pkgutil.iter_modules(torchtitan.models.__path__)} - {"base", "common"}
+FAMILIES = {one.name for one in pkgutil.iter_modules(torchtitan.models.__path__)} - {
+    "base",
+    "common",
+}
 FLAVORS = [
     (family, flavor)
     for family in sorted(FAMILIES)
@@ -48,9 +51,14 @@ def test_three_ranks_write_what_to_hf_gives_and_two_load_it(folder, family, flav
     config = models.build_model_config(flavor, parallelism=ParallelismConfig())
     with torch.device("meta"):
         model = config.build()
-    adapter, described = model.state_dict_adapter_cls(config, None), model.state_dict(keep_vars=True)
+    adapter, described = (
+        model.state_dict_adapter_cls(config, None),
+        model.state_dict(keep_vars=True),
+    )
     torch.manual_seed(0)
-    saved = filled(described, lambda tensor: tensor.random_(1 << 24 if tensor.itemsize > 2 else 100))
+    saved = filled(
+        described, lambda tensor: tensor.random_(1 << 24 if tensor.itemsize > 2 else 100)
+    )
 
     def save(ckpt):
         return ckpt.save("a", in_rows(saved, ckpt), names=adapter.to_hf)

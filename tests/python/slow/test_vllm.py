@@ -7,16 +7,15 @@ import signal
 import socket
 import subprocess
 import time
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 import pytest
+import requests
 import torch
 import transformers
 
 import tiepoint
-from manual import ROOT, run_examples
+from manual import FRAMEWORKS, run_examples
 from models import tokenizer
 
 SIZES = {
@@ -60,27 +59,20 @@ class Server:
     def __init__(self, url):
         self.url = url
 
-    def post(self, path, body=None):
-        request = urllib.request.Request(
-            f"{self.url}/{path}", json.dumps(body or {}).encode(), {"Content-Type": "application/json"}
-        )
-        with urllib.request.urlopen(request, timeout=120) as response:
-            return json.load(response)
-
     def log_probabilities(self):
         asked = {"prompt": PROMPT.tolist(), "max_tokens": 1, "prompt_logprobs": 0}
-        (choice,) = self.post("v1/completions", asked)["choices"]
+        (choice,) = requests.post(f"{self.url}/v1/completions", json=asked).json()["choices"]
         return [next(iter(token.values()))["logprob"] for token in choice["prompt_logprobs"][1:]]
 
     def update(self, checkpoint):
         """With the manual's own function."""
         manual = {"server": self.url, "checkpoint": str(checkpoint)}
-        run_examples(ROOT / "docs" / "frameworks.md", "vLLM", **manual)
+        run_examples(FRAMEWORKS, "vLLM", **manual)
 
     def refusal(self, checkpoint):
-        with pytest.raises(urllib.error.HTTPError) as error:
+        with pytest.raises(requests.HTTPError) as error:
             self.update(checkpoint)
-        return error.value.read().decode()
+        return error.value.response.text
 
 
 @contextlib.contextmanager
@@ -119,11 +111,17 @@ def flip_a_bit(info):
 
 
 @pytest.mark.parametrize(
-    ("kind", "place", "workers"), [("dense", "folder", 1), ("mixture", "served", 1), ("dense", "s3", 2)]
+    ("kind", "place", "workers"),
+    [("dense", "folder", 1), ("mixture", "served", 1), ("dense", "s3", 2)],
 )
 def test_it_serves_a_live_run_and_takes_only_sound_updates(request, tmp_path, kind, place, workers):
-    target = f"{os.environ['TIEPOINT_TEST_S3']}/run" if place == "s3" else request.getfixturevalue(place)
-    with tiepoint.Checkpointer(target, keep_last=2) as ckpt, tiepoint.Checkpointer(tmp_path / "bad") as bad:
+    target = (
+        f"{os.environ['TIEPOINT_TEST_S3']}/run" if place == "s3" else request.getfixturevalue(place)
+    )
+    with (
+        tiepoint.Checkpointer(target, keep_last=2) as ckpt,
+        tiepoint.Checkpointer(tmp_path / "bad") as bad,
+    ):
         training = Training(kind, ckpt)
         first = training.step("step-1")
         model, options = first.path, ["--tensor-parallel-size", str(workers)]

@@ -30,7 +30,7 @@ class Tree(Model):
     def fit_to(
         self, part: str, stored: Mapping[str, Mapping[str, Any]], values: Collection[str]
     ) -> None:
-        """Puts memory in place of the arrays. A count may be a number at first, and later an array."""
+        """Puts memory in place of the arrays. A count may be an array on only one side."""
         for name, leaf in list(self.tensors.items()):
             if name in values and leaf.shape == ():
                 self.values[name] = self.tensors.pop(name)

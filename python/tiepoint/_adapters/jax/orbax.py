@@ -31,6 +31,7 @@ def read(items: Mapping[str, Path], model_key: str | None) -> tuple[Tree, dict[A
     jax.config.update("jax_platforms", "cpu")
     trees = {name: _without_variables(_Item(folder).tree()) for name, folder in items.items()}
     top = trees if len(trees) > 1 else next(iter(trees.values()))
+    path: tuple[str, ...]
     if model_key is None:
         places = [(key,) for key in _USUAL_KEYS] + [(a, b) for a in trees for b in _USUAL_KEYS]
         path = next((one for one in places if isinstance(_at(top, one), dict)), ())
@@ -58,7 +59,9 @@ def _without_variables(tree: Any) -> Any:
         return list(map(_without_variables, tree))
     if not isinstance(tree, dict):
         return tree
-    if list(tree) == ["value"] and (_layout.is_tensor(tree["value"]) or arrays.is_key(tree["value"])):
+    if list(tree) == ["value"] and (
+        _layout.is_tensor(tree["value"]) or arrays.is_key(tree["value"])
+    ):
         return tree["value"]
     return {key: _without_variables(child) for key, child in tree.items()}
 
@@ -90,7 +93,9 @@ class _Item:
             arguments = ocp.args.PyTreeRestore(self._structure.unflatten(item), restore_args=ways)
             found = self._structure.flatten_up_to(reader.restore(self._folder, args=arguments))
         return [
-            one.astype(arrays.stored_dtype(one.dtype), copy=False) if type(one) is np.ndarray else one
+            one.astype(arrays.stored_dtype(one.dtype), copy=False)
+            if type(one) is np.ndarray
+            else one
             for one in found
         ]
 

@@ -52,7 +52,7 @@ def _follow(program: Any, given: list[Any]) -> list[Any]:
 def _moved(equation: Any, inputs: list[Any]) -> list[Traced]:
     name, options = equation.primitive.name, equation.params
     first = next(one for one in inputs if isinstance(one, Traced))
-    result = equation.outvars[0].aval if equation.outvars else None
+    result: Any = equation.outvars[0].aval if equation.outvars else None
     match name if result is not None and all(isinstance(one, Traced) for one in inputs) else None:
         case "transpose":
             return [first.permute(options["permutation"])]

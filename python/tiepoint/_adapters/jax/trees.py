@@ -60,7 +60,7 @@ def _one_level(value: Any) -> Opened | None:
 
     def rebuilt(children: Any) -> Any:
         # Orbax stores a node without arrays as None.
-        new = given | (children if isinstance(children, Mapping) else {})
+        new = given | (children if isinstance(children, dict) else {})
         made = structure.unflatten([new[name] for name in given])
         if node is value:
             return made

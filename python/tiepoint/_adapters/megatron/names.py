@@ -99,7 +99,9 @@ class _Model:
             raise self._unknown(key)
         # The rows after those are padding.
         rows = tensor[: self._size("vocab_size")]
-        _require(f"as the shape of {key!r}", [*rows.shape], [self._size("vocab_size"), self._hidden])
+        _require(
+            f"as the shape of {key!r}", [*rows.shape], [self._size("vocab_size"), self._hidden]
+        )
         return "lm_head.weight" if key == _HEAD else "model.embed_tokens.weight", rows
 
     def _in_layer(self, key: str, tensor: Any) -> Iterator[tuple[str, Any]]:
@@ -120,14 +122,18 @@ class _Model:
                     yield f"{mixture}.experts.{number}.{name}", part
         elif key.startswith("mlp.linear_fc"):
             width = self._size("intermediate_size")
-            yield from ((f"mlp.{n}", t) for n, t in self._feed_forward(key, tensor, _PROJECTIONS, width))
+            yield from (
+                (f"mlp.{n}", t) for n, t in self._feed_forward(key, tensor, _PROJECTIONS, width)
+            )
         else:
             raise self._unknown(key)
 
     def _split_attention(self, key: str, tensor: Any) -> list[Any]:
         """The rows go by group: its heads' queries, its key, and its value."""
         queries, rest = self._heads // self._groups, tensor.shape[1:]
-        _require(f"rows in {key!r}", len(tensor), (self._heads + 2 * self._groups) * self._head_size)
+        _require(
+            f"rows in {key!r}", len(tensor), (self._heads + 2 * self._groups) * self._head_size
+        )
         grouped = tensor.reshape(self._groups, queries + 2, self._head_size, *rest)
         return [part.reshape(-1, *rest) for part in grouped.split([queries, 1, 1], dim=1)]
 

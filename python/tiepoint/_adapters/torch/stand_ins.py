@@ -29,7 +29,8 @@ class StandIn(torch.Tensor):
 
     def __new__(cls, traced: Traced, dtype: torch.dtype) -> StandIn:
         # Not on the meta device, or an index that is made beside it would have no values.
-        tensor = torch.Tensor._make_wrapper_subclass(cls, traced.shape, dtype=dtype, device="cpu")
+        device = torch.device("cpu")
+        tensor = torch.Tensor._make_wrapper_subclass(cls, traced.shape, dtype=dtype, device=device)
         tensor.traced = traced
         return tensor
 
@@ -38,9 +39,7 @@ class StandIn(torch.Tensor):
         return cls(Traced.of(name, kind[1]), dtype_named(kind[0]))
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, operator: Any, _: Any, given: Any = (), named: Any = None
-    ) -> Any:
+    def __torch_dispatch__(cls, operator: Any, _: Any, given: Any = (), named: Any = None) -> Any:
         named, name = named or {}, operator.overloadpacket.__name__
         first, *others = (one for one in pytree.tree_leaves((given, named)) if type(one) is cls)
         move = None if "out" in named else _MOVES.get(name)

@@ -40,8 +40,8 @@ class Contents:
     def _publish_with(self, adapter: Any) -> None:
         if any(".lora_" in name for part in self.model for name, _ in part.named_parameters()):
             warn(
-                "torchtitan has no Hugging Face names for LoRA's weights, so the files keep its own "
-                'names. Pass options={"names": "memory"} to accept that'
+                "torchtitan has no Hugging Face names for LoRA's weights, so the files keep its "
+                'own names. Pass options={"names": "memory"} to accept that'
             )
             return
         self._for_save["names"] = adapter.to_hf
@@ -58,8 +58,8 @@ class Contents:
             self._config = _unquantized_config(config)
         elif self._rank == 0:
             warn(
-                f"hf_assets_path, {adapter.hf_assets_path!r}, has no config.json, so from_pretrained "
-                "will not open the checkpoints by itself; put the model's there"
+                f"hf_assets_path, {adapter.hf_assets_path!r}, has no config.json, so "
+                "from_pretrained will not open the checkpoints by itself; put the model's there"
             )
         if self._rank == 0:
             self._for_save["files"] = {name: path.read_bytes() for name, path in files.items()}
@@ -86,7 +86,10 @@ class Contents:
         return arguments | {"optimizer": list(self._optimizers), "extra": extra}
 
     def load(
-        self, checkpointer: tiepoint.Checkpointer, name: str | tiepoint.Info, without: Collection[str]
+        self,
+        checkpointer: tiepoint.Checkpointer,
+        name: str | tiepoint.Info,
+        without: Collection[str],
     ) -> None:
         with checkpointer.preparing():
             keys = {*self._others, OPTIMIZER, *(() if self._ema is None else [EMA])}

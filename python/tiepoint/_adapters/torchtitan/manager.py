@@ -49,7 +49,9 @@ class CheckpointManager(Configurable):  # type: ignore[misc]
         self._is_exempt = config.purge_exempt and config.purge_exempt.build()
         try:
             with checkpointer.preparing():
-                self._contents = Contents(parts, options.for_save | {"dtype": dtype}, checkpointer.rank)
+                self._contents = Contents(
+                    parts, options.for_save | {"dtype": dtype}, checkpointer.rank
+                )
                 if not config.load_only:
                     check_save(self._contents.to_save(model_only=True), checkpointer.world_size)
         except BaseException:
