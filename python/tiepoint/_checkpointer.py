@@ -337,7 +337,7 @@ class Checkpointer(Member):
             is_ready = False
             try:
                 self._describer.share_inventory(
-                    native, request, timeout, self.preparing, is_renewed=False
+                    native, request, timeout, self.preparing, for_snapshot=True
                 )
                 is_ready = native.is_ready_for_snapshot(_arguments.seconds(timeout))
             finally:

@@ -163,6 +163,17 @@ def train(assets, output, steps, parallelism, checkpointing, ends_after=None, en
     return found | {"steps": made, "weights": weights()}
 
 
+def save_seed(assets, output, checkpointing):
+    """As torchtitan's own main does. It returns the weights."""
+    os.environ.update(LOCAL_RANK="0", WORLD_SIZE="1")
+    config = recipe(assets, output, 1, {}, **checkpointing)
+    config.create_seed_checkpoint, config.debug.seed = True, 7
+    trainer = config.build()
+    trainer.engine.save_checkpoint(last_step=True)
+    trainer.close()
+    return {name: whole(t) for name, t in trainer.engine.model_parts[0].state_dict().items()}
+
+
 def logits_of(assets, weights, tokens):
     """Those of torchtitan's own model, in one process."""
     os.environ.update(LOCAL_RANK="0", WORLD_SIZE="1")

@@ -61,7 +61,7 @@ def float_dtype(dtype: Any) -> str:
     """The name of a dtype that is given as that of any framework, or as text."""
     is_scalar_type = isinstance(dtype, type) and hasattr(dtype, "dtype")
     name = dtype.__name__ if is_scalar_type else str(dtype).rpartition(".")[2]
-    name = _dtypes.FROM_STORED_NAME.get(name.upper(), name)
+    name = _dtypes.FROM_STORED_NAME.get(name.upper().replace("FP", "F"), name)
     if not _dtypes.is_plain_float(name):
         raise UsageError(f"dtype must be float16, bfloat16, float32 or float64, not {dtype!r}")
     return name

@@ -12,7 +12,7 @@ import importlib
 import importlib.util
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -24,6 +24,7 @@ from tiepoint._shard import Shape
 _REGISTERED = ("accelerate", "deepspeed", "paddle", "jax", "torch")
 # It makes new tensors where the program has imported no framework.
 _DEFAULT = "torch"
+PLAIN_LEAVES = frozenset([type(None), bool, int, float, str, bytes])
 _CLASS_KEYS = ("architectures", "model_type", "_class_name")
 
 
@@ -158,9 +159,14 @@ class Framework:
         """Whether it is a tensor or a container that a load must not fill, but make anew."""
         return False
 
-    def immutable_tensors(self, value: Any, *, of_optimizers: bool) -> Iterator[Any]:
-        """The tensors in a tree that a step or a load can only replace, in a new tree."""
-        return iter(())
+    def is_immutable_tree(self, value: Any) -> bool:
+        """Whether it has tensors that a load can only replace, in a new tree."""
+        return False
+
+    def watch_step(self, given: Mapping[str, Any]) -> Callable[[], None]:
+        """Before the first step of `steps`, with its `model`, `optimizer`, `parts` and `extra`. The
+        result is called after that step, and raises if the step has passed them by."""
+        return lambda: None
 
     def generator_tag(self, value: Any) -> str | None:
         """For a random generator, with `get_state` and `set_state`: its tag in the plain tree."""
@@ -317,16 +323,13 @@ def optimizer_adapter(optimizer: Any, *, for_loading: bool) -> Any:
 
 
 def of_tree(value: Any) -> Framework | None:
-    return None if value is None else next((one for one in in_use() if one.is_tree(value)), None)
-
-
-def immutable_tensors(value: Any, *, of_optimizers: bool = False) -> Iterator[Any]:
-    for framework in in_use():
-        yield from framework.immutable_tensors(value, of_optimizers=of_optimizers)
+    if type(value) in PLAIN_LEAVES:
+        return None
+    return next((one for one in in_use() if one.is_tree(value)), None)
 
 
 def is_immutable_tree(value: Any) -> bool:
-    return next(immutable_tensors(value), None) is not None
+    return any(one.is_immutable_tree(value) for one in in_use())
 
 
 def float32_of_class(

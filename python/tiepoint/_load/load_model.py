@@ -179,10 +179,6 @@ class ModelLoad(ModelNames):
         # The part and the name of each stored tensor of the model that is in another part.
         self._places = source.kept_in_state(part)
         self._in_own_files = source.tensors[part]
-        for name in self._places.keys() & self._in_own_files.keys() & model.tensors.keys():
-            # A model in the dtype of the cast has no use for the original.
-            if _layout.layout_of(model.tensors[name], name).dtype == self._in_own_files[name].dtype:
-                del self._places[name]
         for folder in () if part else set(model.folders.values()) - {STATE_PART}:
             self._places |= {f"{folder}/{n}": (folder, n) for n in source.tensors[folder]}
         self._stored = _gathered(source, part, self._places)
@@ -193,6 +189,7 @@ class ModelLoad(ModelNames):
         self._unknown: dict[str, str] = {}
         self._unknown_values: dict[str, str] = {}
         self._stored_name = self._match_names()
+        self._prefer_casts()
         self._recorded: dict[str, list[str]] = {}
         for name, info in self._stored.items():
             self._recorded.setdefault(info.kept_name, []).append(name)
@@ -274,6 +271,15 @@ class ModelLoad(ModelNames):
         self._unknown = {new: offered[new] for new in left if offered[new] not in used}
         self._unknown_values = {new: old for new, old in offered.items() if new not in left}
         return matches
+
+    def _prefer_casts(self) -> None:
+        """A tensor in the dtype of the model's files has no use for the original of their cast."""
+        for name, stored_name in self._stored_name.items() if self._places else ():
+            cast = self._in_own_files.get(stored_name) if stored_name in self._places else None
+            tensor = self.model.tensors.get(name)
+            if cast and tensor is not None and _layout.layout_of(tensor, name).dtype == cast.dtype:
+                del self._places[stored_name]
+                self._stored[stored_name] = cast
 
     def _follow_stored_kinds(self) -> None:
         """A module's extra state may be a tensor at one time, and None or a dict at another."""

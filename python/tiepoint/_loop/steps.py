@@ -6,12 +6,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-from tiepoint._core import arguments as _arguments
+from tiepoint._core import arguments as _arguments, frameworks
 from tiepoint._core.model import describe
 from tiepoint._errors import Error, Stopped, UsageError
 from tiepoint._load.offered import instead_of_lost
-from tiepoint._loop import generators
-from tiepoint._loop.immutable import ImmutableTrees
+from tiepoint._loop import generators, immutable
 from tiepoint._loop.rewind import Rewind
 from tiepoint._per_rank import PerRank
 from tiepoint._results import Info
@@ -36,7 +35,8 @@ class Loop:
         self._metrics = arguments.pop("metrics")
         self._overlap = bool(arguments.pop("overlap", False))
         self._state = {key: arguments.pop(key) for key in ("model", "optimizer", "parts")}
-        self._trees = ImmutableTrees(self._state["model"], self._state["parts"], self._extra)
+        self._given = self._state | {"extra": self._extra}
+        immutable.check(self._given)
         self._for_load = {key: arguments.pop(key) for key in _FOR_LOAD & arguments.keys()}
         self._options = arguments
 
@@ -47,14 +47,15 @@ class Loop:
         checkpointer.begin_training()
         step = self._resume(last)
         self._rewind.take()
-        check_first_step = self._trees.watch()
+        first_checks = [one.watch_step(self._given) for one in frameworks.in_use()]
         with notices():
             while (step := step + 1) <= last:
                 yield step
                 if (earlier := self._rewind.take()) is not None:
-                    step = earlier
+                    step, first_checks = earlier, []
                     continue
-                check_first_step()
+                while first_checks:
+                    first_checks.pop()()
                 is_due = checkpointer.should_save(step)
                 if step == last or checkpointer.should_stop():
                     checkpointer.save(**self._to_save(step))
@@ -109,7 +110,7 @@ class Loop:
             rename=self._stored_to_own_names(),
             timeout=self._options.get("timeout"),
         )
-        self._trees.take(loaded)
+        immutable.take(self._given, loaded, extra)
         if isinstance(self._extra, MutableMapping):
             self._extra.update({key: extra[key] for key in self._extra})
         return random.value or {}

@@ -58,12 +58,11 @@ def publish(made: Mapping[str, Assembly], job: Inventory) -> Published:
         is_cut = any(name in in_files and not assemblies[name].is_renaming() for name in tie)
         stored = _ties_of_sources(ordered, assemblies, made) if is_cut else [ordered]
         ties |= dict.fromkeys(tie, stored)
-    changed = {
-        name: _in_single_elements(name, one) if job.kinds[name][0] == _dtypes.PACKED_PAIRS else one
-        for name, one in assemblies.items()
-        if one.sources() != [name] or not one.is_renaming()
-    }
-    return Published({name: one.native() for name, one in changed.items()}, {}, ties, in_files)
+    # Even one that changes nothing is given, so that C++ sees if the ranks' functions differ.
+    for name in names:
+        if job.kinds[name][0] == _dtypes.PACKED_PAIRS:
+            assemblies[name] = _in_single_elements(name, assemblies[name])
+    return Published({name: one.native() for name, one in assemblies.items()}, {}, ties, in_files)
 
 
 def _dropped(name: str, assembly: Assembly) -> list[Block]:

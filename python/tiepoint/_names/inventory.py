@@ -8,13 +8,14 @@ import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
-from tiepoint._core import layout as _layout
+from tiepoint._core import arguments as _arguments, layout as _layout
 from tiepoint._core.assembly import Kind
 from tiepoint._core.model import Model, joined
 
 # As Checkpointer::Gather, with a topic and this rank's bytes.
 Gather = Callable[[str, bytes], Mapping[int, bytes]]
 _TOPIC = "agree on names= and dtype="
+_DIGEST_SIZE = 16
 
 
 class Inventory(NamedTuple):
@@ -25,14 +26,17 @@ class Inventory(NamedTuple):
     has_state: bool
 
     @classmethod
-    def of(cls, model: Model, declared: list[list[str]], has_state: bool) -> Inventory:
-        own = {name: one for name, one in model.tensors.items() if name not in model.folders}
-        kinds = {name: _layout.layout_of(one, repr(name))[:2] for name, one in own.items()}
+    def of(
+        cls, model: Model, rename: _arguments.Rename, declared: list[list[str]], has_state: bool
+    ) -> Inventory:
+        """It has the names after `rename`, since the ranks' own may clash."""
+        new = _arguments.renamed([n for n in model.tensors if n not in model.folders], rename)
+        kinds = {new[name]: _layout.layout_of(model.tensors[name], repr(name))[:2] for name in new}
         # C++ also ties two parameters that are the identical view of one memory.
         views: dict[Hashable, list[str]] = {}
-        for name, tensor in own.items():
-            views.setdefault(_layout.view_identity(tensor), []).append(name)
-        groups = [[name for name in group if name in own] for group in model.groups()]
+        for name in new:
+            views.setdefault(_layout.view_identity(model.tensors[name]), []).append(new[name])
+        groups = [[new[name] for name in group if name in new] for group in model.groups()]
         ties = [tie for tie in (*declared, *groups, *views.values()) if len(tie) > 1]
         return cls(kinds, joined(ties), has_state)
 
@@ -54,31 +58,46 @@ class JobInventory:
     def __init__(self, rank: int, world_size: int) -> None:
         self._rank, self._is_alone = rank, world_size == 1
         # Equal while all ranks' inventories are.
-        self.version: Mapping[int, bytes] = {}
+        self.version = b""
+        self._version_of_snapshots: bytes | None = None
         self._own = self._all = Inventory({}, [], False)
 
     @property
     def is_known(self) -> bool:
         return self._is_alone or bool(self.version)
 
-    def share(self, own: Inventory, gather: Gather) -> None:
+    @property
+    def suits_snapshots(self) -> bool:
+        """Whether it is what the ranks have shared for a snapshot, and not for some other save."""
+        return self.version == self._version_of_snapshots
+
+    def share(self, own: Inventory, gather: Gather, *, for_snapshots: bool) -> None:
         """Collective. Each distinct inventory travels once, and only when some rank's is new."""
         text = json.dumps(own).encode()
-        digests = gather(_TOPIC, hashlib.blake2b(text, digest_size=16).digest())
-        if digests != self.version:
-            self.version = {}
-            told = gather(_TOPIC, zlib.compress(text) if self._rank in digests else b"")
+        # A rank also says what it knows, which after an interrupt may be less than the others do.
+        heard = gather(_TOPIC, _digest(text) + self.version)
+        holders = {said[:_DIGEST_SIZE]: rank for rank, said in sorted(heard.items(), reverse=True)}
+        version = _digest(b"".join(sorted(holders, key=holders.__getitem__)))
+        if any(said[_DIGEST_SIZE:] != version for said in heard.values()):
+            self.version = b""
+            told = gather(_TOPIC, zlib.compress(text) if self._rank in holders.values() else b"")
             self._all = _union(_parsed(told[rank]) for rank in sorted(told))
-        self._own, self.version = own, digests
+        self._own, self.version = own, version
+        if for_snapshots:
+            self._version_of_snapshots = version
 
     def around(self, own: Inventory) -> Inventory:
-        """A snapshot does not ask the others, so `own` may be newer than what was shared."""
+        """Most snapshots do not ask the others, so `own` may be newer than what was shared."""
         if own == self._own:
             return self._all
         kinds, ties, has_state = self._all
         others = {name: kind for name, kind in kinds.items() if name not in self._own.kinds}
         their_ties = [tie for tie in ties if tie not in self._own.ties]
         return _union([Inventory(others, their_ties, has_state), own])
+
+
+def _digest(text: bytes) -> bytes:
+    return hashlib.blake2b(text, digest_size=_DIGEST_SIZE).digest()
 
 
 def _parsed(told: bytes) -> Inventory:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments, dtypes as _dtypes, frameworks
 from tiepoint._core.assembly import Assembly
-from tiepoint._core.model import Model, Published
+from tiepoint._core.model import Published
 from tiepoint._core.state import NeedsFloat32
 from tiepoint._errors import UsageError
 from tiepoint._names import by_function
@@ -73,23 +73,30 @@ class Publisher:
         self._traced: tuple[Any, dict[str, Assembly], Published] | None = None
         self._cast: tuple[Any, dict[str, str]] | None = None
 
-    def plan(self, wishes: Wishes, model: Model, own: Inventory) -> Plan:
+    def plan(
+        self,
+        wishes: Wishes,
+        own: Inventory,
+        library: str,
+        needs_float32: Mapping[str, NeedsFloat32] | None,
+    ) -> Plan:
+        """The last two are as the model has them."""
         if not own.kinds:
             return Plan()
         job = self.inventory.around(own)
         made, published = None, None
         if wishes.function is not None:
             try:
-                made, published = self._trace(wishes.function, job, model.library)
+                made, published = self._trace(wishes.function, job, library)
             except UsageError as error:
                 # Until the ranks have met, the function may lack the others' tensors.
                 if self.inventory.is_known or isinstance(error, NotAMoveError):
                     raise
         if wishes.dtype is None:
             return Plan(published)
-        key = wishes, job.kinds, job.ties, model.needs_float32()
+        key = wishes, job.kinds, job.ties, needs_float32
         if self._cast is None or self._cast[0] != key:
-            self._cast = key, _casts(wishes.dtype, wishes.config, job, key[-1], made)
+            self._cast = key, _casts(wishes.dtype, wishes.config, job, needs_float32, made)
         return Plan(published, self._cast[1], job.has_state)
 
     def _trace(

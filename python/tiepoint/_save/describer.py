@@ -29,16 +29,20 @@ class Describer:
         timeout: float | None,
         preparing: Callable[[], contextlib.AbstractContextManager[None]],
         *,
-        is_renewed: bool = True,
+        for_snapshot: bool = False,
     ) -> None:
         """Comes before `describe`, and is collective where the request needs the whole job's model.
-        Without `is_renewed`, what was shared earlier will do."""
+        A snapshot should wait for nobody, so it makes do with what the last one had."""
         inventory = self._publisher.inventory
         is_needed = callable(request.names) or request.dtype is not None
-        if is_needed and self._world_size > 1 and (is_renewed or not inventory.is_known):
+        if is_needed and self._world_size > 1 and not (for_snapshot and inventory.suits_snapshots):
             with preparing(), without_garbage_collection():
                 own, limit = request.inventory(), _arguments.seconds(timeout)
-            inventory.share(own, lambda topic, told: native.gather(topic, told, limit))
+            inventory.share(
+                own,
+                lambda topic, told: native.gather(topic, told, limit),
+                for_snapshots=for_snapshot,
+            )
 
     def prepare(self, native: _native.Checkpointer, request: _save.Request) -> None:
         with without_garbage_collection():

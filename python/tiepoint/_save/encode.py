@@ -111,6 +111,8 @@ class Encoder:
             return tagged(_tree.LIST_TAGS[kind], self._items(value, path, scope))
         if isinstance(value, PerRank):
             return self._per_rank(value, path, scope)
+        if (owner := frameworks.of_tree(value)) and (plain := owner.plain_form(value)):
+            return tagged(plain[0], self.encode(plain[1], path, scope))
         # A fresh optimizer lacks the objects in its state, so nothing could take their state_dict.
         if _tree.is_stateful(value) and scope.tensor is None:
             state = value.state_dict()
@@ -120,8 +122,6 @@ class Encoder:
             return tagged(_tree.INNER_OBJECT, [node]) if scope.in_object else node
         if (node := _library_value(value, path)) is not None:
             return node
-        if (owner := frameworks.of_tree(value)) and (plain := owner.plain_form(value)):
-            return tagged(plain[0], self.encode(plain[1], path, scope))
         # The next optimizer, or the next object in `extra`, is made with the function again.
         is_remade = scope.in_options or (scope.in_object and scope.tensor is None)
         if is_remade and callable(value) and compounds.take_apart(value, objects=True) is None:

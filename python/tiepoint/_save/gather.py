@@ -26,7 +26,7 @@ from tiepoint._core.state import (
 )
 from tiepoint._errors import UsageError, listing, warn
 from tiepoint._names.inventory import Inventory
-from tiepoint._names.publisher import Names, Plan, Publisher, Wishes
+from tiepoint._names.publisher import CONFIG_FILE, Names, Plan, Publisher, Wishes
 from tiepoint._results import qualified
 from tiepoint._save import attachments
 from tiepoint._save.encode import Encoder, Scope
@@ -68,7 +68,7 @@ class Request(NamedTuple):
         """This rank's."""
         model = describe({} if self.model is None else self.model)
         declared = _declared_ties(self.ties).get("", [])
-        return Inventory.of(model, declared, self.has_state())
+        return Inventory.of(model, self.rename, declared, self.has_state())
 
 
 class Part(NamedTuple):
@@ -103,8 +103,12 @@ class Part(NamedTuple):
     def plan_for(self, model: Model) -> Plan:
         if not self.wishes.need_inventory():
             return Plan()
-        own = Inventory.of(model, self.ties, self.has_state)
-        return self.publisher.plan(self.wishes, model, own)
+        own = Inventory.of(model, self.rename, self.ties, self.has_state)
+        if (levels := model.needs_float32()) is not None:
+            levels = {
+                new: levels[old] for old, new in _arguments.renamed(levels, self.rename).items()
+            }
+        return self.publisher.plan(self.wishes, own, model.library, levels)
 
 
 class Added(NamedTuple):
@@ -181,6 +185,8 @@ def gather(
     wishes = Wishes.of(request.names, request.config, request.dtype)
     if wishes.function is not None and request.rename is not None:
         raise UsageError("give rename= or a function in names=, not both")
+    if wishes.config is not None and CONFIG_FILE in _arguments.mapping(request.files, "files"):
+        raise UsageError(f"give config= or a {CONFIG_FILE} in files=, not both")
     publishes = request.names != "memory" and request.rename is None
     declared = _declared_ties(request.ties)
     encoder = Encoder(state, rank, may_differ)
@@ -300,6 +306,7 @@ class _ModelSave:
         self.is_repeatable = not apart and not published.left
         for name, label in labels.items():
             stored = self._stored[name]
+            cast = plan.casts.get(stored) if name in own else None
             is_unchecked = call.may_differ(name) or call.may_differ(stored)
             copies = Copies.UNCHECKED if is_unchecked else _copies_of(model, name)
             group = model.replica_group if _is_wrapped_replica(model, name) else 0
@@ -307,7 +314,7 @@ class _ModelSave:
                 *(model.place_of(part, name) if name in model.folders else (part, stored)),
                 layouts[name],
                 label,
-                stored_dtype=plan.casts.get(name),
+                stored_dtype=cast,
                 copies=copies,
                 store_copy=call.copy_aliases or name in copied,
                 assembly=published.assemblies.get(name),
@@ -315,7 +322,7 @@ class _ModelSave:
                 replica_group=group,
                 needs_float32=(in_float32 or {}).get(name, NeedsFloat32.NO),
             )
-            if plan.keeps_originals and name in plan.casts and name not in aliases:
+            if cast and plan.keeps_originals and name not in aliases:
                 place = STATE_PART, name_in_state(part, stored)
                 state.add(*place, layouts[name], label, copies=copies, replica_group=group)
         self._add_ties(state, own, published)

@@ -129,7 +129,13 @@ def assigned(state_dict):
     return {"w": made}
 
 
+def rebound(state_dict):
+    state_dict["w"].data = state_dict["w"].data.t()
+    return state_dict
+
+
 REFUSED = {
+    "uses an assignment to .data on 'w'": rebound,
     "uses mul on 'w'": lambda s: {"w": s["w"] * 2},
     "uses add on 'w'": lambda s: {"w": 1 + s["w"].T[2]},
     "uses a cast to bfloat16 on 'w'": lambda s: {"w": s["w"].bfloat16()},
@@ -209,6 +215,33 @@ def test_one_ranks_fault_fails_all_and_the_job_goes_on(folder, call):
         return attempt(ckpt, "a", own, names=stacked)
 
     assert list(on_disk(on_threads(folder, 2, save)[0])) == ["layers"]
+
+
+def test_ranks_with_different_functions_are_refused(folder):
+    def save(ckpt):
+        module = torch.nn.Module()
+        # A buffer's replicas may differ, so their bytes do not show it.
+        module.register_buffer("w", numbered(2, 2))
+        with pytest.raises(tiepoint.LayoutError, match="would store 'w' under different names"):
+            ckpt.save("a", module, names=lambda s: {"w": s["w"].T if ckpt.rank else s["w"]})
+
+    on_threads(folder, 2, save)
+
+
+@pytest.mark.parametrize("order", ["ams", "sams"])
+def test_a_snapshot_does_not_go_by_another_saves_model(folder, order):
+    def train(ckpt):
+        own = {f"layer{ckpt.rank}": numbered(2) / 3}
+        for step, call in enumerate(order):
+            if call == "s":
+                extra = None if ckpt.rank else {"n": step}
+                assert ckpt.snapshot(f"s{step}", own, extra=extra, names=stacked, dtype="bf16")
+            else:
+                ckpt.save(call, {f"{call}{ckpt.rank}": numbered(3)}, dtype="fp16")
+        return own
+
+    first, second = on_threads(folder, 2, train, rescue=True)
+    assert_same(tiepoint.open(folder).load(f"s{len(order) - 1}").model, first | second)
 
 
 def test_a_snapshot_is_rescued_under_the_functions_names(folder):
@@ -292,8 +325,9 @@ def test_a_config_is_written_as_it_is_given(ckpt):
     for bad, cause in [("config.json", "must be a dict"), ({"a": {1}}, "written as JSON")]:
         with pytest.raises(tiepoint.UsageError, match=cause):
             ckpt.save("b", {"w": numbered(2)}, config=bad)
-    with pytest.raises(tiepoint.UsageError, match="not both"):
-        ckpt.save("b", {"w": numbered(2)}, names=dict, rename={})
+    for both in ({"names": dict, "rename": {}}, {"config": {}, "files": {"config.json": "{}"}}):
+        with pytest.raises(tiepoint.UsageError, match="not both"):
+            ckpt.save("b", {"w": numbered(2)}, **both)
 
 
 def test_the_stored_checkpoint_with_a_function_and_a_cast_opens():

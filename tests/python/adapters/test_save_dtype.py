@@ -73,6 +73,21 @@ def test_one_ranks_extra_keeps_the_originals_of_all(folder):
     assert_same(tiepoint.open(folder).load("a").model, {"w": whole})
 
 
+def test_it_goes_by_the_names_after_a_rename(folder):
+    stages = [torch.tensor([1001, 1003]), numbered(2) / 3]
+
+    def save(ckpt):
+        rename = {"w": f"stage{ckpt.rank}"}
+        return ckpt.save("a", {"w": stages[ckpt.rank]}, rename=rename, extra={"n": 1}, dtype="bf16")
+
+    cast = {"stage0": stages[0], "stage1": stages[1].bfloat16()}
+    assert_same(on_disk(on_threads(folder, 2, save)[0]), cast)
+    for expected in (stages[1], cast["stage1"]):
+        given = {"w": torch.zeros_like(expected)}
+        tiepoint.open(folder).load("a", given, rename={"stage1": "w"}, strict=False)
+        assert_same(given["w"], expected)
+
+
 def test_a_name_that_the_model_lacks_is_still_unexpected(ckpt):
     ckpt.save("a", {"w": numbered(2), "v": numbered(2)}, extra={"n": 1}, dtype="bfloat16")
     with pytest.raises(tiepoint.LayoutError, match="'v', which no rank wants"):

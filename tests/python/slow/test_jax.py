@@ -272,6 +272,56 @@ def test_steps_refuses_a_loop_whose_results_it_would_never_see(ckpt):
     assert ckpt.list() == []
 
 
+def test_steps_resumes_into_dicts_that_the_loop_holds_on_to(folder):
+    def train(last):
+        model = {"w": jnp.zeros(2)}
+        # One dict may start two states.
+        ema, held = {"w": jnp.zeros(2)}, {"w": jnp.zeros(2)}
+        extra = {"held": held, "best": model}
+        with tiepoint.Checkpointer(folder) as ckpt:
+            for _ in ckpt.steps(last, model, parts={"ema": ema}, extra=extra):
+                extra["best"] = {"w": extra["best"]["w"] + 4}
+                for rate, tree in enumerate([model, ema, held], 1):
+                    tree.update(w=tree["w"] + rate)
+        return [int(tree["w"][0]) for tree in (model, ema, held, extra["best"])]
+
+    assert [train(2), train(3)] == [[2, 4, 6, 8], [3, 6, 9, 12]]
+
+
+def test_steps_notices_state_that_is_kept_elsewhere(ckpt):
+    model = Net(0)
+    with pytest.raises(tiepoint.UsageError, match="replaced no array of the model"):
+        for _ in ckpt.steps(1, model):
+            nnx.clone(model)(counted(3, 4))
+    fresh = TrainState.create(apply_fn=None, params=params(), tx=optax.sgd(0.1))
+    run = {"state": fresh}
+    with pytest.warns(tiepoint.CheckpointWarning, match=r"no array of parts\['ema'\]"):
+        for _ in ckpt.steps(2, run, parts={"ema": params()}):
+            run["state"] = run["state"].apply_gradients(grads=params())
+    with pytest.raises(tiepoint.UsageError, match="had 2 updates before the step and has 1 now"):
+        for _ in ckpt.steps(3, run := {"state": fresh}):
+            run["state"] = fresh.apply_gradients(grads=params())
+    assert ckpt.latest().step == 2
+
+
+def test_streams_of_keys_are_saved_and_not_drawn_from(ckpt):
+    rngs, other = nnx.Rngs(0), nnx.Rngs(1)
+    rngs()
+    ckpt.save("a", extra={"rngs": rngs})
+    ckpt.load("a", extra={"rngs": other})
+    assert int(rngs.default.count[...]) == 1
+    assert_same_tree(other(), rngs())
+
+
+def test_values_that_are_not_jaxs_are_stored_as_ever(ckpt):
+    counts = collections.defaultdict(int, {1: 2, "a": 3})
+    ckpt.save("a", extra={"counts": counts, "rate": 2.5})
+    given = {"counts": collections.defaultdict(int)}
+    assert ckpt.load("a", extra=dict(given)).extra["counts"] is given["counts"] == counts
+    with pytest.raises(tiepoint.LayoutError, match="int32 here, but 2.5"):
+        ckpt.load("a", extra={"rate": jnp.int32(0)})
+
+
 MOVES = [
     lambda x: x.T,
     lambda x: x.reshape(2, 2, 3, 2).swapaxes(1, 2).reshape(6, 4),

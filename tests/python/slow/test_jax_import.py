@@ -9,6 +9,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
+from flax.training.train_state import TrainState
 
 import tiepoint
 from jax_trees import Net, abstract, assert_same_tree, counted, on, params, step
@@ -57,6 +58,15 @@ def test_the_state_of_a_module_loads_into_one(tmp_path, folder):
     imported(tmp_path / "orbax", folder / "a", "--model-key", "net")
     tiepoint.open(folder).load("a", other, extra={"optimizer": fresh})
     assert_same_tree(jax.tree.leaves([other, fresh]), jax.tree.leaves([model, optimizer]))
+
+
+def test_a_train_state_loads_whole(tmp_path, folder):
+    fresh = TrainState.create(apply_fn=None, params=params(), tx=optax.adam(0.1))
+    state = fresh.apply_gradients(grads=params())
+    with ocp.StandardCheckpointer() as saver:
+        saver.save(tmp_path / "orbax", state)
+    imported(tmp_path / "orbax", folder / "a", "--model-key", ".")
+    assert_same_tree(tiepoint.open(folder).load("a", fresh).model, state)
 
 
 def test_what_cannot_be_imported_is_named_and_leaves_nothing(steps, folder):

@@ -88,6 +88,16 @@ def test_the_options_for_saving_keep_their_meaning(job, tmp_path):
     assert run.latest().name == "step-9" and len(run.list()) == 3
 
 
+def test_training_starts_from_a_seed_checkpoint_as_it_was_made(job, tmp_path):
+    options = {"options": {"dtype": "bfloat16"}}
+    assets = titan_jobs.write_assets(tmp_path / "dense", "dense")
+    (seed,) = in_processes(1, titan_jobs.save_seed, assets, tmp_path / "run", options)
+    trained = job("run", 2, steps=1, **options)
+    assert trained["steps"] == [1]
+    assert_same(trained["loaded"], seed)
+    assert tiepoint.open(tmp_path / "run/checkpoint").load().model["norm.weight"].itemsize == 2
+
+
 def test_an_earlier_step_takes_the_run_back(job, tmp_path):
     first = job("run", interval=2, **FULL)
     with pytest.raises(AssertionError, match="rolled.* back|rolls .* back"):

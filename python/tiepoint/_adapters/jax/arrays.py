@@ -135,6 +135,8 @@ def twin_of(like: Any, label: str) -> Opened:
 
     def narrowed(host: Any) -> Any:
         if not isinstance(host, np.ndarray):
+            if type(host) is float and not jax.dtypes.issubdtype(like.dtype, np.inexact):
+                raise LayoutError(f"{label} is {like.dtype} here, but {host} in the checkpoint")
             return np.asarray(host, like.dtype)
         if like.dtype.name not in _WIDER:
             return host

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from tiepoint._adapters.jax import arrays, trees
+from tiepoint._adapters.jax import arrays, stale, trees
 from tiepoint._core import versions
 from tiepoint._core.assembly import Kind
 from tiepoint._core.frameworks import Access, Buffers, Framework, Opened, Tensors
@@ -42,10 +42,14 @@ class _Jax(Framework):
         return None
 
     def is_tree(self, value: Any) -> bool:
-        return trees.is_ours(value)
+        # An object may have its own say. nnx.Rngs has any attribute, so only a class can tell.
+        return not hasattr(type(value), "state_dict") and trees.is_ours(value)
 
-    def immutable_tensors(self, value: Any, *, of_optimizers: bool) -> Iterator[Any]:
-        return trees.arrays_in(value, in_objects=False, of_optax=of_optimizers)
+    def is_immutable_tree(self, value: Any) -> bool:
+        return any(map(arrays.is_array, trees.nodes_in(value, in_objects=False)))
+
+    def watch_step(self, given: Mapping[str, Any]) -> Callable[[], None]:
+        return stale.Watch(given)
 
     @functools.cached_property
     def tensors(self) -> Tensors:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -42,9 +43,9 @@ def _one_level(value: Any) -> Opened | None:
             return value
 
         return Opened(nnx.state(value), updated)
-    if type(value) is dict:
+    if type(value) in (dict, collections.OrderedDict, collections.defaultdict):
         # JAX would sort the keys, and fail for those of several types.
-        return Opened(dict(value), lambda children: children)
+        return Opened(dict(value), lambda children: value | children)
     if type(value) in (list, tuple):
         return None if _layout.is_shard_list(value) else Opened(list(value), type(value))
     if value is None or not jax.tree_util.is_tree_node(type(value)):
@@ -76,21 +77,19 @@ def _children(plain: Any) -> list[tuple[Any, Any]]:
     return list(enumerate(plain)) if type(plain) is list else [(None, plain)]
 
 
-def arrays_in(
-    value: Any, *, in_objects: bool = True, of_optax: bool = False, level: int = 0
-) -> Iterator[Any]:
-    if arrays.is_array(value):
-        yield from () if of_optax else [value]
-    elif level < _MOST_LEVELS and (in_objects or not is_object(value)):
+def nodes_in(value: Any, *, in_objects: bool = True, level: int = 0) -> Iterator[Any]:
+    """The value and all below it, but for Python's scalars."""
+    yield value
+    if level < _MOST_LEVELS and (in_objects or not is_object(value)):
         opened = _one_level(value)
-        of_optax = of_optax and "optax" not in frameworks.libraries_of(value)
         for _, child in _children(opened.value) if opened else ():
-            yield from arrays_in(child, in_objects=in_objects, of_optax=of_optax, level=level + 1)
+            if type(child) not in frameworks.PLAIN_LEAVES:
+                yield from nodes_in(child, in_objects=in_objects, level=level + 1)
 
 
 def is_ours(value: Any) -> bool:
     """Whether it is a tree with JAX's arrays in it, or a node of a library on top of JAX."""
-    if next(arrays_in(value), None) is not None:
+    if any(map(arrays.is_array, nodes_in(value))):
         return True
     return type(value) not in _CONTAINERS and bool(_LIBRARIES & frameworks.libraries_of(value))
 

@@ -67,6 +67,12 @@ class StandIn(torch.Tensor):
     def tolist(self) -> NoReturn:
         raise NotAMoveError("tolist", self.traced)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # This is no operator, and would leave `traced` as it was.
+        if name == "data":
+            raise NotAMoveError("an assignment to .data", self.traced)
+        super().__setattr__(name, value)
+
     def data_ptr(self) -> int:
         """Some functions copy a tensor that is not aligned."""
         return 0

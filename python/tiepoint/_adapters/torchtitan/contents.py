@@ -64,8 +64,7 @@ class Contents:
         if self._rank == 0:
             self._for_save["files"] = {name: path.read_bytes() for name, path in files.items()}
 
-    def to_save(self, *, dtype: str | None = None, model_only: bool = False) -> dict[str, Any]:
-        dtype = dtype or self._for_save.get("dtype")
+    def to_save(self, dtype: str | None, model_only: bool) -> dict[str, Any]:
         arguments = self._for_save | {"model": self.model, "dtype": dtype}
         if self._config is not None and dtype is not None:
             arguments["config"] = self._config

@@ -39,7 +39,7 @@ class CheckpointManager(Configurable):  # type: ignore[misc]
     def __init__(self, config: Config, **parts: Any) -> None:
         self._config, self._parts = config, parts
         given = dict(config.options)
-        dtype = given.pop("dtype", None)
+        self._dtype = given.pop("dtype", None)
         options = Options({"keep_last": config.keep_latest_k or None} | given)
         self._for_reader = options.for_reader
         is_url = "://" in config.folder
@@ -49,11 +49,12 @@ class CheckpointManager(Configurable):  # type: ignore[misc]
         self._is_exempt = config.purge_exempt and config.purge_exempt.build()
         try:
             with checkpointer.preparing():
-                self._contents = Contents(
-                    parts, options.for_save | {"dtype": dtype}, checkpointer.rank
-                )
+                self._contents = Contents(parts, options.for_save, checkpointer.rank)
                 if not config.load_only:
-                    check_save(self._contents.to_save(model_only=True), checkpointer.world_size)
+                    check_save(
+                        self._contents.to_save(self._dtype, model_only=True),
+                        checkpointer.world_size,
+                    )
         except BaseException:
             checkpointer.close()
             raise
@@ -92,8 +93,10 @@ class CheckpointManager(Configurable):  # type: ignore[misc]
         is_export = last_step and config.last_save_model_only and not checkpointer.rescues
         name, overlap = f"step-{curr_step}", config.async_mode == "async_with_pinned_mem"
         with checkpointer.preparing():
-            dtype = config.export_dtype if is_export else None
-            arguments = self._contents.to_save(dtype=dtype, model_only=is_export or curr_step == 0)
+            dtype = self._dtype or (config.export_dtype if is_export else None)
+            # Training starts from a seed checkpoint's weights, so they are not cast.
+            is_seed = curr_step == 0
+            arguments = self._contents.to_save(None if is_seed else dtype, is_export or is_seed)
             arguments |= {"step": curr_step, "overwrite": True}
             if is_due:
                 self._pin_exempt()
