@@ -18,6 +18,12 @@ def output(*command: object) -> str:
     return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def limit(kind: str, size: int, threads: int, *flags: str) -> float:
+    """The seconds that the bare hardware needs for that many bytes."""
+    program = PROGRAMS / "bench/programs/limits"
+    return float(output(program, kind, f"--bytes={size}", f"--threads={threads}", *flags))
+
+
 @dataclasses.dataclass
 class Daemon:
     url: str

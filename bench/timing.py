@@ -58,10 +58,7 @@ def limit(kind: str, size: int, threads: int, path: Path | str | None = None) ->
         seconds = 0.0
         dist.barrier()
         if dist.get_rank() == 0:
-            flags = [f"--bytes={size}", f"--threads={threads}", f"--path={path}"]
-            seconds = float(
-                machine.output(machine.PROGRAMS / "bench/programs/limits", kind, *flags)
-            )
+            seconds = machine.limit(kind, size, threads, f"--path={path}")
             if path and kind == "write":
                 os.unlink(path)
                 os.sync()

@@ -30,8 +30,7 @@ def _seconds(*command: str | Path) -> float:
 
 
 def _bare(kind: str, size: int, path: Path | str, *more: str) -> float:
-    flags = [f"--bytes={size}", "--threads=8", f"--path={path}", *more]
-    return float(machine.output(machine.PROGRAMS / "bench/programs/limits", kind, *flags))
+    return machine.limit(kind, size, 8, f"--path={path}", *more)
 
 
 def _in_turn(

@@ -19,7 +19,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import tiepoint
 from bench import machine, shapes
-from bench.results import Row, Times
+from bench.results import Row, Times, fastest
 from bench.settings import Settings
 
 
@@ -51,6 +51,13 @@ def _seconds(work: Callable[[], Any]) -> float:
     seconds = time.monotonic() - start
     del result
     return seconds
+
+
+def _direct_reads(folder: Path, threads: int) -> float:
+    return sum(
+        machine.limit("read", path.stat().st_size, threads, f"--path={path}")
+        for path in folder.rglob("*.safetensors")
+    )
 
 
 def _check(found: Any, state: Any) -> None:
@@ -86,12 +93,16 @@ def rows(settings: Settings) -> list[Row]:
             )
         saves: dict[Path, Times] = {ours / "timed": [], theirs: []}
         loads: dict[Path, Times] = {ours / "timed": [], theirs: []}
+        reads: dict[int, Times] = {2: [], 8: []}
         for run in range(settings.runs + 1):
             for folder, (save, restore) in contenders.items():
                 saves[folder].append(_seconds(save))
                 os.sync()
                 machine.evict(folder)
                 loads[folder].append(_seconds(restore))
+                if folder != theirs:
+                    for threads, times in reads.items():
+                        times.append(_direct_reads(folder, threads))
                 if run == 0:
                     _check(restore(), state)
                 shutil.rmtree(folder)
@@ -99,7 +110,7 @@ def rows(settings: Settings) -> list[Row]:
     size = {"GB": round(sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / 1e9, 2)}
     return [
         Row("save_jax", saves[ours / "timed"], saves[theirs], details=size),
-        Row("load_jax", loads[ours / "timed"], loads[theirs]),
+        Row("load_jax", loads[ours / "timed"], loads[theirs], fastest(*reads.values())),
     ]
 
 
