@@ -193,11 +193,12 @@ def gather(
     values = encoder.entries(_arguments.extra(request.extra), ())
     files: dict[str, bytes] = {}
     given = _arguments.models(request.model, request.optimizer, request.parts)
+    has_state = request.has_state()
     for part, (one_model, optimizers) in given.items():
         one = Part(
             part, one_model, optimizers, request.rename, declared.get(part, []),
             request.may_differ, may_differ, copy_aliases, publishes, world_size == 1,
-            Wishes() if part else wishes, request.has_state(), publisher,
+            Wishes() if part else wishes, has_state, publisher,
         )  # fmt: skip
         added = add(state, encoder, one, late)
         files |= added.files
