@@ -2,16 +2,20 @@
 package_group(
     name = "programs",
     packages = [
+        "//average/...",
         "//bench/...",
         "//cli/...",
         "//convert/...",
         "//copy/...",
         "//daemon/...",
         "//examples/...",
+        "//json/...",
         "//keeper/...",
         "//python/...",
         "//snapshot/...",
+        "//stats/...",
         "//tests/...",
+        "//ui/...",
         "//wrapper/...",
     ],
 )

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench import cgroups, machine, network, report, shapes, testbed
-from bench.groups import copies, description, follow, long_run, native, one_process
+from bench.groups import after_training, copies, description, follow, long_run, native, one_process
 from bench.results import Row
 from bench.settings import Settings
 
@@ -116,6 +116,7 @@ _OTHERS: dict[str, Callable[[Settings], list[Row]]] = {
     "coordinator": one_process.coordinator_cpu,
     "load-one": one_process.load_one,
     "copy": copies.copy,
+    "after-training": after_training.average_and_stats,
     "description": description.repeated_snapshots,
     "follow": follow.follow,
     "kill": functools.partial(_run_apart, "recovery:after_kill"),

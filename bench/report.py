@@ -71,7 +71,7 @@ def draw(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     # The peers of these are not DCP, or their limits not the hardware's.
-    drawn = TARGETS.keys() - {"copy", "save_four_writers", "save_paced_ranks"}
+    drawn = TARGETS.keys() - {"copy", "average", "stats", "save_four_writers", "save_paced_ranks"}
     drawn -= {"resume_slow_disk", "resume_resized", "goodput"}
     rows = [row for row in rows if row.name in drawn and row.peer and row.limit]
     figure = Figure(figsize=(8, 0.75 * len(rows) + 1), layout="constrained")

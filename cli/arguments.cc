@@ -33,13 +33,17 @@ absl::Status NamesARun(const std::string& argument) {
 
 }  // namespace
 
-bool IsRun(const std::string& text, ConnectOptions connect) {
+bool IsRun(const std::string& text, const ConnectOptions& connect) {
   std::error_code ignored;
   if (!absl::StrContains(text, "://")) {
     const fs::path folder = ExpandHome(text);
     if (fs::exists(folder / kManifestFile, ignored)) return false;
     if (fs::exists(folder / kPrivateFolder, ignored)) return true;
   }
+  return HasCheckpoints(text, connect);
+}
+
+bool HasCheckpoints(const std::string& text, ConnectOptions connect) {
   connect.on_warning = [](const std::string&) {};
   const absl::StatusOr<RunClient> run = RunClient::Connect(text, connect);
   return run.ok() && !run->List().value_or(std::vector<Info>()).empty();

@@ -27,7 +27,8 @@ absl::StatusOr<Checkpoint> Open(const std::string& argument, const ConnectOption
 absl::StatusOr<Operand> OpenOperand(const std::string& argument, const ConnectOptions& connect);
 
 // Whether `text` is a run that has checkpoints or has had some.
-bool IsRun(const std::string& text, ConnectOptions connect);
+bool IsRun(const std::string& text, const ConnectOptions& connect);
+bool HasCheckpoints(const std::string& text, ConnectOptions connect);
 // A folder with a stray checkpoint in it, or a link to one, is not where a run is kept.
 bool HasBeenSavedTo(const std::string& text, const ConnectOptions& connect);
 // A mistyped folder, or a checkpoint in place of its run, should not look like an empty run.

@@ -3,8 +3,6 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <atomic>
-#include <csignal>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -23,13 +21,13 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "cli/arguments.h"
-#include "cli/output.h"
 #include "cli/progress.h"
-#include "client/run/daemon.h"
-#include "client/run/save_status.h"
+#include "cli/watched.h"
+#include "client/run/many_runs.h"
 #include "client/run/target.h"
 #include "copy/copy.h"
 #include "copy/mirror.h"
+#include "store/admin/save_status.h"
 #include "store/names.h"
 #include "store/open_storage.h"
 #include "store/storage.h"
@@ -83,26 +81,22 @@ absl::Status AddKeptInFloat32(const Checkpoint& checkpoint, Selection kept, Floa
   return matches.Check(absl::StatusCode::kNotFound, "--keep-float32");
 }
 
-// Library threads receive signals too.
-std::atomic<bool> is_interrupted = false;
-
-// Runs `work` under a progress bar. A first Ctrl-C or SIGTERM lets it clear up after itself.
-template <typename Work>
-auto Watched(Work work) {
-  struct sigaction action{};
-  action.sa_handler = [](int) { is_interrupted = true; };
-  action.sa_flags = SA_RESETHAND | SA_RESTART;
-  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
-    // Under nohup it stays ignored.
-    if (struct sigaction before{}; sigaction(number, &action, &before) == 0 && number == SIGHUP &&
-                                   before.sa_handler == SIG_IGN)
-      sigaction(number, &before, nullptr);
-  }
+absl::StatusOr<std::vector<v1::RunSummary>> FindRuns(const Invocation& call) {
   ProgressBar bar;
-  return work([&](int64_t done, int64_t total) {
-    bar.Draw(done, total);
-    return is_interrupted ? absl::CancelledError("interrupted") : CheckOutputIsOpen();
+  return SummariseRunsOf(call.argument, call.connect, [&](int64_t folders) {
+    bar.Show(absl::StrCat("looked into ", folders, " folders"));
+    return absl::OkStatus();
   });
+}
+
+// For a folder or a prefix that has no checkpoint itself. False if no run lies below it either.
+absl::StatusOr<bool> ReportRunsBelow(const Invocation& call) {
+  TP_ASSIGN_OR_RETURN(const auto runs, FindRuns(call));
+  // A new run has its private folder already, and may hold the runs of a search.
+  if (std::ranges::all_of(runs, [](const auto& run) { return run.name() == kThisRun; }))
+    return false;
+  call.report->Runs(runs);
+  return true;
 }
 
 // Until it is interrupted, which is no failure.
@@ -131,6 +125,7 @@ absl::Status Follow(const Invocation& call) {
 
 absl::Status ListCommand(const Invocation& call) {
   TP_ASSIGN_OR_RETURN(const Target target, Target::Parse(call.argument));
+  if (target.daemon && target.run.empty() && !call.json) return RunsCommand(call);
   std::vector<ListedRow> listings;
   const auto add = [&](const std::string& text,
                        const std::optional<std::string>& run) -> absl::Status {
@@ -152,8 +147,18 @@ absl::Status ListCommand(const Invocation& call) {
     if (!absl::StrContains(call.argument, "://"))
       TP_RETURN_IF_ERROR(CheckIsRun(ExpandHome(target.run)));
     TP_RETURN_IF_ERROR(add(call.argument, std::nullopt));
+    if (listings.empty() && !target.daemon) {
+      TP_ASSIGN_OR_RETURN(const bool is_done, ReportRunsBelow(call));
+      if (is_done) return absl::OkStatus();
+    }
   }
   call.report->List(listings);
+  return absl::OkStatus();
+}
+
+absl::Status RunsCommand(const Invocation& call) {
+  TP_ASSIGN_OR_RETURN(const auto runs, FindRuns(call));
+  call.report->Runs(runs);
   return absl::OkStatus();
 }
 
@@ -206,10 +211,18 @@ absl::Status StatusCommand(const Invocation& call) {
   if (!target.daemon) {
     if (!absl::StrContains(call.argument, "://"))
       TP_RETURN_IF_ERROR(CheckIsRun(ExpandHome(target.run)));
+    if (!HasCheckpoints(call.argument, call.connect)) {
+      TP_ASSIGN_OR_RETURN(const bool is_done, ReportRunsBelow(call));
+      if (is_done) return absl::OkStatus();
+    }
     TP_ASSIGN_OR_RETURN(auto storage, OpenStorage(target.run));
     TP_ASSIGN_OR_RETURN(const auto shown, ReadSaveStatus(Catalogue(std::move(storage), "")));
     call.report->Saves(shown);
     return absl::OkStatus();
+  }
+  if (target.run.empty() && !call.json) {
+    TP_RETURN_IF_ERROR(RunsCommand(call));
+    std::cout << '\n';
   }
   TP_ASSIGN_OR_RETURN(auto saves, ListDaemonSaves(*target.daemon, call.connect));
   if (!target.run.empty())

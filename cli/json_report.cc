@@ -1,61 +1,19 @@
-#include <cmath>
 #include <memory>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <ostream>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "absl/time/time.h"
 #include "cli/report.h"
+#include "json/to_json.h"
 #include "shard/geometry/checksum.h"
 
 namespace tiepoint {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
-std::string Rfc3339(absl::Time time) {
-  return absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", time, absl::UTCTimeZone());
-}
-
-Json Summary(const Info& info) {
-  Json json = {{"name", info.name}, {"path", info.path}, {"pinned", info.pinned}};
-  if (!info.damage.empty()) json["damage"] = info.damage;
-  // Its manifest cannot be read.
-  if (info.sequence == 0) return json;
-  json["copied"] = info.copied;
-  json["id"] = info.id;
-  json["sequence"] = info.sequence;
-  json["time"] = Rfc3339(info.time);
-  json["step"] = info.step ? Json(*info.step) : Json();
-  json["metrics"] = info.metrics;
-  json["size"] = info.size;
-  json["world_size"] = info.world_size;
-  json["parts"] = info.parts;
-  json["ties"] = Json::array();
-  for (const TieGroup& tie : info.ties)
-    json["ties"].push_back({{"part", tie.part}, {"names", tie.names}});
-  json["rescued"] = info.rescued;
-  json["abandoned"] = info.abandoned;
-  json["diverged"] = Json::array();
-  for (const TensorName& name : info.diverged)
-    json["diverged"].push_back({{"part", name.part}, {"name", name.name}});
-  json["nan"] = info.nan ? Json::array() : Json();
-  for (const TensorName& name : info.nan.value_or(std::vector<TensorName>()))
-    json["nan"].push_back({{"part", name.part}, {"name", name.name}});
-  return json;
-}
-
 Json KindOf(const std::optional<TensorInfo>& tensor) {
   return tensor ? Json{{"dtype", DTypeName(tensor->dtype)}, {"shape", tensor->shape}} : Json();
-}
-
-// JSON has no number for a NaN or an infinity.
-Json NumberOf(std::optional<double> number) {
-  if (!number) return {};
-  if (std::isfinite(*number)) return *number;
-  return std::isnan(*number) ? "NaN" : "Infinity";
 }
 
 class JsonReport : public Report {
@@ -66,7 +24,7 @@ class JsonReport : public Report {
   void List(const std::vector<ListedRow>& listings) override {
     Json json = Json::array();
     for (const auto& [run, info] : listings) {
-      json.push_back(Summary(info));
+      json.push_back(JsonOf(info));
       if (run) json.back()["run"] = *run;
     }
     Print(json);
@@ -75,24 +33,14 @@ class JsonReport : public Report {
   void Show(const Checkpoint& checkpoint) override {
     Json tensors = Json::array();
     for (const TensorInfo& tensor : checkpoint.tensors()) {
-      if (!selection_.Includes(tensor.part, tensor.name)) continue;
-      tensors.push_back({{"part", tensor.part},
-                         {"name", tensor.name},
-                         {"dtype", DTypeName(tensor.dtype)},
-                         {"shape", tensor.shape},
-                         {"kept_name", tensor.kept_name},
-                         {"file", tensor.file},
-                         {"offset", tensor.offset},
-                         {"size", tensor.size},
-                         {"checksum", FormatChecksum(tensor.checksum)},
-                         {"differs", tensor.differs}});
+      if (selection_.Includes(tensor.part, tensor.name)) tensors.push_back(JsonOf(tensor));
     }
     Json files = Json::array();
     for (const FileInfo& file : checkpoint.files()) {
       files.push_back(
           {{"path", file.path}, {"size", file.size}, {"checksum", FormatChecksum(file.checksum)}});
     }
-    Json json = Summary(checkpoint.info());
+    Json json = JsonOf(checkpoint.info());
     json["tensors"] = std::move(tensors);
     json["files"] = std::move(files);
     json["metadata"][""] = checkpoint.notes("").metadata;
@@ -103,18 +51,26 @@ class JsonReport : public Report {
 
   void Saves(const std::vector<v1::SaveProgress>& saves) override {
     Json json = Json::array();
-    for (const v1::SaveProgress& save : saves) {
-      json.push_back({{"run", save.run()},
-                      {"name", save.name()},
-                      {"world_size", save.world_size()},
-                      {"phase", PhaseName(save.phase())},
-                      {"start_time", Rfc3339(absl::FromUnixSeconds(save.start_time().seconds()))},
-                      {"bytes_done", save.bytes_done()},
-                      {"bytes_total", save.bytes_total()},
-                      {"missing_ranks",
-                       std::vector(save.missing_ranks().begin(), save.missing_ranks().end())}});
-    }
+    for (const v1::SaveProgress& save : saves) json.push_back(JsonOf(save));
     Print(json);
+  }
+
+  void Runs(const std::vector<v1::RunSummary>& runs) override { Print(JsonOf(runs)); }
+
+  void Stats(const std::vector<TensorStats>& tensors) override {
+    Json json = Json::array();
+    for (const TensorStats& one : tensors) json.push_back(JsonOf(one));
+    Print(json);
+  }
+
+  // One tensor at a time, and on one line, since there can be millions of numbers.
+  void Changes(const History& history) override {
+    Json checkpoints = Json::array();
+    for (const Info& info : history.checkpoints) checkpoints.push_back(JsonOf(info));
+    out_ << "{\"checkpoints\": " << Dump(checkpoints, 2) << ",\n\"tensors\": [";
+    for (const char* before = "\n  "; const History::Series& series : history.tensors)
+      out_ << std::exchange(before, ",\n  ") << Dump(JsonOf(series, history), -1);
+    out_ << "\n]}\n" << std::flush;
   }
 
   void Differences(const Comparison& comparison) override {
@@ -127,8 +83,8 @@ class JsonReport : public Report {
                              {"b", KindOf(one.second)},
                              {"differing", one.differing},
                              {"compared", one.compared},
-                             {"largest", NumberOf(one.largest)},
-                             {"mean", NumberOf(one.mean)}});
+                             {"largest", JsonOf(one.largest)},
+                             {"mean", JsonOf(one.mean)}});
     }
     Json json = {{"same", comparison.same}, {"different", std::move(differences)}};
     const auto text = [](const std::optional<std::string>& one) {
@@ -152,11 +108,7 @@ class JsonReport : public Report {
   }
 
  private:
-  // A folder's path need not be UTF-8.
-  void Print(const Json& json) {
-    out_ << json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) << '\n'
-         << std::flush;
-  }
+  void Print(const Json& json) { out_ << Dump(json, 2) << '\n' << std::flush; }
 
   std::ostream& out_;
   const Selection selection_;

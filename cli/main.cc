@@ -36,15 +36,17 @@ constexpr int kWrongUsage = 2;
 
 struct Command {
   const char* name;
-  const char* argument;
+  const char* argument;  // null if the command adds its own
   const char* summary;
   absl::Status (*run)(const tiepoint::Invocation&);
   const char* second = nullptr;
 };
 
 constexpr auto kCommands = std::to_array<Command>({
-    {"ls", "TARGET", "List a run's checkpoints, or those of all a daemon's runs",
+    {"ls", "TARGET", "List a run's checkpoints, or the runs of a folder or a daemon",
      tiepoint::ListCommand},
+    {"runs", "TARGET", "Show the size, last commit and live job of each run, at any depth",
+     tiepoint::RunsCommand},
     {"show", "CHECKPOINT", "Show tensors, tie groups and files", tiepoint::ShowCommand},
     {"verify", "CHECKPOINT", "Read every byte, and name what is damaged", tiepoint::VerifyCommand},
     {"rm", "CHECKPOINT", "Delete a checkpoint", tiepoint::RemoveCommand},
@@ -65,6 +67,13 @@ constexpr auto kCommands = std::to_array<Command>({
      tiepoint::ImportCommand, "CHECKPOINT"},
     {"export", "CHECKPOINT", "Write its models and files to a plain folder",
      tiepoint::ExportCommand, "DIR"},
+    {"average", nullptr, "Save the mean of some checkpoints' models", tiepoint::AverageCommand},
+    {"strip", nullptr, "Remove some checkpoints' optimizer state and extra, and keep their models",
+     tiepoint::StripCommand},
+    {"stats", "CHECKPOINT", "Show the size of each tensor's values, or for a run, which moved most",
+     tiepoint::StatsCommand},
+    {"ui", "TARGET", "Serve a read-only web page of runs and their checkpoints",
+     tiepoint::PageCommand},
 });
 
 // An option whose value is one of a few words.
@@ -133,6 +142,7 @@ void AddCopyOptions(CLI::App& command, tiepoint::Invocation& call) {
   add("--keep-last", &Retention::set_keep_last, "Keep the last N copies");
   add("--keep-best", &Retention::set_keep_best, "Keep the best N");
   add("--keep-every", &Retention::set_keep_every, "Keep those whose step is a multiple of N");
+  add("--keep-state", &Retention::set_keep_state, "Strip the training state of all but the last N");
   command
       .add_option("--best-metric", *call.retention.mutable_best_metric(),
                   "What --keep-best goes by")
@@ -146,6 +156,25 @@ void AddCopyOptions(CLI::App& command, tiepoint::Invocation& call) {
       ->check(CLI::IsMember({"min", "max"}).description(""))
       ->type_name("min|max")
       ->needs(follow);
+}
+
+void AddAfterTrainingOptions(CLI::App& app, tiepoint::Invocation& call) {
+  CLI::App& average = *app.get_subcommand("average");
+  average.add_option("CHECKPOINT", call.sources, "The checkpoints, or one run with --last")
+      ->required()
+      ->type_name("");
+  average.add_option("--to", call.second, "Where to save it")->required()->type_name("TARGET/NAME");
+  average.add_flag("--overwrite", call.save.overwrite, "Replace an average of that name");
+  app.get_subcommand("strip")->add_option("CHECKPOINT", call.sources)->required()->type_name("");
+  for (CLI::App* command : {&average, app.get_subcommand("stats")}) {
+    command->add_option("--last", call.last, "Take a run's last N checkpoints")
+        ->check(CLI::Range(1, 1 << 30).description(""))
+        ->type_name("N");
+  }
+  app.get_subcommand("ui")
+      ->add_option("--listen", call.page.listen, "Where to serve it; port 0 picks a free one")
+      ->type_name("HOST:PORT")
+      ->capture_default_str();
 }
 
 constexpr const char* kRunSummary = "Run a training job under a scheduler, until it has saved";
@@ -205,17 +234,17 @@ int main(int argc, char** argv) {
       "A CHECKPOINT is TARGET/NAME, where NAME may be `latest`.\n"
       "TIEPOINT_TOKEN carries the access token.");
   app.require_subcommand(1)->fallthrough();
-  bool json = false;
   double timeout = 60;
   tiepoint::Invocation call;
-  app.add_flag("--json", json, "Print JSON instead of tables");
+  app.add_flag("--json", call.json, "Print JSON instead of tables");
   app.add_option("--timeout", timeout, "How long to wait for a daemon")
       ->type_name("SECONDS")
       ->check(CLI::Range(0.001, 1e9).description(""))
       ->capture_default_str();
   for (const Command& command : kCommands) {
     CLI::App& parser = *app.add_subcommand(command.name, command.summary);
-    parser.add_option(command.argument, call.argument)->required()->type_name("");
+    if (command.argument != nullptr)
+      parser.add_option(command.argument, call.argument)->required()->type_name("");
     if (command.second != nullptr)
       parser.add_option(command.second, call.second)->required()->type_name("");
   }
@@ -225,8 +254,10 @@ int main(int argc, char** argv) {
   app.set_version_flag("--version", absl::StrCat("tiepoint ", tiepoint::kVersion));
   AddConversionOptions(app, call);
   AddCopyOptions(*app.get_subcommand("cp"), call);
+  AddAfterTrainingOptions(app, call);
   bool all = false;
-  for (CLI::App* command : {app.get_subcommand("show"), app.get_subcommand("diff")}) {
+  for (const char* name : {"show", "diff", "stats"}) {
+    CLI::App* command = app.get_subcommand(name);
     command->add_option("--only", call.selection.patterns, "Just these tensors, as in '*.mlp.*'")
         ->allow_extra_args(false)
         ->type_name("PATTERN");
@@ -281,7 +312,7 @@ int main(int argc, char** argv) {
     print("command", app.get_subcommands().front()->get_name());
     print("source", call.argument);
     print("destination", call.second);
-    print("json", json);
+    print("json", call.json);
     print("timeout", timeout);
     print("overwrite", call.save.overwrite);
     print("max_file_size", call.save.max_file_size);
@@ -300,8 +331,8 @@ int main(int argc, char** argv) {
   }
 
   call.selection.folds = !all && call.selection.patterns.empty() && isatty(STDOUT_FILENO) == 1;
-  const auto report = json ? tiepoint::MakeJsonReport(std::cout, call.selection)
-                           : tiepoint::MakeTextReport(std::cout, call.selection);
+  const auto report = call.json ? tiepoint::MakeJsonReport(std::cout, call.selection)
+                                : tiepoint::MakeTextReport(std::cout, call.selection);
   call.report = report.get();
   // A mirror is left alone for days, and must outlast what a job would.
   call.connect.timeout = call.follow && app.count("--timeout") == 0
@@ -311,7 +342,9 @@ int main(int argc, char** argv) {
     std::cerr << "tiepoint: " + message + "\n";
   };
   // Other commands end quietly when their reader does, as in `tiepoint ls | head`.
-  if (converts || app.got_subcommand("cp")) std::signal(SIGPIPE, SIG_IGN);
+  for (const char* name : {"import", "export", "cp", "average", "strip", "ui"}) {
+    if (app.got_subcommand(name)) std::signal(SIGPIPE, SIG_IGN);
+  }
   absl::Status status = converts ? tiepoint::CheckOutputIsOpen() : absl::OkStatus();
   for (const Command& command : kCommands) {
     if (status.ok() && app.got_subcommand(command.name)) status = command.run(call);

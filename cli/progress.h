@@ -27,9 +27,12 @@ class ProgressBar {
     constexpr int64_t kWidth = 30;
     done = std::min(done, total);
     const int64_t filled = total > 0 ? done * kWidth / total : 0;
-    const std::string line = "[" + std::string(filled, '#') + std::string(kWidth - filled, ' ') +
-                             "] " + FormatBytes(done) + " of " + FormatBytes(total);
-    if (line != shown_) std::cerr << kWipe + (shown_ = line);
+    Show("[" + std::string(filled, '#') + std::string(kWidth - filled, ' ') + "] " +
+         FormatBytes(done) + " of " + FormatBytes(total));
+  }
+
+  void Show(const std::string& line) {
+    if (is_on_terminal_ && line != shown_) std::cerr << kWipe + (shown_ = line);
   }
 
  private:

@@ -10,6 +10,8 @@
 #include "absl/status/status.h"
 #include "cli/selection.h"
 #include "convert/convert.h"
+#include "stats/history.h"
+#include "stats/stats.h"
 #include "tiepoint/client/checkpoint.h"
 #include "tiepoint/client/info.h"
 #include "tiepoint/v1/admin.pb.h"
@@ -29,6 +31,9 @@ class Report {
   virtual void List(const std::vector<ListedRow>& listings) = 0;
   virtual void Show(const Checkpoint& checkpoint) = 0;
   virtual void Saves(const std::vector<v1::SaveProgress>& saves) = 0;
+  virtual void Runs(const std::vector<v1::RunSummary>& runs) = 0;
+  virtual void Stats(const std::vector<TensorStats>& tensors) = 0;
+  virtual void Changes(const History& history) = 0;
   virtual void Differences(const Comparison& comparison) = 0;
   virtual void Path(const Info& info) = 0;
   // `deed` is a word such as "verified".
@@ -39,9 +44,6 @@ class Report {
 
 std::unique_ptr<Report> MakeTextReport(std::ostream& out, Selection selection);
 std::unique_ptr<Report> MakeJsonReport(std::ostream& out, Selection selection);
-
-// As in "waiting for memory".
-std::string PhaseName(v1::SaveProgress::Phase phase);
 
 }  // namespace tiepoint
 

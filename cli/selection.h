@@ -9,7 +9,7 @@
 
 namespace tiepoint {
 
-// Which tensors `show` and `diff` print, and how.
+// Which tensors `show`, `diff` and `stats` print, and how.
 struct Selection {
   // Whether NAME or PART/NAME matches one of `patterns` as in a shell, or there are none.
   bool Includes(const std::string& part, const std::string& name) const;

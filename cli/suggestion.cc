@@ -29,9 +29,10 @@ size_t Distance(std::string_view from, std::string_view to) {
 
 std::string SuggestCommand(std::string_view word, const std::vector<std::string>& commands) {
   const std::map<std::string_view, std::string> other_words = {
-      {"check", "verify"}, {"compare", "diff"}, {"copy", "cp"},
-      {"delete", "rm"},    {"info", "show"},    {"inspect", "show"},
-      {"list", "ls"},      {"mirror", "cp"},    {"remove", "rm"}};
+      {"check", "verify"}, {"compare", "diff"}, {"copy", "cp"},      {"delete", "rm"},
+      {"info", "show"},    {"inspect", "show"}, {"list", "ls"},      {"mirror", "cp"},
+      {"remove", "rm"},    {"du", "runs"},      {"mean", "average"}, {"serve", "ui"},
+      {"web", "ui"}};
   if (const auto found = other_words.find(word); found != other_words.end()) return found->second;
   const auto distance = [&](const std::string& command) { return Distance(word, command); };
   const std::string nearest = std::ranges::min(commands, {}, distance);

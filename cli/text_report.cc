@@ -8,18 +8,19 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "base/text.h"
 #include "cli/report.h"
+#include "cli/runs_table.h"
+#include "cli/stats_tables.h"
 #include "cli/table.h"
+#include "json/to_json.h"
 #include "shard/describe.h"
 #include "store/storage.h"
 
@@ -46,7 +47,8 @@ std::string NumberOf(std::optional<double> number) { return number ? absl::StrCa
 std::string NoteOn(const Info& info) {
   if (!info.damage.empty()) return "damaged";
   std::vector<std::string> notes;
-  if (info.copied) notes.emplace_back("copy");
+  if (info.copied) notes.emplace_back(info.averaged.empty() ? "copy" : "average");
+  if (info.stripped) notes.emplace_back("stripped");
   if (info.rescued) notes.emplace_back("rescued");
   if (info.abandoned) notes.emplace_back("abandoned");
   if (!info.diverged.empty()) notes.emplace_back("diverged");
@@ -157,6 +159,9 @@ class TextReport : public Report {
     }
     if (info.rescued)
       summary.push_back({"rescued", "yes, from a snapshot after its job had ended"});
+    if (info.stripped) summary.push_back({"stripped", "yes, of its optimizer state and extra"});
+    if (!info.averaged.empty())
+      summary.push_back({"average of", Printable(FormatList(info.averaged))});
     if (info.abandoned) summary.push_back({"abandoned", "yes, by a rollback"});
     std::vector<std::string> diverged;
     diverged.reserve(info.diverged.size());
@@ -239,6 +244,14 @@ class TextReport : public Report {
     PrintTable(rows, out_);
   }
 
+  void Runs(const std::vector<v1::RunSummary>& runs) override { PrintRuns(runs, out_); }
+
+  void Stats(const std::vector<TensorStats>& tensors) override {
+    PrintStats(tensors, selection_.folds, out_);
+  }
+
+  void Changes(const History& history) override { PrintChanges(history, selection_.folds, out_); }
+
   void Differences(const Comparison& comparison) override {
     Rows rows = {{"PART", "TENSOR", "A", "B", "DIFFERING", "LARGEST", "MEAN"}};
     Folded<Difference> folded;
@@ -308,11 +321,6 @@ class TextReport : public Report {
 
 std::unique_ptr<Report> MakeTextReport(std::ostream& out, Selection selection) {
   return std::make_unique<TextReport>(out, std::move(selection));
-}
-
-std::string PhaseName(v1::SaveProgress::Phase phase) {
-  return absl::AsciiStrToLower(
-      absl::StrReplaceAll(v1::SaveProgress::Phase_Name(phase), {{"PHASE_", ""}, {"_", " "}}));
 }
 
 }  // namespace tiepoint

@@ -54,7 +54,7 @@ class Checkpoint {
   // Null if there is no such name. Valid as long as any copy of this object.
   const TensorInfo* Find(std::string_view part, std::string_view name) const;
 
-  // Of a model. They are empty if it has none, or if there is no such part.
+  // A model's notes. They are empty if the model has none, or if there is no such part.
   const ModelNotes& notes(std::string_view part) const;
 
   // The plain values: None or a dict. A per-rank value has an entry for each saved key, all None.

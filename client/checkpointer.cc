@@ -95,7 +95,7 @@ class Checkpointer::Impl {
         Take(state, save, Custody::Use::kSave, options);
     const absl::Status earlier = ReportEarlierFailure(name, copied.status(), "has been started");
     if (!copied.ok()) {
-      // Its snapshot may have been begun.
+      // The save's snapshot may have been begun, so the custody must hear of the failure.
       custody().NoteSaved(copied.status());
       Abandon(copied.status());
       return earlier.ok() ? copied.status() : earlier;
@@ -179,7 +179,8 @@ class Checkpointer::Impl {
   absl::StatusOr<Info> RollBack(const CheckpointRef& target, const WaitOptions& wait) {
     TP_RETURN_IF_ERROR(BeginCall(wait));
     TP_ASSIGN_OR_RETURN(Info latest, RollBackTogether(*session_, target, wait));
-    // The run has voided them. This spares the keepers the try, and Close the warning.
+    // The rollback has voided this job's snapshots. Noting that spares the keepers a futile rescue,
+    // and Close a warning.
     custody().NoteLoaded({}, /*voids=*/true);
     return latest;
   }
@@ -239,7 +240,7 @@ class Checkpointer::Impl {
     }
     const absl::Status failure = TakeFailure();
     snapshots_->AwaitCopies({}).IgnoreError();
-    // What follows may count on the folder of the checkpoint that was loaded.
+    // Code that runs after Close may expect the loaded snapshot's folder, so wait for its commit.
     if (has_opened_memory_ && !has_failed_ && interrupted.ok())
       interrupted = session_->AwaitEarlierRescue(wait);
     custody().End({has_failed_ || !failure.ok() ? kGrace : wait.timeout, wait.interrupted});
@@ -251,7 +252,8 @@ class Checkpointer::Impl {
       absl::SleepFor(absl::Milliseconds(2));
     }
     server_.reset();
-    // Its launcher can then start the next job, which loads the snapshot from memory.
+    // A failed job leaves the wait for its rescue to the wrapper. The launcher can then start the
+    // next job, which loads the snapshot from memory.
     const bool leaves = has_failed_ && custody().IsAwaitedByWrapper() && !steps_->should_stop();
     if (interrupted.ok() && !leaves) AwaitRescue(wait);
     if (has_skipped_last_ && !has_failed_) {
@@ -277,8 +279,8 @@ class Checkpointer::Impl {
     return PreparedSave::Of(name, state, options, of_job_);
   }
 
-  // What keepers may commit needs a term. The job has none yet if another trainer held the run when
-  // it started, and it has made no call since.
+  // A snapshot that keepers may commit needs the job's term. The job has no term yet if another
+  // trainer held the run when the job started, and the job has made no call since.
   absl::StatusOr<PreparedSave> DeclareSnapshot(std::string_view name, const State& state,
                                                const SaveOptions& options) {
     if (rescues_ && session_->trainer().term == 0)
@@ -293,9 +295,10 @@ class Checkpointer::Impl {
     return save.status();
   }
 
-  // An asynchronous save would report this a whole interval late. It meets any other failure again.
+  // Refuses a taken name now, as an asynchronous save would report that a whole interval late.
+  // Other failures are ignored here, since the save itself meets them again.
   absl::Status CheckNameIsFree(const v1::Save& save) const {
-    // Its rollback may free the name.
+    // This save first rolls the run back, which may free the name.
     if (save.has_resumes_from()) return absl::OkStatus();
     const absl::Status status = backend_->CheckSaveName(save);
     const bool is_refused = absl::IsAlreadyExists(status) || absl::IsFailedPrecondition(status);
@@ -415,7 +418,7 @@ class Checkpointer::Impl {
   std::optional<Snapshots> snapshots_{std::in_place, MakePrivateCustody(), warn_};  // until closed
   bool has_failed_ = false;
   bool has_opened_memory_ = false;
-  bool has_skipped_last_ = false;  // snapshot, and no save has followed
+  bool has_skipped_last_ = false;  // the last snapshot was skipped, and no save has followed
 
   std::thread saver_;
   // Asynchronous saves by name, oldest first. One that is running is the last.
@@ -443,7 +446,8 @@ Checkpointer::Checkpointer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) 
 
 Checkpointer::~Checkpointer() {
   if (impl_->InForkedChild()) {
-    // Its threads did not come along, and its connections are the parent's.
+    // A forked child leaks the Impl: the threads did not come along, and the connections are the
+    // parent's.
     [[maybe_unused]] const Impl* abandoned = impl_.release();
     return;
   }
@@ -553,7 +557,7 @@ absl::StatusOr<Loaded> Checkpointer::Load(const CheckpointRef& checkpoint, const
   absl::StatusOr<Loaded> loaded = Load(opened, destination, options);
   if (!opened.info().in_memory || !absl::IsDataLoss(loaded.status())) return loaded;
   const absl::StatusOr<Checkpoint> committed = OpenCommitted(checkpoint, options.wait);
-  // The destination is partly filled, so this must not pass for a new run.
+  // The destination is partly filled. Report the loss, as kNotFound would pass for a new run.
   if (absl::IsNotFound(committed.status())) return loaded;
   TP_RETURN_IF_ERROR(committed.status());
   return Load(*committed, destination, options);

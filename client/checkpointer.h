@@ -90,10 +90,6 @@ class Checkpointer {
   // earlier job's keepers still hold their memory. Call SkipSnapshot then, or Snapshot.
   absl::StatusOr<bool> IsReadyForSnapshot(const WaitOptions& wait = {});
 
-  // Takes the place of a Snapshot that this rank cannot prepare. With JobOptions::rescue, call it
-  // too where Abandon takes the place of a SaveAsync.
-  void SkipSnapshot();
-
   // Says that the job has failed, so that Close does not wait long for other ranks to finish their
   // last snapshot. A destructor that runs for an exception does so by itself.
   void RequestRescue();
@@ -141,7 +137,8 @@ class Checkpointer {
   // Collective. As in RunClient, once the rescues of earlier jobs have ended.
   absl::StatusOr<std::optional<Info>> Latest(const WaitOptions& wait = {});
   absl::StatusOr<std::optional<Info>> LatestWithState(const WaitOptions& wait = {});
-  // Collective. As those two, but it need not wait for a rescue, and may then be Info::in_memory.
+  // Collective. As Latest or LatestWithState, but it need not wait for a rescue, and the result may
+  // then be Info::in_memory.
   absl::StatusOr<std::optional<Info>> LatestInMemory(bool with_state, const WaitOptions& wait = {});
   // Waits until no earlier job's rescue is under way, as run() needs for what is Info::in_memory.
   absl::Status AwaitEarlierRescue(const WaitOptions& wait = {});
@@ -164,10 +161,6 @@ class Checkpointer {
   absl::StatusOr<Loaded> Load(const CheckpointRef& checkpoint, const State& destination,
                               const LoadOptions& options = {});
 
-  // Takes the place of this rank's next collective call, when it cannot prepare for it. The other
-  // ranks' call fails at once with `cause`, which must be a failure.
-  void Abandon(const absl::Status& cause);
-
   // For any one rank: list, verify, delete, pin. Valid until Close.
   const RunClient& run() const;
   absl::StatusOr<std::vector<Info>> List() const { return run().List(); }
@@ -178,6 +171,16 @@ class Checkpointer {
   // With JobOptions::rescue, it waits until the keepers have committed the last snapshot, and warns
   // if they could not. A job that has failed leaves that to `tiepoint run`, if it has one.
   absl::Status Close(const WaitOptions& wait = {});
+
+  // The rest is for language bindings, whose own work before a call can fail on one rank alone.
+
+  // Takes the place of this rank's next collective call, when it cannot prepare for it. The other
+  // ranks' call fails at once with `cause`, which must be a failure.
+  void Abandon(const absl::Status& cause);
+
+  // Takes the place of a Snapshot that this rank cannot prepare. With JobOptions::rescue, call it
+  // too where Abandon takes the place of a SaveAsync.
+  void SkipSnapshot();
 
  private:
   class Impl;

@@ -101,7 +101,7 @@ absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(
   TP_ASSIGN_OR_RETURN(const v1::Verdict verdict,
                       CallUnlessFailed(session, CheckRef(wanted), std::move(arrive), wait));
   std::shared_ptr<const CheckpointReader> reader;
-  // The coordinator holds it until the ranks do.
+  // The coordinator keeps the checkpoint from being pruned until the ranks hold it themselves.
   const absl::Status own = session.Persist(wait, [&]() -> absl::Status {
     TP_ASSIGN_OR_RETURN(reader, verdict.has_offered_by()
                                     ? OpenOffered(verdict, run.shared_from_this(), session.rank(),

@@ -26,7 +26,8 @@ namespace tiepoint {
 absl::StatusOr<std::optional<Info>> FindLatestTogether(Session& session, bool with_state,
                                                        bool in_memory, const WaitOptions& wait);
 
-// With `in_memory`, which says how to reach keepers, it takes their offer if all ranks can.
+// Opens the same checkpoint on all ranks. With `in_memory`, which says how to reach keepers, it
+// takes the keepers' offer if all ranks can.
 absl::StatusOr<std::shared_ptr<const CheckpointReader>> OpenTogether(
     Session& session, RunBackend& run, const CheckpointRef& wanted,
     std::optional<Transport> in_memory, const WaitOptions& wait);

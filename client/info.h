@@ -71,6 +71,10 @@ struct Info {
   // It is still in the memory of an earlier job's keepers, which are committing it. Until they
   // have, nothing lies at `path`, and it has no sequence.
   bool in_memory = false;
+  // Its optimizer state and plain values have been removed.
+  bool stripped = false;
+  // Of an average: the names of the checkpoints that it is the mean of, the oldest first.
+  std::vector<std::string> averaged;
 };
 
 // Says which checkpoint is meant. It converts from a name, which may be "latest", and from an Info,

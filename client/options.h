@@ -63,6 +63,9 @@ struct JobOptions {
   bool best_is_highest = false;
   // Those whose step is a multiple of this.
   int64_t keep_every = 0;
+  // Only the newest this many sound saves keep their training state. Older ones are stripped, as by
+  // RunClient::Strip, unless they are pinned. By itself it prunes nothing.
+  int keep_state = 0;
 
   // Without a daemon: the bytes that each host's writer may use for buffers. More lets it write
   // more at once, which helps a store that is fast and far away.
@@ -110,8 +113,9 @@ struct SaveOptions {
   // Tensor bytes in one file. A larger tensor gets a file to itself.
   int64_t max_file_size = 5'000'000'000;
   WaitOptions wait;
-  // For SaveAsync: called once on the saving thread, when all memory has been copied and none has
-  // been sent. A failure fails the save on all ranks. It must not call the Checkpointer.
+  // For language bindings: SaveAsync calls it once on the saving thread, when all memory has been
+  // copied and none has been sent. A failure fails the save on all ranks. It must not call the
+  // Checkpointer.
   std::function<absl::Status()> on_copied;
   // With `overwrite`, also take the place of a link, or of a folder that is no checkpoint. These
   // files of that folder are removed, and the others move into the checkpoint.

@@ -55,6 +55,11 @@ class RunClient {
   // that is absent, pinned, copied or open, and leaves the files that others have put into it.
   absl::Status Prune(std::string_view name) const;
 
+  // Removes its optimizer state and plain values, atomically, and returns it as it is then. Its
+  // models stay. kFailedPrecondition if it is pinned or a job would resume from it, and kAborted
+  // while somebody has it open.
+  absl::StatusOr<Info> Strip(const CheckpointRef& checkpoint, const WaitOptions& wait = {}) const;
+
   // Applies `keep_last` now, as a save would. The checkpoints in `keep` stay, and count towards it.
   // With a `prefix`, it concerns only those that were saved as that and a number.
   absl::Status PruneToLast(int keep_last, const std::vector<std::string>& keep = {},

@@ -23,6 +23,14 @@ namespace tiepoint {
 
 // Is told the bytes done and the total, on the calling thread. A failure ends the work.
 using Progress = std::function<absl::Status(int64_t done, int64_t total)>;
+// Tells `wait`, which must outlive the result, and fails once that is interrupted.
+inline Progress ProgressOf(const WaitOptions& wait) {
+  return [&wait](int64_t done, int64_t total) {
+    if (wait.on_progress) wait.on_progress(done, total);
+    const bool stops = wait.interrupted && wait.interrupted();
+    return stops ? absl::CancelledError("interrupted") : absl::OkStatus();
+  };
+}
 
 // Saves `source` as the checkpoint `name` of the run `target`. A source without tensors is refused.
 absl::StatusOr<Info> Import(const ModelFolder& source, const std::string& target,

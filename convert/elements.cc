@@ -13,37 +13,11 @@
 #include <span>
 #include <utility>
 
+#include "convert/float_types.h"
 #include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 namespace {
-
-template <typename T>
-T Get(const std::byte* bytes, int64_t index = 0) {
-  T value;
-  std::memcpy(&value, bytes + (index * sizeof(T)), sizeof(T));
-  return value;
-}
-
-struct Bfloat16 {
-  Bfloat16() = default;
-  explicit Bfloat16(float value) {
-    const auto wide = std::bit_cast<uint32_t>(value);
-    // Rounding could carry a NaN into an infinity. PyTorch's vector code gives all ones for any.
-    bits = std::isnan(value) ? 0xffff : (wide + 0x7fff + ((wide >> 16) & 1)) >> 16;
-  }
-  explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
-
-  uint16_t bits;
-};
-
-template <typename Visitor>
-void WithFloatType(DType dtype, Visitor visit) {
-  if (dtype == DType::kF16) return visit(_Float16{});
-  if (dtype == DType::kBF16) return visit(Bfloat16{});
-  if (dtype == DType::kF32) return visit(float{});
-  return visit(double{});
-}
 
 long double Float8(uint8_t bits, int mantissa_bits, int bias) {
   const int exponent = (bits & 0x7f) >> mantissa_bits;
@@ -55,7 +29,7 @@ long double Float8(uint8_t bits, int mantissa_bits, int bias) {
 
 long double RealOf(DType dtype, const std::byte* element) {
   constexpr long double kNan = std::numeric_limits<long double>::quiet_NaN();
-  const auto byte = Get<uint8_t>(element);
+  const auto byte = ElementAt<uint8_t>(element);
   switch (dtype) {
     case DType::kF8E5M2:  // the upper half of an F16
       return static_cast<float>(std::bit_cast<_Float16>(static_cast<uint16_t>(byte << 8)));
@@ -68,34 +42,39 @@ long double RealOf(DType dtype, const std::byte* element) {
     case DType::kF8E8M0:
       return byte == 0xff ? kNan : std::ldexp(1.0L, byte - 127);
     case DType::kI8:
-      return Get<int8_t>(element);
+      return ElementAt<int8_t>(element);
     case DType::kI16:
-      return Get<int16_t>(element);
+      return ElementAt<int16_t>(element);
     case DType::kU16:
-      return Get<uint16_t>(element);
+      return ElementAt<uint16_t>(element);
     case DType::kF16:
-      return static_cast<float>(Get<_Float16>(element));
+      return static_cast<float>(ElementAt<_Float16>(element));
     case DType::kBF16:
-      return static_cast<float>(Get<Bfloat16>(element));
+      return static_cast<float>(ElementAt<Bfloat16>(element));
     case DType::kI32:
-      return Get<int32_t>(element);
+      return ElementAt<int32_t>(element);
     case DType::kU32:
-      return Get<uint32_t>(element);
+      return ElementAt<uint32_t>(element);
     case DType::kF32:
     case DType::kC64:
-      return Get<float>(element);
+      return ElementAt<float>(element);
     case DType::kF64:
-      return Get<double>(element);
+      return ElementAt<double>(element);
     case DType::kI64:
-      return Get<int64_t>(element);
+      return ElementAt<int64_t>(element);
     case DType::kU64:
-      return Get<uint64_t>(element);
+      return ElementAt<uint64_t>(element);
     default:
       return byte;
   }
 }
 
 }  // namespace
+
+StateDict& PartOf(State& state, const std::string& part) {
+  if (part == kModelPart) return state.model;
+  return part == kStatePart ? state.tensors : state.parts[part];
+}
 
 absl::Status ReadStretches(const Checkpoint& checkpoint, std::span<const Stretch> stretches) {
   std::map<const TensorInfo*, Tensor> wanted;
@@ -106,11 +85,7 @@ absl::Status ReadStretches(const Checkpoint& checkpoint, std::span<const Stretch
     }
   }
   State state;
-  for (auto& [info, tensor] : wanted) {
-    StateDict* dict = info->part == kStatePart ? &state.tensors : &state.model;
-    if (info->part != kStatePart && info->part != kModelPart) dict = &state.parts[info->part];
-    dict->Add(info->name, std::move(tensor));
-  }
+  for (auto& [info, tensor] : wanted) PartOf(state, info->part).Add(info->name, std::move(tensor));
   return checkpoint.Read(state);
 }
 
@@ -123,7 +98,7 @@ void Cast(DType from, const std::byte* in, DType to, std::byte* out, int64_t cou
   WithFloatType(from, [&]<typename From>(From) {
     WithFloatType(to, [&]<typename To>(To) {
       for (int64_t i = 0; i < count; ++i) {
-        const auto value = static_cast<To>(static_cast<float>(Get<From>(in, i)));
+        const auto value = static_cast<To>(static_cast<float>(ElementAt<From>(in, i)));
         std::memcpy(out + (i * sizeof(To)), &value, sizeof(To));
       }
     });
@@ -131,7 +106,7 @@ void Cast(DType from, const std::byte* in, DType to, std::byte* out, int64_t cou
 }
 
 std::complex<long double> ValueOf(DType dtype, const std::byte* element) {
-  return {RealOf(dtype, element), dtype == DType::kC64 ? Get<float>(element, 1) : 0};
+  return {RealOf(dtype, element), dtype == DType::kC64 ? ElementAt<float>(element, 1) : 0};
 }
 
 }  // namespace tiepoint

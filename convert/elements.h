@@ -25,6 +25,8 @@ struct Stretch {
 
 inline int64_t BytesOf(DType dtype, int64_t elements) { return elements * BitWidth(dtype) / 8; }
 
+StateDict& PartOf(State& state, const std::string& part);
+
 // Fills them all in one load, which is much quicker than one for each small tensor.
 absl::Status ReadStretches(const Checkpoint& checkpoint, std::span<const Stretch> stretches);
 

@@ -43,13 +43,6 @@ constexpr std::array kTrainingFiles = {
 
 int64_t SizeOf(const Entry& entry) { return BytesOf(entry.dtype, Volume(entry.source->shape)); }
 
-std::string StemOf(const TensorInfo& tensor) {
-  const std::string name = std::filesystem::path(tensor.file).stem();
-  constexpr size_t kNumbers = std::string_view("-00001-of-00002").size();
-  const bool is_numbered = name.size() > kNumbers && name.substr(name.size() - 9, 4) == "-of-";
-  return is_numbered ? name.substr(0, name.size() - kNumbers) : name;
-}
-
 std::string_view TorchName(DType dtype) {
   if (dtype == DType::kF16) return "float16";
   if (dtype == DType::kBF16) return "bfloat16";
@@ -118,7 +111,7 @@ class Planner {
       // safetensors' save_model notes there the aliases that it has left out.
       if (tensor->name != tensor->kept_name) metadata.erase(tensor->name);
     }
-    const std::string stem = StemOf(*tensors.front());
+    const std::string stem = StemOfTensorFile(tensors.front()->file);
     own_files_.insert(JoinPath(part, IndexFileName(stem)));
     Json index = Json::object();
     if (stem == kPaddleAdapterStem) {
@@ -250,10 +243,11 @@ class Planner {
 bool ExportPlan::TakesAdded(const std::string& path, const ExportOptions& options) {
   if (options.model_only && std::ranges::count(kTrainingFiles, path) > 0) return false;
   const bool clashes = std::ranges::any_of(tensor_files, [&](const TensorFile& file) {
-    return file.path == path || (!file.entries.empty() &&
-                                 LooksLikeTensorFile(JoinPath(file.entries.front().source->part,
-                                                              StemOf(*file.entries.front().source)),
-                                                     path));
+    return file.path == path ||
+           (!file.entries.empty() &&
+            LooksLikeTensorFile(JoinPath(file.entries.front().source->part,
+                                         StemOfTensorFile(file.entries.front().source->file)),
+                                path));
   });
   if (!clashes && !texts.contains(path)) return true;
   remarks.push_back(absl::StrCat("left out ", Quote(path),

@@ -12,6 +12,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "convert/convert.h"
+#include "convert/elements.h"
 #include "convert/new_folders.h"
 #include "convert/other_files.h"
 #include "tiepoint/client/checkpointer.h"
@@ -38,11 +39,6 @@ class FileMemory : public IndirectMemory {
   const TensorInfo& tensor_;
   std::atomic<int64_t>& done_;
 };
-
-StateDict& PartOf(State& state, const std::string& part) {
-  if (part == kModelPart) return state.model;
-  return part == kStatePart ? state.tensors : state.parts[part];
-}
 
 }  // namespace
 

@@ -4,16 +4,14 @@
 #include <filesystem>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "base/posix.h"
 #include "base/status_macros.h"
 #include "base/warnings.h"
-#include "client/embedded/bootstrap.h"
 #include "client/load/checkpoint_reader.h"
 #include "client/save/prepared_save.h"
-#include "convert/new_folders.h"
+#include "convert/save_alone.h"
 #include "copy/copy_source.h"
 #include "store/catalogue/amend.h"
 #include "store/format/verify.h"
@@ -24,22 +22,17 @@ namespace tiepoint {
 namespace {
 
 // A save of one rank, whose attached files are all the files of `source`.
-absl::StatusOr<Info> SaveCopy(Session& session, const CheckpointReader& source,
-                              const v1::ListFilesResponse& listed, v1::Save request,
-                              const Progress& progress) {
+absl::StatusOr<Info> SaveCopy(const std::string& target, const ConnectOptions& connect,
+                              const CheckpointReader& source, const v1::ListFilesResponse& listed,
+                              v1::Save request, const Progress& progress) {
   const CopySource files(source, listed);
   PreparedSave save{std::move(request)};
   save.request.set_umask(Umask());
   *save.request.mutable_withheld() = listed.withheld();
   TP_ASSIGN_OR_RETURN(save.declaration, Declaration::OfFiles(files.files()));
 
-  absl::Status stopped;
-  const auto interrupted = [&] {
-    stopped.Update(progress(files.bytes_read(), files.size()));
-    return !stopped.ok();
-  };
-  absl::StatusOr<Info> info = save.Run(session, {.interrupted = interrupted});
-  if (absl::IsCancelled(info.status())) TP_RETURN_IF_ERROR(stopped);
+  absl::StatusOr<Info> info = SaveAlone(target, connect, save, files.size(),
+                                        [&] { return progress(files.bytes_read(), files.size()); });
   if (!absl::IsDataLoss(info.status()) && !absl::IsNotFound(info.status())) return info;
   // This names the tensors, or finds that the source has been replaced.
   TP_RETURN_IF_ERROR(Verify(source.stored(), progress));
@@ -63,7 +56,7 @@ v1::Save CopyRequestFor(const Checkpoint& source, const std::string& name) {
       CheckpointReader::Of(source).stored().manifest();
   manifest.set_run_id(RunIdOfCopy(manifest, source.info().path));
   manifest.mutable_copy()->set_mirrored(false);
-  // A verdict that its run has only derived must travel with it.
+  // If the source's run has only derived that it diverged, the copy's manifest records that.
   if (manifest.has_divergence() || source.info().diverged.empty()) return request;
   for (const TensorName& one : source.info().diverged) {
     v1::NanReport::Parameter& tensor = *manifest.mutable_divergence()->add_tensors();
@@ -78,18 +71,8 @@ absl::StatusOr<Info> Copy(const Checkpoint& source, const std::string& target, v
   TP_RETURN_IF_ERROR(CheckName("checkpoint", request.name()));
   const CheckpointReader& reader = CheckpointReader::Of(source);
   TP_ASSIGN_OR_RETURN(const v1::ListFilesResponse listed, reader.ListFiles());
-  absl::Cleanup clear = [folders = NewFolders::OfRun(target)] { folders.RemoveIfEmpty(); };
-  JobOptions job{.connect = connect};
-  // For a small checkpoint, making a window for each file would take longer than the copy.
-  int64_t bytes = source.info().size;
-  for (const auto& added : listed.added()) bytes += added.size();
-  if (bytes < (1 << 20)) job.memory = 16 << 20;
-  TP_ASSIGN_OR_RETURN(Bootstrap bootstrap, Bootstrap::Connect(target, job));
-  TP_ASSIGN_OR_RETURN(const auto session, bootstrap.Join(job));
-  absl::StatusOr<Info> info = SaveCopy(*session, reader, listed, std::move(request), progress);
-  session->Leave();
-  if (!info.ok()) return info;
-  std::move(clear).Cancel();
+  TP_ASSIGN_OR_RETURN(Info info,
+                      SaveCopy(target, connect, reader, listed, std::move(request), progress));
   if (!listed.left_out().empty())
     OncePerTopic(connect.on_warning)("", DescribeLeftOut(source, listed));
   return info;

@@ -7,16 +7,15 @@
 
 #include "absl/synchronization/mutex.h"
 #include "base/status_macros.h"
-#include "shard/geometry/device_memory.h"
 
 namespace tiepoint {
 
-class CopySource::File : public DeviceMemory {
+class CopySource::File : public PrefetchedMemory {
  public:
   using Opener = std::function<absl::StatusOr<std::unique_ptr<ReadableFile>>()>;
 
   File(CopySource& source, int64_t size, Opener open)
-      : source_(source), size_(size), open_(std::move(open)) {}
+      : PrefetchedMemory(source.reads_), source_(source), size_(size), open_(std::move(open)) {}
 
   absl::Status Read(int64_t offset, std::span<std::byte> out) override {
     return source_.reader_.Reading({}, [&]() -> absl::Status {
@@ -25,28 +24,6 @@ class CopySource::File : public DeviceMemory {
       source_.bytes_read_ += std::ssize(out);
       return absl::OkStatus();
     });
-  }
-
-  absl::Status Write(int64_t /*offset*/, std::span<const std::byte> /*in*/) override {
-    return absl::InternalError("a copy does not write to its source");
-  }
-
-  absl::StatusOr<std::span<std::byte>> Pinned(int64_t size) override {
-    if (std::ssize(source_.ring_.bytes()) < size) {
-      TP_ASSIGN_OR_RETURN(source_.ring_, Mapping::Create(size));
-    }
-    return source_.ring_.bytes();
-  }
-
-  // A copy takes no snapshot.
-  std::shared_ptr<DeviceCopier> copier() const override { return nullptr; }
-  absl::Status StartRead(int64_t offset, std::span<std::byte> out) override {
-    source_.reads_[out.data()] = std::async(std::launch::async, &File::Read, this, offset, out);
-    return absl::OkStatus();
-  }
-
-  absl::Status AwaitRead(std::span<std::byte> out) override {
-    return source_.reads_.extract(out.data()).mapped().get();
   }
 
  private:

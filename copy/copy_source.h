@@ -4,21 +4,18 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <future>
-#include <map>
 #include <memory>
 #include <span>
 
 #include "absl/status/status.h"
-#include "base/posix.h"
 #include "client/load/checkpoint_reader.h"
+#include "client/save/prefetched_memory.h"
 #include "tiepoint/shard/state.h"
 
 namespace tiepoint {
 
-// All files of an open checkpoint, as the attached files of a save. That save reads several ranges
-// ahead, each on a thread of its own, so a far store's latency does not add up. It must not outlive
-// this object, and must ask from one thread.
+// All files of an open checkpoint, as the attached files of a save. That save must not outlive this
+// object.
 class CopySource {
  public:
   CopySource(const CheckpointReader& reader, const v1::ListFilesResponse& listed);
@@ -33,10 +30,9 @@ class CopySource {
   const CheckpointReader& reader_;
   int64_t size_ = 0;
   std::atomic<int64_t> bytes_read_ = 0;
-  Mapping ring_;
   StateDict files_;
-  // By their buffers. Last, so that they end first.
-  std::map<const std::byte*, std::future<absl::Status>> reads_;
+  // Last, so that they end first.
+  PrefetchedMemory::Reads reads_;
 };
 
 }  // namespace tiepoint

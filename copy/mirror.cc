@@ -34,7 +34,7 @@ CommitKey KeyOf(const Listed& one) {
 }
 
 bool IsOutdated(const Listed& copy, const v1::Manifest& source) {
-  // A copy that was itself amended is not touched.
+  // A copy that was itself amended or stripped is not touched.
   return !source.earlier_ids().empty() && !copy.Is(source.id()) &&
          !std::ranges::equal(source.files(), copy.manifest().files(), {}, &v1::StoredFile::checksum,
                              &v1::StoredFile::checksum);
@@ -117,7 +117,7 @@ absl::StatusOr<RunListing> Mirror::ListTargetAfterRollbacks(const RunListing& so
     if (recorded.contains(one.SerializeAsString())) continue;
     TP_RETURN_IF_ERROR(to_->CopyRollback(one));
     any = true;
-    // What it has pruned may be wanted again.
+    // After a rollback, commits that the mirror has pruned may be wanted again.
     done_.clear();
   }
   return any ? to_->List(/*checks_files=*/false) : std::move(target);
@@ -136,6 +136,9 @@ absl::Status Mirror::Compare() {
   for (const auto& one : target.checkpoints) copies.emplace(KeyOf(*one), one.get());
   Listing missing;
   outdated_.clear();
+  to_strip_.clear();
+  // After a rollback, that may be one whose copy has been stripped.
+  const Listed* resumed = Latest(source.checkpoints, /*with_state=*/true);
   for (const auto& one : source.checkpoints) {
     const std::string& id = one->manifest().id();
     if (!one->summary.on_line() || done_.contains(id)) continue;
@@ -146,7 +149,15 @@ absl::Status Mirror::Compare() {
         copy = at->second;
     }
     if (copy == nullptr) missing.push_back(one);
-    if (copy != nullptr && IsOutdated(*copy, one->manifest())) outdated_[id] = copy->summary;
+    if (copy == nullptr) continue;
+    const bool is_own = copy->summary.origin() == v1::ORIGIN_MIRRORED && !copy->summary.pinned();
+    if (one->manifest().has_stripped() && !copy->manifest().has_stripped()) {
+      // A mirror with a keep_state of its own follows only that.
+      if (is_own && retention_.keep_state() == 0) to_strip_.push_back(copy->summary);
+    } else if (IsOutdated(*copy, one->manifest()) ||
+               (is_own && one.get() == resumed && copy->manifest().has_stripped())) {
+      outdated_[id] = copy->summary;
+    }
   }
   if (HasRule(retention_)) DropExpired(missing, target.checkpoints, retention_);
   WarnOfLosses(*from_, source, last_ ? &*last_ : nullptr,
@@ -154,14 +165,15 @@ absl::Status Mirror::Compare() {
   std::ranges::copy_if(source.checkpoints, std::back_inserter(due_),
                        [&](const auto& one) { return outdated_.contains(one->manifest().id()); });
   due_.insert(due_.end(), missing.begin(), missing.end());
-  compared_ = due_.empty() ? state : "";
+  compared_ = due_.empty() && to_strip_.empty() ? state : "";
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::optional<Info>> Mirror::TryNext(const Progress& progress) {
   for (bool has_compared = false;;) {
     if (due_.empty() && !std::exchange(has_compared, true)) TP_RETURN_IF_ERROR(Compare());
-    if (due_.empty()) return std::nullopt;
+    // Only once the newer commits are there, so the mirror always has one to resume from.
+    if (due_.empty()) return StripNext(progress);
     const v1::Checkpoint next = due_.front()->summary;
     const bool is_new = !last_ || next.manifest().sequence() > last_->sequence() ||
                         next.manifest().time() > last_->time();
@@ -184,9 +196,25 @@ absl::StatusOr<std::optional<Info>> Mirror::TryNext(const Progress& progress) {
     if (is_new) last_ = next.manifest();
     if (copy.ok()) return *std::move(copy);
     to_->warn()(next.manifest().id(), absl::StrCat("skipped a commit: ", status.message()));
-    // The rules may now keep one that this would have pushed out.
+    // Compare again: retention may now keep a commit that the skipped one would have pushed out.
     has_compared = false;
   }
+}
+
+absl::StatusOr<std::optional<Info>> Mirror::StripNext(const Progress& progress) {
+  while (!to_strip_.empty()) {
+    const v1::Checkpoint copy = std::move(to_strip_.front());
+    to_strip_.pop_front();
+    const absl::StatusOr<v1::Checkpoint> stripped =
+        to_->Strip({copy.name(), copy.manifest().id()}, {}, progress);
+    if (stripped.ok()) return ToInfo(*stripped);
+    const absl::Status& status = stripped.status();
+    if (absl::IsCancelled(status) || IsConnectionLost(status)) return status;
+    // The next comparison tries again. Until then the copy only takes more room.
+    to_->warn()(copy.manifest().id(),
+                absl::StrCat("a copy is not stripped yet: ", status.message()));
+  }
+  return std::nullopt;
 }
 
 absl::StatusOr<Info> Mirror::CopyOne(const v1::Checkpoint& commit, const Progress& progress) {
@@ -219,7 +247,8 @@ absl::StatusOr<Info> Mirror::CopyOne(const v1::Checkpoint& commit, const Progres
         Quote(there.summary.path()),
         " is the copy of another run's checkpoint; give each run a mirror of its own"));
   }
-  // The source has been overwritten since. Nothing but a copy of what it had there gives way.
+  // The source's checkpoint of this name has been overwritten. Only a copy of the earlier one may
+  // be replaced.
   request.set_overwrite(is_of_source && there.summary.copied() && there.HasSavedName() &&
                         !there.summary.pinned() &&
                         there.manifest().sequence() < manifest.sequence());

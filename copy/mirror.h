@@ -18,7 +18,8 @@ namespace tiepoint {
 
 // Makes one run equal to the line of another. It compares the two, so it goes on wherever an
 // earlier mirror has stopped: it records the rollbacks that the target lacks, and copies the
-// commits that it lacks or that have been amended since, in order. It applies `retention` to its
+// commits that it lacks or that have been amended since, in order. Then it strips the copies of
+// those that have been stripped. It applies `retention` to its
 // own copies, and does not copy what that would remove at once. Use it from one thread at a time.
 class Mirror {
  public:
@@ -27,8 +28,8 @@ class Mirror {
                                                          const ConnectOptions& connect,
                                                          const v1::Retention& retention);
 
-  // Waits for the next commit as Poll does, and returns its copy. It warns of one that is damaged
-  // or has gone, and takes the one after.
+  // Waits for the next commit as Poll does, and returns its copy, or a copy that it has stripped.
+  // It warns of one that is damaged or has gone, and takes the one after.
   absl::StatusOr<Info> CopyNext(const WaitOptions& wait, const Progress& progress);
 
  private:
@@ -40,6 +41,8 @@ class Mirror {
   absl::StatusOr<RunListing> ListTargetAfterRollbacks(const RunListing& source);
   // Nothing if none is due.
   absl::StatusOr<std::optional<Info>> TryNext(const Progress& progress);
+  // Strips the next copy whose source has been stripped. Nothing if none can be now.
+  absl::StatusOr<std::optional<Info>> StripNext(const Progress& progress);
   absl::StatusOr<Info> CopyOne(const v1::Checkpoint& commit, const Progress& progress);
 
   const std::shared_ptr<RunBackend> from_;
@@ -53,6 +56,8 @@ class Mirror {
   std::deque<std::shared_ptr<const Listed>> due_;
   // By the id in the source: its copy from before an amendment.
   std::map<std::string, v1::Checkpoint> outdated_;
+  // The copies that still have the training state which their sources have lost.
+  std::deque<v1::Checkpoint> to_strip_;
   // The ids of those that were copied or skipped, since the last rollback.
   std::set<std::string> done_;
   // How often the copy of the first that is due has been disturbed.

@@ -54,6 +54,7 @@ struct Flags {
   std::string best_metric;
   std::string best_mode = "min";
   int64_t keep_every = 0;
+  int keep_state = 0;
   std::string token_file;
   std::string read_only_token_file;
   TlsOptions tls_files;
@@ -97,6 +98,8 @@ void Define(CLI::App& app, Flags& flags) {
       ->check(CLI::IsMember({"min", "max"}).description(""))
       ->capture_default_str();
   add("--keep-every", flags.keep_every, "N", "Keep those whose step is a multiple of N")
+      ->check(positive);
+  add("--keep-state", flags.keep_state, "N", "Strip the training state of all but its last N")
       ->check(positive);
 
   app.option_defaults()->group("Access");
@@ -163,6 +166,7 @@ absl::StatusOr<ServerOptions> OptionsOf(const Flags& flags) {
   options.retention.set_best_metric(flags.best_metric);
   options.retention.set_best_is_highest(flags.best_mode == "max");
   options.retention.set_keep_every(flags.keep_every);
+  options.retention.set_keep_state(flags.keep_state);
   if (std::string_view address = flags.writer_of; !address.empty()) {
     const bool says_tls = absl::ConsumePrefix(&address, "grpcs://");
     absl::ConsumePrefix(&address, "grpc://");

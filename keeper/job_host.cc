@@ -29,7 +29,7 @@ absl::StatusOr<std::shared_ptr<JobHost>> JobHost::Start(const v1::KeeperMessage:
 }
 
 JobHost::~JobHost() {
-  // Then no thread waits for another keeper, and no keeper starts a thread here.
+  // Stop these first, so that no thread waits for another keeper, and no keeper starts one here.
   peers_.Stop();
   server_.Stop();
   regroup_.Stop();

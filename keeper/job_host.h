@@ -43,8 +43,8 @@ class JobHost {
     return {hello_.job(), all_reach_, peers_, holdings_, offers_, parity_, regroup_};
   }
 
-  // Each stand-in calls these two as the job starts. The first tells whether this host reaches the
-  // others. The second takes whether all do, and gives what the rank is to be told.
+  // Each stand-in calls both as the job starts. Meet tells whether this host reaches the others.
+  // BeginProtecting takes whether all hosts do, and gives what the rank is to be told.
   absl::Status Meet(const v1::Verdict& opened);
   v1::KeeperMessage::Protection BeginProtecting(bool all_reach);
   // As in v1::KeeperMessage.
@@ -78,7 +78,7 @@ class JobHost {
   std::vector<std::jthread> later_stand_ins_ ABSL_GUARDED_BY(mutex_);
 };
 
-// Those of one keeper, each for as long as a stand-in has it. Threads may share it.
+// The JobHosts of one keeper. Each lasts as long as a stand-in uses it. Threads may share this.
 class JobHosts {
  public:
   // The arguments are those of JobHost::Start, for the job's first rank to come.

@@ -59,7 +59,7 @@ void RunKeeper(const Descriptor& listener, bool is_detached, absl::Duration drai
   using Clock = std::chrono::steady_clock;
   constexpr int kLookMs = 50;
   constexpr size_t kMostRanks = 4096;
-  // For the rank that has started it, which may have died since.
+  // A detached keeper waits only until then for the rank that started it, which may have died.
   const Clock::time_point first_due = Clock::now() + std::chrono::seconds(10);
   std::optional<Clock::time_point> signalled;
   JobHosts hosts;

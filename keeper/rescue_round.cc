@@ -28,7 +28,7 @@ class RoundPart {
 
   void Run() {
     const absl::Status outcome = Rescue();
-    // Before the next job hears that it may have the memory.
+    // Free the memory before closing the rescue, which tells the next job that it may have it.
     if (outcome.ok()) site_.parity.FreeAll();
     if (outcome.ok() && memory_ != nullptr) memory_->FreeAllBut({});
     v1::Rescue close;
@@ -51,7 +51,8 @@ class RoundPart {
   }
 
   v1::Rescue Inventory() const {
-    // A lost rank's notes went with it. They differ only where ranks were at different calls.
+    // A lost rank's notes went with it, so those of this host's first rank take their place. Notes
+    // differ only where ranks were at different calls.
     const std::shared_ptr<SnapshotMemory> memory =
         site_.holdings.MemoryOf(lost_host_ ? site_.peers.at(site_.peers.self()).ranks(0) : rank_);
     v1::Rescue rescue;
@@ -114,7 +115,8 @@ class RoundPart {
     }
     TP_ASSIGN_OR_RETURN(const v1::Verdict verdict,
                         Call(v1::Rescue::STAGE_OFFER, std::move(rescue)));
-    // It is known to be fit. The other is needed only if a host is lost and this one has no parity.
+    // An offered snapshot is known to be fit, so the other buffer can be freed. That buffer is
+    // still needed if the offered snapshot has no parity, in case a host is lost.
     std::vector<uint64_t> needed;
     if (site_.parity.last_protected() != snapshot) needed = site_.parity.WithParity();
     needed.push_back(snapshot);

@@ -77,7 +77,7 @@ class RankStandIn {
         return lost->status();
     }
     regroup.NoteJobEnded();
-    // A rank that closes waits for as long as it hears this.
+    // Send a sign of life every second. A closing rank waits for as long as it hears one.
     absl::Notification done;
     const std::jthread teller([&] {
       v1::KeeperMessage working;
@@ -113,12 +113,13 @@ class RankStandIn {
     const std::optional<v1::KeeperMessage> message = received.value_or(std::nullopt);
     if (message && message->has_whole()) host_->NoteWhole(message->whole());
     if ((message && message->has_end()) || !memory_->RankLives()) return true;
-    // A rank that has only hung up has given its keeper up, and goes on.
+    // A rank that has hung up but lives has given its keeper up, and trains on.
     if (!received.ok()) absl::SleepFor(kLookInterval);
     return false;
   }
 
-  // Once one rank has ended, no later snapshot can be whole on all, so nobody waits for its own.
+  // Once one rank has ended, no later snapshot can be whole on all. So no stand-in waits for its
+  // own rank to end.
   absl::Status AgreeOnEnd(ReduceStream& ends) const {
     v1::Contribution own;
     own.set_round(1);

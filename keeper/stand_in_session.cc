@@ -48,7 +48,7 @@ absl::StatusOr<JobOptions> OptionsOf(const v1::KeeperMessage::Hello& hello) {
       .connect = {.timeout = absl::Milliseconds(hello.timeout_ms()), .token = hello.token()},
       .memory = hello.memory()};
   if (!hello.coordinator().empty()) {
-    // Rank 0 itself has the port.
+    // The job's rank 0 already uses the given port, so the stand-ins take a free one.
     TP_ASSIGN_OR_RETURN(const Address address, Address::Parse(hello.coordinator()));
     options.coordinator = Address{address.host, 0}.ToString();
   }
@@ -96,7 +96,7 @@ absl::StatusOr<std::unique_ptr<Authority>> StandBy(const v1::KeeperMessage::Hell
   bootstrap.join.set_stands_by(true);
   TP_ASSIGN_OR_RETURN(auto session,
                       StandInSession::Join(std::move(bootstrap), options, hello.job()));
-  // Its lease is there once any call has returned.
+  // Make one call, since the keeper's lease is known to be in the run once any call has returned.
   TP_RETURN_IF_ERROR(session->session().Call(AgreeOn("stand by", false), {}).status());
   return std::make_unique<StandingBy>(std::move(session));
 }

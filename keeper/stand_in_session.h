@@ -36,7 +36,7 @@ class StandInSession {
 
   Session& session() { return *session_; }
   const v1::Invitation& invitation() const { return bootstrap_.invitation; }
-  // For anything but the save itself.
+  // The timeout for any call but the save itself.
   absl::Duration limit() const { return limit_; }
 
   absl::StatusOr<v1::Verdict> Call(v1::Rescue::Stage stage, v1::Rescue rescue = {},

@@ -14,8 +14,8 @@ namespace tiepoint {
 void InitializeGrpc() {
   static absl::once_flag once;
   absl::call_once(once, [] {
-    // gRPC has no other switch for this, and reads it once. Another copy of gRPC in this process,
-    // and its children, should not inherit it.
+    // Only this variable chooses gRPC's resolver, and gRPC reads it once. Another copy of gRPC in
+    // this process, and its children, should not inherit it.
     constexpr const char* kVariable = "GRPC_DNS_RESOLVER";
     const bool is_chosen = std::getenv(kVariable) != nullptr;
     if (!is_chosen) setenv(kVariable, "native", /*replace=*/0);

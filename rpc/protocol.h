@@ -8,9 +8,9 @@
 
 namespace tiepoint {
 
-// Ranks, coordinators, writers and keepers work together only if they have the same. Raise it with
-// any change to what they say to each other. The stored format has a version of its own.
-inline constexpr int kProtocol = 8;
+// Ranks, coordinators, writers and keepers work together only if they have the same number. Raise
+// it with any change to what they say to each other. The stored format has a version of its own.
+inline constexpr int kProtocol = 9;
 
 // kUnimplemented, naming both versions, unless `theirs` is ours. `peer` and `self` name the ends.
 inline absl::Status CheckProtocol(int theirs, std::string_view peer, std::string_view self) {

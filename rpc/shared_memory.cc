@@ -121,7 +121,7 @@ absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Create(FdServer& fd_
   constexpr int64_t kHugePage = 2 << 20;
   for (int64_t at = 0; at < size; at += kHugePage) fallocate(fd.get(), 0, at, 1);
   mapping.Prefault(0, size, /*in_huge_pages=*/true);
-  // So that a lack of memory is an error here and not a signal in a rank.
+  // Take the pages now, so that a lack of memory is an error here and not a signal in a rank.
   if (TEMP_FAILURE_RETRY(fallocate(fd.get(), 0, 0, size)) != 0) return Failed("make");
   return std::unique_ptr<SharedMemory>(
       new SharedMemory(fd_server, std::move(fd), std::move(mapping), pages));

@@ -48,7 +48,8 @@ class FdServer {
 // process that maps it can make another fault.
 class SharedMemory {
  public:
-  // Whether they turn to zeros when it is destroyed, for other processes that still map them.
+  // Whether the pages turn to zeros when this is destroyed, for other processes that still map
+  // them.
   enum class Pages { kFreedWithIt, kKeptWhileMapped };
 
   // The server must outlive it.
@@ -70,8 +71,8 @@ class SharedMemory {
   const std::string secret_;
 };
 
-// The other side. It fails at once if the server is on another host or in another network
-// namespace. Without `prefault`, pages are mapped as they are touched.
+// Maps the memory that an FdServer offers. It fails at once if the server is on another host or in
+// another network namespace. Without `prefault`, pages are mapped as they are touched.
 absl::StatusOr<Mapping> MapSharedMemory(std::string_view socket_name, std::string_view secret,
                                         bool prefault = true);
 

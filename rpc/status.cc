@@ -12,7 +12,7 @@ namespace tiepoint {
 
 grpc::Status ToGrpc(const absl::Status& status) {
   if (status.ok()) return grpc::Status::OK;
-  // Both travel as headers, of which a stock client takes 8 KiB.
+  // The message and the details both travel as headers, of which a stock client takes 8 KiB.
   v1::Status details = ToProto(status);
   details.set_message(status.message().substr(0, 3000));
   return {static_cast<grpc::StatusCode>(status.code()),

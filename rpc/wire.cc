@@ -26,9 +26,9 @@ namespace tiepoint {
 
 absl::StatusOr<std::string> ChooseToken(std::string given) {
   if (const char* set = std::getenv("TIEPOINT_TOKEN"); given.empty() && set != nullptr) given = set;
-  // One that was made from a file ends in a newline.
+  // A token that was read from a file ends in a newline.
   const std::string_view token = absl::StripAsciiWhitespace(given);
-  // A blank one must not pass for none, which would leave a server without a token.
+  // A blank token must not pass for none, which would leave a server without a token.
   if (token.empty() && !given.empty()) return absl::InvalidArgumentError("the token is blank");
   if (token.size() > 1024 || !std::ranges::all_of(token, absl::ascii_isgraph)) {
     return absl::InvalidArgumentError(
@@ -40,7 +40,7 @@ absl::StatusOr<std::string> ChooseToken(std::string given) {
 absl::StatusOr<std::string> ReadCredentials(const std::string& path) {
   constexpr uintmax_t kLongest = 16 << 20;
   std::error_code error;
-  // It fails for what is not a regular file, such as a FIFO, which would hang us.
+  // file_size fails for what is not a regular file, such as a FIFO, on which a read would hang.
   const uintmax_t size = std::filesystem::file_size(path, error);
   if (error) return StorageError(error.value(), "open", path);
   if (size > kLongest) return StorageError(EFBIG, "read", path);

@@ -16,7 +16,7 @@ namespace tiepoint {
 
 namespace {
 
-// The time that this takes says nothing of how much was right.
+// Compares in constant time, so that the time does not tell how much of a token was right.
 bool Carries(const grpc::string_ref& header, const std::string& token) {
   const std::string expected = absl::StrCat(kTokenPrefix, token);
   size_t difference = expected.size() ^ header.size();
@@ -37,7 +37,7 @@ bool IsForOwnUser(const ServerOptions& options) {
 
 absl::Status CheckUser(const ServerOptions& options, const grpc::ServerContextBase& context) {
   const absl::StatusOr<uid_t> user = UserOfPeer(context.peer(), options.listen);
-  // If the caller has hung up, the answer may be about the next connection from its port.
+  // If the caller has hung up, the kernel may have described the next connection from its port.
   if (context.IsCancelled()) return absl::CancelledError("the caller has gone");
   if (user.ok() && *user == geteuid()) return absl::OkStatus();
   return absl::UnauthenticatedError(
@@ -77,7 +77,7 @@ absl::Status CheckAccess(const ServerOptions& options, const grpc::ServerContext
 }
 
 RetryLimit RetryLimitOf(const grpc::ServerContextBase& context) {
-  // Early enough for the store's own words to reach the caller.
+  // Give up a little before the deadline, so that the store's own error reaches the caller.
   return {.timeout = (absl::FromChrono(context.deadline()) - absl::Now()) * 0.9,
           .given_up = [&context] { return context.IsCancelled(); }};
 }

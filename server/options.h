@@ -68,11 +68,11 @@ struct ServerOptions {
   // store gets windows of 8 MiB at least.
   int64_t block_size = 256 << 10;
   int64_t window_size = 4 << 20;
-  // The most that one save has open. Each has a thread, so this is also the disk's queue depth.
-  // With 0 it follows `memory`.
+  // The most windows that one save has open. Each has a thread, so this is also the disk's queue
+  // depth. With 0 it follows `memory`.
   int windows_per_save = 0;
 
-  // More are refused.
+  // Further jobs and saves are refused.
   int max_jobs = 4096;
   int max_saves = 256;
   // How long a rank whose stream has broken has to come back, before it is taken for dead.

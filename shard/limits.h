@@ -5,7 +5,7 @@
 
 namespace tiepoint {
 
-// Limits on input. docs/guarantees.md repeats them for users.
+// Limits on input. docs/reference/guarantees.md repeats them for users.
 inline constexpr int kMaxWorldSize = 1 << 20;
 inline constexpr int kMaxAxes = 32;
 // Coverage costs 2^n for a box that ends inside the tensor on n axes.

@@ -20,7 +20,8 @@ namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
 constexpr int64_t kGrowingStep = 64 * kHugePage;
-// The trainer's calls to the driver wait while it pins, and some kernels refuse more than 2 GB.
+// The bytes pinned in one call. The trainer's calls to the driver wait while it pins, and some
+// kernels refuse more than 2 GB.
 constexpr int64_t kStretch = 64 * kHugePage;
 constexpr int kTouchers = 4;
 

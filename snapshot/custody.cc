@@ -17,7 +17,7 @@ class PrivateCustody final : public Custody {
   absl::Status Prepare(int64_t bytes, std::shared_ptr<DeviceCopier> copier) override {
     preparer_ = {};
     TP_RETURN_IF_ERROR(CheckRoomFor(bytes));
-    // A snapshot meets any failure again.
+    // A failure in the background is ignored, as the next snapshot meets it again.
     preparer_ =
         std::jthread([this, bytes, copier = std::move(copier)](const std::stop_token& stop) {
           if (Grow(bytes, stop).ok() && copier != nullptr) buffer_.Pin(copier, stop).IgnoreError();
@@ -40,7 +40,7 @@ class PrivateCustody final : public Custody {
   }
 
  private:
-  // Touching more would only bring the kernel to kill a process.
+  // Refuses what does not fit, since touching those pages would make the kernel kill a process.
   absl::Status CheckRoomFor(int64_t bytes) const {
     const int64_t available = AvailableMemory();
     if (bytes >= 0 && bytes - buffer_.size() <= available) return absl::OkStatus();

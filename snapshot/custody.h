@@ -47,7 +47,7 @@ class Custody {
   virtual void End(const WaitOptions& /*wait*/) {}
   // After End: waits for the commit of the last snapshot. False if none was to be committed.
   virtual absl::StatusOr<bool> AwaitRescue(const WaitOptions& /*wait*/) { return false; }
-  // Whether `tiepoint run` waits for that, whatever the rank does.
+  // Whether `tiepoint run` waits for the rescue, whatever the rank does.
   virtual bool IsAwaitedByWrapper() const { return false; }
 };
 

@@ -44,8 +44,8 @@ bool IsWhole(const absl::StatusOr<v1::Reduced>& result) {
   return result.ok() && (result->flags() & kFailed) == 0;
 }
 
-// What a rank contributes: a digest of the snapshot's name and step, and below it one of the
-// values.
+// What a rank contributes: a digest of the snapshot's name and step in the high 32 bits, and a
+// digest of its plain values in the low ones.
 uint64_t DigestOf(const v1::Save& request, const State& state) {
   return (Checksum(absl::StrCat(request.step(), " ", request.name())) << 32) |
          (ValueCodec::DigestOfCommon(state.values) >> 32);
@@ -93,7 +93,7 @@ class KeeperCustody final : public Custody {
     TP_RETURN_IF_ERROR(CheckParity());
     const SnapshotMemory::Need need = NeedFor(std::clamp<int64_t>(bytes, 0, kMostBytes) + kSpare);
     TP_RETURN_IF_ERROR(memory_->CheckRoomFor(need));
-    // A snapshot meets any failure again.
+    // A failure in the background is ignored, as the next snapshot meets it again.
     preparer_ = std::jthread([this, need, copier = std::move(copier)](const std::stop_token& stop) {
       YieldToTraining();
       if (memory_->Reserve(need, /*in_use=*/-1, stop).ok() && copier != nullptr)
@@ -106,7 +106,8 @@ class KeeperCustody final : public Custody {
     TP_RETURN_IF_ERROR(SettleLast(wait, /*checks=*/true));
     keeper_.Check();
     TP_RETURN_IF_ERROR(CheckParity());
-    // A rank that hears of either a moment later than the others costs them this one snapshot.
+    // A rank may hear of the new parity, or of the earlier rescue's end, a moment later than the
+    // others. It then skips, which costs all ranks just this one snapshot.
     const bool is_ready = AwaitProtection() && !IsSharingMemory();
     return is_ready || !with_parity_;
   }
@@ -117,7 +118,7 @@ class KeeperCustody final : public Custody {
     keeper_.Check();
     std::optional<uint64_t> agreed;
     if (use == Use::kSave) {
-      // The save would wait for this in any case, and it needs the second buffer.
+      // A save needs the second buffer, and would wait for the earlier rescue in any case.
       if (IsSharingMemory()) TP_RETURN_IF_ERROR(session_.AwaitEarlierRescue(wait));
       has_both_buffers_ = true;
       const bool is_pending = !AwaitProtection();
@@ -128,9 +129,10 @@ class KeeperCustody final : public Custody {
     }
     if (use == Use::kRescue) keeper_.NoteSnapshot();
     const uint64_t layout = LayoutIdOf(save);
-    // A save's own failure will tell.
+    // A save's layout needs no check, as the save itself fails if the layout is unfit.
     if (use == Use::kSave) accepted_.insert(layout);
-    // Otherwise the ranks learn only with the next snapshot that any has a new layout.
+    // Check now if the last check failed, or if this rank is alone. Otherwise SettleLast checks at
+    // the next snapshot, when the ranks have learnt whether any has a new layout.
     if (use == Use::kRescue && (was_refused_ || (is_alone_ && !accepted_.contains(layout)))) {
       TP_RETURN_IF_ERROR(Check(save.request, save.declaration, wait));
       accepted_.insert(layout);
@@ -157,7 +159,8 @@ class KeeperCustody final : public Custody {
   }
 
   void Skip() override {
-    // The other ranks may find the last snapshot whole, and then write over the one before it.
+    // Settle the last snapshot even so: the other ranks may find it whole, and then write over the
+    // one before it.
     SettleLast({.timeout = kGrace}, /*checks=*/true).IgnoreError();
     v1::Contribution failure;
     failure.set_flags(kFailed);
@@ -179,7 +182,8 @@ class KeeperCustody final : public Custody {
     const std::optional<int> spent = result.ok()
                                          ? turns_.NoteCommitted(result->diverged.empty())
                                          : turns_.NoteFailed(CouldNeverBeSaved(result.status()));
-    // In this order, so that a kill in between finds the attempt to recall.
+    // Drop the buffer before updating the notes, so that after a kill in between, the keeper still
+    // finds the attempt to recall.
     if (spent) memory_->Drop(*spent);
     memory_->Note(turns_.notes());
   }
@@ -210,8 +214,9 @@ class KeeperCustody final : public Custody {
       holds_any = turns_.HoldsAny();
       holds_unsaved = turns_.HoldsUnsaved();
     }
-    // The process may take its container, and so the keeper, down with it. A snapshot that is saved
-    // as far as this rank goes may not be on another. With none, this only leaves the run at rest.
+    // Wait for the keeper, as this process may take its container, and so the keeper, down with it.
+    // Wait even if this rank's snapshots are saved, since another rank's may not be. Without any
+    // snapshot, a short wait only lets the keeper finish its changes to the run.
     const absl::Status outcome =
         keeper_.AwaitOutcome(wait, holds_any ? absl::InfiniteDuration() : kGrace);
     if (holds_unsaved) TP_RETURN_IF_ERROR(outcome);
@@ -290,7 +295,7 @@ class KeeperCustody final : public Custody {
         InContext("the snapshot before this one is not yet whole", finished_.Await(last, wait)));
     const absl::StatusOr<v1::Reduced> result =
         finished_.ResultOf(last).value_or(absl::CancelledError(""));
-    // A rank that has skipped it has had an error of its own.
+    // kCancelled means that some rank skipped the snapshot, and has had an error of its own.
     if (!result.ok() && !absl::IsCancelled(result.status())) return result.status();
     absl::Status whole = IsWhole(result) ? absl::OkStatus() : absl::CancelledError("");
     if (whole.ok() && !HaveOneName(*result)) {
@@ -370,7 +375,7 @@ class KeeperCustody final : public Custody {
   // The layouts that need no check, and whether the last check has failed.
   absl::flat_hash_set<uint64_t> accepted_;
   bool was_refused_ = false;
-  // The ranks give different keys, so a difference tells nothing.
+  // The ranks give different keys in their plain values, so a difference of digests tells nothing.
   bool values_may_differ_ = false;
   bool has_both_buffers_ = false;
   std::optional<absl::Time> behind_since_;

@@ -151,7 +151,7 @@ void KeeperLink::Check(absl::Duration limit) {
     if (!message->has_outcome()) continue;
     const absl::Status outcome = FromProto(message->outcome());
     if (!outcome.ok()) return GiveUp(outcome);
-    // This is the rescue of a job of which another rank has died, as the caller soon finds.
+    // The keeper has ended a rescue because another rank has died, as the caller soon finds out.
     socket_.reset();
     protection_.Clear();
   }

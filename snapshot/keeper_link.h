@@ -32,7 +32,8 @@ class KeeperLink {
   // As last heard. It is off once the keeper has gone.
   const v1::KeeperMessage::Protection& protection() const { return protection_; }
   bool has_wrapper() const { return has_wrapper_; }
-  // Gives what says, on any thread, that all ranks have finished a snapshot.
+  // Returns a function by which any thread tells the keeper that all ranks have finished a
+  // snapshot.
   std::function<void(uint64_t)> WholeTeller() const;
   // The rank begins a snapshot that is not a save's.
   void NoteSnapshot();
@@ -55,7 +56,7 @@ class KeeperLink {
   std::shared_ptr<const KeeperSocket> socket_;
   v1::KeeperMessage::Protection protection_;
   bool has_wrapper_ = false;
-  // Once the keeper has gone.
+  // What AwaitOutcome returns once the keeper has gone.
   absl::Status outcome_;
   bool has_snapshots_ = false;
 };

@@ -53,7 +53,7 @@ absl::Status Packer::Pack(std::span<Fragment> fragments, bool owned_too, Room ro
 }
 
 absl::Status Packer::Complete() {
-  // The trainer is running, and so are the host's other ranks.
+  // Use few threads, as the trainer is running, and so are the host's other ranks.
   const int cores = static_cast<int>(std::thread::hardware_concurrency());
   return Make(std::exchange(later_, {}), std::clamp(cores / 8, 1, kWorkers));
 }
@@ -93,7 +93,7 @@ absl::Status Packer::CopyFromHost(std::span<const Copy> copies, ByteRange share)
 absl::Status Packer::CopyFromDevices(std::span<const Copy> copies) const {
   const std::shared_ptr<DeviceCopier> copier =
       DeviceMemory::Of(copies.front().source.memory)->copier();
-  // First, since pinning may wait for that work too, and has no timeout.
+  // Wait before pinning, which may wait for the queued work too, but has no timeout.
   TP_RETURN_IF_ERROR(copier->AwaitQueued());
   TP_RETURN_IF_ERROR(buffer_->Pin(copier));
   std::vector<DeviceCopier::Read> reads;

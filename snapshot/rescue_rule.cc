@@ -94,7 +94,8 @@ absl::Status CheckSnapshotStands(const Catalogue::Scanned& run, int64_t term) {
       return absl::AbortedError("the run has been rolled back since the snapshot was taken");
   }
   for (const auto& one : run.checkpoints) {
-    // That trainer may have resumed from this very snapshot, and have left nothing sound.
+    // Only a sound commit voids the snapshot. A later trainer may have resumed from this very
+    // snapshot, and have committed nothing sound since.
     if (one->manifest().term() > term && run.lineage.Includes(*one) &&
         one->summary.diverged().empty())
       return absl::AbortedError(

@@ -30,10 +30,9 @@ class Inventory {
  public:
   static Inventory Of(const State& state);
 
-  // For the first exception: whether this has every tensor and every entry of `extra` that `other`
-  // has.
+  // For exception 1: whether this has every tensor and every entry of `extra` that `other` has.
   bool Includes(const Inventory& other) const;
-  // For the second: whether a load into `destination` writes to the memory that this came from.
+  // For exception 2: whether a load into `destination` writes to the memory that this came from.
   // Memory without an address cannot be told apart, and is taken to be the same.
   bool IsOverwrittenBy(const Inventory& destination) const;
 
@@ -43,9 +42,9 @@ class Inventory {
   bool has_indirect_memory_ = false;
 };
 
-// The snapshots to try, in order. The second is for a first one that turns out to be unfit. There
-// is a request from each rank. `committed` has the reported attempts that were, and whether as
-// sound.
+// The snapshots to try, in order: a second is the fallback if the first turns out to be unfit.
+// There is a request from each rank. `committed` has those of the reported attempts that were
+// committed, each with whether it is sound.
 std::vector<uint64_t> ChooseSnapshots(const std::vector<const v1::Rescue*>& requests,
                                       const std::map<std::string, bool>& committed);
 

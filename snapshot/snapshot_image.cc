@@ -63,7 +63,7 @@ absl::StatusOr<SnapshotImage> SnapshotImage::Of(std::shared_ptr<const Pages> pag
   const std::span<std::byte> all = pages->mapping.bytes();
   if (record.begin < 0 || record.empty() || record.end > std::ssize(all)) return Malformed();
   SnapshotImage image{std::move(pages), all.first(record.begin)};
-  // A rank that lives may be writing over it.
+  // Parse a copy, as a rank that is still alive may be writing over the record.
   const std::string copy(reinterpret_cast<const char*>(&all[record.begin]), record.size());
   if (!image.record.ParseFromString(copy) ||
       image.record.parameter_of_size() != image.record.offsets_size()) {

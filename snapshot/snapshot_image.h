@@ -24,7 +24,7 @@ struct SnapshotImage {
     Mapping mapping;
   };
 
-  // `record` is where that lies in `pages`.
+  // `record` is where the v1::SnapshotRecord lies in `pages`.
   static absl::StatusOr<SnapshotImage> Of(std::shared_ptr<const Pages> pages, ByteRange record);
 
   // It points into `pages`, and leaves out the fragments that the record has no offset for.
@@ -37,7 +37,7 @@ struct SnapshotImage {
 
 // A save as a record, whose size does not depend on the offsets.
 v1::SnapshotRecord RecordOf(const PreparedSave& save);
-// As in the record. The sizes of attached files may change at every step.
+// As SnapshotRecord.layout_id. It ignores attached files, whose sizes may change at every step.
 uint64_t LayoutIdOf(const PreparedSave& save);
 
 }  // namespace tiepoint

@@ -51,7 +51,7 @@ struct SnapshotMemory::Page {
   std::array<ByteRange, kBuffers> records;
   // Only a hint, which a copy that fails leaves set.
   std::atomic<bool> is_copying;
-  // The one at this count, modulo 2, is valid.
+  // How often the notes have been written. saves[notes % 2] is the valid copy.
   std::atomic<uint64_t> notes;
   std::array<Saves, 2> saves;
 };

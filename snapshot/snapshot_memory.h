@@ -32,17 +32,17 @@ class SnapshotMemory {
   // What a rank's snapshots need.
   struct Need {
     int64_t bytes = 0;
-    // The first so many buffers are to have them.
+    // How many of the buffers, from the first on, are to have that many bytes.
     int buffers = kBuffers;
-    // What the keeper is yet to take.
+    // The bytes that the keeper is yet to take for parity.
     int64_t parity = 0;
   };
-  // Gives each of those but `in_use` at least that many bytes. kResourceExhausted, with the sizes,
-  // if the host or the container lacks them.
+  // Grows the buffers as `need` says, except the buffer `in_use`. kResourceExhausted, with the
+  // sizes, if the host or the container lacks them.
   absl::Status Reserve(Need need, int in_use = -1, const std::stop_token& stop = {});
   absl::Status CheckRoomFor(Need need) const;
   absl::Status Pin(const std::shared_ptr<DeviceCopier>& copier, const std::stop_token& stop);
-  // Marks the buffer as holding nothing, and returns it. This and the next give kAborted once the
+  // Marks the buffer as holding nothing, and returns it. This and Publish give kAborted once the
   // keeper has taken the buffers.
   absl::StatusOr<SnapshotBuffer*> Invalidate(int buffer);
   // `record` is where the v1::SnapshotRecord lies in the buffer.

@@ -24,7 +24,7 @@ absl::StatusOr<Snapshots::Copied> Snapshots::Take(const State& state, PreparedSa
   std::promise<absl::Status> outcome;
   copied_ = outcome.get_future().share();
   if (!overlaps) {
-    // So that a kill right after the call finds it whole.
+    // Complete the snapshot now, so that a kill right after the call finds it whole.
     outcome.set_value(Complete(nullptr));
     TP_RETURN_IF_ERROR(copied_.get());
     return copied_;

@@ -15,12 +15,12 @@
 
 namespace tiepoint {
 
-// Takes a rank's snapshots, for asynchronous saves and for rescues alike. The copies that may wait
-// are made on a thread of its own, and one snapshot is finished before the next begins. Use it from
+// Takes a rank's snapshots, for asynchronous saves and for rescues alike. Overlapped tensors are
+// copied on a thread of its own, and one snapshot is finished before the next begins. Use it from
 // one thread.
 class Snapshots {
  public:
-  // Of a snapshot's last copies.
+  // The outcome of a snapshot's last copies.
   using Copied = std::shared_future<absl::Status>;
 
   Snapshots(std::unique_ptr<Custody> custody, WarningSink warn)
@@ -31,7 +31,7 @@ class Snapshots {
   // Points `save` at a copy of `state`. If it fails, the snapshot has been skipped.
   absl::StatusOr<Copied> Take(const State& state, PreparedSave& save, Custody::Use use,
                               const SaveOptions& options);
-  // In place of one that this rank cannot take.
+  // Takes the place of a snapshot that this rank cannot take.
   void Skip();
   // Waits until the last snapshot has all its bytes. It does not report how that has gone.
   absl::Status AwaitCopies(const WaitOptions& wait) const;

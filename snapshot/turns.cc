@@ -18,7 +18,8 @@ void Turns::Begin(int buffer, Inventory inventory) {
 void Turns::Settle(bool is_whole) {
   const int buffer = *std::exchange(unsettled_, std::nullopt);
   if (!is_whole) held_[buffer] = {};
-  // One that has been saved meanwhile need not be kept, and the one before it may hold more.
+  // Keep this snapshot's buffer, unless the snapshot has failed or been saved meanwhile. The
+  // snapshot before it may then hold more.
   if (held_[buffer].number != 0) kept_ = buffer;
 }
 

@@ -18,7 +18,7 @@ namespace tiepoint {
 // of a save's end write over another buffer than those that have not. Not thread-safe.
 class Turns {
  public:
-  // Of the last snapshot, even if that was skipped.
+  // The number of the last snapshot, even if that was skipped.
   uint64_t count() const { return count_; }
   // The buffer of the last snapshot, until that is settled.
   std::optional<int> unsettled() const { return unsettled_; }
@@ -26,14 +26,14 @@ class Turns {
   // For the keeper.
   const v1::SavesSoFar& notes() const { return notes_; }
 
-  // The buffer for the next snapshot, whose own stays held until Begin. The last must be settled.
-  // It spares the snapshot `spared` if it holds that and no save is under way.
+  // The buffer for the next snapshot. What lies there stays held until Begin. The last snapshot
+  // must be settled. It spares the snapshot `spared` if it holds that and no save is under way.
   int Free(uint64_t spared = 0);
-  // The newest that it holds, or 0. The last must be settled.
+  // The number of the newest snapshot that it holds, or 0. The last snapshot must be settled.
   uint64_t newest() const { return std::max(held_[0].number, held_[1].number); }
   // The next snapshot is being written to that buffer.
   void Begin(int buffer, Inventory inventory);
-  // If the last is not settled, all ranks may yet have it, so it stays held.
+  // Counts a skipped snapshot. An unsettled last one stays held, as all ranks may yet have it.
   void Skip() {
     unsettled_.reset();
     ++count_;
@@ -41,19 +41,21 @@ class Turns {
   // Says whether all ranks have the last snapshot, and could save it.
   void Settle(bool is_whole);
 
-  // Before a save, of this or of the last snapshot.
+  // Call NoteSaving before a save that holds `saved`, and NoteSavingLast before a save of the last
+  // snapshot.
   void NoteSaving(const Inventory& saved);
-  // True if it holds less than the snapshot before it, which the keeper must hear at once.
+  // True if that save holds less than the snapshot before it, which the keeper must hear at once.
   bool NoteSavingLast();
   void NoteReported(const std::string& name, const std::string& attempt);
-  // After it. Each returns the buffer of the save's own snapshot if that is of no more use.
+  // Call one of these after the save. Each returns the buffer of the save's own snapshot if that is
+  // of no more use.
   std::optional<int> NoteCommitted(bool is_sound);
   std::optional<int> NoteFailed(bool could_never_succeed);
 
   // Whether a load into `destination` replaces the state of a snapshot that it holds.
   bool IsOverwrittenBy(const Inventory& destination) const;
   void VoidAll() { notes_.set_voided(count_); }
-  // Whether a snapshot is left that no load has voided, and one that no save has covered either.
+  // HoldsAny: a snapshot is left that no load has voided. HoldsUnsaved: no save covers it either.
   bool HoldsAny() const { return HoldsAbove(notes_.voided()); }
   bool HoldsUnsaved() const { return HoldsAbove(std::max(notes_.voided(), notes_.covered())); }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstddef>
+#include <filesystem>
 #include <string>
 #include <string_view>
 
@@ -66,6 +67,13 @@ absl::Status CheckFilePath(std::string_view path) {
 std::string TensorFileName(std::string_view stem, int number, int count) {
   if (count == 1) return absl::StrCat(stem, ".safetensors");
   return absl::StrFormat("%s-%05d-of-%05d.safetensors", stem, number, count);
+}
+
+std::string StemOfTensorFile(std::string_view path) {
+  const std::string name = std::filesystem::path(path).stem();
+  constexpr size_t kNumbers = std::string_view("-00001-of-00002").size();
+  const bool is_numbered = name.size() > kNumbers && name.substr(name.size() - 9, 4) == "-of-";
+  return is_numbered ? name.substr(0, name.size() - kNumbers) : name;
 }
 
 std::string IndexFileName(std::string_view stem) {

@@ -24,6 +24,10 @@ inline constexpr std::string_view kRankCopiesStem = "rank_copies";
 // So are the model's tensors that are not published.
 inline constexpr std::string_view kUnpublishedStem = "unpublished";
 inline constexpr std::string_view kPerRankFile = "state/per_rank.bin";
+// The files of the state part's tensors begin so.
+inline constexpr std::string_view kStateTensorsPrefix = "state/tensors";
+// The files that a strip writes begin so.
+inline constexpr std::string_view kStrippedPrefix = "state/stripped.";
 
 // Within a run.
 inline constexpr std::string_view kPrivateFolder = ".tiepoint";
@@ -40,6 +44,8 @@ inline constexpr std::string_view kNameFolder = ".tiepoint/names";
 inline constexpr std::string_view kPinFolder = ".tiepoint/pins";
 // Pruning has left users' files under this name, and a save may take them in.
 inline constexpr std::string_view kLeftoverFolder = ".tiepoint/leftovers";
+// A strip of this checkpoint has begun, and may have left files to remove.
+inline constexpr std::string_view kStrippingFolder = ".tiepoint/stripping";
 // What is saved under this name from now on is stored under a suffix.
 inline constexpr std::string_view kAliasFolder = ".tiepoint/aliases";
 // Leases of loads, by the fingerprint of a checkpoint and a random id, and those of followers.
@@ -71,6 +77,8 @@ absl::Status CheckFilePath(std::string_view path);
 
 // File `number`, from 1, of a part's `count`.
 std::string TensorFileName(std::string_view stem, int number, int count);
+// The stem of such a file, from its path.
+std::string StemOfTensorFile(std::string_view path);
 std::string IndexFileName(std::string_view stem);
 // Whether a loader could take `name` for one of the two above.
 bool LooksLikeTensorFile(std::string_view stem, std::string_view name);

@@ -47,7 +47,7 @@ absl::StatusOr<std::shared_ptr<Storage>> OpenStorage(std::string_view root, Link
     TP_ASSIGN_OR_RETURN(auto bucket, OpenS3Bucket(root.substr(kS3Scheme.size())));
     return MakeObjectStorage(std::move(bucket));
   }
-  // The second is what a path library makes of a URL.
+  // A path library turns "s3://" into "s3:/", which must not become a local folder either.
   if (absl::StrContains(root, "://") || root.starts_with("s3:/")) {
     return absl::InvalidArgumentError(
         absl::StrCat(Quote(root), " is neither a folder nor of the form s3://BUCKET/PREFIX"));

@@ -1,5 +1,6 @@
 #include "store/storage.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -20,6 +21,17 @@ absl::StatusOr<std::vector<Subfolder>> Storage::Survey(std::string_view director
   subfolders.reserve(names.size());
   for (std::string& name : names) subfolders.push_back({std::move(name)});
   return subfolders;
+}
+
+absl::StatusOr<std::vector<std::string>> Storage::ListFolders(std::string_view directory) {
+  TP_ASSIGN_OR_RETURN(std::vector<Subfolder> candidates, Survey(directory, "."));
+  std::vector<std::string> names;
+  for (Subfolder& one : candidates) {
+    TP_ASSIGN_OR_RETURN(const FileStatus status, Stat(JoinPath(directory, one.name)));
+    if (status.kind == FileStatus::Kind::kFolder) names.push_back(std::move(one.name));
+  }
+  std::ranges::sort(names);
+  return names;
 }
 
 absl::Status WriteFile(Storage& storage, std::string_view path, std::string_view contents,

@@ -79,6 +79,20 @@ struct Subfolder {
   std::optional<std::map<std::string, int64_t>> sizes;
 };
 
+// A folder that stays the same one, wherever it is moved and whatever takes its name. `inner` is a
+// path within it, and `outer` one in the storage. No symbolic link is followed.
+class EnteredFolder {
+ public:
+  virtual ~EnteredFolder() = default;
+  virtual absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view inner) = 0;
+  // Moves a file in, atomically replacing any that is there. It gets the owner and the permissions
+  // of its new folder, without the bits `withheld`.
+  virtual absl::Status MoveIn(std::string_view outer, std::string_view inner,
+                              uint32_t withheld) = 0;
+  virtual absl::Status MoveOut(std::string_view inner, std::string_view outer) = 0;
+  virtual absl::Status SyncDirectory(std::string_view inner) = 0;
+};
+
 class CommitProtocol;
 
 // How storages differ, for those who work with any.
@@ -122,6 +136,8 @@ class Storage {
   virtual std::shared_ptr<Storage> AroundTargetOf(std::string_view /*link*/) { return nullptr; }
   // The names in a directory, sorted; none if it is absent.
   virtual absl::StatusOr<std::vector<std::string>> List(std::string_view directory) = 0;
+  // The same, but only the subfolders, and no links to any.
+  virtual absl::StatusOr<std::vector<std::string>> ListFolders(std::string_view directory);
   virtual absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view path,
                                                              Caching caching) = 0;
 
@@ -150,6 +166,11 @@ class Storage {
   // Gives a file a second name. kUnimplemented where that is not offered.
   virtual absl::Status Link(std::string_view /*from*/, std::string_view /*to*/) {
     return absl::UnimplementedError("this store has no hard links");
+  }
+
+  // Only a file system offers it. The result must not outlive the storage.
+  virtual absl::StatusOr<std::unique_ptr<EnteredFolder>> Enter(std::string_view /*directory*/) {
+    return absl::UnimplementedError("this store has no folders");
   }
 
   // The next four refuse a path that leads through a symbolic link, and act on a link at its end

@@ -37,7 +37,7 @@ class WrappedKeepers {
     bool owes_outcome = true;
   };
 
-  // True once it has ended.
+  // True once the keeper has ended.
   bool Listen(Keeper& keeper);
 
   std::list<Keeper> keepers_;

@@ -20,7 +20,7 @@
 namespace tiepoint {
 
 void WrappedRanks::Update() {
-  // A rank may report and then die, so deaths count only if they were seen first.
+  // Look for deaths before reading reports, so that no rank's last report is missed.
   std::vector<pid_t> dead;
   for (auto& [pid, rank] : ranks_) {
     if (!IsRunning(pid)) {
@@ -64,7 +64,7 @@ void WrappedRanks::TakeReport(const KeeperSocket& reporter) {
 
 void WrappedRanks::NoteClosed(pid_t pid, Rank& rank, const v1::KeeperMessage::Presence& closed) {
   v1::End end = closed.end();
-  // The launcher has then only passed on what was sent to all.
+  // After a notice, the launcher has only passed on a signal that was sent to all processes.
   if (end == v1::END_STOPPED_BY_LAUNCHER && is_notified_) end = v1::END_STOPPED;
   end_ = std::max(end_, end);
   if (end == v1::END_STOPPED) rank.stopped = Clock::now();
@@ -77,7 +77,7 @@ void WrappedRanks::NoteClosed(pid_t pid, Rank& rank, const v1::KeeperMessage::Pr
 
 void WrappedRanks::KillLaunchersOf(pid_t rank) const {
   for (const pid_t launcher : LaunchersOf(rank)) {
-    // Lightning's rank 0 starts the others.
+    // Spare a launcher that is a rank itself, as Lightning's rank 0 is.
     if (!ranks_.contains(launcher)) kill(launcher, SIGKILL);
   }
 }

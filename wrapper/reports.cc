@@ -18,7 +18,7 @@ bool Send(const v1::KeeperMessage& message, std::span<const int> descriptors = {
   if (address == nullptr) return false;
   const absl::StatusOr<KeeperSocket> wrapper = KeeperSocket::Connect(address);
   if (!wrapper.ok() || !wrapper->Send(message, descriptors).ok()) return false;
-  // It hangs up once it has ended the launcher, which must not see this rank exit.
+  // The wrapper hangs up once it has ended the launcher, which must not see this rank exit.
   if (message.has_closed()) wrapper->Receive(absl::Seconds(10)).IgnoreError();
   return true;
 }

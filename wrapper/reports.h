@@ -20,10 +20,10 @@ inline constexpr std::array kSchedulerSignals = {SIGTERM, SIGUSR1};
 
 bool HasWrapper();
 
-// A Checkpointer has opened, and takes the signal `notice` for one, unless that is 0.
+// A Checkpointer has opened. `notice` is the signal that it takes for a notice, or 0 for none.
 void ReportOpened(int notice);
 
-// It takes snapshots between its saves, and has a keeper for them.
+// The rank takes snapshots between its saves, and has a keeper for them.
 void ReportSnapshots();
 
 // The job has come to the step at which it saves and stops.

@@ -80,7 +80,7 @@ class Wrapper {
   }
 
  private:
-  // True if the command was among them.
+  // Reaps the children that have exited. True if the command was among them.
   bool CollectChildren() {
     bool has_ended = false;
     int status = 0;
@@ -133,7 +133,7 @@ class Wrapper {
   const pid_t command_;
   const absl::Duration rescue_after_;
   WrappedRanks ranks_;
-  // The command's, once it has ended.
+  // The command's exit status, once it has ended.
   std::optional<int> status_;
   std::optional<Clock::time_point> first_sigterm_;
   bool is_cut_short_ = false;
@@ -150,7 +150,7 @@ int RunWrapped(char** command, absl::Duration rescue_after) {
   for (const int number : {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2})
     sigaddset(&signals, number);
   sigprocmask(SIG_BLOCK, &signals, &earlier);
-  // If it were ignored, the command would leave no status.
+  // If SIGCHLD were ignored, the command would leave no status.
   std::signal(SIGCHLD, SIG_DFL);
 
   const std::string address = "@tiepoint-run-" + RandomId();
@@ -158,7 +158,8 @@ int RunWrapped(char** command, absl::Duration rescue_after) {
   if (!listener.ok()) return CannotStart(command[0], listener.status().message());
   setenv(kWrapperVariable, address.c_str(), /*replace=*/1);
   ProtectTorchrun();
-  // Orphans then stay among the descendants, and so in a job step that goes by those.
+  // Adopt orphans, so that they stay this process's descendants, and so in a job step that is
+  // tracked by descent.
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 
   const pid_t child = fork();

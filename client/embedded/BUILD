@@ -19,6 +19,7 @@ library(
         "//server",
         "//store",
         "//store:open",
+        "//store/admin",
         "//store/catalogue",
         "@system//:absl",
     ],

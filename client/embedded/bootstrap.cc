@@ -34,7 +34,7 @@ absl::Status CheckOptions(const JobOptions& options, v1::Retention& retention) {
   return CheckRetention(retention);
 }
 
-// All that comes before the broadcast.
+// The part of connecting that comes before the invitation is broadcast.
 absl::StatusOr<Target> Prepare(std::string_view text, const JobOptions& options,
                                Bootstrap& bootstrap, v1::Invitation& invitation) {
   TP_RETURN_IF_ERROR(CheckOptions(options, bootstrap.retention));
@@ -52,7 +52,7 @@ absl::StatusOr<Target> Prepare(std::string_view text, const JobOptions& options,
   return target;
 }
 
-// All that comes after it.
+// The part of connecting that comes after the broadcast.
 absl::StatusOr<Bootstrap> Reach(Bootstrap bootstrap, const Target& target,
                                 const JobOptions& options, bool is_invited) {
   v1::Invitation& invitation = bootstrap.invitation;
@@ -66,7 +66,8 @@ absl::StatusOr<Bootstrap> Reach(Bootstrap bootstrap, const Target& target,
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
   join.set_process(absl::StrCat("process ", getpid(), " on ", host.data()));
-  // A launcher may use its id again for a restart, and the random one tells the two apart.
+  // A launcher may use its job id again for a restart. The invitation's random id tells the two
+  // launches apart.
   join.set_job_id(options.job_id + invitation.job_id());
   join.set_id_is_unique(!target.daemon || is_invited);
   if (target.daemon) {
@@ -98,6 +99,7 @@ v1::Retention RetentionOf(const JobOptions& options) {
   retention.set_best_metric(options.best_metric);
   retention.set_best_is_highest(options.best_is_highest);
   retention.set_keep_every(options.keep_every);
+  retention.set_keep_state(options.keep_state);
   return retention;
 }
 
@@ -137,7 +139,7 @@ absl::StatusOr<std::unique_ptr<Session>> Bootstrap::Join(const JobOptions& optio
 }
 
 void Bootstrap::StartWriter(const JobOptions& options) {
-  // Without a token, rank 0 listens on loopback, and so must all.
+  // Without a token, rank 0 listens on loopback alone, and no other host may open a port either.
   if (token.empty()) return;
   auto writer = EmbeddedServer::StartWriter(target, options, connection.address(), token);
   if (writer.ok()) {

@@ -36,7 +36,7 @@ struct Bootstrap {
   Session::Peer peer = Session::Peer::kDaemon;
   v1::Retention retention;
   std::string target;
-  // Unless there is a daemon.
+  // The token of rank 0's server. Empty if there is a daemon.
   std::string token;
 };
 

@@ -18,10 +18,10 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "base/warnings.h"
-#include "client/run/save_status.h"
 #include "rpc/process_setup.h"
 #include "rpc/status.h"
 #include "server/server.h"
+#include "store/admin/save_status.h"
 #include "store/catalogue/commit.h"
 #include "store/names.h"
 #include "store/open_storage.h"
@@ -38,8 +38,8 @@ std::string AdvertisedHost(const JobOptions& options) {
   return Address::HostOf(options.advertised_host);
 }
 
-// So that what is wrong with the store shows now, and not at the first save. A job may only load,
-// so what hinders saving alone is a warning.
+// Checks the store at the start, so that a fault shows now and not at the first save. A job may
+// only load, so a fault that hinders only saving is a warning.
 absl::Status CheckStore(const std::shared_ptr<Storage>& storage, const ConnectOptions& options) {
   const RetryScope retries({.timeout = options.timeout});
   const Catalogue run(storage, "");
@@ -83,7 +83,7 @@ absl::StatusOr<std::unique_ptr<EmbeddedServer>> EmbeddedServer::StartWriter(
   TP_RETURN_IF_ERROR(AllowConnectionsFrom(job.world_size));
   TP_ASSIGN_OR_RETURN(options.storage, OpenStorage(root));
   TP_ASSIGN_OR_RETURN(auto server, Server::Start(std::move(options)));
-  // So that the first save has it already.
+  // Wait for the writer to register, so that the job's first save can use it.
   for (const absl::Time end = absl::Now() + kLongestWait;
        IsConnectionLost(server->Registered()) && absl::Now() < end;) {
     absl::SleepFor(absl::Milliseconds(10));
@@ -106,7 +106,7 @@ absl::StatusOr<std::unique_ptr<EmbeddedServer>> EmbeddedServer::StartCoordinator
       TP_ASSIGN_OR_RETURN(server.token, ChooseToken(options.connect.token));
     }
   } else if (options.world_size > 1 && !options.single_host) {
-    // gRPC takes this for every address, of either family.
+    // gRPC takes [::] for every address, IPv4 and IPv6.
     server.listen.host = "[::]";
     host = AdvertisedHost(options);
   }

@@ -21,7 +21,7 @@ class EmbeddedServer {
   // For rank 0. Says in the invitation how to reach it.
   static absl::StatusOr<std::unique_ptr<EmbeddedServer>> StartCoordinator(
       const std::string& root, const JobOptions& options, v1::Invitation& invitation);
-  // For the first rank of each other host. Returns once rank 0 has taken it.
+  // For the first rank of each other host. Returns once the writer has registered with rank 0.
   static absl::StatusOr<std::unique_ptr<EmbeddedServer>> StartWriter(const std::string& root,
                                                                      const JobOptions& job,
                                                                      const Address& coordinator,

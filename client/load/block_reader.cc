@@ -37,8 +37,8 @@ absl::Status Scatter(const PlannedRead& read, const std::byte* bytes, SliceCopie
 
 }  // namespace
 
-// With less under way, a disk that answers in batches is idle while a batch is checked and copied.
-// More takes longer to get its pages.
+// With fewer bytes under way, a disk that answers in batches is idle while a batch is checked and
+// copied. With more, the buffers take longer to get their pages.
 ReadPace ReadPace::Direct() { return {Caching::kDirect, 12, 2 << 20}; }
 
 // Copying out of the page cache is bound by the cores, which the other ranks need too, and is
@@ -51,7 +51,7 @@ ReadPace ReadPace::Cached() {
 // Each request to an object store waits long for its first byte.
 ReadPace ReadPace::Objects() { return {Caching::kDirect, 8, 8 << 20}; }
 
-// A device takes the bytes straight from where they were read and checked, if that is pinned.
+// A device takes the bytes straight from the buffer that they were read into, if that is pinned.
 absl::StatusOr<std::span<std::byte>> ReadBuffersFor(std::span<const Want> wants, int64_t size,
                                                     Mapping& own) {
   for (const Want& want : wants) {

@@ -48,7 +48,8 @@ class BlockReader {
   std::vector<std::vector<PlannedRead>> by_chunk_;
 };
 
-// Memory to read into on the way to `wants`. It is a device's if any is on one, and else `own`.
+// Memory to read into on the way to `wants`: a device's pinned memory if any want is on a device,
+// and otherwise `own`.
 absl::StatusOr<std::span<std::byte>> ReadBuffersFor(std::span<const Want> wants, int64_t size,
                                                     Mapping& own);
 

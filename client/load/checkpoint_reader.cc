@@ -54,6 +54,8 @@ Info ToInfo(const v1::Checkpoint& summary) {
   if (manifest.has_step()) info.step = manifest.step();
   info.metrics.insert(manifest.metrics().begin(), manifest.metrics().end());
   info.world_size = manifest.world_size();
+  info.stripped = manifest.has_stripped();
+  for (const v1::Averaged& source : manifest.averaged()) info.averaged.push_back(source.name());
   info.size = summary.has_size() ? summary.size() : TotalSize(manifest);
   info.parts.assign(manifest.parts().begin(), manifest.parts().end());
   // Tied tensors that are cut have a stored tie for each of their sources.
@@ -116,7 +118,7 @@ ChunkNeeds CheckpointReader::NeedsInCommon(const Match& match) const {
   int64_t spanned = 0;
   for (const Want& want : wants) spanned += want.fragment->in_tensor.Extent().size();
   const int64_t block_size = stored_.manifest().block_size();
-  // The second holds for a foreign manifest with huge blocks.
+  // No ring for few blocks, or for a foreign manifest whose blocks are larger than one read.
   if (spanned < kFewestBlocksInRing * block_size || block_size > ReadPace::Direct().read_size)
     wants.clear();
   return BlockReader(stored_, wants, ReadPace::Direct()).Needs();

@@ -19,7 +19,7 @@ class HostRing {
   // host, or cannot have the memory, goes without a ring.
   absl::Status Join(LoadPeers& peers, ChunkNeeds needs);
 
-  // Null without one.
+  // Null if this rank goes without a ring.
   ReadRing* ring() { return ring_ ? &*ring_ : nullptr; }
   void Leave() { ring_.reset(); }
 

@@ -40,7 +40,7 @@ absl::StatusOr<Loaded> LoadWith(LoadPeers& peers, const TensorSource& source,
   HostRing host;
   if (agreement.WantsRing(flags)) TP_RETURN_IF_ERROR(host.Join(peers, std::move(in_common)));
   const auto fill = [&]() -> absl::Status {
-    // A second try is on its own.
+    // Leave the ring after the first try, so that a second try reads without the other ranks.
     const absl::Cleanup leave = [&] { host.Leave(); };
     if (options.with_values) {
       TP_ASSIGN_OR_RETURN(loaded.values, agreement.ReadValues(loaded.resized, options.wait));

@@ -14,7 +14,7 @@
 
 namespace tiepoint {
 
-// The other ranks of a load. This class itself stands for none.
+// The other ranks of a load. This base class is for a process that loads alone.
 class LoadPeers {
  public:
   virtual ~LoadPeers() = default;

@@ -17,7 +17,7 @@
 namespace tiepoint {
 namespace {
 
-// The flags of one per-rank value, from its first.
+// The flags of one per-rank value, as offsets from that value's first flag.
 constexpr size_t kAsked = 0;
 constexpr size_t kMustNotResize = 1;
 constexpr size_t kNewKey = 2;

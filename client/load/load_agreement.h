@@ -28,7 +28,7 @@ class LoadAgreement {
   // Refuses the load on every rank, or fills in `unexpected`, `unused_state` and `resized`.
   absl::Status Conclude(std::string_view flags, Loaded& loaded) const;
 
-  // Whether any rank does. Call it after Conclude.
+  // Whether any rank wants a ReadRing. Call it after Conclude.
   bool WantsRing(std::string_view flags) const;
 
   // The saved values with this rank's per-rank entries read in. `resized` is what Conclude found.

@@ -39,7 +39,7 @@ struct Match {
   std::vector<bool> wanted;                // by table entry; set for a tie's kept name only
   std::set<std::string> parts_given;       // those in which the destination has a tensor
   std::deque<ReducedDict> dicts;           // what `wants` and `padding` point into
-  std::deque<std::vector<Fragment>> cuts;  // and those for assemblies and ranks' copies
+  std::deque<std::vector<Fragment>> cuts;  // the fragments cut for assemblies and ranks' copies
 };
 
 // "tensor 'a', tensor 'b' and 5 more"

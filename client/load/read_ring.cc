@@ -21,7 +21,7 @@ namespace {
 // One for each of a rank's threads, and as many again so that the ranks need not keep in step.
 constexpr int kSlots = 24;
 
-// The state of a chunk. From kInSlot on, it counts the slots.
+// The state of a chunk. kInSlot + N means that the chunk lies in slot N.
 constexpr uint32_t kUnread = 0;
 constexpr uint32_t kBeingRead = 1;
 constexpr uint32_t kEachForItself = 2;
@@ -45,15 +45,16 @@ void RaiseTo(Word& word, int64_t least) {
 }  // namespace
 
 struct ReadRing::Board {
-  Word changes;  // of the slots, for those who wait for one
+  Word changes;  // counts changes of the slots, to wake the ranks that wait for a slot
   // Each slot's chunk, plus one. 0 if it is free.
   std::array<std::atomic<int64_t>, kSlots> holds;
 };
 
 struct ReadRing::Chunk {
   Word state;
-  Word users;  // that are not done with it
-  // Of all that they need: the distance from its beginning to the chunk's end, and its end.
+  Word users;  // the ranks that need the chunk and are not yet done with it
+  // The range that covers all users' needs: the distance from its beginning to the chunk's end, and
+  // its end.
   Word reach_back;
   Word end;
 };
@@ -118,7 +119,8 @@ int ReadRing::Claim(int64_t number) {
       return is_ours ? slot : -1;
     }
     if (std::ranges::none_of(board_.holds, is_not_later)) {
-      // Later chunks fill the slots, and those may be waiting for this very rank.
+      // Later chunks fill all slots, and may be waiting for this very rank. To avoid a deadlock,
+      // each rank reads this chunk for itself.
       state.compare_exchange_strong(unread, kEachForItself);
     } else if (!AwaitChange(board_.changes, changes, patience_)) {
       gave_up_at_ = changes;

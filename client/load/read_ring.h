@@ -59,8 +59,8 @@ class ReadRing {
   struct Board;
   struct Chunk;
 
-  // Each returns a slot or -1: the one that this thread is to fill, and the one that has been
-  // filled.
+  // Claim returns the slot that this thread is to fill, and AwaitFilled the slot that has been
+  // filled. Each returns -1 if there is none.
   int Claim(int64_t number);
   int AwaitFilled(Chunk& chunk);
   int TakeSlot(int64_t number);

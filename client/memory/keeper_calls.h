@@ -12,10 +12,10 @@
 
 namespace tiepoint {
 
-// With the best token that `keeper` has.
+// Connects with the keeper's full token if `keeper` has that, and otherwise with the read-only one.
 inline absl::StatusOr<Connection> ConnectToKeeper(const v1::Keeper& keeper) {
   TP_ASSIGN_OR_RETURN(const Address address, Address::Parse(keeper.address()));
-  // Here, that port would be somebody else's.
+  // On this host, the same loopback port would belong to some other process.
   if (address.IsLoopback() && keeper.host() != HostId())
     return absl::UnavailableError("a keeper on another host listens on its loopback alone");
   const std::vector<int> ranks(keeper.ranks().begin(), keeper.ranks().end());

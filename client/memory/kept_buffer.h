@@ -26,7 +26,7 @@ class KeptBuffer {
 
   int64_t size() const { return opened_.size(); }
   int64_t block_size() const { return opened_.block_size(); }
-  // Whether it is in this process's memory too.
+  // Whether the buffer is mapped into this process.
   bool is_mapped() const { return !mapping_.bytes().empty(); }
 
   // Shows whole blocks to `use`, and fails unless they were right. They come by way of `scratch`,

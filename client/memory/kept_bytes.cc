@@ -59,7 +59,7 @@ absl::Status Read(std::span<const Want> wants, const Buffers& buffers, bool are_
   Mapping own_scratch;
   TP_ASSIGN_OR_RETURN(const auto scratch,
                       ReadBuffersFor(wants, pace.workers * read_size, own_scratch));
-  // Only a device needs the bytes anywhere else than where they lie.
+  // Mapped bytes are used where they lie. Only a device needs them copied to a buffer first.
   const bool in_place = are_mapped && !own_scratch.bytes().empty();
   std::vector<SliceCopier> copiers(pace.workers);
   const auto read_one = [&](size_t index, int worker) {
@@ -92,7 +92,7 @@ KeptBytes::KeptBytes(v1::Directory directory, int rank, Transport transport, abs
 }
 
 void KeptBytes::Add(Fragment fragment, const v1::Directory::Region& region, Restated& out) const {
-  // A replica on this host if there is one. Otherwise the readers take different ones.
+  // Read a replica on this host if there is one. Otherwise spread the readers over the replicas.
   const int count = region.ranks_size();
   int chosen = rank_ % count;
   for (int step = 0; step < count; ++step) {

@@ -55,7 +55,8 @@ class Commit {
   std::shared_ptr<const CheckpointReader> reader_ ABSL_GUARDED_BY(mutex_);
 };
 
-// They may differ if a host with replicas that had drifted was lost in between.
+// Compares the tables of an offer and of its commit. They may differ if a host with replicas that
+// had drifted was lost in between.
 bool HaveSameBytes(const NameTable& a, const NameTable& b) {
   const auto place = [](const auto& one) { return std::tie(one.file, one.bytes); };
   return std::ranges::equal(a, b, [&](const TableEntry& x, const TableEntry& y) {

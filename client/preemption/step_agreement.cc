@@ -38,7 +38,7 @@ StepAgreement::StepAgreement(Session& session, const JobOptions& options,
 
 absl::Status StepAgreement::StopOn(const std::vector<int>& numbers) {
   TP_ASSIGN_OR_RETURN(auto signals, StopSignals::Install(numbers));
-  // In this order, so that a wrapper never takes the rank for closed.
+  // Report the opening before the closing, so that a wrapper never takes the rank for closed.
   const int notice = numbers.empty() ? 0 : numbers.front();
   ReportOpened(notice);
   ReportClosed(std::exchange(notice_, notice), v1::END_UNSPECIFIED);
@@ -84,7 +84,7 @@ void StepAgreement::Advance(ReduceStream& stream) {
                          trainer_->earlier_rescue == v1::EARLIER_RESCUE_LOST;
   const bool is_due =
       chosen_.empty() && (is_unsafe || absl::FromChrono(now - last_save_) >= every_time_);
-  // A round cannot succeed without this rank, so one that has ended unseen was given up.
+  // A round cannot succeed without this rank, so any round that has ended without it was given up.
   const uint64_t next = std::max(round_, stream.ended()) + 1;
   const uint64_t asked = stream.asked();
   if (asked < next && (!(stops || is_due) || now < next_try_)) return;

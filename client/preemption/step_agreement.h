@@ -23,8 +23,8 @@ namespace tiepoint {
 // Makes ShouldSave true on all ranks at the same call, at no cost to an ordinary step.
 //
 // On a notice, each rank's ReduceStream reports how many calls the rank has made, and the rank's
-// next call is held until the highest count is known. The call after that many is the one. No
-// training thread takes part, so this cannot deadlock with the job's own collectives.
+// next call is held until the highest count is known. ShouldSave is true at the call after that
+// count. No training thread takes part, so this cannot deadlock with the job's own collectives.
 //
 // Threads may share it, but only one may call ShouldSave.
 class StepAgreement {
@@ -69,7 +69,7 @@ class StepAgreement {
   mutable absl::Mutex mutex_;
   std::unique_ptr<StopSignals> signals_ ABSL_GUARDED_BY(mutex_);
   uint64_t calls_ ABSL_GUARDED_BY(mutex_) = 0;
-  // The last in which this rank has reported, and whether its result is still to come.
+  // The last round in which this rank has reported, and whether its result is still to come.
   uint64_t round_ ABSL_GUARDED_BY(mutex_) = 0;
   bool holding_ ABSL_GUARDED_BY(mutex_) = false;
   // The calls that have been agreed on, each with whether to stop there.

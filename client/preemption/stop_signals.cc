@@ -28,7 +28,7 @@ struct Signal {
   struct sigaction earlier;
 };
 
-// For all that is not atomic.
+// Guards all of this file's state that is not atomic.
 constinit absl::Mutex mutex(absl::kConstInit);
 std::array<Signal, NSIG> signals;
 std::atomic<pid_t> owner;
@@ -44,13 +44,13 @@ void Handle(int number, siginfo_t* info, void* context) {
     return;
   }
   const int error = errno;
-  // A pool of workers, say, ends its processes with SIGTERM.
+  // A forked child must still heed its own family: a pool ends its workers with SIGTERM, say.
   const pid_t sender = info->si_pid;
   if (sender == owner || sender == getppid() || sender == getpid() || kill(owner, 0) != 0) {
     const struct sigaction& earlier = signals[number].earlier;
     if ((earlier.sa_flags & SA_SIGINFO) != 0 && earlier.sa_handler != SIG_DFL &&
         earlier.sa_handler != SIG_IGN) {
-      // PyTorch's goes by the sender.
+      // Pass `info` on, as PyTorch's handler looks at who sent the signal.
       earlier.sa_sigaction(number, info, context);
     } else {
       sigaction(number, &earlier, nullptr);

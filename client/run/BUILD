@@ -24,6 +24,7 @@ library(
         "//shard:headers",
         "//store",
         "//store:open",
+        "//store/admin",
         "//store/catalogue",
         "//store/format",
         "//store/watch",

@@ -14,6 +14,7 @@
 #include "store/catalogue/listed.h"
 #include "store/format/verify.h"
 #include "tiepoint/client/options.h"
+#include "tiepoint/v1/admin.pb.h"
 #include "tiepoint/v1/common.pb.h"
 #include "tiepoint/v1/coordinator.pb.h"
 #include "tiepoint/v1/reader.pb.h"
@@ -56,6 +57,9 @@ class RunBackend : public std::enable_shared_from_this<RunBackend> {
                                                                bool holds, const WaitOptions& wait);
   virtual absl::Status Verify(const CheckpointRef& wanted, const WaitOptions& wait,
                               const ProgressFn& progress) = 0;
+  virtual absl::StatusOr<v1::Checkpoint> Strip(const CheckpointRef& wanted, const WaitOptions& wait,
+                                               const ProgressFn& progress) = 0;
+  virtual absl::StatusOr<v1::RunSummary> Summarise() = 0;
   virtual absl::Status Delete(const CheckpointRef& wanted) = 0;
   virtual absl::Status SetPinned(const CheckpointRef& wanted, bool pinned) = 0;
   virtual absl::Status PruneNamed(std::string_view name) = 0;

@@ -79,6 +79,19 @@ absl::Status RunClient::Verify(const CheckpointRef& checkpoint, const WaitOption
   });
 }
 
+absl::StatusOr<Info> RunClient::Strip(const CheckpointRef& checkpoint,
+                                      const WaitOptions& wait) const {
+  TP_RETURN_IF_ERROR(CheckRef(checkpoint));
+  const RetryScope retries(RetryLimitOf(wait, backend_->timeout()));
+  StallTimer timer(wait, absl::InfiniteDuration());
+  TP_ASSIGN_OR_RETURN(const v1::Checkpoint stripped,
+                      backend_->Strip(checkpoint, wait, [&](int64_t done, int64_t total) {
+                        if (wait.on_progress) wait.on_progress(done, total);
+                        return timer.CheckInterrupt();
+                      }));
+  return ToInfo(stripped);
+}
+
 absl::Status RunClient::Delete(const CheckpointRef& checkpoint) const {
   TP_RETURN_IF_ERROR(CheckRef(checkpoint));
   const RetryScope retries({.timeout = backend_->timeout()});

@@ -19,7 +19,7 @@
 #include "base/retry_scope.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "client/run/daemon.h"
+#include "client/run/ask.h"
 #include "client/run/run_backend.h"
 #include "client/session/stall_timer.h"
 #include "rpc/client_stream.h"
@@ -36,25 +36,6 @@ namespace {
 
 using Admin = v1::AdminService::Stub;
 using Reader = v1::ReaderService::Stub;
-
-// A server, and how long an answer may take.
-struct Line {
-  Connection connection;
-  absl::Duration timeout;
-};
-
-template <typename Stub, typename Request, typename Response>
-absl::StatusOr<Response> Ask(const Line& line, Stub& stub,
-                             grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                          Response*),
-                             const Request& request) {
-  const Connection& connection = line.connection;
-  grpc::ClientContext context;
-  connection.Prepare(context, line.timeout);
-  Response response;
-  TP_RETURN_IF_ERROR(FromGrpc((stub.*method)(&context, request, &response), connection.peer()));
-  return response;
-}
 
 class RemoteFile : public ReadableFile {
  public:
@@ -248,42 +229,26 @@ class ServerBackend : public RunBackend {
 
   absl::Status Verify(const CheckpointRef& wanted, const WaitOptions& wait,
                       const ProgressFn& progress) override {
-    grpc::ClientContext context;
-    line_.connection.Authorize(context);
-    absl::Mutex mutex;
-    v1::VerifyCheckpointResponse latest;
-    grpc::Status outcome;
-    absl::Notification ended;
-    // On a thread of its own, so that this one can give up.
-    std::thread listener([&] {
-      const auto stream =
-          admin_.VerifyCheckpoint(&context, About<v1::VerifyCheckpointRequest>(wanted));
-      for (v1::VerifyCheckpointResponse response; stream->Read(&response);) {
-        const absl::MutexLock lock(mutex);
-        latest = response;
-      }
-      outcome = stream->Finish();
-      ended.Notify();
-    });
-    StallTimer timer(wait, line_.timeout);
-    absl::Status status;
-    v1::VerifyCheckpointResponse seen;
-    for (bool over = false; !over && status.ok();) {
-      over = ended.WaitForNotificationWithTimeout(kPollInterval);
-      {
-        const absl::MutexLock lock(mutex);
-        if (latest.bytes_done() != seen.bytes_done()) timer.NoteProgress();
-        seen = latest;
-      }
-      status = progress(seen.bytes_done(), seen.bytes_total());
-      if (!over && timer.Idle() > timer.timeout()) {
-        status =
-            absl::DeadlineExceededError(absl::StrCat("no progress from ", line_.connection.peer()));
-      }
-    }
-    context.TryCancel();
-    listener.join();
-    return status.ok() ? FromGrpc(outcome, line_.connection.peer()) : status;
+    return AskWithProgress(line_, admin_, &Admin::VerifyCheckpoint,
+                           About<v1::VerifyCheckpointRequest>(wanted), wait, progress)
+        .status();
+  }
+
+  absl::StatusOr<v1::Checkpoint> Strip(const CheckpointRef& wanted, const WaitOptions& wait,
+                                       const ProgressFn& progress) override {
+    // A daemon of an earlier release would only say that it has no such call.
+    TP_RETURN_IF_ERROR(Get(wanted, /*with_state=*/false).status());
+    TP_ASSIGN_OR_RETURN(const auto last,
+                        AskWithProgress(line_, admin_, &Admin::StripCheckpoint,
+                                        About<v1::StripCheckpointRequest>(wanted), wait, progress));
+    return last.checkpoint();
+  }
+
+  absl::StatusOr<v1::RunSummary> Summarise() override {
+    v1::SummariseRunsRequest request;
+    request.set_run(run_);
+    TP_ASSIGN_OR_RETURN(const auto page, Ask(line_, admin_, &Admin::SummariseRuns, request));
+    return page.runs().empty() ? v1::RunSummary() : page.runs(0);
   }
 
   absl::Status Delete(const CheckpointRef& wanted) override {
@@ -364,32 +329,6 @@ std::shared_ptr<RunBackend> MakeServerBackend(const Connection& connection,
                                               const ConnectOptions& options, std::string target,
                                               std::string run) {
   return std::make_shared<ServerBackend>(connection, options, std::move(target), std::move(run));
-}
-
-absl::StatusOr<std::vector<std::string>> ListDaemonRuns(const Address& daemon,
-                                                        const ConnectOptions& options) {
-  TP_ASSIGN_OR_RETURN(const Connection connection,
-                      Connection::To(daemon, kDaemonRole, options.token));
-  Admin admin(connection.channel());
-  std::vector<std::string> runs;
-  v1::ListRunsRequest request;
-  do {
-    TP_ASSIGN_OR_RETURN(const auto page,
-                        Ask({connection, options.timeout}, admin, &Admin::ListRuns, request));
-    runs.insert(runs.end(), page.runs().begin(), page.runs().end());
-    request.set_page_token(page.next_page_token());
-  } while (!request.page_token().empty());
-  return runs;
-}
-
-absl::StatusOr<std::vector<v1::SaveProgress>> ListDaemonSaves(const Address& daemon,
-                                                              const ConnectOptions& options) {
-  TP_ASSIGN_OR_RETURN(const Connection connection,
-                      Connection::To(daemon, kDaemonRole, options.token));
-  Admin admin(connection.channel());
-  TP_ASSIGN_OR_RETURN(const auto response, Ask({connection, options.timeout}, admin,
-                                               &Admin::ListSaves, v1::ListSavesRequest()));
-  return std::vector(response.saves().begin(), response.saves().end());
 }
 
 }  // namespace tiepoint

@@ -7,11 +7,11 @@
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
 #include "client/run/run_backend.h"
+#include "store/admin/run_admin.h"
 #include "store/catalogue/added_files.h"
 #include "store/catalogue/catalogue.h"
 #include "store/catalogue/commit.h"
 #include "store/catalogue/holds.h"
-#include "store/catalogue/pruning.h"
 #include "store/catalogue/rollback.h"
 #include "store/names.h"
 #include "store/open_storage.h"
@@ -74,11 +74,13 @@ class StorageBackend : public RunBackend {
 
   absl::Status Verify(const CheckpointRef& wanted, const WaitOptions& /*wait*/,
                       const ProgressFn& progress) override {
-    TP_ASSIGN_OR_RETURN(const Listed found, run_.GetReadable(ToReference(wanted)));
-    const auto hold = tiepoint::Hold(run_, found);
-    TP_ASSIGN_OR_RETURN(const auto reader, OpenFiles(found.summary, {}));
-    return tiepoint::Verify(reader->stored(), progress);
+    return admin_.Verify(ToReference(wanted), progress);
   }
+  absl::StatusOr<v1::Checkpoint> Strip(const CheckpointRef& wanted, const WaitOptions& /*wait*/,
+                                       const ProgressFn& progress) override {
+    return admin_.Strip(ToReference(wanted), progress);
+  }
+  absl::StatusOr<v1::RunSummary> Summarise() override { return admin_.Summarise(); }
 
   absl::Status Delete(const CheckpointRef& wanted) override {
     return tiepoint::Delete(run_, ToReference(wanted));
@@ -86,12 +88,8 @@ class StorageBackend : public RunBackend {
   absl::Status SetPinned(const CheckpointRef& wanted, bool pinned) override {
     return tiepoint::SetPinned(run_, ToReference(wanted), pinned);
   }
-  absl::Status PruneNamed(std::string_view name) override {
-    return ThenEmptyTrash(tiepoint::PruneNamed(run_, name));
-  }
-  absl::Status Prune(const v1::Retention& retention) override {
-    return ThenEmptyTrash(tiepoint::Prune(run_, retention));
-  }
+  absl::Status PruneNamed(std::string_view name) override { return admin_.PruneNamed(name); }
+  absl::Status Prune(const v1::Retention& retention) override { return admin_.Prune(retention); }
   absl::StatusOr<v1::Checkpoint> RollBack(const CheckpointRef& target) override {
     return tiepoint::RollBack(run_, ToReference(target));
   }
@@ -106,12 +104,8 @@ class StorageBackend : public RunBackend {
     return ReferenceTo(one.name, one.id);
   }
 
-  absl::Status ThenEmptyTrash(absl::Status pruned) const {
-    pruned.Update(EmptyTrash(run_));
-    return pruned;
-  }
-
   const Catalogue run_;
+  const RunAdmin admin_{run_};
 };
 
 }  // namespace

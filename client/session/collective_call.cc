@@ -23,7 +23,7 @@ namespace tiepoint {
 namespace {
 
 constexpr size_t kUploadChunk = 1 << 20;
-// The call itself may be what brings the daemon down.
+// How many restarts of the daemon one call outlasts. The call itself may be what brings it down.
 constexpr int kMostRestarts = 10;
 
 }  // namespace

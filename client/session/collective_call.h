@@ -49,8 +49,8 @@ class CollectiveCall {
 
  private:
   std::optional<v1::Verdict> ReadNews();
-  // Says everything on the present stream, unless that has been done. Returns the verdict if an
-  // earlier coordinator turns out to have committed the save.
+  // Sends all of this call's messages on the present stream, unless that has been done. Returns the
+  // verdict if an earlier coordinator turns out to have committed the save.
   absl::StatusOr<std::optional<v1::Verdict>> CatchUp();
   absl::StatusOr<std::optional<v1::Verdict>> Recall();
   void SendArrive();

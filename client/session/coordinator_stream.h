@@ -33,7 +33,7 @@ class CoordinatorStream {
   enum class Peer {
     kDaemon,            // if it goes, its successor is waited for
     kRankZero,          // it does not come back
-    kStartingRankZero,  // besides, it may not be listening yet
+    kStartingRankZero,  // as kRankZero, but it may not be listening yet
   };
 
   CoordinatorStream(Connection connection, v1::Join join, Peer peer, WarningSink warn,
@@ -46,15 +46,15 @@ class CoordinatorStream {
   // Remembers the success of the present call, for ranks that may not have heard of it.
   void NoteSuccess(v1::Verdict verdict);
 
-  // Under the present call's number. It is lost if the stream breaks.
+  // Sends under the present call's number. The request is lost if the stream breaks.
   void Send(v1::AttendRequest request);
   // Tells the ranks that are waiting for this one that it is getting on. Cheap to call often.
   void SendProgress();
-  // Sets how often that is sent, from now on.
+  // Sets how often SendProgress sends, from now on.
   void PaceProgressFor(absl::Duration timeout);
   // The next response to the present call. Calling it is also what keeps the stream up.
   std::optional<v1::AttendResponse> Receive();
-  // Until there may be another.
+  // Waits until there may be another response.
   void Wait(absl::Duration limit) { wake_.Wait(limit); }
   WakeSignal& wake() { return wake_; }
 

@@ -30,8 +30,8 @@ struct JobPlace {
 };
 
 // A rank's side of one topic of the Reduce call. A thread of its own keeps the stream up, so it
-// goes on whatever the rank's other threads do. A rank that is alone has neither. Threads may share
-// it.
+// goes on whatever the rank's other threads do. A rank that is alone has no stream and no thread.
+// Threads may share it.
 class ReduceStream {
  public:
   // The thread calls `on_news`, if set, after each message and at least every kPollInterval.

@@ -22,7 +22,7 @@
 namespace tiepoint {
 namespace {
 
-// Short enough that an ask never waits long behind it.
+// The bytes digested in one step: few enough that a writer's ask never waits long.
 constexpr int64_t kDigestStep = 4 << 20;
 // Below this, copying is cheaper than having gRPC keep track of one more slice.
 constexpr int64_t kSmallestLent = 16 << 10;

@@ -92,8 +92,8 @@ class Sender {
   const absl::Duration longest_unanswered_;
   std::deque<Attachment> attachments_;  // whose turn is next comes first
   absl::Status linked_;
-  absl::flat_hash_set<int64_t> answered_;  // windows
-  std::map<int, Fragment> alone_;          // those that were asked for by a complement
+  absl::flat_hash_set<int64_t> answered_;  // the numbers of the windows that were answered
+  std::map<int, Fragment> alone_;          // Fragment::Alone, for asks by a complemented number
   SliceCopier copier_;
   NanFinder nans_;
   v1::Report report_;

@@ -131,7 +131,7 @@ absl::Status Session::Persist(const WaitOptions& wait, absl::FunctionRef<absl::S
 }
 
 absl::Status Session::AwaitEarlierRescue(const WaitOptions& wait) {
-  // The coordinator fences it at the timeout.
+  // The coordinator fences the rescue at the timeout, which ends this wait.
   for (StallTimer timer(wait, timeout_);
        trainer_->AwaitsRescue() && timer.Idle() < timer.timeout() + kGrace;) {
     TP_RETURN_IF_ERROR(timer.CheckInterrupt());

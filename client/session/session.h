@@ -42,7 +42,7 @@ class Session {
   // Any thread may use it at any time.
   TrainerState& trainer() { return *trainer_; }
   std::shared_ptr<const TrainerState> shared_trainer() const { return trainer_; }
-  // For streams beside this one.
+  // What a further stream, such as a ReduceStream, needs to reach this rank's job.
   JobPlace Place();
   // As SaveLinks::before_report.
   void BeforeReport(std::function<void(const std::string&, const std::string&)> function);

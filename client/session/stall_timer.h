@@ -33,7 +33,7 @@ class StallTimer {
   const WaitOptions& wait() const { return wait_; }
 
   void NoteProgress() { idle_ = absl::ZeroDuration(); }
-  // For a wait that could not look at the clock.
+  // Counts the time of a wait during which the caller could not call Idle.
   void AddIdle(absl::Duration idle) { idle_ += idle; }
   // Call it at least every kPollInterval or so.
   absl::Duration Idle();

@@ -32,13 +32,13 @@ std::vector<std::vector<uint64_t>> DigestsOf(const Witnesses& witnesses, Ranks r
   return digests;
 }
 
-// 0 for a rank's copy, whose checksum no load looks at.
+// The checksum that the tensor will have. 0 for a rank's copy, whose checksum no load looks at.
 uint64_t ChecksumOf(const MergedTensor& tensor, Ranks ranks) {
   if (tensor.original) return 0;
   uint64_t digest = 0;
   for (const Region& region : tensor.source.regions())
     digest ^= ranks[region.holders.front().rank].digests(tensor.FragmentOf(region.holders.front()));
-  // That function is its own inverse.
+  // DigestOfChecksum is its own inverse, so it also turns a digest into a checksum.
   return DigestOfChecksum(digest, tensor.grid.bytes);
 }
 
@@ -124,7 +124,7 @@ absl::StatusOr<v1::Manifest> DescribeSnapshot(Ranks ranks, const v1::Save& save,
   manifest.set_world_size(static_cast<int>(ranks.size()));
   *manifest.mutable_nan() = JoinNans(ranks);
 
-  // One without a sequence would be taken for damaged.
+  // A manifest without a sequence number would be taken for damaged.
   v1::Manifest as_file = manifest;
   as_file.set_sequence(1);
   TP_ASSIGN_OR_RETURN(contents.side_files[std::string(kManifestFile)], EncodeManifest(as_file));

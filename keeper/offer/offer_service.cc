@@ -10,7 +10,8 @@
 namespace tiepoint {
 namespace {
 
-// Each rank of the next job fetches the directory from one keeper, which has seconds for all.
+// The limit on the directory's size times the number of ranks. Each rank of the next job fetches
+// the directory from one keeper, which has only seconds to serve them all.
 constexpr size_t kMostToServe = size_t{4} << 30;
 
 v1::Keeper ForReaders(v1::Keeper keeper) {

@@ -31,7 +31,8 @@ absl::StatusOr<v1::DescribeResponse> CandidatesOf(const Holdings::Images& images
           v1::DescribeResponse::Candidate& candidate = *response.add_candidates();
           candidate.set_rank(rank);
           candidate.set_fragment(number);
-          // Two that are equal by chance leave a gap, for which a rescue is refused.
+          // If two keys are equal by chance, the rebuilt snapshot has a gap, and its rescue is
+          // refused.
           candidate.set_key(Checksum(absl::StrCat(part.name(), "/", tensor.name(), "/",
                                                   absl::StrJoin(fragment.box.offset, ","), "/",
                                                   absl::StrJoin(fragment.box.size, ","))));
@@ -61,7 +62,7 @@ std::vector<v1::DescribeResponse> FindReplicated(std::span<const v1::DescribeRes
   for (size_t host = 0; host < by_host.size(); ++host) {
     for (const auto& candidate : by_host[host].candidates()) {
       const Holders& holders = by_key[candidate.key()];
-      // More ranks than one wrapper keeps in step may be holding shards.
+      // If more ranks have it than one model wrapper keeps in step, they may be holding shards.
       const bool are_in_step =
           candidate.replica_group() == 0 || holders.ranks <= candidate.replica_group();
       if (holders.hosts > 1 && are_in_step) *replicated[host].add_candidates() = candidate;
@@ -86,7 +87,7 @@ void ExposedBytes::AddRank(const SnapshotImage& image, const std::set<int>& repl
   std::map<int64_t, int> by_offset;
   for (int number = 0; number < record.offsets_size(); ++number)
     by_offset[record.offsets(number)] = number;
-  // Each goes with the padding up to the next, so that all stay aligned.
+  // Each fragment is taken with the padding up to the next, so that all stay aligned.
   for (auto one = by_offset.begin(); one != by_offset.end(); ++one) {
     const auto [offset, number] = *one;
     const auto next = std::next(one);

@@ -30,7 +30,7 @@ class ExposedBytes {
   ExposedBytes(const Holdings::Images& images, const std::map<int, std::set<int>>& replicated);
 
   const v1::Exposed& sections() const { return sections_; }
-  // As far as there are any in that range.
+  // The exposed bytes in `range`. The piece is shorter where they end before the range does.
   v1::Piece Read(ByteRange range) const;
 
  private:

@@ -122,7 +122,8 @@ grpc::Status ParityService::Read(grpc::ServerContext* context, const v1::PieceRe
     }
     if (bytes == nullptr) return absl::NotFoundError("the keeper has not exposed that snapshot");
     v1::Piece piece = bytes->Read({offset, offset + request->length()});
-    // So the checksum is of the snapshot. If the rank writes over it later, the piece fails that.
+    // Check after the read, so that the piece's checksum is known to be of this snapshot. If the
+    // rank writes over the bytes later, the piece fails that checksum.
     TP_RETURN_IF_ERROR(holdings_.CheckHeld(request->snapshot()));
     return piece;
   });

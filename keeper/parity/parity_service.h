@@ -25,8 +25,8 @@ namespace tiepoint {
 // its own ranks hold, so two at most. Threads may share it.
 class ParityService final : public v1::ParityService::Service {
  public:
-  // The first three must outlive it. `on_protected` is called for each snapshot that all hosts have
-  // parity for, before the ranks are told.
+  // The references must outlive the service. `on_protected` is called for each snapshot that all
+  // hosts have parity for, before the ranks are told.
   ParityService(const PeerServer& server, Peers& peers, const Holdings& holdings,
                 std::function<void()> on_protected)
       : server_(server),
@@ -39,7 +39,7 @@ class ParityService final : public v1::ParityService::Service {
   // The snapshots that this host has parity for, and its own bytes too.
   std::vector<uint64_t> WithParity() const;
   absl::StatusOr<std::shared_ptr<const Stripe>> StripeOf(uint64_t snapshot) const;
-  // Once nothing is left to protect.
+  // Frees all parity. Call it once nothing is left to protect.
   void FreeAll();
 
   grpc::Status Describe(grpc::ServerContext* context, const v1::DescribeRequest* request,
@@ -63,7 +63,7 @@ class ParityService final : public v1::ParityService::Service {
   Peers& peers_;
   const Holdings& holdings_;
   const std::function<void()> on_protected_;
-  // Held while a stripe is computed, and taken before the other.
+  // Held while a stripe is computed, and taken before mutex_.
   absl::Mutex computing_;
 
   mutable absl::Mutex mutex_;

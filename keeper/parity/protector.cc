@@ -13,10 +13,10 @@ namespace {
 
 using Stub = v1::ParityService::Stub;
 
-// What a host sends at each step for a job that has not asked for parity.
+// The most that a host may expose for each snapshot of a job that has not asked for parity.
 constexpr int64_t kLittle = 32 << 20;
 constexpr Peers::Way kShort{absl::Seconds(30)};
-// Each of its pieces has a limit of its own.
+// For the Protect call, which can be long. Each piece that it fetches has a limit of its own.
 constexpr Peers::Way kLong{absl::Hours(1)};
 
 template <typename Response>
@@ -87,7 +87,8 @@ void Protector::Run() {
 absl::StatusOr<std::vector<v1::Exposed>> Protector::Expose(uint64_t snapshot) {
   v1::ExposeRequest request;
   request.set_snapshot(snapshot);
-  // Then each rank gets its own bytes back, even of replicas that have drifted.
+  // With parity, no replica is left out. Each rank then gets its own bytes back, even of replicas
+  // that have drifted.
   if (with_parity_) request.mutable_replicated();
   TP_ASSIGN_OR_RETURN(
       auto exposed,

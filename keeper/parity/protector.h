@@ -29,7 +29,7 @@ class Protector {
 
  private:
   void Run();
-  // 0 once it has been stopped.
+  // Waits for a whole snapshot after `settled`, and returns the newest, or 0 once it is stopped.
   uint64_t AwaitAfter(uint64_t settled, absl::Duration pause);
   absl::StatusOr<std::vector<v1::Exposed>> Expose(uint64_t snapshot);
   absl::Status Protect(uint64_t snapshot);

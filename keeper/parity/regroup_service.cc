@@ -155,7 +155,7 @@ bool RegroupService::Lead(Authority& authority, std::span<const int> silent) {
   {
     const absl::MutexLock lock(mutex_);
     round = round_;
-    // From before the pings, so that those show a loss that has caused it.
+    // Read the outcome before the pings, so that they show any loss of a host that has caused it.
     outcome = outcome_;
   }
   std::vector<int> lost(round.lost_hosts().begin(), round.lost_hosts().end());
@@ -165,7 +165,7 @@ bool RegroupService::Lead(Authority& authority, std::span<const int> silent) {
   for (size_t index = 0; index < hosts.size(); ++index) {
     if (!pongs[index].ok()) lost.push_back(hosts[index]);
   }
-  // Then it is this host that is slow, and the silence of others says nothing.
+  // If this host has missed its own ping it is slow itself, and the others' silence says nothing.
   if (std::ranges::count(lost, peers_.self()) > 0) return true;
   const bool has_new_loss = std::ssize(lost) > round.lost_hosts_size();
   const std::vector<uint64_t> snapshots =

@@ -42,7 +42,7 @@ class RegroupService final : public v1::RegroupService::Service {
  public:
   static constexpr int kLeaders = 2;
 
-  // The first four must outlive it. `begin` starts this host's part in a further round.
+  // The references must outlive the service. `begin` starts this host's part in a further round.
   RegroupService(const PeerServer& server, Peers& peers, const Holdings& holdings,
                  const ParityService& parity, std::function<void(const v1::Round&)> begin)
       : server_(server),
@@ -62,7 +62,8 @@ class RegroupService final : public v1::RegroupService::Service {
 
   // Whether the stand-ins of this round are to give up.
   bool IsOver(int round) const;
-  // One of them has ended. `is_final` if all hosts have closed the rescue with this outcome.
+  // A stand-in has ended its round. `is_final` if all hosts have closed the rescue with this
+  // outcome.
   void NoteOutcome(int round, const absl::Status& outcome, bool is_final);
   // The outcome of the last round. Some stand-in here must have noted one, or be going to.
   absl::Status AwaitOutcome();
@@ -95,7 +96,7 @@ class RegroupService final : public v1::RegroupService::Service {
   bool is_watching_ ABSL_GUARDED_BY(mutex_) = false;
   bool has_job_ended_ ABSL_GUARDED_BY(mutex_) = false;
   v1::Round round_ ABSL_GUARDED_BY(mutex_);
-  // Of that round on this host, and of the whole rescue.
+  // The outcome of round_ on this host, and that of the whole rescue.
   std::optional<absl::Status> outcome_ ABSL_GUARDED_BY(mutex_);
   std::optional<absl::Status> final_ ABSL_GUARDED_BY(mutex_);
   std::thread watcher_;

@@ -98,7 +98,7 @@ absl::Status Stripe::Compute() {
     const int64_t at = static_cast<int64_t>(piece) * kPiece;
     std::vector<void*> sources(owners.size());
     for (size_t turn = 0; turn < owners.size(); ++turn) {
-      // The workers ask different hosts at a time.
+      // Staggered, so that the workers do not all ask the same host at once.
       const size_t index = (turn + piece) % owners.size();
       const auto bytes =
           scratch.bytes().subspan(((worker * owners.size()) + index) * PieceSize(0), PieceSize(at));
@@ -128,7 +128,7 @@ absl::StatusOr<v1::Piece> Stripe::Rebuild(int lost_host, int64_t offset) const {
   v1::Piece piece;
   piece.set_data(
       LendBytes(scratch->bytes().first(std::clamp<int64_t>(exposed - offset, 0, size)), scratch));
-  // The one that its owner gave, so whoever takes the piece checks all that has led to it.
+  // Give the checksum that the lost host gave, so that the receiver checks the whole rebuild.
   piece.set_checksum(checksums_.at(lost_host)[at / kPiece]);
   return piece;
 }
@@ -148,7 +148,7 @@ absl::StatusOr<SnapshotImage> Stripe::RebuildRank(int lost_host, int rank,
 
   std::vector<int64_t> offsets;
   for (int64_t at = 0; at < chunk_size_; at += kPiece) {
-    // From all holders at once.
+    // Order the pieces so that all holders are asked at once.
     for (int64_t offset = at; offset < all.end; offset += chunk_size_) {
       if (offset + PieceSize(at) > all.begin) offsets.push_back(offset);
     }

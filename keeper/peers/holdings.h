@@ -36,14 +36,14 @@ class Holdings {
 
   // The snapshots that all of the host's own ranks have, as SnapshotMemory::Held.
   std::vector<uint64_t> Held() const;
-  // kNotFound unless that is one of them.
+  // kNotFound unless `snapshot` is among Held().
   absl::Status CheckHeld(uint64_t snapshot) const;
 
-  // The job's, as its newest snapshot has it, or 0.
+  // The job's term, as its newest snapshot records it, or 0.
   int64_t Term() const;
 
   void AddRebuilt(uint64_t snapshot, int rank, SnapshotImage image);
-  // Of its own ranks, and of those that were rebuilt.
+  // The images of a snapshot, for the host's own ranks and for those that were rebuilt here.
   absl::StatusOr<Images> Read(uint64_t snapshot) const;
 
  private:

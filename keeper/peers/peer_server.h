@@ -28,7 +28,7 @@ class PeerServer {
   // Returns once no call is being answered.
   void Stop();
 
-  // After Start. It lacks the ranks.
+  // How to reach this keeper, once Start has succeeded. Its `ranks` are not set.
   const v1::Keeper& keeper() const { return keeper_; }
 
   // For the services. `answer` returns an absl::StatusOr of the response.
@@ -47,7 +47,7 @@ class PeerServer {
   std::unique_ptr<grpc::Server> server_;
 };
 
-// The address of this host on the way to another. That other's own name if the two are one.
+// This host's address on the route to `other`. If `other` is this host, the name that it gives.
 std::string OwnHostTowards(const Address& other);
 
 }  // namespace tiepoint

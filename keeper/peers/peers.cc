@@ -66,7 +66,7 @@ void Peers::FanOut(size_t count, const void* group, const Poll& poll,
     call(index);
     return absl::OkStatus();
   };
-  // It never fails, so that it is called again for calls that have begun since.
+  // This never fails, so that ParallelFor goes on calling it, and later calls are cancelled too.
   const auto cancel_if_asked = [&] {
     if (!poll || poll().ok()) return absl::OkStatus();
     const absl::MutexLock lock(mutex_);

@@ -25,7 +25,7 @@ class Peers {
   // How a call is made.
   struct Way {
     absl::Duration limit;
-    // It has a connection apart, so that no short call queues behind it.
+    // The call gets a separate connection, so that no short call queues behind it.
     bool is_bulky = false;
   };
   using Poll = std::function<absl::Status()>;
@@ -76,12 +76,12 @@ class Peers {
   std::vector<v1::Keeper> keepers_ ABSL_GUARDED_BY(mutex_);
   int self_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<std::pair<int, bool>, Connection> connections_ ABSL_GUARDED_BY(mutex_);
-  // Each with what it is cancelled together with.
+  // The calls under way, each with its group. A group's calls are cancelled together.
   std::map<grpc::ClientContext*, const void*> under_way_ ABSL_GUARDED_BY(mutex_);
   bool is_stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-// The first failure among them.
+// All the responses, or the first failure among them.
 template <typename Response>
 absl::Status FailureAmong(const std::vector<absl::StatusOr<Response>>& responses) {
   absl::Status status;

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -17,6 +18,13 @@
 namespace tiepoint::python {
 
 namespace nb = nanobind;
+
+// In seconds.
+using Timeout = std::optional<double>;
+
+// For paths and targets, which need not be UTF-8.
+inline std::string FromBytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+inline nb::bytes ToBytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
 // Raises the tiepoint.Error for a failure. Needs the GIL.
 [[noreturn]] void Raise(const absl::Status& status);

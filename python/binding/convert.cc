@@ -38,10 +38,6 @@
 namespace tiepoint::python {
 namespace {
 
-// Paths cross as bytes, since they may be in any encoding.
-std::string FromBytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-nb::bytes ToBytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
-
 ModelFolder OpenBeside(const nb::bytes& folder, const std::vector<nb::bytes>& read) {
   const std::string path = FromBytes(folder);
   FileNames names;

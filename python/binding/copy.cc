@@ -11,59 +11,38 @@
 #include <string>
 #include <utility>
 
-#include "base/status_macros.h"
-#include "client/embedded/bootstrap.h"
 #include "client/run/follower.h"
 #include "client/run/run_backend.h"
 #include "copy/copy.h"
-#include "copy/mirror.h"
-#include "google/protobuf/util/time_util.h"
 #include "python/binding/calls.h"
+#include "tiepoint/copy/copying.h"
 
 namespace tiepoint::python {
 namespace {
 
-using Timeout = std::optional<double>;
-
-std::string FromBytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
-// `wait` must outlive the result.
-Progress ProgressOf(const WaitOptions& wait) {
-  return [&wait](int64_t done, int64_t total) {
-    wait.on_progress(done, total);
-    return wait.interrupted() ? absl::CancelledError("interrupted") : absl::OkStatus();
-  };
-}
-
 // `after` is the sequence number and the time in microseconds of a commit.
-std::unique_ptr<Follower> Follow(const nb::bytes& target, const ConnectOptions& connect, int held,
-                                 std::optional<std::pair<int64_t, int64_t>> after) {
+std::unique_ptr<CommitStream> Follow(const nb::bytes& target, const ConnectOptions& connect,
+                                     int hold, std::optional<std::pair<int64_t, int64_t>> after) {
   const std::string text = FromBytes(target);
-  std::optional<v1::Manifest> last;
-  if (after) {
-    last.emplace().set_sequence(after->first);
-    *last->mutable_time() =
-        google::protobuf::util::TimeUtil::MicrosecondsToTimestamp(after->second);
-  }
-  return Run([&]() -> absl::StatusOr<std::unique_ptr<Follower>> {
-    TP_ASSIGN_OR_RETURN(auto run, MakeBackend(text, connect));
-    return std::make_unique<Follower>(std::move(run), held, std::move(last));
-  });
+  std::optional<Info> last;
+  if (after) last = {.sequence = after->first, .time = absl::FromUnixMicros(after->second)};
+  return Run([&] { return CommitStream::Follow(text, connect, last, hold); });
 }
 
-std::unique_ptr<Mirror> MirrorBetween(const nb::bytes& source, const nb::bytes& target,
-                                      const JobOptions& options) {
+std::unique_ptr<CommitStream> MirrorTo(const nb::bytes& source, const nb::bytes& target,
+                                       const JobOptions& options) {
   const std::string from = FromBytes(source);
   const std::string to = FromBytes(target);
-  return Run([&] { return Mirror::Between(from, to, options.connect, RetentionOf(options)); });
+  return Run([&] { return CommitStream::MirrorTo(from, to, options); });
 }
 
 }  // namespace
 
 void BindCopy(nb::module_& module) {
-  nb::class_<Follower>(module, "Follower")
-      .def_static("of", &Follow)
-      .def("next", [](Follower& self, Timeout timeout, nb::handle watch) {
+  nb::class_<CommitStream>(module, "CommitStream")
+      .def_static("follow", &Follow)
+      .def_static("mirror_to", &MirrorTo)
+      .def("next", [](CommitStream& self, Timeout timeout, nb::handle watch) {
         return RunInterruptibly(
             timeout, [&](const WaitOptions& wait) { return self.Next(wait); }, watch);
       });
@@ -74,14 +53,6 @@ void BindCopy(nb::module_& module) {
     return RunInterruptibly(
         timeout, [&](const WaitOptions& wait) { return AwaitLatest(run, wait); }, watch);
   });
-
-  nb::class_<Mirror>(module, "Mirror")
-      .def_static("between", &MirrorBetween)
-      .def("copy_next", [](Mirror& self, Timeout timeout, nb::handle watch) {
-        return RunInterruptibly(
-            timeout, [&](const WaitOptions& wait) { return self.CopyNext(wait, ProgressOf(wait)); },
-            watch);
-      });
 
   module.def("copy", [](const Checkpoint& source, const nb::bytes& target, const std::string& name,
                         const ConnectOptions& connect, bool overwrite, nb::handle watch) {

@@ -13,28 +13,24 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <ranges>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "client/load/checkpoint_reader.h"
-#include "client/load/load.h"
 #include "client/preemption/stop_signals.h"
 #include "nanobind/stl/pair.h"
+#include "python/binding/after_training.h"
 #include "python/binding/calls.h"
+#include "python/binding/checkpoint.h"
 #include "python/binding/convert.h"
 #include "python/binding/copy.h"
 #include "python/binding/state.h"
-#include "python/binding/values.h"
 #include "python/binding/warnings.h"
 #include "shard/plan/tie_groups.h"
-#include "shard/value/stored_values.h"
 #include "store/open_storage.h"
 #include "tiepoint/client/checkpoint.h"
 #include "tiepoint/client/checkpointer.h"
@@ -48,7 +44,6 @@
 namespace tiepoint::python {
 namespace {
 
-using Timeout = std::optional<double>;
 // The name and the id of a CheckpointRef.
 using Ref = std::pair<std::string, std::string>;
 
@@ -110,6 +105,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("best_metric", &JobOptions::best_metric)
       .def_rw("best_is_highest", &JobOptions::best_is_highest)
       .def_rw("keep_every", &JobOptions::keep_every)
+      .def_rw("keep_state", &JobOptions::keep_state)
       .def_rw("memory", &JobOptions::memory)
       .def_rw("save_every_steps", &JobOptions::save_every_steps)
       .def("save_every_seconds",
@@ -165,6 +161,8 @@ void BindResults(nb::module_& module) {
       .def_ro("rescued", &Info::rescued)
       .def_ro("abandoned", &Info::abandoned)
       .def_ro("in_memory", &Info::in_memory)
+      .def_ro("stripped", &Info::stripped)
+      .def_ro("averaged", &Info::averaged)
       .def_prop_ro("diverged", [](const Info& i) { return NamePairs(i.diverged); })
       .def_prop_ro("nan",
                    [](const Info& i) -> nb::object {
@@ -188,117 +186,6 @@ void BindResults(nb::module_& module) {
       .def_ro("resized", &Loaded::resized);
 }
 
-nb::list TensorRows(const Checkpoint& checkpoint) {
-  nb::list rows;
-  for (const TensorInfo& tensor : checkpoint.tensors()) {
-    nb::list shape;
-    for (const int64_t length : tensor.shape) shape.append(length);
-    rows.append(nb::make_tuple(tensor.part, tensor.name, std::string(DTypeName(tensor.dtype)),
-                               nb::tuple(shape), tensor.kept_name, tensor.checksum,
-                               tensor.differs));
-  }
-  return rows;
-}
-
-// Those of a part that have bytes of their own, in the order of these.
-std::vector<std::string> NamesInFiles(const Checkpoint& checkpoint, const std::string& part) {
-  std::map<std::tuple<std::string_view, int64_t, std::string_view>, std::string> by_place;
-  for (const TensorInfo& tensor : checkpoint.tensors()) {
-    if (tensor.part == part && HasOwnBytes(checkpoint, tensor))
-      by_place[{tensor.file, tensor.offset, tensor.name}] = tensor.name;
-  }
-  const auto names = std::views::values(by_place);
-  return {names.begin(), names.end()};
-}
-
-// It may outlive its Checkpoint, and does not hold off pruning.
-struct SavedValues {
-  std::shared_ptr<const StoredValues> stored;
-};
-
-// A rank that reads without the others, and still gets its own copy of what differed between them.
-class OneOfRanks : public LoadPeers {
- public:
-  OneOfRanks(int rank, int world_size) : rank_(rank), world_size_(world_size) {}
-
-  int rank() const override { return rank_; }
-  int world_size() const override { return world_size_; }
-
- private:
-  int rank_;
-  int world_size_;
-};
-
-void BindCheckpoint(nb::module_& module) {
-  nb::class_<SavedValues>(module, "Values")
-      .def("keys",
-           [](const SavedValues& self) {
-             nb::list rows;
-             for (const StoredValues::Entry& entry : self.stored->entries())
-               rows.append(nb::make_tuple(entry.key, entry.is_plain));
-             return rows;
-           })
-      .def("decode", [](const SavedValues& self, size_t position) {
-        return TreeFromValue(StoredValues::Decode(self.stored->entries().at(position)));
-      });
-
-  nb::class_<Checkpoint>(module, "Checkpoint")
-      .def("info", [](const Checkpoint& self) { return self.info(); })
-      .def("tensors", &TensorRows)
-      .def("files",
-           [](const Checkpoint& self) {
-             nb::list paths;
-             for (const FileInfo& file : self.files()) paths.append(file.path);
-             return paths;
-           })
-      .def("declares_float32",
-           [](const Checkpoint& self, const std::string& part) {
-             return self.notes(part).declares_float32;
-           })
-      .def("module_notes",
-           [](const Checkpoint& self, const std::string& part) { return self.notes(part).modules; })
-      .def("read_as",
-           [](const Checkpoint& self, const State& state, int rank, int world_size,
-              Timeout timeout) {
-             RunInterruptibly(timeout, [&](const WaitOptions& wait) {
-               OneOfRanks alone(rank, world_size);
-               const LoadOptions options{.strict = false, .wait = wait, .with_values = false};
-               return LoadWith(alone, CheckpointReader::Of(self), state, options).status();
-             });
-           })
-      .def("has_assemblies",
-           [](const Checkpoint& self) {
-             return CheckpointReader::Of(self).stored().has_assemblies();
-           })
-      .def("as_published",
-           [](const Checkpoint& self) {
-             return Run([&] { return CheckpointReader::Of(self).WithAssemblies({}); });
-           })
-      .def("names_in_files", &NamesInFiles)
-      .def("values",
-           [](const Checkpoint& self) {
-             return SavedValues{CheckpointReader::Of(self).stored().values()};
-           })
-      .def("read_per_rank",
-           [](const Checkpoint& self, const Value::Path& path, const Value::Key& key) {
-             return TreeFromValue(Run([&] { return self.ReadPerRank(path, key); }));
-           })
-      .def("read_file",
-           [](const Checkpoint& self, const std::string& path) {
-             const std::string contents = Run([&] { return self.ReadFile(path); });
-             return nb::bytes(contents.data(), contents.size());
-           })
-      .def("load", [](const Checkpoint& self, const State& state, bool strict, Timeout timeout,
-                      nb::handle watch) {
-        return RunInterruptibly(
-            timeout,
-            [&](const WaitOptions& wait) {
-              return self.Load(state, {.strict = strict, .wait = wait, .with_values = false});
-            },
-            watch);
-      });
-}
-
 void BindRunClient(nb::module_& module) {
   nb::class_<RunClient>(module, "RunClient")
       .def_static("connect",
@@ -320,6 +207,11 @@ void BindRunClient(nb::module_& module) {
                    return self.Verify(ToRef(ref), wait, wait.on_progress);
                  },
                  watch);
+           })
+      .def("strip",
+           [](const RunClient& self, const Ref& ref, nb::handle watch) {
+             return RunInterruptibly(
+                 {}, [&](const WaitOptions& wait) { return self.Strip(ToRef(ref), wait); }, watch);
            })
       .def("prune", [](const RunClient& self,
                        const std::string& name) { Run([&] { return self.Prune(name); }); })
@@ -515,4 +407,5 @@ NB_MODULE(_native, module) {
   tiepoint::python::BindRunClient(module);
   tiepoint::python::BindCheckpointer(module);
   tiepoint::python::BindCopy(module);
+  tiepoint::python::BindAfterTraining(module);
 }

@@ -6,6 +6,10 @@ Start with Checkpointer. `tiepoint.open` reads a run from one process.
 import importlib as _importlib
 import typing as _typing
 
+from tiepoint._after_training.average import average
+from tiepoint._after_training.runs import RunInfo, runs
+from tiepoint._after_training.stats import TensorStats, stats
+from tiepoint._after_training.strip import strip
 from tiepoint._checkpointer import Checkpointer
 from tiepoint._copying import amend, copy, mirror
 from tiepoint._errors import (
@@ -51,18 +55,24 @@ __all__ = [
     "OutcomeUnknownError",
     "PerRank",
     "Reader",
+    "RunInfo",
     "Shard",
     "Stopped",
     "StorageError",
+    "TensorStats",
     "TimeoutError",
     "Timings",
     "UnavailableError",
     "UsageError",
     "amend",
+    "average",
     "copy",
     "import_torch",
     "mirror",
     "open",
+    "runs",
+    "stats",
+    "strip",
 ]
 
 # Tracebacks show the public names.

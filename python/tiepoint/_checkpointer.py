@@ -52,12 +52,14 @@ class Checkpointer(Member):
         job_id: The same on all ranks of a launch and different for the next. Rarely needed.
         coordinator: Without a daemon, the HOST:PORT where rank 0 is to listen, if the ranks have
             no other way to meet.
-        keep_last: After each save, keep this many of the newest checkpoints. With any of the
-            keep_ rules, what none of them keeps is deleted, unless it is pinned or the latest.
+        keep_last: After each save, keep this many of the newest checkpoints. With this, keep_best
+            or keep_every, what none of them keeps is deleted, unless it is pinned or the latest.
         keep_best: Keep this many of the best, by `best_metric` among the saves' `metrics`.
         best_metric: The name of that metric.
         best_mode: Whether its lowest or its highest values are best.
         keep_every: Keep those whose `step` is a multiple of this.
+        keep_state: Only this many of the newest keep their optimizer state and `extra`. Older ones
+            are stripped, unless they are pinned. By itself it deletes no checkpoint.
         timeout: Seconds without progress after which a call fails. Calls can override it.
         transport: "grpc" turns shared memory and direct reads off.
         token: The access token. By default the environment variable TIEPOINT_TOKEN.
@@ -86,6 +88,7 @@ class Checkpointer(Member):
         best_metric: str | None = None,
         best_mode: Literal["min", "max"] = "min",
         keep_every: int | None = None,
+        keep_state: int | None = None,
         timeout: float = 600,
         transport: _arguments.Transport = "auto",
         token: str | None = None,
@@ -99,7 +102,9 @@ class Checkpointer(Member):
         options.connect = self._connect_options
         options.job_id = _arguments.text(job_id or "", "job_id")
         options.coordinator = _arguments.text(coordinator or "", "coordinator")
-        _arguments.set_retention(options, keep_last, keep_best, best_metric, best_mode, keep_every)
+        _arguments.set_retention(
+            options, keep_last, keep_best, best_metric, best_mode, keep_every, keep_state
+        )
         _arguments.set_schedule(options, save_every, () if stop_on is None else stop_on)
         self._leaves_notices_to_steps = stop_on is None
         if rescue:

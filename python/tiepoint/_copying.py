@@ -1,16 +1,14 @@
-"""`tiepoint cp` and `tiepoint amend`, from Python."""
+"""`tiepoint cp` and `tiepoint amend`, from Python. Each is a Reader's method, for a path."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Generator
 from typing import Literal
 
-from tiepoint import _native
 from tiepoint._core import arguments as _arguments
 from tiepoint._core.checkpoint_path import CheckpointPath
-from tiepoint._reporting import EndlessWatch, Watch, issue_messages, log_copy
-from tiepoint._results import Info, info_from
+from tiepoint._reader import Reader
+from tiepoint._results import Info
 
 
 def copy(
@@ -32,18 +30,9 @@ def copy(
         timeout: As for Checkpointer.
         token: Likewise, for both ends.
     """
-    options = _arguments.connect_options(timeout, "auto", token)
     place = CheckpointPath.to_load(checkpoint)
-    source = _native.RunClient.connect(os.fsencode(place.run), options).open((place.name, ""))
-    try:
-        name = source.info().name if name is None else _arguments.text(name, "name")
-        there = os.fsencode(_arguments.target(target))
-        with Watch(options, f"copying {name!r}") as watch:
-            made = _native.copy(source, there, name, options, bool(overwrite), watch)
-    finally:
-        # An open checkpoint holds off pruning, and a traceback would keep it open.
-        del source
-    return _report(made, options)
+    run = Reader(place.run, timeout=timeout, token=token)
+    return run.copy(place.name, target, name, overwrite=overwrite)
 
 
 def mirror(
@@ -55,48 +44,18 @@ def mirror(
     best_metric: str | None = None,
     best_mode: Literal["min", "max"] = "min",
     keep_every: int | None = None,
+    keep_state: int | None = None,
     timeout: float | None = None,
     token: str | None = None,
 ) -> Generator[Info, None, None]:
-    """Copies each commit of `run` to `target` as the result is iterated, and yields the copy.
-
-    It copies what `target` lacks, rollbacks too. The keep_ rules are those of Checkpointer, and
-    remove only a mirror's copies. It waits for the next commit for ever, or raises a TimeoutError
-    after `timeout` seconds.
-    """
-    options, limit = _native.JobOptions(), _arguments.seconds(timeout)
-    options.connect = connect = _arguments.connect_options(600, "auto", token)
-    _arguments.set_retention(options, keep_last, keep_best, best_metric, best_mode, keep_every)
-    ends = (os.fsencode(_arguments.target(end)) for end in (run, target))
-    return _copies(_native.Mirror.between(next(ends), next(ends), options), connect, limit)
-
-
-def _copies(
-    native: _native.Mirror, options: _native.ConnectOptions, limit: float | None
-) -> Generator[Info, None, None]:
-    try:
-        while True:
-            with EndlessWatch(options, "copying") as watch:
-                made = native.copy_next(limit, watch)
-            yield _report(made, options)
-    finally:
-        del native  # as in `copy`
-
-
-def _report(made: _native.Info, options: _native.ConnectOptions) -> Info:
-    info = info_from(made)
-    log_copy(info)
-    issue_messages(options)
-    return info
+    """As Reader.mirror. It waits for the next commit for ever, or for `timeout` seconds."""
+    return Reader(run, token=token).mirror(
+        target, keep_last=keep_last, keep_best=keep_best, best_metric=best_metric,
+        best_mode=best_mode, keep_every=keep_every, keep_state=keep_state, timeout=timeout,
+    )  # fmt: skip
 
 
 def amend(checkpoint: _arguments.Target) -> list[str]:
-    """Accepts the edits to the attached files of a checkpoint in a folder, and returns their paths.
-
-    It is atomic, keeps the name, the sequence number and the pin, and refuses changed tensors.
-    """
-    options = _arguments.connect_options(600, "auto", None)
+    """As Reader.amend, for TARGET/NAME."""
     place = CheckpointPath.to_load(checkpoint)
-    paths = _native.amend(os.fsencode(place.run), place.name, options)
-    issue_messages(options)
-    return paths
+    return Reader(place.run).amend(place.name)

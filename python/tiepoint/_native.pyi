@@ -32,6 +32,7 @@ class JobOptions:
     best_metric: str
     best_is_highest: bool
     keep_every: int
+    keep_state: int
     memory: int
     save_every_steps: int
     stop_on: list[int]
@@ -69,6 +70,8 @@ class Info:
     rescued: bool
     abandoned: bool
     in_memory: bool
+    stripped: bool
+    averaged: list[str]
     diverged: list[tuple[str, str]]
     nan: list[tuple[str, str]] | None
     timings: tuple[float, float, float, float, int, int] | None
@@ -186,6 +189,7 @@ class RunClient:
     def open(self, checkpoint: _Ref, /) -> Checkpoint: ...
     def verify(self, checkpoint: _Ref, timeout: float | None, watch: _Watch, /) -> None: ...
     def delete(self, checkpoint: _Ref, /) -> None: ...
+    def strip(self, checkpoint: _Ref, watch: _Watch, /) -> Info: ...
     def prune(self, name: str, /) -> None: ...
     def prune_to_last(self, count: int, keep: builtins.list[str], prefix: str, /) -> None: ...
     def roll_back(self, checkpoint: _Ref, /) -> Info: ...
@@ -196,17 +200,14 @@ def await_latest(
     target: bytes, options: ConnectOptions, timeout: float | None, watch: _Watch, /
 ) -> Info: ...
 
-class Follower:
+class CommitStream:
     @staticmethod
-    def of(
-        target: bytes, options: ConnectOptions, held: int, after: tuple[int, int] | None, /
-    ) -> Follower: ...
+    def follow(
+        target: bytes, options: ConnectOptions, hold: int, after: tuple[int, int] | None, /
+    ) -> CommitStream: ...
+    @staticmethod
+    def mirror_to(source: bytes, target: bytes, options: JobOptions, /) -> CommitStream: ...
     def next(self, timeout: float | None, watch: _Watch, /) -> Info: ...
-
-class Mirror:
-    @staticmethod
-    def between(source: bytes, target: bytes, options: JobOptions, /) -> Mirror: ...
-    def copy_next(self, timeout: float | None, watch: _Watch, /) -> Info: ...
 
 def copy(
     source: Checkpoint,
@@ -218,6 +219,30 @@ def copy(
     /,
 ) -> Info: ...
 def amend(folder: bytes, name: str, options: ConnectOptions, /) -> list[str]: ...
+
+MAX_AVERAGED: int
+# The root mean square, the largest value and the count of non-finite ones.
+_Magnitudes = tuple[float, float, int]
+# Of a part and a name.
+_Filter = Callable[[str, str], bool] | None
+
+def open_last_sound(run: bytes, count: int, options: ConnectOptions, /) -> list[Checkpoint]: ...
+def average(
+    sources: list[Checkpoint],
+    target: bytes,
+    name: str,
+    options: ConnectOptions,
+    overwrite: bool,
+    watch: _Watch,
+    /,
+) -> Info: ...
+def stats(
+    checkpoint: Checkpoint, only: _Filter, watch: _Watch, /
+) -> list[tuple[str, str, _Magnitudes]]: ...
+def history(
+    run: bytes, options: ConnectOptions, last: int, only: _Filter, watch: _Watch, /
+) -> tuple[list[Info], list[tuple[str, str, float, list[_Magnitudes | None]]]]: ...
+def runs_as_json(target: bytes, options: ConnectOptions, /) -> str: ...
 
 class PendingSave:
     def wait(self) -> Info: ...

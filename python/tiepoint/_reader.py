@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Generator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
@@ -13,7 +13,7 @@ from tiepoint._core.state import Buffers
 from tiepoint._errors import UsageError
 from tiepoint._load import load as _load, weights as _weights
 from tiepoint._load.source import Source
-from tiepoint._reporting import EndlessWatch, Watch, log_load
+from tiepoint._reporting import EndlessWatch, Watch, log_copy, log_load
 from tiepoint._results import Info, Loaded, info_from
 from tiepoint._run import Run, reference
 
@@ -61,7 +61,7 @@ class Reader(Run):
         """
         limit = _arguments.seconds(timeout) or self._timeout
         if after is not None:
-            return next(self._commits(self._follower(after, held=0), limit))
+            return next(self._commits(self._follower(after, hold=-1), limit))
         with EndlessWatch(self._connect_options, "waiting") as watch:
             target = os.fsencode(self._target)
             return info_from(_native.await_latest(target, self._connect_options, limit, watch))
@@ -76,26 +76,59 @@ class Reader(Run):
         for ever, or raises a TimeoutError after `timeout` seconds.
         """
         limit = _arguments.seconds(timeout)
-        held = _arguments.integer(hold, "hold", 0, 2**30) + 1
-        return self._commits(self._follower(after, held), limit)
+        return self._commits(
+            self._follower(after, _arguments.integer(hold, "hold", 0, 2**30)), limit
+        )
 
-    def _follower(self, after: Info | None, held: int) -> _native.Follower:
+    def mirror(
+        self,
+        target: _arguments.Target,
+        *,
+        keep_last: int | None = None,
+        keep_best: int | None = None,
+        best_metric: str | None = None,
+        best_mode: Literal["min", "max"] = "min",
+        keep_every: int | None = None,
+        keep_state: int | None = None,
+        timeout: float | None = None,
+    ) -> Generator[Info, None, None]:
+        """Copies each commit to the run `target` as the result is iterated, and yields the copy.
+
+        It copies what `target` lacks, rollbacks too. It strips a copy whose source has been
+        stripped, and then yields that copy again. The keep_ rules are those of Checkpointer, and
+        touch only a mirror's copies. `timeout` is as for `follow`.
+        """
+        options, limit = _native.JobOptions(), _arguments.seconds(timeout)
+        options.connect = self._connect_options
+        _arguments.set_retention(
+            options, keep_last, keep_best, best_metric, best_mode, keep_every, keep_state
+        )
+        ends = os.fsencode(self._target), os.fsencode(_arguments.target(target))
+        return self._commits(_native.CommitStream.mirror_to(*ends, options), limit, copies=True)
+
+    def _follower(self, after: Info | None, hold: int) -> _native.CommitStream:
         if after is not None and not isinstance(after, Info):
             raise UsageError(f"after must be an Info or None, not {after!r}")
         last = None if after is None else (after.sequence, round(after.time.timestamp() * 1e6))
-        return _native.Follower.of(os.fsencode(self._target), self._connect_options, held, last)
+        return _native.CommitStream.follow(
+            os.fsencode(self._target), self._connect_options, hold, last
+        )
 
     def _commits(
-        self, follower: _native.Follower, limit: float | None
+        self, stream: _native.CommitStream, limit: float | None, *, copies: bool = False
     ) -> Generator[Info, None, None]:
         try:
             while True:
-                with EndlessWatch(self._connect_options, "following") as watch:
-                    info = info_from(follower.next(limit, watch))
+                with EndlessWatch(
+                    self._connect_options, "copying" if copies else "following"
+                ) as watch:
+                    info = info_from(stream.next(limit, watch))
+                if copies:
+                    log_copy(info)
                 yield info
         finally:
             # A traceback would keep it, and so its lease.
-            del follower
+            del stream
 
     def load(
         self,
@@ -106,6 +139,7 @@ class Reader(Run):
         only: _arguments.Patterns | None = None,
         dtype: Any = None,
         optimizer: Any = None,
+        parts: Mapping[str, Any] | None = None,
         extra: Mapping[Any, Any] | None = None,
         strict: bool = True,
         cast: bool = False,
@@ -128,13 +162,17 @@ class Reader(Run):
         if dtype is not None and model is not None:
             raise UsageError("a model has its own dtypes; convert it, and pass cast=True")
         main_part = _arguments.text(part or "", "part")
-        models = _arguments.models(model, optimizer, None)
-        wants_model = extra is None or any(given is not None for given in (part, only, dtype))
+        models = _arguments.models(model, optimizer, parts)
+        if main_part and main_part in models:
+            raise UsageError(f"give {main_part!r} in part= or in parts=, not both")
+        wants_model = any(given is not None for given in (part, only, dtype))
+        if "" in models or wants_model or (extra is None and parts is None):
+            models = {main_part: models.pop("", (None, []))} | models
         request = _load.Request(
-            models={main_part: models.get("", (None, []))} if models or wants_model else {},
+            models=models,
             main_part=main_part,
             extra=extra,
-            takes_all_extra=all(given is None for given in (model, part, only, extra)),
+            takes_all_extra=all(given is None for given in (model, part, parts, only, extra)),
             strict=bool(strict),
             cast=bool(cast),
             rename=rename,

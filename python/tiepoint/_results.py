@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tiepoint import _native
+from tiepoint._errors import LayoutError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Info:
             rescue that was committed after a rollback or a later trainer had voided it.
         in_memory: Whether it was still in the memory of an earlier job's keepers, which were
             committing it. It then has no sequence, and asking for its path waits for the commit.
+        stripped: Whether its optimizer state and `extra` have been removed.
+        averaged: Of an average, the names of the checkpoints that it is the mean of.
     """
 
     name: str
@@ -84,6 +87,8 @@ class Info:
     diverged: list[str] = dataclasses.field(default_factory=list)
     abandoned: bool = False
     in_memory: bool = False
+    stripped: bool = False
+    averaged: list[str] = dataclasses.field(default_factory=list)
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -182,4 +187,15 @@ def info_from(native: _native.Info, blocked: float = 0.0) -> Info:
         diverged=[qualified(*pair) for pair in native.diverged],
         abandoned=native.abandoned,
         in_memory=native.in_memory,
+        stripped=native.stripped,
+        averaged=native.averaged,
     )
+
+
+def refuse_without_state(info: Info) -> None:
+    if info.stripped or info.averaged:
+        cause = "has been stripped" if info.stripped else "is an average"
+        raise LayoutError(
+            f"the checkpoint {info.name!r} {cause}, and so has no optimizer state and no "
+            "extra; load its model alone, or resume from another checkpoint"
+        )

@@ -5,11 +5,12 @@ from __future__ import annotations
 import abc
 import builtins
 import contextlib
+import os
 from collections.abc import Collection, Iterator
 
 from tiepoint import _native
 from tiepoint._core import arguments as _arguments
-from tiepoint._reporting import Watch, issue_messages
+from tiepoint._reporting import Watch, issue_messages, log_copy
 from tiepoint._results import Info, info_from
 
 
@@ -81,6 +82,58 @@ class Run(abc.ABC):
     def unpin(self, name: str | Info) -> None:
         with self._asking() as run:
             run.unpin(reference(name))
+
+    def strip(self, name: str | Info) -> Info:
+        """Removes a checkpoint's optimizer state and `extra`, atomically, and keeps its models.
+
+        It is refused for one that is pinned or being read, and for the one that a job would resume
+        from.
+        """
+        wanted = reference(name)
+        with (
+            self._asking() as run,
+            Watch(self._connect_options, f"stripping {wanted[0]!r}") as watch,
+        ):
+            return info_from(run.strip(wanted, watch))
+
+    def copy(
+        self,
+        name: str | Info,
+        target: _arguments.Target,
+        new_name: str | None = None,
+        *,
+        overwrite: bool = False,
+    ) -> Info:
+        """Copies a checkpoint with all its state into the run `target`, checked and atomically.
+
+        Args:
+            new_name: Of the copy, by default the same.
+            overwrite: Replace a checkpoint of that name.
+        """
+        options, there = self._connect_options, os.fsencode(_arguments.target(target))
+        source = self.checkpoint(name)
+        try:
+            new_name = source.info().name if new_name is None else _arguments.text(new_name, "name")
+            with Watch(options, f"copying {new_name!r}") as watch:
+                info = info_from(
+                    _native.copy(source, there, new_name, options, bool(overwrite), watch)
+                )
+        finally:
+            # An open checkpoint holds off pruning, and a traceback would keep it open.
+            del source
+        log_copy(info)
+        self._issue_warnings()
+        return info
+
+    def amend(self, name: str) -> builtins.list[str]:
+        """Accepts edits to the attached files of a checkpoint in a folder, and gives their paths.
+
+        It is atomic, keeps the name, the sequence number and the pin, and refuses changed tensors.
+        """
+        with self._asking():
+            return _native.amend(
+                os.fsencode(self._target), reference(name)[0], self._connect_options
+            )
 
     def prune(self, keep_last: int, *, keep: Collection[str] = (), prefix: str = "") -> None:
         """Applies `keep_last` now, as a save would.

@@ -25,7 +25,8 @@ from tiepoint._adapters.trainer import stock_folders
 from tiepoint._adapters.trainer.numbered_run import NumberedRun
 from tiepoint._core import arguments as _arguments, layout as _layout, versions as _versions
 from tiepoint._core.model import Model, NamesOf, describe
-from tiepoint.integration import CheckpointPath, Options, files_in, warn
+from tiepoint._results import refuse_without_state
+from tiepoint.integration import CheckpointPath, Options, background, files_in, warn
 
 __all__ = ["load_state", "prepare", "save_state", "wait", "wait_copied"]
 
@@ -46,6 +47,7 @@ def save_state(
     accelerator: Any,
     output_dir: _arguments.Target | None = None,
     *,
+    asynchronous: bool | None = None,
     overlap: bool = False,
     safe_serialization: bool = True,
     **options: Any,
@@ -55,13 +57,14 @@ def save_state(
     Args:
         output_dir: The checkpoint, as a folder or grpc://HOST:PORT/RUN/NAME. An earlier one is
             replaced. With automatic checkpoint naming it is not used.
-        overlap: Return at once, as Checkpointer.save_async does with `overlap`. The checkpoint is
-            there after `wait`.
+        asynchronous: Return once the state is copied, as Checkpointer.save_async does. The
+            checkpoint is there after `wait`.
+        overlap: The same, but return at once, as that does with `overlap`.
         safe_serialization: Has no effect. The files are safetensors, and keep their ties.
         options: For the Checkpointer. With `rank=0, world_size=1`, one process saves alone. These
             are for its `save`: ties, aliases, may_differ, max_file_size and names.
     """
-    given = Options(options)
+    given, asynchronous = Options(options), background(asynchronous, overlap)
     project, place = accelerator.project_configuration, _next_place(accelerator, output_dir, given)
     run = OpenRun.of(accelerator, place.run, given.for_checkpointer)
     with run.closed_on_error():
@@ -86,9 +89,9 @@ def save_state(
                 _retire_stock_files(place.folder)
             place.finish_save()
 
-        run.save(place.name, tidy_up, overlap=overlap, **arguments)
+        run.save(place.name, tidy_up, asynchronous=asynchronous, overlap=overlap, **arguments)
     project.iteration += 1
-    if overlap:
+    if asynchronous:
         run.raise_failure(f"; the save of {place.name!r} has been started")
     else:
         run.close(f"; the save of {place.name!r} was committed")
@@ -96,7 +99,7 @@ def save_state(
 
 
 def prepare(accelerator: Any, output_dir: _arguments.Target | None = None, **options: Any) -> None:
-    """As Checkpointer.prepare, for a `save_state` with `overlap` and these arguments."""
+    """As Checkpointer.prepare, for an asynchronous `save_state` with these arguments."""
     given = Options(options)
     place = _next_place(accelerator, output_dir, given)
     run = OpenRun.of(accelerator, place.run, given.for_checkpointer)
@@ -113,9 +116,9 @@ def wait_copied(accelerator: Any) -> None:
 
 
 def wait(accelerator: Any) -> None:
-    """Waits until an overlapped `save_state` is durable, raises its failure, and frees its memory.
+    """Waits until an asynchronous `save_state` is durable, and frees its memory.
 
-    Every rank calls it.
+    Every rank calls it. It raises that save's failure.
     """
     for run in OpenRun.find(accelerator):
         run.close()
@@ -218,6 +221,7 @@ def load_state(
         return
     with Checkpointer(place.run, **options) as checkpointer:
         found = checkpointer.load(place.name, extra={})
+        refuse_without_state(found.info)
         summary = found.extra.get("summary")
         if not isinstance(summary, dict) or "owners" not in summary:
             raise LayoutError(f"save_state did not save {str(place)!r}; use a Checkpointer's load")

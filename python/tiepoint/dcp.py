@@ -37,7 +37,7 @@ from tiepoint._launch import launchers as _launch
 from tiepoint._load.restore import Restorer
 from tiepoint._load.source import Source, Wanted
 from tiepoint._save.encode import Encoder
-from tiepoint.integration import CheckpointPath
+from tiepoint.integration import CheckpointPath, Options
 
 __all__ = ["StorageReader", "StorageWriter"]
 
@@ -45,7 +45,8 @@ _versions.require(torch)
 
 # Marks a pair whose second item is what torch.save made of an object.
 _PICKLED = "tiepoint.pickled"
-_SAVE_ARGUMENTS = ("step", "metrics", "files", "max_file_size")
+# Other integrations get these from their library.
+_OF_THIS_SAVE = ("step", "metrics", "files")
 
 
 def _finished(result: Any) -> torch.futures.Future[Any]:
@@ -86,8 +87,8 @@ class StorageWriter(_Storage, storage.StorageWriter):
         model_key: Where the model is in the state, such as "app.model", or "" for the top. By
             default that is found by its usual names. All else becomes `extra`.
         allow_pickle: Store an object that is no plain value as the planner's pickle of it.
-        options: `step`, `metrics`, `files` and `max_file_size` as for Checkpointer.save, and any
-            argument of Checkpointer.
+        options: For the Checkpointer. These are for its `save`: step, metrics, files, ties,
+            aliases, may_differ, max_file_size and names.
     """
 
     def __init__(
@@ -102,9 +103,10 @@ class StorageWriter(_Storage, storage.StorageWriter):
     ) -> None:
         self._path = absolute(path)
         self._model_key, self._allow_pickle = model_key, allow_pickle
-        self._save = {key: options.pop(key) for key in _SAVE_ARGUMENTS if key in options}
-        self._save["overwrite"] = overwrite
-        self._options = options
+        self._save = {key: options.pop(key) for key in _OF_THIS_SAVE if key in options}
+        given = Options(options)
+        self._save |= given.for_save | {"overwrite": overwrite}
+        self._options = given.for_checkpointer
         self._rank: int | None = None
         # Only plain values are kept, as an asynchronous save may send this to another process.
         known = describe({} if model is None else model)
@@ -177,7 +179,7 @@ class StorageWriter(_Storage, storage.StorageWriter):
         return {
             "model": Model(state_dict, copied=names - set(self._rebuilt)),
             "extra": extra,
-            "ties": [tie for tie in ties if len(tie) > 1],
+            "ties": [*(self._save.get("ties") or []), *(tie for tie in ties if len(tie) > 1)],
             "files": {} if self._rank else files,
         }
 

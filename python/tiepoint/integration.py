@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tiepoint._core.checkpoint_path import CheckpointPath, files_in
-from tiepoint._errors import warn
+from tiepoint._errors import UsageError, warn
 from tiepoint._results import Info
 from tiepoint._save.future import SaveFuture
 from tiepoint._save.gather import check as check_save
 
-__all__ = ["CheckpointPath", "Options", "check_save", "committed", "files_in", "warn"]
+__all__ = ["CheckpointPath", "Options", "background", "check_save", "committed", "files_in", "warn"]
 
 _OF_A_SAVE = ("ties", "aliases", "may_differ", "max_file_size", "names")
 _OF_A_READER = ("timeout", "transport", "token")
@@ -25,6 +25,13 @@ class Options:
         self.for_save = {key: given[key] for key in given if key in _OF_A_SAVE}
         self.for_checkpointer = {key: given[key] for key in given if key not in _OF_A_SAVE}
         self.for_reader = {key: given[key] for key in given if key in _OF_A_READER}
+
+
+def background(asynchronous: bool | None, overlap: bool) -> bool:
+    """Whether an integration is to call `save_async`. `overlap` implies `asynchronous`."""
+    if overlap and asynchronous is not None and not asynchronous:
+        raise UsageError('a save with "overlap" is asynchronous; leave one of the two out')
+    return bool(asynchronous or overlap)
 
 
 def committed(save: concurrent.futures.Future[Info]) -> Info | None:

@@ -39,10 +39,11 @@ absl::Status CheckAgreement(const std::vector<Arrival>& arrivals, std::string_vi
 
 std::string DescribeRetention(const v1::Arrive& request) {
   const v1::Retention& retention = SaveOf(request).retention();
-  if (!HasRule(retention)) return "";
+  if (!PrunesOrStrips(retention)) return "";
   return absl::StrCat("keep_last=", retention.keep_last(), " keep_best=", retention.keep_best(),
                       " by the ", retention.best_is_highest() ? "highest " : "lowest ",
-                      Quote(retention.best_metric()), " keep_every=", retention.keep_every());
+                      Quote(retention.best_metric()), " keep_every=", retention.keep_every(),
+                      " keep_state=", retention.keep_state());
 }
 
 }  // namespace
@@ -69,7 +70,7 @@ absl::StatusOr<v1::Save> JoinSaveOptions(const std::vector<Arrival>& arrivals) {
   for (const Arrival& arrival : arrivals) {
     const v1::Save& save = SaveOf(arrival.request);
     if (save.has_step()) joined.set_step(save.step());
-    if (HasRule(save.retention())) *joined.mutable_retention() = save.retention();
+    if (PrunesOrStrips(save.retention())) *joined.mutable_retention() = save.retention();
     joined.mutable_metrics()->insert(save.metrics().begin(), save.metrics().end());
     if (joined.metrics_size() > kMaxMetrics) {
       return absl::ResourceExhaustedError(

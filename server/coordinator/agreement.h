@@ -10,7 +10,7 @@
 
 namespace tiepoint {
 
-// Of a save, a check or a stage of a rescue.
+// The Save in the request for a save, a check or a stage of a rescue.
 inline const v1::Save& SaveOf(const v1::Arrive& request) {
   if (request.has_rescue()) return request.rescue().save();
   return request.has_check() ? request.check() : request.save();

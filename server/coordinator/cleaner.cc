@@ -62,7 +62,7 @@ void Cleaner::Do(Task task) {
                             }});
   const auto warn = [&](const char* what, const absl::Status& status) {
     if (status.ok()) return;
-    // The messages differ from save to save, in names and ids.
+    // The status code marks a repeat, as the messages differ from save to save in names and ids.
     run_.Warn(
         absl::StrCat(what, status.code()),
         absl::StrCat("saved ", Quote(task.name), ", but could not ", what, ": ", status.message()));

@@ -35,7 +35,7 @@ class Cleaner {
   void Add(Task task);
   // Waits until only the trash is left to do, so that the run lists as it should.
   void AwaitPruned(absl::Duration limit);
-  // Waits until the room is free too.
+  // Waits until the trash has been emptied too, so that its room is free.
   void AwaitIdle(absl::Duration limit);
 
  private:

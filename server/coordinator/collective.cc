@@ -172,7 +172,7 @@ void Collective::Fail(const absl::Status& cause) {
 void Collective::FailWithout(int rank) {
   const absl::MutexLock lock(mutex_);
   if (verdict_ || waiters_.contains(rank)) return;
-  // The deadline's error, without the wait for it.
+  // Give the error that the deadline would give, without waiting for the deadline.
   FailLocked(absl::DeadlineExceededError(
       absl::StrCat(FormatRanks(AwaitedRanks()), " did not come to ", purpose_, ", and rank ", rank,
                    " has left the job; every rank must make the same calls")));

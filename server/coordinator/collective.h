@@ -60,8 +60,8 @@ class Collective {
   bool Arrive(int rank, Arrival arrival);
   void Report(int rank, const v1::Report& report);
   void NoteProgress();
-  // It is progress unless nothing is awaited of the rank, which only repeats itself on a new
-  // connection.
+  // An upload counts as progress only if something is awaited of the rank. Otherwise the rank is
+  // just repeating itself on a new connection.
   void NoteUpload(int rank);
   void TakeOutline(int rank, std::string outline);
   // Takes an earlier coordinator's verdict, unless this one is carrying the call out.
@@ -99,11 +99,12 @@ class Collective {
   // Tells the ranks to stop waiting for the writers of the attempt.
   void VoidAttempt();
   absl::StatusOr<std::vector<std::vector<uint64_t>>> AwaitReports();
-  // After that: what the ranks have found.
+  // After AwaitReports: the NaNs and infinities that the ranks have found.
   v1::NanReport Nans() const;
-  // Takes how a request to the store has ended: progress, or the cause of a timeout to come.
+  // Notes how a request to the store has ended. A success is progress, and a failure is given as
+  // the cause if the call times out.
   void NoteStorageTry(const absl::Status& status);
-  // From now on the deadline too gives a success.
+  // From now on the verdict is a success, even if the deadline passes.
   void NoteCommitted(const v1::Checkpoint& checkpoint);
   absl::Duration timeout() const;
   // Returns the status of the verdict that stands. `host_messages` are by rank, or none.
@@ -114,7 +115,7 @@ class Collective {
   struct Waiter {
     std::shared_ptr<SessionOutbox> outbox;
     uint64_t tag = 0;
-    // The last that it was asked for, or told of an attempt.
+    // The last request for an outline or news of an attempt, to send again if the rank reconnects.
     std::optional<v1::AttendResponse> assignment;
   };
 

@@ -9,6 +9,7 @@
 #include "base/status_macros.h"
 #include "base/status_proto.h"
 #include "server/coordinator/agreement.h"
+#include "server/saves/average_save.h"
 #include "server/saves/copy_save.h"
 #include "server/saves/rescue_save.h"
 #include "server/saves/rescue_stages.h"
@@ -20,7 +21,8 @@
 namespace tiepoint {
 namespace {
 
-// For a wait that has a limit of its own, and must not run into the call's.
+// Whether the call is still undecided. It also holds off the call's deadline, for a wait that has a
+// limit of its own.
 bool IsWanted(Collective& call) {
   call.NoteProgress();
   return !call.decided();
@@ -70,8 +72,9 @@ void CollectiveRunner::Run(Collective& call) {
 
 absl::StatusOr<std::optional<v1::Offer>> CollectiveRunner::AwaitTurn(Collective& call,
                                                                      const v1::Arrive& request) {
-  const bool depends = request.has_resolve() || request.train() ||
-                       (request.has_save() && !request.save().has_copy_of());
+  const bool depends =
+      request.has_resolve() || request.train() ||
+      (request.has_save() && !request.save().has_copy_of() && !request.save().has_average());
   if (!depends) return std::nullopt;
   const auto is_wanted = [&] { return IsWanted(call); };
   const absl::Status held = line_.Hold(call.timeout(), is_wanted);
@@ -138,6 +141,7 @@ absl::StatusOr<std::shared_ptr<SavePolicy>> CollectiveRunner::PolicyFor(
     const std::vector<Arrival>& arrivals) {
   TP_ASSIGN_OR_RETURN(v1::Save save, JoinSaveOptions(arrivals));
   if (save.has_copy_of()) return std::make_shared<CopySave>(run_, std::move(save));
+  if (save.has_average()) return std::make_shared<AverageSave>(std::move(save));
   if (stands_in_)
     return std::make_shared<RescueSave>(run_, std::move(save), options_.retention,
                                         rescues_.Record());

@@ -22,7 +22,7 @@ namespace tiepoint {
 // Carries out a job's calls, once all ranks have arrived at each. Use it from one thread.
 class CollectiveRunner {
  public:
-  // `saves` counts those of all jobs.
+  // `saves` counts the saves under way of all jobs.
   CollectiveRunner(const ServerOptions& options, WriterRegistry& registry, std::atomic<int>& saves,
                    Catalogue run, const v1::Join& first = {}, bool may_save = true)
       : options_(options),
@@ -55,13 +55,14 @@ class CollectiveRunner {
   const ServerOptions& options_;
   const Catalogue run_;
   const bool stands_in_;
-  // The stand-ins of two jobs that die together must not wait for each other.
+  // Whether the job waits for earlier rescues. Stand-ins do not, or those of two jobs that die
+  // together would wait for each other.
   const bool settles_;
   const bool has_keepers_;
   JobLine line_;
   RescueWatch rescues_;
   EarlierRescues earlier_;
-  // After the line, so that its pruning ends before that is given up.
+  // Declared after line_, so that pruning ends before the line is given up.
   SaveRunner saves_;
   std::unique_ptr<Lease> loading_;  // on the checkpoint that the job opened last
 };

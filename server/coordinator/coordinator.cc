@@ -87,7 +87,7 @@ absl::StatusOr<std::shared_ptr<Job>> Coordinator::Join(
       return entry->second;
     }
   }
-  // Rank 0 starts a server for each launch, so that one carries on no other's job.
+  // Rank 0 starts a new server for each launch, so such a server never resumes another's job.
   if (options_.root_is_run && join.has_resume())
     return absl::AbortedError("this rank's job has ended, and rank 0 serves another");
   if (draining_) return Stopping();

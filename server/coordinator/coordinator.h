@@ -31,7 +31,7 @@ class Coordinator {
 
   // Takes no new job or call. The ranks keep trying, and so reach this coordinator's successor.
   void Drain();
-  // Likewise drops the calls under way, and waits for commits that have begun.
+  // As Drain, but it also drops the calls under way, and waits for commits that have begun.
   void Stop();
 
   // Whether no rank is connected or expected.

@@ -80,7 +80,7 @@ absl::Status Job::Receive(int rank, const SessionOutbox* stream, v1::AttendReque
       TP_RETURN_IF_ERROR(members_.Append(*member, request.upload()));
       for (const auto& [number, call] : calls_) call->NoteUpload(rank);
       if (request.upload().ends_outline()) {
-        // It counts towards the job's limit until the rank's next call.
+        // The outline counts towards the job's limit on declarations until the rank's next call.
         std::string outline = std::exchange(*member->upload.mutable_outline(), {});
         if (member->call != nullptr) member->call->TakeOutline(rank, std::move(outline));
       }

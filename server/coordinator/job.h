@@ -61,7 +61,7 @@ class Job {
 
   // No rank is connected or expected.
   bool deserted() const;
-  // Besides, its thread has no more to do.
+  // The job is deserted, and its thread has no more to do.
   bool ended() const;
   std::vector<v1::SaveProgress> Saves() const;
 
@@ -88,7 +88,7 @@ class Job {
 
   mutable absl::Mutex mutex_;
   Members members_ ABSL_GUARDED_BY(mutex_);
-  // Those that some rank has yet to reach or to hear the verdict of.
+  // The calls that some rank has yet to reach or to hear the verdict of.
   std::map<uint64_t, std::shared_ptr<Collective>> calls_ ABSL_GUARDED_BY(mutex_);
   uint64_t passed_ ABSL_GUARDED_BY(mutex_) = 0;
   int first_to_pass_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -14,7 +14,7 @@ namespace tiepoint {
 // Threads may share it, and no call blocks.
 class JobWarnings {
  public:
-  // A daemon's log has another reader than the job, and so gets all of them.
+  // A daemon sets `always_log`: its log has other readers than the job, and so gets every warning.
   explicit JobWarnings(bool always_log) : always_log_(always_log) {}
 
   // Rank 0's stream, or null while it has none that takes warnings.

@@ -23,10 +23,10 @@ class Members {
     std::shared_ptr<SessionOutbox> outbox;  // null while it is not connected
     std::string host;
     uint64_t skipped = 0;              // as in Resume
-    std::shared_ptr<Collective> call;  // its last
+    std::shared_ptr<Collective> call;  // the rank's last call
     v1::Upload upload;
     std::shared_ptr<const std::string> boxes;
-    int64_t declared_bytes = 0;  // in both, and in an outline that its call has taken
+    int64_t declared_bytes = 0;  // in `upload` and `boxes`, and in an outline that its call took
   };
 
   Members(const ServerOptions& options, const v1::Join& first);
@@ -81,7 +81,7 @@ class Members {
 
   std::map<int, Member> members_;
   int connected_ = 0;
-  std::map<int, absl::Duration> away_;  // for how long
+  std::map<int, absl::Duration> away_;  // by rank, how long it has been away
   std::set<int> dead_;
   std::set<std::string> writer_hosts_;
   int64_t declared_bytes_ = 0;

@@ -34,7 +34,7 @@ namespace {
 // 70 TB with the usual window size. What is kept for each window is not within the memory budget.
 constexpr int64_t kMaxWindows = 1 << 24;
 
-// Each lost writer costs one.
+// Each lost writer costs one attempt.
 constexpr int kMostAttempts = 8;
 // GPFS's largest block.
 constexpr int64_t kLargestStep = 16 << 20;
@@ -92,7 +92,7 @@ absl::Status SaveRunner::Run(Collective& call, const std::vector<Arrival>& arriv
   const absl::Time start = absl::Now();
   TP_ASSIGN_OR_RETURN(v1::Value values, Plan(call, arrivals, *policy));
   record.planning = absl::Now() - start;
-  // The room of what was pruned last may be needed.
+  // Wait for the cleaner, as this save may need the room of what was pruned last.
   cleaner_.AwaitIdle(CleanerWait(call));
   TP_ASSIGN_OR_RETURN(const CommitRequest request, policy->Admit());
 
@@ -123,7 +123,7 @@ absl::Status SaveRunner::Run(Collective& call, const std::vector<Arrival>& arriv
 }
 
 absl::Status SaveRunner::Survey(Collective& call, const SavePolicy& policy) {
-  // A job whose replicas were equal pays nothing for this.
+  // Skip the survey if the replicas were equal in the job's last save.
   if (drifted_ && drifted_->empty()) return absl::OkStatus();
   const MergePlan& merge = plan_without_drift_->merge;
   const Witnesses asked = merge.Survey(drifted_.value_or(TensorNames()));
@@ -171,7 +171,7 @@ absl::StatusOr<SaveRunner::Streamed> SaveRunner::Write(Collective& call,
                                                        const CommitRequest& request,
                                                        SaveRecord& record) {
   const MergePlan& merge = plan_without_drift_->merge;
-  // The first pass has every digest, so the second is planned on knowledge.
+  // The first pass yields every digest, so a second pass is planned for the true splits.
   for (int pass = 0; pass < 2; ++pass) {
     absl::StatusOr<Streamed> streamed = Stream(call, arrivals, request, record);
     if (IsOutOfRoom(streamed.status()) && policy.MakeRoom()) {
@@ -188,7 +188,7 @@ absl::StatusOr<SaveRunner::Streamed> SaveRunner::Write(Collective& call,
     if (was_right) return streamed;
     call.VoidAttempt();
     streamed->attempt.reset();
-    // For the room. Whoever empties it next reports a failure.
+    // Free the void attempt's room. Whoever empties the trash next reports a failure.
     EmptyTrash(run_).IgnoreError();
   }
   return MismatchError("the replicas changed while they were being saved");

@@ -30,7 +30,7 @@ bool IsOutOfRoom(const absl::Status& status);
 // their policy's. Use it from one thread.
 class SaveRunner {
  public:
-  // `saves` counts those of all jobs.
+  // `saves` counts the saves under way of all jobs.
   SaveRunner(const ServerOptions& options, WriterRegistry& registry, std::atomic<int>& saves,
              Catalogue run)
       : options_(options),
@@ -62,7 +62,7 @@ class SaveRunner {
   absl::StatusOr<v1::Value> MergeRankValues(const std::vector<Arrival>& arrivals) const;
   // Learns before the save which replicas have drifted, where that is likely or cheap to learn.
   absl::Status Survey(Collective& call, const SavePolicy& policy);
-  // Has plan_ keep each variant of these, and no others.
+  // Sets plan_ to one that keeps each variant of these splits, and of no others.
   absl::Status PlanFor(std::vector<Split> splits, const SavePolicy& policy);
   // Streams until the ranks' digests bear the plan out.
   absl::StatusOr<Streamed> Write(Collective& call, const std::vector<Arrival>& arrivals,

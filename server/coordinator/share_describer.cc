@@ -14,7 +14,7 @@
 namespace tiepoint {
 namespace {
 
-// Joins it to the last where they touch.
+// Adds `range`, joined to the last of `ranges` if the two touch.
 void Include(std::vector<ByteRange>& ranges, ByteRange range) {
   if (ranges.empty() || range.begin > ranges.back().end || range.end < ranges.back().begin)
     return ranges.push_back(range);
@@ -22,7 +22,7 @@ void Include(std::vector<ByteRange>& ranges, ByteRange range) {
   last = {std::min(last.begin, range.begin), std::max(last.end, range.end)};
 }
 
-// Ascending.
+// The positions of the regions that have a byte in `ranges`, ascending.
 std::vector<size_t> RegionsIn(const Cover& cover, std::vector<ByteRange> ranges) {
   std::ranges::sort(ranges, {}, &ByteRange::begin);
   std::vector<ByteRange> joined;
@@ -47,7 +47,7 @@ absl::InlinedVector<Holder, 8> ChooseHolders(const Region& region, std::span<con
     if (found != holders.end() && found->rank == rank) chosen.push_back(*found);
   }
   if (!chosen.empty()) return chosen;
-  // They lie far apart, so as to be on different hosts.
+  // Take holders that lie far apart in rank, as those are likely to be on different hosts.
   const size_t count = std::min<size_t>(holders.size(), 8);
   for (size_t i = 0; i < count; ++i)
     chosen.push_back(holders[(turn + (i * holders.size() / count)) % holders.size()]);

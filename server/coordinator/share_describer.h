@@ -32,7 +32,7 @@ class ShareDescriber {
   struct Need {
     const MergedTensor* example = nullptr;
     std::vector<ByteRange> ranges;
-    std::vector<int> slots;  // the cover's, for each of the rule's
+    std::vector<int> slots;  // the cover's slot for each slot of the rule
   };
 
   void DescribeRule(int writer, int position, Need& need, v1::SharePlan::Rule& rule) const;

@@ -236,7 +236,7 @@ std::vector<PlacedWindow> PlaceWindows(const MergePlan& merge, const FilePlan& f
 
   std::vector<std::vector<PlacedWindow*>> by_set(sets.count());
   for (size_t i = 0; i < windows.size(); ++i) by_set[set_of_window[i]].push_back(&windows[i]);
-  // Those with the least choice go first, and the others even out what they leave.
+  // The sets with the fewest writers are dealt out first, and the larger ones even out the totals.
   std::vector<int> order(sets.count());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](int set) { return std::pair(sets[set].size(), set); });

@@ -57,7 +57,7 @@ WritePlan::WritePlan(std::shared_ptr<const SavePlan> plan, WindowSizes sizes, co
   }
   std::erase_if(shares_, [](const Share& share) { return share.files.empty(); });
 
-  // About this many in all, so that a large job's commit does not wait long for them.
+  // About this many samples are read back in all, so that a large job's commit does not wait long.
   constexpr size_t kSamples = 1024;
   ShareDescriber describer(plan_->merge, plan_->files, hosts);
   for (int number = 0; Share& share : shares_) {

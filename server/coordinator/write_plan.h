@@ -45,7 +45,7 @@ class WritePlan {
     int writer = 0;
     // Ascending.
     std::vector<int> files;
-    // Those that the writer must arrive at.
+    // The windows that the writer must derive from its plan, and write.
     WindowTally windows;
     // Bytes to read back: its last in a file that other writers write too, and its first in each
     // such file, or in some if they are very many. Without such a file, its last and its first.
@@ -55,7 +55,7 @@ class WritePlan {
 
   WritePlan(std::shared_ptr<const SavePlan> plan, WindowSizes sizes, const Hosts& hosts);
 
-  // No other plan has it.
+  // Unique to this plan.
   const std::string& id() const { return id_; }
   const SavePlan& plan() const { return *plan_; }
   WindowSizes sizes() const { return sizes_; }

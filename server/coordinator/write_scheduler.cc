@@ -43,7 +43,7 @@ WriteScheduler::WriteScheduler(const ServerOptions& options, WriterRegistry& reg
       registry_(registry),
       writers_(writers),
       write_plan_(write_plan),
-      // Reports then stand in for the beats.
+      // Shorter than a beat, so that a writer's reports also serve as its signs of life.
       report_interval_(std::min(timeout / 8, WriterRegistry::BeatAmong(writers.size()) * 0.9)),
       progress_(writers.size()),
       awaited_(writers.size()) {
@@ -254,8 +254,9 @@ absl::Status WriteScheduler::Blame(int writer, const v1::EnlistRequest::Garbled&
   return handle.address.empty() ? status : InContext(NameOf(handle), status);
 }
 
-// So that the room is free when the ranks hear. A writer that goes on regardless can harm only the
-// files of this attempt, which will never be committed.
+// Has the writers let go of the files, so that the room is free when the ranks hear of the failure.
+// A writer that goes on regardless can harm only the files of this attempt, which will never be
+// committed.
 void WriteScheduler::WindDown() {
   v1::EnlistResponse order;
   order.mutable_cancel();

@@ -36,7 +36,8 @@ absl::StatusOr<std::string> Complete(const std::string& address, std::string_vie
   TP_ASSIGN_OR_RETURN(
       const Address seen,
       Address::Parse(absl::StrReplaceAll(peer, {{"%5B", "["}, {"%5D", "]"}}) + address));
-  // It is then on the coordinator's host, by whatever name a rank knows that.
+  // A writer seen on loopback is on the coordinator's host. Its address stays without a host, so
+  // that each rank uses its own name for the coordinator's.
   return seen.IsLoopback() ? address : seen.ToString();
 }
 

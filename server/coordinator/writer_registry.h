@@ -50,8 +50,8 @@ class WriterRegistry {
 
   // How long each of that many writers may have nothing to say before it sends a sign of life.
   static absl::Duration BeatAmong(size_t writers);
-  // How long one may be silent. Two beats always fit into it, so it grows with the longest beat
-  // that any has been told.
+  // How long a writer may be silent. Two beats always fit into that, so it grows with the longest
+  // beat that any writer has been told.
   absl::Duration Grace() const;
 
   // Also tells the subscriber of those `writers` that have been lost already.
@@ -63,7 +63,7 @@ class WriterRegistry {
 
   // Gives up the writers that have fallen silent.
   void Tick(absl::Duration elapsed);
-  // Gives up all that are in other processes, now and later.
+  // Gives up all writers in other processes, including those that enlist later.
   void Stop();
 
   // One writer's Enlist stream.

@@ -16,7 +16,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Three renewals of a lease. One that a dead keeper has left on another host lasts far longer.
+// The time of three renewals of a lease. Waiting for the lease of a dead keeper on another host to
+// expire would take far longer.
 constexpr absl::Duration kLongestSilence = absl::Seconds(90);
 
 absl::Duration Since(Clock::time_point then) { return absl::FromChrono(Clock::now() - then); }
@@ -103,7 +104,8 @@ std::optional<v1::Offer> EarlierRescues::Settle(const std::string& own, const Wa
     if (!left.ok() || !wait.is_wanted()) break;
     if (left->has_living_job && Since(start) < grace) continue;
     all_settled_ = !is_pending && !left->has_living_job;
-    // With a second one pending, this job's snapshots would be the third in memory.
+    // Take an offer only if one rescue is pending. With two, this job's snapshots would be the
+    // third set in memory.
     if (left->pending.size() == 1 && wait.wanted != nullptr)
       offer = OfferOf(left->pending.front(), *wait.wanted);
     if (!is_pending || offer) break;

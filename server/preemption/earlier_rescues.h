@@ -74,7 +74,7 @@ class EarlierRescues {
   Tell tell_ = [](v1::EarlierRescue) {};
   bool has_looked_ = false;
   bool all_settled_ = false;
-  // These three are the watcher's while that runs.
+  // These three fields belong to watcher_ while it runs.
   std::map<std::string, Sign> signs_;  // by the record's id
   v1::EarlierRescue told_ = v1::EARLIER_RESCUE_UNSPECIFIED;
   std::optional<v1::Reference> offered_;

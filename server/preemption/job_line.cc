@@ -29,7 +29,7 @@ JobLine::JobLine(Catalogue run, const v1::Join& first, bool may_save)
 
 void JobLine::TryHold() {
   const RetryScope retries({.timeout = absl::Seconds(10)});
-  // The first call meets any failure again.
+  // A failure is ignored, as the job's first call meets it again.
   Hold(absl::InfiniteDuration(), [] { return false; }).IgnoreError();
 }
 
@@ -52,7 +52,7 @@ absl::Status JobLine::Keep(absl::StatusOr<std::unique_ptr<TrainerLease>> taken) 
 absl::Status JobLine::SetTraining(bool trains) {
   holding_.set_trains(trains);
   resumes_ = false;
-  // Without a gap, in which a job that waits would get in.
+  // Take the new term without releasing the lease, or a job that is waiting would get in.
   if (trains && lease_ != nullptr && lease_->Check().ok()) return Keep(lease_->Succeed(claim_));
   lease_.reset();
   return absl::OkStatus();

@@ -23,14 +23,14 @@ class JobLine {
 
   const std::shared_ptr<TrainerPulse>& pulse() const { return claim_.pulse; }
   const v1::Holding& holding() const { return holding_; }
-  // Of its commits: 0 unless it holds the line.
+  // The term that the job's commits record: 0 unless it holds the line.
   int64_t term() const { return lease_ == nullptr ? 0 : lease_->term(); }
 
   // Takes the line if the job is a trainer without it, and nobody has to be waited for.
   void TryHold();
   // The same, and waits as TrainerLease::Take does.
   absl::Status Hold(absl::Duration timeout, const std::function<bool()>& is_wanted);
-  // Makes it a trainer, whose next Hold takes a new term, or makes it none.
+  // Makes the job a trainer, whose next Hold takes a new term, or with false, no trainer.
   absl::Status SetTraining(bool trains);
   absl::StatusOr<v1::Checkpoint> RollBack(const v1::Reference& target,
                                           const std::function<bool()>& is_wanted);
@@ -48,9 +48,10 @@ class JobLine {
   const bool may_save_;
   const TrainerLease::Claim claim_;
   v1::Holding holding_;
-  // It had its term under an earlier coordinator.
+  // The job had its term under an earlier coordinator, and is to resume that term.
   bool resumes_ = false;
-  // Until then, the trainer that it waits for may be on its way back to a restarted daemon too.
+  // The job does not take the line before this time. After a daemon's restart, the trainer that it
+  // was waiting for may be reconnecting too.
   std::chrono::steady_clock::time_point earliest_;
   std::unique_ptr<TrainerLease> lease_;
 };

@@ -34,7 +34,7 @@ class Reduction {
   int world_size_;
   std::map<int, std::shared_ptr<RankOutbox>> ranks_;
   v1::Reduced last_;
-  // Of the round after the last.
+  // By rank, the contributions to the round after the last one that has ended.
   std::map<int, v1::Contribution> contributions_;
   bool is_urgent_ = false;
 };

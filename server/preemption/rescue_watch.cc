@@ -20,14 +20,15 @@ void RescueWatch::NoteAllConnected(const std::string& job, bool all_connected) {
   using Holder = RescueRecord::Holder;
   job_ = job;
   lease_.reset();
-  // A later round is covered by the keeper that has begun it.
+  // Stand-ins of a later round take no lease, as the keeper that began that round holds one.
   const bool stands_in = !first_.stands_in_for().empty() && first_.rescue_round() == 0;
   if (!all_connected || !may_save_ || (!first_.rescued() && !stands_in)) return;
-  // Without it, opening the rescue fails and says so.
+  // A failure to take the lease is ignored here. Opening the rescue then fails, and says so.
   const RetryScope retries({.timeout = absl::Seconds(10)});
   const Holder keepers = first_.stands_by() ? Holder::kOneKeeper : Holder::kKeepers;
   lease_ = Record().TakeLease(stands_in ? keepers : Holder::kJob).value_or(nullptr);
-  // Another job that was quicker to come back to a restarted daemon has taken this one for dead.
+  // Reopen the record: after a daemon's restart, a job that came back sooner may have taken this
+  // job for dead.
   if (!first_.stands_by()) Record().OpenIfBothAreAlive().IgnoreError();
 }
 

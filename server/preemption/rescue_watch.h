@@ -17,7 +17,8 @@ class RescueWatch {
 
   // `job` is as in Joined.
   void NoteAllConnected(const std::string& job, bool all_connected);
-  // Of this job, or of the one that it stands in for. A keeper that stands by names the round.
+  // The record of this job, or of the job that it stands in for. A keeper that stands by names the
+  // round.
   RescueRecord Record(int round = 0) const;
 
  private:

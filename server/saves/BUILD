@@ -1,6 +1,6 @@
 load("//tools/bazel:rules.bzl", "library")
 
-# The policies of saves: a job's own, a rescue and a copy.
+# The policies of saves: a job's own, a rescue, a copy and an average.
 library(
     name = "saves",
     srcs = glob(["*.cc"]),

@@ -11,7 +11,7 @@
 namespace tiepoint {
 
 // A save of one rank whose attached files are all the files of another checkpoint. It commits that
-// checkpoint's manifest, and only a mirror's prunes.
+// checkpoint's manifest. Only a mirror's copy prunes afterwards.
 class CopySave final : public SavePolicy {
  public:
   CopySave(Catalogue run, v1::Save save) : run_(std::move(run)), save_(std::move(save)) {}
@@ -25,7 +25,7 @@ class CopySave final : public SavePolicy {
   }
   absl::Status Prune(const v1::Checkpoint& /*committed*/) const override {
     const bool prunes = save_.copy_of().copy().mirrored() &&
-                        (HasRule(save_.retention()) || !save_.supersedes().empty());
+                        (PrunesOrStrips(save_.retention()) || !save_.supersedes().empty());
     return prunes ? PruneMirrored(run_, save_.retention(), save_.copy_of().run_id())
                   : absl::OkStatus();
   }

@@ -42,7 +42,10 @@ absl::Status CompleteManifest(const Catalogue& run, const v1::Save& save, const 
 
 StateSave::StateSave(Catalogue run, v1::Save save, const v1::Retention& fallback)
     : run_(std::move(run)), save_(std::move(save)) {
-  if (!HasRule(save_.retention())) *save_.mutable_retention() = fallback;
+  if (HasRule(save_.retention())) return;
+  const int keep_state = save_.retention().keep_state();
+  *save_.mutable_retention() = fallback;
+  if (keep_state > 0) save_.mutable_retention()->set_keep_state(keep_state);
 }
 
 absl::StatusOr<FilePlan> StateSave::PlanFiles(const MergePlan& merge) const {
@@ -100,7 +103,7 @@ void JobSave::NoteCommitted(const v1::Checkpoint& committed) const {
 }
 
 absl::Status JobSave::Prune(const v1::Checkpoint& committed) const {
-  if (!HasRule(save_.retention())) return absl::OkStatus();
+  if (!PrunesOrStrips(save_.retention())) return absl::OkStatus();
   return tiepoint::Prune(run_, save_.retention(), committed.stored_name());
 }
 

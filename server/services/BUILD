@@ -15,6 +15,7 @@ library(
         "//server:options",
         "//server/coordinator",
         "//store",
+        "//store/admin",
         "//store/catalogue",
         "//store/format",
         "//store/watch",

@@ -15,10 +15,10 @@
 #include "rpc/protocol.h"
 #include "server/access.h"
 #include "server/services/services.h"
+#include "store/admin/overview.h"
+#include "store/admin/run_admin.h"
 #include "store/catalogue/catalogue.h"
 #include "store/catalogue/commit.h"
-#include "store/catalogue/holds.h"
-#include "store/catalogue/pruning.h"
 #include "store/catalogue/rollback.h"
 #include "store/format/stored_checkpoint.h"
 #include "store/format/verify.h"
@@ -45,6 +45,16 @@ void FillPage(const Items& items, const Request& request, Response& response, Ke
   if (item != items.end()) response.set_next_page_token(key_of(*std::prev(item)));
 }
 
+template <typename Response>
+ProgressFn ProgressTo(grpc::ServerWriter<Response>& writer) {
+  return [&writer](int64_t done, int64_t total) {
+    Response progress;
+    progress.set_bytes_done(done);
+    progress.set_bytes_total(total);
+    return writer.Write(progress) ? absl::OkStatus() : absl::CancelledError("the caller has gone");
+  };
+}
+
 class AdminService final : public v1::AdminService::Service {
  public:
   AdminService(const ServerOptions& options, RunCache& runs, const Coordinator& coordinator)
@@ -57,6 +67,38 @@ class AdminService final : public v1::AdminService::Service {
       FillPage(runs, *request, *response, std::identity(), [&](const std::string& run) {
         response->add_runs(run);
         return run.size();
+      });
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status SummariseRuns(grpc::ServerContext* context, const v1::SummariseRunsRequest* request,
+                             v1::SummariseRunsResponse* response) override {
+    return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
+      std::vector<v1::RunSummary> runs;
+      if (request->run().empty()) {
+        TP_ASSIGN_OR_RETURN(runs, tiepoint::SummariseRuns(options_.storage, [&](int64_t) {
+                              return context->IsCancelled() ? absl::CancelledError("given up")
+                                                            : absl::OkStatus();
+                            }));
+      } else {
+        TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
+        TP_ASSIGN_OR_RETURN(runs.emplace_back(), RunAdmin(run).Summarise());
+        runs.back().set_name(request->run());
+      }
+      for (const v1::SaveProgress& save : coordinator_.Saves()) {
+        auto run = std::ranges::lower_bound(runs, save.run(), {}, &v1::RunSummary::name);
+        if (run == runs.end() || run->name() != save.run()) {
+          // A run has no folder before its first save begins to write.
+          if (!request->run().empty()) continue;
+          run = runs.emplace(run);
+          run->set_name(save.run());
+        }
+        *run->add_saves() = save;
+      }
+      const auto key_of = [](const v1::RunSummary& run) { return run.name(); };
+      FillPage(runs, *request, *response, key_of, [&](const v1::RunSummary& run) {
+        return (*response->add_runs() = run).ByteSizeLong();
       });
       return absl::OkStatus();
     });
@@ -91,7 +133,7 @@ class AdminService final : public v1::AdminService::Service {
       response->set_protocol(kProtocol);
       if (request->page_token().empty()) *response->mutable_checkpoint() = found.summary;
       if (request->page_size() < 0) return absl::OkStatus();
-      TP_ASSIGN_OR_RETURN(const StoredCheckpoint checkpoint, Open(found));
+      TP_ASSIGN_OR_RETURN(const StoredCheckpoint checkpoint, RunAdmin(run).Open(found));
       const std::string& id = checkpoint.manifest().id();
       if (!request->page_token().empty() && !request->page_token().starts_with(id)) {
         return absl::AbortedError("that name now stands for another checkpoint; start again");
@@ -119,17 +161,21 @@ class AdminService final : public v1::AdminService::Service {
                                 grpc::ServerWriter<v1::VerifyCheckpointResponse>* writer) override {
     return WithAccess(options_, context, Access::kRead, [&]() -> absl::Status {
       TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
-      TP_ASSIGN_OR_RETURN(const Listed found,
-                          run.GetReadable(ReferenceTo(request->name(), request->id())));
-      const auto hold = Hold(run, found);
-      TP_ASSIGN_OR_RETURN(const StoredCheckpoint checkpoint, Open(found));
-      return Verify(checkpoint, [&](int64_t done, int64_t total) {
-        v1::VerifyCheckpointResponse progress;
-        progress.set_bytes_done(done);
-        progress.set_bytes_total(total);
-        return writer->Write(progress) ? absl::OkStatus()
-                                       : absl::CancelledError("the caller has gone");
-      });
+      return RunAdmin(run).Verify(ReferenceTo(request->name(), request->id()), ProgressTo(*writer));
+    });
+  }
+
+  grpc::Status StripCheckpoint(grpc::ServerContext* context,
+                               const v1::StripCheckpointRequest* request,
+                               grpc::ServerWriter<v1::StripCheckpointResponse>* writer) override {
+    return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
+      TP_ASSIGN_OR_RETURN(const Catalogue run, runs_.Open(request->run()));
+      v1::StripCheckpointResponse last;
+      TP_ASSIGN_OR_RETURN(
+          *last.mutable_checkpoint(),
+          RunAdmin(run).Strip(ReferenceTo(request->name(), request->id()), ProgressTo(*writer)));
+      writer->Write(last);
+      return absl::OkStatus();
     });
   }
 
@@ -147,16 +193,15 @@ class AdminService final : public v1::AdminService::Service {
                                v1::PruneCheckpointResponse* response) override {
     return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
       return Pruning(request->run(), *response,
-                     [&](const Catalogue& run) { return PruneNamed(run, request->name()); });
+                     [&](const RunAdmin& run) { return run.PruneNamed(request->name()); });
     });
   }
 
   grpc::Status PruneRun(grpc::ServerContext* context, const v1::PruneRunRequest* request,
                         v1::PruneRunResponse* response) override {
     return WithAccess(options_, context, Access::kWrite, [&]() -> absl::Status {
-      TP_RETURN_IF_ERROR(CheckRetention(request->retention()));
       return Pruning(request->run(), *response,
-                     [&](const Catalogue& run) { return Prune(run, request->retention()); });
+                     [&](const RunAdmin& run) { return run.Prune(request->retention()); });
     });
   }
 
@@ -220,17 +265,10 @@ class AdminService final : public v1::AdminService::Service {
 
   template <typename Response>
   absl::Status Pruning(const std::string& name, Response& response,
-                       absl::FunctionRef<absl::Status(const Catalogue&)> prune) const {
+                       absl::FunctionRef<absl::Status(const RunAdmin&)> prune) const {
     TP_ASSIGN_OR_RETURN(const Catalogue run, OpenWithWarnings(name, response));
-    absl::Status status =
-        prune(run.WithEvents([&](const std::string& event) { response.add_events(event); }));
-    status.Update(EmptyTrash(run));
-    return status;
-  }
-
-  absl::StatusOr<StoredCheckpoint> Open(const Listed& found) const {
-    return StoredCheckpoint::Open(OpenerFor(options_.storage, found.folder), found.summary.path(),
-                                  found.summary.manifest().id());
+    return prune(
+        RunAdmin(run.WithEvents([&](const std::string& event) { response.add_events(event); })));
   }
 
   const ServerOptions& options_;

@@ -7,13 +7,13 @@
 namespace tiepoint {
 
 void ShareReporter::Add(const v1::Written& written) {
-  // A message far below the limit.
+  // The most checksums in one report, which keeps it far below the message limit.
   constexpr int kMostChecksums = 1 << 14;
   const absl::MutexLock lock(mutex_);
   wrote_since_tick_ = true;
   v1::Written& held = *held_.mutable_written();
   held.MergeFrom(written);
-  // After a quiet time, the coordinator's timeout may be about to pass.
+  // Report at once after a quiet time, as the coordinator's timeout may be about to pass.
   const auto now = std::chrono::steady_clock::now();
   const bool was_quiet = now - std::exchange(last_added_, now) > interval_;
   if (was_quiet || held.blocks_size() + held.tensors_size() >= kMostChecksums) FlushLocked();

@@ -179,7 +179,7 @@ void ShareWindows::TakeRanksInTurn(int first_file) {
   constexpr int64_t kFilesAtOnce = 32;
   std::ranges::rotate(windows_, std::ranges::find(windows_, first_file, &WindowPlan::file));
   for (auto next = windows_.begin(); next != windows_.end();) {
-    // Each goes by the bytes that its rank has given before it.
+    // Sort each window by the bytes that its lead rank has given before it.
     absl::flat_hash_map<int, int64_t> given;
     std::vector<std::pair<int64_t, WindowPlan>> order;
     int64_t files = 1;

@@ -19,7 +19,7 @@ namespace tiepoint {
 // What an aligned stretch of one file is made of: some of its header, and then some tensors.
 struct WindowPlan {
   int file = 0;       // a position in ShareWindows::files()
-  int lead_rank = 0;  // it gives the largest slice
+  int lead_rank = 0;  // the rank that gives the largest slice
   ByteRange range;
   int64_t number = 0;  // in the files' order
   // Positions in the share's headers and tensors.
@@ -53,7 +53,7 @@ class ShareWindows {
   std::string_view HeaderOf(const WindowPlan& window) const {
     return std::string_view(headers_).substr(window.header.begin, window.header.size());
   }
-  // Where this attempt has it.
+  // The window's file in this attempt.
   SharedFile FileOf(const v1::Share& share, const WindowPlan& window) const;
   // For each of the window's tensors.
   Segment SegmentOf(const WindowPlan& window, int tensor) const;

@@ -237,8 +237,9 @@ void ShareWriter::Attach(const v1::Attach& attach, const std::shared_ptr<RankOut
 
 void ShareWriter::Deliver(int rank, const RankOutbox* from, v1::Answer answer) {
   const absl::MutexLock lock(mutex_);
-  // What a replaced stream delivers late has been asked again. If it counted, the rank would copy
-  // its second answer into a buffer that has gone on to another window.
+  // Ignore a late answer from a replaced stream, as its window has been asked for again. If it
+  // counted, the rank would copy its second answer into a buffer that has gone on to another
+  // window.
   if (const auto found = ranks_.find(rank); found == ranks_.end() || found->second.get() != from)
     return;
   if (!answer.payload().empty()) most_filling_ = static_cast<int>(slots_.size());

@@ -88,11 +88,11 @@ class ShareWriter {
   size_t next_window_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<int, std::shared_ptr<RankOutbox>> ranks_ ABSL_GUARDED_BY(mutex_);
-  // The disk completes writes in batches. If all the windows that this frees were filled at once,
-  // they would share the cores and be ready late, all together, with the disk idle meanwhile.
-  // Where bytes come over a network, or from a device or a store, it is the other way round, and
-  // the limit is lifted. A rank that has nothing to do is always given a window, as its own link
-  // may be what is slow.
+  // How many windows may be filled at once. The disk completes writes in batches. If all the
+  // windows that a batch frees were filled at once, they would share the cores and be ready late,
+  // all together, with the disk idle meanwhile. Where bytes come over a network, or from a device
+  // or a store, more at once is quicker, and the limit is lifted. A rank that has nothing to do is
+  // always given a window, as its own link may be what is slow.
   int most_filling_ ABSL_GUARDED_BY(mutex_);
   std::multiset<int> filling_ ABSL_GUARDED_BY(mutex_);  // each such window's lead rank
   int64_t unfilled_ ABSL_GUARDED_BY(mutex_);

@@ -32,7 +32,7 @@ class WindowPool {
 
   int windows() const { return windows_; }
   const SharedMemory& memory() const { return *memory_; }
-  // That of the job's last save.
+  // The plan of this writer's share in the job's last save.
   KeptPlan& kept_plan() { return kept_plan_; }
 
  private:
@@ -58,8 +58,8 @@ class PoolBudget {
   static int64_t CostOfWindow(const ServerOptions& options) { return 2 * options.window_size; }
 
   // A pool with up to `wanted` windows, or null if there is no room now. It takes at most half of
-  // what is free, and leaves one each for as many saves as half the budget's windows. So fewer
-  // stuck jobs than that hold up no other.
+  // what is free, and leaves a window for each of N saves, where N is half the budget's windows. So
+  // fewer than N stuck jobs hold up no other job.
   absl::StatusOr<std::unique_ptr<WindowPool>> TryTake(Owner owner, int64_t wanted);
 
   // Keeps a pool for the owner's next save, since fresh shared memory is slow, unless another job

@@ -63,7 +63,7 @@ class Writer {
   PoolBudget budget_;
   mutable absl::Mutex mutex_;
   absl::flat_hash_map<std::string, Running> running_ ABSL_GUARDED_BY(mutex_);  // by attempt
-  // A thread cannot join itself, so the next to end does that.
+  // A thread cannot join itself, so each share's thread is joined by the next one to end.
   std::jthread last_ended_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -51,7 +51,7 @@ struct Product {
                                                _mm_cvtsi64_si128(static_cast<int64_t>(b)), 0);
   // NOLINTEND(portability-simd-intrinsics)
   const auto [low, high] = std::bit_cast<std::array<uint64_t, 2>>(product);
-  // Reflected, its 127 bits end one short.
+  // In the reflected form the 127-bit product ends one bit short, hence the shift.
   return {low << 1, (high << 1) | (low >> 63)};
 }
 

@@ -59,10 +59,10 @@ class Cover {
   template <typename Visit>
   void ForEachIn(ByteRange range, Visit visit) const;
 
-  // These two leave the copies as they are.
-  // Forgets all holders but the lowest rank of each region.
+  // These two change only this Cover, and not the copies that shared its regions. KeepLowestRanks
+  // forgets all holders but the lowest rank of each region.
   void KeepLowestRanks();
-  // Keeps only these of one region's.
+  // Keeps only these holders of one region.
   void SetHolders(int region, absl::InlinedVector<Holder, 1> holders);
 
  private:

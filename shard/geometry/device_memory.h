@@ -39,7 +39,7 @@ class DeviceMemory : public IndirectMemory {
   virtual absl::Status StartRead(int64_t byte_offset, std::span<std::byte> out) = 0;
   virtual absl::Status AwaitRead(std::span<std::byte> out) = 0;
 
-  // The same for all the memory of one job.
+  // The copier, which is the same for all device memory of one job.
   virtual std::shared_ptr<DeviceCopier> copier() const = 0;
 };
 
@@ -63,7 +63,7 @@ class DeviceCopier {
 
   // Waits for the work that was queued on the devices before the snapshot.
   virtual absl::Status AwaitQueued() = 0;
-  // After that. It returns once all the bytes have arrived.
+  // Call it after AwaitQueued. It returns once all the bytes have arrived.
   virtual absl::Status ReadAll(std::span<const Read> reads) = 0;
 };
 

@@ -95,7 +95,7 @@ NonFinite FindNonFinite(DType dtype, std::span<const std::byte> bytes) {
       return Find<uint8_t>({0, 0xff, 0xfe, false}, bytes);
     case DType::kF8E4M3Fnuz:
     case DType::kF8E5M2Fnuz:
-      // Their one NaN is where -0 would be.
+      // These dtypes have one NaN, with the bits that -0 would have.
       return Find<uint8_t>({0x7f, 0xff, 0xfe, false}, bytes);
     case DType::kF16:
       return Find<uint16_t>({0, 0x7fff, 0x7c00}, bytes);

@@ -49,7 +49,7 @@ class ReadAhead {
   std::span<std::byte> Buffer(size_t slot) const;
   absl::Status Start(size_t slot, const Read& read);
 
-  std::deque<Read> expected_;  // and not started
+  std::deque<Read> expected_;  // expected, and not yet started
   std::span<std::byte> ring_;
   // What is being copied into each buffer. The first is kept for what was not expected.
   std::array<std::optional<Read>, 8> slots_;

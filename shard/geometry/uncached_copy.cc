@@ -39,7 +39,7 @@ size_t StreamLines([[maybe_unused]] std::span<const std::byte> from, [[maybe_unu
   return done;
 }
 
-// Without it, another thread or process could hear of a copy before it sees the stores.
+// Without the fence, another thread or process could hear of a copy before it sees the stores.
 void Fence() {
 #ifdef __x86_64__
   _mm_sfence();
@@ -69,7 +69,8 @@ void UncachedGather::Append(std::span<const std::byte> run) {
   const auto address = reinterpret_cast<uintptr_t>(run.data());
   const uintptr_t last = std::exchange(last_run_, address);
   size_t done = 0;
-  // A line that gets both kinds of store is slower than with either.
+  // Stream only whole lines: a line that gets both streaming and ordinary stores is slower than
+  // with either kind alone.
   if (!run.empty() && run.size() % kLine == 0 &&
       reinterpret_cast<uintptr_t>(to_) % kAlignment == 0) {
     const size_t runs_ahead = last == 0 ? 0 : std::max<size_t>(kBytesAhead / run.size(), 1);

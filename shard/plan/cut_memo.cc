@@ -45,7 +45,8 @@ absl::Status CutMemo::Append(const Declaration& uncut, Assemblies assemblies, Cu
   fragments.reserve(made.fragments.size());
   for (Fragment& fragment : made.fragments) {
     const auto source = firsts.find(IdentityOf(std::exchange(fragment.view.memory, {})));
-    // Indirect memory has made a view for it, which is valid for this call only.
+    // Remember nothing if indirect memory has made a view for a fragment, as such a view is valid
+    // for this call only.
     if (source == firsts.end()) return absl::OkStatus();
     fragments.emplace_back(std::move(fragment), source->second);
   }

@@ -15,9 +15,9 @@
 
 namespace tiepoint {
 
-// Remembers what its assemblies last made of one part. A mixture's few hundred tensors are cut into
-// tens of thousands, and in the same way at every step. It keeps no tensor's memory, which may be
-// another each time. One thread at a time may use it.
+// Remembers what its assemblies last made of one part. The few hundred tensors of a mixture of
+// experts are cut into tens of thousands, and in the same way at every step. It keeps no tensor's
+// memory, which may differ each time. One thread at a time may use it.
 class CutMemo {
  public:
   using Assemblies = std::vector<std::shared_ptr<const Assembly>>;
@@ -50,7 +50,7 @@ class CutMemo {
 
   Key key_;
   std::string layout_;
-  // Without their memory, and each with the position of the uncut fragment that has it.
+  // The cut fragments without their memory, each with the position of the uncut one that has it.
   std::vector<std::pair<Fragment, size_t>> fragments_;
 };
 

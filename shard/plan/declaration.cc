@@ -61,7 +61,8 @@ absl::Status AddSources(std::string_view name, const Tensor& tensor,
   if (assembly.shape() != tensor.shape) return LayoutError("its assembly has another shape");
   v1::AssemblyLayout& declared = *out.add_assemblies();
   declared.set_checksum(assembly.checksum());
-  // That one rank also names every source, so that the coordinator can tell what nobody holds.
+  // Only the rank that holds the first element sends the assembly's blocks. It also names every
+  // source, so that the coordinator can tell what nobody holds.
   const bool describes = HoldsFirstElement(held);
   if (describes) *declared.mutable_assembly() = assembly.ToProto("", name);
   declared.mutable_assembly()->set_name(name);

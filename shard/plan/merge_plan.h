@@ -38,7 +38,7 @@ struct MergedTensor {
     Shape offset;    // of the box in its grid
   };
 
-  // Its number on the holder's rank, or the complement for Fragment::Alone.
+  // The number of the holder's fragment on its rank, or the complement for Fragment::Alone.
   int32_t FragmentOf(const Holder& holder) const { return fragments[holder.slot]; }
 
   std::string part;
@@ -108,12 +108,12 @@ class MergePlan {
   // the tensor, the region and the ranks.
   absl::Status CompareCopies(Digests digests, std::span<const uint64_t> checksums) const;
 
-  // A plan that Of has made takes all replicas for equal. These find where that is wrong.
+  // A plan that Of has made takes all replicas for equal. The next three handle those that differ.
 
   // The witnesses that are worth digesting before a save: those of `suspects`, and of as many small
   // tensors that may drift as take little time.
   Witnesses Survey(const TensorNames& suspects) const;
-  // Among the regions whose holders were `asked`. A mismatch error if tied names differ.
+  // The splits among the regions whose holders were `asked`. A mismatch error if tied names differ.
   absl::StatusOr<std::vector<Split>> FindSplits(const Witnesses& asked, Digests digests) const;
   // This plan, with each split region taken from the holders that agree with the lowest, and with a
   // tensor for each other variant. A mismatch error if those would take too much room.

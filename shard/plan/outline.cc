@@ -18,7 +18,8 @@ namespace {
 
 void MoveBoxesOut(v1::Layout& layout, v1::OwnBoxes& own) {
   using Numbers = absl::Span<const int64_t>;
-  // By shape and boxes. Without the shape, what is equal by chance would differ from rank to rank.
+  // The rules, by shape and boxes. Without the shape, tensors whose boxes are equal by chance on
+  // some ranks would share a rule only there, and the ranks' outlines would differ.
   absl::flat_hash_map<std::pair<Numbers, Numbers>, int> rules;
   layout.clear_rule_sizes();
   for (v1::PartLayout& part : *layout.mutable_parts()) {

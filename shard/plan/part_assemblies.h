@@ -40,7 +40,7 @@ class PartAssemblies {
   // The following need Finish.
   const std::map<std::string, Entry, std::less<>>& by_name() const { return by_name_; }
   bool IsSource(std::string_view stored_name) const { return sources_.contains(stored_name); }
-  // It follows a renaming, and returns any other name as it is.
+  // The stored name of a tensor that is only renamed. Any other name is returned as it is.
   std::string_view StoredName(std::string_view name) const;
   // The first tensor that is made of this one, or else the name as it is.
   std::string_view NameInMemory(std::string_view stored_name) const;

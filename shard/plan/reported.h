@@ -18,7 +18,7 @@ class Reported {
   static absl::StatusOr<Reported> Of(const Witnesses& asked, Digests digests);
 
   bool Has(const MergedTensor& tensor, const Holder& holder) const;
-  // For a holder that it has.
+  // The digest of a holder that was asked for one.
   uint64_t operator()(const MergedTensor& tensor, const Holder& holder) const;
 
  private:

@@ -20,7 +20,7 @@ namespace tiepoint {
 namespace {
 
 // The slots of one tensor. They are in the order of each rank's fragments, and names for one memory
-// have the same.
+// share their slots.
 class Slots {
  public:
   Slots(std::span<const std::span<const Given>> by_name, MergedTensor& tensor) {

@@ -51,7 +51,7 @@ class RuleCovers {
 
   std::span<const v1::OwnBoxes> ranks_;
   std::vector<Group> groups_;
-  // By all that they follow from. The source comes first.
+  // The covers made so far, by everything that they depend on. In each list the source comes first.
   absl::flat_hash_map<std::vector<int64_t>, std::vector<Cover>> made_;
 };
 

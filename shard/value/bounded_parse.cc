@@ -18,7 +18,7 @@ using google::protobuf::FieldDescriptor;
 using google::protobuf::internal::WireFormatLite;
 using google::protobuf::io::CodedInputStream;
 
-// In sixteenths of an item, which is what one number takes beside it.
+// The cost of an item in the budget. One number in a repeated field costs a sixteenth of that.
 constexpr int64_t kItem = 16;
 
 // False if the bytes are malformed or `budget` runs out.

@@ -16,8 +16,9 @@ class ValueCodec {
   // Refuses a tree that nests too deep or has too many nodes, and names the place.
   static absl::Status Encode(const Value& value, v1::Value& out);
 
-  // Of the leaves in which ranks must not differ, with their paths. It is the same on every host,
-  // and whatever the order of the entries. Ranks that have different ones of them differ in it too.
+  // A digest of the leaves in which ranks must not differ, with their paths. It is the same on
+  // every host, and whatever the order of the entries. Ranks that give different sets of such
+  // leaves also get different digests.
   static uint64_t DigestOfCommon(const Value& value, uint64_t path = 0);
 
   static v1::Key EncodeKey(const Value::Key& key);

@@ -73,7 +73,7 @@ class Walk {
       return Enter(path);
     if (is_fit) Note(path, status);
     if (is_own) return absl::OkStatus();
-    // A link may lead to what is nobody's business.
+    // Leave out what cannot be opened, such as a refused link, which may lead to a private file.
     if (!is_fit || status.kind != Kind::kFile || !storage_.Open(full, Caching::kCached).ok()) {
       found.add_left_out(path);
       return absl::OkStatus();

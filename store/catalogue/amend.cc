@@ -20,7 +20,6 @@
 #include "store/format/block_checksums.h"
 #include "store/format/contents.h"
 #include "store/format/manifest.h"
-#include "store/format/safetensors.h"
 #include "store/format/stored_checkpoint.h"
 #include "store/names.h"
 
@@ -45,10 +44,7 @@ absl::StatusOr<Edits> FindEdits(Storage& storage, const std::string& folder,
   for (int number = 0; number < manifest.files_size(); ++number) {
     const v1::StoredFile& file = manifest.files(number);
     if (intact.contains(file.path())) continue;
-    const bool is_empty_model = file.path().ends_with(".safetensors") &&
-                                file.size() == std::ssize(EncodeSafetensorsHeader({}));
-    if (!file.has_blocks() || with_tensors.contains(number) || is_empty_model ||
-        file.path().starts_with("state/")) {
+    if (with_tensors.contains(number) || !IsAttached(file)) {
       return absl::FailedPreconditionError(
           absl::StrCat(Quote(file.path()), " of ", stored.label(),
                        " is changed, missing or a link, and is no attached file; tensors and their "
@@ -70,12 +66,12 @@ absl::StatusOr<Edits> FindEdits(Storage& storage, const std::string& folder,
 
 absl::StatusOr<Contents> WithEdits(const StoredCheckpoint& stored, Edits edits) {
   const v1::Manifest& old = stored.manifest();
-  TP_ASSIGN_OR_RETURN(const std::string old_blocks, stored.ReadFile(kBlocksFile));
-  TP_ASSIGN_OR_RETURN(const std::string old_table, stored.ReadFile(kTableFile));
+  TP_ASSIGN_OR_RETURN(const std::string old_blocks, stored.ReadFile(SideFileOf(old, kBlocksFile)));
+  TP_ASSIGN_OR_RETURN(const std::string old_table, stored.ReadFile(SideFileOf(old, kTableFile)));
   Contents contents{.manifest = old};
   contents.manifest.clear_files();
   contents.manifest.add_earlier_ids(old.id());
-  std::string& blocks = contents.side_files[std::string(kBlocksFile)];
+  std::string& blocks = contents.side_files[SideFileOf(old, kBlocksFile)];
   const size_t block_size = old.block_size();
   std::vector<int> new_numbers;
   size_t passed = 0;
@@ -105,7 +101,7 @@ absl::StatusOr<Contents> WithEdits(const StoredCheckpoint& stored, Edits edits) 
     copy.mutable_stored()->set_file(new_numbers[copy.stored().file()]);
   table.clear_block_pages();
   for (const uint64_t page : BlockChecksums::PageChecksumsOf(blocks)) table.add_block_pages(page);
-  contents.side_files[std::string(kTableFile)] = table.SerializeAsString();
+  contents.side_files[SideFileOf(old, kTableFile)] = table.SerializeAsString();
   for (v1::StoredFile& file : *contents.manifest.mutable_files()) {
     const auto written = contents.side_files.find(file.path());
     if (written == contents.side_files.end()) continue;
@@ -115,7 +111,8 @@ absl::StatusOr<Contents> WithEdits(const StoredCheckpoint& stored, Edits edits) 
   return contents;
 }
 
-// Commits `contents` in place of `old`, with those files of that which it lists and does not hold.
+// Commits `contents` in place of `old`. Files that the new manifest lists and `contents` lacks are
+// taken over from `old`.
 absl::Status Supersede(const Catalogue& run, const Listed& old, const Contents& contents) {
   const OwnPaths paths(contents.manifest);
   CommitRequest request{.name = old.summary.name(), .supersedes = old.manifest().id()};
@@ -124,8 +121,9 @@ absl::Status Supersede(const Catalogue& run, const Listed& old, const Contents& 
   FilePlan plan{.folders = paths.folders};
   plan.folders.erase("");
   TP_ASSIGN_OR_RETURN(const auto attempt, Attempt::Begin(run, std::move(request), plan));
-  for (const std::string& path : paths.files) {
-    if (!contents.side_files.contains(path)) TP_RETURN_IF_ERROR(attempt->TakeOver(old, path));
+  for (const v1::StoredFile& file : contents.manifest.files()) {
+    if (!contents.side_files.contains(file.path()))
+      TP_RETURN_IF_ERROR(attempt->TakeOver(old, file.path()));
   }
   return attempt->Commit(contents).status();
 }

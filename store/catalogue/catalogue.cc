@@ -78,7 +78,7 @@ absl::StatusOr<std::optional<Listed>> Catalogue::Find(const v1::Reference& wante
   TP_ASSIGN_OR_RETURN(std::optional<Listed> named, Find(wanted.name()));
   if (wanted.id().empty() || (named && (named->Is(wanted.id()) || named->summary.has_damage())))
     return named;
-  // It may have given its name to a later save.
+  // The wanted commit may have given its name up to a later save, so look for it by its id.
   TP_ASSIGN_OR_RETURN(const Scanned scanned, Scan());
   for (const auto& one : scanned.checkpoints) {
     const bool is_renamed = one->manifest().id() == wanted.id() || one->IsRescueOf(wanted.id())
@@ -176,7 +176,7 @@ absl::StatusOr<std::optional<Listed>> Catalogue::ReadFolder(std::string_view nam
     if (now.inode != top.inode || now.changed != top.changed) return std::nullopt;
     manifest = absl::DataLossError(absl::StrCat(kManifestFile, " is missing"));
   } else if (KindOf(manifest.status()) == ErrorKind::kStorage) {
-    // That says nothing of this checkpoint.
+    // In an object store, a failed request says nothing of this checkpoint.
     if (has_objects) return manifest.status();
     // A symbolic link that is not followed, say.
     TP_ASSIGN_OR_RETURN(const bool there, storage_->Exists(manifest_path));
@@ -222,6 +222,11 @@ absl::Status NotARunError(std::string_view path) {
   return absl::InvalidArgumentError(absl::StrCat(
       Quote(path), " is a checkpoint, not a run; give ", Quote(path.substr(0, slash)),
       " as the target, and ", Quote(path.substr(slash + 1)), " as the checkpoint's name"));
+}
+
+absl::Status ReplacedError(std::string_view name) {
+  return absl::AbortedError(
+      absl::StrCat("checkpoint ", Quote(name), " has just been deleted or replaced"));
 }
 
 absl::Status PinnedError(std::string_view name) {

@@ -94,7 +94,7 @@ class Catalogue {
   absl::Status DropUnreadableStrangers(Listing& found, const Lineage& lineage) const;
   absl::StatusOr<std::optional<Listed>> FindLatest(bool with_state) const;
 
-  // These leave the pin and what Arrange sets unset.
+  // These two set neither `pinned` nor the fields that Arrange sets.
   absl::StatusOr<std::optional<Listed>> ReadNamed(std::string_view name) const;
   absl::StatusOr<std::optional<Listed>> ReadFolder(std::string_view name, std::string folder) const;
 
@@ -110,7 +110,7 @@ class Catalogue {
 // The names of the runs under a root, sorted.
 absl::StatusOr<std::vector<std::string>> ListRuns(const std::shared_ptr<Storage>& storage);
 
-// The damage in its summary, with its path.
+// The damage that a checkpoint's summary records, as an error that names its path.
 absl::Status DamageOf(const v1::Checkpoint& summary);
 
 // kInvalidArgument, naming the run and the checkpoint that `path` stands for.
@@ -118,6 +118,9 @@ absl::Status NotARunError(std::string_view path);
 
 // kFailedPrecondition, saying that the checkpoint is pinned.
 absl::Status PinnedError(std::string_view name);
+
+// kAborted, saying that another process has got there first.
+absl::Status ReplacedError(std::string_view name);
 
 }  // namespace tiepoint
 

@@ -218,6 +218,15 @@ absl::StatusOr<std::optional<Listed>> Catalogue::FindLatest(bool with_state) con
                      ", or remove this one with `tiepoint rm`"),
         DamageOf(first.summary));
   }
+  if (const Listed* stripped = with_state ? StrippedInTheWay(scanned.checkpoints) : nullptr) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("no job can resume from ", Quote(stripped->summary.path()),
+                     ", which has been stripped of its training state; ",
+                     latest == nullptr ? ""
+                                       : absl::StrCat("go back to ", Quote(latest->summary.name()),
+                                                      " with `tiepoint rollback`, or "),
+                     "load its weights by name and train on in a new run"));
+  }
   if (const std::string passed = DescribePassedOver(scanned.checkpoints, latest); !passed.empty()) {
     const std::string run = Quote(storage_->Locate(run_));
     Warn(passed,

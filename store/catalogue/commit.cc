@@ -55,7 +55,7 @@ absl::StatusOr<std::string> Attempt::Stamp(v1::Manifest& manifest,
                                            const Destination& destination) const {
   manifest.set_id(id_);
   manifest.set_takes_name(destination.takes_name);
-  if (!manifest.earlier_ids().empty()) return EncodeManifest(manifest);
+  if (manifest.sequence() > 0) return EncodeManifest(manifest);
   TP_ASSIGN_OR_RETURN(const Catalogue::Scanned scanned, run_.Scan());
   TP_ASSIGN_OR_RETURN(*manifest.mutable_run_id(), scanned.lineage.TakeRunId());
   TP_ASSIGN_OR_RETURN(const int64_t sequence, scanned.lineage.ClaimSequence(scanned.checkpoints));
@@ -71,7 +71,7 @@ v1::Checkpoint Attempt::Summarise(v1::Manifest manifest, const Destination& dest
                                                   : destination.takes_name);
   summary.set_stored_name(destination.stored_name);
   summary.set_path(storage_.Locate(run_.Path(destination.stored_name)));
-  summary.set_copied(manifest.has_copy());
+  summary.set_copied(manifest.has_copy() || !manifest.averaged().empty());
   *summary.mutable_diverged() = manifest.divergence().tensors();
   *summary.mutable_manifest() = std::move(manifest);
   return summary;
@@ -133,8 +133,8 @@ absl::Status CheckMayGo(const Catalogue& run, const Listed& found, std::string_v
     return absl::AbortedError(label + " is a copy, or cannot be read");
   TP_ASSIGN_OR_RETURN(const bool held, IsHeld(run, found.manifest()));
   if (held) return absl::AbortedError(label + " is being loaded");
-  // The pruner may have looked at the run before a rollback. That holds its target until it is
-  // made.
+  // The pruner may have looked at the run before a rollback. A rollback holds its target only until
+  // it is recorded, so check for one here.
   TP_ASSIGN_OR_RETURN(const Lineage lineage, Lineage::Read(run.storage(), run.Path("")));
   const bool is_target = std::ranges::any_of(lineage.rollbacks(), [&](const v1::Rollback& one) {
     return one.sequence() == lineage.last_sequence() &&
@@ -152,7 +152,7 @@ absl::Status Unlist(const Catalogue& run, const Listed& checkpoint, Removal remo
 absl::Status Delete(const Catalogue& run, const v1::Reference& wanted) {
   TP_ASSIGN_OR_RETURN(const Listed checkpoint, run.Get(wanted));
   const absl::Status unlisted = Unlist(run, checkpoint, Removal::kDelete);
-  // It only seems to have been replaced if the first look failed and the second did not.
+  // A checkpoint that only the second look could read merely seems to have been replaced.
   const absl::Status damage = FromProto(checkpoint.summary.damage());
   if (absl::IsAborted(unlisted) && KindOf(damage) == ErrorKind::kStorage) return damage;
   TP_RETURN_IF_ERROR(unlisted);

@@ -53,8 +53,8 @@ class Attempt {
  protected:
   Attempt(Catalogue run, CommitRequest request);
 
-  // Completes the manifest and returns its text. One with earlier ids is of a commit that has its
-  // place in the order already. Any other claims a sequence number.
+  // Completes the manifest and returns its text. A copy, an amendment and an average come with a
+  // sequence number. Any other manifest claims the run's next one.
   absl::StatusOr<std::string> Stamp(v1::Manifest& manifest, const Destination& destination) const;
   v1::Checkpoint Summarise(v1::Manifest manifest, const Destination& destination) const;
 

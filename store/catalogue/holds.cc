@@ -36,7 +36,12 @@ absl::StatusOr<bool> Covers(const Catalogue& run, std::string_view lease,
   int count = 0;
   if (words.size() < 3 || words[0] != kFollower || !absl::SimpleAtoi(words[1], &after) ||
       !absl::SimpleAtoi(words[2], &count)) {
-    return lease.starts_with(FingerprintOf(manifest.id()));
+    const auto is_for = [&](std::string_view id) { return lease.starts_with(FingerprintOf(id)); };
+    // Somebody may have opened it just before it was stripped or amended. A copy's last id is that
+    // of its source.
+    const bool is_revised = manifest.has_stripped() || !manifest.has_copy();
+    return is_for(manifest.id()) || (is_revised && !manifest.earlier_ids().empty() &&
+                                     is_for(*manifest.earlier_ids().rbegin()));
   }
   if (manifest.sequence() <= after) return false;
   TP_ASSIGN_OR_RETURN(const Catalogue::Scanned scanned, run.Scan());
@@ -62,7 +67,14 @@ std::unique_ptr<Lease> HoldAfter(const Catalogue& run, int64_t after, int count)
   return Take(run, absl::StrCat(kFollower, "-", after, "-", count, "-"));
 }
 
-absl::StatusOr<bool> IsHeld(const Catalogue& run, const v1::Manifest& manifest) {
+absl::StatusOr<std::unique_ptr<Lease>> HoldAs(const Catalogue& run, std::string_view id,
+                                              std::string_view holder) {
+  TP_RETURN_IF_ERROR(run.storage().MakeDirectories(run.Path(kReaderFolder)));
+  return run.storage().TakeLease(run.Path(kReaderFolder, absl::StrCat(FingerprintOf(id), holder)));
+}
+
+absl::StatusOr<bool> IsHeld(const Catalogue& run, const v1::Manifest& manifest,
+                            std::string_view holder) {
   constexpr int kMostLooks = 64;
   Storage& storage = run.storage();
   std::set<std::string> seen;
@@ -71,7 +83,7 @@ absl::StatusOr<bool> IsHeld(const Catalogue& run, const v1::Manifest& manifest) 
     TP_ASSIGN_OR_RETURN(const auto leases, storage.List(run.Path(kReaderFolder)));
     bool may_have_moved = false;
     for (const std::string& lease : leases) {
-      if (!seen.insert(lease).second) continue;
+      if (!seen.insert(lease).second || (!holder.empty() && lease.ends_with(holder))) continue;
       const std::string path = run.Path(kReaderFolder, lease);
       TP_ASSIGN_OR_RETURN(const bool live, storage.IsLeased(path));
       may_have_moved |= lease.starts_with(kFollower);

@@ -24,8 +24,15 @@ inline std::unique_ptr<Lease> Hold(const Catalogue& run, const Listed& checkpoin
 // that are yet to come too. To move on, take the next lease before the last is given up.
 std::unique_ptr<Lease> HoldAfter(const Catalogue& run, int64_t after, int count);
 
-// Also removes the leases of dead readers.
-absl::StatusOr<bool> IsHeld(const Catalogue& run, const v1::Manifest& manifest);
+// For a holder that cannot do without the lease, and must tell it from others'. `holder` is a
+// random id.
+absl::StatusOr<std::unique_ptr<Lease>> HoldAs(const Catalogue& run, std::string_view id,
+                                              std::string_view holder);
+
+// Whether anybody but `holder` holds it, under its id or an earlier one. Also removes the leases of
+// dead readers.
+absl::StatusOr<bool> IsHeld(const Catalogue& run, const v1::Manifest& manifest,
+                            std::string_view holder = {});
 
 }  // namespace tiepoint
 

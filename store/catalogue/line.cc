@@ -12,6 +12,7 @@
 
 #include "google/protobuf/util/time_util.h"
 #include "store/catalogue/divergence.h"
+#include "store/format/manifest.h"
 #include "store/names.h"
 
 namespace tiepoint {
@@ -134,8 +135,14 @@ void Judge(std::vector<Standing>& all, const Lineage& lineage) {
     has_line |= standing.on_line && (is_own || lineage.last_sequence() > 0);
   }
   if (has_line) return;
-  for (Standing& standing : all)
-    standing.on_line = (*standing.checkpoint)->summary.has_manifest() && !standing.abandoned;
+  const auto is_average = [](const Standing& one) {
+    return !(*one.checkpoint)->manifest().averaged().empty();
+  };
+  const bool has_only_averages = std::ranges::all_of(all, is_average);
+  for (Standing& standing : all) {
+    standing.on_line = (*standing.checkpoint)->summary.has_manifest() && !standing.abandoned &&
+                       is_average(standing) == has_only_averages;
+  }
 }
 
 // Shows each name that a save has taken as if the folders had been renamed.
@@ -241,11 +248,28 @@ bool DependsOnOthers(const Listed& checkpoint) {
          (!manifest.has_divergence() && !manifest.nan().parameters().empty());
 }
 
+int64_t TrainingStateSize(const v1::Manifest& manifest) {
+  if (manifest.has_stripped()) return 0;
+  if (manifest.has_state_size()) return manifest.state_size();
+  int64_t size = 0;
+  for (const v1::StoredFile& file : manifest.files()) {
+    if (IsStateFile(file.path())) size += file.size();
+  }
+  return size;
+}
+
 bool HasTrainingState(const v1::Manifest& manifest) {
-  return std::ranges::any_of(manifest.files(), [](const v1::StoredFile& file) {
-    return file.path() == kValuesFile ||
-           (file.has_blocks() && file.path().starts_with("state/tensors"));
-  });
+  return manifest.averaged().empty() && TrainingStateSize(manifest) > 0;
+}
+
+const Listed* StrippedInTheWay(const Listing& listing) {
+  const Listed* resumed = Latest(listing, /*with_state=*/true);
+  for (const auto& one : std::views::reverse(listing)) {
+    if (one.get() == resumed) break;
+    if (one->manifest().has_stripped() && one->summary.on_line() && IsSound(one->summary))
+      return one.get();
+  }
+  return nullptr;
 }
 
 const Listed* Latest(const Listing& listing, bool with_state) {
@@ -267,8 +291,10 @@ Listing PassedOver(const Listing& listing, const Listed* latest) {
     const v1::Checkpoint& summary = one->summary;
     if (one.get() == latest) is_after = true;
     if (summary.abandoned() || (summary.on_line() && IsSound(summary))) continue;
+    if (!one->manifest().averaged().empty()) continue;
     if (latest != nullptr && IsSameCommit(one->manifest(), latest->manifest())) continue;
-    // Another run's numbers and times say little, and people go by either.
+    // Another run's numbers and times cannot be compared with ours, but people go by either, so a
+    // copy that is ahead in one counts as passed over.
     if (is_after ||
         (!summary.on_line() && (one->manifest().sequence() > latest->manifest().sequence() ||
                                 TimeAfter(one->manifest(), latest->manifest()) > 0))) {

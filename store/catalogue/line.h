@@ -21,7 +21,8 @@ namespace tiepoint {
 // if it is a rescue that lost a race with what voids it. It is *diverged* if divergence.h has found
 // it so, unless a rollback to it has accepted that. Otherwise it is *sound*.
 //
-// *Latest* is the newest sound commit on the line.
+// *Latest* is the newest sound commit on the line. An average is on no line, unless the run has
+// nothing but averages.
 
 // Listings sort by this. The unreadable come first, then other runs' commits by the time of the
 // last from each run, and then the run's own. Within one run, the order is that of the commits.
@@ -41,6 +42,10 @@ inline bool IsSound(const v1::Checkpoint& checkpoint) {
 }
 // Whether it has an optimizer's state or `extra`, and so more than weights.
 bool HasTrainingState(const v1::Manifest& manifest);
+int64_t TrainingStateSize(const v1::Manifest& manifest);
+// Null, unless a job that resumed from Latest(listing, true) would go back behind a commit only
+// because that has been stripped. Then it is the newest such commit.
+const Listed* StrippedInTheWay(const Listing& listing);
 // Null if there is none. If the line has no sound commit, it is the newest sound copy, such as the
 // one that the run was started from.
 const Listed* Latest(const Listing& listing, bool with_state = false);

@@ -60,7 +60,7 @@ absl::StatusOr<Lineage> Lineage::Read(Storage& storage, const std::string& run) 
   TP_ASSIGN_OR_RETURN(const auto names, storage.List(JoinPath(run, kRollbackFolder)));
   for (const std::string& name : names) {
     if (std::optional<v1::Rollback> rollback = ParseRollback(name)) {
-      // A power cut may have cost its claim.
+      // Count the rollback's own sequence number, as a power cut may have lost the claim on it.
       if (lineage.IsOwnLine(rollback->line()))
         lineage.last_sequence_ = std::max(lineage.last_sequence_, rollback->sequence());
       lineage.rollbacks_.push_back(*std::move(rollback));
@@ -73,7 +73,8 @@ absl::StatusOr<Lineage> Lineage::Read(Storage& storage, const std::string& run) 
 bool Lineage::Includes(const Listed& checkpoint) const {
   const std::string& id = checkpoint.summary.manifest().run_id();
   if (!id.empty()) return std::ranges::binary_search(ids_, id);
-  // Where nothing was ever committed, all are copies, and those with an id may be the newer.
+  // In a run that has never committed, every checkpoint is a copy. One without an id must not pass
+  // for the run's own there, as the copies with an id may be newer.
   return checkpoint.HasSavedName() && (last_sequence_ > 0 || !ids_.empty());
 }
 
@@ -92,7 +93,7 @@ absl::Status Lineage::MarkDurably(std::string_view folder, const std::string& na
   // If it exists, a first try has worked and lost its answer.
   if (status.ok() || absl::IsAlreadyExists(status)) status = storage_->SyncDirectory(path);
   if (status.ok()) return status;
-  // Whoever saw it would take it for durable.
+  // Remove the file, since whoever saw it would take it for durable.
   if (storage_->Remove(JoinPath(path, name)).ok() && storage_->SyncDirectory(path).ok())
     return status;
   return folder == kRunIdFolder

@@ -32,7 +32,7 @@ class Lineage {
   bool IsOwnLine(std::string_view line) const;
   // Whether release 1 may have committed something newer than `sequence`.
   bool HasUnmarkedCommitAfter(int64_t sequence) const;
-  // The highest that a commit or a rollback has claimed.
+  // The highest sequence number that a commit or a rollback has claimed.
   int64_t last_sequence() const { return last_sequence_; }
   // Oldest first.
   const std::vector<v1::Rollback>& rollbacks() const { return rollbacks_; }
@@ -41,7 +41,7 @@ class Lineage {
   absl::StatusOr<std::string> TakeRunId() const;
   // A number that nobody else has, above those of `present` and all that were claimed.
   absl::StatusOr<int64_t> ClaimSequence(const Listing& present) const;
-  // One durable step. A failure of the kind kOutcomeUnknown may have taken it.
+  // Records a rollback in one durable step. After kOutcomeUnknown it may have been recorded.
   absl::Status Record(const v1::Rollback& rollback) const;
 
  private:

@@ -67,7 +67,7 @@ absl::StatusOr<Destination> InPlaceOfStranger(const Catalogue& run, const Commit
   if (there.kind == Kind::kFolder) {
     TP_ASSIGN_OR_RETURN(const auto entries, run.storage().List(run.Path(name)));
     TP_ASSIGN_OR_RETURN(const bool is_leftover, Has(run, run.Path(kLeftoverFolder, name)));
-    // With one of these it is a run, or a checkpoint that has just been committed.
+    // A folder with a private folder is a run, and one with a manifest has just been committed.
     gives_way = !std::ranges::binary_search(entries, kPrivateFolder) &&
                 !std::ranges::binary_search(entries, kManifestFile) &&
                 (entries.empty() || is_leftover || (request.overwrite && request.replaces));
@@ -84,7 +84,7 @@ absl::StatusOr<Destination> ChooseDestination(const Catalogue& run, const Commit
                                               const v1::Manifest& manifest) {
   TP_RETURN_IF_ERROR(CheckName("checkpoint", request.name));
   TP_ASSIGN_OR_RETURN(std::optional<Listed> old, run.Find(request.name));
-  // What has the name may be one that must stay.
+  // Do not replace what cannot be read for a storage error: it may be a checkpoint that must stay.
   const absl::Status damage = old ? FromProto(old->summary.damage()) : absl::OkStatus();
   if (KindOf(damage) == ErrorKind::kStorage && (request.overwrite || !request.supersedes.empty()))
     return damage;

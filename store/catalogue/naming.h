@@ -46,9 +46,9 @@ struct Destination {
   std::string stored_name;
   // As in the manifest.
   std::string takes_name;
-  // Something lies there, and is retired.
+  // Something lies under the name, and is to be retired.
   bool replaces = false;
-  // It lies there, and is renamed first.
+  // The checkpoint that lies under the name, and is to be renamed first.
   std::optional<Listed> displaced;
 };
 

@@ -18,6 +18,7 @@
 #include "base/text.h"
 #include "shard/geometry/checksum.h"
 #include "store/format/manifest.h"
+#include "store/format/stripped_files.h"
 #include "store/names.h"
 
 namespace tiepoint {
@@ -73,6 +74,7 @@ absl::StatusOr<std::optional<int64_t>> SizeOf(Storage& storage, const std::strin
 
 OwnPaths::OwnPaths(const v1::Manifest& manifest) : folders{""} {
   for (const v1::StoredFile& file : manifest.files()) files.insert(file.path());
+  if (!files.empty()) files.merge(StraysOf(manifest));
   for (const std::string& file : files) {
     for (std::string folder = ParentOf(file); folders.insert(folder).second;)
       folder = ParentOf(folder);
@@ -109,7 +111,8 @@ absl::StatusOr<OwnFiles> OwnFiles::Find(Storage& storage, const std::string& top
     TP_ASSIGN_OR_RETURN(const FileStatus status, storage.Stat(path));
     if (status.kind == Kind::kAbsent) continue;
     // A damaged one is of no use to anybody, and alone would pass for a broken checkpoint.
-    if (status.kind == Kind::kFile && std::ranges::count(kSideFiles, file.path()) > 0) {
+    if (status.kind == Kind::kFile && (std::ranges::count(kSideFiles, file.path()) > 0 ||
+                                       file.path().starts_with(kStrippedPrefix))) {
       own.intact.push_back(file.path());
       continue;
     }
@@ -122,6 +125,16 @@ absl::StatusOr<OwnFiles> OwnFiles::Find(Storage& storage, const std::string& top
     if (absl::IsNotFound(is_intact.status())) continue;
     TP_RETURN_IF_ERROR(is_intact.status());
     (*is_intact ? own.intact : own.changed).push_back(file.path());
+  }
+  // In a folder, a strip that has left anything has touched state/.
+  const bool may_have_strays = !storage.traits().is_file_system || manifest.has_stripped() ||
+                               touched_folders.contains(std::string(kStatePart));
+  if (!may_have_strays || !is_reached(std::string(kTableFile))) return own;
+  const std::set<std::string> strays = StraysOf(manifest);
+  TP_ASSIGN_OR_RETURN(const auto names, storage.List(JoinPath(top, kStatePart)));
+  for (const std::string& name : names) {
+    if (const std::string path = JoinPath(kStatePart, name); strays.contains(path))
+      own.intact.push_back(path);
   }
   return own;
 }

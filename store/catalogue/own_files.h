@@ -23,7 +23,8 @@ namespace tiepoint {
 struct OwnPaths {
   explicit OwnPaths(const v1::Manifest& manifest);
 
-  std::set<std::string> files;    // without the manifest
+  // Without the manifest, and with those that an unfinished strip may have left.
+  std::set<std::string> files;
   std::set<std::string> folders;  // with "" for the top
 };
 

@@ -15,23 +15,28 @@
 #include "store/catalogue/commit_protocol.h"
 #include "store/catalogue/line.h"
 #include "store/catalogue/own_files.h"
+#include "store/catalogue/strip.h"
 #include "tiepoint/shard/errors.h"
 
 namespace tiepoint {
 namespace {
 
 // What is in use goes after a later save, and another process may be pruning too.
+absl::Status UnlessSpared(const absl::Status& status) {
+  const bool is_spared = KindOf(status) == ErrorKind::kNone &&
+                         (absl::IsAborted(status) || absl::IsFailedPrecondition(status));
+  return is_spared || absl::IsNotFound(status) ? absl::OkStatus() : status;
+}
+
 absl::StatusOr<bool> PruneOne(const Catalogue& run, const Listed& checkpoint) {
   const absl::Status status = Unlist(run, checkpoint, Removal::kPrune);
   if (status.ok()) run.Log(absl::StrCat("pruned ", Quote(checkpoint.summary.name())));
-  const bool is_spared = KindOf(status) == ErrorKind::kNone &&
-                         (absl::IsAborted(status) || absl::IsFailedPrecondition(status));
-  if (!status.ok() && !is_spared && !absl::IsNotFound(status)) return status;
+  TP_RETURN_IF_ERROR(UnlessSpared(status));
   return status.ok();
 }
 
-// A commit that has lost a file must not stand in for a whole one. This looks at the newest of
-// those that are to stay, and at their best, until it finds one such.
+// A commit that has lost a file must not stand in for a whole one. This checks the files of the
+// newest and the best commits that are to stay, until it finds a damaged one.
 absl::StatusOr<bool> MarkDamaged(const Catalogue& run, Listing& commits, const Listing& expired,
                                  const v1::Retention& retention,
                                  std::set<const Listed*>& looked_at) {
@@ -79,12 +84,40 @@ absl::StatusOr<bool> PruneAmong(const Catalogue& run, Listing commits,
   return any;
 }
 
+absl::Status StripAmong(const Catalogue& run, Listing commits, const v1::Retention& retention) {
+  if (retention.keep_state() == 0) return absl::OkStatus();
+  Listing due;
+  std::set<const Listed*> looked_at;
+  for (bool found_damage = true; found_damage;) {
+    due = FindStrippable(commits, retention);
+    if (due.empty()) break;
+    TP_ASSIGN_OR_RETURN(found_damage, MarkDamaged(run, commits, due, retention, looked_at));
+  }
+  TP_ASSIGN_OR_RETURN(const Listing unfinished, FindUnfinishedStrips(run));
+  due.insert(due.end(), unfinished.begin(), unfinished.end());
+  absl::Status status;
+  for (const auto& one : due) {
+    const v1::Reference same = ReferenceTo(one->summary.name(), one->manifest().id());
+    status.Update(UnlessSpared(Strip(run, same, IgnoreProgress).status()));
+  }
+  return status;
+}
+
+// Stripping comes second, as it would be wasted on what is pruned.
+absl::Status PruneAndStrip(const Catalogue& run, Listing commits, const v1::Retention& retention) {
+  const bool only_strips = retention.keep_state() > 0 && !HasRule(retention);
+  absl::Status status =
+      only_strips ? absl::OkStatus() : PruneAmong(run, commits, retention).status();
+  status.Update(StripAmong(run, std::move(commits), retention));
+  return status;
+}
+
 }  // namespace
 
 absl::Status Prune(const Catalogue& run, const v1::Retention& retention,
                    std::string_view just_committed) {
   TP_ASSIGN_OR_RETURN(Listing settled, run.ListSettled(just_committed));
-  return PruneAmong(run, std::move(settled), retention).status();
+  return PruneAndStrip(run, std::move(settled), retention);
 }
 
 bool PruneForRoom(const Catalogue& run, const v1::Retention& retention) {
@@ -106,8 +139,8 @@ absl::Status PruneMirrored(const Catalogue& run, const v1::Retention& retention,
     TP_RETURN_IF_ERROR(PruneOne(run, *copies[i - 1]).status());
     copies.erase(copies.begin() + (i - 1));
   }
-  return HasRule(retention) ? PruneAmong(run, std::move(copies), retention).status()
-                            : absl::OkStatus();
+  return PrunesOrStrips(retention) ? PruneAndStrip(run, std::move(copies), retention)
+                                   : absl::OkStatus();
 }
 
 absl::Status PruneNamed(const Catalogue& run, std::string_view name) {

@@ -9,9 +9,9 @@
 
 namespace tiepoint {
 
-// Removes what retention.h does not keep, unless it is being read. Files that somebody else has put
-// into a checkpoint stay where they are. Each function unlists, and the caller should then empty
-// the trash.
+// Removes or strips what retention.h does not keep, unless it is being read. Files that somebody
+// else has put into a checkpoint stay where they are. Each function unlists, and the caller should
+// then empty the trash.
 
 // Among the run's own commits. One counts only once its Attempt has ended. `just_committed` is as
 // for Catalogue::ListSettled.

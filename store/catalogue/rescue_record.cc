@@ -86,7 +86,7 @@ absl::StatusOr<std::unique_ptr<Lease>> RescueRecord::TakeLease(Holder holder) co
   std::string path = Path(holder == Holder::kJob ? kJob : kKeepers);
   if (holder == Holder::kOneKeeper) absl::StrAppend(&path, "-", RandomId());
   TP_RETURN_IF_ERROR(run_.storage().MakeDirectories(run_.Path(kRescueFolder)));
-  // A daemon that was killed has left its own.
+  // A daemon that was killed may have left its lease at this path.
   TP_RETURN_IF_ERROR(run_.storage().Remove(path));
   return run_.storage().TakeLease(path);
 }
@@ -108,7 +108,7 @@ absl::Status RescueRecord::OpenIfBothAreAlive() const {
 }
 
 absl::Status RescueRecord::CheckOpen() const {
-  // In this order, since a record is closed from ID on.
+  // Look for a later round before looking for ID, since closing a record removes ID first.
   TP_ASSIGN_OR_RETURN(const bool is_superseded, IsThere(absl::StrCat(kRound, round_ + 1)));
   if (is_superseded) return Superseded();
   TP_ASSIGN_OR_RETURN(const bool is_open, IsThere(""));
@@ -134,8 +134,8 @@ absl::Status RescueRecord::Announce(std::string_view name, std::string_view atte
 }
 
 absl::Status RescueRecord::WriteOffer(std::string_view offer) const {
-  // It has a token, and somebody could hold a new file open from before its mode is set. They
-  // could then read the snapshot, as they can the checkpoint.
+  // The offer holds a token, so only its owner may read it. Somebody who opens the new file before
+  // its mode is set could still read the snapshot, as they can the checkpoint.
   constexpr uint32_t kOthers = 077;
   return WriteFile(run_.storage(), Path(absl::StrCat(kOffer, round_)), offer, kOthers);
 }
@@ -151,7 +151,7 @@ void RescueRecord::End(const absl::Status& outcome) const {
   if (absl::IsAborted(CheckOpen())) return;
   WriteFile(run_.storage(), Path(kFailure), outcome.message().substr(0, kLongestNote))
       .IgnoreError();
-  // That of a lost host would last for minutes.
+  // Remove the keepers' leases, as that of a lost host would last for minutes.
   RemoveAll(kKeepers).IgnoreError();
 }
 
@@ -185,7 +185,7 @@ absl::StatusOr<absl::Time> RescueRecord::LastRenewal() const {
 
 absl::Status RescueRecord::Settle(std::string_view cause) const {
   TP_ASSIGN_OR_RETURN(const bool was_open, IsThere(""));
-  // Even a record that is closed, as whoever began to fence it may have died.
+  // Fence even a record that is closed, as whoever began to fence it may have died.
   TP_RETURN_IF_ERROR(run_.storage().Remove(Path()));
   TP_ASSIGN_OR_RETURN(const bool committed,
                       RecallAnnounced(run_, kRescueFolder, absl::StrCat(id_, kTry)));

@@ -49,9 +49,9 @@ class RescueRecord {
   // kFailedPrecondition unless the job is seen to be alive in this run.
   absl::Status Open() const;
   absl::Status OpenIfBothAreAlive() const;
-  // kAborted once it has been fenced, as the next three are.
+  // kAborted once the rescue has been fenced. So are Begin, TakeOver and Announce.
   absl::Status CheckOpen() const;
-  // The job has ended, whatever its lease says.
+  // Notes that the job has ended, whatever its lease says.
   absl::Status Begin() const;
   // Begins this round. Of several keepers that try, one does. True if an earlier one has committed.
   absl::StatusOr<bool> TakeOver() const;

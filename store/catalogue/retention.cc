@@ -4,6 +4,7 @@
 #include <cmath>
 #include <iterator>
 #include <map>
+#include <optional>
 #include <ranges>
 #include <utility>
 #include <vector>
@@ -27,6 +28,13 @@ bool IsGood(const Listed& commit) {
 
 bool IsNamed(const Listed& commit, const v1::Retention& retention) {
   return std::ranges::count(retention.keep_names(), commit.summary.name()) > 0;
+}
+
+void DropUnconcerned(Listing& commits, const v1::Retention& retention) {
+  if (retention.prefix().empty()) return;
+  std::erase_if(commits, [&](const auto& one) {
+    return !IsPrefixAndNumber(retention.prefix(), one->manifest().name());
+  });
 }
 
 absl::StatusOr<Kept> KeptByRules(const Listing& saves, const v1::Retention& retention) {
@@ -76,7 +84,7 @@ void KeepUnsound(const Listing& commits, const Listing& saves, const v1::Retenti
       series.clear();
       continue;
     }
-    // Without a rule, only a rescue prunes, and only its like.
+    // Without a rule, only a rescue prunes, and it prunes only earlier rescues.
     if (series.size() > 1 && (HasRule(retention) || series.back()->manifest().rescued()))
       kept.erase(series.back());
     series.push_back(commit.get());
@@ -90,8 +98,10 @@ bool HasRule(const v1::Retention& retention) {
 }
 
 absl::Status CheckRetention(const v1::Retention& retention) {
-  if (retention.keep_last() < 0 || retention.keep_best() < 0 || retention.keep_every() < 0) {
-    return absl::InvalidArgumentError("keep_last, keep_best and keep_every cannot be negative");
+  if (retention.keep_last() < 0 || retention.keep_best() < 0 || retention.keep_every() < 0 ||
+      retention.keep_state() < 0) {
+    return absl::InvalidArgumentError(
+        "keep_last, keep_best, keep_every and keep_state cannot be negative");
   }
   if ((retention.keep_best() > 0) == retention.best_metric().empty()) {
     return absl::InvalidArgumentError("keep_best and best_metric must be given together");
@@ -105,11 +115,7 @@ absl::Status CheckRetention(const v1::Retention& retention) {
 
 absl::StatusOr<Listing> FindExpired(Listing commits, const v1::Retention& retention,
                                     Rescues rescues) {
-  if (!retention.prefix().empty()) {
-    std::erase_if(commits, [&](const auto& one) {
-      return !IsPrefixAndNumber(retention.prefix(), one->manifest().name());
-    });
-  }
+  DropUnconcerned(commits, retention);
   Listing saves;
   std::ranges::copy_if(commits, std::back_inserter(saves), [&](const auto& one) {
     return IsGood(*one) && (!one->manifest().rescued() || rescues == Rescues::kCountAsSaves);
@@ -121,6 +127,33 @@ absl::StatusOr<Listing> FindExpired(Listing commits, const v1::Retention& retent
     return kept.contains(one.get()) || one->summary.pinned() || IsNamed(*one, retention);
   });
   return commits;
+}
+
+Listing FindStrippable(Listing commits, const v1::Retention& retention) {
+  if (retention.keep_state() == 0) return {};
+  DropUnconcerned(commits, retention);
+  std::erase_if(commits, [](const auto& one) { return !HasTrainingState(one->manifest()); });
+  Listing strippable;
+  // How much state the newer saves have. Two saves of one step count as one.
+  std::vector<int64_t> newer;
+  std::optional<int64_t> step;
+  for (const auto& commit : std::views::reverse(commits)) {
+    const v1::Manifest& manifest = commit->manifest();
+    const int64_t size = TrainingStateSize(manifest);
+    // A model that was saved with a few notes is no substitute for one with its optimizer.
+    const auto substitutes =
+        std::ranges::count_if(newer, [&](int64_t one) { return one >= size / 2; });
+    if (substitutes >= retention.keep_state() && !commit->summary.pinned() &&
+        !commit->summary.has_damage()) {
+      strippable.push_back(commit);
+    }
+    if (!IsGood(*commit) || manifest.rescued()) continue;
+    if (!manifest.has_step() || step != manifest.step()) newer.push_back(0);
+    newer.back() = std::max(newer.back(), size);
+    step = manifest.has_step() ? std::optional(manifest.step()) : std::nullopt;
+  }
+  std::ranges::reverse(strippable);
+  return strippable;
 }
 
 }  // namespace tiepoint

@@ -16,12 +16,16 @@ namespace tiepoint {
 // - Diverged, abandoned and damaged commits count towards no rule. They go once keep_last newer
 //   sound saves exist. Of a series of diverged ones, only the first and the newest stay that long.
 
+// Whether any rule prunes. keep_state does not.
 bool HasRule(const v1::Retention& retention);
+inline bool PrunesOrStrips(const v1::Retention& retention) {
+  return HasRule(retention) || retention.keep_state() > 0;
+}
 
 // kInvalidArgument for a negative number, or for keep_best and best_metric without each other.
 absl::Status CheckRetention(const v1::Retention& retention);
 
-// A save that finds no room has them count.
+// Whether rescues count towards the rules. They do when a save has found no room.
 enum class Rescues { kDoNotCount, kCountAsSaves };
 
 // Those of one run's commits, oldest first, that may be pruned.
@@ -30,6 +34,10 @@ enum class Rescues { kDoNotCount, kCountAsSaves };
 // otherwise cost the very ones that were meant to be kept.
 absl::StatusOr<Listing> FindExpired(Listing commits, const v1::Retention& retention,
                                     Rescues rescues = Rescues::kDoNotCount);
+
+// Those of one run's commits, oldest first, that keep_state strips: the ones that are older than
+// that many sound saves with training state, and not pinned. As above, a rescue does not count.
+Listing FindStrippable(Listing commits, const v1::Retention& retention);
 
 }  // namespace tiepoint
 

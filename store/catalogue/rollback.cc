@@ -19,6 +19,11 @@ namespace {
 absl::StatusOr<Listed> GetWhole(const Catalogue& run, const v1::Reference& target) {
   TP_ASSIGN_OR_RETURN(Listed found, run.GetReadable(target));
   const std::string refusal = absl::StrCat("cannot roll back to ", Quote(found.summary.path()));
+  if (found.manifest().has_stripped() || !found.manifest().averaged().empty()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        refusal, ": it ", found.manifest().has_stripped() ? "has been stripped" : "is an average",
+        ", and so has no training state; choose another, or load its weights in a new run"));
+  }
   TP_RETURN_IF_ERROR(
       InContext(refusal + "; choose a whole checkpoint", CheckFileSizes(run.storage(), found)));
   if (!found.summary.copied()) return found;
@@ -33,16 +38,19 @@ absl::StatusOr<Listed> GetWhole(const Catalogue& run, const v1::Reference& targe
       CheckFileSizes(run.storage(), *last).ok()) {
     return *last;
   }
-  return absl::FailedPreconditionError(absl::StrCat(
-      refusal, ": ", Quote(last->summary.name()),
-      " is the same commit, but amended or damaged; remove that first with `tiepoint rm`"));
+  return absl::FailedPreconditionError(
+      absl::StrCat(refusal, ": ", Quote(last->summary.name()),
+                   " is the same commit, but amended, stripped or damaged; remove that first with "
+                   "`tiepoint rm`"));
 }
 
 absl::StatusOr<v1::Checkpoint> Record(const Catalogue& run, const Listed& target, int64_t term) {
   const auto hold = Hold(run, target);
   const v1::Reference same = ReferenceTo(target.summary.name(), target.manifest().id());
-  // It may have been pruned before the hold was there.
-  TP_RETURN_IF_ERROR(run.GetReadable(same).status());
+  // It may have been pruned or stripped before the hold was there.
+  TP_ASSIGN_OR_RETURN(const Listed held, run.GetReadable(same));
+  if (held.manifest().has_stripped() != target.manifest().has_stripped())
+    return absl::AbortedError(absl::StrCat(Quote(held.summary.path()), " has just been stripped"));
   TP_RETURN_IF_ERROR(run.storage().MakeDirectories(run.Path(kClaimFolder)));
   TP_ASSIGN_OR_RETURN(const Catalogue::Scanned scanned, run.Scan());
   TP_ASSIGN_OR_RETURN(const std::string run_id, scanned.lineage.TakeRunId());
@@ -97,6 +105,13 @@ absl::Status RollBackOnce(const Catalogue& run, const v1::Reference& target, int
     run.Warn("rollback", absl::StrCat("this job has resumed from ", Quote(found->summary.path()),
                                       ", where training had diverged; resume from the latest, or "
                                       "accept its values with `tiepoint rollback`"));
+    return absl::OkStatus();
+  }
+  // If it has been stripped since, it has another id, and the job did get its state.
+  const v1::Manifest& manifest = found->manifest();
+  if ((manifest.has_stripped() && manifest.id() == target.id()) || !manifest.averaged().empty()) {
+    run.Warn("rollback", absl::StrCat("did not roll back to ", Quote(found->summary.path()),
+                                      ", which has no training state to resume from"));
     return absl::OkStatus();
   }
   const Listed* latest = Latest(scanned.checkpoints, HasTrainingState(found->manifest()));

@@ -31,7 +31,7 @@ Listing ScanCache::Recall(std::span<const Subfolder> subfolders) const {
 void ScanCache::Remember(std::span<const Subfolder> subfolders, const Listing& found) {
   const absl::MutexLock lock(mutex_);
   for (size_t i = 0; i < subfolders.size(); ++i) {
-    // A failure to read may pass.
+    // A manifest that could not be read is not remembered, as the failure may pass.
     if (found[i] == nullptr || !found[i]->summary.has_manifest()) continue;
     Entry& entry = by_name_[subfolders[i].name];
     entry.seen = true;

@@ -241,6 +241,13 @@ std::string TrainerLease::Path(std::string_view ending) const {
   return TermPath(run_, term_, ending);
 }
 
+absl::StatusOr<std::optional<TrainerLease::Holder>> TrainerLease::HolderOf(const Catalogue& run) {
+  TP_ASSIGN_OR_RETURN(const LastTerm last, LastTerm::Of(run));
+  TP_ASSIGN_OR_RETURN(const bool has_ended, last.HasEnded(run));
+  if (has_ended) return std::nullopt;
+  return Holder{last.Describe(run), last.Idle()};
+}
+
 absl::StatusOr<bool> TrainerLease::WasOusted(const Catalogue& run, int64_t term) {
   return run.storage().Exists(TermPath(run, term, kOusted));
 }

@@ -67,6 +67,13 @@ class TrainerLease {
   absl::StatusOr<std::unique_ptr<TrainerLease>> Succeed(const Claim& claim) const;
   ~TrainerLease();
 
+  struct Holder {
+    std::string who;
+    absl::Duration idle;  // since its last step, as of its last sign of life
+  };
+  // Nothing if no job holds the run. It changes nothing.
+  static absl::StatusOr<std::optional<Holder>> HolderOf(const Catalogue& run);
+
   static absl::StatusOr<bool> WasOusted(const Catalogue& run, int64_t term);
   // For a holder that is known to have ended, and could not say so.
   static absl::Status Release(const Catalogue& run, int64_t term);

@@ -54,10 +54,10 @@ absl::Status RemoveStaging(const Catalogue& run, std::string_view id) {
   const std::string staging = run.Path(kStagingFolder, id);
   const std::string fenced = staging + ".fenced";
   const std::string note = run.Path(kOverwriteFolder, id);
-  // Before looking for the note, which a live attempt may be about to write.
+  // Fence the staging before looking for the note, which a live attempt may be about to write.
   const absl::Status moved = storage.Rename(staging, fenced);
   if (!absl::IsNotFound(moved)) TP_RETURN_IF_ERROR(moved);
-  // It may have committed just now, and what it replaced must outlast that until it is durable.
+  // The attempt may have committed just now. What it replaced must stay until that is durable.
   TP_RETURN_IF_ERROR(storage.SyncDirectory(run.Path("")));
   TP_ASSIGN_OR_RETURN(const auto names, storage.List(note));
   if (names.empty()) {
@@ -223,11 +223,12 @@ class FolderAttempt : public Attempt {
       return storage_.SyncDirectory(JoinPath(staging_, folder));
     }));
 
-    // The syncs take long enough for a pin, or another job's commit.
+    // Choose again, as the syncs take long enough for a pin or another job's commit to come
+    // between.
     TP_ASSIGN_OR_RETURN(destination_, ChooseDestination(run_, request_, contents.manifest));
     if (destination_.takes_name != planned.takes_name) return Lost();
     if (destination_.displaced) TP_RETURN_IF_ERROR(Displace(*destination_.displaced));
-    // It matters only to somebody who may not enter the checkpoint's folder.
+    // The mark matters only to somebody who may not enter the checkpoint's folder.
     storage_.Mark(run_.Path(kCommittedFolder, name())).IgnoreError();
     TP_RETURN_IF_ERROR(destination_.replaces ? Replace() : Publish());
     is_committed_ = true;
@@ -250,13 +251,15 @@ class FolderAttempt : public Attempt {
       old.summary.set_stored_name(numbered);
       return is_pinned ? WritePin(run_, old, true) : absl::OkStatus();
     };
-    // Before, in case of a crash, and after, in case it has been pinned in between.
+    // Carry the pin over before the rename, in case of a crash, and again after it, in case the
+    // checkpoint has been pinned in between.
     TP_RETURN_IF_ERROR(storage_.Remove(run_.Path(kPinFolder, numbered)));
     TP_RETURN_IF_ERROR(carry_pin());
     const absl::Status renamed = storage_.Rename(old.folder, run_.Path(numbered));
     if (!absl::IsNotFound(renamed)) TP_RETURN_IF_ERROR(renamed);
     TP_RETURN_IF_ERROR(carry_pin());
-    // Another job may have displaced it first, and then this has moved that job's commit.
+    // Another job may have displaced the old checkpoint first. The rename has then moved that job's
+    // commit, which must go back.
     TP_ASSIGN_OR_RETURN(const std::optional<Listed> moved, run_.FindStored(numbered));
     if (moved && moved->summary.has_manifest() && moved->manifest().id() != old.manifest().id()) {
       TP_RETURN_IF_ERROR(storage_.Rename(run_.Path(numbered), run_.Path(name())));
@@ -325,7 +328,8 @@ class FolderAttempt : public Attempt {
     return status;
   }
 
-  // Those that the request names in a folder that was no checkpoint. What this misses is kept.
+  // Discards the files that the request names in a replaced folder that was no checkpoint. Any file
+  // that this misses is kept.
   void DiscardReplacedFiles(const std::string& old) const {
     if (!request_.replaces || storage_.Exists(JoinPath(old, kManifestFile)).value_or(true)) return;
     for (std::filesystem::path path : *request_.replaces) {

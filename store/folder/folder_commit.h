@@ -27,6 +27,8 @@ class FolderCommit final : public CommitProtocol {
                       Removal removal) const override;
   absl::Status SetPinned(const Catalogue& run, const Listed& checkpoint,
                          bool pinned) const override;
+  absl::Status Revise(const Catalogue& run, const Listed& checkpoint,
+                      absl::FunctionRef<absl::Status(Revision&)> change) const override;
   absl::Status EmptyTrash(const Catalogue& run) const override;
 };
 
@@ -39,8 +41,8 @@ absl::Status FinishLeaving(const Catalogue& run, std::string_view holder, Remova
 // Moves a file or folder, if it exists, into the trash.
 absl::Status Discard(const Catalogue& run, std::string_view path);
 
-// In folder_retirement.cc. The first takes `path`, which was the checkpoint `name` and has durably
-// left the listing. The second finishes all that was begun under one lease.
+// In folder_retirement.cc. BeginRetiring takes `path`, which was the checkpoint `name` and has
+// durably left the listing. FinishRetiring finishes all that was begun under one lease.
 absl::Status BeginRetiring(const Catalogue& run, std::string_view lease, std::string_view name,
                            const std::string& path);
 absl::Status FinishRetiring(const Catalogue& run, std::string_view lease);

@@ -59,7 +59,7 @@ class TwoWayFile {
       } else if (done == 0) {
         return absl::DataLossError(absl::StrCat(Quote(path_), " ends at byte ", offset));
       } else if (direct && errno == EINVAL) {
-        use_direct_ = false;  // It takes the flag, and wants another alignment.
+        use_direct_ = false;  // The file system takes O_DIRECT, but with another alignment.
       } else if (errno != EINTR) {
         // ESTALE: another client of NFS has removed it.
         return StorageError(errno == ESTALE ? ENOENT : errno, verb, path_);

@@ -58,7 +58,7 @@ absl::Status ForEachEntry(const RootedPath& directory,
     if (const std::string_view name = entry->d_name; name != "." && name != "..")
       visit(number, *entry);
   }
-  // The last two: it has just been removed, on this host or another.
+  // ENOENT and ESTALE: the directory has just been removed, on this host or another.
   if (errno == 0 || errno == ENOENT || errno == ESTALE) return absl::OkStatus();
   return directory.Failed("list");
 }

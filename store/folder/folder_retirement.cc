@@ -79,7 +79,7 @@ class Retirement {
     TP_ASSIGN_OR_RETURN(OwnFiles own, OwnFiles::Find(storage_, held_, manifest));
     if (successor.kind == Kind::kAbsent) WarnOfChangedFiles(run_, name_, own);
     TP_RETURN_IF_ERROR(DiscardOwn(own, last.kind == Kind::kFile));
-    // What has left them may not be durable in its new place.
+    // Keep the folders if a move failed, as what has left them may not be durable in its new place.
     if (!all_moved) own.folders.clear();
     return ReturnRest(own);
   }
@@ -123,7 +123,7 @@ class Retirement {
     TP_RETURN_IF_ERROR(storage_.MakeDirectories(run_.Path(kTrashFolder)));
     for (const std::string& file : own.intact)
       TP_RETURN_IF_ERROR(Discard(run_, JoinPath(held_, file)));
-    // Without the manifest, they would pass for somebody else's.
+    // Sync before the manifest goes. Files that outlived it would pass for somebody else's.
     TP_RETURN_IF_ERROR(storage_.SyncDirectory(run_.Path(kTrashFolder)));
     return has_manifest ? Discard(run_, JoinPath(held_, kManifestFile)) : absl::OkStatus();
   }
@@ -153,7 +153,7 @@ class Retirement {
     return absl::IsPermissionDenied(moved) ? MoveAside(held_, run_.Path(""), name_) : moved;
   }
 
-  // A copy brings its source's added files along, and so has the one that it overwrites.
+  // A copy brings its source's added files along, so the copy that it overwrites may have the same.
   bool AreEqualFiles(const std::string& a, const FileStatus& first, const std::string& b,
                      const FileStatus& second) const {
     const std::optional<Listed> successor =

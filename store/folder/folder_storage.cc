@@ -23,6 +23,7 @@
 #include "base/posix.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "store/folder/entered_folder.h"
 #include "store/folder/folder_commit.h"
 #include "store/folder/folder_files.h"
 #include "store/folder/folder_lease.h"
@@ -237,6 +238,10 @@ class FolderStorage : public Storage {
       return target.With([&](const char* second) { return link(first, second); });
     });
     return result == 0 ? absl::OkStatus() : source.Failed("make a hard link to");
+  }
+
+  absl::StatusOr<std::unique_ptr<EnteredFolder>> Enter(std::string_view directory) override {
+    return EnterFolder(root_, directory);
   }
 
   absl::Status Exchange(std::string_view a, std::string_view b) override {

@@ -56,7 +56,7 @@ mode_t Fetch(const fs::path& path) {
     return fetched.stx_mode;
   }
   if (errno != EINVAL && errno != ENOSYS && errno != EPERM) return 0;
-  // An old kernel, or a sandbox. Opening a folder fetches them too.
+  // An old kernel or a sandbox has no statx. Opening a folder fetches its attributes too.
   const Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
   struct stat status{};
   return lstat(path.c_str(), &status) == 0 ? status.st_mode : 0;
@@ -69,8 +69,9 @@ mode_t FetchLasting(const fs::path& path) {
   return FetchLasting(path.parent_path()) == 0 ? 0 : Fetch(path);
 }
 
-// How many of a path's first names are such. A run's private folders last, and their subfolders are
-// named by ids that are never used again, except for what an overwrite has moved aside.
+// How many of a path's first names FetchLasting will do for. A run's private folders last, and
+// their subfolders are named by ids that are never used again, except for what an overwrite has
+// moved aside.
 size_t CountLasting(const std::vector<std::string_view>& names) {
   const size_t top = std::ranges::find(names, kPrivateFolder) - names.begin();
   if (top + 2 > names.size()) return 0;

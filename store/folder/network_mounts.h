@@ -38,7 +38,7 @@ class CoherentMount {
   std::optional<dev_t> device_;
 };
 
-// That of the nearest part of the absolute `path` that exists.
+// The device of the nearest part of the absolute `path` that exists.
 dev_t DeviceOf(const std::string& path);
 
 // A storage error if `device` is a mounted bucket that cannot commit. No probe could tell, as such

@@ -21,7 +21,8 @@ namespace {
 
 constexpr int64_t kPageBytes = 4096;
 constexpr int64_t kBlocksInPage = kPageBytes / sizeof(uint64_t);
-// That of a checkpoint of 8 GiB. One read of this much is quicker than several of less.
+// The size of the file for a checkpoint of 8 GiB. One read of this much is quicker than several
+// smaller ones.
 constexpr int64_t kLargestReadWhole = 256 << 10;
 
 }  // namespace

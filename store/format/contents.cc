@@ -21,6 +21,7 @@
 #include "shard/plan/notes.h"
 #include "store/format/block_checksums.h"
 #include "store/format/manifest.h"
+#include "store/format/model_state.h"
 #include "store/names.h"
 #include "tiepoint/shard/errors.h"
 
@@ -122,6 +123,8 @@ v1::TieGroup TieOf(const MergedTensor& tensor, const MergePlan& merge) {
   return tie;
 }
 
+}  // namespace
+
 void ListFile(std::string_view path, int64_t size, uint64_t checksum, bool has_blocks,
               v1::Manifest& manifest) {
   v1::StoredFile& file = *manifest.add_files();
@@ -131,7 +134,15 @@ void ListFile(std::string_view path, int64_t size, uint64_t checksum, bool has_b
   file.set_has_blocks(has_blocks);
 }
 
-}  // namespace
+void Contents::AddToTable(std::string_view more) {
+  // Protobuf parses two messages that are written end to end as one.
+  const std::string& table = side_files[std::string(kTableFile)].append(more);
+  for (v1::StoredFile& file : *manifest.mutable_files()) {
+    if (file.path() != kTableFile) continue;
+    file.set_size(std::ssize(table));
+    file.set_checksum(FormatChecksum(Checksum(table)));
+  }
+}
 
 absl::StatusOr<Contents> Contents::Of(const MergePlan& merge, const FilePlan& files,
                                       const std::vector<WrittenFile>& written, int64_t block_size,
@@ -144,8 +155,12 @@ absl::StatusOr<Contents> Contents::Of(const MergePlan& merge, const FilePlan& fi
   for (const auto& [part, stem] : merge.parts()) {
     if (part != kModelPart && IsModelPart(part)) manifest.add_parts(part);
   }
+  manifest.set_state_size(SizeOfTrainingValues(values));
   for (const MergedTensor& tensor : merge.tensors()) {
     if (tensor.names.size() > 1) *manifest.add_ties() = TieOf(tensor, merge);
+    const auto is_state = [&](const auto& one) { return !BelongsToModel(tensor.part, one.name); };
+    if (std::ranges::any_of(tensor.names, is_state))
+      manifest.set_state_size(manifest.state_size() + tensor.grid.bytes);
   }
 
   std::string& blocks = contents.side_files[std::string(kBlocksFile)];

@@ -32,10 +32,16 @@ struct Contents {
   static absl::StatusOr<Contents> OfCopy(v1::Manifest manifest, const FilePlan& files,
                                          const std::vector<WrittenFile>& written);
 
+  // Merges a serialised v1::TensorTable into the table.
+  void AddToTable(std::string_view more);
+
   v1::Manifest manifest;
   std::map<std::string, std::string> side_files;   // by path
   std::vector<std::vector<std::string>> receipts;  // by planned file
 };
+
+void ListFile(std::string_view path, int64_t size, uint64_t checksum, bool has_blocks,
+              v1::Manifest& manifest);
 
 // The checksum of each of merge.tensors(). A mismatch error if one was stored under two names and
 // came out differently, which means that a rank changed it during the save.

@@ -46,7 +46,10 @@ absl::Status StoredCheckpoint::UnlessGone(absl::Status status) const {
   const auto file = opener_(kManifestFile, Caching::kCached);
   const absl::StatusOr<v1::Manifest> now = file.ok() ? ReadManifest(**file) : file.status();
   if (now.ok() ? now->id() == manifest_.id() : !absl::IsNotFound(now.status())) return status;
-  return absl::NotFoundError(absl::StrCat(label_, " has been deleted or replaced"));
+  const bool is_stripped =
+      now.ok() && now->has_stripped() && std::ranges::count(now->earlier_ids(), manifest_.id()) > 0;
+  return absl::NotFoundError(
+      absl::StrCat(label_, " has been ", is_stripped ? "stripped" : "deleted or replaced"));
 }
 
 // A block may hold many tensors. With `source`, their own checksums tell which of them are hit.

@@ -122,7 +122,7 @@ class FilePlanner {
     if (part != kModelPart) TP_RETURN_IF_ERROR(CheckName("part", folder));
     const std::string_view stem = StemOf(part);
     TP_RETURN_IF_ERROR(CheckName("file stem", stem));
-    // The file of a model without tensors is known by its size.
+    // A model without tensors gets no metadata, since its file is recognised by its size.
     const auto notes = merge_.notes().find(part);
     const Metadata metadata =
         notes == merge_.notes().end() || placements.empty() ? Metadata() : notes->second.metadata;

@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "google/protobuf/json/json.h"
 #include "shard/geometry/checksum.h"
+#include "store/format/safetensors.h"
 #include "store/names.h"
 
 namespace tiepoint {
@@ -42,8 +43,8 @@ absl::Status CheckSupported(const v1::Manifest& manifest) {
   if (manifest.format_version() > kFormatVersion) {
     return lacks(absl::StrCat("format version ", manifest.format_version()));
   }
-  if (!manifest.required_features().empty()) {
-    return lacks(absl::StrCat("the feature ", Quote(manifest.required_features(0))));
+  for (const std::string& feature : manifest.required_features()) {
+    if (feature != kStrippedFeature) return lacks(absl::StrCat("the feature ", Quote(feature)));
   }
   if (manifest.checksum_algorithm() != kChecksumAlgorithm) {
     return lacks(absl::StrCat("the checksum ", Quote(manifest.checksum_algorithm())));
@@ -69,6 +70,9 @@ absl::Status CheckSense(const v1::Manifest& manifest) {
       return invalid(absl::StrCat("entry for the file ", Quote(file.path())));
     }
     total += file.size();
+  }
+  for (const std::string& path : manifest.stripped().removed()) {
+    if (!CheckFilePath(path).ok() || !path.starts_with("state/")) return invalid("removed file");
   }
   for (const v1::TieGroup& tie : manifest.ties()) {
     if (tie.names_size() < 2) return invalid("tie");
@@ -132,6 +136,21 @@ uint64_t ChecksumOf(const v1::StoredFile& file) {
 std::string_view AdviceOnChange(const v1::StoredFile& file) {
   if (!file.has_blocks() || file.path().ends_with(".safetensors")) return "";
   return " (if that is your edit, accept it with `tiepoint amend`)";
+}
+
+std::string SideFileOf(const v1::Manifest& manifest, std::string_view side_file) {
+  if (!manifest.has_stripped()) return std::string(side_file);
+  return absl::StrCat(kStrippedPrefix, side_file.substr(side_file.find('/') + 1));
+}
+
+bool IsAttached(const v1::StoredFile& file) {
+  const bool is_empty_model = file.path().ends_with(".safetensors") &&
+                              file.size() == std::ssize(EncodeSafetensorsHeader({}));
+  return file.has_blocks() && !is_empty_model && !file.path().starts_with("state/");
+}
+
+bool IsStateFile(std::string_view path) {
+  return path == kValuesFile || path == kPerRankFile || path.starts_with(kStateTensorsPrefix);
 }
 
 int64_t TotalSize(const v1::Manifest& manifest) {

@@ -13,6 +13,8 @@ namespace tiepoint {
 
 // The newest stored format: the one that is written.
 inline constexpr int kFormatVersion = 1;
+// A required feature: releases that lack it would look for the side files in the wrong place.
+inline constexpr std::string_view kStrippedFeature = "stripped";
 
 // The text of tiepoint.json, with its own checksum in it.
 absl::StatusOr<std::string> EncodeManifest(v1::Manifest manifest);
@@ -28,6 +30,16 @@ uint64_t ChecksumOf(const v1::StoredFile& file);
 // What to add to a report that this file is not as it was saved. Empty unless it is an attached
 // one.
 std::string_view AdviceOnChange(const v1::StoredFile& file);
+// Where this checkpoint has one of the side files of names.h. A strip writes them anew, under other
+// names, since it must leave the old ones whole until it has replaced the manifest.
+std::string SideFileOf(const v1::Manifest& manifest, std::string_view side_file);
+
+// Whether a file that holds no tensor was attached by the save, and is none of its own.
+bool IsAttached(const v1::StoredFile& file);
+
+// Whether the file of this path holds optimizer state or plain values, as a save has written it.
+bool IsStateFile(std::string_view path);
+
 // The bytes in all its files.
 int64_t TotalSize(const v1::Manifest& manifest);
 

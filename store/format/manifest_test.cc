@@ -26,7 +26,7 @@ std::string Sample() {
   return Must(EncodeManifest(manifest));
 }
 
-// The sample as another release might have written it, sealed as docs/format.md says.
+// The sample as another release might have written it, sealed as docs/reference/format.md says.
 std::string Edited(const std::string& from, const std::string& to) {
   std::string text = absl::StrReplaceAll(Sample(), {{from, to}});
   const size_t digits = text.find(": \"") + 3;

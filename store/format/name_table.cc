@@ -24,7 +24,8 @@ namespace {
 using NameKey = std::pair<std::string_view, std::string_view>;
 NameKey KeyOf(const TableEntry& entry) { return {entry.part, entry.name}; }
 
-// Its `kept` is still that of its first source, a position in `stored`.
+// The entry of an assembled tensor. Its `kept` is still that of its first source, a position in
+// `stored`.
 TableEntry EntryOf(const NameTable& stored, std::string_view part, const std::string& name,
                    const std::shared_ptr<const Assembly>& assembly) {
   TableEntry entry = stored[FindName(stored, part, assembly->blocks()[0].source)];
@@ -48,7 +49,7 @@ TableEntry EntryOf(const NameTable& stored, std::string_view part, const std::st
   return entry;
 }
 
-// For two whose first sources are tied: whether they are made alike, of sources that all are.
+// For two entries whose first sources are tied: whether they are made alike, and of tied sources.
 bool AreTied(const NameTable& stored, const TableEntry& a, const TableEntry& b) {
   if (a.assembly == nullptr || b.assembly == nullptr) return a.assembly == b.assembly;
   const auto kept = [&](const Assembly::Block& block) {

@@ -72,13 +72,13 @@ absl::StatusOr<StoredCheckpoint> StoredCheckpoint::Open(FileOpener opener, std::
 }
 
 absl::Status StoredCheckpoint::ReadTable() {
-  TP_ASSIGN_OR_RETURN(const std::string bytes, ReadSideFile(kTableFile));
+  TP_ASSIGN_OR_RETURN(const std::string bytes, ReadSideFile(Side(kTableFile)));
   v1::TensorTable stored;
-  if (!stored.ParseFromString(bytes)) return Damaged(kTableFile, "cannot be parsed");
+  if (!stored.ParseFromString(bytes)) return Damaged(Side(kTableFile), "cannot be parsed");
   for (const v1::StoredTensor& tensor : stored.tensors()) {
     absl::StatusOr<TableEntry> entry = ParseEntry(tensor, manifest_);
     if (!entry.ok()) {
-      return Damaged(kTableFile,
+      return Damaged(Side(kTableFile),
                      absl::StrCat("is wrong for ", DescribeTensor(tensor.part(), tensor.name()),
                                   ": ", entry.status().message()));
     }
@@ -89,7 +89,7 @@ absl::Status StoredCheckpoint::ReadTable() {
   std::vector<TableEntry> aliases;
   for (const v1::TieGroup& tie : manifest_.ties()) {
     const int kept = Find(tie.part(), tie.names(0));
-    if (kept < 0) return Damaged(kTableFile, absl::StrCat("lacks ", Quote(tie.names(0))));
+    if (kept < 0) return Damaged(Side(kTableFile), absl::StrCat("lacks ", Quote(tie.names(0))));
     for (const std::string& name : tie.names()) {
       if (Find(tie.part(), name) < 0) aliases.emplace_back(table_[kept]).name = name;
     }
@@ -104,12 +104,13 @@ absl::Status StoredCheckpoint::ReadTable() {
   TP_RETURN_IF_ERROR(ReadRankCopies(stored));
   for (const v1::PartNotes& one : stored.notes()) {
     if (notes_.contains(one.part()) || !JoinNotes(one.notes(), notes_[one.part()]).ok())
-      return Damaged(kTableFile, absl::StrCat("has wrong notes for the part ", Quote(one.part())));
+      return Damaged(Side(kTableFile),
+                     absl::StrCat("has wrong notes for the part ", Quote(one.part())));
   }
   if (!stored.assemblies().empty()) {
     absl::StatusOr<NameTable> assembled = Assemble(table_, stored);
     if (!assembled.ok())
-      return Damaged(kTableFile, absl::StrCat("is wrong: ", assembled.status().message()));
+      return Damaged(Side(kTableFile), absl::StrCat("is wrong: ", assembled.status().message()));
     assembled_ = *std::move(assembled);
   }
   return OpenBlockChecksums(stored.block_pages());
@@ -122,7 +123,7 @@ absl::Status StoredCheckpoint::ReadRankCopies(const v1::TensorTable& stored) {
     const int of = FindName(table_, copy.stored().part(), copy.stored().name());
     if (!entry.ok() || of < 0 || !std::ranges::is_sorted(copy.ranks()) ||
         BitWidth(entry->dtype) != std::max(BitWidth(table_[of].dtype), 8)) {
-      return Damaged(kTableFile,
+      return Damaged(Side(kTableFile),
                      absl::StrCat("is wrong for a rank's copy of ",
                                   DescribeTensor(copy.stored().part(), copy.stored().name())));
     }
@@ -161,19 +162,19 @@ absl::Status StoredCheckpoint::OpenBlockChecksums(std::span<const uint64_t> page
     first_block_.push_back(blocks);
     if (file.has_blocks()) blocks += (file.size() + block_size - 1) / block_size;
   }
-  const int listed = FindFile(kBlocksFile);
+  const int listed = FindFile(Side(kBlocksFile));
   if (listed >= 0 &&
       std::cmp_not_equal(manifest_.files(listed).size(), blocks * sizeof(uint64_t))) {
-    return Damaged(kBlocksFile, absl::StrCat("does not hold ", blocks, " checksums"));
+    return Damaged(Side(kBlocksFile), absl::StrCat("does not hold ", blocks, " checksums"));
   }
   if (listed < 0 || page_checksums.empty()) {
-    TP_ASSIGN_OR_RETURN(const std::string contents, ReadSideFile(kBlocksFile));
+    TP_ASSIGN_OR_RETURN(const std::string contents, ReadSideFile(Side(kBlocksFile)));
     block_checksums_ = std::make_shared<BlockChecksums>(contents);
     return absl::OkStatus();
   }
   block_checksums_ = BlockChecksums::Paged(page_checksums, blocks);
   if (block_checksums_ != nullptr) return absl::OkStatus();
-  return Damaged(kTableFile, absl::StrCat("does not fit ", kBlocksFile));
+  return Damaged(Side(kTableFile), absl::StrCat("does not fit ", Side(kBlocksFile)));
 }
 
 absl::Status StoredCheckpoint::FetchChecksums(
@@ -185,19 +186,19 @@ absl::Status StoredCheckpoint::FetchChecksums(
                       first_block_[file] + ((range.end + size - 1) / size)});
   }
   const absl::StatusOr<bool> intact = block_checksums_->Fetch(
-      blocks, [&] { return OpenFile(FindFile(kBlocksFile), Caching::kCached); });
+      blocks, [&] { return OpenFile(FindFile(Side(kBlocksFile)), Caching::kCached); });
   TP_RETURN_IF_ERROR(UnlessGone(intact.status()));
-  return *intact ? absl::OkStatus() : Damaged(kBlocksFile, "fails its checksum");
+  return *intact ? absl::OkStatus() : Damaged(Side(kBlocksFile), "fails its checksum");
 }
 
 absl::Status StoredCheckpoint::ReadValues() {
   std::string bytes;
-  if (FindFile(kValuesFile) >= 0) {
-    TP_ASSIGN_OR_RETURN(bytes, ReadSideFile(kValuesFile));
+  if (FindFile(Side(kValuesFile)) >= 0) {
+    TP_ASSIGN_OR_RETURN(bytes, ReadSideFile(Side(kValuesFile)));
   }
   auto values = StoredValues::Parse(std::move(bytes));
   if (!values.ok())
-    return Damaged(kValuesFile, absl::StrCat("is wrong: ", values.status().message()));
+    return Damaged(Side(kValuesFile), absl::StrCat("is wrong: ", values.status().message()));
   values_ = *std::move(values);
   return absl::OkStatus();
 }
@@ -223,17 +224,17 @@ absl::StatusOr<Value> StoredCheckpoint::ReadPerRank(const Value::Path& path,
   const v1::Extent& extent = saved->second.extents[own - keys.begin()];
   if (extent.size() == 0) return Value();
 
-  const int file = FindFile(kPerRankFile);
+  const int file = FindFile(Side(kPerRankFile));
   if (file < 0 || extent.offset() < 0 || extent.size() < 0 ||
       extent.offset() > manifest_.files(file).size() - extent.size()) {
-    return Damaged(kValuesFile, absl::StrCat("points outside ", kPerRankFile));
+    return Damaged(Side(kValuesFile), absl::StrCat("points outside ", Side(kPerRankFile)));
   }
   TP_ASSIGN_OR_RETURN(const auto source, OpenFile(file, Caching::kCached));
   std::string bytes(extent.size(), '\0');
   TP_RETURN_IF_ERROR(
       UnlessGone(source->ReadAt(extent.offset(), std::as_writable_bytes(std::span(bytes)))));
   if (Checksum(bytes) != extent.checksum()) {
-    return Damaged(kPerRankFile,
+    return Damaged(Side(kPerRankFile),
                    absl::StrCat("fails its checksum in the value at ", FormatPath(path)));
   }
   TP_ASSIGN_OR_RETURN(const auto value, StoredValues::Parse(std::move(bytes)));

@@ -17,6 +17,7 @@
 #include "shard/geometry/runs.h"
 #include "shard/value/stored_values.h"
 #include "store/format/block_checksums.h"
+#include "store/format/manifest.h"
 #include "store/format/name_table.h"
 #include "store/storage.h"
 #include "tiepoint/shard/dtype.h"
@@ -87,6 +88,7 @@ class StoredCheckpoint {
   absl::Status ReadRankCopies(const v1::TensorTable& stored);
   absl::Status OpenBlockChecksums(std::span<const uint64_t> page_checksums);
   absl::Status ReadValues();
+  std::string Side(std::string_view side_file) const { return SideFileOf(manifest_, side_file); }
   int FindFile(std::string_view path) const;
   absl::StatusOr<std::string> ReadSideFile(std::string_view path) const;
 

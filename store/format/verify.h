@@ -11,6 +11,7 @@ namespace tiepoint {
 
 // Is told the bytes done and the total, on the calling thread. A failure stops the work.
 using ProgressFn = std::function<absl::Status(int64_t done, int64_t total)>;
+inline absl::Status IgnoreProgress(int64_t /*done*/, int64_t /*total*/) { return absl::OkStatus(); }
 
 // Reads every byte of every file, past the page cache. It goes on after damage, so that kDataLoss
 // names all that is hit, up to ten places.

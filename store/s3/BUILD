@@ -15,6 +15,7 @@ library(
         "//shard:headers",
         "//store",
         "//store/catalogue",
+        "//store/format",
         "@system//:absl",
         "@system//:isal",
         "@system//:s3",

@@ -142,13 +142,13 @@ absl::StatusOr<bool> ResolveClaim(const Catalogue& run, std::string_view name,
   if (may_wake)
     TP_RETURN_IF_ERROR(
         BucketOf(run.storage()).Put(run.Path(kAliasFolder, name), "", Bucket::kAlways));
-  // Before the swap, so that the owner is fenced even if somebody else wins that.
+  // Abort the uploads before the swap, so that the owner is fenced even if another taker wins.
   TP_RETURN_IF_ERROR(AbortUploads(run, *journal));
   journal->set_owner(taker);
   const absl::Status swapped =
       BucketOf(run.storage()).Put(key, journal->SerializeAsString(), version);
   if (!absl::IsAlreadyExists(swapped) && !absl::IsNotFound(swapped)) TP_RETURN_IF_ERROR(swapped);
-  // It looks for itself whether the swap has worked.
+  // Release checks for itself whether the swap has worked.
   TP_RETURN_IF_ERROR(Release(run, *journal, /*undo=*/true));
   return swapped.ok();
 }

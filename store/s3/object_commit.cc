@@ -46,6 +46,7 @@
 #include "store/names.h"
 #include "store/s3/bucket.h"
 #include "store/s3/name_claim.h"
+#include "store/s3/object_revision.h"
 #include "store/s3/object_storage.h"
 #include "tiepoint/shard/errors.h"
 
@@ -402,6 +403,20 @@ absl::Status ObjectCommit::SetPinned(const Catalogue& run, const Listed& checkpo
   return objects::WithClaim(run, std::move(journal), [&](const v1::Journal&) -> absl::Status {
     TP_ASSIGN_OR_RETURN(const Listed found, objects::GetStored(run, name));
     return WritePin(run, found, pinned);
+  });
+}
+
+absl::Status ObjectCommit::Revise(const Catalogue& run, const Listed& checkpoint,
+                                  absl::FunctionRef<absl::Status(Revision&)> change) const {
+  TP_RETURN_IF_ERROR(CheckFit(run));
+  v1::Journal journal;
+  journal.set_name(checkpoint.summary.stored_name());
+  return objects::WithClaim(run, std::move(journal), [&](const v1::Journal& claim) -> absl::Status {
+    TP_ASSIGN_OR_RETURN(const auto revision, objects::BeginRevision(run, claim));
+    TP_ASSIGN_OR_RETURN(const Listed found, objects::GetStored(run, claim.name()));
+    TP_RETURN_IF_ERROR(DamageOf(found.summary));
+    if (found.manifest().id() != checkpoint.manifest().id()) return ReplacedError(claim.name());
+    return change(*revision);
   });
 }
 

@@ -27,6 +27,8 @@ class ObjectCommit final : public CommitProtocol {
                       Removal removal) const override;
   absl::Status SetPinned(const Catalogue& run, const Listed& checkpoint,
                          bool pinned) const override;
+  absl::Status Revise(const Catalogue& run, const Listed& checkpoint,
+                      absl::FunctionRef<absl::Status(Revision&)> change) const override;
   absl::Status EmptyTrash(const Catalogue&) const override { return absl::OkStatus(); }
 };
 

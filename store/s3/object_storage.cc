@@ -198,6 +198,14 @@ class ObjectStorage : public Storage {
     return names;
   }
 
+  absl::StatusOr<std::vector<std::string>> ListFolders(std::string_view directory) override {
+    TP_ASSIGN_OR_RETURN(std::vector<std::string> names, bucket_->List(directory));
+    std::erase_if(names, [](const std::string& name) { return name == "/" || name.back() != '/'; });
+    for (std::string& name : names) name.pop_back();
+    std::ranges::sort(names);
+    return names;
+  }
+
   absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view path,
                                                      Caching /*caching*/) override {
     TP_ASSIGN_OR_RETURN(Bucket::Object object, bucket_->Head(path));

@@ -342,7 +342,7 @@ class S3Bucket : public Bucket {
     return Object{result.GetContentLength(), result.GetETag(), TimeOf(result.GetLastModified())};
   }
 
-  // Any answer tells, so this seldom needs a request of its own.
+  // Any answer from the store tells whether it is Google's, so this seldom needs a request.
   absl::StatusOr<bool> IsGoogle(std::string_view key) {
     if (!connection_.has_answered()) {
       const absl::Status status = Head(key).status();

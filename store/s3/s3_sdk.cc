@@ -46,7 +46,7 @@ ClientConfiguration ForScheme(ClientConfiguration settings, const std::string& s
   settings.proxyScheme =
       absl::ConsumePrefix(&proxy, "https://") ? http::Scheme::HTTPS : http::Scheme::HTTP;
   absl::ConsumePrefix(&proxy, "http://");
-  // libcurl finds the user, the password and the port in it.
+  // libcurl finds the user, the password and the port in the proxy's host string.
   settings.proxyHost = proxy;
 
   // A host's own services for credentials are out of any proxy's reach.

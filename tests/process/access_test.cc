@@ -79,7 +79,8 @@ TEST_F(TokenTest, EveryRpcRefusesAMissingOrWrongTokenAndEveryChangeAReadOnlyOne)
   const std::set<std::string> reading = {
       "Attend",           "DescribeCheckpoint", "Hold",      "ListCheckpoints",
       "ListRuns",         "ListSaves",          "ReadFile",  "Reduce",
-      "VerifyCheckpoint", "CheckSaveName",      "ListFiles", "Watch"};
+      "VerifyCheckpoint", "CheckSaveName",      "ListFiles", "Watch",
+      "SummariseRuns"};
   int methods = 0;
   for (const google::protobuf::Descriptor* message :
        {v1::ListRunsRequest::descriptor(), v1::Join::descriptor(),
@@ -100,7 +101,7 @@ TEST_F(TokenTest, EveryRpcRefusesAMissingOrWrongTokenAndEveryChangeAReadOnlyOne)
                                                     : grpc::PERMISSION_DENIED);
     }
   }
-  EXPECT_EQ(methods, 21);
+  EXPECT_EQ(methods, 23);
 }
 
 TEST_F(TokenTest, AReadOnlyJobLoadsAndCannotSaveOrGetIntoAnother) {
@@ -166,7 +167,7 @@ TEST_F(TlsTest, AClientChecksTheServer) {
   Process list({"cli/tiepoint", "ls", "grpcs://" + daemon.address()},
                {"TIEPOINT_TLS_CA=" + Cert("server")});
   EXPECT_EQ(list.Wait(), 0) << list.err();
-  EXPECT_THAT(list.out(), HasSubstr("run/1"));
+  EXPECT_THAT(list.out(), HasSubstr("total of 1 run"));
   EXPECT_THAT(Save(daemon.Url(), "server"), HasSubstr("cannot reach the daemon"));
   EXPECT_THAT(Save("grpcs://" + daemon.address(), "absent"), HasSubstr("TIEPOINT_TLS_CA"));
 }

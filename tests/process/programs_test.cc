@@ -51,7 +51,7 @@ TEST_P(CommandTest, ListsOldestFirst) {
   EXPECT_THAT(Tiepoint({"ls", target_}),
               ContainsRegex("NAME +STEP +TIME +SIZE +RANKS +TIES +PIN +METRICS\nz +10 +20.* 8.1. "
                             "kB +1 +1 +loss=1.5\na +- "));
-  EXPECT_THAT(Tiepoint({"ls", daemon_.Url()}), ContainsRegex("run/z .*\nrun/a "));
+  EXPECT_THAT(Tiepoint({"ls", daemon_.Url()}), ContainsRegex("\nrun +2 .* a .*\ntotal of 1 run"));
   const Json listed = Json::parse(Tiepoint({"ls", target_ + "/", "--json"}));
   ASSERT_EQ(listed.size(), 2);
   EXPECT_EQ(listed[0]["metrics"]["loss"], 1.5);

@@ -21,6 +21,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "store/catalogue/commit.h"
+#include "store/catalogue/strip.h"
 #include "store/names.h"
 #include "store/open_storage.h"
 #include "store/s3/object_storage.h"
@@ -224,6 +225,43 @@ INSTANTIATE_TEST_SUITE_P(
     Changes, S3FaultTest,
     ::testing::Combine(::testing::ValuesIn(Scenarios(/*with_overwrite=*/false)),
                        ::testing::Values(kRefused, kAnswerLost, kDeath)));
+
+// The strip freezes at each call in turn, for longer than its leases. Meanwhile the checkpoint is
+// deleted, and saved again under its name.
+TEST(S3Test, AFrozenStripThatThawsHarmsNoSuccessor) {
+  const auto client = NewClient();
+  const FreshRun original(client);
+  ASSERT_OK(SaveTrained(original.storage, "a", 1));
+  ASSERT_OK(SaveTrained(original.storage, "b", 2));
+  const Objects prepared = original.Contents();
+  for (int nth = 0; !HasFailure(); ++nth) {
+    SCOPED_TRACE(nth);
+    const FreshRun fresh(client);
+    fresh.Fill(prepared);
+    std::atomic<int> left = nth;
+    absl::Notification thaw;
+    std::atomic<bool> ended = false;
+    std::jthread frozen([&] {
+      const Catalogue run(fresh.With([&](bool done) {
+        if (!done && left-- <= 0) thaw.WaitForNotification();
+        return absl::OkStatus();
+      }),
+                          "run");
+      Strip(run, ReferenceTo("a"), IgnoreProgress).IgnoreError();
+      ended = true;
+    });
+    ASSERT_TRUE(Eventually([&] { return left < 0 || ended; }));
+    if (ended) break;
+    const auto later = std::make_shared<HookedBucket>(fresh.bucket, Pass);
+    later->set_known_fit();
+    for (const auto& [key, version] : fresh.Versions()) later->expired.insert(key);
+    EXPECT_OK(Delete({MakeObjectStorage(later), "run"}, ReferenceTo("a")));
+    EXPECT_OK(SaveTrained(MakeObjectStorage(later), "a", 3));
+    thaw.Notify();
+    frozen.join();
+    EXPECT_EQ(StateOf(fresh.storage), "b=2 a=3");
+  }
+}
 
 // One coordinator freezes at each call in turn, for longer than its lease. Another saves the name.
 TEST(S3Test, AFrozenSaverThatThawsHarmsNoWinner) {

@@ -23,6 +23,7 @@ gtest(
         "//store",
         "//store/catalogue",
         "//store/folder",
+        "//store/format",
         "//tests/support",
         "//tests/support:service",
         "@system//:absl",

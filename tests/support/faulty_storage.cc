@@ -34,6 +34,32 @@ class HookedFile : public WritableFile {
   StorageHook hook_;
 };
 
+class HookedFolder : public EnteredFolder {
+ public:
+  HookedFolder(std::unique_ptr<EnteredFolder> real, StorageHook hook)
+      : real_(std::move(real)), hook_(std::move(hook)) {}
+
+  absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view inner) override {
+    return real_->Open(inner);
+  }
+  absl::Status MoveIn(std::string_view outer, std::string_view inner, uint32_t withheld) override {
+    TP_RETURN_IF_ERROR(hook_("move in", inner));
+    return real_->MoveIn(outer, inner, withheld);
+  }
+  absl::Status MoveOut(std::string_view inner, std::string_view outer) override {
+    TP_RETURN_IF_ERROR(hook_("move out", inner));
+    return real_->MoveOut(inner, outer);
+  }
+  absl::Status SyncDirectory(std::string_view inner) override {
+    TP_RETURN_IF_ERROR(hook_("sync within", inner));
+    return real_->SyncDirectory(inner);
+  }
+
+ private:
+  std::unique_ptr<EnteredFolder> real_;
+  StorageHook hook_;
+};
+
 class HookedStorage : public Storage {
  public:
   HookedStorage(std::shared_ptr<Storage> real, StorageHook hook, int requests_at_once = 1)
@@ -102,6 +128,11 @@ class HookedStorage : public Storage {
     return real_->Link(from, to);
   }
 
+  absl::StatusOr<std::unique_ptr<EnteredFolder>> Enter(std::string_view directory) override {
+    TP_RETURN_IF_ERROR(hook_("enter", directory));
+    TP_ASSIGN_OR_RETURN(auto folder, real_->Enter(directory));
+    return std::make_unique<HookedFolder>(std::move(folder), hook_);
+  }
   absl::Status Exchange(std::string_view a, std::string_view b) override {
     TP_RETURN_IF_ERROR(hook_("exchange", b));
     return real_->Exchange(a, b);

@@ -176,6 +176,10 @@ class Memory : public MemoryStorage {
     return absl::OkStatus();
   }
 
+  absl::StatusOr<std::unique_ptr<EnteredFolder>> Enter(std::string_view directory) override {
+    return std::make_unique<Entered>(*this, directory);
+  }
+
   absl::Status Exchange(std::string_view a, std::string_view b) override {
     const std::scoped_lock lock(mutex_);
     TP_RETURN_IF_ERROR(Call("exchange", b));
@@ -251,6 +255,35 @@ class Memory : public MemoryStorage {
     Memory& memory_;
     const std::string path_;
     const int node_;
+  };
+
+  // It goes by the folder's path, which does for tests in which nothing else moves that folder.
+  class Entered : public EnteredFolder {
+   public:
+    Entered(Memory& memory, std::string_view path) : memory_(memory), path_(path) {}
+
+    absl::StatusOr<std::unique_ptr<ReadableFile>> Open(std::string_view inner) override {
+      return memory_.Open(JoinPath(path_, inner), Caching::kCached);
+    }
+    absl::Status MoveIn(std::string_view outer, std::string_view inner,
+                        uint32_t /*withheld*/) override {
+      const std::scoped_lock lock(memory_.mutex_);
+      const std::string to = JoinPath(path_, inner);
+      TP_RETURN_IF_ERROR(memory_.Call("move in", to));
+      if (memory_.Find(outer) == kNone) return StorageError(ENOENT, "rename", outer);
+      memory_.Record({{memory_.EntryOf(outer), kNone}, {memory_.EntryOf(to), memory_.Find(outer)}});
+      return absl::OkStatus();
+    }
+    absl::Status MoveOut(std::string_view inner, std::string_view outer) override {
+      return memory_.Rename(JoinPath(path_, inner), outer);
+    }
+    absl::Status SyncDirectory(std::string_view inner) override {
+      return memory_.SyncDirectory(JoinPath(path_, inner));
+    }
+
+   private:
+    Memory& memory_;
+    const std::string path_;
   };
 
   class Held : public Lease {

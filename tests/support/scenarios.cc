@@ -16,6 +16,7 @@
 #include "store/catalogue/amend.h"
 #include "store/catalogue/commit.h"
 #include "store/catalogue/rollback.h"
+#include "store/catalogue/strip.h"
 #include "store/folder/folder_storage.h"
 #include "store/format/stored_checkpoint.h"
 #include "store/names.h"
@@ -41,7 +42,7 @@ absl::Status Check(const Store& storage, const Listed& listed) {
                       StoredCheckpoint::Open(OpenerFor(storage, listed.folder), "it"));
   for (const v1::StoredFile& file : checkpoint.manifest().files()) {
     TP_ASSIGN_OR_RETURN(const std::string bytes, checkpoint.ReadFile(file.path()));
-    if (file.path() == "model.safetensors" &&
+    if (file.path().ends_with(".safetensors") &&
         !bytes.ends_with(BytesOf(checkpoint.manifest().step()))) {
       return absl::DataLossError("it has another step's bytes");
     }
@@ -164,7 +165,28 @@ std::vector<Scenario> Scenarios(bool with_overwrite) {
                        .after = {"a=1 b-commit-2=3*- b=2"},
                        .is_save = true,
                        .between = {"a=1 b-commit-2=3*-"}});
+  const auto trained = [](const Store& storage) {
+    ASSERT_OK(SaveTrained(storage, "a", 1));
+    ASSERT_OK(SaveTrained(storage, "b", 2));
+  };
+  scenarios.push_back({.name = "Strip",
+                       .prepare = trained,
+                       .act = Changing([](const Catalogue& run) {
+                         return Strip(run, ReferenceTo("a"), IgnoreProgress).status();
+                       }),
+                       .before = "a=1 b=2",
+                       .after = {"a=1~ b=2"}});
   if (with_overwrite) {
+    scenarios.push_back(
+        {.name = "KeepState",
+         .prepare = [](const Store& storage) { ASSERT_OK(SaveTrained(storage, "a", 1)); },
+         .act =
+             [](const Store& storage, const auto& answered) {
+               return SaveTrained(storage, "b", 2, /*keep_state=*/1, answered);
+             },
+         .before = "a=1",
+         .after = {"a=1 b=2", "a=1~ b=2"},
+         .is_save = true});
     const std::map<std::string, std::string> files = {
         {"run/a/eval/results.json", "precious"},
         {"run/a/state/notes.txt", "dear"},
@@ -222,17 +244,35 @@ absl::Status SaveStep(const Store& storage, const std::string& name, int step, i
   return status;
 }
 
+absl::Status SaveTrained(const Store& storage, const std::string& name, int step, int keep_state,
+                         const std::function<void(const absl::Status&)>& answered) {
+  const auto server = Serve(storage);
+  const auto checkpointer = Must(Checkpointer::Join(
+      "grpc://" + server->address().ToString() + "/run",
+      {.connect = {.on_warning = [](const std::string&) {}}, .keep_state = keep_state}));
+  const std::string bytes = BytesOf(step);
+  State state{.values = Value::Dict({{"epoch", Value::Int(step)}})};
+  const Tensor tensor = Tensor::Whole(DType::kU8, {kBytes}, bytes.data());
+  state.model.Add("w", tensor);
+  for (const char* one : {"optimizer/#model/w/moment", "model/#model/v"})
+    state.tensors.Add(one, tensor);
+  const absl::Status status =
+      checkpointer->Save(name, state, {.step = step, .overwrite = true}).status();
+  if (answered) answered(status);
+  return status;
+}
+
 std::string StateOf(const Store& storage) {
   std::vector<std::string> words;
   for (const Listed& listed : Must(Catalogue(storage, "run").List()).checkpoints) {
     const absl::Status whole = Check(storage, listed);
     const std::string fault =
         absl::StrContains(whole.message(), "amend") ? "edited" : whole.ToString();
-    words.push_back(
-        absl::StrCat(listed.summary.name(), "=",
-                     whole.ok() ? absl::StrCat(listed.summary.manifest().step()) : fault,
-                     listed.summary.pinned() ? "*" : "", listed.summary.copied() ? "?" : "",
-                     listed.summary.abandoned() ? "-" : ""));
+    words.push_back(absl::StrCat(
+        listed.summary.name(), "=",
+        whole.ok() ? absl::StrCat(listed.summary.manifest().step()) : fault,
+        listed.summary.pinned() ? "*" : "", listed.summary.copied() ? "?" : "",
+        listed.summary.abandoned() ? "-" : "", listed.manifest().has_stripped() ? "~" : ""));
   }
   return absl::StrJoin(words, " ");
 }

@@ -16,7 +16,7 @@ namespace tiepoint::testing {
 // One way to change the run "run", for tests that interrupt it at every point.
 //
 // The states of a run are written as in "a=1* b=2": the checkpoint a is of step 1 and pinned.
-// A copy has a "?", an abandoned one a "-", and "a=edited" wants amending.
+// A copy has a "?", an abandoned one a "-", a stripped one a "~", and "a=edited" wants amending.
 struct Scenario {
   std::string name;
   std::function<void(const std::shared_ptr<Storage>&)> prepare;
@@ -50,6 +50,11 @@ absl::Status SaveStep(const std::shared_ptr<Storage>& storage, const std::string
                       int keep_last = 0,
                       const std::function<void(const absl::Status&)>& answered = nullptr,
                       const std::map<std::string, std::string>& files = {});
+
+// The same with training state, and with a tensor of the model's that lies among it.
+absl::Status SaveTrained(const std::shared_ptr<Storage>& storage, const std::string& name, int step,
+                         int keep_state = 0,
+                         const std::function<void(const absl::Status&)>& answered = nullptr);
 
 // Reads every byte. What is wrong with a checkpoint takes the place of its step.
 std::string StateOf(const std::shared_ptr<Storage>& storage);

@@ -5,6 +5,7 @@ dependencies:
   - aws-sdk-cpp=1.11
   - bazel=7.7.1
   - cli11=2.7
+  - cpp-httplib=0.43
   - cxx-compiler=2.0
   - gmock=1.17
   - gtest=1.17
@@ -15,6 +16,7 @@ dependencies:
   - openmpi=5.0
   - patchelf=0.19
   - pkg-config=0.29
+  - plotly=7.1
   - prometheus-cpp=1.3
   - pyelftools=0
   - wheel=0

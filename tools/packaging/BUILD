@@ -10,6 +10,6 @@ cc_binary(
     linkshared = True,
     deps = [
         "exports.lds",
-        "//client",
+        "//copy:copying",
     ],
 )

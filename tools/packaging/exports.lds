@@ -3,21 +3,9 @@
   global:
     extern "C++" {
       tiepoint::Checkpoint::*;
-      tiepoint::Checkpointer::?Checkpointer*;
-      tiepoint::Checkpointer::Abandon*;
-      tiepoint::Checkpointer::Close*;
-      tiepoint::Checkpointer::Join*;
-      tiepoint::Checkpointer::Latest*;
-      tiepoint::Checkpointer::Load*;
-      tiepoint::Checkpointer::Open*;
-      tiepoint::Checkpointer::Prepare*;
-      tiepoint::Checkpointer::Request*;
-      tiepoint::Checkpointer::Save*;
-      tiepoint::Checkpointer::Should*;
-      tiepoint::Checkpointer::SkipSnapshot*;
-      tiepoint::Checkpointer::Snapshot*;
-      tiepoint::Checkpointer::Wait*;
-      tiepoint::Checkpointer::run*;
+      tiepoint::Checkpointer::*;
+      tiepoint::CommitStream::*;
+      tiepoint::CopyCheckpoint*;
       tiepoint::PendingSave::*;
       tiepoint::RunClient::*;
       tiepoint::Tensor::*;

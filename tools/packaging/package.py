@@ -26,7 +26,7 @@ MACHINE = platform.machine()
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (SOURCES / "__init__.py").read_text())
 
 PROGRAMS = [BUILT / "server" / "tiepointd", BUILT / "cli" / "tiepoint"]
-HEADER_ONLY_PACKAGES = ["cli11", "nlohmann_json"]
+COMPILED_IN_PACKAGES = ["cli11", "cpp-httplib", "nlohmann_json", "plotly"]
 # Python picks the module whose ending it knows.
 EXTENSION_ENDINGS = {
     "abi3": "abi3",
@@ -63,7 +63,7 @@ def write_wheel(contents: Path, folder: Path, abis: list[str]) -> Path:
     shutil.copytree(SOURCES, package, ignore=built)
     bundle = add_binaries(package, abis)
     licenses = contents / f"tiepoint-{VERSION}.dist-info" / "licenses"
-    bundle.write_licenses(licenses, [*HEADER_ONLY_PACKAGES, "nanobind"])
+    bundle.write_licenses(licenses, [*COMPILED_IN_PACKAGES, "nanobind"])
     shutil.copy(ROOT / "LICENSE", licenses)
     glibc = max(map(elf.oldest_glibc_minor, [*package.glob("*.so"), *package.glob("_[bl]i*/*")]))
     oldest_python = "cp310" if "310" in abis else "cp312"
@@ -114,7 +114,7 @@ def write_tarball(contents: Path, folder: Path) -> Path:
     bundle.add(library, prefix / "lib" / soname)
     (prefix / "lib" / library.name).symlink_to(soname)
     # MPI libraries differ in their ABI, so callers compile that file with their own.
-    for header in with_includes("client/mpi/mpi.cc", set()):
+    for header in with_includes("client/mpi/mpi.cc", with_includes("copy/copying.h", set())):
         destination = prefix / "include" / "tiepoint" / header
         destination.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / header, destination)
@@ -123,7 +123,7 @@ def write_tarball(contents: Path, folder: Path) -> Path:
     (prefix / "lib" / "pkgconfig" / "tiepoint.pc").write_text(
         PKG_CONFIG.format(version=VERSION, libraries=libraries)
     )
-    bundle.write_licenses(prefix / "share" / "licenses", HEADER_ONLY_PACKAGES)
+    bundle.write_licenses(prefix / "share" / "licenses", COMPILED_IN_PACKAGES)
     shutil.copy(ROOT / "LICENSE", prefix)
     tarball = folder / f"{prefix.name}.tar.gz"
     with tarfile.open(tarball, "w:gz", compresslevel=6) as archive:

@@ -5,7 +5,7 @@
 use_package
 log=$(mktemp) status=0
 trap 'rm -f "$log"' EXIT
-pytest_on tests/python/{line/test_{divergence,rollback}.py,copying/test_{amend,copy}.py,retention} \
+pytest_on tests/python/{line/test_{divergence,rollback}.py,copying/test_{amend,copy}.py,after_training/test_strip.py,retention} \
   -- >"$log" 2>&1 &
 first_half=$!
 pytest_on tests/python/{core,watching,adapters/test_{modules,optimizers}.py} \

@@ -112,6 +112,7 @@ def set_retention(
     best_metric: str | None,
     best_mode: str,
     keep_every: int | None,
+    keep_state: int | None,
 ) -> None:
     if keep_last is not None:
         options.keep_last = integer(keep_last, "keep_last", 1, 2**31 - 1)
@@ -119,6 +120,8 @@ def set_retention(
         options.keep_best = integer(keep_best, "keep_best", 1, 2**31 - 1)
     if keep_every is not None:
         options.keep_every = integer(keep_every, "keep_every", 1, 2**63 - 1)
+    if keep_state is not None:
+        options.keep_state = integer(keep_state, "keep_state", 1, 2**31 - 1)
     options.best_metric = text(best_metric or "", "best_metric")
     options.best_is_highest = choice(best_mode, "best_mode", "min", "max") == "max"
 

@@ -61,7 +61,7 @@ class Assembly:
 
 
 def inverted(made: Mapping[str, Assembly]) -> dict[str, Assembly]:
-    """How the sources are made of the tensors that are made of them."""
+    """The inverse assemblies: how each source is made of the tensors in `made`."""
     result: dict[str, Assembly] = {}
     for name, assembly in made.items():
         for block in assembly.blocks:

@@ -29,7 +29,7 @@ def is_folder(target: str) -> bool:
 
 
 def absolute(path: _arguments.Target) -> str:
-    """Of TARGET/NAME. A `~` means what it does to a Checkpointer for TARGET."""
+    """The absolute form of TARGET/NAME. A `~` means what it does to a Checkpointer for TARGET."""
     if isinstance(path, (str, os.PathLike)) and (text := os.fsdecode(path)).startswith("~"):
         run, name = os.path.split(text.rstrip("/"))
         if run:
@@ -64,11 +64,12 @@ class CheckpointPath:
 
     @classmethod
     def of(cls, path: _arguments.Target) -> CheckpointPath:
-        """The same for a save. If no checkpoint can have the name, it makes the folder for one."""
+        """Splits TARGET/NAME for a save. If no checkpoint can have the name, it makes a folder of
+        that name, and returns the checkpoint inside."""
         place = cls.as_named(path)
         if not (place.is_local and _NO_CHECKPOINTS_NAME.search(place.name)):
             return place
-        # All ranks do this at once. Whatever stands in the way, the save will name.
+        # All ranks do this at once. Errors are ignored, as the save names what is in its way.
         with contextlib.suppress(OSError):
             if os.path.islink(str(place)):
                 os.unlink(str(place))

@@ -52,7 +52,7 @@ def _range_of(value: range | slice) -> list[Any]:
     return [value.start, value.stop, value.step]
 
 
-# By kind: the class, its items, and what makes one of those.
+# By kind: the class, what takes a value apart into items, and what makes a value of the items.
 _SIMPLE: dict[str, tuple[type, Callable[[Any], list[Any]], Callable[..., Any]]] = {
     "deque": (collections.deque, lambda v: [list(v), v.maxlen], collections.deque),
     "complex": (complex, lambda v: [v.real, v.imag], complex),
@@ -76,7 +76,8 @@ KINDS = {PAIRS, ENUM, OBJECT, _DEFAULTDICT, *_SIMPLE}
 
 
 def take_apart(value: Any, *, objects: bool) -> Parts | None:
-    """None for what cannot be put together again. Without `objects`, so is what has attributes."""
+    """None for a value that cannot be put together again. Without `objects`, also None for a value
+    that has attributes."""
     cls = type(value)
     if cls in DICT_TAGS:
         return Parts(PAIRS, [DICT_TAGS[cls], *(one for pair in value.items() for one in pair)])
@@ -101,7 +102,8 @@ def take_apart(value: Any, *, objects: bool) -> Parts | None:
 
 
 def put_together(kind: str, items: list[Any]) -> Any:
-    """Without its class, a value is the member's name, the contents or the attributes."""
+    """Rebuilds a value. If its class is not available, the result is the member's name, the
+    contents or the attributes."""
     if kind == PAIRS:
         return _DICTS[items[0]](dict(zip(items[1::2], items[2::2], strict=True)))
     if kind == _DEFAULTDICT:
@@ -117,7 +119,7 @@ def put_together(kind: str, items: list[Any]) -> Any:
 
 
 def class_for(kind: str, module: str, name: str) -> Any:
-    """That of an ENUM or an OBJECT. None unless it is imported, and one that a save would take."""
+    """The class of an ENUM or an OBJECT. None unless it is imported, and a save would take it."""
     cls = _imported(module, name)
     if not isinstance(cls, type) or issubclass(cls, enum.Enum) != (kind == ENUM):
         return None

@@ -22,7 +22,7 @@ from tiepoint._shard import Shape
 
 # They are asked in this order, so one that wraps another's objects comes before it.
 _REGISTERED = ("accelerate", "deepspeed", "paddle", "jax", "torch")
-# It makes new tensors where the program has imported no framework.
+# The framework that makes new tensors where the program has imported none.
 _DEFAULT = "torch"
 PLAIN_LEAVES = frozenset([type(None), bool, int, float, str, bytes])
 _CLASS_KEYS = ("architectures", "model_type", "_class_name")
@@ -98,7 +98,8 @@ class Generator(NamedTuple):
 
 
 class Opened(NamedTuple):
-    """Plain containers and arrays that stand for an object, and what makes a new one of such."""
+    """Plain containers and arrays that stand for an object, and a function that makes a new object
+    from such containers."""
 
     value: Any
     rebuild: Callable[[Any], Any]
@@ -108,7 +109,7 @@ _Kept = TypeVar("_Kept", bound=ReusedBuffers)
 
 
 class Buffers:
-    """Those of one Checkpointer or Reader."""
+    """The frameworks' reused buffers of one Checkpointer or Reader."""
 
     def __init__(self, timeout: float = math.inf) -> None:
         self._by_class: dict[type, Any] = {}
@@ -138,7 +139,7 @@ class Framework:
     rest of its folder, and check versions, only once it has recognised an object.
     """
 
-    # Recognising. These are asked about any object.
+    # The methods that recognise objects. They may be given any object.
 
     def is_tensor_class(self, kind: type) -> bool:
         return False
@@ -165,7 +166,7 @@ class Framework:
 
     def watch_step(self, given: Mapping[str, Any]) -> Callable[[], None]:
         """Before the first step of `steps`, with its `model`, `optimizer`, `parts` and `extra`. The
-        result is called after that step, and raises if the step has passed them by."""
+        result is called after that step, and raises if the step has left those objects stale."""
         return lambda: None
 
     def generator_tag(self, value: Any) -> str | None:
@@ -182,10 +183,10 @@ class Framework:
         """Makes its data loaders' workers outlive these signals, which the rank now handles."""
 
     def generators(self) -> dict[str, Generator]:
-        """Those in use, by names that are part of the stored format."""
+        """The global generators in use, by names that are part of the stored format."""
         return {}
 
-    # These are asked only about what it has recognised.
+    # The methods below are given only objects that this framework has recognised.
 
     def before_step(self, optimizer: Any, callback: Callable[[], None]) -> Callable[[], None]:
         """Installs a hook, and returns what removes it."""
@@ -200,7 +201,7 @@ class Framework:
         raise NotImplementedError
 
     def twin_of(self, tree: Any, label: str) -> Opened | None:
-        """What a load is to fill in its place."""
+        """The twin of a tree: plain containers and arrays that a load fills in the tree's place."""
         raise NotImplementedError
 
     def decode_value(self, tag: str, node: Any) -> Any:
@@ -220,7 +221,7 @@ class Framework:
         return {}
 
     def with_traits(self, tensor: Any, traits: Any) -> Any:
-        """An unfilled tensor of the same dtype and shape that has them."""
+        """An unfilled tensor of the same dtype and shape that has these traits."""
         return tensor
 
     def inner_tensors(self, tensor: Any) -> dict[str, Any] | None:
@@ -283,7 +284,7 @@ def named(name: str) -> Framework:
 
 
 def in_use() -> list[Framework]:
-    """Those whose libraries the program has imported."""
+    """The frameworks whose libraries the program has imported."""
     return [named(name) for name in _REGISTERED if sys.modules.get(name) is not None]
 
 
@@ -318,7 +319,7 @@ def optimizer_adapter(optimizer: Any, *, for_loading: bool) -> Any:
     for framework in in_use():
         if adapter := framework.optimizer_adapter(optimizer, for_loading=for_loading):
             return adapter
-    # It takes any object, and says what is wrong with one that it cannot use.
+    # The default's adapter takes any object, and says what is wrong with one that it cannot use.
     return named(_DEFAULT).optimizer_adapter(optimizer, for_loading=for_loading)
 
 

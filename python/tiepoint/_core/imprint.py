@@ -7,15 +7,16 @@ from typing import Any, Protocol
 
 
 class Imprint(Protocol):
-    """A quick look at all that describing them reads."""
+    """A quick look at everything that describing a model and its optimizers reads."""
 
     @property
     def tensors(self) -> list[Any]:
-        """The local ones. Imprints that match list them in the same order."""
+        """The local tensors. Imprints that match list them in the same order."""
 
     @property
     def options(self) -> Mapping[int, Mapping[str, Any]]:
-        """By the id of each group of parameters. Nothing in them is stored as a tensor."""
+        """The options of each group of parameters, by its id. None is stored as a tensor."""
 
     def matcher(self) -> Callable[[Any], bool]:
-        """Whether a later one shows no change but to bytes and options. It holds no tensor."""
+        """A function that says whether a later imprint shows no change but to bytes and options.
+        The function holds no tensor."""

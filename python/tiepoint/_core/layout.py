@@ -138,7 +138,7 @@ def traits_of(value: Any) -> dict[str, Any]:
 
 
 def with_traits(value: Any, traits: dict[str, Any]) -> Any:
-    """An unfilled tensor or array like the new, whole `value`. Without traits it is that one."""
+    """An unfilled tensor or array like the new, whole `value`. Without traits, `value` itself."""
     if framework := frameworks.of_tensor(value):
         return framework.with_traits(value, traits)
     return np.empty_like(value, order="F") if "order" in traits else value

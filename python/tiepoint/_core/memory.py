@@ -186,5 +186,5 @@ class ConvertedArray(IndirectMemory):
         self._flat()[begin:end] = np.frombuffer(buffer, self._stored_dtype)
 
     def _flat(self) -> Any:
-        """`flat` goes through the elements one by one."""
+        """The array in one dimension. NumPy's `flat` is slow, so it is only for strided arrays."""
         return self._array.reshape(-1) if self._array.flags.c_contiguous else self._array.flat

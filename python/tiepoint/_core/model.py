@@ -22,7 +22,7 @@ def is_extra_state(name: str) -> bool:
 
 
 def name_in_state(part: str, name: str) -> str:
-    """Of a model's tensor for which its folder has no place."""
+    """The name in the state part of a model's tensor for which its folder has no place."""
     return f"model/{part or '#model'}/{name}"
 
 
@@ -154,7 +154,7 @@ class Model:
         }
 
     def has_load_hooks(self) -> bool:
-        """Whether it has loading code of its own. The next is asked only then."""
+        """Whether the model has loading code of its own. `choose_for_hooks` is called only then."""
         return False
 
     def choose_for_hooks(self, misfits: Collection[str]) -> Callable[[str], bool]:
@@ -202,7 +202,7 @@ class Model:
 
     def follows_imprint(self) -> bool:
         """Whether all that it tells a save follows from what Framework.imprint looks at."""
-        # A subclass reads more.
+        # A subclass reads more of its model than the imprint covers, unless it overrides this.
         return type(self) is Model
 
     def is_pretrained(self) -> bool:
@@ -222,7 +222,7 @@ class Model:
         return Published()
 
     def other_names(self, name: str) -> Iterable[str]:
-        """Under which a related model's checkpoint may hold the tensor `name`."""
+        """The names under which a related model's checkpoint may hold the tensor `name`."""
         return ()
 
     def converted(self, stored: Mapping[str, Shape]) -> Mapping[str, str | Assembly]:
@@ -255,7 +255,7 @@ class Model:
         """Called last, once the tensors are filled and the values replaced."""
 
     def loaded(self) -> Any:
-        """After that, what the caller gets."""
+        """What the caller of the load gets, after `finish_load`."""
         return self.tensors | self.values
 
     def left_unloaded(self) -> str | None:

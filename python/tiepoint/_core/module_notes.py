@@ -13,7 +13,7 @@ from typing import Any
 
 from tiepoint._errors import CorruptionError, LayoutError
 
-# That of every module for which none is stored.
+# The notes of every module for which none are stored.
 USUAL = {"version": 1}
 
 
@@ -50,9 +50,9 @@ def decode(notes: Mapping[str, str]) -> dict[str, Any] | None:
 
 
 def attached(state_dict: dict[str, Any], notes: Mapping[str, str]) -> dict[str, Any]:
-    """With the notes where load_state_dict looks, if there are any that it cannot do without."""
+    """The state_dict with the notes where load_state_dict looks, if it needs any of them."""
     by_prefix = decode(notes) or {}
-    # BatchNorm has a version, but goes by its entries.
+    # BatchNorm has a version, but needs no note where the state_dict has its statistics.
     if all(one == USUAL or f"{at}running_mean" in state_dict for at, one in by_prefix.items()):
         return state_dict
     result = collections.OrderedDict(state_dict)
@@ -61,7 +61,7 @@ def attached(state_dict: dict[str, Any], notes: Mapping[str, str]) -> dict[str, 
 
 
 def renamed(by_prefix: dict[str, Any], stored_names: Mapping[str, str]) -> dict[str, Any]:
-    """For a model whose entries have other names, with the stored one for each."""
+    """The notes for a model whose entries are stored under other names, given by `stored_names`."""
     moved = {}
     for name, stored in stored_names.items():
         while name != stored and name and stored:

@@ -7,7 +7,8 @@ from typing import Any
 
 from tiepoint._errors import UsageError
 
-# From the first release to the first that is no longer supported. docs/integrations.md repeats it.
+# From the first release to the first that is no longer supported.
+# docs/reference/integrations.md repeats it.
 _SUPPORTED = {
     "accelerate": ((1, 12), (2, 0)),
     "deepspeed": ((0, 20), (0, 21)),

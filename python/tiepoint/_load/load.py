@@ -30,7 +30,7 @@ from tiepoint._load import optimizer_entries
 from tiepoint._load.load_model import Context, ModelLoad, ModelNames, plan_whole
 from tiepoint._load.restore import Finish, Restorer
 from tiepoint._load.source import Source, Wanted
-from tiepoint._results import Deferred, Loaded, qualified
+from tiepoint._results import Deferred, Loaded, qualified, refuse_without_state
 
 
 class OptimizerLoad(Protocol):
@@ -134,6 +134,7 @@ class _Plan:
             is_strict=request.strict and request.only is None,
             read_now=functools.partial(source.read_now, buffers=buffers, timeout=request.timeout),
         )
+        self._refuse_stripped_state()
         self._finishes: dict[str, Finish] = {}
         self._models: list[ModelLoad] = []
         self._optimizers: list[tuple[ModelNames, OptimizerLoad]] = []
@@ -159,6 +160,13 @@ class _Plan:
         wanted.hand_to(self.state)
         if self._restorer.per_rank_keys:
             self.state.native.set_values(self._restorer.per_rank_keys)
+
+    def _refuse_stripped_state(self) -> None:
+        """Even plain values, whose absence is otherwise no error: a step count would begin anew."""
+        request, info = self._request, self._source.info
+        wants_state = request.extra or any(optimizers for _, optimizers in request.models.values())
+        if wants_state and request.strict:
+            refuse_without_state(info)
 
     def _plan_model(
         self, part: str, given: Any, optimizers: list[Any], cleanup: contextlib.ExitStack

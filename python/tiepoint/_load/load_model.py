@@ -76,7 +76,8 @@ def _pass_over_cast(context: Context, part: str, name: str) -> None:
 
 
 def _takes_as_it_is(tensor: Any, info: Stored) -> bool:
-    """A sharded tensor must stay the destination, so a cast is left to `cast=`."""
+    """Whether the stored tensor is to be read into `tensor`, and not into a new one. A sharded
+    tensor must stay the destination, so a cast is left to `cast=`."""
     return _layout.has_shape(tensor, info.shape) and (
         not _layout.is_whole(tensor) or _layout.layout_of(tensor, "").dtype == info.dtype
     )
@@ -463,7 +464,7 @@ class ModelLoad(ModelNames):
             if _layout.is_meta(self.model.tensors[name]):
                 self._left_on_meta.append(self.missing[-1])
             if name in self._stored:
-                # It was renamed away, and asking for it would get it.
+                # The stored tensor of this name was renamed away. C++ would load it if asked.
                 self.unclaimed.append(self.missing[-1])
                 continue
             label = repr(self.missing[-1])

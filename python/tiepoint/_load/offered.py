@@ -26,7 +26,7 @@ def instead_of_lost(checkpointer: Any, info: Info | None, error: Error) -> Info 
 
 
 def _partly_filled(lost: Error) -> CorruptionError:
-    """It must not pass for a new run."""
+    """The error for a lost snapshot that was partly loaded, which must not pass for a new run."""
     return CorruptionError(
         f"{lost}. It was never committed, and what was to be loaded is partly filled; "
         "start the job again"
@@ -34,14 +34,16 @@ def _partly_filled(lost: Error) -> CorruptionError:
 
 
 def commit_instead_of_lost(checkpointer: Any, info: Info | None, error: Error) -> Info:
-    """The same for a resume that is made of several loads, of which some may have succeeded."""
+    """As `instead_of_lost`, for a resume made of several loads, of which some may have
+    succeeded."""
     if (commit := instead_of_lost(checkpointer, info, error)) is None:
         raise _partly_filled(error) from None
     return commit
 
 
 class Offered:
-    """Of one Checkpointer. `await_rescue` waits until no earlier job's rescue is under way."""
+    """The snapshots that one Checkpointer has been offered. `await_rescue` waits until no earlier
+    job's rescue is under way."""
 
     def __init__(self, await_rescue: Callable[[], None]) -> None:
         self._await_rescue = await_rescue
@@ -60,11 +62,11 @@ class Offered:
             self._await_rescue()
 
     def opened(self, name: str | Info) -> _native.Checkpoint | None:
-        """That very snapshot, if it has been loaded and training has not begun."""
+        """The open snapshot that `name` means, if it has been loaded and training has not begun."""
         return self._opened.get(name.id) if isinstance(name, Info) else None
 
     def let_go(self) -> None:
-        """An open checkpoint may hold off pruning."""
+        """Drops the open snapshot, since an open checkpoint may hold off pruning."""
         self._opened.clear()
 
     def close(self) -> None:
@@ -84,7 +86,7 @@ class Offered:
             return load(source)
         except CorruptionError as lost:
             self.let_go()
-            # Until then, all ranks have the same error.
+            # Until it is filled, all ranks have the same error, and so can load again together.
             if source.is_filled:
                 raise
             try:

@@ -52,7 +52,7 @@ class Restorer:
         self._rank = rank
         self._shared_objects: dict[str, Finish] = {}
         self.missing: list[str] = []
-        # Those of them in `extra` that would go on with stale state, which strict= refuses.
+        # Those of `missing` in `extra` that would go on with stale state, which strict= refuses.
         self.unfilled: list[str] = []
         # The per-rank values that were given, at their paths, for C++ to check their keys.
         self.per_rank_keys: dict[Key, Node] = {}
@@ -76,7 +76,7 @@ class Restorer:
         tag, bare = _tree.untagged(node)
         if tag == _tree.JAX_KEY:
             fields = self._plan(bare, given, path, scope._replace(in_twin=True))
-            # A twin makes the key of them. Without JAX, they stay as they are.
+            # A twin makes the key from these fields itself. Without JAX, they stay plain fields.
             if isinstance(given, dict) or "jax" not in sys.modules:
                 return fields
             return lambda: frameworks.named("jax").decode_value(tag, fields())

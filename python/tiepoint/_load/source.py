@@ -68,7 +68,7 @@ class Source:
         # Whether a load has done all that the ranks do together.
         self.is_filled = False
         self.values = SavedValues(checkpoint.values())
-        # For whatever outlives the load.
+        # Opens the checkpoint again, for objects that outlive the load.
         self.reopen: Callable[[], Source] = functools.partial(_reopen, open_again, self.info)
 
     def close(self) -> None:
@@ -165,7 +165,7 @@ class Source:
         state.mark_written()
 
     def traits_of(self, name: str) -> dict[str, Any]:
-        """Those of a tensor in the state part."""
+        """The traits of a tensor in the state part, as in Framework.traits_of."""
         if name not in self._traits:
             return {}
         traits: dict[str, Any] = self.own(self._traits[name], (_tree.TRAITS_KEY, name))[0]

@@ -40,7 +40,8 @@ class ThroughHooks:
         self.taken: set[Place] = set()
 
     def choose_among(self, unwanted: Collection[Place]) -> None:
-        """Keeps what other ranks load, as the stages of a pipeline do, from the hooks."""
+        """Offers the hooks only tensors that no rank wants, and so none of another pipeline
+        stage."""
         self.unknown = {n: one for n, one in self.unknown.items() if one.kept_place in unwanted}
 
     def hand_over(self, model: Model, rest: Handover) -> list[str]:
@@ -48,7 +49,7 @@ class ThroughHooks:
         offers = self.offers | {name: one.offer for name, one in self.unknown.items()}
         values = {name: finish() for name, finish in self.values.items()}
         missing, unexpected = model.hand_over(rest._replace(offers=offers, values=values))
-        # Another rank may have a use for a value, and nothing says so.
+        # A value is never unexpected: another rank may use it, and this rank cannot tell.
         unexpected = [name for name in unexpected if name not in values]
         self.misnamed = [qualified(self._part, n) for n in unexpected if n not in self.unknown]
         self.taken = {one.kept_place for n, one in self.unknown.items() if n not in unexpected}

@@ -48,8 +48,9 @@ def capture() -> dict[str, bytes]:
 
 
 def restore(states: Mapping[str, bytes], step: int) -> None:
-    """One that has no state there is seeded from its present state and the step. So ranks that the
-    program has seeded alike stay alike, others stay apart, and none repeats the first steps."""
+    """A generator that has no entry in `states` is seeded from its present state and the step. So
+    ranks that the program has seeded alike stay alike, others stay apart, and none repeats the
+    first steps."""
     for name, generator in _all().items():
         if name in states:
             generator.set(states[name])

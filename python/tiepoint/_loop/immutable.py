@@ -29,7 +29,8 @@ def take(given: Mapping[str, Any], loaded: Loaded, extra: dict[Any, Any]) -> Non
     updated: set[int] = set()
 
     def kept(old: Any, new: Any) -> Any:
-        """The caller may hold on to a dict. One that was given twice can keep only one state."""
+        """Updates a dict in place, as the caller may hold on to it. A dict that was given twice can
+        keep only one state."""
         if not isinstance(old, MutableMapping) or id(old) in updated:
             return new
         updated.add(id(old))

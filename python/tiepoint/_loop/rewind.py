@@ -6,7 +6,8 @@ from tiepoint._results import Info
 
 
 class Rewind:
-    """A load alone may be for an evaluation, and a rollback alone changes nothing in memory."""
+    """Detects a rollback that is followed by a load of its target. Neither counts alone: a load may
+    be for an evaluation, and a rollback changes nothing in memory."""
 
     def __init__(self) -> None:
         self._target: str | None = None

@@ -76,7 +76,7 @@ class Loop:
         if info is not None:
             generators.restore(random, done)
         if info is not None and info.in_memory and done >= last:
-            # Training has finished only once that is durable.
+            # No step is left, but training has finished only once the snapshot is committed.
             committed = checkpointer.latest(with_state=True)
             if committed is None or committed.step != done:
                 checkpointer.save(**self._to_save(done))
@@ -134,7 +134,8 @@ class Loop:
                 self._checkpointer.prepare(**self._state, extra=self._extra, **wishes)
 
     def _attach_tokenizer(self) -> None:
-        """Once, as writing it out takes too long for every step. Rank 0's counts."""
+        """Writes the tokenizer out once, as that takes too long for every step. Rank 0's is
+        used."""
         tokenizer = self._options.pop("tokenizer", None)
         if tokenizer is not None and self._checkpointer.rank == 0:
             given = _arguments.mapping(self._options.get("files"), "files")
@@ -149,7 +150,8 @@ class Loop:
     def _to_save(self, step: int) -> dict[str, Any]:
         if not callable(self._metrics):
             return self._arguments(step)
-        # When a save is due depends on the clock and on notices, and training must not.
+        # When a save is due depends on the clock and on notices. Training must not, so computing
+        # the metrics must leave the random generators as they were.
         before = generators.capture()
         with self._checkpointer.preparing():
             metrics = self._metrics()

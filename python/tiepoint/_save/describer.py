@@ -15,7 +15,7 @@ from tiepoint._save.reuse import KeptParts
 
 
 class Describer:
-    """Of one Checkpointer, until that closes."""
+    """Describes the saves of one Checkpointer, until that closes."""
 
     def __init__(self, buffers: Buffers, rank: int, world_size: int) -> None:
         self._buffers, self._rank, self._world_size = buffers, rank, world_size
@@ -32,7 +32,7 @@ class Describer:
         for_snapshot: bool = False,
     ) -> None:
         """Comes before `describe`, and is collective where the request needs the whole job's model.
-        A snapshot should wait for nobody, so it makes do with what the last one had."""
+        A snapshot should wait for nobody, so it makes do with the last snapshot's inventory."""
         inventory = self._publisher.inventory
         is_needed = callable(request.names) or request.dtype is not None
         if is_needed and self._world_size > 1 and not (for_snapshot and inventory.suits_snapshots):

@@ -46,7 +46,7 @@ _ORDINARY = Scope()
 
 
 class Options(NamedTuple):
-    """Those of an optimizer's group, and what it takes to encode them again."""
+    """The options of an optimizer's group, and what it takes to encode them again."""
 
     group: int  # its id
     node: dict[Key, Node]
@@ -63,14 +63,14 @@ class Encoder:
         self._first_paths: dict[int, tuple[Any, Path]] = {}
         # What `put` was given, as a tree.
         self.aside: dict[Key, Node] = {}
-        # What an optimizer's adapter notes here may change without costing its description.
+        # Options that an optimizer's adapter notes here may change without a new description.
         self.options: list[Options] = []
 
     def for_state(self, state: StateBuilder) -> Encoder:
         return Encoder(state, self._rank, self._may_differ)
 
     def include(self, aside: dict[Key, Node]) -> None:
-        """Takes over what another was given for another part, and leaves that unchanged."""
+        """Takes over the `aside` of another part's encoder, and leaves that unchanged."""
         for key, entries in aside.items():
             self.aside.setdefault(key, {}).update(entries)
 

@@ -59,14 +59,14 @@ class SaveFuture(concurrent.futures.Future[Info]):
         self._pending.cancel()
 
     def failure(self) -> BaseException | None:
-        """Of a save that has ended. It does not collect it."""
+        """The failure of a save that has ended, if any. This does not count as collecting it."""
         return super().exception()
 
     def uncollected_failure(self) -> BaseException | None:
         return None if self._is_collected else self.failure()
 
     def take_failure(self, sequel: str = "") -> BaseException | None:
-        """Collects a failure that nobody has, under the save's name."""
+        """Collects a failure that nobody has collected yet, with the save's name in its message."""
         if self.done() and self.uncollected_failure() and (error := self.exception()):
             return type(error)(f"the asynchronous save of {self.name!r} failed: {error}{sequel}")
         return None
@@ -77,7 +77,8 @@ def _take_first_failure(saves: list[SaveFuture], sequel: str = "") -> BaseExcept
 
 
 class AsyncSaves:
-    """A Checkpointer's pending save, after those whose failures nobody has collected."""
+    """A Checkpointer's asynchronous saves: those with uncollected failures, then the pending
+    one."""
 
     def __init__(self) -> None:
         self._saves: list[SaveFuture] = []

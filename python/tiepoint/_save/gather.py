@@ -65,7 +65,7 @@ class Request(NamedTuple):
         return bool(self.extra) or any(optimizers for _, optimizers in given)
 
     def inventory(self) -> Inventory:
-        """This rank's."""
+        """The inventory of this rank's model."""
         model = describe({} if self.model is None else self.model)
         declared = _declared_ties(self.ties).get("", [])
         return Inventory.of(model, self.rename, declared, self.has_state())
@@ -89,7 +89,8 @@ class Part(NamedTuple):
     publisher: Publisher
 
     def choices(self) -> tuple[Any, ...] | None:
-        """Equal for calls that say the same. None for a function or an iterator, which may not."""
+        """Equal for calls with the same arguments. None if an argument is a function or an
+        iterator, which may give something else each time."""
         rename, patterns = self.rename, self.patterns
         if not (rename is None or type(rename) is dict):
             return None
@@ -116,7 +117,7 @@ class Added(NamedTuple):
 
     optimizer_entries: _tree.Node
     files: dict[str, bytes]
-    # Not if the bytes of its tensors had a say, or if there was a warning to give.
+    # False if the bytes of the tensors affected the description, or if it gave a warning.
     is_repeatable: bool
 
 
@@ -205,13 +206,13 @@ def gather(
         if added.optimizer_entries:
             values.setdefault(_tree.OPTIMIZER_KEY, {})[part] = added.optimizer_entries
     for part, ties in declared.items():
-        # The plan for a function has the main model's.
+        # With a function in `names=`, the plan for it already has the main model's ties.
         for tie in ties if part or wishes.function is None else ():
             state.native.add_tie(part, tie, Claim.DECLARED)
     if values := values | encoder.aside:
         state.native.set_values(values)
     files = wishes.applied_to(files)
-    # One rank's are enough, and writing them out takes long.
+    # One rank's tokenizer files are enough, and writing them out takes long.
     if request.tokenizer is not None and rank == 0:
         files |= attachments.of_tokenizer(request.tokenizer)
     for path, contents in (files | attachments.given(request.files)).items():

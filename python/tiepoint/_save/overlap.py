@@ -15,7 +15,7 @@ from tiepoint._errors import AbortedError, MismatchError, as_status
 
 
 class LateCopy:
-    """Of one save. A native thread has it made, and reports its end."""
+    """The late copy of one save. A native thread has the copy made, and reports its end."""
 
     def __init__(self, rank: int, hooks: StepHooks) -> None:
         self._rank = rank

@@ -20,7 +20,8 @@ def _owners(value: Any, depth: int = 3) -> Iterator[Any]:
 
 
 class SnapshotOwners:
-    """C++ compares the memory of the two, which misses an owner that hands out copies."""
+    """Remembers the objects that snapshots were taken from. C++ compares only the memory of a
+    snapshot and of a load, and so misses an owner that hands out copies."""
 
     def __init__(self) -> None:
         self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -32,7 +33,7 @@ class SnapshotOwners:
                 self._owners[id(owner)] = owner
 
     def are_among(self, *given: Any) -> bool | None:
-        """For a load's arguments. None leaves it to the memory."""
+        """Whether a load's arguments include an owner. None lets C++ decide by the memory."""
         if all(one is None for one in given):
             return False
         return any(id(owner) in self._owners for owner in _owners(given)) or None

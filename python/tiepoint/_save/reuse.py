@@ -28,7 +28,7 @@ from tiepoint._save.overlap import LateCopy
 
 
 class KeptParts:
-    """Of one Checkpointer."""
+    """The descriptions that one Checkpointer keeps, by part."""
 
     def __init__(self) -> None:
         self._kept: dict[str, _Kept] = {}
@@ -37,7 +37,7 @@ class KeptParts:
         self, state: StateBuilder, encoder: Encoder, part: Part, late: LateCopy | None
     ) -> Added:
         """As gather.add_part."""
-        # It goes back only if all has gone well.
+        # The description is put back only if this call succeeds.
         kept = self._kept.pop(part.name, None)
         choices = part.choices()
         if choices is None or (imprint := _imprint_of(part)) is None:

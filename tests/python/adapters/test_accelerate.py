@@ -394,3 +394,22 @@ def test_automatic_naming_resumes_accelerates_own_folder_and_never_replaces_it(t
         save_state(resumed)
     load_state(resumed)
     assert counter.count == 5
+
+
+def test_an_asynchronous_save_holds_the_state_of_its_call(tmp_path):
+    job, other = Job(0), Job(1)
+    save_state(job.accelerator, tmp_path / "state", asynchronous=True)
+    job.counter.count = 99
+    wait(job.accelerator)
+    load_state(other.accelerator, tmp_path / "state")
+    assert_same(other.state(), Job(0).state())
+    with pytest.raises(tiepoint.UsageError, match="is asynchronous"):
+        save_state(job.accelerator, tmp_path / "other", asynchronous=False, overlap=True)
+
+
+def test_a_stripped_state_is_refused_with_its_cause(tmp_path):
+    job = Job(0)
+    for name in ("first", "second"):
+        save_state(job.accelerator, tmp_path / name, keep_state=1)
+    with pytest.raises(tiepoint.LayoutError, match="has been stripped"):
+        load_state(job.accelerator, tmp_path / "first")

@@ -176,3 +176,11 @@ def test_a_folder_may_have_any_name(folder, name):
         state = {"model": {"w": torch.tensor(-1)}}
         dcp.load(state, storage_reader=reader(run / name))
         assert state["model"]["w"] == 2
+
+
+def test_the_writer_takes_declared_ties(folder):
+    model = torch.nn.ParameterDict({"a": torch.ones(3), "b": torch.ones(3)})
+    writer = StorageWriter(folder / "tied", model=model, ties=[["a", "b"]])
+    dcp.save({"model": model.state_dict()}, storage_writer=writer)
+    loaded = tiepoint.open(folder).load("tied").model
+    assert loaded["a"].data_ptr() == loaded["b"].data_ptr()

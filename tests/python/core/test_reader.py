@@ -66,3 +66,13 @@ def test_a_reader_fills_a_model_under_the_same_rules(run):
         run.load("a", model, part="ema")
     assert run.load("a", model, part="ema", strict=False).unexpected == ["ema/count"]
     assert_same(weights(model), weights(Tied(1)))
+
+
+def test_it_fills_several_parts_in_one_load(folder):
+    saved = {name: {"w": numbered(2) + offset} for offset, name in enumerate(("", "ema", "critic"))}
+    filled = {name: {"w": torch.zeros_like(saved[name]["w"])} for name in saved}
+    with tiepoint.Checkpointer(folder) as ckpt:
+        ckpt.save("a", saved[""], parts={"ema": saved["ema"], "critic": saved["critic"]})
+    parts = {"ema": filled["ema"], "critic": filled["critic"]}
+    tiepoint.open(folder).load("a", filled[""], parts=parts)
+    assert_same(filled, saved)

@@ -12,7 +12,7 @@ import torch
 
 import tiepoint
 from ending import resumed, resumed_value, run, script, sidecar
-from manual import ROOT, blocks
+from manual import PAGES, blocks
 from ranks import command, on_threads
 from runs import names, save
 
@@ -137,7 +137,7 @@ def test_a_save_that_finds_no_room_prunes_as_if_rescues_counted(tmp_path, betwee
 
 LOOPS = [
     pytest.param(block, id=f"{page.name}-{number}")
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in PAGES
     for number, block in enumerate(blocks(page))
     if "should_save(" in block
 ]

@@ -13,6 +13,7 @@ from flax.training.train_state import TrainState
 
 import tiepoint
 from jax_trees import Net, abstract, assert_same_tree, counted, on, params, step
+from manual import DOCS, commands, run_here
 from ranks import command
 
 
@@ -67,6 +68,19 @@ def test_a_train_state_loads_whole(tmp_path, folder):
         saver.save(tmp_path / "orbax", state)
     imported(tmp_path / "orbax", folder / "a", "--model-key", ".")
     assert_same_tree(tiepoint.open(folder).load("a", fresh).model, state)
+
+
+def test_the_manuals_way_from_orbax_and_back(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    adam = optax.adam(0.1)
+    state = {"params": params(), "opt_state": adam.update(params(), adam.init(params()))[1]}
+    (words,) = commands(DOCS / "moving.md", "tiepoint import", "Orbax")
+    with ocp.StandardCheckpointer() as orbax:
+        orbax.save(tmp_path / "orbax/1000", state)
+        orbax.wait_until_finished()
+        imported(*words[2:])
+        run_here(DOCS / "moving.md", "Orbax", abstract(state))
+        assert_same_tree(orbax.restore(tmp_path / "back", abstract(state)), state)
 
 
 def test_what_cannot_be_imported_is_named_and_leaves_nothing(steps, folder):

@@ -39,6 +39,38 @@ def test_model_checkpoint_and_ckpt_path_keep_their_meaning(tmp_path, save_last, 
     assert_same(results[1], results[0])
 
 
+@pytest.mark.parametrize("name", ["0.ckpt", "mean.ckpt"])
+def test_a_strip_or_an_average_gives_its_weights_and_refuses_a_fit(folder, name):
+    class Large(lightning.Callback):
+        def state_dict(self):
+            return {"moving": torch.ones(200, 200)}
+
+    def trainer(epochs):
+        options = {"filename": "{epoch}", "auto_insert_metric_name": False, "save_top_k": -1}
+        strategy = ours.SingleDeviceStrategy(checkpointer={"keep_state": 1})
+        return make(strategy, folder, epochs, Large(), **options)
+
+    fit(trainer(2), Net())
+    tiepoint.average(folder, folder / "mean.ckpt", last=2)
+    with pytest.warns(tiepoint.CheckpointWarning, match="Large.*cannot be restored"):
+        loaded = ours.load_from_checkpoint(Net, folder / name)
+    assert_same(dict(loaded.state_dict()), dict(tiepoint.open(folder).load(name).model))
+    with pytest.warns(tiepoint.CheckpointWarning, match="cannot be restored"):
+        assert trainer(2).test(Net(), data(), ckpt_path=folder / name, verbose=False)
+    with pytest.raises(tiepoint.LayoutError, match="no optimizer state"):
+        fit(trainer(3), Net(), folder / name)
+
+
+def test_fabric_makes_up_no_optimizer_for_a_stripped_checkpoint(folder):
+    fabric = lightning.Fabric(strategy=ours.FabricSingleDeviceStrategy(), accelerator="cpu")
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in (1, 2):
+        fabric.save(folder / f"step-{step}", {"model": model, "optimizer": optimizer})
+    tiepoint.strip(folder / "step-1")
+    assert list(fabric.load(folder / "step-1")) == ["model"]
+
+
 def test_a_stock_checkpoint_resumes_and_is_never_written_over(folder, tmp_path):
     expected = fit(make("auto", tmp_path / "unbroken", 3), Net())
     fit(make("auto", folder, 2, save_last=True), Net())

@@ -111,6 +111,7 @@ PROGRAM = """
 #include <iostream>
 #include "tiepoint/client/checkpointer.h"
 #include "tiepoint/client/run_client.h"
+#include "tiepoint/copy/copying.h"
 
 int main(int, char** argv) {
   float values[3] = {1, 2, 3};
@@ -120,6 +121,8 @@ int main(int, char** argv) {
   auto checkpointer = tiepoint::Checkpointer::Join(argv[1]).value();
   const auto saved = checkpointer->Save("a", state);
   std::cout << saved.status() << " " << checkpointer->Save("a", state).status().code();
+  const auto opened = tiepoint::RunClient::Connect(argv[1]).value().Open("a").value();
+  return tiepoint::CopyCheckpoint(opened, argv[1], {.name = "copy"}).ok() ? 0 : 1;
 }
 """
 
@@ -153,7 +156,7 @@ def test_the_tarball_works_wherever_it_is_unpacked(tmp_path, folder):
     compile_it = "g++ -std=c++20 save.cc -o save $(pkg-config --cflags --libs tiepoint)"
     command("sh", "-c", compile_it, env=environment, cwd=tmp_path)
     assert command(tmp_path / "save", folder, env=environment).stdout == "OK ALREADY_EXISTS"
-    command("tiepoint", "verify", folder / "a", env=environment)
+    command("tiepoint", "verify", folder / "copy", env=environment)
     for program in (tmp_path / "save", *prefix.glob("bin/*")):
         libraries = command("ldd", program, env=environment).stdout
         assert os.environ["BUILD_ENV"] not in libraries and "not found" not in libraries

@@ -14,6 +14,7 @@ import tiepoint
 from checks import bits
 from models import from_pretrained
 from ranks import in_processes
+from trained import assert_is_mean
 
 MODELS = {
     "openai-community/gpt2": transformers.GPT2LMHeadModel,
@@ -102,3 +103,24 @@ def test_a_pipeline_runs_on_a_plain_loops_checkpoint(ckpt):
         for path in (ckpt.save("a", model, tokenizer=tokenizer).path, name)
     )
     assert ours == theirs and ours[0]["generated_text"][-1]["content"]
+
+
+def test_an_average_of_a_fine_tuning_is_the_mean_and_is_served(folder):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    batch = tokenizer(TEXT, return_tensors="pt").input_ids
+    optimizer, sources = torch.optim.SGD(model.parameters(), lr=0.003), []
+    with tiepoint.Checkpointer(folder) as ckpt:
+        for number in (1, 2, 3):
+            step(model, optimizer, batch)
+            ckpt.save(f"step-{number}", model, step=number, tokenizer=tokenizer)
+            sources.append({key: one.clone() for key, one in model.state_dict().items()})
+    assert digests(sources[0]) != digests(sources[2])
+
+    served = transformers.pipeline(
+        "text-generation", tiepoint.average(folder, folder / "mean", last=3).path
+    )
+    assert_is_mean(served.model.state_dict(), sources)
+    assert served.model.lm_head.weight is served.model.get_input_embeddings().weight
+    assert len(served(TEXT, max_new_tokens=4, do_sample=False)[0]["generated_text"]) > len(TEXT)

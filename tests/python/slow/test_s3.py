@@ -15,6 +15,11 @@ from transformers import AutoModelForCausalLM
 import tiepoint
 from copies import assert_travels
 from ranks import command, in_processes, torchrun
+from trained import (
+    assert_all_four_work,
+    assert_killed_strips_leave_it_whole_or_stripped,
+    assert_mirror_follows_strips,
+)
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "train_fsdp2.py"
 
@@ -119,3 +124,20 @@ def test_a_rank_without_credentials_saves_and_loads_through_the_daemon(run):
         finally:
             process.terminate()
     assert tiepoint.open(f"{run}/run").latest().name == "second"
+
+
+def test_average_strip_stats_and_the_overview(run):
+    assert_all_four_work(run)
+    assert "total of 1 run" in command("tiepoint", "ls", run.rpartition("/")[0]).stdout
+
+
+def test_a_mirror_in_the_store_follows_a_strip(run, tmp_path):
+    assert_mirror_follows_strips(tmp_path, run)
+
+
+def test_a_killed_strip_leaves_it_whole_or_stripped(run):
+    def state_files(name):
+        keys = fsspec.filesystem("s3").ls(f"{run}/{name}/state", refresh=True)
+        return sorted(Path(key).name for key in keys)
+
+    assert_killed_strips_leave_it_whole_or_stripped(run, 12, state_files)

@@ -52,10 +52,18 @@ class OpenRun:
         run._failure = failure
         return run
 
-    def save(self, name: str, then: Callable[[], None], *, overlap: bool, **arguments: Any) -> None:
+    def save(
+        self,
+        name: str,
+        then: Callable[[], None],
+        *,
+        asynchronous: bool,
+        overlap: bool,
+        **arguments: Any,
+    ) -> None:
         """`finish_save` calls `then` if the save has been committed."""
-        if overlap:
-            self.checkpointer.save_async(name, overlap=True, **arguments)
+        if asynchronous:
+            self.checkpointer.save_async(name, overlap=overlap, **arguments)
         else:
             self.checkpointer.save(name, **arguments)
         self._then = then

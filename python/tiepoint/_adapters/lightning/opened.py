@@ -11,6 +11,7 @@ import torch
 from tiepoint import Checkpointer, Info, Loaded, NotFoundError, Reader
 from tiepoint._adapters.lightning import folder, models, optimizers, rest as _rest
 from tiepoint._core.model import NamesOf, without_wrappers
+from tiepoint._results import refuse_without_state
 from tiepoint.integration import CheckpointPath, Options
 
 
@@ -60,6 +61,9 @@ class Opened:
         if self._job:
             self._job.load(self._info, extra={})
 
+    def require_state(self) -> None:
+        refuse_without_state(self._info)
+
     def has_model(self) -> bool:
         return any(not part for part, *_ in self._reader.checkpoint(self._info).tensors())
 
@@ -85,7 +89,9 @@ class Opened:
     ) -> dict[str, Any]:
         """It comes first. `modules` are those that are to be loaded, as for folder.save."""
 
-        def fill(wanted: dict[str, Any]) -> dict[str, Any]:
+        def fill(wanted: dict[str, Any]) -> dict[str, Any] | None:
+            if self._info.stripped or self._info.averaged:
+                return None
             self._read(extra={_rest.TENSORS: wanted})
             return wanted
 
@@ -136,6 +142,7 @@ class Opened:
     ) -> list[Any]:
         """The state_dicts of all optimizers of a model. `module` and the `present` optimizers
         show how the parameters are sharded."""
+        self.require_state()
         parameters = () if module is None else module.named_parameters()
         named = {without_wrappers(name): p for name, p in parameters if _rest.is_sharded(p)}
         stand_ins = [

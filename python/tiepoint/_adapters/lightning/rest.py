@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import copy
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.cloud_io import _load as load_stock_file
 
 from tiepoint._core import layout as _layout
+from tiepoint.integration import warn
 
 FILE = "lightning.pt"
 # The key in `extra` of the tensors.
@@ -88,14 +89,28 @@ def pack(
     return {FILE: contents.getvalue()}, taken
 
 
+def _without(rest: dict[str, Any], references: Container[str]) -> dict[str, Any]:
+    """Drops each callback's state, and each other entry, that has lost a tensor to a strip."""
+    dropped = []
+    callbacks = rest.get("callbacks")
+    for entries in (callbacks if isinstance(callbacks, dict) else {}, rest):
+        for key, one in list(entries.items()):
+            if _mapped(one, lambda v: None if type(v) is str and v in references else v) is not one:
+                dropped.append(key)
+                del entries[key]
+    warn(f"the checkpoint has no training state, so {dropped} cannot be restored")
+    return rest
+
+
 def unpack(
     contents: bytes,
     models: Mapping[str, Any],
-    fill: Callable[[dict[str, Any]], Mapping[str, Any]],
+    fill: Callable[[dict[str, Any]], Mapping[str, Any] | None],
     map_location: Any,
     weights_only: bool | None,
 ) -> dict[str, Any]:
-    """`fill` reads tensors. One that was sharded as a tensor of `models` is so again."""
+    """`fill` reads tensors, or gives None if they are gone. One that was sharded as a tensor of
+    `models` is so again."""
     rest: dict[str, Any] = load_stock_file(io.BytesIO(contents), map_location, weights_only)
     wanted = {
         key: torch.empty_like(models[like], dtype=dtype) if is_sharded(models.get(like)) else None
@@ -103,6 +118,7 @@ def unpack(
     }
     if not wanted:
         return rest
-    tensors = fill(wanted)
+    if (tensors := fill(wanted)) is None:
+        return _without(rest, wanted)
     whole: dict[str, Any] = _mapped(rest, lambda v: tensors.get(v, v) if type(v) is str else v)
     return whole

@@ -153,6 +153,8 @@ class ForTrainer(Saving):
     def _read(self, path: Any, snapshot: Info | None) -> dict[str, Any]:
         module, options = self.lightning_module, self._tiepoint_options
         opened = self._opened = Opened(path, options, self, self._joined(), snapshot)
+        if module.trainer.state.fn == TrainerFn.FITTING:
+            opened.require_state()
         rest = opened.rest({MODEL: module}, "cpu", self._weights_only)
         has_hook = self._has("on_load_checkpoint")
         # A second copy of sharded weights would take the accelerator's memory.

@@ -147,6 +147,12 @@ class Resuming(Part):
             return str(place if os.fspath(path).startswith("~") else os.fspath(path))
         source = session.source(place)
         found = source.load(place.name, extra={})
+        if found.info.stripped or found.info.averaged:
+            cause = "has been stripped" if found.info.stripped else "is an average"
+            raise UsageError(
+                f"{str(place)!r} {cause}, and so has no training state; resume from another "
+                "checkpoint, or load it into the model and train without resume_from_checkpoint"
+            )
         state = _state_of(source, found.info, str(place))
         if place.is_local:
             folder = str(CheckpointPath(place.run, found.info.name))
@@ -260,16 +266,16 @@ class Resuming(Part):
         model = contents.trained_model(self)
         # auto_find_batch_size may come here again, after some steps.
         loaded, resume.loaded_names = resume.loaded_names, None
-        load = functools.partial(resume.source.load, resume.info, cast=True, **rest)
+        source, info = resume.source, resume.info
         strict = self._tiepoint.options.strict
         if loaded == model.tensors.keys():
             # Where a hook renames parameters, only a load of the model matches their state.
             with contextlib.suppress(LayoutError):
                 if rest:
-                    load(NamesOf(model))
+                    source.load(info, NamesOf(model), cast=True, **rest)
                 return
         try:
-            load(model, strict=strict)
+            source.load(info, model, cast=True, strict=strict, **rest)
         except LayoutError as error:
             if strict and re.search("lacks|no rank", str(error)):
                 raise LayoutError(f"{error}. {_LENIENT}") from None

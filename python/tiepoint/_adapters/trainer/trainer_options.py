@@ -8,7 +8,7 @@ from typing import Any
 
 from tiepoint import Checkpointer, UsageError
 from tiepoint._core import arguments as _arguments
-from tiepoint.integration import Options
+from tiepoint.integration import Options, background
 
 
 class TrainerOptions(Options):
@@ -23,9 +23,7 @@ class TrainerOptions(Options):
         # For the loads of a resume.
         self.strict = bool(options.pop("strict", True))
         self.overlap = bool(options.pop("overlap", False))
-        self.asynchronous = bool(options.pop("asynchronous", self.overlap))
-        if self.overlap and not self.asynchronous:
-            raise UsageError('a save with "overlap" is asynchronous; leave one of the two out')
+        self.asynchronous = background(options.pop("asynchronous", None), self.overlap)
         every = options.pop("snapshot_every", None)
         self.snapshot_every = _arguments.integer(
             1 if every is None else every, "snapshot_every", 1, 2**63

@@ -1,4 +1,4 @@
-#include "client/run/save_status.h"
+#include "store/admin/save_status.h"
 
 #include <algorithm>
 #include <functional>

@@ -1,5 +1,5 @@
-#ifndef TIEPOINT_CLIENT_RUN_SAVE_STATUS_H_
-#define TIEPOINT_CLIENT_RUN_SAVE_STATUS_H_
+#ifndef TIEPOINT_STORE_ADMIN_SAVE_STATUS_H_
+#define TIEPOINT_STORE_ADMIN_SAVE_STATUS_H_
 
 #include <functional>
 #include <thread>
@@ -36,4 +36,4 @@ absl::StatusOr<std::vector<v1::SaveProgress>> ReadSaveStatus(const Catalogue& ru
 
 }  // namespace tiepoint
 
-#endif  // TIEPOINT_CLIENT_RUN_SAVE_STATUS_H_
+#endif  // TIEPOINT_STORE_ADMIN_SAVE_STATUS_H_

@@ -1,0 +1,1 @@
+"""The commands for the days after a run, from Python."""

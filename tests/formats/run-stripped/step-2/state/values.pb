@@ -1,0 +1,1 @@
+*extra/moment*2moment2epoch
