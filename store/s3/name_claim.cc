@@ -29,14 +29,6 @@ std::string KeyOf(const Catalogue& run, const v1::Journal& journal, size_t file)
   return run.Path(journal.name(), journal.files(static_cast<int>(file)).path());
 }
 
-absl::Status CheckOwner(const Catalogue& run, const v1::Journal& journal) {
-  const absl::StatusOr<v1::Journal> there = ReadJournal(run, run.Path(kNameFolder, journal.name()));
-  if (there.ok() && there->owner() == journal.owner()) return absl::OkStatus();
-  if (!absl::IsNotFound(there.status())) TP_RETURN_IF_ERROR(there.status());
-  return absl::AbortedError(
-      absl::StrCat("another process has taken over checkpoint ", Quote(journal.name())));
-}
-
 absl::Status DeleteOnce(Bucket& bucket, std::string_view key) {
   RetryLimit once = RetryScope::Current();
   once.timeout = absl::ZeroDuration();
@@ -70,6 +62,14 @@ absl::StatusOr<v1::Journal> ReadJournal(const Catalogue& run, const std::string&
   }
   if (version != nullptr) *version = std::move(object.version);
   return journal;
+}
+
+absl::Status CheckOwner(const Catalogue& run, const v1::Journal& journal) {
+  const absl::StatusOr<v1::Journal> there = ReadJournal(run, run.Path(kNameFolder, journal.name()));
+  if (there.ok() && there->owner() == journal.owner()) return absl::OkStatus();
+  if (!absl::IsNotFound(there.status())) TP_RETURN_IF_ERROR(there.status());
+  return absl::AbortedError(
+      absl::StrCat("another process has taken over checkpoint ", Quote(journal.name())));
 }
 
 absl::Status AbortUploads(const Catalogue& run, const v1::Journal& journal) {

@@ -40,6 +40,9 @@ absl::Status AbortUploads(const Catalogue& run, const v1::Journal& journal);
 absl::StatusOr<v1::Journal> ReadJournal(const Catalogue& run, const std::string& key,
                                         std::string* version = nullptr);
 
+// kAborted if the claim on the journal's name is no longer its owner's.
+absl::Status CheckOwner(const Catalogue& run, const v1::Journal& journal);
+
 }  // namespace tiepoint::objects
 
 #endif  // TIEPOINT_STORE_S3_NAME_CLAIM_H_

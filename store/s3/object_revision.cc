@@ -53,7 +53,13 @@ class ObjectRevision : public Revision {
       return put.ok() || absl::IsAlreadyExists(put) ? ReplacedError(claim_.name()) : put;
     }
     manifest_version_ = std::move(there.version);
-    return absl::OkStatus();
+    // MinIO lets If-Match pass where there is no object. So if the checkpoint was deleted while
+    // this process was frozen, its manifest has just come back. Such a name is never used again.
+    const absl::Status table = bucket_.Head(KeyOf(kTableFile)).status();
+    if (!absl::IsNotFound(table)) return table;
+    if (absl::IsAborted(CheckOwner(run_, claim_)))
+      TP_RETURN_IF_ERROR(bucket_.Delete(KeyOf(kManifestFile)));
+    return ReplacedError(claim_.name());
   }
 
   absl::Status Upload(const std::string& path, int64_t size, FillBytes fill) {
