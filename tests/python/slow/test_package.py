@@ -140,8 +140,8 @@ def test_the_library_exports_all_of_its_public_interface_and_no_more():
     assert all(set(re.findall(r"\w+", name)) <= words for name in exported)
     classes = "Checkpoint|Checkpointer|PendingSave|RunClient|StateDict|Tensor|Value"
     methods = {name for name in symbols() if re.fullmatch(rf"tiepoint::({classes})::\w+", name)}
-    # The one that is left is private.
-    assert methods - exported <= {"tiepoint::Checkpointer::Checkpointer"} and len(methods) > 40
+    # A user's compiler writes that one by itself.
+    assert methods - exported <= {"tiepoint::StateDict::StateDict"} and len(methods) > 40
 
 
 def test_the_tarball_works_wherever_it_is_unpacked(tmp_path, folder):
