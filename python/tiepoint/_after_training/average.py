@@ -28,7 +28,7 @@ def average(
         checkpoints: Each as TARGET/NAME, or with `last`, one run.
         to: The TARGET/NAME of the average. It may be in the same run.
         last: Take this many of the run's newest sound checkpoints.
-        overwrite: Replace a checkpoint of that name.
+        overwrite: Replace an earlier average of that name.
         timeout: As for Checkpointer.
         token: Likewise, for all ends.
     """

@@ -49,7 +49,8 @@ def stats(
 
     Args:
         target: A checkpoint, whose tensors come by their largest value. Or a run, whose tensors
-            come by their `change`, each with its rows from the oldest checkpoint on.
+            come by their `change`, each with its rows from the oldest checkpoint on. A model's
+            tensor that has moved tenfold comes before finite training state.
         only: Shell patterns of the names to read.
         last: Read only this many of a run's newest checkpoints.
         timeout: As for Checkpointer.
