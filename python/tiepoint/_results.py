@@ -192,9 +192,14 @@ def info_from(native: _native.Info, blocked: float = 0.0) -> Info:
     )
 
 
+def why_state_is_gone(info: Info) -> str | None:
+    if info.stripped:
+        return "has been stripped"
+    return "is an average" if info.averaged else None
+
+
 def refuse_without_state(info: Info) -> None:
-    if info.stripped or info.averaged:
-        cause = "has been stripped" if info.stripped else "is an average"
+    if cause := why_state_is_gone(info):
         raise LayoutError(
             f"the checkpoint {info.name!r} {cause}, and so has no optimizer state and no "
             "extra; load its model alone, or resume from another checkpoint"

@@ -62,8 +62,8 @@ absl::StatusOr<bool> MarkDamaged(const Catalogue& run, Listing& commits, const L
   return false;
 }
 
-// Whether any has gone.
-absl::StatusOr<bool> PruneAmong(const Catalogue& run, Listing commits,
+// Whether any has gone. The expired leave `commits`, even those that are spared for now.
+absl::StatusOr<bool> PruneAmong(const Catalogue& run, Listing& commits,
                                 const v1::Retention& retention,
                                 Rescues rescues = Rescues::kDoNotCount) {
   Listing expired;
@@ -73,6 +73,8 @@ absl::StatusOr<bool> PruneAmong(const Catalogue& run, Listing commits,
     if (expired.empty()) return false;
     TP_ASSIGN_OR_RETURN(found_damage, MarkDamaged(run, commits, expired, retention, looked_at));
   }
+  const absl::flat_hash_set<std::shared_ptr<const Listed>> going(expired.begin(), expired.end());
+  std::erase_if(commits, [&](const auto& one) { return going.contains(one); });
   absl::Status status;
   bool any = false;
   for (const auto& checkpoint : expired) {
@@ -103,7 +105,7 @@ absl::Status StripAmong(const Catalogue& run, Listing commits, const v1::Retenti
   return status;
 }
 
-// Stripping comes second, as it would be wasted on what is pruned.
+// Stripping comes second: it would be wasted on what is pruned, which is no substitute either.
 absl::Status PruneAndStrip(const Catalogue& run, Listing commits, const v1::Retention& retention) {
   const bool only_strips = retention.keep_state() > 0 && !HasRule(retention);
   absl::Status status =
@@ -122,8 +124,8 @@ absl::Status Prune(const Catalogue& run, const v1::Retention& retention,
 
 bool PruneForRoom(const Catalogue& run, const v1::Retention& retention) {
   if (!HasRule(retention)) return false;
-  return PruneAmong(run, run.ListSettled().value_or(Listing()), retention, Rescues::kCountAsSaves)
-      .value_or(false);
+  Listing settled = run.ListSettled().value_or(Listing());
+  return PruneAmong(run, settled, retention, Rescues::kCountAsSaves).value_or(false);
 }
 
 absl::Status PruneMirrored(const Catalogue& run, const v1::Retention& retention,

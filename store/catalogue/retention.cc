@@ -30,6 +30,10 @@ bool IsNamed(const Listed& commit, const v1::Retention& retention) {
   return std::ranges::count(retention.keep_names(), commit.summary.name()) > 0;
 }
 
+// Whether training state of the size `newer` can take the place of `older`. A model that was saved
+// with a few notes is no substitute for one with its optimizer.
+bool IsSubstitute(int64_t newer, int64_t older) { return newer >= older / 2; }
+
 void DropUnconcerned(Listing& commits, const v1::Retention& retention) {
   if (retention.prefix().empty()) return;
   std::erase_if(commits, [&](const auto& one) {
@@ -65,7 +69,14 @@ absl::StatusOr<Kept> KeptByRules(const Listing& saves, const v1::Retention& rete
 
 void KeepToResumeFrom(Listing commits, Kept& kept) {
   std::erase_if(commits, [](const auto& one) { return !IsGood(*one); });
-  for (const bool with_state : {false, true}) kept.insert(Latest(commits, with_state));
+  kept.insert(Latest(commits));
+  while (const Listed* latest = Latest(commits, /*with_state=*/true)) {
+    kept.insert(latest);
+    const int64_t size = TrainingStateSize(latest->manifest());
+    std::erase_if(commits, [&](const auto& one) {
+      return IsSubstitute(size, TrainingStateSize(one->manifest()));
+    });
+  }
 }
 
 void KeepUnsound(const Listing& commits, const Listing& saves, const v1::Retention& retention,
@@ -140,9 +151,8 @@ Listing FindStrippable(Listing commits, const v1::Retention& retention) {
   for (const auto& commit : std::views::reverse(commits)) {
     const v1::Manifest& manifest = commit->manifest();
     const int64_t size = TrainingStateSize(manifest);
-    // A model that was saved with a few notes is no substitute for one with its optimizer.
     const auto substitutes =
-        std::ranges::count_if(newer, [&](int64_t one) { return one >= size / 2; });
+        std::ranges::count_if(newer, [&](int64_t one) { return IsSubstitute(one, size); });
     if (substitutes >= retention.keep_state() && !commit->summary.pinned() &&
         !commit->summary.has_damage()) {
       strippable.push_back(commit);

@@ -9,7 +9,8 @@ namespace tiepoint {
 
 // What retention keeps. Every save, rescue, mirror and integration prunes by this.
 //
-// - Always: the pinned, the latest, and the newest sound commit with training state.
+// - Always: the pinned, the latest, and each sound commit with training state until a newer one has
+//   at least half as much.
 // - Of the sound saves: those that any rule names, and with no rule, all.
 // - A sound rescue counts towards no rule, so a crash loop cannot push the saves out. It goes at
 //   the first prune after a newer sound commit that holds as much.

@@ -16,12 +16,18 @@
 namespace tiepoint {
 namespace {
 
+// Null, unless it is one of those that nobody can resume from. A save of weights alone is not.
+const char* WhyStateIsGone(const v1::Manifest& manifest) {
+  if (manifest.has_stripped()) return "has been stripped";
+  return manifest.averaged().empty() ? nullptr : "is an average";
+}
+
 absl::StatusOr<Listed> GetWhole(const Catalogue& run, const v1::Reference& target) {
   TP_ASSIGN_OR_RETURN(Listed found, run.GetReadable(target));
   const std::string refusal = absl::StrCat("cannot roll back to ", Quote(found.summary.path()));
-  if (found.manifest().has_stripped() || !found.manifest().averaged().empty()) {
+  if (const char* cause = WhyStateIsGone(found.manifest())) {
     return absl::FailedPreconditionError(absl::StrCat(
-        refusal, ": it ", found.manifest().has_stripped() ? "has been stripped" : "is an average",
+        refusal, ": it ", cause,
         ", and so has no training state; choose another, or load its weights in a new run"));
   }
   TP_RETURN_IF_ERROR(
@@ -109,7 +115,8 @@ absl::Status RollBackOnce(const Catalogue& run, const v1::Reference& target, int
   }
   // If it has been stripped since, it has another id, and the job did get its state.
   const v1::Manifest& manifest = found->manifest();
-  if ((manifest.has_stripped() && manifest.id() == target.id()) || !manifest.averaged().empty()) {
+  const bool is_stripped_since = manifest.has_stripped() && manifest.id() != target.id();
+  if (WhyStateIsGone(manifest) != nullptr && !is_stripped_since) {
     run.Warn("rollback", absl::StrCat("did not roll back to ", Quote(found->summary.path()),
                                       ", which has no training state to resume from"));
     return absl::OkStatus();

@@ -169,6 +169,11 @@ def test_keep_state_works_beside_the_other_rules(folder):
     assert sorted(os.listdir(folder)) == [".tiepoint", "step-3", "step-5", "step-6"]
 
 
+def test_keep_state_counts_no_save_that_is_pruned(folder):
+    train_run(folder, steps=6, keep_state=2, keep_last=1, keep_every=3)
+    assert (names(folder), stripped(folder)) == (["step-3", "step-6"], [])
+
+
 def test_keep_state_skips_the_pinned_and_the_held_and_counts_only_sound_saves(folder):
     with tiepoint.Checkpointer(folder, keep_state=1) as ckpt:
 
@@ -213,6 +218,20 @@ def test_keep_state_gives_up_no_optimizer_for_a_note_or_a_second_save_of_a_step(
         for step in (4, 5):
             ckpt.save(f"best-{step}", weights, step=step, extra={"accuracy": 0.9})
     assert stripped(folder) == ["step-1"]
+
+
+def test_keep_last_gives_up_no_optimizer_for_a_note(target):
+    with tiepoint.Checkpointer(target, keep_last=1) as ckpt:
+
+        def save(name, **extra):
+            ckpt.save(name, {"w": torch.ones(99)}, extra=extra)
+            return [info.name for info in ckpt.list()]
+
+        save("step-1", moment=torch.ones(99))
+        assert save("best-1", accuracy=0.8) == ["step-1", "best-1"]
+        assert save("best-2", accuracy=0.9) == ["step-1", "best-2"]
+        assert save("weights") == ["step-1", "best-2", "weights"]
+        assert save("step-2", moment=torch.ones(50)) == ["step-2"]
 
 
 @pytest.mark.parametrize("place", [os.symlink, shutil.copytree])

@@ -11,7 +11,7 @@ import torch
 from tiepoint import Checkpointer, Info, Loaded, NotFoundError, Reader
 from tiepoint._adapters.lightning import folder, models, optimizers, rest as _rest
 from tiepoint._core.model import NamesOf, without_wrappers
-from tiepoint._results import refuse_without_state
+from tiepoint._results import refuse_without_state, why_state_is_gone
 from tiepoint.integration import CheckpointPath, Options
 
 
@@ -90,7 +90,7 @@ class Opened:
         """It comes first. `modules` are those that are to be loaded, as for folder.save."""
 
         def fill(wanted: dict[str, Any]) -> dict[str, Any] | None:
-            if self._info.stripped or self._info.averaged:
+            if why_state_is_gone(self._info):
                 return None
             self._read(extra={_rest.TENSORS: wanted})
             return wanted

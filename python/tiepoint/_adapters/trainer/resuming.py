@@ -36,6 +36,7 @@ from tiepoint._adapters.trainer.stock_folders import STATE_FILE
 from tiepoint._adapters.trainer.trainer_run import TrainerRun
 from tiepoint._core.model import NamesOf, describe
 from tiepoint._load.offered import commit_instead_of_lost
+from tiepoint._results import why_state_is_gone
 from tiepoint.integration import CheckpointPath, warn
 
 _LENIENT = 'To resume with the rest, give the Trainer checkpointer={"strict": False}'
@@ -147,8 +148,7 @@ class Resuming(Part):
             return str(place if os.fspath(path).startswith("~") else os.fspath(path))
         source = session.source(place)
         found = source.load(place.name, extra={})
-        if found.info.stripped or found.info.averaged:
-            cause = "has been stripped" if found.info.stripped else "is an average"
+        if cause := why_state_is_gone(found.info):
             raise UsageError(
                 f"{str(place)!r} {cause}, and so has no training state; resume from another "
                 "checkpoint, or load it into the model and train without resume_from_checkpoint"
