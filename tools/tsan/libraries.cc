@@ -46,9 +46,11 @@ extern "C" const char* __tsan_default_options() {
   return "halt_on_error=1 ignore_interceptors_accesses=1";
 }
 
-// libstdc++ reads a shared_ptr's two counts at once, unless it detects the sanitizer.
+// libstdc++ reads a shared_ptr's two counts at once, unless it detects the sanitizer. gRPC passes
+// the string of a GOAWAY between its own threads, and the linker gives it our std::string for that.
 extern "C" const char* __tsan_default_suppressions() {
-  return "race_top:std::_Sp_counted_base*::_M_release\n";
+  return "race_top:std::_Sp_counted_base*::_M_release\n"
+         "race:GracefulGoaway::\n";
 }
 
 void absl::Mutex::lock() {
