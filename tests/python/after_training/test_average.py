@@ -141,7 +141,7 @@ def test_it_is_not_on_the_line_of_its_run(target):
     with pytest.raises(tiepoint.UsageError, match="is an average"):
         reader.rollback("mean")
     with tiepoint.Checkpointer(target, keep_last=1, keep_state=1) as ckpt:
-        ckpt.save("step-4", Tied(), extra={"epoch": 4})
+        ckpt.save("step-4", Tied(), extra={"moments": torch.ones(100_000)})
     assert names(target) == ["mean", "step-4"]
 
 
