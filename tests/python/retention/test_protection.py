@@ -52,7 +52,7 @@ def test_a_checkpoint_with_optimizer_state_is_not_pruned_during_its_load(target,
 
         # No code of the caller's runs between the probing load and the real one.
         def prune_and_judge(*arguments):
-            trainer.save("new", state(1), extra={"step": 1})
+            trainer.save("new", model, optimizer=optimizer)
             judge(*arguments)
 
         monkeypatch.setattr(tiepoint._load.load._Plan, "judge_unused_state", prune_and_judge)
@@ -60,7 +60,7 @@ def test_a_checkpoint_with_optimizer_state_is_not_pruned_during_its_load(target,
         try:
             evaluator.load("old", model, optimizer=optimizer)
             assert names(target) == ["old", "new"]
-            trainer.save("newest", state(2), extra={"step": 2})
+            trainer.save("newest", model, optimizer=optimizer)
             assert eventually(lambda: names(target) == ["newest"])
         finally:
             if isinstance(evaluator, tiepoint.Checkpointer):
