@@ -133,7 +133,7 @@ def traits_of(value: Any) -> dict[str, Any]:
     """As Framework.traits_of, for any kind of tensor."""
     if framework := frameworks.of_tensor(value):
         return framework.traits_of(value)
-    is_by_columns = isinstance(value, np.ndarray) and np.isfortran(value)
+    is_by_columns = isinstance(value, np.ndarray) and value.flags.fnc
     return {"order": "F"} if is_by_columns else {}
 
 

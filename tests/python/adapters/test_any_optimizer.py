@@ -385,7 +385,7 @@ def test_containers_enums_objects_and_strides_come_back_as_they_were(ckpt):
     generators = [random.Random(1), np.random.default_rng(1), torch.Generator().manual_seed(1)]
     ckpt.save("a", extra={"values": values, "holder": Holder([slotted, options, *generators])})
     loaded = ckpt.load("a", extra={"values": None, "holder": (holder := Holder())}).extra
-    assert repr(loaded["values"]) == repr(values) and np.isfortran(loaded["values"][-1])
+    assert repr(loaded["values"]) == repr(values) and loaded["values"][-1].flags.fnc
     first, second, *others = holder.state
     assert_same(first.value, slotted.value)
     assert first.value.stride() == (1, 3) and not hasattr(first, "unset")
