@@ -51,3 +51,8 @@ def on_disk(info, subfolder=""):
 def numbered(*shape, dtype=torch.float32):
     """A tensor whose elements all differ, and none of which is zero."""
     return torch.arange(1, 1 + torch.Size(shape).numel()).reshape(shape).to(dtype)
+
+
+def rounded(tensor, dtype):
+    """A float64 goes to 16 bits through float32, which only some releases of PyTorch do alone."""
+    return (tensor.float() if dtype in (torch.float16, torch.bfloat16) else tensor).to(dtype)

@@ -7,7 +7,10 @@ import subprocess
 import sys
 
 from ranks import command
+from tiepoint._launch.job import PROGRAMS
 
+# The `tiepoint` on the PATH is the first of these in a checkout, and the second in a wheel.
+NATIVE = (PROGRAMS / "tiepoint",)
 IN_PYTHON = (sys.executable, "-m", "tiepoint")
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import tiepoint
+from checks import rounded
 from models import Tied, train
 from programs import run as tiepoint_command
 
@@ -50,9 +51,8 @@ def assert_is_mean(actual, sources):
     """Each element is the float64 mean, rounded to its dtype."""
     assert actual.keys() == sources[0].keys()
     for name, tensor in actual.items():
-        assert_equal(
-            tensor, (sum(one[name].double() for one in sources) / len(sources)).to(tensor.dtype)
-        )
+        mean = sum(one[name].double() for one in sources) / len(sources)
+        assert_equal(tensor, rounded(mean, tensor.dtype))
 
 
 def assert_all_four_work(root):

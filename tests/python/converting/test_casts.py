@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import tiepoint
 from checks import assert_same, weights
 from models import tiny
-from programs import IN_PYTHON, refused, run
+from programs import IN_PYTHON, NATIVE, refused, run
 from tiepoint._load import casting
 from tiepoint._load.source import Source
 
@@ -94,7 +94,7 @@ def test_the_package_exports_what_recorded_nothing_and_the_program_alone_refuses
     assert_same(exported(folder / "a", out, "--dtype=bf16", program=IN_PYTHON), written)
 
     run("import", tmp_path / "in", folder / "b")
-    assert "--keep-float32" in refused("export", folder / "b", out, "--dtype=bf16")
+    assert "--keep-float32" in refused("export", folder / "b", out, "--dtype=bf16", program=NATIVE)
     assert "'*.typo'" in refused(
         "export", folder / "b", out, "--dtype=bf16", "--keep-float32=*.typo"
     )

@@ -17,9 +17,9 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import tiepoint
 import training
-from checks import assert_same, numbered, weights
+from checks import assert_same, numbered, rounded, weights
 from models import FAMILIES, Tied, from_pretrained, tiny
-from programs import IN_PYTHON, differences, on_terminal, refused, run
+from programs import IN_PYTHON, NATIVE, differences, on_terminal, refused, run
 from ranks import command, in_processes
 from tiepoint._adapters.torch.stand_ins import StandIn
 from tiepoint._core import dtypes as _dtypes
@@ -363,7 +363,7 @@ def test_a_cast_is_pytorchs_bit_for_bit(name, ckpt, tmp_path):
     assert_same({key: exported[key] for key in others}, others)
     for key, tensor in tensors.items():
         # The bits of a NaN depend on which of PyTorch's kernels the processor gets.
-        expected, is_number = tensor.to(FLOATS[name]), ~tensor.isnan()
+        expected, is_number = rounded(tensor, FLOATS[name]), ~tensor.isnan()
         assert_same(exported[key].isnan(), ~is_number)
         assert_same(exported[key][is_number], expected[is_number], key)
 
@@ -454,7 +454,7 @@ def test_a_limit_or_a_closed_pipe_is_an_error_that_leaves_nothing(fault, work, c
         words = ["export", ckpt.save("a", tensors).path]
     else:
         words = ["import", save_weights(work, tmp_path / "source", tensors)]
-    program = IN_PYTHON if work in ("export in Python", "bin") else ["tiepoint"]
+    program = IN_PYTHON if work in ("export in Python", "bin") else NATIVE
     words = [*program, *words, tmp_path / "new/folders/a"]
     before = os.listdir(tmp_path)
     if fault == "file size":

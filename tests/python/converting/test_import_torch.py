@@ -22,7 +22,7 @@ import torch.distributed.checkpoint as dcp
 import tiepoint
 from checks import assert_same, numbered, weights
 from models import Tied, from_pretrained, tiny, train
-from programs import IN_PYTHON, on_terminal, refused, run
+from programs import IN_PYTHON, NATIVE, on_terminal, refused, run
 from tiepoint._core import dtypes as _dtypes
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -219,7 +219,7 @@ def test_a_folder_of_pickled_shards(folder, tmp_path):
             {n: t for n, t in weights(model).items() if shard_of[n] == shard}, source / shard
         )
     (source / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shard_of}))
-    assert "python -m tiepoint import" in refused("import", source, folder / "a")
+    assert "python -m tiepoint import" in refused("import", source, folder / "a", program=NATIVE)
     assert "GB of" in on_terminal(*IN_PYTHON, "import", source, folder / "a")
     assert_same(weights(from_pretrained(type(model), folder / "a")), weights(model))
     (source / shard).write_text("version 1\noid sha256:00\nsize 9\n")

@@ -44,7 +44,7 @@ def latest(folder):
     return info and info.name
 
 
-@pytest.mark.parametrize("program", [["tiepoint"], programs.IN_PYTHON], ids=["native", "wheel"])
+@pytest.mark.parametrize("program", [programs.NATIVE, programs.IN_PYTHON], ids=["native", "wheel"])
 def test_the_command_gets_its_words_its_input_and_its_status(program):
     words = ["--help", "--json", "ls", "export", "a b", "", "--"]
     script = ["sh", "-c", 'cat; printf "<%s>" "$@"; exit 3', "sh", *words]

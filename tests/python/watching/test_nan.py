@@ -12,11 +12,12 @@ import tiepoint
 from manual import ROOT
 from models import tiny
 from ranks import command, on_threads
+from tiepoint._core.dtypes import STORED_NAME
 from trainers import names, trained, trainer
 
 DTYPES = [
     getattr(torch, name)
-    for name in dir(torch)
+    for name in STORED_NAME
     if name.startswith(("float8_", "float16", "bfloat16", "float32", "float64", "complex64"))
 ]
 
