@@ -100,8 +100,8 @@ def test_the_package_exports_what_recorded_nothing_and_the_program_alone_refuses
     )
     assert not out.exists()
     kept = [f"--keep-float32={name}" for name, one in written.items() if one.dtype == torch.float32]
-    assert_same(exported(folder / "b", out, "--dtype=bf16", *kept), written)
-    blind = exported(folder / "b", out, "--dtype=bf16", "--keep-float32=none")
+    assert_same(exported(folder / "b", out, "--dtype=bf16", *kept, program=NATIVE), written)
+    blind = exported(folder / "b", out, "--dtype=bf16", "--keep-float32=none", program=NATIVE)
     assert {tensor.dtype for tensor in blind.values()} == {torch.bfloat16}
     # What was published in that dtype has made its choice.
     run("import", tmp_path / "stock-torch.bfloat16", folder / "c")
