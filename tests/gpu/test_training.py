@@ -184,7 +184,6 @@ def test_the_trainer_resumes_bit_for_bit(folder, precision, options, resumes_at)
     assert_bits(trained(folder / "broken", precision, options, resume=True), expected)
 
 
-@pytest.mark.slow
 def test_the_pilot_passes(tmp_path):
     command = [sys.executable, "-m", "tiepoint.pilot", tmp_path, "--gigabytes", "0.0005"]
     report = subprocess.check_output(command, text=True, timeout=300)

@@ -66,8 +66,11 @@ def time_tiepoint(
     """Raises a CorruptionError unless the last round's checkpoint is the state at its call."""
 
     def start(name: str) -> _Started:
-        if method != "save":
-            return _Started(getattr(ckpt, method)(name, **training.state, overlap=overlap))
+        if method == "snapshot":
+            ckpt.snapshot(name, **training.state, overlap=overlap)
+            return _Started()
+        if method == "save_async":
+            return _Started(ckpt.save_async(name, **training.state, overlap=overlap))
         done: concurrent.futures.Future[Any] = concurrent.futures.Future()
         done.set_result(ckpt.save(name, **training.state))
         return _Started(done)
