@@ -18,7 +18,7 @@ clang=("$fuzz_env/bin/clang++" --no-default-config -w -std=c++20 -O1 -gline-tabl
   -isystem "$BUILD_ENV/include"
   -include tests/fuzz/as_uninstrumented.h)
 mkdir -p "$out/objects"
-sources=(bazel-bin/proto/tiepoint/v1/{assembly,common,layout,manifest,value}.pb.cc)
+sources=(bazel-bin/proto/tiepoint/v1/{assembly,common,layout,manifest,notes,value}.pb.cc)
 mapfile -t -O "${#sources[@]}" sources < <(
   git ls-files '*.cc' | grep -E '^(base/|shard/|store/(format/|names|storage)|client/run/target|rpc/wire)' | grep -v _test
 )
