@@ -253,7 +253,10 @@ int64_t TrainingStateSize(const v1::Manifest& manifest) {
   if (manifest.has_state_size()) return manifest.state_size();
   int64_t size = 0;
   for (const v1::StoredFile& file : manifest.files()) {
-    if (IsStateFile(file.path())) size += file.size();
+    if (!IsStateFile(file.path())) continue;
+    // The header's padding would make a small state seem several times its size.
+    const int64_t header = file.path().starts_with(kStateTensorsPrefix) ? kDirectAlignment : 0;
+    size += std::max<int64_t>(file.size() - header, 1);
   }
   return size;
 }
