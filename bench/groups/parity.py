@@ -10,6 +10,7 @@ import time
 from multiprocessing.connection import Connection
 from typing import Literal
 
+import torch
 import torch.distributed as dist
 
 import tiepoint
@@ -38,7 +39,8 @@ class _Step:
 def _train(settings: Settings, rescue: _Rescue, line: Connection) -> None:
     state, run = workload.numbered(shapes.llama(settings.size)), settings.folder / "run"
     passes = workload.training_passes(_PASSES_PER_STEP * settings.size)
-    step = last_taken = 0
+    step = 0
+    taken_here = []
     with tiepoint.Checkpointer(run, rescue=rescue) as ckpt:
         while line.recv():
             step += 1
@@ -48,13 +50,14 @@ def _train(settings: Settings, rescue: _Rescue, line: Connection) -> None:
             called = time.monotonic()
             is_taken = not rescue or ckpt.snapshot(f"step-{step}", state, step=step)
             line.send((start, called, time.monotonic(), is_taken))
-            last_taken = step if is_taken else last_taken
+            taken_here.append(is_taken)
     if rescue:
         workload.renumber(state, 0)
-        dist.barrier()
+        taken_by_all = torch.tensor(taken_here, dtype=torch.uint8)
+        dist.all_reduce(taken_by_all, dist.ReduceOp.MIN)
         with tiepoint.Checkpointer(run) as ckpt:
             ckpt.load("latest", state)
-        workload.check_numbered(state, last_taken)
+        workload.check_numbered(state, int(taken_by_all.nonzero().max()) + 1)
     line.send("checked")
 
 
@@ -62,7 +65,8 @@ def _measure(settings: Settings, hosts: list[network.Host], rescue: _Rescue) -> 
     def step() -> _Step:
         job.send(True)
         starts, calls, ends, taken = zip(*job.receive(), strict=True)
-        (is_taken,) = set(taken)
+        # A rank that hears of the last parity later than the others skips alone.
+        is_taken = all(taken)
         pause = max(end - call for call, end in zip(calls, ends, strict=True))
         keepers = jobs.keepers()
         shared = machine.memory_file_bytes([*job.pids, *keepers])
