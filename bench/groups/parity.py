@@ -10,7 +10,6 @@ import time
 from multiprocessing.connection import Connection
 from typing import Literal
 
-import torch
 import torch.distributed as dist
 
 import tiepoint
@@ -29,6 +28,7 @@ _Rescue = bool | Literal["hosts"]
 
 @dataclasses.dataclass
 class _Step:
+    number: int
     seconds: float
     pause: float
     is_taken: bool
@@ -40,7 +40,6 @@ def _train(settings: Settings, rescue: _Rescue, line: Connection) -> None:
     state, run = workload.numbered(shapes.llama(settings.size)), settings.folder / "run"
     passes = workload.training_passes(_PASSES_PER_STEP * settings.size)
     step = 0
-    taken_here = []
     with tiepoint.Checkpointer(run, rescue=rescue) as ckpt:
         while line.recv():
             step += 1
@@ -49,29 +48,29 @@ def _train(settings: Settings, rescue: _Rescue, line: Connection) -> None:
             passes()
             called = time.monotonic()
             is_taken = not rescue or ckpt.snapshot(f"step-{step}", state, step=step)
-            line.send((start, called, time.monotonic(), is_taken))
-            taken_here.append(is_taken)
+            line.send((step, start, called, time.monotonic(), is_taken))
+    last_taken = line.recv()
     if rescue:
         workload.renumber(state, 0)
-        taken_by_all = torch.tensor(taken_here, dtype=torch.uint8)
-        dist.all_reduce(taken_by_all, dist.ReduceOp.MIN)
+        dist.barrier()
         with tiepoint.Checkpointer(run) as ckpt:
             ckpt.load("latest", state)
-        workload.check_numbered(state, int(taken_by_all.nonzero().max()) + 1)
+        workload.check_numbered(state, last_taken)
     line.send("checked")
 
 
 def _measure(settings: Settings, hosts: list[network.Host], rescue: _Rescue) -> list[_Step]:
     def step() -> _Step:
         job.send(True)
-        starts, calls, ends, taken = zip(*job.receive(), strict=True)
+        numbers, starts, calls, ends, taken = zip(*job.receive(), strict=True)
         # A rank that hears of the last parity later than the others skips alone.
         is_taken = all(taken)
         pause = max(end - call for call, end in zip(calls, ends, strict=True))
         keepers = jobs.keepers()
         shared = machine.memory_file_bytes([*job.pids, *keepers])
         private = sum(machine.status(pid, "RssAnon") for pid in keepers) * 1024
-        return _Step(max(ends) - min(starts), pause, is_taken, shared / _HOSTS, private / _HOSTS)
+        seconds = max(ends) - min(starts)
+        return _Step(numbers[0], seconds, pause, is_taken, shared / _HOSTS, private / _HOSTS)
 
     with jobs.Job(settings.folder, hosts, functools.partial(_train, settings, rescue)) as job:
         for _ in range(_WARM_SNAPSHOTS if rescue else 1):
@@ -81,6 +80,7 @@ def _measure(settings: Settings, hosts: list[network.Host], rescue: _Rescue) -> 
         while not any(one.is_taken for one in steps):
             steps.append(step())
         job.send(False)
+        job.send(max(one.number for one in steps if one.is_taken))
         job.receive()
     jobs.await_keepers()
     shutil.rmtree(settings.folder / "run")
